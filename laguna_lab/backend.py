@@ -1,0 +1,35 @@
+"""The Backend seam: token ids and a sequence's state in, logits out. Generation is written against this alone."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class State(Protocol):
+    """What a backend remembers of one sequence."""
+
+    @property
+    def length(self) -> int: ...
+
+    def cut_back(self, length: int) -> bool:
+        """Forget all tokens from `length` on; or return False and change nothing. Cutting back to 0 always works.
+
+        After an interrupted `forward`, the state is usable only once this has returned True.
+        """
+
+    def save(self) -> Any:
+        """Copy what later tokens may overwrite. The copy is good until the state is cut back to before this point."""
+
+    def restore(self, snapshot: Any) -> None:
+        """Return to where `save` was called on this state."""
+
+
+class Backend(Protocol):
+    vocab_size: int
+    context: int  # the most tokens that a state can hold
+
+    def new_state(self) -> State: ...
+
+    def forward(self, ids: Sequence[int], state: Any, all_logits: bool = False) -> np.ndarray:
+        """Append `ids` to the state. Returns float32 [1, vocabulary] for the last, or [len(ids), vocabulary]."""

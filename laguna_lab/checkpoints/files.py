@@ -1,0 +1,57 @@
+"""Reading text and JSON, however an editor saved them."""
+
+import codecs
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from ..errors import LagunaError
+
+log = logging.getLogger(__name__)
+
+MAX_TEXT_BYTES = 256 << 20
+_MARKS = [
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since its mark begins like UTF-16's
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8-sig"),
+]
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or, with a warning, Windows-1252. Line ends become \\n."""
+    try:
+        with path.open("rb") as file:
+            data = bytearray()
+            while len(data) <= MAX_TEXT_BYTES and (piece := file.read(1 << 20)):
+                data += piece
+    except OSError as error:
+        raise LagunaError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > MAX_TEXT_BYTES:
+        raise LagunaError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
+
+    marked = [encoding for marks, encoding in _MARKS if data.startswith(marks)]
+    for encoding in marked or ["utf-8", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" in text:
+            break
+        if encoding == "cp1252":
+            log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise LagunaError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    """A file that holds one JSON object. An optional file that is absent reads as {}."""
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise LagunaError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise LagunaError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value

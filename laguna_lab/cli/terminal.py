@@ -1,0 +1,104 @@
+"""What the commands print, and the chat in a terminal."""
+
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
+
+from ..api import Model
+from ..errors import LagunaError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(text: str, stream: TextIO) -> None:
+    """Print now. On a terminal, control characters are spelled out, so that a model's text cannot drive it."""
+    if stream.isatty():
+        text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
+    print(text, end="", file=stream, flush=True)
+
+
+def note(text: str) -> None:
+    show(text + "\n", sys.stderr)
+
+
+def note_error(message: object) -> None:
+    note("Error: " + " ".join(str(message).splitlines()))
+
+
+def note_finish(reason: str | None, model: Model) -> None:
+    if reason == "length":
+        note("[Stopped at the limit of new tokens; --max-tokens sets it.]")
+    elif reason == "context":
+        note(f"[Stopped: the context of {model.context} tokens is full.]")
+
+
+def report(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, value in result.items():
+        show(f"{name:22}{round(value, 4) if isinstance(value, float) else value}\n", sys.stdout)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """A user's mistake is one line and a non-zero exit, with no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page must not end an answer
+    try:
+        yield
+    except LagunaError as error:
+        note_error(error)
+        sys.exit(1)
+
+
+def chat_loop(model: Model, system: str | None, options: dict[str, Any]) -> None:
+    """Answers go to standard output; reasoning and notes go to standard error."""
+    opening = [{"role": "system", "content": system}] if system is not None else []
+    model.chat([*opening, {"role": "user", "content": "?"}], **options)  # not run: finds a bad option before any typing
+    messages, interactive = list(opening), sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() history and editing)
+        note(f"Chatting with {model.name}. Ctrl-C stops an answer, /clear starts anew, /quit or Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if interactive else "")
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise LagunaError(f"The input is not valid {error.encoding} text.") from error
+        if line.strip() == "/quit":
+            return
+        if line.strip() == "/clear":
+            messages = list(opening)
+        elif line.strip():
+            question = {"role": "user", "content": line}
+            try:
+                messages += [question, _answer(model, [*messages, question], options)]
+            except LagunaError as error:
+                if not interactive:
+                    raise
+                note_error(error)  # the conversation stays as it was
+
+
+def _answer(model: Model, messages: list[dict[str, str]], options: dict[str, Any]) -> dict[str, str]:
+    said, finish = {"reasoning": "", "text": ""}, None
+    with suppress(KeyboardInterrupt):
+        for event in model.chat(messages, **options):
+            if event.kind == "done":
+                finish = event.finish_reason
+                continue
+            if event.kind == "reasoning" and not said["reasoning"]:
+                note("[Thinking]")
+            elif event.kind == "text" and said["reasoning"] and not said["text"]:
+                note("\n[Answer]")
+            said[event.kind] += event.text
+            show(event.text, sys.stdout if event.kind == "text" else sys.stderr)
+    print(flush=True)
+    note_finish(finish, model)
+    return {"role": "assistant", "content": said["text"], "reasoning": said["reasoning"]}

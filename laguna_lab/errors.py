@@ -1,0 +1,39 @@
+"""The errors that a user can cause, and the checks on numbers that raise them."""
+
+import numbers
+import reprlib
+
+
+class LagunaError(Exception):
+    """The base of every error that a user can cause. Its message names the cause and, if there is one, the remedy."""
+
+
+class ContextError(LagunaError):
+    """A prompt does not fit the context."""
+
+    def __init__(self, tokens: int | str, context: int) -> None:
+        super().__init__(tokens, context)
+
+    def __str__(self) -> str:
+        tokens, context = self.args
+        return (
+            f"The prompt has {tokens} tokens, but the maximum context length is {context} tokens. "
+            "Shorten it, or load the model with a larger context."
+        )
+
+
+def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
+    """Return `value` as an int, or raise if it is not a whole number from `low` to `high`."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number and (high is None or number <= high):
+            return number
+    wanted = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise LagunaError(f"{name} must be a whole number {wanted}, not {reprlib.repr(value)}.")
+
+
+def real_number(name: str, value: object, low: float, high: float = 1e30) -> float:
+    """Return `value` as a float, or raise if it is not a number from `low` to `high`. NaN never is."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low:
+        return float(value)
+    raise LagunaError(f"{name} must be a number from {low:g} to {high:g}, not {reprlib.repr(value)}.")

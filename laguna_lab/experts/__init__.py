@@ -1,0 +1,1 @@
+"""Routed experts live on disk, and pass through a bounded cache on their way to the kernels."""

@@ -1,0 +1,1 @@
+"""The generation loop, over any backend: sampling, stopping and prefix reuse."""

@@ -1,0 +1,60 @@
+"""From logits to a token: penalties, then temperature, top-k, top-p and min-p, in transformers' order."""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from .settings import Settings
+
+
+class Sampler:
+    def __init__(self, settings: Settings, prompt: Sequence[int]) -> None:
+        self.settings = settings
+        self.seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
+        self.position = len(prompt)
+        self.seen = set(prompt)  # the repetition penalty counts the prompt, as in transformers
+        self.counts: Counter[int] = Counter()  # the other two do not, as in OpenAI's API
+
+    def __call__(self, logits: np.ndarray) -> int:
+        """Choose the next token from logits [V], and remember it."""
+        logits = self._penalize(logits)
+        if self.settings.temperature == 0:
+            token = int(logits.argmax())
+        else:
+            ids, weights = candidates(logits, self.settings)
+            # Keyed by position, so a token's draw does not depend on how many draws came before it.
+            draw = np.random.default_rng([self.position, self.seed]).random()
+            cumulative = weights.cumsum()
+            token = int(ids[cumulative.searchsorted(draw * cumulative[-1], side="right")])
+        self.position += 1
+        self.seen.add(token)
+        self.counts[token] += 1
+        return token
+
+    def _penalize(self, logits: np.ndarray) -> np.ndarray:
+        settings = self.settings
+        if settings.repetition_penalty != 1:
+            logits, ids, penalty = logits.copy(), list(self.seen), settings.repetition_penalty
+            logits[ids] = np.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            logits, counts = logits.copy(), np.array(list(self.counts.values()))
+            logits[list(self.counts)] -= settings.presence_penalty + settings.frequency_penalty * counts
+        return logits
+
+
+def candidates(logits: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that may be drawn, and their weights; the likeliest has weight 1."""
+    ids = np.arange(len(logits))
+    if 0 < settings.top_k < len(logits):
+        ids = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
+    with np.errstate(over="ignore"):  # a tiny temperature gives -inf, and so the right weight of 0
+        weights = np.exp((logits[ids].astype(np.float64) - logits.max()) / settings.temperature)
+    least = settings.min_p
+    if settings.top_p < 1:  # the fewest tokens that together reach top_p
+        descending = np.sort(weights)[::-1]
+        cumulative = descending.cumsum()
+        least = max(least, descending[cumulative.searchsorted(settings.top_p * cumulative[-1])])
+    keep = weights >= least
+    return ids[keep], weights[keep]

@@ -1,0 +1,207 @@
+"""Causal attention over a KV cache, one tile of 64 keys at a time, with a running softmax.
+
+    qkv     float32 [T, heads + 2 * kv_heads, head_dim]: each token's queries, then its keys, then its values
+    keys    [kv_heads, slots / 16, head_dim, 16]: transposed, so that a vector holds one dimension of sixteen keys
+    values  [kv_heads, slots, head_dim rounded up to 16]
+
+The cache is float32, or float16 stored as uint16. Position p lives in slot p % slots, and `slots` is a multiple of the
+tile. Tiles are cut by position, and a key that a query cannot see adds an exact zero. So a query's result does not
+depend on which others are computed with it, or on where the ring has put its keys.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from .isa import LANES
+from .jit import inline, kernel, workers
+from .tiles import round_up
+from .vectors import (
+    element,
+    exp,
+    full,
+    lane_numbers,
+    load,
+    load_upto,
+    max_lane,
+    maximum,
+    multiply_add,
+    prefetch,
+    store,
+    store_strided,
+    store_upto,
+    sum_lanes,
+    where_negative,
+)
+
+TILE = 64  # keys
+QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
+_CACHES = [f"f4[:, :, ::1], {dtype}[:, :, :, ::1], {dtype}[:, :, ::1]" for dtype in ("u2", "f4")]
+
+
+def empty_cache(kv_heads: int, head_dim: int, slots: int, exact: bool) -> tuple[np.ndarray, np.ndarray]:
+    dtype, slots = np.float32 if exact else np.uint16, round_up(slots, TILE)
+    keys = np.zeros((kv_heads, slots // LANES, head_dim, LANES), dtype)
+    return keys, np.zeros((kv_heads, slots, round_up(head_dim, LANES)), dtype)
+
+
+def attend(qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: int, window: int, scale: float) -> np.ndarray:
+    """Store the keys and values of positions start..start + T, then attend. Returns [T, heads, head_dim].
+
+    A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
+    """
+    tokens, heads, head_dim = qkv.shape
+    kv_heads, slots, _ = values.shape
+    if heads <= 2 * kv_heads or heads % kv_heads or head_dim != keys.shape[2]:
+        raise ValueError(f"qkv of shape {qkv.shape} does not fit keys of shape {keys.shape}.")
+    if start < 0 or min(start, window - 1) + tokens > slots:
+        raise ValueError(f"{tokens} tokens at position {start} do not fit {slots} slots.")
+    return _attend(qkv, keys, values, start, window, scale, workers())
+
+
+@kernel(*(f"{cache}, i8, i8, f8, i8" for cache in _CACHES), parallel=True)
+def _attend(
+    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: int, window: int, scale: float, workers: int
+) -> np.ndarray:
+    kv_heads, _, width = values.shape
+    tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
+    for t in range(tokens):
+        for head in range(kv_heads):
+            _store(qkv, t, head, start + t, keys, values)
+
+    out = np.empty((tokens, heads, qkv.shape[2]), np.float32)
+    q = np.empty((workers, QUERIES, width), np.float32)
+    mixed = np.empty((workers, QUERIES, width), np.float32)  # sum of weight * value, so far
+    running = np.empty((workers, QUERIES, 2, LANES), np.float32)  # largest score, and sum of weights, so far
+    weights = np.empty((workers, 4, TILE), np.float32)
+    blocks = -(-tokens * (heads // kv_heads) // QUERIES)
+    for worker in prange(workers):
+        for task in range(np.int64(worker), blocks * kv_heads, workers):  # in turns, since later blocks see more keys
+            scratch = q[worker], mixed[worker], running[worker], weights[worker]
+            _attend_block(qkv, keys, values, start, window, scale, task % kv_heads, task // kv_heads, scratch, out)
+    return out
+
+
+@inline
+def _store(qkv: np.ndarray, t: int, head: int, position: int, keys: np.ndarray, values: np.ndarray) -> None:
+    kv_heads, slots, _ = values.shape
+    slot, head_dim, key = position % slots, qkv.shape[2], qkv.shape[1] - 2 * kv_heads + head
+    for c in range(0, head_dim, LANES):
+        left = head_dim - c
+        store(values, (head, slot, c), load_upto(qkv, (t, key + kv_heads, c), left))
+        store_strided(keys, (head, slot // LANES, c, slot % LANES), load_upto(qkv, (t, key, c), left), LANES, left)
+
+
+@inline
+def _attend_block(
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    start: int,
+    window: int,
+    scale: float,
+    head: int,
+    block: int,
+    scratch: tuple,
+    out: np.ndarray,
+) -> None:
+    """Up to 32 queries that share KV head `head`. Query n is token n // group, and head n % group of its group."""
+    q, mixed, running, weights = scratch
+    tokens, heads, head_dim = out.shape
+    group, slots = heads // len(values), values.shape[1]
+    first, last = block * QUERIES, min((block + 1) * QUERIES, tokens * group) - 1
+
+    for row in range((last - first) // 4 * 4 + 4):
+        n = min(first + row, last)  # queries go in fours: repeat the last to fill up
+        for c in range(0, head_dim, LANES):
+            store(q, (row, c), load_upto(qkv, (n // group, head * group + n % group, c), head_dim - c) * scale)
+            store(mixed, (row, c), full(0))
+        store(running, (row, 0, 0), full(-3e38))  # finite, so that a tile with nothing in sight changes nothing
+        store(running, (row, 1, 0), full(0))
+
+    oldest, newest = max(start + first // group - window + 1, 0), start + last // group
+    for tile in range(oldest // TILE * TILE, newest + 1, TILE):
+        for row in range(0, last - first + 1, 4):
+            # These four queries see keys low..high of the tile, between them.
+            low = max(start + (first + row) // group - window + 1 - tile, 0)
+            high = min(start + min(first + row + 3, last) // group - tile, TILE - 1)
+            if low > high:
+                continue
+            _score(q, row, keys, head, tile % slots, low, high, weights)
+            for i in range(4):
+                own = start + min(first + row + i, last) // group - tile
+                _softmax_step(weights, i, max(own - window + 1, -1), min(own, TILE), running, mixed, row + i)
+            _mix_values(weights, values, head, tile % slots, low, high, mixed, row)
+
+    for n in range(first, last + 1):
+        total = sum_lanes(load(running, (n - first, 1, 0)))
+        for c in range(0, head_dim, LANES):
+            result = load(mixed, (n - first, c)) / total
+            store_upto(out, (n // group, head * group + n % group, c), result, head_dim - c)
+
+
+@inline
+def _score(
+    q: np.ndarray, row: int, keys: np.ndarray, head: int, slot: int, low: int, high: int, scores: np.ndarray
+) -> None:
+    """scores[i, j] = q[row + i] . key j of the tile at `slot`."""
+    for part in range(low // LANES, high // LANES + 1):
+        block = slot // LANES + part
+        a = b = c = d = full(0)
+        for dim in range(keys.shape[2]):
+            prefetch(keys, (head, block + TILE // LANES, dim, 0))
+            k = load(keys, (head, block, dim, 0))
+            a = multiply_add(k, element(q, (row, dim)), a)
+            b = multiply_add(k, element(q, (row + 1, dim)), b)
+            c = multiply_add(k, element(q, (row + 2, dim)), c)
+            d = multiply_add(k, element(q, (row + 3, dim)), d)
+        store(scores, (0, part * LANES), a)
+        store(scores, (1, part * LANES), b)
+        store(scores, (2, part * LANES), c)
+        store(scores, (3, part * LANES), d)
+
+
+@inline
+def _softmax_step(
+    weights: np.ndarray, i: int, low: int, high: int, running: np.ndarray, mixed: np.ndarray, row: int
+) -> None:
+    """Turn scores low..high into weights, and the rest into zeros. A new largest score shrinks the sums so far."""
+    old_peak = peak = load(running, (row, 0, 0))
+    for j in range(0, TILE, LANES):
+        key = lane_numbers() + j
+        score = where_negative(key - low, -math.inf, where_negative(high - key, -math.inf, load(weights, (i, j))))
+        store(weights, (i, j), score)
+        peak = maximum(peak, score)
+    peak = full(max_lane(peak))
+    shrink = exp(old_peak - peak)
+    total = load(running, (row, 1, 0)) * shrink
+    for j in range(0, TILE, LANES):
+        weight = exp(load(weights, (i, j)) - peak)
+        store(weights, (i, j), weight)
+        total += weight
+    store(running, (row, 0, 0), peak)
+    store(running, (row, 1, 0), total)
+    for c in range(0, mixed.shape[1], LANES):
+        store(mixed, (row, c), load(mixed, (row, c)) * shrink)
+
+
+@inline
+def _mix_values(
+    weights: np.ndarray, values: np.ndarray, head: int, slot: int, low: int, high: int, mixed: np.ndarray, row: int
+) -> None:
+    """mixed[row + i] += sum over j of weights[i, j] * value j of the tile at `slot`."""
+    for dim in range(0, mixed.shape[1], LANES):
+        a, b = load(mixed, (row, dim)), load(mixed, (row + 1, dim))
+        c, d = load(mixed, (row + 2, dim)), load(mixed, (row + 3, dim))
+        for j in range(low, high + 1):
+            prefetch(values, (head, slot + TILE + j, dim))
+            v = load(values, (head, slot + j, dim))
+            a = multiply_add(v, element(weights, (0, j)), a)
+            b = multiply_add(v, element(weights, (1, j)), b)
+            c = multiply_add(v, element(weights, (2, j)), c)
+            d = multiply_add(v, element(weights, (3, j)), d)
+        store(mixed, (row, dim), a)
+        store(mixed, (row + 1, dim), b)
+        store(mixed, (row + 2, dim), c)
+        store(mixed, (row + 3, dim), d)

@@ -1,0 +1,124 @@
+"""How kernels are compiled, cached between runs, and given threads."""
+
+import functools
+import hashlib
+import logging
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+import psutil
+from numba.core import event
+from numba.extending import register_jitable
+
+from .isa import ISA
+
+log = logging.getLogger(__name__)
+
+# Work on fewer rows than this stays on the calling thread: waking the others would cost more than it saves.
+FEW_ROWS = 32
+
+KERNELS: dict[Any, tuple[str, ...]] = {}  # each kernel, and the argument types that it is compiled for
+
+# numba's fallback threading layer aborts the process when two threads enter it, even on behalf of two models.
+_launch_lock = threading.RLock()
+_workers = 1
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A helper that is compiled into the kernels that call it. It cannot allocate, so it counts no references."""
+    return register_jitable(forceinline=True, _nrt=False, error_model="numpy")(function)
+
+
+def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A function that Python calls. It releases the GIL, and its machine code is kept on disk."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        # Only loops that say `prange` run in parallel; numba would otherwise launch threads for np.zeros too.
+        only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy"], False)
+        compiled = numba.njit(function, nogil=True, error_model="numpy", parallel=parallel and only_prange)
+        if folder := _cache_folder():
+            # numba reads this setting once, here; other users of numba in the process keep their own.
+            theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+            try:
+                compiled.enable_caching()
+            finally:
+                numba.config.CACHE_DIR = theirs
+        KERNELS[compiled] = signatures
+        return compiled
+
+    return decorate
+
+
+@functools.cache
+def _cache_folder() -> Path | None:
+    """A folder named after all the kernels' source, since numba misses changes to a helper in another file."""
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir("laguna-lab", appauthor=False))
+    folder = root / "kernels" / f"{ISA}-{hashlib.sha256(source).hexdigest()[:16]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning("Cannot keep compiled kernels (%s), so each run compiles them. Set NUMBA_CACHE_DIR.", error)
+        return None
+    return folder
+
+
+class _CompileNotice(event.Listener):
+    """Explains the wait, once. numba sends this event only when its cache has nothing to offer."""
+
+    said = False
+
+    def on_start(self, compilation: Any) -> None:
+        if not self.said and compilation.data["dispatcher"] in KERNELS:
+            self.said = True
+            log.warning("Compiling kernels for this CPU (%s). This takes under a minute; later runs reuse them.", ISA)
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
+
+
+def compile_kernels() -> None:
+    """Compile or load every kernel now, so that the wait is not part of the first token."""
+    for compiled, signatures in KERNELS.items():
+        for signature in signatures:
+            compiled.compile(f"({signature},)")
+
+
+def max_threads() -> int:
+    return int(numba.config.NUMBA_NUM_THREADS)
+
+
+@functools.cache
+def default_threads() -> int:
+    """One thread for each physical core: a second one on the same core adds no memory bandwidth."""
+    return min(psutil.cpu_count(logical=False) or max_threads(), max_threads())
+
+
+def workers() -> int:
+    """Into how many shares a kernel cuts its work. A kernel that asked numba itself could not be cached."""
+    return _workers
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Run kernels on `count` threads. Every call of a kernel belongs inside this block."""
+    global _workers
+    with _launch_lock:
+        before = _workers, numba.get_num_threads()
+        try:
+            _workers = count
+            numba.set_num_threads(count)
+            yield
+        finally:
+            _workers = before[0]
+            numba.set_num_threads(before[1])

@@ -1,0 +1,93 @@
+"""The small kernels between the matrix products: norms, rope, and activation functions."""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from .isa import LANES
+from .jit import FEW_ROWS, inline, kernel
+from .vectors import exp, full, load_upto, store_upto, sum_lanes
+
+
+@inline
+def _inverse_rms(x: np.ndarray, row: tuple[int, ...], eps: float) -> float:
+    width = x.shape[-1]
+    squares = full(0)
+    for c in range(0, width, LANES):
+        v = load_upto(x, (*row, c), width - c)
+        squares += v * v
+    mean = sum_lanes(squares) / width
+    return 1 / math.sqrt(mean + eps) if mean < math.inf else math.nan  # an overflow must not pass for zeros
+
+
+@kernel("f4[:, ::1], f4[::1], f8")
+def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
+    """x / sqrt(mean(x**2) + eps) * weight, for x [T, D]."""
+    tokens, width = x.shape
+    out = np.empty((tokens, width), np.float32)
+    for t in range(tokens):
+        scale = _inverse_rms(x, (t,), eps)
+        for c in range(0, width, LANES):
+            left = width - c
+            store_upto(out, (t, c), load_upto(x, (t, c), left) * scale * load_upto(weight, c, left), left)
+    return out
+
+
+@kernel("f4[:, :, ::1], i8, i8, f4[::1], f8")
+def norm_heads(heads: np.ndarray, first: int, count: int, weight: np.ndarray, eps: float) -> None:
+    """rms_norm, in place, of `count` heads from `first` on, in heads [T, heads, head_dim]."""
+    width = heads.shape[2]
+    for t in range(len(heads)):
+        for h in range(first, first + count):
+            scale = _inverse_rms(heads, (t, h), eps)
+            for c in range(0, width, LANES):
+                left = width - c
+                normed = load_upto(heads, (t, h, c), left) * scale * load_upto(weight, c, left)
+                store_upto(heads, (t, h, c), normed, left)
+
+
+@kernel("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]")
+def rotate_heads(heads: np.ndarray, count: int, cos: np.ndarray, sin: np.ndarray) -> None:
+    """Rope, in place, on the first `count` heads. cos, sin: [T, P]. Dimension i pairs with P + i; the rest stay."""
+    pairs = cos.shape[1]
+    for t in range(len(heads)):
+        for i in range(0, pairs, LANES):
+            left = pairs - i
+            c, s = load_upto(cos, (t, i), left), load_upto(sin, (t, i), left)
+            for h in range(count):
+                a, b = load_upto(heads, (t, h, i), left), load_upto(heads, (t, h, pairs + i), left)
+                store_upto(heads, (t, h, i), a * c - b * s, left)
+                store_upto(heads, (t, h, pairs + i), b * c + a * s, left)
+
+
+@kernel("f4[:, ::1]", parallel=True)
+def swiglu(gate_up: np.ndarray) -> np.ndarray:
+    """silu(gate) * up, where gate_up [T, 2F] holds the two side by side."""
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    if len(out) < FEW_ROWS:
+        for t in range(len(out)):
+            _swiglu_row(gate_up, t, out)
+    else:
+        for t in prange(len(out)):
+            _swiglu_row(gate_up, np.int64(t), out)
+    return out
+
+
+@inline
+def _swiglu_row(gate_up: np.ndarray, t: int, out: np.ndarray) -> None:
+    width = out.shape[1]
+    for c in range(0, width, LANES):
+        left = width - c
+        gate, up = load_upto(gate_up, (t, c), left), load_upto(gate_up, (t, width + c), left)
+        store_upto(out, (t, c), gate / (exp(gate * -1) + 1) * up, left)
+
+
+@kernel("f4[:, ::1]")
+def softplus(x: np.ndarray) -> np.ndarray:
+    """log(1 + e**x), in a form where e**x cannot overflow."""
+    out = np.empty(x.shape, np.float32)
+    for t in range(x.shape[0]):
+        for c in range(x.shape[1]):
+            out[t, c] = max(x[t, c], np.float32(0)) + math.log1p(math.exp(-abs(x[t, c])))
+    return out

@@ -1,0 +1,107 @@
+"""Kernels for choosing experts and mixing their outputs.
+
+T tokens each choose K of E experts. A *pick* is one such choice, numbered t * K + k.
+"""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from .isa import LANES
+from .jit import FEW_ROWS, inline, kernel
+from .vectors import full, load_upto, store_upto
+
+
+@inline
+def _top_k(scores: np.ndarray, chosen: np.ndarray) -> None:
+    """Best first, and the lower number on a tie. Even NaN scores give distinct, valid experts."""
+    k = len(chosen)
+    for expert in range(len(scores)):
+        place = min(expert, k)
+        while place > 0 and scores[chosen[place - 1]] < scores[expert]:
+            if place < k:
+                chosen[place] = chosen[place - 1]
+            place -= 1
+        if place < k:
+            chosen[place] = expert
+
+
+@inline
+def _normalize(weights: np.ndarray, scale: float, logits: np.ndarray) -> None:
+    total = 0.0
+    for logit in logits:
+        total += 0 * logit  # zero, unless a logit is NaN: then it must show, even if its expert was not chosen
+    for weight in weights:
+        total += weight
+    for i in range(len(weights)):
+        weights[i] *= scale / total
+
+
+@kernel("f4[:, ::1], f4[::1], f8, i8, f8")
+def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scale: float) -> tuple:
+    """Choose by sigmoid(logit) + bias, but weigh by the sigmoid alone. [T, E] -> experts and weights, both [T, K]."""
+    tokens, experts = logits.shape
+    chosen, weights = np.empty((tokens, k), np.int64), np.empty((tokens, k), np.float32)
+    scores, biased = np.empty(experts, np.float64), np.empty(experts, np.float32)
+    for t in range(tokens):
+        for e in range(experts):
+            logit = math.tanh(logits[t, e] / cap) * cap if cap > 0 else logits[t, e]
+            scores[e] = 1 / (1 + math.exp(-logit))
+            biased[e] = np.float32(scores[e]) + bias[e]
+        _top_k(biased, chosen[t])
+        for i in range(k):
+            weights[t, i] = scores[chosen[t, i]]
+        _normalize(weights[t], scale, logits[t])
+    return chosen, weights
+
+
+@kernel("f4[:, ::1], i8, f8")
+def route_softmax(logits: np.ndarray, k: int, scale: float) -> tuple:
+    """Choose the largest logits, and weigh by a softmax over those. [T, E] -> experts and weights, both [T, K]."""
+    chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
+    for t in range(len(logits)):
+        _top_k(logits[t], chosen[t])
+        for i in range(k):
+            weights[t, i] = math.exp(logits[t, chosen[t, i]] - logits[t, chosen[t, 0]])
+        _normalize(weights[t], scale, logits[t])
+    return chosen, weights
+
+
+@kernel("i8[:, ::1], i8[::1]")
+def group_picks(chosen: np.ndarray, experts: np.ndarray) -> tuple:
+    """Sort out the picks of `experts`: picks[bounds[m] : bounds[m + 1]] chose experts[m]. Also gives their tokens."""
+    picks, tokens = np.empty(chosen.size, np.int64), np.empty(chosen.size, np.int64)
+    bounds = np.zeros(len(experts) + 1, np.int64)
+    count = 0
+    for m in range(len(experts)):
+        for t in range(chosen.shape[0]):
+            for k in range(chosen.shape[1]):
+                if chosen[t, k] == experts[m] and count < len(picks):
+                    picks[count], tokens[count] = t * chosen.shape[1] + k, t
+                    count += 1
+        bounds[m + 1] = count
+    return picks[:count], tokens[:count], bounds
+
+
+@kernel("f4[:, ::1], f4[:, ::1]", parallel=True)
+def mix(outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each token's weighted sum of its picks' outputs [T * K, D], in the router's order, whichever ran first."""
+    out = np.empty((len(weights), outputs.shape[1]), np.float32)
+    if len(out) < FEW_ROWS:
+        for t in range(len(out)):
+            _mix_token(outputs, weights, t, out)
+    else:
+        for t in prange(len(out)):
+            _mix_token(outputs, weights, np.int64(t), out)
+    return out
+
+
+@inline
+def _mix_token(outputs: np.ndarray, weights: np.ndarray, t: int, out: np.ndarray) -> None:
+    k, width = weights.shape[1], out.shape[1]
+    for c in range(0, width, LANES):
+        total = full(0)
+        for i in range(k):
+            total += load_upto(outputs, (t * k + i, c), width - c) * weights[t, i]
+        store_upto(out, (t, c), total, width - c)

@@ -1,0 +1,30 @@
+"""Grouped-query attention, with Laguna's q/k norm and output gate where the spec has them."""
+
+import numpy as np
+
+from ..kernels.pointwise import norm_heads, rotate_heads, softplus
+from ..spec import AttentionSpec
+from .kv_cache import KVCache
+from .rope import cos_sin
+from .weights import Weights
+
+
+class Attention:
+    def __init__(self, spec: AttentionSpec, weights: Weights, eps: float) -> None:
+        self.spec, self.eps = spec, eps
+        self.qkv, self.out = weights.linear("qkv"), weights.linear("out")
+        self.gate = weights.linear("gate") if spec.gate else None
+        if spec.qk_norm:
+            self.q_norm, self.k_norm = weights.vector("q_norm"), weights.vector("k_norm")
+
+    def __call__(self, x: np.ndarray, cache: KVCache, start: int) -> np.ndarray:  # x: [T, D], from position `start`
+        spec, tokens = self.spec, len(x)
+        qkv = self.qkv(x).reshape(tokens, -1, spec.head_dim)  # [T, H + 2G, d]: queries, keys, values
+        if spec.qk_norm:
+            norm_heads(qkv, 0, spec.heads, self.q_norm, self.eps)
+            norm_heads(qkv, spec.heads, spec.kv_heads, self.k_norm, self.eps)
+        rotate_heads(qkv, spec.heads + spec.kv_heads, *cos_sin(spec.rope, start, tokens))
+        heads = cache.attend(qkv, start)  # [T, H, d]
+        if self.gate:
+            heads *= softplus(self.gate(x)).reshape(tokens, spec.heads, -1)  # [T, H, 1] or [T, H, d]
+        return self.out(heads.reshape(tokens, -1))

@@ -1,0 +1,93 @@
+"""The forward pass: embed, run the layers, project to logits. This is the numba backend."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..errors import ContextError, LagunaError
+from ..experts.cache import ExpertCache
+from ..kernels.jit import using_threads
+from ..kernels.pointwise import rms_norm
+from ..probes import Probes
+from ..store.manifest import Manifest
+from .attention import Attention
+from .kv_cache import KVCache, State
+from .moe import Mlp, Moe, Router
+from .weights import Weights
+
+
+class Layer:
+    def __init__(self, manifest: Manifest, index: int, weights: Weights, experts: ExpertCache) -> None:
+        spec = manifest.spec.layers[index]
+        self.eps, self.scale = float(manifest.spec.norm_eps), np.float32(manifest.spec.residual_scale)
+        self.attention_norm, self.mlp_norm = weights.vector("attention_norm"), weights.vector("mlp_norm")
+        self.attention = Attention(spec.attention, weights.under("attention"), self.eps)
+        self.mlp: Callable[[np.ndarray], np.ndarray]
+        if spec.moe:
+            shared = Mlp(weights.under("mlp")) if spec.mlp_width else None
+            self.mlp = Moe(index, Router(spec.moe, weights), manifest.records[index], experts, shared)
+        else:
+            self.mlp = Mlp(weights.under("mlp"))
+
+    def __call__(self, x: np.ndarray, cache: KVCache, start: int) -> np.ndarray:  # x: [T, D]
+        x = x + self.scale * self.attention(rms_norm(x, self.attention_norm, self.eps), cache, start)
+        return x + self.scale * self.mlp(rms_norm(x, self.mlp_norm, self.eps))
+
+
+class Decoder:
+    def __init__(
+        self,
+        manifest: Manifest,
+        weights: Weights,
+        experts: ExpertCache,
+        probes: Probes,
+        *,
+        context: int,
+        chunk: int,
+        threads: int,
+    ) -> None:
+        self.spec = spec = manifest.spec
+        self.vocab_size, self.context, self.chunk, self.threads = spec.vocab_size, context, chunk, threads
+        self.exact, self.probes = manifest.exact, probes
+        self.embedding = weights.linear("embedding")
+        self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
+        self.norm = weights.vector("norm")
+        self.head = self.embedding if spec.tied_head else weights.linear("head")
+
+    def new_state(self) -> State:
+        return State(self.spec, self.context, self.exact)
+
+    def forward(self, ids: Sequence[int], state: State, all_logits: bool = False) -> np.ndarray:
+        """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
+        if not len(ids) or not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise LagunaError(f"The decoder needs one or more token ids from 0 to {self.vocab_size - 1}.")
+        if state.length + len(ids) > self.context:
+            raise ContextError(state.length + len(ids), self.context)
+        logits = np.empty((len(ids) if all_logits else 1, self.vocab_size), np.float32)
+        for first in range(0, len(ids), self.chunk):
+            with using_threads(self.threads), np.errstate(all="ignore"):  # an overflow is reported once, below
+                x = self._run_layers(np.array(ids[first : first + self.chunk]), state)
+                if all_logits:
+                    logits[first : first + len(x)] = self._logits(x)
+                elif first + len(x) == len(ids):
+                    logits[:] = self._logits(x[-1:])
+        return logits
+
+    def _run_layers(self, ids: np.ndarray, state: State) -> np.ndarray:
+        x = self.embedding.rows(ids) * np.float32(self.spec.embedding_scale)  # [T, D]
+        for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
+            x = layer(x, cache, state.length)
+            if self.probes.listeners:
+                self.probes.emit("residual", layer=index, x=x)
+        state.length += len(ids)
+        return x
+
+    def _logits(self, x: np.ndarray) -> np.ndarray:
+        logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))
+        logits /= np.float32(self.spec.logit_divisor)
+        if not np.isfinite(logits).all():
+            raise LagunaError(
+                "The model gave NaN or infinite logits: its weights are damaged, or its activations overflow. "
+                "Convert it again; if that does not help, convert it to f32."
+            )
+        return logits

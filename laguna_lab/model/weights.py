@@ -1,0 +1,41 @@
+"""Named access to the weights that stay in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..kernels.matmul import matmul
+from ..kernels.tiles import Layout, unpack_rows
+
+
+class Linear:
+    """y = x @ W.T + bias, with W in any precision."""
+
+    def __init__(self, tiles: np.ndarray, layout: Layout, bias: np.ndarray | None) -> None:
+        self.tiles, self.layout, self.bias = tiles, layout, bias
+        self._bytes = tiles.reshape(-1)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        y = matmul(self._bytes, self.layout, x)
+        return y if self.bias is None else y + self.bias
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        return unpack_rows(self.tiles, self.layout, indices)
+
+
+@dataclass(frozen=True)
+class Weights:
+    arrays: Mapping[str, np.ndarray]
+    layouts: Mapping[str, Layout]
+    prefix: str = ""
+
+    def under(self, name: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def vector(self, name: str) -> np.ndarray:
+        return self.arrays[self.prefix + name]
+
+    def linear(self, name: str) -> Linear:
+        name = self.prefix + name
+        return Linear(self.arrays[name], self.layouts[name], self.arrays.get(f"{name}.bias"))

@@ -1,0 +1,117 @@
+"""A checkpoint's chat template, rendered as transformers renders it, in Jinja's sandbox."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..checkpoints.files import read_json, read_text
+from ..errors import LagunaError
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """bos_token, eos_token and so on."""
+    files = ("special_tokens_map.json", "tokenizer_config.json")
+    tokens = {}
+    for key, value in (item for file in files for item in read_json(folder / file, optional=True).items()):
+        text = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(text, str):
+            tokens[key] = text
+    return tokens
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, defaults: Mapping[str, Any]) -> None:
+        """`defaults` are the template's variables from generation_config.json."""
+        self._variables = {**special_tokens(folder), **defaults}
+        source: Any
+        if (folder / "chat_template.jinja").exists():
+            source = read_text(folder / "chat_template.jinja")
+        else:
+            holders = (read_json(folder / f, optional=True) for f in ("chat_template.json", "tokenizer_config.json"))
+            source = next((holder["chat_template"] for holder in holders if holder.get("chat_template")), [])
+        named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+        self._sources = {str(each.get("name")): each.get("template") for each in named if isinstance(each, dict)}
+
+    @cached_property
+    def _environment(self) -> jinja2.Environment:
+        loader = jinja2.DictLoader(self._sources)  # type: ignore[arg-type]
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols], loader=loader
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        return environment
+
+    def render(self, messages: Sequence[Any], tools: Sequence[Any] | None = None, thinking: bool | None = None) -> str:
+        """The prompt for the assistant's next turn."""
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        if not isinstance(self._sources.get(name), str):
+            raise LagunaError("This model has no chat template. Continue plain text instead, with `run` or generate().")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise LagunaError('messages must be a list of one or more, like [{"role": "user", "content": "Hello"}].')
+        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)):
+            raise LagunaError("tools must be a list of dicts, each a tool's JSON schema.")
+        if thinking is not None and not isinstance(thinking, bool):
+            raise LagunaError(f"thinking must be True, False or None, not {reprlib.repr(thinking)}.")
+        if tools and "tools" not in str(self._sources[name]):
+            raise LagunaError("This model's chat template has no place for tools.")
+        if thinking and "enable_thinking" not in str(self._sources[name]):
+            raise LagunaError("This model's chat template has no switch for thinking.")
+
+        variables = {**self._variables, "tools": tools, "documents": None, "add_generation_prompt": True}
+        variables["messages"] = [_message(number, message) for number, message in enumerate(messages, 1)]
+        if thinking is not None:
+            variables["enable_thinking"] = thinking
+        try:
+            return self._environment.get_template(name).render(variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise LagunaError(f"The model's chat template failed: {type(error).__name__}: {error}") from error
+
+
+def _message(number: int, message: Any) -> dict[str, Any]:
+    """Templates silently drop a role that they do not know, and content that is not a string."""
+    role = message.get("role") if isinstance(message, Mapping) else None
+    role = "system" if role == "developer" else role
+    if role not in ROLES:
+        raise LagunaError(f"Message {number} must be a dict whose role is one of {', '.join(ROLES)}.")
+    content = message.get("content")
+    if content is None and role == "assistant":
+        content = ""
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise LagunaError(f"The content of message {number} must be text, not {reprlib.repr(content)}.")
+    cleaned = {**message, "role": role, "content": content}
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+        cleaned["reasoning"] = cleaned["reasoning_content"] = reasoning  # templates differ in which they read
+    return cleaned
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,1 @@
+"""The Gradio app: a thin front over api.py."""
