@@ -21,6 +21,7 @@ from .generation.loop import Token, chat_events, generate
 from .generation.session import Session
 from .generation.settings import Settings, read_defaults
 from .kernels.jit import compile_kernels, default_threads, max_threads
+from .kernels.memory import keep_scratch_memory
 from .model.decoder import Decoder
 from .model.weights import Weights
 from .plan import Plan, make_plan, parse_ram
@@ -130,6 +131,7 @@ class Model:
         self.tokenizer, self._template, self._defaults = _read_text_files(container.folder, self.vocab_size)
         self._end_of_turn = special_tokens(container.folder).get("eos_token")
         compile_kernels()
+        keep_scratch_memory()
 
         self.probes = Probes()
         reader = ExpertReader(container)
@@ -137,9 +139,8 @@ class Model:
         sizes = {layer: record.nbytes for layer, record in manifest.records.items()}
         self._experts = ExpertCache(reader, sizes, plan.expert_slots, POLICIES[policy], prefetch, self.probes)
         weights = Weights(container.read_dense(), manifest.matrices)
-        self.session = Session(
-            Decoder(manifest, weights, self._experts, self.probes, context=plan.context, chunk=plan.chunk, threads=threads)
-        )
+        limits = {"context": plan.context, "chunk": plan.chunk, "threads": threads}
+        self.session = Session(Decoder(manifest, weights, self._experts, self.probes, **limits))
 
     def logits(self, prompt: str | Sequence[int] | np.ndarray) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""

@@ -13,10 +13,10 @@ from ..spec import ModelSpec
 from .families import spec_from_config
 from .files import read_json
 from .names import Source, dense_sources, expert_sources
-from .safetensors_file import DTYPES, TensorInfo, open_raw, read_header, read_into
+from .safetensors_file import TensorInfo, open_raw, read_header, read_into
 
 INDEX = "model.safetensors.index.json"
-FLOAT_TYPES = ("BF16", "F16", "F32")
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 def read_spec(config_path: Path) -> ModelSpec:
@@ -83,13 +83,15 @@ class Checkpoint:
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """Rows start..stop of a tensor, as float32. Only those bytes are read."""
+        import ml_dtypes  # noqa: F401  (teaches numpy bfloat16; too slow to import for a run that converts nothing)
+
         pieces = []
         for source in self._sources[name]:
             tensor = self._tensors[source.name]
             rows, *row_shape = source.shape if source.expert is None else source.shape[1:]
             first, last = max(start, 0), min(stop, rows)
             if first < last:
-                piece = np.empty((last - first, *row_shape), DTYPES[tensor.dtype])
+                piece = np.empty((last - first, *row_shape), FLOAT_TYPES[tensor.dtype])
                 skipped = ((source.expert or 0) * rows + first) * math.prod(row_shape) * piece.itemsize
                 with open_raw(tensor.path) as file:
                     read_into(file, tensor.offset + skipped, piece.reshape(-1).view(np.uint8))

@@ -11,13 +11,12 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..errors import LagunaError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if (
             len(shape) <= 8 and all(type(n) is int and 0 <= n < 1 << 62 for n in (*shape, begin, end)) and begin <= end
         ):
-            if dtype not in DTYPES or end - begin == math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
+            if dtype not in ITEM_BYTES or end - begin == math.prod(shape) * ITEM_BYTES[dtype]:
                 return TensorInfo(path, dtype, tuple(shape), data_start + begin, end - begin)
     raise LagunaError(f"{path} has a damaged header: the entry of tensor {name} is {reprlib.repr(entry)}.")
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from ..kernels.memory import map_memory
 from ..probes import Probes
-from ..store.container import map_memory
 from .ledger import Ledger
 from .policy import Key, Policy
 from .reader import ExpertReader

@@ -57,7 +57,9 @@ class Session:
         with self._lock:
             self._backend = self._state = self._snapshot = None
 
-    def _run(self, tokens: Sequence[int], reusable: int, work: Work, all_logits: bool = False) -> tuple[np.ndarray, int]:
+    def _run(
+        self, tokens: Sequence[int], reusable: int, work: Work, all_logits: bool = False
+    ) -> tuple[np.ndarray, int]:
         if self._backend is None:
             raise LagunaError("This model is closed. Load it again.")
         began = time.perf_counter()

@@ -13,7 +13,7 @@ from typing import Any
 import numba
 import platformdirs
 import psutil
-from numba.core import event
+from numba.core import event, sigutils
 from numba.extending import register_jitable
 
 from .isa import ISA
@@ -91,7 +91,7 @@ def compile_kernels() -> None:
     """Compile or load every kernel now, so that the wait is not part of the first token."""
     for compiled, signatures in KERNELS.items():
         for signature in signatures:
-            compiled.compile(f"({signature},)")
+            compiled.compile(sigutils.normalize_signature(f"({signature},)")[0])  # a call's own cache key
 
 
 def max_threads() -> int:

@@ -35,7 +35,7 @@ from .vectors import (
 )
 
 BATCH = 64  # rows of x that stay in the CPU's cache while the weights pass by
-AHEAD = 2048  # how many bytes ahead of the product the weights are requested from memory
+AHEAD = 4096  # how many bytes ahead of the product the weights are requested from memory
 F32_TILE_BYTES = TILE_BYTES["f32"]
 
 

@@ -4,7 +4,8 @@ A matrix is padded with zeros and cut into tiles of 16 rows by 32 columns: uint8
 
     int4  16 float16 scales, then [4, 16 rows, 4] bytes. Byte [i, r, j] holds column 8i + j in its low nibble and
           column 8i + 4 + j in its high nibble. weight = (nibble - 8) * scale[r]
-    int8  16 float16 scales, then [8, 16 rows, 4] signed bytes. Byte [i, r, j] is column 4i + j. weight = byte * scale[r]
+    int8  16 float16 scales, then [8, 16 rows, 4] signed bytes. Byte [i, r, j] is column 4i + j.
+          weight = byte * scale[r]
     f32   [32 columns, 16 rows] floats
 
 So a product reads its weights once, front to back, and each 32-bit lane of a register belongs to one row.

@@ -245,7 +245,7 @@ _ROUNDER = 1.5 * 2**23  # floats of this size have no fraction, so adding it rou
 
 
 @inline
-def rint(a: Vector) -> Vector:
+def rint(a: Any) -> Any:
     return (a + _ROUNDER) - _ROUNDER
 
 

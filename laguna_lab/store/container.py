@@ -1,7 +1,5 @@
 """Opens a container, and checks every file against the manifest before a kernel can see any of it."""
 
-import mmap
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +7,8 @@ import numpy as np
 from ..checkpoints.hub import SIDE_FILES
 from ..checkpoints.safetensors_file import TensorInfo, open_raw, read_header, read_into
 from ..errors import LagunaError
+from ..kernels.memory import map_memory
 from .manifest import DENSE_FILE, PAGE, Entries, Manifest, experts_file
-
-
-def map_memory(nbytes: int) -> mmap.mmap:
-    """Page-aligned zeros that take up RAM only once they are written, in huge pages where the system has them."""
-    try:
-        if not hasattr(mmap, "MAP_PRIVATE"):  # Windows
-            return mmap.mmap(-1, nbytes)
-        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise LagunaError(f"Cannot reserve {nbytes:,} bytes of memory ({error.strerror}). Lower `ram`.") from error
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 class Container:

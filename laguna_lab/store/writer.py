@@ -1,6 +1,6 @@
 """Writes a container so that, whenever it is stopped, what it leaves does not load as a model.
 
-Every file is flushed to the disk before the manifest appears, by a rename; and a folder with no manifest is not a model.
+Every file is flushed to the disk before the manifest appears, by a rename. A folder with no manifest is not a model.
 """
 
 import hashlib
@@ -17,13 +17,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..checkpoints.hub import SIDE_FILES
+from ..checkpoints.safetensors_file import ITEM_BYTES
 from ..errors import LagunaError
 from .manifest import DENSE_FILE, MANIFEST, PAGE, UNFINISHED, VERSION, Entries, Manifest
 
 log = logging.getLogger(__name__)
 
 _LOCK, _NEW_MANIFEST = ".converting.lock", f"{MANIFEST}.new"
-_ITEM_BYTES = {"U8": 1, "F32": 4}
 
 
 class ContainerExists(LagunaError):
@@ -31,7 +31,7 @@ class ContainerExists(LagunaError):
 
 
 def data_bytes(entries: Entries) -> int:
-    return sum(math.prod(shape) * _ITEM_BYTES[dtype] for dtype, shape in entries.values())
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in entries.values())
 
 
 def safetensors_header(entries: Entries) -> bytes:
@@ -123,7 +123,9 @@ def _check_free(folder: Path) -> None:
 
 def _remove_our_files(folder: Path) -> None:
     for path in list(folder.iterdir()):
-        if path.name in (DENSE_FILE, _NEW_MANIFEST, *SIDE_FILES) or re.fullmatch(r"experts-\d+\.safetensors", path.name):
+        if path.name in (DENSE_FILE, _NEW_MANIFEST, *SIDE_FILES) or re.fullmatch(
+            r"experts-\d+\.safetensors", path.name
+        ):
             path.unlink()
 
 
