@@ -60,10 +60,16 @@ def measure_peer(binaries: Path, gguf: Path, threads: int, flash_attention: int)
 
 
 def seconds_to_first_token(container: Path) -> float:
-    """A whole new process, from its start to its exit after one token."""
+    """A whole new process, from its start until it prints a token."""
+    command = [*OURS, "run", str(container), "The capital of France is", "--max-tokens", "1"]
     began = time.perf_counter()
-    output_of(*OURS, "run", container, "The capital of France is", "--max-tokens", 1)
-    return time.perf_counter() - began
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        first = process.stdout and process.stdout.read(1)
+        seconds = time.perf_counter() - began
+        _, errors = process.communicate()
+    if not first or process.returncode:
+        sys.exit(f"laguna-lab run failed:\n{errors.decode()}")
+    return seconds
 
 
 def spread(values: list[float], digits: int = 0) -> str:

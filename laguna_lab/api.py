@@ -134,10 +134,10 @@ class Model:
         keep_scratch_memory()
 
         self.probes = Probes()
-        reader = ExpertReader(container)
+        reader = ExpertReader(container, helpers=min(max(threads - 1, 1), 7) if prefetch else 0)
         self._close_files = weakref.finalize(self, reader.close)
         sizes = {layer: record.nbytes for layer, record in manifest.records.items()}
-        self._experts = ExpertCache(reader, sizes, plan.expert_slots, POLICIES[policy], prefetch, self.probes)
+        self._experts = ExpertCache(reader, sizes, plan.expert_slots, POLICIES[policy], self.probes)
         weights = Weights(container.read_dense(), manifest.matrices)
         limits = {"context": plan.context, "chunk": plan.chunk, "threads": threads}
         self.session = Session(Decoder(manifest, weights, self._experts, self.probes, **limits))

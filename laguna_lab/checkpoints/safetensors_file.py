@@ -5,7 +5,9 @@ The library maps a whole file, whose pages then count as our memory, and does no
 
 import json
 import math
+import os
 import reprlib
+import threading
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -69,17 +71,27 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
 
 
 def read_into(file: FileIO, offset: int, buffer: np.ndarray) -> None:
-    """Fill a flat uint8 array from the file, or raise."""
+    """Fill a flat uint8 array from the file, or raise. Threads may share the file."""
     try:
-        file.seek(offset)
         done = 0
         while done < len(buffer):
-            count = file.readinto(buffer[done:].data)
+            count = _read_at(file, offset + done, buffer[done:].data)
             if not count:
                 raise LagunaError(f"{file.name} is truncated: it ends before byte {offset + len(buffer)}.")
             done += count
     except OSError as error:
         raise LagunaError(f"Cannot read {file.name}: {error.strerror}.") from error
+
+
+_seek_lock = threading.Lock()
+
+
+def _read_at(file: FileIO, offset: int, buffer: memoryview) -> int | None:
+    if hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [buffer[: 1 << 30]], offset)  # macOS refuses 2 GiB or more
+    with _seek_lock:  # Windows
+        file.seek(offset)
+        return file.readinto(buffer)
 
 
 def open_raw(path: Path) -> FileIO:

@@ -36,14 +36,13 @@ class ExpertCache:
         sizes: Mapping[int, int],
         slots: int,
         new_policy: Callable[[], Policy],
-        prefetch: bool,
         probes: Probes,
     ) -> None:
         """`sizes` is the bytes of one expert, by layer. The cache has room for `slots` of the largest."""
         self.hits = self.misses = self.bytes_read = 0
         self.stall_seconds = 0.0
         self._reader, self._sizes, self._new_policy = reader, sizes, new_policy
-        self._prefetch, self._probes = prefetch, probes
+        self._probes = probes
         self._capacity = slots * max(sizes.values(), default=0)
         self._clear()
 
@@ -83,6 +82,7 @@ class ExpertCache:
             yield np.array([expert for _, expert in keys]), pool.memory, np.array([self._starts[key] for key in keys])
 
     def _place(self, wanted: list[Key], pool: Pool) -> tuple[list[Key], list[Key]]:
+        self._reader.settle()
         self._in_order = False
         keys, evicted, waiting = self._ledger.admit(wanted)
         for key in evicted:
@@ -100,12 +100,7 @@ class ExpertCache:
 
     def _fill(self, keys: list[Key], pool: Pool) -> None:
         began = time.perf_counter()
-        if self._prefetch:
-            for key in keys[1:]:
-                self._reader.announce(key)
-        for key in keys:
-            start = self._starts[key]
-            self._reader.read(key, pool.memory[start : start + pool.size])
-            self._unfilled.remove(key)
-            self.bytes_read += pool.size
+        self._reader.read({key: pool.memory[self._starts[key] :][: pool.size] for key in keys})
+        self._unfilled.difference_update(keys)
+        self.bytes_read += len(keys) * pool.size
         self.stall_seconds += time.perf_counter() - began

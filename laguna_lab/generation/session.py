@@ -53,6 +53,11 @@ class Session:
         with self._lock:
             return self._run(tokens, 0, self.prefill, all_logits=True)[0]
 
+    def forget(self) -> None:
+        """Let the next call reuse nothing."""
+        with self._lock:
+            self._tokens = []
+
     def close(self) -> None:
         with self._lock:
             self._backend = self._state = self._snapshot = None

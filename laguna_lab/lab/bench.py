@@ -19,7 +19,7 @@ def bench(model: Model, prompt_tokens: int, new_tokens: int, warm_up: bool = Tru
 
     def run(seed: int) -> tuple[Stats, Stats]:
         tokens = np.random.default_rng(seed).integers(model.vocab_size, size=total).tolist()
-        tokens[0] = seed % model.vocab_size  # no run shares a prefix with the one before
+        model.session.forget()
         start = model.stats
         model.session.prompt_logits(tokens[:prompt_tokens])
         prefilled = model.stats
