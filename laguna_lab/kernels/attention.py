@@ -57,7 +57,7 @@ def attend(qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: int, wi
         raise ValueError(f"qkv of shape {qkv.shape} does not fit keys of shape {keys.shape}.")
     if start < 0 or min(start, window - 1) + tokens > slots:
         raise ValueError(f"{tokens} tokens at position {start} do not fit {slots} slots.")
-    return _attend(qkv, keys, values, start, window, scale, workers())
+    return _attend(qkv, keys, values, start, window, float(scale), workers())
 
 
 @kernel(*(f"{cache}, i8, i8, f8, i8" for cache in _CACHES), parallel=True)

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from ..checkpoints.hub import SIDE_FILES
 from ..checkpoints.safetensors_file import ITEM_BYTES
 from ..errors import LagunaError
-from .manifest import DENSE_FILE, MANIFEST, PAGE, UNFINISHED, VERSION, Entries, Manifest
+from .manifest import DENSE_FILE, MANIFEST, PAGE, UNFINISHED, VERSION, Entries, Manifest, is_container
 
 log = logging.getLogger(__name__)
 
@@ -86,11 +86,9 @@ def claim(folder: Path) -> Iterator[None]:
                         _remove_our_files(folder)
                     (folder / UNFINISHED).unlink(missing_ok=True)
         finally:
-            with suppress(OSError):
-                if (folder / MANIFEST).exists():  # from now on nobody needs the lock
-                    (folder / _LOCK).unlink()
-                elif created:
-                    folder.rmdir()
+            if created:
+                with suppress(OSError):
+                    folder.rmdir()  # only if it is empty
     except OSError as error:
         raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
 
@@ -106,6 +104,8 @@ def _locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        with suppress(OSError):  # while we hold it, so that a waiter sees it is gone and makes a new one
+            (folder / _LOCK).unlink()
         lock.release()
 
 
@@ -115,7 +115,7 @@ def _check_free(folder: Path) -> None:
     if not folder.is_dir():
         raise LagunaError(f"{folder} is a file. A container is a folder: give a new or an empty one.")
     names = {path.name for path in folder.iterdir()} - {_LOCK, ".DS_Store", "lost+found"}
-    if MANIFEST in names:
+    if is_container(folder):
         raise ContainerExists(f"{folder} already holds a model. Delete it first, or give another folder.")
     if names and UNFINISHED not in names:
         raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")

@@ -1,0 +1,72 @@
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+# Before numba is imported: enough threads to compare several counts on any machine.
+os.environ.setdefault("NUMBA_NUM_THREADS", "3")
+
+
+@pytest.fixture(autouse=True)
+def models_folder(tmp_path, monkeypatch):
+    """No test touches the user's converted models."""
+    monkeypatch.setenv("LAGUNA_LAB_MODELS", str(tmp_path / "models"))
+    return tmp_path / "models"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(name): a tiny checkpoint's folder, shared by all tests."""
+    from . import tiny
+
+    @functools.cache
+    def make(name):
+        return tiny.write_checkpoint(tmp_path_factory.mktemp("checkpoint") / name, tiny.CONFIGS[name])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def container(checkpoint, tmp_path_factory):
+    """container(name, experts, dense): the same, converted."""
+    import laguna_lab
+
+    @functools.cache
+    def make(name="laguna-s", experts="int4", dense="int8"):
+        return laguna_lab.convert(checkpoint(name), tmp_path_factory.mktemp("container"), experts, dense)
+
+    return make
+
+
+@pytest.fixture
+def own_container(container, tmp_path):
+    """A tiny Laguna that the test may change."""
+    return Path(shutil.copytree(container(), tmp_path / "container"))
+
+
+@pytest.fixture
+def model(container):
+    import laguna_lab
+
+    with laguna_lab.load(container()) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Poolside's own configs and templates, which are not part of this project."""
+    default = Path(__file__).parents[2] / "shared" / "data" / "published"
+    folder = Path(os.environ.get("LAGUNA_LAB_PUBLISHED", default))
+    if not folder.is_dir():
+        pytest.skip("Poolside's configs are not here; LAGUNA_LAB_PUBLISHED names their folder")
+    return folder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("LAGUNA_LAB_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"This test may not be skipped here: {report.longrepr[2]}"
+    return report

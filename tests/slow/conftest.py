@@ -1,0 +1,21 @@
+"""These tests need torch, the Hugging Face hub or a browser: pip install -e ".[dev]", then pytest tests/slow."""
+
+import functools
+import shutil
+
+import pytest
+
+import laguna_lab
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """real(name, experts, dense): a real model from the hub, converted."""
+    root = tmp_path_factory.mktemp("real")
+
+    @functools.cache
+    def make(name, experts="int4", dense="int8"):
+        return laguna_lab.convert(name, root / f"{name}-{experts}-{dense}", experts, dense)
+
+    yield make
+    shutil.rmtree(root)

@@ -1,0 +1,90 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import laguna_lab
+from laguna_lab.generation.sampling import Sampler, candidates
+from laguna_lab.generation.settings import Settings
+from laguna_lab.text.template import ChatTemplate
+
+from .. import tiny
+from .reference import load_reference, logits_of
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_tiny_models_match_at_every_position(checkpoint, container, name):
+    expected = logits_of(load_reference(checkpoint(name)), tiny.PROMPT)
+    with laguna_lab.load(container(name, "f32", "f32")) as model:
+        assert tiny.error(model.logits(tiny.PROMPT), expected) < 1e-4
+    assert tiny.error(tiny.reference_logits(name), expected[tiny.KEPT]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["laguna-xs.2", "granite", "llama-3"])
+@pytest.mark.parametrize("original_format", [True, False])
+def test_what_transformers_saves_converts(checkpoint, tmp_path, name, original_format):
+    reference = load_reference(checkpoint(name))
+    reference.save_pretrained(tmp_path / "saved", max_shard_size="200KB", save_original_format=original_format)
+    with laguna_lab.load(laguna_lab.convert(tmp_path / "saved", tmp_path / "out", "f32", "f32")) as model:
+        assert tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits(name)) < 1e-4
+
+
+def test_a_head_that_is_stored_is_used_though_the_config_ties_it(tmp_path):
+    config = tiny.CONFIGS["llama"]
+    tensors = tiny.random_tensors({**config, "tie_word_embeddings": False})
+    source = tiny.write_checkpoint(tmp_path / "source", config, tensors)
+    with laguna_lab.load(laguna_lab.convert(source, tmp_path / "out", "f32", "f32")) as model:
+        assert tiny.error(model.logits(tiny.PROMPT), logits_of(load_reference(source), tiny.PROMPT)) < 1e-4
+
+
+def test_sampling_filters_match():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        logits, prompt = random.standard_normal(500, np.float32) * 3, random.integers(500, size=40).tolist()
+        settings = Settings(
+            temperature=random.uniform(0.3, 2),
+            top_k=int(random.integers(1, 600)),
+            top_p=random.uniform(0.1, 1),
+            min_p=random.uniform(0, 0.1),
+            repetition_penalty=random.uniform(0.8, 2),
+        )
+        steps = transformers.LogitsProcessorList(
+            [
+                transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty),
+                transformers.TemperatureLogitsWarper(settings.temperature),
+                transformers.TopKLogitsWarper(settings.top_k),
+                transformers.TopPLogitsWarper(settings.top_p),
+                transformers.MinPLogitsWarper(settings.min_p),
+            ]
+        )
+        expected = steps(torch.tensor([prompt]), torch.tensor(logits)[None]).softmax(-1)[0].numpy()
+        ids, weights = candidates(Sampler(settings, prompt)._penalize(logits), settings)
+        assert ids.tolist() == np.flatnonzero(expected).tolist()
+        np.testing.assert_allclose(weights / weights.sum(), expected[ids], rtol=1e-4)
+
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": [1, "é"], "b": "<x>"}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "a < b, é", "parameters": {}}}]
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Add these."},
+    {"role": "assistant", "content": "", "reasoning": "I need the tool.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "3"},
+    {"role": "user", "content": "Thanks"},
+]
+
+
+@pytest.mark.parametrize(
+    "file", ["Laguna-S-2.1/chat_template.jinja", "templates/Laguna-XS.2.jinja", "templates/Laguna-XS-2.1.jinja"]
+)
+def test_published_templates_render_alike(published, tmp_path, file):
+    shutil.copyfile(published / file, tmp_path / "chat_template.jinja")
+    shutil.copyfile(published / "Laguna-S-2.1" / "tokenizer_config.json", tmp_path / "tokenizer_config.json")
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=tiny.byte_tokenizer())
+    theirs.chat_template = (published / file).read_text("utf-8")
+    for tools, thinking in ((None, None), (TOOLS, True), (TOOLS, False)):
+        switch = {} if thinking is None else {"enable_thinking": thinking}
+        expected = theirs.apply_chat_template(CONVERSATION, tools, add_generation_prompt=True, tokenize=False, **switch)
+        assert ChatTemplate(tmp_path, {}).render(CONVERSATION, tools, thinking) == expected

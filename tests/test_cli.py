@@ -1,0 +1,123 @@
+import io
+import json
+import math
+import sys
+
+import numpy as np
+import pytest
+
+from laguna_lab import api, load
+from laguna_lab.cli import main
+from laguna_lab.cli.terminal import show
+
+from .scripted import script
+from .tiny import END, END_THINK
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def run(*args, typed=""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["laguna-lab", *map(str, args)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_convert_then_run(cli, checkpoint, tmp_path):
+    assert cli("convert", checkpoint("laguna-s"), tmp_path / "out", "--experts", "int8", "--dense", "f32")[0] == 0
+    precision = json.loads((tmp_path / "out" / "manifest.json").read_text())["precision"]
+    assert (precision["layers.1.experts.down"], precision["head"]) == ("int8", "f32")
+    options = {"max_tokens": 9, "temperature": 0.9, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "seed": 4}
+    options |= {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "stop": "zz"}
+    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+    with load(tmp_path / "out") as model:
+        text = "".join(token.text for token in model.generate("Hello", **options))
+        ids = " ".join(str(token.id) for token in model.generate([2, 7, 9], **options))
+    assert cli("run", tmp_path / "out", "Hello", *flags, "--expert-slots", 2, "--threads", 1)[:2] == (0, text + "\n")
+    for spelling in ("2,7,9", "[2, 7, 9]", "2 7 9"):
+        assert cli("run", tmp_path / "out", "--ids", spelling, *flags)[:2] == (0, ids + "\n")
+
+
+def test_chat_keeps_history_and_sets_reasoning_apart(cli, model, monkeypatch):
+    script(model, "Hm", END_THINK, "One", END, END_THINK, "Two", END, END_THINK, "Three")
+    asked, chat = [], model.chat
+    monkeypatch.setattr(model, "chat", lambda messages, **options: asked.append(messages) or chat(messages, **options))
+    monkeypatch.setattr(api, "load", lambda *args, **options: model)
+    code, out, err = cli("chat", "any", "--thinking", "--system", "S", typed="a\n\nb\n/clear\nc\n/quit\nd\n")
+    assert (code, out, err) == (0, "One\nTwo\nThree\n", "[Thinking]\nHm\n[Answer]\n")
+    assert [[m["content"] for m in messages] for messages in asked[-2:]] == [["S", "a", "One", "b"], ["S", "c"]]
+    assert asked[-2][2]["reasoning"] == "Hm"
+
+
+def test_bench(cli, container):
+    flags = "--prompt-tokens", 40, "--new-tokens", 5, "--json"
+    warm = json.loads(cli("bench", container(), *flags, "--ram", "2GB")[1])
+    assert min(warm["prefill_tok_s"], warm["decode_tok_s"], warm["peak_rss_bytes"], warm["hit_rate"]) > 0
+    tight = json.loads(cli("bench", container(), *flags, "--expert-slots", 2, "--no-warm-up")[1])
+    assert (tight["hit_rate"], tight["bytes_read"]) == (0, tight["misses"] * 4096)
+
+
+TEXT = "Café au lait,\ns’il vous plaît. " * 4
+
+
+def test_eval_gives_the_figures_of_the_logits(cli, container, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    rounded, exact = container(), container("laguna-s", "f32", "f32")
+    with load(rounded) as a, load(exact) as b:
+        ids = np.array(a.tokenizer.with_start(a.tokenizer.encode(TEXT)))
+        half = len(ids) // 2
+        q, p = (np.exp(m.logits(ids)[half - 1 : -1].astype(float)) for m in (a, b))
+    q, p = q / q.sum(1, keepdims=True), p / p.sum(1, keepdims=True)
+    result = json.loads(cli("eval", rounded, tmp_path / "text", "--reference", exact, "--json")[1])
+    assert result["scored_tokens"] == len(q)
+    assert result["perplexity"] == pytest.approx(math.exp(-np.log(q[np.arange(len(q)), ids[half:]]).mean()))
+    assert result["kl"] == pytest.approx((p * np.log(p / q)).sum(1).mean())
+    assert result["top_token_agreement"] == pytest.approx(np.mean(p.argmax(1) == q.argmax(1)))
+    result = json.loads(cli("eval", rounded, tmp_path / "text", "--window", 20, "--max-windows", 3, "--json")[1])
+    assert (result["windows"], result["scored_tokens"]) == (3, 30)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])
+def test_eval_reads_text_however_it_was_saved(cli, container, tmp_path, encoding, newline):
+    (tmp_path / "plain").write_text(TEXT, "utf-8")
+    (tmp_path / "other").write_text(TEXT, encoding, newline=newline)
+    assert cli("eval", container(), tmp_path / "other")[:2] == (0, cli("eval", container(), tmp_path / "plain")[1])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run nonsense a", "not a folder"),
+        ("run MODEL", "either a prompt or --ids"),
+        ("run MODEL --ids 1,x", "'x'"),
+        ("run MODEL --ids 1,999", "token id"),
+        ("run MODEL --ids ,", "empty"),
+        ("run MODEL a --temperature nan", "temperature"),
+        ("run MODEL a --top-k many", "--top-k"),
+        ("run MODEL abc --context 2", "maximum context length"),
+        ("run MODEL \udcff", "surrogate"),
+        ("chat MODEL --top-p 2", "top_p"),
+        ("bench MODEL --prompt-tokens 5000", "maximum context length"),
+        ("eval MODEL MODEL/absent", "No such file"),
+        ("eval MODEL MODEL/dense.safetensors", "not text"),
+        ("convert MODEL", "Missing argument"),
+        ("fly", "No such command"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, container, line, message):
+    code, out, err = cli(*(word.replace("MODEL", str(container())) for word in line.split()))
+    assert code != 0
+    assert (out, err.count("\n"), err[:7]) == ("", 1, "Error: ")
+    assert message in err
+
+
+def test_a_models_text_cannot_drive_the_terminal():
+    terminal, pipe = io.StringIO(), io.StringIO()
+    terminal.isatty = lambda: True
+    for stream in (terminal, pipe):
+        show("[b]\x1b[2J\t\n", stream)
+    assert (terminal.getvalue(), pipe.getvalue()) == ("[b]\\x1b[2J\t\n", "[b]\x1b[2J\t\n")

@@ -1,0 +1,109 @@
+"""The decoder against transformers' stored logits, and the promise that placement never changes output."""
+
+import decimal
+import math
+
+import numpy as np
+import pytest
+
+import laguna_lab
+from laguna_lab import LagunaError
+from laguna_lab.kernels.jit import KERNELS, max_threads
+from laguna_lab.lab.quality import log_softmax
+from laguna_lab.model import rope
+from laguna_lab.model.kv_cache import MARGIN, kv_bytes
+from laguna_lab.spec import RopeSpec
+
+from . import tiny
+from .tiny import PROMPT
+
+
+def decoder_of(model):
+    return model.session._backend
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_f32_equals_transformers(container, name):
+    with laguna_lab.load(container(name, "f32", "f32")) as model:
+        logits = model.logits(PROMPT)
+    assert (logits.dtype, logits.shape) == (np.float32, (len(PROMPT), tiny.VOCAB))
+    assert tiny.error(logits[tiny.KEPT], tiny.reference_logits(name)) < 1e-4
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if name.startswith("laguna")])
+def test_rounded_models_survive_a_residual_of_a_million(container, name):
+    peaks = []
+    with laguna_lab.load(container(name, "int8", "int8")) as model:
+        with model.probes.listening(lambda event, data: event == "residual" and peaks.append(np.abs(data["x"]).max())):
+            logits = model.logits(PROMPT)[tiny.KEPT]
+        assert not model.probes.listeners
+    assert max(peaks) > 1e6
+    pairs = zip(map(log_softmax, tiny.reference_logits(name)), map(log_softmax, logits), strict=True)
+    assert np.median([(np.exp(exact) * (exact - ours)).sum() for exact, ours in pairs]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "which",
+    [("laguna-s",), ("laguna-m.1", "f32", "f32"), ("laguna-odd-sizes", "int8", "int4"), ("granite",), ("llama-yarn",)],
+)
+def test_placement_never_changes_a_bit(container, which):
+    with laguna_lab.load(container(*which), threads=1) as model:
+        expected = model.logits(PROMPT)
+    random = np.random.default_rng(0)
+    for slots, chunk in [(1, 450), (2, 1), (5, 129), (13, 3), (None, 1), (30, 64), (None, 33)]:
+        options = {"threads": int(random.integers(max_threads())) + 1, "prefetch": bool(random.integers(2))}
+        with laguna_lab.load(container(*which), expert_slots=slots, context=450 + chunk, **options) as model:
+            decoder = decoder_of(model)
+            decoder.chunk, state = chunk, decoder.new_state()
+            prefill = decoder.forward(PROMPT[:400], state, all_logits=True)
+            decode = [decoder.forward([token], state) for token in PROMPT[400:]]
+        assert np.concatenate([prefill, *decode]).tobytes() == expected.tobytes(), (slots, chunk, options)
+
+
+def test_sliding_layers_keep_a_bounded_ring(model):
+    decoder = decoder_of(model)
+    state = decoder.new_state()
+    decoder.forward(PROMPT * 4, state)
+    assert [cache.arrays[1].shape[1] >= 1800 for cache in state.layers] == [True, False, False, False, True]
+    assert state.layers[1].arrays[1].shape[1] == 192  # the window and the margin, in whole tiles
+    assert sum(a.nbytes for cache in state.layers for a in cache.arrays) < kv_bytes(decoder.spec, model.context, False)
+
+
+def test_a_state_is_cut_back_saved_and_restored(model):
+    decoder, expected = decoder_of(model), model.logits(PROMPT)
+    state = decoder.new_state()
+    decoder.forward(PROMPT[:250] + [7] * MARGIN, state)
+    assert state.cut_back(250)
+    assert not state.cut_back(150)  # each cut is within the margin, but the two together are not
+    assert not state.cut_back(251)
+    snapshot = state.save()
+    decoder.forward([9] * 400, state)
+    assert not state.cut_back(250)
+    for _ in range(2):
+        state.restore(snapshot)
+        np.testing.assert_array_equal(decoder.forward(PROMPT[250:], state, all_logits=True), expected[250:])
+    assert state.cut_back(0)
+    np.testing.assert_array_equal(decoder.forward(PROMPT[:9], state), expected[8:9])
+
+
+def test_the_decoder_checks_ids_itself(model):
+    decoder = decoder_of(model)
+    for ids in ([], [-1], [tiny.VOCAB], [0] * (model.context + 1)):
+        with pytest.raises(LagunaError):
+            decoder.forward(ids, decoder.new_state())
+
+
+def test_no_kernel_is_compiled_after_loading(container):
+    for which in [("laguna-odd-sizes", "f32", "f32"), ("laguna-s",), ("granite",)]:
+        with laguna_lab.load(container(*which), expert_slots=2) as model:
+            list(model.generate(PROMPT, max_tokens=2))
+    assert {kernel.__name__ for kernel, declared in KERNELS.items() if len(kernel.signatures) != len(declared)} == set()
+
+
+def test_rope_is_exact_at_a_million_positions():
+    spec = RopeSpec(500_000.0, 64, "yarn", 128.0, 8192, attention_factor=1.25)
+    cos, sin = rope.cos_sin(spec, 1_000_000, 1)
+    for pair, slowed in ((1, 1), (5, 1), (31, 128)):  # before the ramp and after it
+        angle = decimal.Decimal(1_000_000) / decimal.Decimal(500_000) ** (decimal.Decimal(pair) / 32) / slowed
+        assert cos[0, pair] == pytest.approx(1.25 * math.cos(angle), abs=2e-7)
+        assert sin[0, pair] == pytest.approx(1.25 * math.sin(angle), abs=2e-7)

@@ -1,0 +1,262 @@
+"""Each kernel against a numpy twin. .ci/run also runs this file for AVX2, Arm and the portable form."""
+
+import hashlib
+import os
+
+import numpy as np
+import pytest
+
+from laguna_lab.kernels import attention, isa, pointwise, routing
+from laguna_lab.kernels.jit import max_threads, using_threads
+from laguna_lab.kernels.matmul import grouped_matmul, matmul
+from laguna_lab.kernels.quantize import quantize
+from laguna_lab.kernels.tiles import Layout, unpack_rows
+
+F32 = np.float32
+
+
+@pytest.fixture(autouse=True)
+def threads():
+    with using_threads(min(3, max_threads())):
+        yield
+
+
+def normal(*shape, seed=0):
+    return np.random.RandomState(seed).standard_normal(shape).astype(F32)
+
+
+def test_the_instructions_are_the_ones_asked_for():
+    assert os.environ.get("EXPECTED_ISA", isa.ISA) == isa.ISA
+    assert isa.choose("arm64-apple-darwin23", "apple-m2", "") == "sdot"
+    assert isa.choose("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,-dotprod") == "portable"
+    assert isa.choose("x86_64-pc-windows-msvc", "znver3", "+avx2,+fma,+f16c,-avx512f,-avx512vnni") == "avx2"
+    assert isa.choose("x86_64-unknown-linux-gnu", "sandybridge", "+avx,-avx2,-f16c") == "portable"
+
+
+def pack(codes, scales, precision):
+    """The layout as tiles.py words it, written out byte by byte. codes: [16 b, 32 g], scales: [16 b, g]."""
+    tiles = np.zeros(Layout(*codes.shape, precision).shape, np.uint8)
+    for block, group in np.ndindex(tiles.shape[:2]):
+        tile = codes[16 * block :, 32 * group :]
+        tiles[block, group, :32] = scales[16 * block : 16 * block + 16, group].copy().view(np.uint8)
+        for at, (i, r, j) in enumerate(np.ndindex(int(precision[3]), 16, 4), 32):
+            nibbles = precision == "int4"
+            byte = tile[r, 8 * i + j] + 8 + 16 * (tile[r, 8 * i + 4 + j] + 8) if nibbles else tile[r, 4 * i + j]
+            tiles[block, group, at] = byte % 256
+    return tiles
+
+
+def quantized_product(codes, scales, x):
+    x = x.reshape(len(x), -1, 32)
+    x_scales = np.maximum(np.abs(x).max(-1), F32(1e-30)) / F32(127)
+    x_codes = np.rint(x * (F32(1) / x_scales)[..., None]).astype(np.int64)
+    total = np.zeros((len(x), len(codes)), F32)
+    for g in range(x.shape[1]):
+        dots = np.einsum("tc,rc->tr", x_codes[:, g], codes[:, 32 * g : 32 * g + 32]).astype(F32)
+        total += dots * (scales[:, g].astype(F32) * x_scales[:, g, None])
+    return total
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int4", 8), ("int8", 128)])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 5, 71])
+def test_integer_products_equal_the_twin_bit_for_bit(precision, limit, tokens):
+    codes = np.random.RandomState(1).randint(-limit, limit, (48, 96))
+    codes[0], codes[1] = limit - 1, -limit  # with the next line, the largest sums there are
+    x = normal(tokens, 96) * F32(1e6)
+    x[0, :32], x[0, 32:64], x[-1, 64:] = 3e6, -3e6, 0
+    scales = (normal(48, 3) * 10.0 ** np.linspace(-7, 4, 48)[:, None]).astype(np.float16)  # subnormal ones too
+    tiles, layout = pack(codes, scales, precision), Layout(48, 96, precision)
+    np.testing.assert_array_equal(matmul(tiles.ravel(), layout, x), quantized_product(codes, scales, x))
+    np.testing.assert_array_equal(unpack_rows(tiles, layout, np.arange(48)), codes * scales.astype(F32).repeat(32, 1))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("int4", 0.1), ("int8", 0.01), ("f32", 1e-6)])
+@pytest.mark.parametrize(("rows", "columns"), [(32, 64), (35, 77), (9, 17)])
+def test_any_shape_is_multiplied(precision, tolerance, rows, columns):
+    w, x = normal(rows, columns), normal(38, columns, seed=1)
+    tiles, layout = quantize(w, precision).ravel(), Layout(rows, columns, precision)
+    batch, exact = matmul(tiles, layout, x), np.einsum("tc,rc->tr", x, w, dtype=np.float64)
+    assert np.linalg.norm(batch - exact) < tolerance * np.linalg.norm(exact)
+    np.testing.assert_array_equal(batch, np.concatenate([matmul(tiles, layout, row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "f32"])
+def test_grouped_products_equal_separate_ones(precision):
+    layout, x = Layout(40, 64, precision), normal(9, 64)
+    matrices = [quantize(normal(40, 64, seed=m), precision).ravel() for m in range(4)]
+    order, bounds = np.array([2, 0, 3, 1]), np.array([0, 1, 1, 71, 74])  # one matrix has no rows
+    sources, targets = np.arange(74) % 9, np.random.RandomState(0).permutation(74)
+    out = np.full((74, 40), np.nan, F32)
+    grouped_matmul(np.concatenate(matrices), order * layout.nbytes, layout, bounds, x, sources, out, targets)
+    for m, low, high in zip(order, bounds, bounds[1:], strict=False):
+        np.testing.assert_array_equal(out[targets[low:high]], matmul(matrices[m], layout, x)[sources[low:high]])
+
+
+def test_a_product_never_leaves_its_arrays():
+    layout, rows, x = Layout(16, 32, "int4"), np.arange(2), normal(2, 32)
+    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "layout": layout}
+    good |= {"bounds": np.array([0, 2]), "x": x, "sources": rows, "out": np.empty((2, 16), F32), "targets": rows}
+    grouped_matmul(**good)
+    for name in ("starts", "bounds", "sources", "targets"):
+        for shift in (-1, 1):
+            with pytest.raises(ValueError, match="outside"):
+                grouped_matmul(**{**good, name: good[name] + shift})
+    with pytest.raises(ValueError, match="do not fit"):
+        grouped_matmul(**{**good, "x": normal(2, 64)})
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("column", [0, 17, 63])
+def test_rounding_the_activations_hides_no_nan(bad, column):
+    x = normal(2, 64)
+    x[0, column] = bad
+    y = matmul(quantize(normal(16, 64), "int4").ravel(), Layout(16, 64, "int4"), x)
+    assert not np.isfinite(y[0]).any()
+    assert np.isfinite(y[1]).all()
+
+
+def rounded(w, precision):
+    return unpack_rows(quantize(w, precision), Layout(*w.shape, precision), np.arange(len(w)))
+
+
+def test_int4_beats_rounding_by_the_peak():
+    w = normal(64, 32)
+    scale = np.take_along_axis(w, np.abs(w).argmax(1)[:, None], 1) / -8
+    plain = np.clip(np.rint(w / scale), -8, 7) * scale
+    assert np.linalg.norm(rounded(w, "int4") - w) < 0.97 * np.linalg.norm(plain - w)
+
+
+@pytest.mark.parametrize(("precision", "low", "high"), [("int4", -8, 7), ("int4", -7, 7), ("int8", -127, 127)])
+def test_weights_that_a_precision_can_hold_are_kept(precision, low, high):
+    codes = np.random.RandomState(0).randint(low, high + 1, (16, 32))
+    codes[:, 5], codes[3] = low, 0
+    w = (codes * 2.0 ** np.arange(-12, 4)[:, None]).astype(F32)
+    np.testing.assert_array_equal(rounded(w, precision), w)
+
+
+def test_int8_does_not_clip_tiny_weights():
+    w = normal(16, 32) * F32(4e-6)
+    assert np.abs(rounded(w, "int8") - w).max() <= 2.0**-24
+
+
+def test_rounding_gives_the_same_bytes_on_every_cpu():
+    w = normal(32, 64) * (2.0 ** np.arange(-22, 10)[:, None]).astype(F32)
+    digest = hashlib.sha256(b"".join(quantize(w, p).tobytes() for p in ("int4", "int8", "f32"))).hexdigest()
+    assert digest[:16] == "2cac0538ce47eb80"
+
+
+def attention_twin(qkv, kv_heads, window, scale, dtype):
+    q, k, v = np.split(qkv, [-2 * kv_heads, -kv_heads], axis=1)
+    k, v = (a.astype(dtype).astype(np.float64).repeat(q.shape[1] // kv_heads, 1) for a in (k, v))
+    age = np.arange(len(q))[:, None] - np.arange(len(q))
+    scores = np.where((age >= 0) & (age < window), np.einsum("thd,shd->hts", q, k) * scale, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), v)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, F32])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), [(4, 2, 32, 999), (9, 1, 20, 70), (2, 2, 6, 1)])
+def test_attention_equals_the_twin_in_any_chunks_and_any_ring(dtype, heads, kv_heads, head_dim, window):
+    qkv = normal(200, heads + 2 * kv_heads, head_dim) * F32(2)
+
+    def run(chunk, slots):
+        cache = attention.empty_cache(kv_heads, head_dim, slots, dtype == F32)
+        steps = [attention.attend(qkv[t : t + chunk], *cache, t, window, 0.5) for t in range(0, 200, chunk)]
+        return np.concatenate(steps)
+
+    whole = run(200, 200)
+    np.testing.assert_allclose(whole, attention_twin(qkv, kv_heads, window, 0.5, dtype), atol=3e-5)
+    for chunk in (1, 7, 50):
+        np.testing.assert_array_equal(run(chunk, min(200, window + chunk)), whole)
+
+
+def test_attention_refuses_a_chunk_that_its_ring_cannot_hold():
+    with pytest.raises(ValueError, match="do not fit"):
+        attention.attend(normal(40, 3, 16), *attention.empty_cache(1, 16, 64, False), 100, 30, 1.0)
+
+
+def test_the_cache_rounds_to_float16_as_numpy_does():
+    halves = np.arange(0, 0x7C00, 7, dtype=np.uint16)
+    low, high = (h.view(np.float16).astype(F32) for h in (halves, halves + 1))
+    ties = (low + high) / 2
+    v = np.concatenate(
+        [low, ties, -np.nextafter(ties, 0), np.nextafter(ties, F32(1e9)), F32([65519, 65520, 1e9, np.nan])]
+    )
+    qkv = np.zeros((1, 3, len(v)), F32)
+    qkv[0, 2] = v
+    out = attention.attend(qkv, *attention.empty_cache(1, len(v), 1, False), 0, 1, 1.0)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(out[0, 0], v.astype(np.float16).astype(F32))
+
+
+def rms_twin(x, weight):
+    return x / np.sqrt(np.mean(np.square(x, dtype=np.float64), -1, keepdims=True) + 1e-6) * weight
+
+
+@pytest.mark.parametrize("width", [6, 32, 38])
+def test_norms_and_rope(width):
+    x, weight = normal(3, 5, width) * F32(1e6), normal(width)
+    np.testing.assert_allclose(pointwise.rms_norm(x[0], weight, 1e-6), rms_twin(x[0], weight), rtol=1e-5)
+    heads = x.copy()
+    pointwise.norm_heads(heads, 1, 2, weight, 1e-6)
+    np.testing.assert_allclose(heads, np.hstack([x[:, :1], rms_twin(x[:, 1:3], weight), x[:, 3:]]), rtol=1e-5)
+
+    pairs = width // 2 - 1
+    cos, sin, turned, twin = normal(3, pairs, seed=1), normal(3, pairs, seed=2), x.copy(), x.copy()
+    pointwise.rotate_heads(turned, 4, cos, sin)
+    a, b, c, s = x[:, :4, :pairs], x[:, :4, pairs : 2 * pairs], cos[:, None], sin[:, None]
+    twin[:, :4, : 2 * pairs] = np.concatenate([a * c - b * s, b * c + a * s], -1)
+    np.testing.assert_array_equal(turned, twin)
+
+
+def test_a_norm_that_overflows_gives_nan_not_zeros():
+    assert np.isnan(pointwise.rms_norm(np.full((1, 4), 1e30, F32), np.ones(4, F32), 1e-6)).all()
+
+
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_activation_functions(tokens):
+    x = normal(tokens, 74) * F32(10)
+    x[0, :6] = 0, 89, -89, 1e6, -1e6, -86
+    gate, up = x[:, :37].astype(np.float64), x[:, 37:]
+    np.testing.assert_allclose(pointwise.swiglu(x), gate * np.exp(-np.logaddexp(0, -gate)) * up, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(pointwise.softplus(x), np.logaddexp(0, x), rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("cap", [0.0, 1.5])
+def test_routers(cap):
+    logits, bias = normal(20, 11), normal(11, seed=1) / 4
+    scores = 1 / (1 + np.exp(-(np.tanh(logits / cap) * cap if cap else logits)))
+    chosen, weights = routing.route_sigmoid(logits, bias, cap, 4, 2.5)
+    np.testing.assert_array_equal(chosen, np.argsort(-(scores + bias))[:, :4])
+    picked = np.take_along_axis(scores, chosen, 1)
+    np.testing.assert_allclose(weights, 2.5 * picked / picked.sum(1, keepdims=True), rtol=1e-6)
+
+    chosen, weights = routing.route_softmax(logits, 4, 1.0)
+    np.testing.assert_array_equal(chosen, np.argsort(-logits)[:, :4])
+    picked = np.exp(np.take_along_axis(logits, chosen, 1))
+    np.testing.assert_allclose(weights, picked / picked.sum(1, keepdims=True), rtol=1e-6)
+
+
+def test_a_nan_in_the_router_picks_real_experts_and_shows_in_the_weights():
+    logits = F32([[np.nan] * 5, [1, 2, 3, 4, np.nan]])
+    for chosen, weights in (
+        routing.route_softmax(logits, 3, 1.0),
+        routing.route_sigmoid(logits, normal(5), 0.0, 3, 1.0),
+    ):
+        assert all(len(set(row) & set(range(5))) == 3 for row in chosen.tolist())
+        assert np.isnan(weights).all()
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_picks_are_grouped_and_mixed(tokens):
+    chosen = np.argsort(normal(tokens, 6))[:, :2].copy()
+    picks, owners, bounds = routing.group_picks(chosen, np.array([4, 1]))
+    assert [part.tolist() for part in np.split(picks, bounds[1:-1])] == [
+        np.flatnonzero(chosen == e).tolist() for e in (4, 1)
+    ]
+    np.testing.assert_array_equal(owners, picks // 2)
+
+    outputs, weights = normal(tokens * 2, 21), normal(tokens, 2, seed=1)
+    np.testing.assert_array_equal(
+        routing.mix(outputs, weights), (outputs.reshape(-1, 2, 21) * weights[..., None]).sum(1)
+    )

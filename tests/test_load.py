@@ -1,0 +1,115 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import laguna_lab
+from laguna_lab import LagunaError
+from laguna_lab.plan import parse_ram
+
+from . import tiny
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [("20GB", 20 * 10**9), ("1.5 GiB", 3 << 29), ("800mb", 800 * 10**6), ("6G", 6 * 10**9), ("123", 123), (99, 99)],
+)
+def test_sizes(size, expected):
+    assert parse_ram(size) == expected
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"ram": "lots"},
+        {"ram": -1},
+        {"expert_slots": 0},
+        {"threads": 0},
+        {"threads": 9999},
+        {"policy": "x"},
+        {"context": 2049},
+    ],
+)
+def test_a_bad_option_is_named(container, option):
+    with pytest.raises(LagunaError, match=next(iter(option))):
+        laguna_lab.load(container(), **option)
+
+
+def test_a_small_budget_is_refused_with_one_that_works(container):
+    with pytest.raises(LagunaError, match="too little") as refusal:
+        laguna_lab.load(container(), ram="100MB")
+    with laguna_lab.load(container(), ram=re.search(r"Set ram to (\S+GB)", str(refusal.value))[1]) as model:
+        assert model.logits([1]).shape == (1, tiny.VOCAB)
+
+
+def test_the_budget_sets_the_context_and_the_cache(tmp_path):
+    config = {
+        **tiny.CONFIGS["granite"],
+        "max_position_embeddings": 1_000_000,
+        "num_local_experts": 64,
+        "intermediate_size": 512,
+    }
+    folder = laguna_lab.convert(tiny.write_checkpoint(tmp_path / "wide", config), tmp_path / "out", experts="f32")
+    small, large = (laguna_lab.load(folder, ram=ram) for ram in ("540MB", "2GB"))
+    assert 512 < small.context < large.context == 1_000_000
+    assert 1 < small.expert_slots < large.expert_slots == 128
+
+
+def test_what_is_not_a_model(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    wrong = {
+        "nonsense": "granite, smollm2",
+        "./absent": "not a folder",
+        tmp_path / "absent": "no folder",
+        None: "named by",
+    }
+    for name, message in {
+        **wrong,
+        tmp_path: "not a model",
+        tmp_path / "model.gguf": "is a file",
+        "": "named by",
+    }.items():
+        with pytest.raises(LagunaError, match=message):
+            laguna_lab.load(name)
+
+
+def python(code, *args, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code, *args], env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_converted_short_name_loads_with_no_hub_and_no_compiling(own_container, models_folder, model):
+    models_folder.mkdir()
+    own_container.rename(models_folder / "HuggingFaceTB--SmolLM2-135M-Instruct")
+    done = python(
+        "import sys, laguna_lab.cli; next(laguna_lab.load('smollm2').generate('a'));"
+        "print({'huggingface_hub', 'gradio', 'torch'} & set(sys.modules))"
+    )
+    assert (done.stdout, done.stderr) == ("set()\n", "")
+
+
+def test_the_first_compile_says_so_and_is_kept(tmp_path):
+    code = "import numpy, laguna_lab.kernels.pointwise as p; p.softplus(numpy.ones((1, 1), 'f4'))"
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr.startswith("Compiling kernels for this CPU")
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
+    (tmp_path / "file").touch()
+    assert "Cannot keep compiled kernels" in python(code, NUMBA_CACHE_DIR=str(tmp_path / "file")).stderr
+
+
+TWO_MODELS = """
+import sys, numba, laguna_lab
+from concurrent.futures import ThreadPoolExecutor
+models = [laguna_lab.load(sys.argv[1], threads=2) for _ in range(2)]
+def run(n):
+    return tuple(token.id for token in models[n % 2].generate([1] * 99, max_tokens=30, stop_ids=[]))
+print(len(set(ThreadPoolExecutor(4).map(run, range(8)))), numba.threading_layer())
+"""
+
+
+def test_threads_and_models_share_numbas_fallback_layer(container, model):
+    assert python(TWO_MODELS, container(), NUMBA_THREADING_LAYER="workqueue").stdout == "1 workqueue\n"

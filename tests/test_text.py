@@ -1,0 +1,128 @@
+import itertools
+import random
+
+import pytest
+from tokenizers import Tokenizer as LibraryTokenizer
+from tokenizers import decoders, models
+
+from laguna_lab import LagunaError
+from laguna_lab.text.reasoning import ReasoningParser
+from laguna_lab.text.streaming import Detokenizer, MarkerSearch
+from laguna_lab.text.template import ChatTemplate
+from laguna_lab.text.tokenizer import Tokenizer
+
+from . import tiny
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def cuts(text):
+    """Every way to cut a text in three, and a character at a time."""
+    pairs = itertools.combinations_with_replacement(range(len(text) + 1), 2)
+    return [list(text), *([text[:a], text[a:b], text[b:]] for a, b in pairs)]
+
+
+def test_any_bytes_stream_to_what_they_decode_to(model):
+    chance, decode = random.Random(0), model.tokenizer.decode
+    for _ in range(300):
+        ids = model.tokenizer.encode("".join(chance.choices("aé漢🙂 \ufffd", k=8)))
+        ids.insert(chance.randrange(len(ids)), chance.randrange(tiny.VOCAB))
+        stream = Detokenizer(decode, [])
+        assert "".join(map(stream.add, ids)) + stream.rest() == decode(ids)
+
+
+def test_the_first_token_keeps_its_leading_space():
+    tokenizer = LibraryTokenizer(models.WordLevel({"▁Hello": 0, "▁world": 1}, "▁Hello"))
+    tokenizer.decoder = decoders.Metaspace()
+    stream = Detokenizer(tokenizer.decode, [0])
+    assert [stream.add(1), stream.add(1)] == [" world", " world"]
+
+
+def test_a_marker_is_found_however_the_text_is_cut():
+    for pieces in cuts("x aab aabcd"):
+        search, out = MarkerSearch(["aabcd", "bc"]), ""
+        for piece in pieces:
+            text, after = search.add(piece)
+            out += text
+            if after is not None:
+                break
+        assert out == "x aab aa"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said", "reasoning", "text"),
+    [
+        ("<think>", "a < b</think>Yes </think>", "a < b", "Yes </think>"),
+        ("<think>\n", "</think>Yes", "", "Yes"),
+        ("<think>", "cut off </thi", "cut off </thi", ""),
+        ("</think>", "Use <think>a</think>", "", "Use <think>a</think>"),
+        ("<think> was asked about", "\n<think>a</think>b", "a", "b"),
+        ("", " <thin", "", " <thin"),
+    ],
+)
+def test_reasoning_is_told_from_the_answer(prompt, said, reasoning, text):
+    for pieces in cuts(said):
+        parser = ReasoningParser(prompt)
+        events = [event for piece in pieces for event in parser.add(piece)] + parser.finish()
+        assert ["".join(e.text for e in events if e.kind == kind) for kind in ("reasoning", "text")] == [
+            reasoning,
+            text,
+        ]
+
+
+def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):
+    saved = tiny.byte_tokenizer()
+    saved.enable_truncation(4)
+    saved.enable_padding(length=50)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    assert len(Tokenizer(tmp_path / "tokenizer.json").encode("a" * 20)) == 20
+
+
+def template(folder, source):
+    (folder / "chat_template.jinja").write_text(source)
+    return ChatTemplate(folder, {})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "SecurityError"),
+        ("{{ messages.append(1) }}", "SecurityError"),
+        ("{% include 'tokenizer.json' %}", "TemplateNotFound"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% if %}", "TemplateSyntaxError"),
+    ],
+)
+def test_a_template_runs_in_the_sandbox(tmp_path, source, message):
+    with pytest.raises(LagunaError, match=message):
+        template(tmp_path, source).render(HELLO)
+
+
+def test_what_a_template_would_drop_is_converted_or_refused(tmp_path):
+    chat = template(
+        tmp_path, "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}:{{ m.content }};{% endfor %}"
+    )
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "reasoning": "r"}]
+    assert chat.render(messages) == "system::ab;assistant:r:;"
+    image = [{"type": "image_url", "image_url": {}}]
+    for bad in ([], "Hello", ["Hello"], [{"role": "robot", "content": "a"}], [{"role": "user", "content": image}]):
+        with pytest.raises(LagunaError, match="[Mm]essage"):
+            chat.render(bad)
+    with pytest.raises(LagunaError, match="no place for tools"):
+        chat.render(HELLO, tools=[{"name": "f"}])
+    with pytest.raises(LagunaError, match="no switch for thinking"):
+        chat.render(HELLO, thinking=True)
+
+
+def test_where_a_template_is_found(tmp_path):
+    with pytest.raises(LagunaError, match="no chat template"):
+        ChatTemplate(tmp_path, {}).render(HELLO)
+    named = [
+        {"name": "default", "template": "{{ bos_token }}"},
+        {"name": "tool_use", "template": "{{ tools | tojson }}"},
+    ]
+    tiny.write_json(tmp_path / "tokenizer_config.json", {"chat_template": named, "bos_token": {"content": "<s>"}})
+    assert ChatTemplate(tmp_path, {}).render(HELLO) == "<s>"
+    assert ChatTemplate(tmp_path, {}).render(HELLO, [{"z": "<é>", "a": 1}]) == '[{"z": "<é>", "a": 1}]'
+    assert template(tmp_path, "the file wins").render(HELLO) == "the file wins"

@@ -1,0 +1,140 @@
+"""The comparison with transformers bites: each known way to get Laguna wrong, put in on purpose, fails it."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import laguna_lab
+from laguna_lab.model import attention, decoder, moe, rope
+
+from . import tiny
+
+NAME = "laguna-xs-2.1"  # the one with a cap on its router
+
+
+def passes(folder):
+    rope.frequencies.cache_clear()
+    rope.cos_sin.cache_clear()
+    try:
+        with laguna_lab.load(folder) as model:
+            return tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits(NAME)) < 1e-4
+    except laguna_lab.LagunaError as error:
+        if "NaN or infinite logits" not in str(error):
+            raise
+        return False
+    finally:
+        rope.frequencies.cache_clear()
+        rope.cos_sin.cache_clear()
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def router(score=sigmoid, choose=lambda s, bias: s + bias, weigh=lambda s, bias: s, normalize=True):
+    def route(logits, bias, cap, k, scale):
+        scores = score(np.tanh(logits / cap) * cap)
+        chosen = np.argsort(-choose(scores, bias))[:, :k].copy()
+        weights = np.take_along_axis(weigh(scores, bias), chosen, 1)
+        return chosen, scale * weights / (weights.sum(1, keepdims=True) if normalize else 1)
+
+    return lambda original: route
+
+
+def through(dtype, x):
+    return x.astype(dtype).astype(np.float32)
+
+
+def interleaved(rotate):
+    def rotate_neighbours(heads, count, cos, sin):
+        turning = heads[:, :count, : 2 * cos.shape[1]]
+        turning[:] = np.concatenate([turning[..., ::2], turning[..., 1::2]], -1)
+        rotate(heads, count, cos, sin)
+
+    return rotate_neighbours
+
+
+def norm_over_all_heads(_):
+    def norm(heads, first, count, weight, eps):
+        part = heads[:, first : first + count]
+        part *= weight / np.sqrt(np.mean(part**2, axis=(1, 2), keepdims=True) + eps)
+
+    return norm
+
+
+def gate_from_the_residual(call):
+    def layer_call(layer, x, cache, start):
+        gate = layer.attention.gate
+        layer.attention.gate = lambda normed: gate(x)
+        try:
+            return call(layer, x, cache, start)
+        finally:
+            layer.attention.gate = gate
+
+    return layer_call
+
+
+CODE_TRAPS = {  # where, and what becomes of the original
+    "softplus router": (moe, "route_sigmoid", router(score=lambda x: np.logaddexp(0, x))),
+    "softmax router": (moe, "route_sigmoid", router(score=lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True))),
+    "bias in the weights": (moe, "route_sigmoid", router(weigh=lambda s, bias: s + bias)),
+    "bias as a scalar": (moe, "route_sigmoid", router(choose=lambda s, bias: s + bias[0])),
+    "weights not normalized": (moe, "route_sigmoid", router(normalize=False)),
+    "router in bfloat16": (moe, "route_sigmoid", lambda f: lambda x, *rest: f(through(ml_dtypes.bfloat16, x), *rest)),
+    "no shared expert": (decoder, "Moe", lambda cls: lambda *parts: cls(*parts[:-1], None)),
+    "sigmoid gate": (attention, "softplus", lambda _: sigmoid),
+    "softplus overflows": (attention, "softplus", lambda _: lambda x: np.log1p(np.exp(x))),
+    "gate from the residual": (decoder.Layer, "__call__", gate_from_the_residual),
+    "no q/k norm": (attention, "norm_heads", lambda _: lambda *args: None),
+    "q/k norm over all heads": (attention, "norm_heads", norm_over_all_heads),
+    "interleaved rope": (attention, "rotate_heads", interleaved),
+    "ramp over the whole head": (rope, "_yarn_ramp", lambda f: lambda r: f(replace(r, dims=2 * r.dims))[: r.dims // 2]),
+    "float16 residual": (decoder, "rms_norm", lambda f: lambda x, *rest: f(through(np.float16, x), *rest)),
+    "float16 into down_proj": (moe, "swiglu", lambda f: lambda x: through(np.float16, f(x))),
+}
+
+GLOBAL, SLIDING = [0, 4], [1, 2, 3]
+FACTOR = 0.1 * np.log(32) + 1
+SPEC_TRAPS = {  # layers, field, wrong value
+    "no routed scale": ([1, 2, 3, 4], "moe.scale", 1.0),
+    "no cap": ([1, 2, 3, 4], "moe.logit_cap", 0.0),
+    "no YaRN": (GLOBAL, "attention.rope.kind", "default"),
+    "global layers turn every dimension": (GLOBAL, "attention.rope.dims", 32),
+    "partial rotary reaches sliding layers": (SLIDING, "attention.rope.dims", 16),
+    "one theta for all layers": (SLIDING, "attention.rope.theta", 500000.0),
+    "attention factor twice": (GLOBAL, "attention.rope.attention_factor", FACTOR**2),
+    "attention factor of 1": (GLOBAL, "attention.rope.attention_factor", 1.0),
+    "window of one more": (SLIDING, "attention.window", 17),
+    "no window": (SLIDING, "attention.window", None),
+}
+
+
+def test_with_no_trap_the_same_harness_passes(container, monkeypatch):
+    monkeypatch.setattr(moe, "route_sigmoid", router()(None))
+    assert passes(container(NAME, "f32", "f32"))
+
+
+@pytest.mark.parametrize("trap", CODE_TRAPS)
+def test_wrong_code_is_caught(container, monkeypatch, trap):
+    owner, name, break_it = CODE_TRAPS[trap]
+    monkeypatch.setattr(owner, name, break_it(getattr(owner, name)))
+    assert not passes(container(NAME, "f32", "f32"))
+
+
+@pytest.mark.parametrize("trap", SPEC_TRAPS)
+def test_a_wrong_spec_is_caught(container, tmp_path, trap):
+    folder = shutil.copytree(container(NAME, "f32", "f32"), tmp_path / "trap")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    layers, path, value = SPEC_TRAPS[trap]
+    *parents, field = path.split(".")
+    for layer in layers:
+        table = manifest["spec"]["layers"][layer]
+        for parent in parents:
+            table = table[parent]
+        table[field] = value
+    tiny.write_json(folder / "manifest.json", manifest)
+    assert not passes(folder)
