@@ -188,7 +188,7 @@ def app(
     context: Context = None,
 ) -> None:
     """Chat with a model in your browser."""
-    from ..ui.chat import serve  # importing gradio takes seconds
+    from ..ui.serve import serve  # importing gradio takes seconds
 
     with _load(call) as loaded:
         serve(loaded, port)

@@ -1,100 +1,83 @@
-"""A streaming chat page, served on this machine only."""
+"""A plain streaming chat. The conversation lives in each visitor's own state; the bubbles are only a view of it."""
 
 import html
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import gradio as gr
-from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..api import Model
 from ..errors import LagunaError
 
+Messages = list[dict[str, str]]
+
 REFRESH_SECONDS = 0.05
-THINKING, NOTE = "Thinking", "Stopped early"  # titles of the folded blocks
+ENDINGS = {"length": "The answer reached its limit of tokens.", "context": "The context is full. Start a new chat."}
+_CODE_OR_TAG = re.compile(r"(^ *(`{3,}|~{3,}).*?(?:^ *\2|\Z)|(`+)[^\n]+?\3)|<(?=[A-Za-z/!?])", re.DOTALL | re.MULTILINE)
 
 
-def to_messages(history: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """The page's bubbles as a conversation: an answer and the reasoning above it are one turn."""
-    messages: list[dict[str, str]] = []
-    for bubble in history:
-        content, title = bubble["content"], (bubble.get("metadata") or {}).get("title")
-        if title == NOTE:
-            continue
-        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-        if bubble["role"] == "user" or not messages or messages[-1]["role"] == "user":
-            messages.append({"role": bubble["role"], "content": ""})
-        messages[-1]["reasoning" if title == THINKING else "content"] = text
-    return messages
+def as_markdown(text: str) -> str:
+    """Outside code, what looks like an HTML tag is escaped, so that it is shown and not obeyed or dropped."""
+    return _CODE_OR_TAG.sub(lambda match: match[1] or "&lt;", text)
 
 
-def answer(model: Model, message: str, history: list[dict[str, Any]]) -> Iterator[list[gr.ChatMessage]]:
-    said = {"reasoning": "", "text": ""}
+def bubbles(messages: Messages) -> list[dict[str, Any]]:
+    shown: list[dict[str, Any]] = []
+    for message in messages:
+        if message.get("reasoning"):
+            folded = {"title": "Thinking", **({"status": "done"} if message["content"] else {})}
+            shown.append({"role": "assistant", "content": as_markdown(message["reasoning"]), "metadata": folded})
+        if message["content"]:
+            shown.append({"role": message["role"], "content": as_markdown(message["content"])})
+    return shown
 
-    def bubbles() -> list[gr.ChatMessage]:
-        status: Any = "done" if said["text"] else "pending"
-        thought = gr.ChatMessage(said["reasoning"], metadata={"title": THINKING, "status": status})
-        return [thought] * bool(said["reasoning"]) + [gr.ChatMessage(said["text"])]
 
-    shown, note = 0.0, None
+def answer(model: Model, question: str, messages: Messages) -> Iterator[tuple[Any, Any]]:
+    """Adds a turn to `messages` as it is written, so Stop keeps what was said. Yields the bubbles and the text box."""
+    turn = [{"role": "user", "content": question}, reply := {"role": "assistant", "content": "", "reasoning": ""}]
+    before = len(messages)
     try:
-        for event in model.chat([*to_messages(history), {"role": "user", "content": message}]):
-            if event.kind != "done":
-                said[event.kind] += event.text
-            elif event.finish_reason != "stop":
-                note = "The context is full." if event.finish_reason == "context" else "The answer reached its limit."
-            if time.monotonic() - shown > REFRESH_SECONDS:  # a redraw costs more than a small model's token
-                yield bubbles()
-                shown = time.monotonic()
-    except LagunaError as error:
-        raise gr.Error(html.escape(str(error)), print_exception=False) from None
-    yield bubbles() + ([gr.ChatMessage(note, metadata={"title": NOTE})] if note else [])
+        if not question.strip():
+            raise LagunaError("The message is empty.")
+        events = model.chat([*messages, turn[0]])
+        messages += turn
+        yield bubbles(messages), gr.update(value="", submit_btn=False, stop_btn=True)
+        drawn = 0.0
+        for event in events:
+            reply["reasoning" if event.kind == "reasoning" else "content"] += event.text
+            if event.finish_reason in ENDINGS:
+                gr.Warning(ENDINGS[event.finish_reason])
+            if time.monotonic() - drawn > REFRESH_SECONDS:  # a redraw costs more than a small model's token
+                yield bubbles(messages), gr.skip()
+                drawn = time.monotonic()
+        yield bubbles(messages), _ready()
+    except LagunaError as error:  # the conversation stays as it was, and the question goes back into the box
+        del messages[before:]
+        gr.Warning(html.escape(str(error)))
+        yield bubbles(messages), _ready(value=question)
 
 
-class _NothingFromOutside:
-    """Tells the browser to fetch nothing from another site, whatever an answer's Markdown asks for."""
-
-    POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
-
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", []), (b"content-security-policy", self.POLICY)]
-            await send(message)
-
-        await self.app(scope, receive, send_with_policy)
+def _ready(**more: Any) -> dict[str, Any]:
+    return gr.update(submit_btn=True, stop_btn=False, **more)
 
 
-def serve(model: Model, port: int | None) -> None:
-    """Open the page in the user's browser, and serve it until Ctrl-C."""
-    model.chat([{"role": "user", "content": "?"}])  # not run: a model that cannot chat is refused before the page is up
+def build_page(model: Model) -> gr.Blocks:
+    def respond(question: str, messages: Messages) -> Iterator[tuple[Any, Any]]:
+        yield from answer(model, question, messages)
 
-    def respond(message: str, history: list[dict[str, Any]]) -> Iterator[list[gr.ChatMessage]]:
-        yield from answer(model, message, history)
-
-    page = gr.ChatInterface(
-        respond,
-        chatbot=gr.Chatbot(show_label=False, scale=1, buttons=["copy"], placeholder="Ask anything."),
-        textbox=gr.Textbox(show_label=False, placeholder="Type a message", submit_btn=True, stop_btn=True),
-        title="laguna-lab",
-        description=f"<code>{html.escape(model.name)}</code>, with a context of {model.context:,} tokens",
-        analytics_enabled=False,
-    )
-    try:
-        page.launch(
-            server_name="127.0.0.1",
-            server_port=port,
-            inbrowser=True,
-            share=False,
-            ssr_mode=False,
-            footer_links=[],
-            theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-            app_kwargs={"middleware": [Middleware(_NothingFromOutside)]},
+    with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_height=True) as page:
+        gr.Markdown(
+            f"## laguna-lab\n<code>{html.escape(model.name)}</code>, with a context of {model.context:,} tokens"
         )
-    except OSError as error:
-        raise LagunaError(f"Cannot listen on port {port or '7860 or those after it'}. Give another --port.") from error
+        messages = gr.State([])
+        chat = gr.Chatbot(show_label=False, scale=1, buttons=[], feedback_options=None, placeholder="Ask anything.")
+        box = gr.Textbox(
+            show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True
+        )
+        # "multiple": by default, a message sent just after Stop is dropped, as the last event still counts as running.
+        answering = box.submit(respond, [box, messages], [chat, box], show_progress="hidden", trigger_mode="multiple")
+        box.stop(_ready, None, box, cancels=answering, show_progress="hidden")
+        chat.clear(lambda: ([], _ready()), None, [messages, box], cancels=answering, show_progress="hidden")
+    return page

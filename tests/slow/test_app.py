@@ -18,7 +18,7 @@ expect.set_options(timeout=60_000)
 
 SCRIPTED = """
 import sys, laguna_lab
-from laguna_lab.ui.chat import serve
+from laguna_lab.ui.serve import serve
 from tests.scripted import script
 from tests.tiny import END, END_THINK, THINK
 model = laguna_lab.load(sys.argv[2], context=600)
@@ -51,16 +51,28 @@ def opened(*arguments):
 
 def say(page, text):
     expect(page.locator("button.submit-button")).to_be_visible()
-    page.get_by_placeholder("Type a message").fill(text)
+    page.get_by_role("textbox").fill(text)
     page.keyboard.press("Enter")
 
 
-def test_granite_chats_for_two_turns(real):
+def test_granite_chats_stops_and_starts_anew(real):
     with opened("app.py", "--model", real("granite"), "--expert-slots", "500") as page:
         say(page, "My cat is called Pickle. What is the capital of France? Answer in one word.")
         expect(page.get_by_test_id("bot").first).to_contain_text("Paris")
         say(page, "What is my cat called?")
         expect(page.get_by_test_id("bot").nth(1)).to_contain_text("Pickle")
+
+        say(page, "Write a story of 3000 words about her.")
+        expect(page.get_by_test_id("bot").nth(2)).to_be_visible()
+        page.locator("button.stop-button").click()
+        say(page, "Never mind. What is the capital of Italy?")
+        expect(page.get_by_test_id("bot").nth(3)).to_contain_text("Rome")
+
+        page.get_by_label("Clear").click()
+        expect(page.get_by_test_id("bot")).to_have_count(0)
+        say(page, "What is the capital of Spain? Answer in one word.")
+        expect(page.get_by_test_id("bot")).to_contain_text("Madrid")
+        expect(page.get_by_test_id("user")).to_have_count(1)
 
 
 def test_reasoning_markup_and_a_prompt_that_is_too_long(container):
@@ -79,6 +91,7 @@ def test_reasoning_markup_and_a_prompt_that_is_too_long(container):
 
             say(page, "long " * 200)
             expect(page.get_by_text("maximum context length is 600 tokens").first).to_be_visible()
+            expect(page.get_by_role("textbox")).to_have_value("long " * 200)
             say(page, "Short")
             expect(page.get_by_test_id("bot").last).to_contain_text("Second answer.")
         other_site.setblocking(False)
