@@ -13,7 +13,7 @@ import numpy as np
 
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.hub import download
-from .errors import ContextError, LagunaError, whole_number
+from .errors import ContextError, LagunaError, reading, whole_number
 from .experts.cache import ExpertCache
 from .experts.policy import POLICIES
 from .experts.reader import ExpertReader
@@ -42,7 +42,8 @@ def convert(source: PathLike, dest: PathLike, experts: str = "int4", dense: str 
     """Convert a checkpoint (a folder, a hub id or a short name) into a container in the new or empty folder `dest`."""
     check_precision("experts", experts)
     check_precision("dense", dense)
-    found, folder = locate(source), Path(os.path.expanduser(dest))
+    with reading(source):
+        found, folder = locate(source), Path(os.path.expanduser(dest))
     if isinstance(found, Path) and is_container(found):
         raise LagunaError(f"{found} is already a container. Convert from the original checkpoint.")
     with claim(folder):
@@ -69,18 +70,18 @@ def load(
     for name, value in (("expert_slots", expert_slots), ("context", context)):
         if value is not None:
             whole_number(name, value, 1)
-    threads = default_threads() if threads is None else whole_number("threads", threads, 1, max_threads())
+    threads = default_threads() if threads is None else whole_number("threads", threads, 1)
+    if threads > max_threads():
+        raise LagunaError(f"threads is {threads}, but numba has {max_threads()}. Lower it, or set NUMBA_NUM_THREADS.")
     if not isinstance(policy, str) or policy not in POLICIES:
         raise LagunaError(f"Unknown cache policy {reprlib.repr(policy)}; supported: {', '.join(POLICIES)}.")
 
-    try:
+    with reading(name_or_path):
         folder = container_for(locate(name_or_path))
         if not is_container(folder):
             with suppress(ContainerExists):  # another process got there first
                 convert(name_or_path, folder)
         container = Container(folder)
-    except OSError as error:
-        raise LagunaError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return Model(container, make_plan(container, parse_ram(ram), expert_slots, context), policy, prefetch, threads)
 
 

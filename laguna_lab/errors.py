@@ -2,6 +2,8 @@
 
 import numbers
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class LagunaError(Exception):
@@ -20,6 +22,15 @@ class ContextError(LagunaError):
             f"The prompt has {tokens} tokens, but the maximum context length is {context} tokens. "
             "Shorten it, or load the model with a larger context."
         )
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Turn a failure to read `path`, or a file under it, into a LagunaError."""
+    try:
+        yield
+    except OSError as error:
+        raise LagunaError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:

@@ -89,6 +89,7 @@ def test_a_spec_survives_json(name):
         ("llama", {"num_key_value_heads": 3}, "cannot share 3"),
         ("llama", {"head_dim": 7}, "Rope cannot turn 7"),
         ("granite", {"num_experts_per_tok": 9}, "experts per token"),
+        ("laguna-s", {"moe_routed_scaling_factor": None}, "moe_routed_scaling_factor must be a number, not null"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("laguna-s", {"architectures": ["DFlashLagunaForCausalLM"]}, "DFlash"),
         ("laguna-s", {"layer_types": ["full_attention"]}, "layer_types"),

@@ -14,9 +14,18 @@ log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
+# Elsewhere null means "the default". Here that would hide a lost value behind a model that runs, and is wrong.
+_NEVER_NULL = (
+    *("moe_routed_scaling_factor", "rms_norm_eps", "logits_scaling"),
+    *("attention_multiplier", "embedding_multiplier", "residual_multiplier"),
+)
+
 
 def spec_from_config(config: Config) -> ModelSpec:
     """An optional setting that is absent or null takes the value that transformers gives it. Sizes are required."""
+    for key in _NEVER_NULL:
+        if key in config and config[key] is None:
+            raise LagunaError(f"{key} must be a number, not null.")
     config = _without_nulls(config)
     if "dflash" in str(config.get("architectures")).lower() or "dflash_config" in config:
         raise LagunaError("This is a DFlash drafter, which cannot run alone. Use the Laguna model that it drafts for.")

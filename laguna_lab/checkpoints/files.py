@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ..errors import LagunaError
+from ..errors import LagunaError, reading
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +20,10 @@ _MARKS = [
 
 def read_text(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or, with a warning, Windows-1252. Line ends become \\n."""
-    try:
-        with path.open("rb") as file:
-            data = bytearray()
-            while len(data) <= MAX_TEXT_BYTES and (piece := file.read(1 << 20)):
-                data += piece
-    except OSError as error:
-        raise LagunaError(f"Cannot read {path}: {error.strerror}.") from error
+    data = bytearray()
+    with reading(path), path.open("rb") as file:
+        while len(data) <= MAX_TEXT_BYTES and (piece := file.read(1 << 20)):
+            data += piece
     if len(data) > MAX_TEXT_BYTES:
         raise LagunaError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import LagunaError
+from ..errors import LagunaError, reading
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
@@ -32,7 +32,7 @@ class TensorInfo:
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             file_bytes = path.stat().st_size
             prefix = file.read(8)
             length = int.from_bytes(prefix, "little")
@@ -41,8 +41,6 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
             if length > min(MAX_HEADER_BYTES, file_bytes - 8):
                 raise LagunaError(f"{path} is truncated, or is not a safetensors file.")
             header = json.loads(file.read(length))
-    except OSError as error:
-        raise LagunaError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise LagunaError(f"{path} has a damaged safetensors header: {error}.") from error
     if not isinstance(header, dict):
@@ -72,15 +70,13 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
 
 def read_into(file: FileIO, offset: int, buffer: np.ndarray) -> None:
     """Fill a flat uint8 array from the file, or raise. Threads may share the file."""
-    try:
+    with reading(file.name):
         done = 0
         while done < len(buffer):
             count = _read_at(file, offset + done, buffer[done:].data)
             if not count:
                 raise LagunaError(f"{file.name} is truncated: it ends before byte {offset + len(buffer)}.")
             done += count
-    except OSError as error:
-        raise LagunaError(f"Cannot read {file.name}: {error.strerror}.") from error
 
 
 _seek_lock = threading.Lock()
@@ -95,7 +91,5 @@ def _read_at(file: FileIO, offset: int, buffer: memoryview) -> int | None:
 
 
 def open_raw(path: Path) -> FileIO:
-    try:
+    with reading(path):
         return FileIO(str(path))
-    except OSError as error:
-        raise LagunaError(f"Cannot read {path}: {error.strerror}.") from error

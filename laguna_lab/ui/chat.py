@@ -73,9 +73,7 @@ def build_page(model: Model) -> gr.Blocks:
         )
         messages = gr.State([])
         chat = gr.Chatbot(show_label=False, scale=1, buttons=[], feedback_options=None, placeholder="Ask anything.")
-        box = gr.Textbox(
-            show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True
-        )
+        box = gr.Textbox(show_label=False, placeholder="Type a message", submit_btn=True, autofocus=True)
         # "multiple": by default, a message sent just after Stop is dropped, as the last event still counts as running.
         answering = box.submit(respond, [box, messages], [chat, box], show_progress="hidden", trigger_mode="multiple")
         box.stop(_ready, None, box, cancels=answering, show_progress="hidden")
