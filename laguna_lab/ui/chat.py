@@ -63,6 +63,11 @@ def _ready(**more: Any) -> dict[str, Any]:
     return gr.update(submit_btn=True, stop_btn=False, **more)
 
 
+def _clear(messages: Messages) -> tuple[Any, Any]:
+    messages.clear()  # in place, so that an answer that is still being drawn cannot bring them back
+    return [], _ready()
+
+
 def build_page(model: Model) -> gr.Blocks:
     def respond(question: str, messages: Messages) -> Iterator[tuple[Any, Any]]:
         yield from answer(model, question, messages)
@@ -77,5 +82,5 @@ def build_page(model: Model) -> gr.Blocks:
         # "multiple": by default, a message sent just after Stop is dropped, as the last event still counts as running.
         answering = box.submit(respond, [box, messages], [chat, box], show_progress="hidden", trigger_mode="multiple")
         box.stop(_ready, None, box, cancels=answering, show_progress="hidden")
-        chat.clear(lambda: ([], _ready()), None, [messages, box], cancels=answering, show_progress="hidden")
+        chat.clear(_clear, messages, [chat, box], cancels=answering, show_progress="hidden")
     return page

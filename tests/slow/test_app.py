@@ -67,8 +67,9 @@ def test_granite_chats_stops_and_starts_anew(real):
         page.locator("button.stop-button").click()
         say(page, "Never mind. What is the capital of Italy? Answer in one word.")
         expect(page.get_by_test_id("bot").nth(3)).to_be_visible()  # what it says depends on where it was stopped
-        expect(page.locator("button.submit-button")).to_be_visible()
 
+        say(page, "Write a story of 3000 words after all.")
+        expect(page.get_by_test_id("bot").nth(4)).to_be_visible()
         page.get_by_label("Clear").click()
         expect(page.get_by_test_id("bot")).to_have_count(0)
         say(page, "What is the capital of Spain? Answer in one word.")
