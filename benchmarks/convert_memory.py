@@ -22,7 +22,7 @@ from laguna_lab.store.writer import safetensors_header
 LIMIT = 2e9
 CONVERT = """
 import sys, laguna_lab
-from laguna_lab.lab.bench import peak_rss_bytes
+from laguna_lab.plan.available import peak_rss_bytes
 folder = laguna_lab.convert(*sys.argv[1:])
 print(peak_rss_bytes())
 laguna_lab.load(folder, expert_slots=40).logits([1, 2, 3])

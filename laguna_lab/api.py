@@ -1,11 +1,11 @@
 """`convert`, `load` and `Model`: the public API, which wires the other packages together."""
 
+import functools
 import os
 import reprlib
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,24 +13,21 @@ import numpy as np
 
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.hub import download
-from .errors import ContextError, LagunaError, reading, whole_number
-from .experts.cache import ExpertCache
-from .experts.policy import POLICIES
-from .experts.reader import ExpertReader
+from .engine import Engine
+from .errors import ContextError, LagunaError, reading, real_number, whole_number
+from .experts.ledger import NewPredictor
+from .experts.policies import DEFAULT_POLICY, POLICIES
+from .experts.prefetch import Lookahead
 from .generation.loop import Token, chat_events, generate
-from .generation.session import Session
 from .generation.settings import Settings, read_defaults
-from .kernels.jit import compile_kernels, default_threads, max_threads
-from .kernels.memory import keep_scratch_memory
-from .model.decoder import Decoder
-from .model.weights import Weights
-from .plan import Plan, make_plan, parse_ram
-from .probes import Probes
-from .store.container import Container
+from .kernels.jit import thread_count
+from .plan.budget import check_kv, make_plan, parse_ram
+from .stats import Stats
+from .store.container import Container, folder_list
 from .store.convert import choose_precision, write_container
 from .store.library import container_for, locate
 from .store.manifest import check_precision, is_container
-from .store.writer import ContainerExists, claim
+from .store.writer import ContainerExists, claim_all
 from .text.reasoning import ChatEvent
 from .text.template import ChatTemplate, special_tokens
 from .text.tokenizer import Tokenizer
@@ -38,21 +35,26 @@ from .text.tokenizer import Tokenizer
 PathLike = str | os.PathLike[str]
 
 
-def convert(source: PathLike, dest: PathLike, experts: str = "int4", dense: str = "int8") -> Path:
-    """Convert a checkpoint (a folder, a hub id or a short name) into a container in the new or empty folder `dest`."""
+def convert(
+    source: PathLike, dest: PathLike, experts: str = "int4", dense: str = "int8", *, drives: Sequence[PathLike] = ()
+) -> Path:
+    """Convert a checkpoint (a folder, a hub id or a short name) into a container in the new or empty folder `dest`.
+
+    With `drives`, more such folders, the layers' experts are spread over them all.
+    """
     check_precision("experts", experts)
     check_precision("dense", dense)
     with reading(source):
-        found, folder = locate(source), Path(os.path.expanduser(dest))
+        found, folders = locate(source), [Path(os.path.expanduser(dest)), *folder_list(drives)]
     if isinstance(found, Path) and is_container(found):
         raise LagunaError(f"{found} is already a container. Convert from the original checkpoint.")
-    with claim(folder):
+    with claim_all(folders):
         path, revision = download(found) if isinstance(found, str) else (found, None)
         checkpoint = Checkpoint(path)
         _read_text_files(path, checkpoint.spec.vocab_size)  # find a damaged one before the long part
         origin = {"name": found if isinstance(found, str) else found.resolve().name, "revision": revision}
-        write_container(checkpoint, folder, choose_precision(checkpoint.spec, experts, dense), origin)
-    return folder
+        write_container(checkpoint, folders, choose_precision(checkpoint.spec, experts, dense), origin)
+    return folders[0]
 
 
 def load(
@@ -60,29 +62,60 @@ def load(
     *,
     ram: str | int | None = None,
     expert_slots: int | None = None,
-    policy: str = "lru",
-    prefetch: bool = True,
+    policy: str = DEFAULT_POLICY,
+    prefetch: bool | float = True,
     threads: int | None = None,
     context: int | None = None,
+    kv: str | None = None,
+    pin: int = 0,
+    profile: bool = True,
+    drives: Sequence[PathLike] = (),
+    direct_io: bool = True,
 ) -> "Model":
     """Open a container. A short name, a hub id or a checkpoint is first converted, once, into the cache folder."""
     parse_ram(ram)  # these checks come before what may be a long download
     for name, value in (("expert_slots", expert_slots), ("context", context)):
         if value is not None:
             whole_number(name, value, 1)
-    threads = default_threads() if threads is None else whole_number("threads", threads, 1)
-    if threads > max_threads():
-        raise LagunaError(f"threads is {threads}, but numba has {max_threads()}. Lower it, or set NUMBA_NUM_THREADS.")
+    for name, switch in (("profile", profile), ("direct_io", direct_io)):
+        if not isinstance(switch, bool | np.bool_):
+            raise LagunaError(f"{name} must be True or False, not {reprlib.repr(switch)}.")
+    if whole_number("pin", pin, 0) and not profile:
+        raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
     if not isinstance(policy, str) or policy not in POLICIES:
         raise LagunaError(f"Unknown cache policy {reprlib.repr(policy)}; supported: {', '.join(POLICIES)}.")
+    check_kv(kv)
+    threads, predictor, folders = thread_count(threads), _predictor(prefetch), folder_list(drives)
 
     with reading(name_or_path):
         folder = container_for(locate(name_or_path))
         if not is_container(folder):
             with suppress(ContainerExists):  # another process got there first
                 convert(name_or_path, folder)
-        container = Container(folder)
-    return Model(container, make_plan(container, parse_ram(ram), expert_slots, context), policy, prefetch, threads)
+        container = Container(folder, folders)
+    plan = make_plan(container.manifest, parse_ram(ram), expert_slots, context, kv)
+    if pin > plan.slots(0):
+        raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
+    text = _read_text_files(folder, container.manifest.spec.vocab_size)
+    return Model(
+        Engine(
+            container,
+            plan,
+            threads=threads,
+            policy=POLICIES[policy],
+            predictor=predictor,
+            pin=pin,
+            profile=profile,
+            direct_io=direct_io,
+        ),
+        *text,
+    )
+
+
+def _predictor(prefetch: object) -> NewPredictor | None:
+    if isinstance(prefetch, bool | np.bool_):
+        return Lookahead if prefetch else None
+    return functools.partial(Lookahead, confidence=real_number("prefetch, if not True or False,", prefetch, 0.01, 0.99))
 
 
 def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
@@ -91,57 +124,15 @@ def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, C
     return tokenizer, ChatTemplate(folder, variables), settings
 
 
-@dataclass(frozen=True)
-class Stats:
-    """Totals since the model was loaded. Subtract an earlier value to get those of one call."""
-
-    prefill_tokens: int
-    prefill_seconds: float
-    decode_tokens: int
-    decode_seconds: float
-    reused_tokens: int  # prompt tokens that did not have to be prefilled
-    hits: int
-    misses: int
-    bytes_read: int
-    stall_seconds: float  # spent waiting for experts to be read
-
-    @property
-    def prefill_tok_s(self) -> float:
-        return self.prefill_tokens / self.prefill_seconds if self.prefill_seconds else 0.0
-
-    @property
-    def decode_tok_s(self) -> float:
-        return self.decode_tokens / self.decode_seconds if self.decode_seconds else 0.0
-
-    @property
-    def hit_rate(self) -> float:
-        return self.hits / (self.hits + self.misses) if self.hits else 0.0
-
-    def __sub__(self, earlier: "Stats") -> "Stats":
-        return Stats(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
-
-
 class Model:
     """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
 
-    def __init__(self, container: Container, plan: Plan, policy: str, prefetch: bool, threads: int) -> None:
-        manifest = container.manifest
-        self.name = str(manifest.source.get("name"))
-        self.vocab_size, self.context = manifest.spec.vocab_size, plan.context
-        self.expert_slots, self.threads = plan.expert_slots, threads
-        self.tokenizer, self._template, self._defaults = _read_text_files(container.folder, self.vocab_size)
-        self._end_of_turn = special_tokens(container.folder).get("eos_token")
-        compile_kernels()
-        keep_scratch_memory()
-
-        self.probes = Probes()
-        reader = ExpertReader(container, helpers=min(max(threads - 1, 1), 7) if prefetch else 0)
-        self._close_files = weakref.finalize(self, reader.close)
-        sizes = {layer: record.nbytes for layer, record in manifest.records.items()}
-        self._experts = ExpertCache(reader, sizes, plan.expert_slots, POLICIES[policy], self.probes)
-        weights = Weights(container.read_dense(), manifest.matrices)
-        limits = {"context": plan.context, "chunk": plan.chunk, "threads": threads}
-        self.session = Session(Decoder(manifest, weights, self._experts, self.probes, **limits))
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings) -> None:
+        self.engine, self.session, self.probes = engine, engine.session, engine.probes
+        self.name, self.vocab_size = engine.plan.manifest.name, engine.plan.manifest.spec.vocab_size
+        self.context, self.threads = engine.plan.context, engine.threads
+        self.tokenizer, self._template, self._defaults = tokenizer, template, defaults
+        self._end_of_turn = special_tokens(engine.container.folder).get("eos_token")
 
     def logits(self, prompt: str | Sequence[int] | np.ndarray) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""
@@ -174,16 +165,17 @@ class Model:
         return chat_events(self._generate(ids, settings), prompt)
 
     @property
+    def expert_slots(self) -> int:
+        """The cache's size now. It gives way as the KV cache grows."""
+        return self.engine.expert_slots
+
+    @property
     def stats(self) -> Stats:
-        prefill, decode, cache = self.session.prefill, self.session.decode, self._experts
-        work = prefill.tokens, prefill.seconds, decode.tokens, decode.seconds, self.session.reused_tokens
-        return Stats(*work, cache.hits, cache.misses, cache.bytes_read, cache.stall_seconds)
+        return self.engine.stats()
 
     def close(self) -> None:
-        """Free the model's memory and files."""
-        self.session.close()
-        self._experts.close()
-        self._close_files()
+        """Save the usage profile, and free the model's memory and files."""
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -18,6 +18,7 @@ class Probes:
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
+        self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have passed over
 
     def emit(self, name: str, **fields: Any) -> None:
         for listener in tuple(self.listeners):

@@ -1,6 +1,8 @@
 import functools
+import io
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,6 +54,33 @@ def model(container):
 
     with laguna_lab.load(container()) as loaded:
         yield loaded
+
+
+@pytest.fixture
+def expected(container):
+    """What `forced_logits` gives for the tiny Laguna."""
+    import laguna_lab
+
+    from .tiny import forced_logits
+
+    with laguna_lab.load(container(), profile=False) as loaded:
+        return forced_logits(loaded)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """cli(*arguments): the exit code, standard output and standard error."""
+    from laguna_lab.cli import main
+
+    def run(*args, typed=""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["laguna-lab", *map(str, args)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

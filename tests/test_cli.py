@@ -1,30 +1,15 @@
 import io
 import json
 import math
-import sys
 
 import numpy as np
 import pytest
 
 from laguna_lab import api, load
-from laguna_lab.cli import main
 from laguna_lab.cli.terminal import show
 
 from .scripted import script
 from .tiny import END, END_THINK
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*args, typed=""):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["laguna-lab", *map(str, args)])
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_convert_then_run(cli, checkpoint, tmp_path):
@@ -53,12 +38,16 @@ def test_chat_keeps_history_and_sets_reasoning_apart(cli, model, monkeypatch):
     assert asked[-2][2]["reasoning"] == "Hm"
 
 
-def test_bench(cli, container):
+def test_bench(cli, container, models_folder):
     flags = "--prompt-tokens", 40, "--new-tokens", 5, "--json"
     warm = json.loads(cli("bench", container(), *flags, "--ram", "2GB")[1])
     assert min(warm["prefill_tok_s"], warm["decode_tok_s"], warm["peak_rss_bytes"], warm["hit_rate"]) > 0
-    tight = json.loads(cli("bench", container(), *flags, "--expert-slots", 2, "--no-warm-up")[1])
-    assert (tight["hit_rate"], tight["bytes_read"]) == (0, tight["misses"] * 4096)
+    plain = "--policy", "lru", "--no-prefetch", "--follow-up-tokens", 7
+    tight = json.loads(cli("bench", container(), *flags, "--expert-slots", 2, "--no-warm-up", *plain)[1])
+    assert (tight["decode_hit_rate"], tight["bytes_read"]) == (0, tight["misses"] * 4096)
+    assert (tight["bytes_per_token"], tight["follow_up_tokens"], tight["synthetic"]) == (12 * 4096, 7, False)
+    assert tight["limit_tok_s"] <= 1.000001 * tight["disk_bytes_s"] / tight["bytes_per_token"]
+    assert not models_folder.exists()  # no usage profile
 
 
 TEXT = "Café au lait,\ns’il vous plaît. " * 4
@@ -105,6 +94,17 @@ def test_eval_reads_text_however_it_was_saved(cli, container, tmp_path, encoding
         ("eval MODEL MODEL/absent", "No such file"),
         ("eval MODEL MODEL/dense.safetensors", "not text"),
         ("convert MODEL", "Missing argument"),
+        ("run MODEL a --no-prefetch --confidence 0.5", "no meaning"),
+        ("run MODEL a --confidence 2", "--confidence"),
+        ("plan MODEL --ram 1MB", "Set ram to"),
+        ("plan MODEL --experts int8", "precision is fixed"),
+        ("plan MODEL --disk-speed 0", "disk-speed"),
+        ("plan MODEL --prompt-tokens 5000", "prompt-tokens"),
+        ("plan MODEL/tokenizer.json", "Unknown architecture"),
+        ("synth laguna-xxl MODEL/new", "laguna-s, laguna-xs"),
+        ("synth laguna-s MODEL/new --layers 49", "layers"),
+        ("synth laguna-s MODEL", "already holds a model"),
+        ("verify smollm2", "has not been converted"),
         ("fly", "No such command"),
     ],
 )

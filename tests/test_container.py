@@ -25,7 +25,7 @@ def test_a_version_1_container_still_opens(tmp_path):
     ("file", "damage", "message"),
     [
         ("experts-003.safetensors", lambda data: data[:-1], "experts-003.safetensors is truncated"),
-        ("experts-003.safetensors", None, "experts-003.safetensors: No such file"),
+        ("experts-003.safetensors", None, "experts-003.safetensors is missing"),
         ("dense.safetensors", lambda data: data[:9000], "dense.safetensors is truncated"),
         ("dense.safetensors", lambda data: data.replace(b'"norm"', b'"morn"'), "Tensor norm is missing"),
         ("dense.safetensors", None, "dense.safetensors: No such file"),

@@ -162,7 +162,7 @@ def test_an_interrupted_conversion_cleans_up(tmp_path, checkpoint, monkeypatch, 
     def fail(*args):
         raise fault
 
-    monkeypatch.setattr(convert, "publish", fail)
+    monkeypatch.setattr(writer, "publish", fail)
     with pytest.raises(raised):
         laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -66,7 +66,7 @@ def test_sliding_layers_keep_a_bounded_ring(model):
     decoder.forward(PROMPT * 4, state)
     assert [cache.arrays[1].shape[1] >= 1800 for cache in state.layers] == [True, False, False, False, True]
     assert state.layers[1].arrays[1].shape[1] == 192  # the window and the margin, in whole tiles
-    assert sum(a.nbytes for cache in state.layers for a in cache.arrays) < kv_bytes(decoder.spec, model.context, False)
+    assert sum(a.nbytes for cache in state.layers for a in cache.arrays) < kv_bytes(decoder.spec, model.context, "f16")
 
 
 def test_a_state_is_cut_back_saved_and_restored(model):

@@ -1,46 +1,71 @@
+"""The live cache and its reader."""
+
+import gc
 import os
 import random
 import threading
 import time
+from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.checkpoint import Checkpoint
-from laguna_lab.experts.ledger import Ledger
-from laguna_lab.experts.policy import LRU, POLICIES
-from laguna_lab.experts.reader import ExpertReader
+from laguna_lab.experts import reader
+from laguna_lab.experts.policies import LRU, POLICIES
+from laguna_lab.experts.reader import DEMAND, GUESS, WARMING, Read, Reader
 from laguna_lab.store.convert import choose_precision, write_container
+from laguna_lab.store.expert_files import ExpertFiles
 
-from .tiny import PROMPT
-
-
-def request(ledger, layer, *experts):
-    keys = [(layer, expert) for expert in experts]
-    ledger.policy.requested(keys)
-    return ledger.admit(keys)
+from . import tiny
+from .tiny import PROMPT, forced_logits
 
 
-def test_lru_looks_all_up_before_it_admits():
-    ledger = Ledger(LRU(), 3, {0: 1})
-    request(ledger, 0, 1, 2, 3)
-    assert request(ledger, 0, 0, 1).evicted == [(0, 2)]  # 1 is the oldest, but this event needs it
-    assert request(ledger, 0, 4).evicted == [(0, 3)]
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """More experts to a layer than the read window holds, in three sizes."""
+    folder = tmp_path_factory.mktemp("mixed")
+    source = Checkpoint(tiny.write_checkpoint(folder / "source", {**tiny.CONFIGS["laguna-s"], "num_experts": 40}))
+    precision = {"layers.2.experts.gate_up": "f32", "layers.3.experts.gate_up": "int8"}
+    write_container(source, [folder], choose_precision(source.spec, "int4", "int8") | precision, {})
+    return folder
 
 
-def test_capacity_is_in_bytes_and_an_event_may_take_rounds():
-    ledger = Ledger(LRU(), 4, {0: 1, 1: 2})
-    request(ledger, 0, 0, 1, 2, 3)
-    assert request(ledger, 1, 0).evicted == [(0, 0), (0, 1)]
-    assert request(ledger, 1, 5, 6, 0) == ([(1, 0), (1, 5)], [(0, 2), (0, 3)], [(1, 6)])
-    assert ledger.used == 4
+@pytest.mark.parametrize("seed", range(30))
+def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatch, seed):
+    chance, read, kv = random.Random(seed), ExpertFiles.read, ["f16", "int8"][seed % 2]
+    with laguna_lab.load(mixed, kv=kv, profile=False) as model:
+        expected = model.logits(PROMPT[:50])[29:].tobytes()
+    options = {
+        "expert_slots": chance.choice([1, 2, 5, 12, 30, 100]),
+        "policy": list(POLICIES)[seed % len(POLICIES)],
+        "prefetch": chance.choice([False, True, 0.01]),
+        "direct_io": chance.random() < 0.5,
+        "threads": chance.randint(1, 3),
+    }
+
+    def late(files, key, slot):
+        slot[:] = 255  # NaN, for whoever uses the slot too soon
+        time.sleep(chance.choice([0, 0, 0.0002, 0.002]))
+        read(files, key, slot)
+
+    decisions = []
+    for troubled in (False, True):
+        if troubled:
+            monkeypatch.setattr(ExpertFiles, "read", late)
+            monkeypatch.setattr(reader, "THREADS", chance.choice([1, 3, 9]))
+        with laguna_lab.load(mixed, kv=kv, profile=False, **options) as model:
+            assert forced_logits(model) == expected, options
+            decisions.append((model.engine.cache.ledger.counts, model.engine.cache.ledger.cached))
+    assert decisions[0] == decisions[1]
 
 
 @pytest.mark.parametrize("slots", [12, 20, 48])
-def test_the_counts_are_those_of_a_plain_lru(container, slots):
-    queue, counts = [], {"hits": 0, "misses": 0}
+def test_the_counts_of_decode_are_those_of_a_plain_lru(container, slots):
+    queue, counts = [], Counter()
 
     def replay(event, data):
         if event == "experts":
@@ -48,76 +73,108 @@ def test_the_counts_are_those_of_a_plain_lru(container, slots):
             hits, misses = [key for key in keys if key in queue], [key for key in keys if key not in queue]
             assert data["misses"] == [expert for _, expert in misses]
             queue[:] = ([key for key in queue if key not in hits] + hits + misses)[-slots:]
-            counts["hits"] += len(hits)
-            counts["misses"] += len(misses)
+            counts.update(hits=len(hits), misses=len(misses))
 
-    with laguna_lab.load(container(), expert_slots=slots) as model, model.probes.listening(replay):
-        list(model.generate(PROMPT[:5], max_tokens=60, temperature=2, seed=0, stop_ids=[]))
-        assert sum(pool.memory.nbytes for pool in model._experts._pools.values()) == slots * 4096
+    with (
+        laguna_lab.load(container(), expert_slots=slots, policy="lru", prefetch=False) as model,
+        model.probes.listening(replay),
+    ):
+        list(model.generate([1], max_tokens=60, temperature=2, seed=0, stop_ids=[]))
         stats = model.stats
     assert (stats.hits, stats.misses, stats.bytes_read) == (counts["hits"], counts["misses"], counts["misses"] * 4096)
+    assert (stats.prefetch_hits, stats.wasted_guesses) == (0, 0)
     assert 0 < stats.hit_rate < 1
     assert stats.stall_seconds > 0
 
 
-def test_experts_may_differ_in_size_by_layer(checkpoint, tmp_path):
-    source = Checkpoint(checkpoint("laguna-s"))
-    mixed = {"layers.2.experts.gate_up": "f32", "layers.3.experts.down": "int8"}
-    write_container(source, tmp_path, choose_precision(source.spec, "int4", "int8") | mixed, {})
-    runs = []
-    for slots in (None, 1, 4):
-        with laguna_lab.load(tmp_path, expert_slots=slots) as model:
-            runs.append(b"".join(model.logits(PROMPT[:length]).tobytes() for length in (1, 50, 2, 3)))
-    assert runs[0] == runs[1] == runs[2]
+def test_a_long_prompt_reads_each_expert_once_in_file_order_through_one_slot(mixed, monkeypatch):
+    order, read = [], ExpertFiles.read
+    monkeypatch.setattr(reader, "THREADS", 1)
+    monkeypatch.setattr(ExpertFiles, "read", lambda files, key, slot: (order.append(key), read(files, key, slot)))
+    with laguna_lab.load(mixed, expert_slots=1, ram="2GB") as model:
+        model.logits((PROMPT * 5)[:2048])
+    assert len(order) > 140
+    assert order == sorted(set(order))
+
+
+def test_lookahead_foresees_misses_and_the_limit_follows_from_the_bytes(container):
+    with laguna_lab.load(container("granite"), expert_slots=8) as model:
+        forced_logits(model, 1, 100)
+        stats, manifest = model.stats, model.engine.plan.manifest
+    assert stats.misses > stats.prefetch_hits > 2 * stats.wasted_guesses > 0
+    assert stats.misses <= stats.bytes_read / 4096 <= stats.misses + stats.wasted_guesses
+    keys_and_values = 2 * 2 * 2 * 16 * 2 * sum(range(2, 101))  # layers, k and v, heads, size, bytes, positions
+    assert stats.decode_memory_bytes == 99 * (manifest.dense_bytes + 6 * 4096) + keys_and_values
+    disk, memory = stats.speeds()
+    assert stats.limit_tok_s == pytest.approx(
+        99 / max(stats.decode_bytes_read / disk, stats.decode_memory_bytes / memory)
+    )
+
+
+def test_demand_goes_before_guesses_and_guesses_before_warming(monkeypatch):
+    monkeypatch.setattr(reader, "THREADS", 1)
+    order, gate = [], threading.Event()
+    pool = Reader(lambda key, slot: (gate.wait(), order.append(key)))
+    priorities = {"first": DEMAND, "warm": WARMING, "guess": GUESS, "wrong": GUESS, "right": GUESS, "miss": DEMAND}
+    reads = {name: Read(name, 0, np.zeros(1), priority) for name, priority in priorities.items()}
+    for read in reads.values():
+        pool.submit(read)
+    pool.hurry(reads["right"])
+    assert pool.cancel(reads["wrong"])
+    gate.set()
+    reads["warm"].wait()
+    pool.close()
+    assert order == ["first", "miss", "right", "guess", "warm"]
+
+
+def test_hits_are_multiplied_while_a_miss_is_being_read(container, monkeypatch):
+    gate, read = threading.Event(), ExpertFiles.read
+    monkeypatch.setattr(
+        ExpertFiles, "read", lambda files, key, slot: (key[1] < 5 or gate.wait(), read(files, key, slot))
+    )
+    with laguna_lab.load(container()) as model:
+        cache = model.engine.cache
+        list(cache.fetch(1, np.array([[0, 1, 2]])))
+        batches = cache.fetch(1, np.array([[9, 1, 2]]))
+        first = next(batches).experts.tolist()
+        gate.set()
+        assert (first, [batch.experts.tolist() for batch in batches]) == ([1, 2], [[9]])
 
 
 def test_a_policy_that_evicts_what_is_in_use_gets_an_error(container, monkeypatch):
     class Reckless(LRU):
-        def evict(self, in_use):
-            return next(iter(in_use))
+        def victim(self, in_use):
+            return next(iter(in_use), (0, 0))
 
     monkeypatch.setitem(POLICIES, "reckless", Reckless)
     with laguna_lab.load(container(), expert_slots=4, policy="reckless") as model:
         for _ in range(2):
-            with pytest.raises(LagunaError, match="policy evicted"):
+            with pytest.raises(LagunaError, match="Reckless chose to evict"):
                 model.logits(PROMPT)
 
 
-def test_a_file_cut_short_under_a_running_model(own_container, model):
-    path = own_container / "experts-002.safetensors"
-    data = path.read_bytes()
-    with laguna_lab.load(own_container) as running:
-        os.truncate(path, len(data) - 6000)
-        with pytest.raises(LagunaError, match="experts-002.safetensors is truncated"):
-            running.logits(PROMPT)
-        path.write_bytes(data)
-        np.testing.assert_array_equal(running.logits(PROMPT), model.logits(PROMPT))
+def test_a_closed_or_dropped_model_leaves_no_thread_or_file(container):
+    def held():
+        readers = [thread for thread in threading.enumerate() if thread.name == "expert-reader"]
+        return len(readers), sum("experts-" in file.path for file in psutil.Process().open_files())
+
+    gc.collect()
+    gc.disable()
+    try:
+        closed, dropped = laguna_lab.load(container()), laguna_lab.load(container())
+        forced_logits(closed), forced_logits(dropped)
+        assert held()[1] == 8
+        closed.close()
+        del dropped
+        deadline = time.monotonic() + 10
+        while held() != (0, 0) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert held() == (0, 0)
+    finally:
+        gc.enable()
 
 
-def test_no_half_filled_slot_is_used_after_ctrl_c(container, model, monkeypatch):
-    expected, read, chance = model.logits(PROMPT[:20]), ExpertReader._read, random.Random(0)
-    interrupting = True
-
-    def troubled_read(reader, key, slot):
-        slot[:] = 255
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(0.002)  # still busy when the interrupt comes
-        elif interrupting and chance.random() < 0.3:
-            raise KeyboardInterrupt
-        read(reader, key, slot)
-
-    monkeypatch.setattr(ExpertReader, "_read", troubled_read)
-    with laguna_lab.load(container(), expert_slots=14) as troubled:
-        for _ in range(15):
-            interrupting = True
-            with pytest.raises(KeyboardInterrupt):
-                troubled.logits(PROMPT[:20])
-            interrupting = False
-            np.testing.assert_array_equal(troubled.logits(PROMPT[:20]), expected)
-
-
-def test_reading_without_preadv(container, model, monkeypatch):
-    expected = model.logits(PROMPT)
-    monkeypatch.delattr(os, "preadv", raising=False)  # as on Windows
-    with laguna_lab.load(container(), expert_slots=6) as other:
-        np.testing.assert_array_equal(other.logits(PROMPT), expected)
+def test_a_forked_process_gets_an_error_and_not_a_hang(model, monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(LagunaError, match="forked"):
+        model.logits(PROMPT)

@@ -145,34 +145,49 @@ def test_rounding_gives_the_same_bytes_on_every_cpu():
     assert digest[:16] == "2cac0538ce47eb80"
 
 
-def attention_twin(qkv, kv_heads, window, scale, dtype):
+def kv_twin(x, kv):
+    if kv == "int8":
+        scale = np.abs(x).max(-1, keepdims=True) / F32(127)
+        return np.rint(x / scale) * scale
+    return x.astype({"f16": np.float16, "f32": F32}[kv])
+
+
+def attention_twin(qkv, kv_heads, window, scale, kv):
     q, k, v = np.split(qkv, [-2 * kv_heads, -kv_heads], axis=1)
-    k, v = (a.astype(dtype).astype(np.float64).repeat(q.shape[1] // kv_heads, 1) for a in (k, v))
+    k, v = (kv_twin(a, kv).astype(np.float64).repeat(q.shape[1] // kv_heads, 1) for a in (k, v))
     age = np.arange(len(q))[:, None] - np.arange(len(q))
     scores = np.where((age >= 0) & (age < window), np.einsum("thd,shd->hts", q, k) * scale, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), v)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, F32])
+@pytest.mark.parametrize("kv", attention.KV_TYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), [(4, 2, 32, 999), (9, 1, 20, 70), (2, 2, 6, 1)])
-def test_attention_equals_the_twin_in_any_chunks_and_any_ring(dtype, heads, kv_heads, head_dim, window):
+def test_attention_equals_the_twin_in_any_chunks_and_any_ring(kv, heads, kv_heads, head_dim, window):
     qkv = normal(200, heads + 2 * kv_heads, head_dim) * F32(2)
 
     def run(chunk, slots):
-        cache = attention.empty_cache(kv_heads, head_dim, slots, dtype == F32)
-        steps = [attention.attend(qkv[t : t + chunk], *cache, t, window, 0.5) for t in range(0, 200, chunk)]
+        cache = attention.empty_cache(kv_heads, head_dim, slots, kv)
+        steps = [attention.attend(qkv[t : t + chunk], cache, t, window, 0.5) for t in range(0, 200, chunk)]
         return np.concatenate(steps)
 
     whole = run(200, 200)
-    np.testing.assert_allclose(whole, attention_twin(qkv, kv_heads, window, 0.5, dtype), atol=3e-5)
+    np.testing.assert_allclose(whole, attention_twin(qkv, kv_heads, window, 0.5, kv), atol=3e-5)
     for chunk in (1, 7, 50):
         np.testing.assert_array_equal(run(chunk, min(200, window + chunk)), whole)
 
 
+def test_an_int8_cache_holds_zeros_and_passes_on_nan():
+    qkv = np.zeros((3, 3, 20), F32)
+    qkv[1, 2, 0], qkv[2, 1, 17] = 1e6, np.nan
+    cache = attention.empty_cache(1, 20, 3, "int8")
+    out = [attention.attend(qkv[t : t + 1], cache, t, 9, 1.0)[0, 0, 0] for t in range(3)]
+    np.testing.assert_allclose(out, [0, 5e5, np.nan], rtol=1e-6)
+
+
 def test_attention_refuses_a_chunk_that_its_ring_cannot_hold():
     with pytest.raises(ValueError, match="do not fit"):
-        attention.attend(normal(40, 3, 16), *attention.empty_cache(1, 16, 64, False), 100, 30, 1.0)
+        attention.attend(normal(40, 3, 16), attention.empty_cache(1, 16, 64, "f16"), 100, 30, 1.0)
 
 
 def test_the_cache_rounds_to_float16_as_numpy_does():
@@ -184,7 +199,7 @@ def test_the_cache_rounds_to_float16_as_numpy_does():
     )
     qkv = np.zeros((1, 3, len(v)), F32)
     qkv[0, 2] = v
-    out = attention.attend(qkv, *attention.empty_cache(1, len(v), 1, False), 0, 1, 1.0)
+    out = attention.attend(qkv, attention.empty_cache(1, len(v), 1, "f16"), 0, 1, 1.0)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out[0, 0], v.astype(np.float16).astype(F32))
 

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 
@@ -7,9 +6,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.plan import parse_ram
-
-from . import tiny
+from laguna_lab.plan.budget import parse_ram
 
 
 @pytest.mark.parametrize(
@@ -30,31 +27,20 @@ def test_sizes(size, expected):
         {"threads": 9999},
         {"policy": "x"},
         {"context": 2049},
+        {"kv": "int4"},
+        {"prefetch": "yes"},
+        {"prefetch": float("nan")},
+        {"pin": -1},
+        {"pin": 49},
+        {"pin": 1, "profile": False},
+        {"profile": "no"},
+        {"direct_io": None},
+        {"drives": [3]},
     ],
 )
 def test_a_bad_option_is_named(container, option):
     with pytest.raises(LagunaError, match=next(iter(option))):
         laguna_lab.load(container(), **option)
-
-
-def test_a_small_budget_is_refused_with_one_that_works(container):
-    with pytest.raises(LagunaError, match="too little") as refusal:
-        laguna_lab.load(container(), ram="100MB")
-    with laguna_lab.load(container(), ram=re.search(r"Set ram to (\S+GB)", str(refusal.value))[1]) as model:
-        assert model.logits([1]).shape == (1, tiny.VOCAB)
-
-
-def test_the_budget_sets_the_context_and_the_cache(tmp_path):
-    config = {
-        **tiny.CONFIGS["granite"],
-        "max_position_embeddings": 1_000_000,
-        "num_local_experts": 64,
-        "intermediate_size": 512,
-    }
-    folder = laguna_lab.convert(tiny.write_checkpoint(tmp_path / "wide", config), tmp_path / "out", experts="f32")
-    small, large = (laguna_lab.load(folder, ram=ram) for ram in ("540MB", "2GB"))
-    assert 512 < small.context < large.context == 1_000_000
-    assert 1 < small.expert_slots < large.expert_slots == 128
 
 
 def test_what_is_not_a_model(tmp_path):

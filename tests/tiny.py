@@ -246,3 +246,10 @@ def reference_logits(name):
 def error(logits, reference):
     """The largest difference, as a share of the reference's range."""
     return np.abs(logits - reference).max() / np.ptp(reference)
+
+
+def forced_logits(model, prompt=30, total=50):
+    """A prefill, then decode."""
+    model.session.forget()
+    rows = [model.session.prompt_logits(PROMPT[:prompt])]
+    return np.array(rows + [model.session.next_logits(PROMPT[: n + 1]) for n in range(prompt, total)]).tobytes()

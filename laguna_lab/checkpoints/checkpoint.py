@@ -19,15 +19,20 @@ INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
-def read_spec(config_path: Path) -> ModelSpec:
-    """The spec of a checkpoint whose weights we can convert."""
+def read_shape(config_path: Path) -> ModelSpec:
+    """The spec that a config describes, whatever form its weights have."""
     config = read_json(config_path)
     try:
-        if config.get("quantization_config"):
-            raise LagunaError("This checkpoint is already quantized. Use its BF16, F16 or F32 release.")
         return spec_from_config(config)
     except LagunaError as error:
         raise LagunaError(f"{config_path}: {error}") from error
+
+
+def read_spec(config_path: Path) -> ModelSpec:
+    """The spec of a checkpoint whose weights we can convert."""
+    if read_json(config_path).get("quantization_config"):
+        raise LagunaError(f"{config_path}: This checkpoint is already quantized. Use its BF16, F16 or F32 release.")
+    return read_shape(config_path)
 
 
 def shard_names(index: dict[str, Any]) -> list[str]:

@@ -36,21 +36,26 @@ def hub_id(name: str) -> str:
 
 def download(repo: str) -> tuple[Path, str]:
     """Fetch a checkpoint into the hub's own cache; returns its folder and revision."""
-    from huggingface_hub import errors, snapshot_download  # slow to import, and a converted model never needs it
-
-    def fetch(files: list[str], revision: str | None = None) -> Path:
-        try:
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
-        except errors.RepositoryNotFoundError as error:
-            remedy = "Check the name; for a private or gated model, set HF_TOKEN."
-            raise LagunaError(f"{repo} is neither a folder nor a model that the hub offers you. {remedy}") from error
-        except Exception as error:  # the client raises its HTTP library's errors as well as its own
-            reason = str(error).strip().split("\n")[0] or type(error).__name__
-            remedy = "Check the name and the connection, or give a folder."
-            raise LagunaError(f"Cannot download {repo}. {remedy} ({reason})") from error
-
     print(f"Fetching {repo} from the Hugging Face hub.", file=sys.stderr)
-    folder = fetch([*SIDE_FILES, INDEX])
+    folder = _fetch(repo, [*SIDE_FILES, INDEX])
     read_spec(folder / "config.json")  # refuse an unsupported model before its weights are fetched
     shards = shard_names(read_json(folder / INDEX)) if (folder / INDEX).exists() else ["model.safetensors"]
-    return fetch(shards, revision=folder.name), folder.name
+    return _fetch(repo, shards, revision=folder.name), folder.name
+
+
+def download_config(repo: str) -> Path:
+    return _fetch(repo, ["config.json"]) / "config.json"
+
+
+def _fetch(repo: str, files: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a converted model never needs it
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
+    except errors.RepositoryNotFoundError as error:
+        remedy = "Check the name; for a private or gated model, set HF_TOKEN."
+        raise LagunaError(f"{repo} is neither a folder nor a model that the hub offers you. {remedy}") from error
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        reason = str(error).strip().split("\n")[0] or type(error).__name__
+        remedy = "Check the name and the connection, or give a folder."
+        raise LagunaError(f"Cannot download {repo}. {remedy} ({reason})") from error

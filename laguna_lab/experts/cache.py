@@ -1,106 +1,193 @@
-"""The live expert cache: slots of memory that follow the ledger's decisions."""
+"""The live expert cache: slots of memory, and reads into them, that follow the ledger's decisions."""
 
-import mmap
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.memory import map_memory
 from ..probes import Probes
-from .ledger import Ledger
-from .policy import Key, Policy
-from .reader import ExpertReader
+from .ledger import Ledger, NewPredictor
+from .policies import NewPolicy
+from .policy import Key, Request
+from .reader import DEMAND, DONE, FAILED, GUESS, RUNNING, WARMING, Read, Reader
+from .slots import Slots
+
+WINDOW = 16  # a request's misses that are being read or await their turn. So many slots lie beside the cache
+BATCH_PICKS = 1024  # a batch of several experts serves at most so many tokens, which bounds its scratch memory
 
 
-class Pool:
-    """Slots of one size, in one block of memory, so that one kernel launch can reach any of them."""
+class Batch(NamedTuple):
+    """Experts that are ready to be multiplied. They stay in place until the next batch is asked for."""
 
-    def __init__(self, size: int, slots: int) -> None:
-        self.size = size
-        self._mapping = map_memory(size * slots)
-        self.memory = np.frombuffer(self._mapping, np.uint8)
-        self.free = list(range(size * (slots - 1), -1, -size))  # offsets; the one freed last is used first
-
-    def give_back(self, start: int) -> None:
-        """Return a free slot's pages to the system."""
-        with suppress(AttributeError, OSError):
-            self._mapping.madvise(mmap.MADV_DONTNEED, start, self.size)
+    experts: np.ndarray
+    memory: np.ndarray
+    starts: np.ndarray  # where each one's record begins in `memory`
 
 
 class ExpertCache:
     def __init__(
         self,
-        reader: ExpertReader,
+        reader: Reader,
         sizes: Mapping[int, int],
-        slots: int,
-        new_policy: Callable[[], Policy],
+        shape: tuple[int, int],
+        capacity: int,
+        new_policy: NewPolicy,
+        new_predictor: NewPredictor | None,
         probes: Probes,
     ) -> None:
-        """`sizes` is the bytes of one expert, by layer. The cache has room for `slots` of the largest."""
-        self.hits = self.misses = self.bytes_read = 0
+        """`sizes` is the bytes of one expert, by layer, and `shape` is [layers, E]. `capacity` is the most bytes."""
+        self.reader, self.probes = reader, probes
+        self.new_policy, self.new_predictor = new_policy, new_predictor
+        self.ledger = Ledger(sizes, capacity, np.zeros(shape), new_policy, new_predictor)
+        self.uses = np.zeros(shape, np.int64)  # tokens that chose each expert
         self.stall_seconds = 0.0
-        self._reader, self._sizes, self._new_policy = reader, sizes, new_policy
-        self._probes = probes
-        self._capacity = slots * max(sizes.values(), default=0)
-        self._clear()
+        self._spare = WINDOW * max(sizes.values(), default=0)
+        counts = {size: min(capacity // size, layers * shape[1]) for size, layers in Counter(sizes.values()).items()}
+        slots = {size: count + WINDOW + reader.threads for size, count in counts.items()}
+        self._slots = Slots(slots, capacity + self._spare)
+        # Each cached or guessed expert's read. One is removed before its slot is reused, so a DONE one is always good.
+        self._reads: dict[Key, Read] = {}
+        self._abandoned: list[Read] = []  # no longer wanted, but still writing to their slots
+        self._interrupted = False  # set while the books are changing, so it stays set after an error or Ctrl-C
 
-    def _clear(self) -> None:
-        self._ledger = Ledger(self._new_policy(), self._capacity, self._sizes)
-        self._pools = {size: Pool(size, self._capacity // size) for size in set(self._sizes.values())}
-        self._starts: dict[Key, int] = {}  # where each cached expert lies in its pool
-        self._unfilled: set[Key] = set()  # admitted, but its read has not finished: it failed, or was interrupted
-        self._in_order = True
+    def fetch(self, layer: int, chosen: np.ndarray) -> Iterator[Batch]:
+        """Start reading what the tokens of chosen [T, K] need. Each distinct expert then comes in one batch."""
+        self._begin()
+        request = Request.of(layer, chosen)
+        present, missing, dropped = self.ledger.request(request)
+        self._drop(dropped)
+        picks = np.bincount(chosen.ravel(), minlength=self.uses.shape[1])
+        self.uses[layer] += picks
+        self.probes.memory_bytes += len(request.experts) * self.ledger.sizes[layer]
+        if self.probes.listeners:
+            self.probes.emit("experts", layer=layer, experts=request.experts, misses=[e for _, e in missing])
+
+        ready, reading, waiting = [], [], deque(missing)
+        for key in present:
+            read = self._reads[key]
+            if read.state == DONE:
+                ready.append(read)
+            else:
+                self.reader.hurry(read)
+                reading.append(read)
+        self._read_on(waiting, reading)
+        return self._batches(self.ledger.sizes[layer], picks, ready, reading, waiting)
+
+    def wants_guesses(self) -> bool:
+        ledger = self.ledger
+        return ledger.predictor is not None and len(ledger.cached) < len(ledger.sizes) * self.uses.shape[1]
+
+    def guess(self, layer: int, candidates: list[int]) -> None:
+        """After `fetch`, and before its batches: `layer` comes next, and may choose these, best first."""
+        guesses, evicted = self.ledger.guess(layer, candidates)
+        self._drop(evicted)
+        for key in guesses:
+            self._reads[key] = self._start(key, GUESS)
+
+    def resize(self, capacity: int) -> None:
+        """Give way to the KV cache, or take back what it has left."""
+        if capacity != self.ledger.capacity:
+            self._begin()
+            self._drop(self.ledger.resize(capacity))
+            for read in self._abandoned:
+                read.wait()
+            self._drop([])
+            self._slots.trim(capacity + self._spare)
+            self._interrupted = False
+
+    def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray, pinned: Sequence[Key] = ()) -> None:
+        """Start over with a new policy and as many of these experts as fit. Missing ones are read in the background."""
+        self._interrupted = True
+        self.reader.settle()
+        old = self.ledger
+        ledger = Ledger(old.sizes, old.capacity, routing_ema, self.new_policy, self.new_predictor, pinned)
+        ledger.counts, keys = old.counts, ledger.preload(hottest_first)
+        self._reads = {key: read for key in keys if (read := self._reads.get(key)) and read.state == DONE}
+        self.ledger, self._abandoned = ledger, []
+        self._slots.limit = ledger.capacity + self._spare
+        self._slots.release_all_but((len(read.slot), read.start) for read in self._reads.values())
+        for key in keys:
+            if key not in self._reads:
+                self._reads[key] = self._start(key, WARMING)
+        self._interrupted = False
 
     def close(self) -> None:
-        self._pools, self._in_order = {}, False
+        self.reader.settle()
+        self._reads, self._abandoned, self._slots = {}, [], Slots({}, 0)
 
-    def fetch(self, layer: int, experts: list[int]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Bring in a layer's distinct `experts`, in as many rounds as the cache's size makes necessary.
+    def _begin(self) -> None:
+        if self._interrupted:  # keep the experts that arrived whole, and trust nothing else
+            ema = self.ledger.routing_ema
+            whole = [key for key, read in self._reads.items() if read.state == DONE]
+            self.restart(sorted(whole, key=ema.__getitem__, reverse=True), ema, sorted(self.ledger.pinned))
+        self._interrupted = True
 
-        Each round yields its experts, a block of memory, and where each one's record starts in it. They stay there
-        until the next round.
-        """
-        if not self._in_order:  # Ctrl-C fell between two of the lines below that change the books
-            self._clear()
-        pool = self._pools[self._sizes[layer]]
-        waiting = [(layer, expert) for expert in experts]
-        missing = [key for key in waiting if key not in self._starts or key in self._unfilled]
-        self.hits += len(waiting) - len(missing)
-        self.misses += len(missing)
-        if self._probes.listeners:
-            self._probes.emit("experts", layer=layer, experts=experts, misses=[expert for _, expert in missing])
-        self._ledger.policy.requested(waiting)
-
-        while waiting:
-            if missing:
-                keys, waiting = self._place(waiting, pool)
-                self._fill([key for key in keys if key in self._unfilled], pool)
+    def _batches(
+        self, size: int, picks: np.ndarray, ready: list[Read], reading: list[Read], waiting: deque[Key]
+    ) -> Iterator[Batch]:
+        """Experts that have just arrived go first, which frees the window for more. Hits fill the gaps."""
+        while ready or reading:
+            arrived = [read for read in reading if read.state == DONE]
+            if not arrived and not ready:
+                self._wait(reading)
+                continue
+            if waiting:
+                batch = _first_few(arrived[: WINDOW // 2] or ready[: WINDOW // 2], picks)
             else:
-                keys, waiting = waiting, []
-            yield np.array([expert for _, expert in keys]), pool.memory, np.array([self._starts[key] for key in keys])
+                batch = _first_few(arrived + ready, picks)
+            experts, starts = np.array([(read.key[1], read.start) for read in batch]).T.copy()
+            yield Batch(experts, self._slots.pools[size].memory, starts)
 
-    def _place(self, wanted: list[Key], pool: Pool) -> tuple[list[Key], list[Key]]:
-        self._reader.settle()
-        self._in_order = False
-        keys, evicted, waiting = self._ledger.admit(wanted)
-        for key in evicted:
-            owner = self._pools[self._sizes[key[0]]]
-            owner.free.append(self._starts.pop(key))
-            self._unfilled.discard(key)
-            if len(self._pools) > 1:  # its bytes may now be spent in another pool
-                owner.give_back(owner.free[-1])
-        for key in keys:
-            if key not in self._starts:
-                self._starts[key] = pool.free.pop()
-                self._unfilled.add(key)
-        self._in_order = True
-        return keys, waiting
+            done = set(batch)
+            for read in arrived:
+                if read in done and read.key not in self._reads:  # it only passed through
+                    self._slots.release(size, read.start)
+            ready = [read for read in ready if read not in done]
+            reading = [read for read in reading if read not in done]
+            self._read_on(waiting, reading)
+        self._interrupted = False
 
-    def _fill(self, keys: list[Key], pool: Pool) -> None:
-        began = time.perf_counter()
-        self._reader.read({key: pool.memory[self._starts[key] :][: pool.size] for key in keys})
-        self._unfilled.difference_update(keys)
-        self.bytes_read += len(keys) * pool.size
+    def _wait(self, reading: list[Read]) -> None:
+        read, began = reading[0], time.perf_counter()
+        read.wait()
         self.stall_seconds += time.perf_counter() - began
+        if read.state == FAILED:
+            if read.error and read.priority == DEMAND:
+                raise read.error
+            reading[0] = self._reads[read.key] = Read(read.key, read.start, read.slot, DEMAND)  # it was only a guess
+            self.reader.submit(reading[0])
+
+    def _read_on(self, waiting: deque[Key], reading: list[Read]) -> None:
+        while waiting and len(reading) < WINDOW:
+            reading.append(read := self._start(waiting.popleft(), DEMAND))
+            if read.key in self.ledger.cached:
+                self._reads[read.key] = read
+
+    def _start(self, key: Key, priority: int) -> Read:
+        size = self.ledger.sizes[key[0]]
+        start = self._slots.take(size)
+        read = Read(key, start, self._slots.pools[size].memory[start : start + size], priority)
+        self.reader.submit(read)
+        return read
+
+    def _drop(self, keys: list[Key]) -> None:
+        """Free these experts' slots, and those of abandoned reads that have ended."""
+        if keys or self._abandoned:
+            reads, self._abandoned = [*self._abandoned, *map(self._reads.pop, keys)], []
+            for read in reads:
+                if read.state != RUNNING and self.reader.cancel(read):
+                    self._slots.release(len(read.slot), read.start)
+                else:
+                    self._abandoned.append(read)
+
+
+def _first_few(reads: list[Read], picks: np.ndarray) -> list[Read]:
+    """As many as BATCH_PICKS allows, and at least one."""
+    total = 0
+    for count, read in enumerate(reads):
+        total += picks.item(read.key[1])
+        if count and total > BATCH_PICKS:
+            return reads[:count]
+    return reads

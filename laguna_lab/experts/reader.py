@@ -1,65 +1,115 @@
-"""Reads experts from a container. A record is already in the kernels' layout, so a miss is one read."""
+"""Reads experts on a pool of threads, each in one read straight into its slot. Demand goes before guesses.
 
+Ctrl-C can strike the model's thread between any two lines. So that thread uses only plain locks and a SimpleQueue,
+which cannot be left half held, and only the readers move a read from RUNNING on.
+"""
+
+import os
 import threading
+import time
 from collections import deque
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from queue import SimpleQueue
 
 import numpy as np
 
-from ..checkpoints.safetensors_file import open_raw, read_into
 from ..errors import LagunaError
-from ..store.container import Container
 from .policy import Key
 
+DEMAND, GUESS, WARMING = range(3)  # priorities
+QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
 
-class ExpertReader:
-    def __init__(self, container: Container, helpers: int) -> None:
-        """`helpers` threads read beside the caller's own."""
-        self._tensors = {layer: container.experts(layer) for layer in container.manifest.records}
-        with ExitStack() as opened:
-            self._files = {layer: opened.enter_context(open_raw(t.path)) for layer, t in self._tensors.items()}
-            self._close_files = opened.pop_all().close
-        self._pool = ThreadPoolExecutor(max(helpers, 1), "expert-reader")
-        self._queue: deque[tuple[Key, np.ndarray]] = deque()
-        self._busy = [threading.Lock() for _ in range(helpers)]  # each is held while its helper may write to a slot
+THREADS = 4  # for each drive
+IDLE_DEPTH = 2  # a guess starts only while fewer reads than this are running, for each drive: it would slow them
 
-    def read(self, slots: Mapping[Key, np.ndarray]) -> None:
-        """Fill each slot with its expert, or raise. The caller reads too, so it never waits for a helper to wake."""
-        self._queue = queue = deque(slots.items())
-        done: set[Key] = set()
 
-        def drain() -> None:
-            with suppress(IndexError):  # the queue is empty
-                while True:
-                    key, slot = queue.popleft()
-                    self._read(key, slot)
-                    done.add(key)
+class Read:
+    """One expert, and the slot that it is in or on its way to."""
 
-        def help_out(busy: threading.Lock) -> None:
-            with busy, suppress(LagunaError):
-                drain()
+    __slots__ = ("began", "ended", "error", "finished", "key", "priority", "slot", "start", "state")
 
-        for busy in self._busy[: len(slots) - 1]:
-            self._pool.submit(help_out, busy)
-        drain()
-        self.settle()
-        for key in slots.keys() - done:  # a helper's read failed: repeat it here, where its error reaches the user
-            self._read(key, slots[key])
+    def __init__(self, key: Key, start: int, slot: np.ndarray, priority: int) -> None:
+        self.key, self.start, self.slot, self.priority = key, start, slot, priority
+        self.state = QUEUED
+        self.error: Exception | None = None
+        self.began = self.ended = 0.0
+        self.finished = threading.Lock()
+        self.finished.acquire()
+
+    def wait(self) -> None:
+        while self.state in (QUEUED, RUNNING):
+            self.finished.acquire(timeout=0.2)  # Windows delivers Ctrl-C only between waits
+
+
+class Reader:
+    def __init__(self, read: Callable[[Key, np.ndarray], None], drives: int = 1) -> None:
+        """`read` fills a slot with an expert, or raises."""
+        self.bytes_read = 0
+        self.threads = THREADS * drives
+        self._read, self._idle_depth, self._process = read, IDLE_DEPTH * drives, os.getpid()
+        self._queues: tuple[deque[Read], ...] = deque(), deque(), deque()
+        self._running: set[Read] = set()
+        self._lock = threading.Lock()
+        self._wake: SimpleQueue[bool] = SimpleQueue()
+        for _ in range(self.threads):
+            threading.Thread(target=self._work, name="expert-reader", daemon=True).start()
+
+    def submit(self, read: Read) -> None:
+        if os.getpid() != self._process:
+            raise LagunaError("A model cannot read its experts in a forked process. Load it there again.")
+        self._queues[read.priority].append(read)
+        self._wake.put(True)
+
+    def hurry(self, read: Read) -> None:
+        """The model now waits for what was only a guess."""
+        if read.state == QUEUED:
+            read.priority = DEMAND
+            self.submit(read)  # its old place in a queue is skipped
+
+    def cancel(self, read: Read) -> bool:
+        """Is the slot free now? A read that is running keeps it until it ends."""
+        with self._lock:
+            if read.state == QUEUED:
+                read.state = FAILED
+            return read.state != RUNNING
 
     def settle(self) -> None:
-        """Return once no helper can write to a slot. After a `read` that raised, call this before reusing any."""
-        self._queue.clear()
-        for busy in self._busy:
-            with busy:
-                pass
-
-    def _read(self, key: Key, slot: np.ndarray) -> None:
-        layer, expert = key
-        read_into(self._files[layer], self._tensors[layer].offset + expert * len(slot), slot)
+        """Drop all that is queued, and return once nothing can write to a slot."""
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            for queue in self._queues:
+                queue.clear()
+            running = list(self._running)
+        for read in running:
+            read.wait()
 
     def close(self) -> None:
         self.settle()
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        self._close_files()
+        for _ in range(self.threads):
+            self._wake.put(False)
+
+    def _work(self) -> None:
+        while self._wake.get():
+            while read := self._next():
+                read.began = time.perf_counter()
+                try:
+                    self._read(read.key, read.slot)
+                except Exception as error:  # raised on the model's thread, if it ever needs this expert
+                    read.error = error
+                read.ended = time.perf_counter()
+                with self._lock:
+                    self._running.remove(read)
+                    self.bytes_read += 0 if read.error else len(read.slot)
+                    read.state = FAILED if read.error else DONE
+                read.finished.release()
+
+    def _next(self) -> Read | None:
+        with self._lock:
+            for queue in self._queues if len(self._running) < self._idle_depth else self._queues[:1]:
+                while queue:
+                    if (read := queue.popleft()).state == QUEUED:
+                        read.state = RUNNING
+                        self._running.add(read)
+                        return read
+            return None

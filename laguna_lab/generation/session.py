@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from ..errors import LagunaError
 class Work:
     tokens: int = 0
     seconds: float = 0.0
+    bytes_read: int = 0
+    memory_bytes: int = 0
 
 
 class Session:
@@ -24,7 +26,9 @@ class Session:
     So generators may be interleaved, interrupted or abandoned: whatever the state holds, the next call puts it right.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, meter: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
+        """`meter` gives the bytes that have come from the disk so far, and from memory."""
+        self._meter = meter
         self.prefill, self.decode = Work(), Work()
         self.reused_tokens = 0
         self._backend: Backend | None = backend
@@ -67,12 +71,15 @@ class Session:
     ) -> tuple[np.ndarray, int]:
         if self._backend is None:
             raise LagunaError("This model is closed. Load it again.")
-        began = time.perf_counter()
+        began, before = time.perf_counter(), self._meter()
         kept = self._rewind(min(_common_length(self._tokens, tokens), self._state.length, reusable))
         self._tokens[kept:] = tokens[kept:]
         logits = self._backend.forward(tokens[kept:], self._state, all_logits)
         work.tokens += len(tokens) - kept
         work.seconds += time.perf_counter() - began
+        after = self._meter()
+        work.bytes_read += after[0] - before[0]
+        work.memory_bytes += after[1] - before[1]
         return logits, kept
 
     def _rewind(self, length: int) -> int:

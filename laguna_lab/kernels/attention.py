@@ -3,10 +3,11 @@
     qkv     float32 [T, heads + 2 * kv_heads, head_dim]: each token's queries, then its keys, then its values
     keys    [kv_heads, slots / 16, head_dim, 16]: transposed, so that a vector holds one dimension of sixteen keys
     values  [kv_heads, slots, head_dim rounded up to 16]
+    scales  float32 [kv_heads, slots / 16, 2, 16]: of each int8 key, and of each value. Empty for other types
 
-The cache is float32, or float16 stored as uint16. Position p lives in slot p % slots, and `slots` is a multiple of the
-tile. Tiles are cut by position, and a key that a query cannot see adds an exact zero. So a query's result does not
-depend on which others are computed with it, or on where the ring has put its keys.
+The cache is float32, float16 stored as uint16, or int8. Position p lives in slot p % slots, and `slots` is a multiple
+of the tile. Tiles are cut by position, and a key that a query cannot see adds an exact zero. So a query's result does
+not depend on which others are computed with it, or on where the ring has put its keys.
 """
 
 import math
@@ -16,6 +17,7 @@ from numba import prange
 
 from .isa import LANES
 from .jit import inline, kernel, workers
+from .memory import mapped_zeros
 from .tiles import round_up
 from .vectors import (
     element,
@@ -37,38 +39,55 @@ from .vectors import (
 
 TILE = 64  # keys
 QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
-_CACHES = [f"f4[:, :, ::1], {dtype}[:, :, :, ::1], {dtype}[:, :, ::1]" for dtype in ("u2", "f4")]
+KV_TYPES = {"f16": "u2", "f32": "f4", "int8": "i1"}
+_CACHES = [f"f4[:, :, ::1], {t}[:, :, :, ::1], {t}[:, :, ::1], f4[:, :, :, ::1]" for t in KV_TYPES.values()]
 
 
-def empty_cache(kv_heads: int, head_dim: int, slots: int, exact: bool) -> tuple[np.ndarray, np.ndarray]:
-    dtype, slots = np.float32 if exact else np.uint16, round_up(slots, TILE)
-    keys = np.zeros((kv_heads, slots // LANES, head_dim, LANES), dtype)
-    return keys, np.zeros((kv_heads, slots, round_up(head_dim, LANES)), dtype)
+def cache_shapes(kv_heads: int, head_dim: int, slots: int, precision: str) -> list[tuple[tuple[int, ...], str]]:
+    """The shape and type of keys, values and scales."""
+    dtype, slots = KV_TYPES[precision], round_up(slots, TILE)
+    return [
+        ((kv_heads, slots // LANES, head_dim, LANES), dtype),
+        ((kv_heads, slots, round_up(head_dim, LANES)), dtype),
+        ((kv_heads, slots // LANES if precision == "int8" else 0, 2, LANES), "f4"),
+    ]
 
 
-def attend(qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: int, window: int, scale: float) -> np.ndarray:
+def empty_cache(kv_heads: int, head_dim: int, slots: int, precision: str) -> list[np.ndarray]:
+    return [mapped_zeros(shape, dtype) for shape, dtype in cache_shapes(kv_heads, head_dim, slots, precision)]
+
+
+def attend(qkv: np.ndarray, cache: list[np.ndarray], start: int, window: int, scale: float) -> np.ndarray:
     """Store the keys and values of positions start..start + T, then attend. Returns [T, heads, head_dim].
 
     A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
     """
+    keys, values, scales = cache
     tokens, heads, head_dim = qkv.shape
     kv_heads, slots, _ = values.shape
     if heads <= 2 * kv_heads or heads % kv_heads or head_dim != keys.shape[2]:
         raise ValueError(f"qkv of shape {qkv.shape} does not fit keys of shape {keys.shape}.")
     if start < 0 or min(start, window - 1) + tokens > slots:
         raise ValueError(f"{tokens} tokens at position {start} do not fit {slots} slots.")
-    return _attend(qkv, keys, values, start, window, float(scale), workers())
+    return _attend(qkv, keys, values, scales, start, window, float(scale), workers())
 
 
 @kernel(*(f"{cache}, i8, i8, f8, i8" for cache in _CACHES), parallel=True)
 def _attend(
-    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, start: int, window: int, scale: float, workers: int
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    scales: np.ndarray,
+    start: int,
+    window: int,
+    scale: float,
+    workers: int,
 ) -> np.ndarray:
     kv_heads, _, width = values.shape
     tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
     for t in range(tokens):
         for head in range(kv_heads):
-            _store(qkv, t, head, start + t, keys, values)
+            _store(qkv, t, head, start + t, keys, values, scales)
 
     out = np.empty((tokens, heads, qkv.shape[2]), np.float32)
     q = np.empty((workers, QUERIES, width), np.float32)
@@ -79,18 +98,36 @@ def _attend(
     for worker in prange(workers):
         for task in range(np.int64(worker), blocks * kv_heads, workers):  # in turns, since later blocks see more keys
             scratch = q[worker], mixed[worker], running[worker], weights[worker]
-            _attend_block(qkv, keys, values, start, window, scale, task % kv_heads, task // kv_heads, scratch, out)
+            head, block = task % kv_heads, task // kv_heads
+            _attend_block(qkv, keys, values, scales, start, window, scale, head, block, scratch, out)
     return out
 
 
 @inline
-def _store(qkv: np.ndarray, t: int, head: int, position: int, keys: np.ndarray, values: np.ndarray) -> None:
+def _store(
+    qkv: np.ndarray, t: int, head: int, position: int, keys: np.ndarray, values: np.ndarray, scales: np.ndarray
+) -> None:
     kv_heads, slots, _ = values.shape
     slot, head_dim, key = position % slots, qkv.shape[2], qkv.shape[1] - 2 * kv_heads + head
+    key_scale = value_scale = np.float32(1)
+    if keys.itemsize == 1:
+        key_scale = scales[head, slot // LANES, 0, slot % LANES] = _int8_scale(qkv, t, key)
+        value_scale = scales[head, slot // LANES, 1, slot % LANES] = _int8_scale(qkv, t, key + kv_heads)
     for c in range(0, head_dim, LANES):
         left = head_dim - c
-        store(values, (head, slot, c), load_upto(qkv, (t, key + kv_heads, c), left))
-        store_strided(keys, (head, slot // LANES, c, slot % LANES), load_upto(qkv, (t, key, c), left), LANES, left)
+        k, v = load_upto(qkv, (t, key, c), left), load_upto(qkv, (t, key + kv_heads, c), left)
+        store_strided(keys, (head, slot // LANES, c, slot % LANES), k / key_scale, LANES, left)
+        store(values, (head, slot, c), v / value_scale)
+
+
+@inline
+def _int8_scale(qkv: np.ndarray, t: int, head: int) -> np.float32:
+    peak = full(1e-30)  # zeros need a scale too
+    nan = full(0)  # codes cannot hold a NaN, so the scale carries it on to the logits
+    for c in range(0, qkv.shape[2], LANES):
+        x = load_upto(qkv, (t, head, c), qkv.shape[2] - c)
+        peak, nan = maximum(peak, abs(x)), nan + x * 0
+    return max_lane(peak) / np.float32(127) + sum_lanes(nan)
 
 
 @inline
@@ -98,6 +135,7 @@ def _attend_block(
     qkv: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
+    scales: np.ndarray,
     start: int,
     window: int,
     scale: float,
@@ -129,9 +167,13 @@ def _attend_block(
             if low > high:
                 continue
             _score(q, row, keys, head, tile % slots, low, high, weights)
+            if keys.itemsize == 1:
+                _rescale(weights, scales, head, tile % slots, 0)
             for i in range(4):
                 own = start + min(first + row + i, last) // group - tile
                 _softmax_step(weights, i, max(own - window + 1, -1), min(own, TILE), running, mixed, row + i)
+            if values.itemsize == 1:
+                _rescale(weights, scales, head, tile % slots, 1)
             _mix_values(weights, values, head, tile % slots, low, high, mixed, row)
 
     for n in range(first, last + 1):
@@ -160,6 +202,15 @@ def _score(
         store(scores, (1, part * LANES), b)
         store(scores, (2, part * LANES), c)
         store(scores, (3, part * LANES), d)
+
+
+@inline
+def _rescale(weights: np.ndarray, scales: np.ndarray, head: int, slot: int, which: int) -> None:
+    """int8 codes are multiplied as they are. A key's scale goes into its score, and a value's into its weight."""
+    for j in range(0, TILE, LANES):
+        scale = load(scales, (head, (slot + j) // LANES, which, 0))
+        for i in range(4):
+            store(weights, (i, j), load(weights, (i, j)) * scale)
 
 
 @inline

@@ -16,6 +16,7 @@ import psutil
 from numba.core import event, sigutils
 from numba.extending import register_jitable
 
+from ..errors import LagunaError, whole_number
 from .isa import ISA
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class _CompileNotice(event.Listener):
     def on_start(self, compilation: Any) -> None:
         if not self.said and compilation.data["dispatcher"] in KERNELS:
             self.said = True
-            log.warning("Compiling kernels for this CPU (%s). This takes under a minute; later runs reuse them.", ISA)
+            log.warning("Compiling kernels for this CPU (%s). This takes about a minute; later runs reuse them.", ISA)
 
     def on_end(self, compilation: Any) -> None:
         pass
@@ -102,6 +103,14 @@ def max_threads() -> int:
 def default_threads() -> int:
     """One thread for each physical core: a second one on the same core adds no memory bandwidth."""
     return min(psutil.cpu_count(logical=False) or max_threads(), max_threads())
+
+
+def thread_count(threads: int | None) -> int:
+    """A user's setting, checked."""
+    threads = default_threads() if threads is None else whole_number("threads", threads, 1)
+    if threads > max_threads():
+        raise LagunaError(f"threads is {threads}, but numba has {max_threads()}. Lower it, or set NUMBA_NUM_THREADS.")
+    return threads
 
 
 def workers() -> int:

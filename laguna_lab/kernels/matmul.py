@@ -31,11 +31,13 @@ from .vectors import (
     store,
     store_upto,
     sum_lanes,
+    take_ticket,
     vector,
 )
 
 BATCH = 64  # rows of x that stay in the CPU's cache while the weights pass by
 AHEAD = 4096  # how many bytes ahead of the product the weights are requested from memory
+SHARE_BYTES = 256 << 10  # the least weights that are worth a share of their own
 F32_TILE_BYTES = TILE_BYTES["f32"]
 
 
@@ -91,15 +93,23 @@ def _grouped_matmul(
     scales = np.empty((tokens, groups), np.float32)
     sums = np.empty((tokens, groups), np.int32)
     if bits != 32:
-        if tokens < FEW_ROWS:
-            for token in range(tokens):
-                _quantize_token(x, token, codes, scales, sums)
+        used = np.zeros(tokens, np.int64)  # a few experts of a long chunk use only a few of its tokens
+        count = _distinct(sources, used)
+        if count < FEW_ROWS:
+            for i in range(count):
+                _quantize_token(x, used[i], codes, scales, sums)
         else:
-            for token in prange(tokens):
-                _quantize_token(x, np.int64(token), codes, scales, sums)
+            for i in prange(count):
+                _quantize_token(x, used[i], codes, scales, sums)
 
-    for worker in prange(workers):
-        _work(np.int64(worker), workers, memory, starts, bits, bounds, x, codes, scales, sums, sources, out, targets)
+    # Threads take shares as they become free, since one of them may lose its core to a disk read for a while.
+    shares = max(min(len(starts) * blocks * block_bytes // SHARE_BYTES, 16 * workers) // workers, 1) * workers
+    tickets = np.zeros(1, np.int64)
+    for _ in prange(workers):
+        share = take_ticket(tickets, 0)
+        while share < shares:
+            _work(share, shares, memory, starts, bits, bounds, x, codes, scales, sums, sources, out, targets)
+            share = take_ticket(tickets, 0)
 
 
 @inline
@@ -108,6 +118,19 @@ def _within(indices: np.ndarray, limit: int) -> bool:
     for i in range(len(indices)):
         good &= 0 <= indices[i] < limit
     return good
+
+
+@inline
+def _distinct(indices: np.ndarray, zeros: np.ndarray) -> int:
+    """Move the distinct indices, in order, to the front of `zeros`, and count them."""
+    for i in range(len(indices)):
+        zeros[indices[i]] = 1
+    count = 0
+    for index in range(len(zeros)):
+        if zeros[index]:
+            zeros[count] = index
+            count += 1
+    return count
 
 
 @inline
@@ -141,8 +164,8 @@ def _cost(tokens: int) -> int:
 
 @inline
 def _work(
-    worker: int,
-    workers: int,
+    share: int,
+    shares: int,
     memory: np.ndarray,
     starts: np.ndarray,
     bits: int,
@@ -155,14 +178,14 @@ def _work(
     out: np.ndarray,
     targets: np.ndarray,
 ) -> None:
-    """Lay all the matrices' row blocks end to end, and do this worker's equal share of their cost."""
+    """Lay all the matrices' row blocks end to end, and do one of `shares` equal parts of their cost."""
     rows = out.shape[1]
     blocks, block_bytes = -(-rows // LANES), codes.shape[1] * _tile_bytes(bits)
     matrices = min(len(starts), len(bounds) - 1)
     total = 0
     for m in range(matrices):
         total += blocks * _cost(bounds[m + 1] - bounds[m])
-    begin, end = total * worker // workers, total * (worker + 1) // workers
+    begin, end = total * share // shares, total * (share + 1) // shares
 
     for m in range(matrices):
         cost = _cost(bounds[m + 1] - bounds[m])

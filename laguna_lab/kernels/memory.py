@@ -1,6 +1,9 @@
 """Memory for the kernels to work in."""
 
+import ctypes
+import math
 import mmap
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -21,6 +24,21 @@ def map_memory(nbytes: int) -> mmap.mmap:
     return memory
 
 
+def mapped_zeros(shape: tuple[int, ...], dtype: str = "u1") -> np.ndarray:
+    """An aligned array whose memory returns to the system when it is dropped. malloc would keep the hole."""
+    count = math.prod(shape)
+    return np.frombuffer(map_memory(max(count, 1) * np.dtype(dtype).itemsize), dtype, count).reshape(shape)
+
+
+def give_back(memory: mmap.mmap, start: int, nbytes: int) -> None:
+    """Let the system have these pages. Linux takes them at once; other systems when they need them."""
+    first, end = start + -start % mmap.PAGESIZE, (start + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE, first, end - first)
+            memory.madvise(mmap.MADV_NOHUGEPAGE, first, end - first)  # or Linux would fill the hole again
+
+
 def keep_scratch_memory() -> None:
     """Stop glibc from returning each layer's activations to the system, and faulting them in again for the next.
 
@@ -28,3 +46,9 @@ def keep_scratch_memory() -> None:
     may be at most 32 MiB: see M_MMAP_THRESHOLD in mallopt(3). Other allocators are not affected.
     """
     np.empty(31 << 20, np.uint8)
+
+
+def return_scratch_memory() -> None:
+    """After a long chunk, whose activations were a loan from the expert cache."""
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has this, or needs it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -132,10 +132,12 @@ def address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, poin
 def _loader(stored: Callable[[Any], Any]) -> Any:
     def typer(_: Any, array: Any, index: Any) -> Any:
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-            halves = stored(array) == types.uint16
-            kind = ir.VectorType(isa.I16, LANES) if halves else FLOATS
+            dtype = stored(array)
+            kind = ir.VectorType(context.get_value_type(dtype), LANES)
             value = builder.load(address(context, builder, signature, args, kind), align=1)
-            return isa.from_half(builder, value) if halves else value
+            if dtype == types.int8:
+                return builder.sitofp(value, FLOATS)
+            return isa.from_half(builder, value) if dtype == types.uint16 else value
 
         return vector(array, index), codegen
 
@@ -228,6 +230,17 @@ def store_upto(array: np.ndarray, index: Any, value: Vector, count: int) -> None
         store(array, index, value)
     else:
         _store_masked(array, index, value, count)
+
+
+@intrinsic
+def take_ticket(_: Any, array: Any, index: Any) -> Any:
+    """Add 1 to an int64 and return what it was, in one step, so that no two threads get the same number."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        one = ir.IntType(64)(1)
+        return builder.atomic_rmw("add", address(context, builder, signature, args, one.type), one, "monotonic")
+
+    return types.int64(array, index), codegen
 
 
 @intrinsic

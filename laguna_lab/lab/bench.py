@@ -1,61 +1,78 @@
-"""Prefill and decode speed."""
+"""Prefill and decode speed, beside the machine's limit."""
 
-import sys
 from typing import Any
 
 import numpy as np
-import psutil
 
-from ..api import Model, Stats
+from ..api import Model
 from ..errors import ContextError, whole_number
 from ..kernels.isa import ISA
+from ..stats import Stats
 
 
-def bench(model: Model, prompt_tokens: int, new_tokens: int, warm_up: bool = True) -> dict[str, Any]:
+def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, Stats]:
+    """Prefill a prompt from nothing, then decode the rest of `tokens`, whatever the model would have said."""
+    model.session.forget()
+    start = model.stats
+    model.session.prompt_logits(tokens[:prompt_tokens])
+    prefilled = model.stats
+    for length in range(prompt_tokens + 1, len(tokens) + 1):
+        model.session.next_logits(tokens[:length])
+    return prefilled - start, model.stats - prefilled
+
+
+def bench(
+    model: Model, prompt_tokens: int, new_tokens: int, follow_up_tokens: int = 0, warm_up: bool = True
+) -> dict[str, Any]:
     """Feeds fixed random tokens, as llama-bench does: a model's own output can loop, and so flatter the cache."""
-    total = whole_number("prompt-tokens", prompt_tokens, 1) + whole_number("new-tokens", new_tokens, 1)
+    turn = whole_number("prompt-tokens", prompt_tokens, 1) + whole_number("new-tokens", new_tokens, 1)
+    total = turn + whole_number("follow-up-tokens", follow_up_tokens, 0)
     if total > model.context:
         raise ContextError(total, model.context)
-
-    def run(seed: int) -> tuple[Stats, Stats]:
-        tokens = np.random.default_rng(seed).integers(model.vocab_size, size=total).tolist()
-        model.session.forget()
-        start = model.stats
-        model.session.prompt_logits(tokens[:prompt_tokens])
-        prefilled = model.stats
-        for length in range(prompt_tokens + 1, total + 1):
-            model.session.next_logits(tokens[:length])
-        return model.stats - start, model.stats - prefilled
+    other, tokens = (np.random.default_rng(seed).integers(model.vocab_size, size=total).tolist() for seed in (1, 2))
 
     if warm_up:
-        run(1)
-    whole, decode = run(2)
+        feed(model, other[:turn], prompt_tokens)
+    start = model.stats
+    prefill, decode = feed(model, tokens[:turn], prompt_tokens)
+    answered, slots = model.stats, model.expert_slots
+    whole, follow_up = answered - start, {}
+    if follow_up_tokens:
+        model.session.prompt_logits(tokens)
+        more = model.stats - answered
+        follow_up = {
+            "follow_up_tokens": more.prefill_tokens,
+            "follow_up_seconds": more.prefill_seconds,
+            "follow_up_bytes_read": more.bytes_read,
+        }
     return {
         "model": model.name,
+        "synthetic": model.engine.plan.manifest.synthetic,
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
-        "prefill_tok_s": whole.prefill_tok_s,
-        "decode_tok_s": whole.decode_tok_s,
+        "prefill_tok_s": prefill.prefill_tok_s,
+        "decode_tok_s": decode.decode_tok_s,
+        "limit_tok_s": decode.limit_tok_s,
+        "share_of_limit": decode.decode_tok_s / decode.limit_tok_s,
+        **follow_up,
         "hit_rate": whole.hit_rate,
         "decode_hit_rate": decode.hit_rate,
         "hits": whole.hits,
         "misses": whole.misses,
+        "prefetch_hits": whole.prefetch_hits,
+        "wasted_guesses": whole.wasted_guesses,
         "bytes_read": whole.bytes_read,
+        "prefill_bytes_read": prefill.bytes_read,
+        "bytes_per_token": decode.bytes_per_token,
         "stall_seconds": whole.stall_seconds,
-        "peak_rss_bytes": peak_rss_bytes(),
-        "expert_slots": model.expert_slots,
+        "decode_stall_seconds": decode.stall_seconds,
+        "disk_bytes_s": decode.speeds().disk,
+        "memory_bytes_s": decode.speeds().memory,
+        "peak_rss_bytes": model.stats.peak_rss_bytes,
+        "ram_bytes": model.engine.plan.ram,
+        "expert_slots": slots,
+        "direct_io": model.engine.direct_io,
         "warmed_up": warm_up,
         "threads": model.threads,
         "instructions": ISA,
     }
-
-
-def peak_rss_bytes() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    if sys.platform == "linux":  # getrusage would count the peak of the process that started this one
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes, on macOS

@@ -6,7 +6,7 @@ from ..kernels.pointwise import norm_heads, rotate_heads, softplus
 from ..spec import AttentionSpec
 from .kv_cache import KVCache
 from .rope import cos_sin
-from .weights import Weights
+from .weights import BLOCK, Weights
 
 
 class Attention:
@@ -19,6 +19,8 @@ class Attention:
 
     def __call__(self, x: np.ndarray, cache: KVCache, start: int) -> np.ndarray:  # x: [T, D], from position `start`
         spec, tokens = self.spec, len(x)
+        if tokens > BLOCK:
+            return np.concatenate([self(x[t : t + BLOCK], cache, start + t) for t in range(0, tokens, BLOCK)])
         qkv = self.qkv(x).reshape(tokens, -1, spec.head_dim)  # [T, H + 2G, d]: queries, keys, values
         if spec.qk_norm:
             norm_heads(qkv, 0, spec.heads, self.q_norm, self.eps)

@@ -1,6 +1,8 @@
 """The forward pass: embed, run the layers, project to logits. This is the numba backend."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from ..store.manifest import Manifest
 from .attention import Attention
 from .kv_cache import KVCache, State
 from .moe import Mlp, Moe, Router
-from .weights import Weights
+from .weights import BLOCK, Weights
 
 
 class Layer:
@@ -42,20 +44,28 @@ class Decoder:
         experts: ExpertCache,
         probes: Probes,
         *,
+        make_room: Callable[[int, int], None],
         context: int,
         chunk: int,
+        kv: str,
         threads: int,
     ) -> None:
+        """`make_room` is told, before each chunk, how many tokens the KV cache and the chunk will hold."""
         self.spec = spec = manifest.spec
         self.vocab_size, self.context, self.chunk, self.threads = spec.vocab_size, context, chunk, threads
-        self.exact, self.probes = manifest.exact, probes
+        self.kv, self.probes, self.make_room = kv, probes, make_room
+        self.token_bytes = manifest.token_bytes
         self.embedding = weights.linear("embedding")
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
         self.norm = weights.vector("norm")
         self.head = self.embedding if spec.tied_head else weights.linear("head")
+        for this, following in itertools.pairwise(self.layers[index] for index in spec.moe_layers):
+            with np.errstate(all="ignore"):
+                renorm = np.nan_to_num(following.mlp_norm / this.mlp_norm, posinf=0, neginf=0)
+            cast(Moe, this.mlp).following = cast(Moe, following.mlp), renorm
 
     def new_state(self) -> State:
-        return State(self.spec, self.context, self.exact)
+        return State(self.spec, self.context, self.kv)
 
     def forward(self, ids: Sequence[int], state: State, all_logits: bool = False) -> np.ndarray:
         """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
@@ -68,18 +78,27 @@ class Decoder:
             with using_threads(self.threads), np.errstate(all="ignore"):  # an overflow is reported once, below
                 x = self._run_layers(np.array(ids[first : first + self.chunk]), state)
                 if all_logits:
-                    logits[first : first + len(x)] = self._logits(x)
+                    for t in range(0, len(x), BLOCK // 8):
+                        part = x[t : t + BLOCK // 8]  # a few at a time, as logits are wide
+                        logits[first + t :][: len(part)] = self._logits(part)
                 elif first + len(x) == len(ids):
                     logits[:] = self._logits(x[-1:])
         return logits
 
     def _run_layers(self, ids: np.ndarray, state: State) -> np.ndarray:
+        room = state.room_for(state.length + len(ids))
+        if room < state.room:
+            state.resize(room)
+        self.make_room(room, len(ids))
+        if room > state.room:
+            state.resize(room)
         x = self.embedding.rows(ids) * np.float32(self.spec.embedding_scale)  # [T, D]
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
             x = layer(x, cache, state.length)
             if self.probes.listeners:
                 self.probes.emit("residual", layer=index, x=x)
         state.length += len(ids)
+        self.probes.memory_bytes += self.token_bytes + state.attended_bytes()
         return x
 
     def _logits(self, x: np.ndarray) -> np.ndarray:

@@ -1,56 +1,66 @@
 """The keys and values of one sequence. A global layer keeps them all; a sliding layer keeps a ring."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..kernels.attention import TILE, attend, empty_cache
-from ..kernels.isa import LANES
+from ..kernels.attention import TILE, attend, cache_shapes, empty_cache
 from ..kernels.tiles import round_up
 from ..spec import AttentionSpec, ModelSpec
 
 MARGIN = 128  # a ring's slots beyond its window: tokens that can be added in one step, or taken back
 
 
-def max_slots(spec: AttentionSpec, context: int) -> int:
-    return round_up(min(context, spec.window + MARGIN) if spec.window else context, TILE)
+def slots_for(spec: AttentionSpec, tokens: int) -> int:
+    return round_up(min(tokens, spec.window + MARGIN) if spec.window else tokens, TILE)
 
 
-def kv_bytes(spec: ModelSpec, context: int, exact: bool) -> int:
-    """The most that a State and one snapshot of it hold, counting the copy made while a layer grows."""
+def layer_bytes(spec: AttentionSpec, slots: int, precision: str) -> int:
+    shapes = cache_shapes(spec.kv_heads, spec.head_dim, slots, precision)
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes)
+
+
+def kv_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
+    """The most that a State of `tokens` and one snapshot of it hold, counting the copy made while a layer grows."""
     sizes = []
     for attention in (layer.attention for layer in spec.layers):
-        per_slot = attention.kv_heads * (attention.head_dim + round_up(attention.head_dim, LANES)) * (4 if exact else 2)
-        sizes += [per_slot * max_slots(attention, context)] * (2 if attention.window else 1)
+        sizes += [layer_bytes(attention, slots_for(attention, tokens), precision)] * (2 if attention.window else 1)
     return sum(sizes) + max(sizes)
+
+
+def attended_bytes(spec: ModelSpec, depth: int, precision: str) -> int:
+    """The keys and values that one token at position `depth` passes over."""
+    attentions = (layer.attention for layer in spec.layers)
+    return sum(layer_bytes(each, TILE, precision) // TILE * min(depth, each.window or depth) for each in attentions)
 
 
 class KVCache:
     """One layer's. Position p lives in slot p % slots; the arrays grow on demand, and only a full ring wraps."""
 
-    def __init__(self, spec: AttentionSpec, context: int, exact: bool) -> None:
-        self.spec, self.exact = spec, exact
+    def __init__(self, spec: AttentionSpec, context: int, precision: str) -> None:
+        self.spec, self.precision = spec, precision
         self.window = spec.window or context
-        self.max_slots = max_slots(spec, context)
+        self.max_slots = slots_for(spec, context)
         self.wraps = self.max_slots < context
-        self.arrays = empty_cache(spec.kv_heads, spec.head_dim, 0, exact)  # keys, values
+        self.arrays = empty_cache(spec.kv_heads, spec.head_dim, 0, precision)  # keys, values, scales
+        self.slot_bytes = layer_bytes(spec, TILE, precision) // TILE
         self.oldest = 0  # positions before this one have been overwritten
 
     def attend(self, qkv: np.ndarray, start: int) -> np.ndarray:
         """Add the keys and values in qkv [T, H + 2G, d], from position `start` on, and attend: [T, H, d]."""
         if self.wraps and len(qkv) > MARGIN:  # more at once would overwrite keys that the first query needs
             return np.concatenate([self.attend(qkv[t : t + MARGIN], start + t) for t in range(0, len(qkv), MARGIN)])
-        end = start + len(qkv)
-        if self.arrays[1].shape[1] < min(end, self.max_slots):
-            self._grow(min(max(end * 3 // 2, 256), self.max_slots))
-        self.oldest = max(self.oldest, end - self.max_slots)
-        return attend(qkv, *self.arrays, start, self.window, self.spec.scale)
+        self.oldest = max(self.oldest, start + len(qkv) - self.max_slots)
+        return attend(qkv, self.arrays, start, self.window, self.spec.scale)
 
-    def _grow(self, slots: int) -> None:
-        grown = empty_cache(self.spec.kv_heads, self.spec.head_dim, slots, self.exact)
-        for new, old in zip(grown, self.arrays, strict=True):
-            new[:, : old.shape[1]] = old
-        self.arrays = grown
+    def resize(self, tokens: int) -> None:
+        slots = slots_for(self.spec, tokens)
+        if slots != self.arrays[1].shape[1]:
+            resized = empty_cache(self.spec.kv_heads, self.spec.head_dim, slots, self.precision)
+            for new, old in zip(resized, self.arrays, strict=True):
+                new[:, : old.shape[1]] = old[:, : new.shape[1]]
+            self.arrays = resized
 
     def can_continue_from(self, length: int) -> bool:
         """Is everything that a query at position `length` sees still here?"""
@@ -60,15 +70,30 @@ class KVCache:
 @dataclass(frozen=True)
 class Snapshot:
     length: int
-    rings: dict[int, tuple[np.ndarray, np.ndarray, int]]  # layer -> keys, values, oldest
+    rings: dict[int, tuple[list[np.ndarray], int]]  # layer -> arrays, oldest
 
 
 class State:
     """The numba decoder's side of backend.State."""
 
-    def __init__(self, spec: ModelSpec, context: int, exact: bool) -> None:
-        self.layers = [KVCache(layer.attention, context, exact) for layer in spec.layers]
-        self.length = 0
+    def __init__(self, spec: ModelSpec, context: int, precision: str) -> None:
+        self.layers = [KVCache(layer.attention, context, precision) for layer in spec.layers]
+        self.context, self.length = context, 0
+        self.room = 0  # the tokens that the arrays can hold
+
+    def room_for(self, tokens: int) -> int:
+        """Growth is in steps of about an eighth. Room is given up only when more than half would stand empty."""
+        room = min(round_up(tokens, max(256, 1 << max(tokens.bit_length() - 4, 0))), self.context)
+        return self.room if tokens <= self.room <= 2 * room else room
+
+    def resize(self, room: int) -> None:
+        self.room = 0  # so that an interrupted resize is done again
+        for cache in self.layers:
+            cache.resize(room)
+        self.room = room
+
+    def attended_bytes(self) -> int:
+        return sum(cache.slot_bytes * min(self.length, cache.window) for cache in self.layers)
 
     def cut_back(self, length: int) -> bool:
         if not 0 <= length <= self.length or not all(cache.can_continue_from(length) for cache in self.layers):
@@ -81,10 +106,13 @@ class State:
     def save(self) -> Snapshot:
         """Only rings are copied: in the other layers, later tokens overwrite nothing."""
         rings = {index: cache for index, cache in enumerate(self.layers) if cache.wraps}
-        return Snapshot(self.length, {i: (c.arrays[0].copy(), c.arrays[1].copy(), c.oldest) for i, c in rings.items()})
+        return Snapshot(self.length, {i: ([a.copy() for a in c.arrays], c.oldest) for i, c in rings.items()})
 
     def restore(self, snapshot: Snapshot) -> None:
         self.length = 0  # so that an interruption leaves an empty state, not a mixed one
-        for index, (keys, values, oldest) in snapshot.rings.items():
-            self.layers[index].arrays, self.layers[index].oldest = (keys.copy(), values.copy()), oldest
+        for index, (arrays, oldest) in snapshot.rings.items():
+            cache = self.layers[index]
+            cache.oldest = oldest
+            for current, saved in zip(cache.arrays, arrays, strict=True):
+                current[:, : saved.shape[1]] = saved[:, : current.shape[1]]
         self.length = snapshot.length

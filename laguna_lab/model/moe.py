@@ -1,14 +1,16 @@
 """The feed-forward blocks: a plain MLP, and a router with its experts."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from ..experts.cache import ExpertCache
+from ..experts.cache import Batch, ExpertCache
 from ..kernels.matmul import grouped_matmul
 from ..kernels.pointwise import swiglu
 from ..kernels.routing import group_picks, mix, route_sigmoid, route_softmax
 from ..spec import MoeSpec
 from ..store.manifest import Record
-from .weights import Weights
+from .weights import BLOCK, Weights
 
 
 class Mlp:
@@ -16,6 +18,8 @@ class Mlp:
         self.gate_up, self.down = weights.linear("gate_up"), weights.linear("down")
 
     def __call__(self, x: np.ndarray) -> np.ndarray:  # [T, D] -> [T, 2F] -> [T, F] -> [T, D]
+        if len(x) > BLOCK:
+            return np.concatenate([self(x[t : t + BLOCK]) for t in range(0, len(x), BLOCK)])
         return self.down(swiglu(self.gate_up(x)))
 
 
@@ -35,17 +39,27 @@ class Router:
 class Moe:
     def __init__(self, layer: int, router: Router, record: Record, cache: ExpertCache, shared: Mlp | None) -> None:
         self.layer, self.router, self.record, self.cache, self.shared = layer, router, record, cache, shared
+        self.following: tuple[Moe, np.ndarray] | None = None  # the next such block, and its norm's weights over ours
 
     def __call__(self, x: np.ndarray) -> np.ndarray:  # x: [T, D]
         chosen, weights = self.router(x)
-        routed = mix(self.run_experts(x, chosen), weights)
-        return routed + self.shared(x) if self.shared else routed
+        batches = self.cache.fetch(self.layer, chosen)  # the reads start now, and all below overlaps them
+        if self.following and len(x) == 1 and self.cache.wants_guesses():
+            self.look_ahead(x, *self.following)
+        shared = self.shared(x) if self.shared else None
+        routed = mix(self.run_experts(x, chosen, batches), weights)
+        return routed if shared is None else routed + shared
 
-    def run_experts(self, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    def look_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> None:
+        """One layer changes the residual stream little, so the next router can already tell much of its choice."""
+        candidates, _ = following.router(x * renorm)
+        self.cache.guess(following.layer, candidates[0].tolist())
+
+    def run_experts(self, x: np.ndarray, chosen: np.ndarray, batches: Iterator[Batch]) -> np.ndarray:
         """The output of each token's each expert, [T * K, D]. An expert is fetched once, for all of its tokens."""
         gate_up, down = self.record.gate_up, self.record.down
         outputs = np.empty((chosen.size, down.rows), np.float32)
-        for experts, memory, starts in self.cache.fetch(self.layer, sorted(set(chosen.ravel().tolist()))):
+        for experts, memory, starts in batches:
             picks, tokens, bounds = group_picks(chosen, experts)
             rows = np.arange(len(picks))
             hidden = np.empty((len(picks), gate_up.rows), np.float32)  # [picks, 2F]

@@ -8,6 +8,8 @@ import numpy as np
 from ..kernels.matmul import matmul
 from ..kernels.tiles import Layout, unpack_rows
 
+BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
+
 
 class Linear:
     """y = x @ W.T + bias, with W in any precision."""

@@ -1,54 +1,135 @@
 """Opens a container, and checks every file against the manifest before a kernel can see any of it."""
 
+import logging
+import os
+import reprlib
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..checkpoints.hub import SIDE_FILES
-from ..checkpoints.safetensors_file import TensorInfo, open_raw, read_header, read_into
+from ..checkpoints.safetensors_file import TensorInfo, read_header
 from ..errors import LagunaError
-from ..kernels.memory import map_memory
-from .manifest import DENSE_FILE, PAGE, Entries, Manifest, experts_file
+from ..kernels.memory import mapped_zeros
+from ..kernels.tiles import round_up
+from .disk import DiskFile
+from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, experts_file
+
+log = logging.getLogger(__name__)
+
+
+def folder_list(drives: Any) -> list[Path]:
+    """What a user gave as `drives`: one folder, or several."""
+    folders = [drives] if isinstance(drives, str | os.PathLike) else drives or []
+    if not isinstance(folders, list | tuple) or not all(isinstance(f, str | os.PathLike) and f for f in folders):
+        raise LagunaError(f"drives must be a list of folders, not {reprlib.repr(drives)}.")
+    return [Path(os.path.expanduser(folder)) for folder in folders]
+
+
+def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> list[Path]:
+    """The container's own folder, those that the user names, and those that it was spread over. Each comes once."""
+    folders: dict[str, Path] = {}
+    for each in (folder, *drives, *map(Path, manifest.drives)):
+        folders.setdefault(os.path.realpath(each), each)
+    return list(folders.values())
 
 
 class Container:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, drives: Sequence[Path] = ()) -> None:
+        """A file of experts may lie in the container's folder, in any of `drives`, or in several of them."""
         self.folder = folder
         self.manifest = Manifest.read(folder)
-        self._tensors = {name: self._check(name, entries) for name, entries in self.manifest.entries().items()}
+        entries = self.manifest.entries()
+        self._dense = _check(folder / DENSE_FILE, entries.pop(DENSE_FILE))
         for name in SIDE_FILES:
             if name in self.manifest.files and not (folder / name).is_file():
                 raise LagunaError(f"{folder / name} is missing. Convert the model again.")
 
-    def _check(self, file: str, entries: Entries) -> dict[str, TensorInfo]:
-        path = self.folder / file
-        tensors = read_header(path)
-        for name, (dtype, shape) in entries.items():
-            if name not in tensors:
-                raise LagunaError(f"Tensor {name} is missing from {path}. Convert the model again.")
-            tensor = tensors[name]
-            if (tensor.dtype, tensor.shape) != (dtype, shape):
-                found = f"{tensor.dtype} {list(tensor.shape)}"
-                raise LagunaError(f"Tensor {name} in {path} is {found}; the manifest calls for {dtype} {list(shape)}.")
-            if tensor.offset % (4 if file == DENSE_FILE else PAGE):
-                raise LagunaError(f"Tensor {name} in {path} is not aligned. Convert the model again.")
-        return {name: tensors[name] for name in entries}
+        folders = all_folders(folder, self.manifest, drives)
+        for other in folders[1:]:
+            self._check_drive(other)
+        self._experts = {name: _find_copies(folders, name, wanted) for name, wanted in entries.items()}
+        used = {os.path.realpath(copy.path.parent) for copies in self._experts.values() for copy in copies}
+        for drive in drives:
+            if os.path.realpath(drive) not in used:
+                log.warning("%s holds no usable experts of this model. Going on without it.", drive)
 
-    @property
-    def dense_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors[DENSE_FILE].values())
+    def _check_drive(self, drive: Path) -> None:
+        try:
+            theirs = Manifest.read(drive)
+        except LagunaError:  # files that were moved by hand have no manifest beside them
+            return
+        if theirs.identity != self.manifest.identity:
+            raise LagunaError(f"{drive} is not a copy of {self.folder}: its {MANIFEST} is that of another model.")
 
-    def read_dense(self) -> dict[str, np.ndarray]:
-        """All that stays in memory: matrices as uint8 tiles, vectors as float32."""
-        memory = np.frombuffer(map_memory(self.dense_bytes), np.uint8)
+    def read_dense(self, direct: bool = True) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """All that stays in memory: one block, and in it matrices as uint8 tiles and vectors as float32."""
+        first = min(tensor.offset for tensor in self._dense.values()) // PAGE * PAGE
+        size = max(tensor.offset + tensor.nbytes for tensor in self._dense.values()) - first
+        if size >= self.manifest.dense_bytes + PAGE:
+            raise LagunaError(f"{self.folder / DENSE_FILE} has gaps between its tensors. Convert the model again.")
+        memory = mapped_zeros((round_up(size, PAGE),))
+        with closing(DiskFile(self.folder / DENSE_FILE, direct)) as file:
+            file.read(first, memory, size)
         arrays = {}
-        with open_raw(self.folder / DENSE_FILE) as file:
-            for name, tensor in self._tensors[DENSE_FILE].items():
-                data, memory = memory[: tensor.nbytes], memory[tensor.nbytes :]
-                read_into(file, tensor.offset, data)
-                arrays[name] = data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
-        return arrays
+        for name, tensor in self._dense.items():
+            data = memory[tensor.offset - first :][: tensor.nbytes]
+            arrays[name] = data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
+        return memory, arrays
 
-    def experts(self, layer: int) -> TensorInfo:
-        """Where a layer's records lie: uint8 [experts, record bytes]."""
-        return self._tensors[experts_file(layer)]["experts"]
+    def experts(self, layer: int) -> list[TensorInfo]:
+        """Where each copy of a layer's records lies: uint8 [experts, record bytes]."""
+        return self._experts[experts_file(layer)]
+
+
+def _check(path: Path, entries: Entries) -> dict[str, TensorInfo]:
+    tensors = read_header(path)
+    for name, (dtype, shape) in entries.items():
+        if name not in tensors:
+            raise LagunaError(f"Tensor {name} is missing from {path}. Convert the model again.")
+        tensor = tensors[name]
+        if (tensor.dtype, tensor.shape) != (dtype, shape):
+            found = f"{tensor.dtype} {list(tensor.shape)}"
+            raise LagunaError(f"Tensor {name} in {path} is {found}; the manifest calls for {dtype} {list(shape)}.")
+        if tensor.offset % (4 if path.name == DENSE_FILE else PAGE):
+            raise LagunaError(f"Tensor {name} in {path} is not aligned. Convert the model again.")
+    return {name: tensors[name] for name in entries}
+
+
+def _find_copies(folders: list[Path], name: str, entries: Entries) -> list[TensorInfo]:
+    paths = [folder / name for folder in folders if os.path.exists(folder / name)]
+    if not paths:
+        raise LagunaError(
+            f"{name} is missing from {', '.join(map(str, folders))}. If it is on another drive, give that folder "
+            "with --drive; if not, convert the model again."
+        )
+    copies, samples, errors = [], [], []
+    for path in paths:
+        try:
+            tensor = _check(path, entries)["experts"]
+            samples.append(_sample(tensor) if len(paths) > 1 else b"")
+            copies.append(tensor)
+        except LagunaError as error:
+            errors.append(error)
+    if not copies:
+        raise errors[0]
+    for copy, sample in zip(copies, samples, strict=True):
+        if sample != samples[0]:
+            raise LagunaError(
+                f"{copy.path} is not a copy of {copies[0].path}. `laguna-lab verify` tells which is right."
+            )
+    for why in errors:
+        log.warning("Using the copy in %s. %s", copies[0].path.parent, why)
+    return copies
+
+
+def _sample(tensor: TensorInfo) -> bytes:
+    """The first page of the first and of the last expert: enough to tell two models of one shape apart."""
+    pages = mapped_zeros((2, PAGE))
+    with closing(DiskFile(tensor.path)) as file:
+        file.read(tensor.offset, pages[0])
+        file.read(tensor.offset + tensor.nbytes - tensor.shape[1], pages[1])
+    return pages.tobytes()

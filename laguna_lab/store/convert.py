@@ -1,14 +1,10 @@
 """Checkpoint -> container, a few rows at a time, so that memory use does not grow with the model."""
 
-import itertools
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.hub import SIDE_FILES
@@ -19,7 +15,7 @@ from ..kernels.quantize import LARGEST_WEIGHT, quantize
 from ..kernels.tiles import Layout, round_up
 from ..spec import ModelSpec
 from .manifest import DENSE_FILE, Manifest, experts_file
-from .writer import data_bytes, publish, safetensors_header, write_file
+from .writer import write_file, write_weights
 
 PIECE = 1 << 20  # weights that are read and rounded at once
 
@@ -37,33 +33,17 @@ def choose_precision(spec: ModelSpec, experts: str, dense: str) -> dict[str, str
     return precision
 
 
-def write_container(checkpoint: Checkpoint, folder: Path, precision: dict[str, str], source: dict[str, Any]) -> None:
-    """Fill a folder that writer.claim holds."""
+def write_container(
+    checkpoint: Checkpoint, folders: list[Path], precision: dict[str, str], source: dict[str, Any]
+) -> None:
+    """Fill the folders that writer.claim_all holds."""
     manifest = Manifest(checkpoint.spec, precision, source, files={})
-    entries = manifest.entries()
-    total, free = sum(map(data_bytes, entries.values())), shutil.disk_usage(folder).free
-    if total > free:
-        raise LagunaError(f"The container needs {total / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")
-
     for name in SIDE_FILES:
         if (checkpoint.folder / name).exists():
-            manifest.files[name] = write_file(folder / name, [(checkpoint.folder / name).read_bytes()])
-
+            manifest.files[name] = write_file(folders[0] / name, [(checkpoint.folder / name).read_bytes()])
     contents = {DENSE_FILE: _dense(checkpoint, manifest)}
     contents |= {experts_file(layer): _experts(checkpoint, manifest, layer) for layer in manifest.records}
-    columns = "Converting", BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        task = progress.add_task("", total=total)
-
-        def counted(pieces: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-            for piece in pieces:
-                yield piece
-                progress.advance(task, piece.nbytes)
-
-        for name, pieces in contents.items():
-            header = safetensors_header(entries[name])
-            manifest.files[name] = write_file(folder / name, itertools.chain([header], counted(pieces)))
-    publish(folder, manifest)
+    write_weights(folders, manifest, contents, "Converting")
 
 
 def _dense(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[np.ndarray]:

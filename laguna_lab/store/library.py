@@ -8,12 +8,17 @@ import platformdirs
 
 from ..checkpoints.hub import hub_id
 from ..errors import LagunaError
-from .manifest import UNFINISHED, is_container
+from .manifest import UNFINISHED, Manifest, is_container
 
 
 def models_folder() -> Path:
     chosen = os.environ.get("LAGUNA_LAB_MODELS")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("laguna-lab", False) / "models"
+
+
+def profile_path(manifest: Manifest) -> Path:
+    """Not in the container, which may be read-only or shared. Copies of a container share one profile."""
+    return models_folder() / ".profiles" / f"{manifest.identity}.json"
 
 
 def locate(name_or_path: str | os.PathLike[str]) -> Path | str:

@@ -1,6 +1,8 @@
 """The manifest, and the files and tensors that follow from it. The writer and the reader both go by this."""
 
+import hashlib
 import json
+import math
 import reprlib
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.files import read_json
+from ..checkpoints.safetensors_file import ITEM_BYTES
 from ..errors import LagunaError
 from ..kernels.tiles import BITS, Layout, round_up
 from ..spec import ModelSpec
@@ -22,6 +25,14 @@ Entries = dict[str, tuple[str, tuple[int, ...]]]  # a file's tensors, in order: 
 
 def experts_file(layer: int) -> str:
     return f"experts-{layer:03}.safetensors"
+
+
+def data_bytes(entries: Entries) -> int:
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in entries.values())
+
+
+def _sha256(fields: object) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def check_precision(name: str, precision: object) -> str:
@@ -46,8 +57,9 @@ class Record:
 class Manifest:
     spec: ModelSpec
     precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
-    source: dict[str, Any]  # name and revision
+    source: dict[str, Any]  # name, revision, and whether the weights are synthetic
     files: dict[str, Any]  # name -> bytes and sha256
+    drives: tuple[str, ...] = ()  # other folders that the experts were spread over
 
     @cached_property
     def matrices(self) -> dict[str, Layout]:
@@ -69,6 +81,32 @@ class Manifest:
         """With no weight rounded, the KV cache is not rounded either."""
         return all(precision == "f32" for precision in self.precision.values())
 
+    @property
+    def name(self) -> str:
+        return str(self.source.get("name"))
+
+    @property
+    def synthetic(self) -> bool:
+        return self.source.get("synthetic") is True
+
+    @cached_property
+    def dense_bytes(self) -> int:
+        return data_bytes(self.entries()[DENSE_FILE])
+
+    @cached_property
+    def token_bytes(self) -> int:
+        """The dense weights that every token passes: all but the embedding, unless that is the head too."""
+        return self.dense_bytes - (0 if self.spec.tied_head else self.matrices["embedding"].nbytes)
+
+    @property
+    def identity(self) -> str:
+        """The same for any two containers with the same weights."""
+        return _sha256([self.checksum(name) for name in self.entries()])[:16]
+
+    def checksum(self, name: str) -> str | None:
+        entry = self.files.get(name)
+        return entry.get("sha256") if isinstance(entry, dict) else None
+
     def entries(self) -> dict[str, Entries]:
         """Each weights file's tensors."""
         # Matrices first: their sizes are multiples of 32 bytes, so they stay aligned.
@@ -80,7 +118,16 @@ class Manifest:
         return files
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        fields = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        return json.dumps({**fields, "sha256": _sha256(fields)}, indent=1) + "\n"
+
+    @staticmethod
+    def is_intact(folder: Path) -> bool:
+        """Does the manifest match its own checksum? That is optional, but only together with `drives`."""
+        fields = read_json(folder / MANIFEST)
+        if "sha256" not in fields:
+            return "drives" not in fields
+        return fields.pop("sha256") == _sha256(fields)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -93,7 +140,10 @@ class Manifest:
             raise LagunaError(f"{path} has format version {found}; this release reads {VERSION}. Upgrade laguna-lab.")
         try:
             spec = ModelSpec.from_dict(fields["spec"])
-            manifest = cls(spec, {**fields["precision"]}, {**fields["source"]}, {**fields["files"]})
+            drives = fields.get("drives", [])
+            if not isinstance(drives, list) or not all(isinstance(d, str) and d.isprintable() for d in drives):
+                raise LagunaError("drives is not a list of folders")
+            manifest = cls(spec, {**fields["precision"]}, {**fields["source"]}, {**fields["files"]}, tuple(drives))
             manifest.entries()  # checks every precision
         except (LagunaError, KeyError, TypeError) as error:
             raise LagunaError(f"{path} is damaged ({error}). Convert the model again.") from error

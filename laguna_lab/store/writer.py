@@ -6,32 +6,34 @@ Every file is flushed to the disk before the manifest appears, by a rename. A fo
 import hashlib
 import json
 import logging
-import math
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from ..checkpoints.hub import SIDE_FILES
-from ..checkpoints.safetensors_file import ITEM_BYTES
 from ..errors import LagunaError
-from .manifest import DENSE_FILE, MANIFEST, PAGE, UNFINISHED, VERSION, Entries, Manifest, is_container
+from .manifest import DENSE_FILE, MANIFEST, PAGE, UNFINISHED, VERSION, Entries, Manifest, data_bytes, is_container
 
 log = logging.getLogger(__name__)
 
 _LOCK, _NEW_MANIFEST = ".converting.lock", f"{MANIFEST}.new"
 
+Contents = Mapping[str, Iterator[np.ndarray]]  # each weights file's data, piece by piece
+
 
 class ContainerExists(LagunaError):
     """The destination already holds a finished container."""
-
-
-def data_bytes(entries: Entries) -> int:
-    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in entries.values())
 
 
 def safetensors_header(entries: Entries) -> bytes:
@@ -46,16 +48,73 @@ def safetensors_header(entries: Entries) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+def write_weights(folders: list[Path], manifest: Manifest, contents: Contents, verb: str) -> None:
+    """Write each weights file from its pieces, and publish. The experts go to the folders in turn."""
+    entries = manifest.entries()
+    places = _place(folders, {name: data_bytes(tensors) for name, tensors in entries.items()})
+    with progress_bar(verb, sum(map(data_bytes, entries.values()))) as advance:
+
+        def with_header(name: str) -> Iterator[Any]:
+            yield safetensors_header(entries[name])
+            for piece in contents[name]:
+                yield piece
+                advance(piece.nbytes)
+
+        for name in entries:
+            manifest.files[name] = write_file(places[name] / name, with_header(name))
+    manifest = replace(manifest, drives=tuple(str(folder.resolve()) for folder in folders[1:]))
+    for folder in reversed(folders):  # the container's own comes last
+        publish(folder, manifest)
+
+
+def _place(folders: list[Path], sizes: dict[str, int]) -> dict[str, Path]:
+    """A folder for each file: the first one for the dense weights, then in turns, passing over a full drive."""
+    drive = {folder: folder.stat().st_dev for folder in folders}
+    free = {drive[folder]: shutil.disk_usage(folder).free for folder in folders}
+    had, places = sum(free.values()), {}
+    for turn, (name, size) in enumerate(sizes.items()):
+        choices = folders[:1] if name == DENSE_FILE else (folders * 2)[turn % len(folders) :]
+        folder = next((folder for folder in choices if free[drive[folder]] >= size), None)
+        if folder is None:
+            where = f"{', '.join(map(str, folders))} {'has' if len(folders) == 1 else 'have'}"
+            raise LagunaError(
+                f"The container needs {sum(sizes.values()) / 1e9:.1f} GB, but {where} {had / 1e9:.1f} GB free."
+            )
+        places[name] = folder
+        free[drive[folder]] -= size
+    return places
+
+
+@contextmanager
+def progress_bar(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    columns = verb, BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        task = progress.add_task("", total=total_bytes)
+        yield lambda nbytes: progress.advance(task, nbytes)
+
+
 def write_file(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
-    """Write buffers through to the disk; returns the file's entry for the manifest."""
-    digest = hashlib.sha256()
-    with path.open("wb") as file:
+    """Write buffers through to the disk, and out of the page cache. Returns the file's entry for the manifest."""
+    digest, flushed = hashlib.sha256(), 0
+    with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
+        hashed = hasher.submit(digest.update, b"")
         for piece in pieces:
+            hashed.result()  # so that only two pieces are alive
+            hashed = hasher.submit(digest.update, piece)
             file.write(piece)
-            digest.update(piece)
+            if file.tell() - flushed > 32 << 20:
+                flushed = file.tell()
+                _leave_page_cache(file)  # which also sets the disk to work
+        hashed.result()
         file.flush()
         os.fsync(file.fileno())
+        _leave_page_cache(file)
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def _leave_page_cache(file: BinaryIO) -> None:
+    with suppress(AttributeError, OSError):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def publish(folder: Path, manifest: Manifest) -> None:
@@ -64,6 +123,16 @@ def publish(folder: Path, manifest: Manifest) -> None:
     _sync_folder(folder)
     os.replace(folder / _NEW_MANIFEST, folder / MANIFEST)
     _sync_folder(folder)
+
+
+@contextmanager
+def claim_all(folders: list[Path]) -> Iterator[None]:
+    if len({os.path.realpath(folder) for folder in folders}) < len(folders):
+        raise LagunaError("A folder is given twice. Each drive needs one of its own.")
+    with ExitStack() as claims:
+        for folder in folders:
+            claims.enter_context(claim(folder))
+        yield
 
 
 @contextmanager

@@ -1,0 +1,141 @@
+"""The commands that write, check and plan for containers."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from .. import api
+from ..checkpoints.shapes import shape_spec
+from ..errors import LagunaError, reading, whole_number
+from ..plan.budget import make_plan, parse_ram
+from ..plan.report import find_model, plan_report
+from ..store import verify as checksums
+from ..store.container import folder_list
+from ..store.library import container_for, locate
+from ..store.manifest import check_precision, is_container
+from ..store.synth import synthesize
+from .flags import LOADING, Drives, Json, Options, only, with_flags
+from .terminal import note, show
+
+Dest = Annotated[Path, Argument(help="A new or empty folder.")]
+Experts = Annotated[str, Option(help="Precision of the routed experts: int4, int8 or f32.")]
+Dense = Annotated[str, Option(help="Precision of the other matrices: int4, int8 or f32.")]
+Spread = Annotated[
+    list[Path] | None, Option("--drive", help="Spread the layers over this new folder too. May be repeated.")
+]
+
+
+def convert(
+    source: Annotated[str, Argument(help="A checkpoint folder, a hub id, or granite or smollm2.")],
+    dest: Dest,
+    experts: Experts = "int4",
+    dense: Dense = "int8",
+    drives: Spread = None,
+) -> None:
+    """Convert a safetensors checkpoint into a container."""
+    note(f"Wrote {api.convert(source, dest, experts, dense, drives=drives or ())}")
+
+
+def synth(
+    shape: Annotated[str, Argument(help="laguna-s (67 GB) or laguna-xs (20 GB).")],
+    dest: Dest,
+    layers: Annotated[int | None, Option(help="Only the first so many layers. Default: all.")] = None,
+    experts: Experts = "int4",
+    dense: Dense = "int8",
+    seed: int = 0,
+    drives: Spread = None,
+) -> None:
+    """Write a model of random weights that routes like Laguna, to try this machine with `bench`."""
+    spec, folders = shape_spec(shape, layers), folder_list([dest, *(drives or ())])
+    name = shape.lower() + (f", {layers} layers" if layers else "")
+    precision = check_precision("experts", experts), check_precision("dense", dense)
+    synthesize(spec, name, folders, *precision, whole_number("seed", seed, 0))
+    note(f"Wrote {folders[0]}. Its weights are random and it has no tokenizer. Try `laguna-lab bench` on it.")
+
+
+def verify(
+    model: Annotated[str, Argument(help="A container, or a model that has been converted.")], drives: Drives = None
+) -> None:
+    """Check every file of a container against its checksum."""
+    with reading(model):
+        if not is_container(folder := container_for(locate(model))):
+            raise LagunaError(f"{model} has not been converted, so there is no container to verify.")
+        count = checksums.verify(folder, folder_list(drives))
+    show(f"All {count} files of {os.fspath(folder)} are sound.\n", sys.stdout)
+
+
+@with_flags(loading=only(LOADING, "ram", "expert_slots", "context", "kv", "threads"))
+def plan(
+    model: Annotated[str, Argument(help="Any model, a config.json, or the shape laguna-s or laguna-xs.")],
+    loading: Options,
+    prompt_tokens: Annotated[int | None, Option(help="The first prompt's length. Default: --context, or 2048.")] = None,
+    follow_up_tokens: Annotated[int, Option(help="What the next turn adds.")] = 64,
+    experts: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
+    dense: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
+    disk_speed: Annotated[float | None, Option(help="In GB/s. Default: measure it.")] = None,
+    drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the memory plan and the speed to expect. No weights are downloaded."""
+    ram, threads, folders = parse_ram(loading.pop("ram", None)), loading.pop("threads", None), folder_list(drives)
+    manifest, container = find_model(model, experts, dense, folders)
+    figures = plan_report(
+        make_plan(manifest, ram, **loading),
+        container,
+        threads=threads,
+        prompt_tokens=loading.get("context") if prompt_tokens is None else prompt_tokens,
+        follow_up_tokens=follow_up_tokens,
+        disk_speed=disk_speed,
+        folder=folders[0] if folders else None,
+    )
+    show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n", sys.stdout)
+
+
+def _plan_text(plan: dict[str, Any], measured: bool) -> str:
+    def gb(nbytes: float) -> str:
+        return f"{nbytes / 1e9:.2f} GB"
+
+    def wait(seconds: float) -> str:
+        return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+    too_little = not plan["on_disk"] and plan["disk_bytes"] > plan["disk_free_bytes"]
+    lines = [
+        plan["model"],
+        "",
+        f"Disk: the container {'takes' if plan['on_disk'] else 'needs'} {gb(plan['disk_bytes'])}; "
+        f"{gb(plan['disk_free_bytes'])} is free{', which is too little' if too_little else ''}.",
+        "",
+        f"Memory: {gb(plan['ram_bytes'])}",
+        *(
+            f"  {title:14}{gb(plan[key]):>10}"
+            for title, key in (
+                ("Runtime", "runtime_bytes"),
+                ("Dense weights", "dense_bytes"),
+                ("Scratch", "scratch_bytes"),
+            )
+        ),
+        f"  The expert cache has the rest, and gives way as the KV cache ({plan['kv']}) grows:",
+        f"  {'Tokens':>9}{'KV cache':>11}{'Expert cache':>14}  Experts, of {plan['experts']:,}",
+        *(
+            f"  {at['tokens']:9,}{gb(at['kv_bytes']):>11}{gb(at['cache_bytes']):>14}  {at['expert_slots']:,}"
+            for at in plan["growth"]
+        ),
+        f"  The context is {plan['context']:,} tokens. Prefill takes {plan['chunk']:,} at a time"
+        + (f", and borrows {gb(plan['chunk_bytes'])} for that." if plan["chunk_bytes"] else "."),
+        "",
+        f"This machine: the disk reads {gb(plan['disk_bytes_s'])}/s{'' if measured else ' (as given)'}, "
+        f"and memory {gb(plan['memory_bytes_s'])}/s on {plan['threads']} threads.",
+        "",
+        f"Estimated tokens/s after {plan['prompt_tokens']:,} tokens, with no overlap of reads and at the limit:",
+        *(f"  {row['hit_rate']:4.0%} hits  {row['tok_s']:6.1f} to {row['limit_tok_s']:.1f}" for row in plan["decode"]),
+        "",
+        "Estimated waits:",
+        f"  {wait(plan['load_seconds']):>8}  to read the dense weights",
+        f"  {wait(plan['first_answer_seconds']):>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
+        f"  {wait(plan['follow_up_seconds']):>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,129 @@
+"""Wires a container, a plan and the user's settings into a decoder with its expert cache."""
+
+import functools
+import logging
+import time
+import weakref
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from .experts.cache import ExpertCache
+from .experts.ledger import NewPredictor
+from .experts.policies import NewPolicy
+from .experts.profile import Profile
+from .experts.reader import Reader
+from .generation.session import Session
+from .kernels.jit import compile_kernels
+from .kernels.memory import keep_scratch_memory, return_scratch_memory
+from .model.decoder import Decoder
+from .model.weights import BLOCK, Weights
+from .plan.available import peak_rss_bytes
+from .plan.budget import Plan
+from .plan.speeds import Speedometer
+from .probes import Probes
+from .stats import Stats
+from .store.container import Container
+from .store.expert_files import ExpertFiles
+from .store.library import profile_path
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 60  # between saves of the usage profile, so that a killed server loses little
+
+
+class Engine:
+    def __init__(
+        self,
+        container: Container,
+        plan: Plan,
+        *,
+        threads: int,
+        policy: NewPolicy,
+        predictor: NewPredictor | None,
+        pin: int,
+        profile: bool,
+        direct_io: bool,
+    ) -> None:
+        manifest = container.manifest
+        self.container, self.plan, self.threads, self.probes = container, plan, threads, Probes()
+        self._saved_at, self._last_chunk = time.monotonic(), 0
+        self._slots_at = functools.lru_cache(64)(plan.slots)
+        dense, arrays = container.read_dense(direct_io)
+        self._speedometer = Speedometer(container, dense, threads, direct_io)
+
+        with ExitStack() as opened:
+            files = opened.enter_context(closing(ExpertFiles(container, direct_io)))
+            reader = opened.enter_context(closing(Reader(files.read, files.most_copies)))
+            self.direct_io = files.direct
+            sizes = {layer: record.nbytes for layer, record in manifest.records.items()}
+            counts = {layer: moe.experts for layer, moe in manifest.spec.moe_layers.items()}
+            shape = len(manifest.spec.layers), max(counts.values(), default=0)
+            capacity = plan.slots(0) * plan.slot_bytes
+            self.cache = ExpertCache(reader, sizes, shape, capacity, policy, predictor, self.probes)
+            opened.callback(self.cache.close)
+            self._profile = Profile(profile_path(manifest), shape) if profile and sizes else None
+            self._warm(pin)
+            if self._profile:
+                opened.callback(self._profile.save, self.cache.uses)
+
+            compile_kernels()  # while the cache warms
+            keep_scratch_memory()
+            give_way = weakref.WeakMethod(self._give_way)  # no cycle, so that a dropped model is freed at once
+            decoder = Decoder(
+                manifest,
+                Weights(arrays, manifest.matrices),
+                self.cache,
+                self.probes,
+                make_room=lambda room, tokens: (method := give_way()) and method(room, tokens),
+                context=plan.context,
+                chunk=plan.chunk,
+                kv=plan.kv,
+                threads=threads,
+            )
+            probes = self.probes
+            self.session = Session(decoder, lambda: (reader.bytes_read, probes.memory_bytes))
+            self._release = weakref.finalize(self, opened.pop_all().close)
+
+    def _warm(self, pin: int) -> None:
+        """Start reading the experts that earlier runs used most, and pin the first of them."""
+        rates = self._profile.read() if self._profile else np.zeros(self.cache.uses.shape)
+        for layer, row in enumerate(rates):
+            moe = self.plan.manifest.spec.layers[layer].moe
+            row[moe.experts if moe else 0 :] = 0
+            row *= (moe.top_k if moe else 0) / max(row.sum(), 1)  # uses per token
+        order = np.argsort(-rates, axis=None, kind="stable")[: np.count_nonzero(rates)]
+        hottest_first = [divmod(index, rates.shape[1]) for index in order.tolist()]
+        if pin > len(hottest_first):
+            log.warning("The usage profile knows %d experts so far, so only that many are pinned.", len(hottest_first))
+        if hottest_first:
+            self.cache.restart(hottest_first, rates.clip(0, 1), hottest_first[:pin])
+
+    def _give_way(self, room: int, tokens: int) -> None:
+        """Before each chunk: the expert cache leaves room for the KV cache and for the chunk's activations."""
+        tokens = max(tokens, BLOCK)
+        if tokens < self._last_chunk:
+            return_scratch_memory()
+        self._last_chunk = tokens
+        self.cache.resize(self._slots_at(room, tokens) * self.plan.slot_bytes)
+        if self._profile and time.monotonic() - self._saved_at > SAVE_SECONDS:
+            self._saved_at = time.monotonic()
+            self._profile.save(self.cache.uses)
+
+    @property
+    def expert_slots(self) -> int:
+        return self.cache.ledger.capacity // max(self.plan.slot_bytes, 1)
+
+    def stats(self) -> Stats:
+        prefill, decode, counts = self.session.prefill, self.session.decode, self.cache.ledger.counts
+        return Stats(
+            *(prefill.tokens, prefill.seconds, decode.tokens, decode.seconds, self.session.reused_tokens),
+            *(counts.hits, counts.misses, counts.prefetch_hits, counts.wasted_guesses),
+            *(self.cache.reader.bytes_read, self.cache.stall_seconds, decode.bytes_read, decode.memory_bytes),
+            peak_rss_bytes(),
+            self._speedometer,
+        )
+
+    def close(self) -> None:
+        self.session.close()
+        self._release()

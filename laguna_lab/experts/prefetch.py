@@ -1,0 +1,40 @@
+"""Which experts to read before they are asked for. Like a policy, a predictor does no I/O."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from .policy import Key, Request
+
+
+class Lookahead:
+    """Judges the candidates of router lookahead: the next layer's router, applied to this layer's state.
+
+    A wrong guess wastes the disk's time, so a candidate is read only if its chance reaches `confidence`. That chance
+    is how often missing candidates of its rank have lately been right in its layer, smoothed with its routing EMA.
+    """
+
+    RATE = 0.03  # of the moving average of being right
+
+    def __init__(self, routing_ema: np.ndarray, confidence: float = 0.5, smoothing: float = 0.1) -> None:
+        self.routing_ema, self.confidence, self.smoothing = routing_ema, confidence, smoothing
+        self.right: dict[tuple[int, int], float] = {}  # by layer and rank
+        self._judged: list[tuple[Key, int]] = []  # the last call's missing candidates, and their ranks
+
+    def guess(self, layer: int, candidates: list[int], cached: Container[Key]) -> list[tuple[Key, float]]:
+        """Of `candidates`, best first, the missing ones that are worth reading, each with its chance."""
+        self._judged = [((layer, e), rank) for rank, e in enumerate(candidates) if (layer, e) not in cached]
+        guesses = []
+        for key, rank in self._judged:
+            right = self.right.setdefault((layer, rank), 0.9 - 0.5 * rank / len(candidates))
+            chance = (1 - self.smoothing) * right + self.smoothing * float(self.routing_ema[key])
+            if chance >= self.confidence:
+                guesses.append((key, chance))
+        return guesses
+
+    def requested(self, request: Request) -> None:
+        """Learn from every candidate, read or not, so that a rank that fell below the limit can rise again."""
+        for (layer, expert), rank in self._judged:
+            if layer == request.layer:
+                self.right[layer, rank] += self.RATE * ((expert in request.experts) - self.right[layer, rank])
+        self._judged = []

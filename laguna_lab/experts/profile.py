@@ -1,0 +1,82 @@
+"""The usage profile: how often each expert has been chosen, kept between runs to warm the cache.
+
+It is only a hint, so no trouble with it ever stops a model.
+"""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from ..checkpoints.files import read_json
+from ..errors import LagunaError
+
+log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "laguna-lab usage profile", 1
+MEMORY = 1_000_000  # a layer's uses are scaled down to this many, so that old habits fade
+
+
+class NewerProfile(Exception):
+    """Not ours to read or to replace."""
+
+
+class Profile:
+    def __init__(self, path: Path, shape: tuple[int, int]) -> None:
+        self.path, self.shape = path, shape
+        self._saved = np.zeros(shape, np.int64)
+        self._warned = False
+
+    def read(self) -> np.ndarray:
+        """Uses [layers, E]; zeros if there is no profile."""
+        try:
+            return self._read()
+        except (OSError, NewerProfile) as error:
+            self._warn(error)
+            return np.zeros(self.shape)
+
+    def save(self, uses: np.ndarray) -> None:
+        """Add to the file what `uses` has gained since the last save. Other processes may be adding theirs."""
+        uses = uses.copy()
+        if (uses == self._saved).all():
+            return
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_suffix(".lock"), timeout=2):
+                total = self._read() + (uses - self._saved)
+                total *= MEMORY / np.maximum(total.sum(axis=1, keepdims=True), MEMORY)
+                new = self.path.with_suffix(".new")
+                new.write_text(json.dumps({"format": FORMAT, "version": VERSION, "uses": total.round(2).tolist()}))
+                os.replace(new, self.path)
+            self._saved = uses
+        except (OSError, NewerProfile) as error:
+            self._warn(error)
+
+    def _read(self) -> np.ndarray:
+        if not self.path.exists():
+            return np.zeros(self.shape)
+        try:
+            fields = read_json(self.path)
+            if fields["format"] == FORMAT and fields["version"] > VERSION:
+                raise NewerProfile("a later release of laguna-lab wrote it")
+            uses = np.array(fields["uses"], np.float64)
+            if (fields["format"], fields["version"], uses.shape) != (FORMAT, VERSION, self.shape):
+                raise ValueError("it is not a profile of this model")
+            if not ((uses >= 0) & (uses <= 2 * MEMORY)).all():
+                raise ValueError("a count is out of range")
+            return uses
+        except (LagunaError, KeyError, TypeError, ValueError, OverflowError) as error:
+            if isinstance(error.__cause__, OSError):  # unreadable, which is not damaged
+                raise error.__cause__ from None
+            aside = self.path.with_suffix(".damaged")
+            os.replace(self.path, aside)
+            log.warning("The usage profile is damaged (%s). It is set aside as %s, and a new one begins.", error, aside)
+            return np.zeros(self.shape)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("Going on without the usage profile %s: %s.", self.path, error)

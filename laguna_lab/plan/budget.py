@@ -1,0 +1,122 @@
+"""The memory plan: how `ram` is divided among dense weights, scratch, the KV cache and the expert cache."""
+
+import bisect
+import re
+import reprlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ..errors import LagunaError, whole_number
+from ..experts.cache import BATCH_PICKS, WINDOW
+from ..kernels.attention import KV_TYPES
+from ..model.kv_cache import kv_bytes
+from ..model.weights import BLOCK
+from ..spec import ModelSpec
+from ..store.manifest import Manifest
+from .available import available_memory
+
+RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a front end
+CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if experts have to be read
+MIN_CONTEXT = 512  # the least that is chosen unasked
+
+
+def parse_ram(ram: str | int | None) -> int:
+    """Bytes, from a number of them or a size like "20GB" or "6 GiB". None is 80% of what is available."""
+    if ram is None:
+        return int(0.8 * available_memory())
+    if not isinstance(ram, str):
+        return whole_number("ram, in bytes,", ram, 1)
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", ram.strip().lower())
+    if not match:
+        raise LagunaError(f"ram must be a size like 20GB or 512MiB, not {reprlib.repr(ram)}.")
+    number, unit, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+
+
+def check_kv(kv: object) -> None:
+    if kv is not None and (not isinstance(kv, str) or kv not in KV_TYPES):
+        raise LagunaError(f"kv must be one of {', '.join(KV_TYPES)}, not {reprlib.repr(kv)}.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The expert cache has all the memory that is not fixed, and lends it to the KV cache and to long chunks."""
+
+    manifest: Manifest = field(repr=False)
+    ram: int
+    kv: str  # the KV cache's precision
+    context: int
+    chunk: int
+    most_slots: int
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return max((record.nbytes for record in self.manifest.records.values()), default=0)
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """What is always set aside: activations for one block of tokens, and the slots that misses pass through."""
+        return activation_bytes(self.manifest.spec, BLOCK) + WINDOW * self.slot_bytes
+
+    @property
+    def fixed_bytes(self) -> int:
+        return RUNTIME_BYTES + self.manifest.dense_bytes + self.scratch_bytes
+
+    def kv_bytes(self, tokens: int) -> int:
+        return kv_bytes(self.manifest.spec, tokens, self.kv)
+
+    def chunk_bytes(self, tokens: int) -> int:
+        """What a chunk borrows, beyond the fixed scratch."""
+        return activation_bytes(self.manifest.spec, max(tokens, BLOCK)) - activation_bytes(self.manifest.spec, BLOCK)
+
+    def slots(self, kv_tokens: int, chunk: int = 1) -> int:
+        """The expert cache's size while the KV cache has room for `kv_tokens`, and a chunk is being computed."""
+        free = self.ram - self.fixed_bytes - self.kv_bytes(kv_tokens) - self.chunk_bytes(chunk)
+        return min(max(free // max(self.slot_bytes, 1), 1), self.most_slots)
+
+
+def make_plan(
+    manifest: Manifest, ram: int, expert_slots: int | None = None, context: int | None = None, kv: str | None = None
+) -> Plan:
+    spec = manifest.spec
+    check_kv(kv)
+    slots = all_experts = sum(moe.experts for moe in spec.moe_layers.values())
+    if expert_slots is not None:
+        slots = min(whole_number("expert_slots", expert_slots, 1), all_experts)
+    if context is not None:
+        context = whole_number("context", context, 1, spec.max_positions)
+    least_context = context or min(MIN_CONTEXT, spec.max_positions)
+    plan = Plan(manifest, ram, kv or ("f32" if manifest.exact else "f16"), least_context, BLOCK, slots)
+
+    least_cache = (slots if expert_slots else 1) * plan.slot_bytes
+    least = plan.fixed_bytes + plan.kv_bytes(least_context) + least_cache
+    if ram < least:
+        smaller = ", or lower expert_slots or context" if expert_slots or context else ""
+        need = f"{-(-least // 10**7) / 100:.2f}GB"
+        raise LagunaError(f"{ram / 1e9:.2f}GB of memory is too little for this model. Set ram to {need}{smaller}.")
+
+    free = ram - plan.fixed_bytes
+    # Each chunk reads the missing experts anew, so chunks are as long as a quarter of the free memory allows.
+    loan = min(free // 4, ram - least)
+    chunk = next((n for n in CHUNKS if plan.chunk_bytes(n) <= loan), BLOCK)
+    if context is None:
+        # The KV cache may take what the experts do not need, or else half: the other half is still a useful cache.
+        share = free - slots * plan.slot_bytes - (plan.chunk_bytes(chunk) if slots < all_experts else 0)
+        if expert_slots is None:
+            share = max(share, min(free // 2, free - least_cache - plan.chunk_bytes(chunk)))
+        context = max(bisect.bisect_right(range(1, spec.max_positions + 1), share, key=plan.kv_bytes), least_context)
+    if plan.slots(context) == all_experts:
+        chunk = BLOCK  # nothing is ever read twice, and a short chunk stays in the CPU's cache
+    return replace(plan, context=context, chunk=chunk)
+
+
+def activation_bytes(spec: ModelSpec, tokens: int) -> int:
+    """An upper estimate of the float32 activations that are alive at once, in the widest layer."""
+    widest = BLOCK // 4 * spec.vocab_size
+    for layer in spec.layers:
+        attention = 5 * (layer.attention.heads + layer.attention.kv_heads) * layer.attention.head_dim
+        floats = BLOCK * max(attention, 4 * layer.mlp_width)
+        if moe := layer.moe:
+            floats += tokens * (moe.top_k * spec.hidden_size + moe.experts) + max(tokens, BATCH_PICKS) * 6 * moe.width
+        widest = max(widest, floats)
+    return 4 * (widest + 8 * tokens * spec.hidden_size)

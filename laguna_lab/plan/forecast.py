@@ -1,0 +1,46 @@
+"""What to expect of a plan on a machine: tokens per second, and the wait for an answer."""
+
+from dataclasses import dataclass
+
+from ..model.kv_cache import attended_bytes
+from .budget import Plan
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    disk: float  # bytes per second
+    memory: float
+    products: dict[str, float]  # multiply-adds per second, by precision
+    attention: float
+
+    def decode_tok_s(self, hit_rate: float, depth: int) -> tuple[float, float]:
+        """With no overlap of reading and computing, and with full overlap, which is the limit."""
+        manifest = self.plan.manifest
+        moe_layers = manifest.spec.moe_layers.items()
+        experts = sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in moe_layers)
+        moved = manifest.token_bytes + experts + attended_bytes(manifest.spec, depth, self.plan.kv)
+        disk, memory = (1 - hit_rate) * experts / self.disk, moved / self.memory
+        return 1 / (disk + memory), 1 / max(disk, memory)
+
+    def prefill_seconds(self, start: int, tokens: int, warm: bool) -> float:
+        """Routing is taken to be even, which overstates how many experts a short chunk needs."""
+        plan, manifest = self.plan, self.plan.manifest
+        spec, seconds = manifest.spec, 0.0
+        dense = [layout for name, layout in manifest.matrices.items() if name.startswith("layers.")]
+        per_token = sum(layout.rows * layout.columns / self.products[layout.precision] for layout in dense)
+        all_experts = sum(moe.experts for moe in spec.moe_layers.values())
+        for first in range(start, start + tokens, plan.chunk):
+            count = min(plan.chunk, start + tokens - first)
+            seconds += max(count * per_token, manifest.token_bytes / self.memory)
+            for attention in (layer.attention for layer in spec.layers):
+                keys = min(first + count / 2, attention.window or plan.context)
+                seconds += count * keys * 2 * attention.heads * attention.head_dim / self.attention
+            slots = plan.slots(first + count, count) if warm or first > start else 0
+            for layer, moe in spec.moe_layers.items():
+                record = manifest.records[layer]
+                needed = moe.experts * (1 - (1 - moe.top_k / moe.experts) ** count)
+                disk = needed * (1 - slots / all_experts) * record.nbytes / self.disk
+                one = sum(m.rows * m.columns / self.products[m.precision] for m in (record.gate_up, record.down))
+                seconds += max(disk, count * moe.top_k * one)
+        return seconds

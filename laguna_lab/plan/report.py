@@ -1,0 +1,120 @@
+"""The figures of `laguna-lab plan`, for a container or from a config alone."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.checkpoint import read_shape
+from ..checkpoints.hub import download_config
+from ..checkpoints.shapes import SHAPES, shape_spec
+from ..errors import LagunaError, reading, real_number, whole_number
+from ..kernels.jit import thread_count
+from ..store.container import Container
+from ..store.convert import choose_precision
+from ..store.library import container_for, locate, models_folder
+from ..store.manifest import Manifest, check_precision, data_bytes, is_container
+from . import speeds
+from .available import available_memory
+from .budget import RUNTIME_BYTES, Plan
+from .forecast import Forecast
+
+HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
+
+
+def find_model(
+    name: str, experts: str | None = None, dense: str | None = None, drives: Sequence[Path] = ()
+) -> tuple[Manifest, Container | None]:
+    """A container's manifest; or the one that converting would give, for which no weights are fetched."""
+    with reading(name):
+        path = Path(os.path.expanduser(name))
+        if path.is_file():
+            spec = read_shape(path)
+        elif name.lower() in SHAPES and not path.exists():
+            spec = shape_spec(name)
+        else:
+            found = locate(name)
+            if is_container(folder := container_for(found)):
+                container = Container(folder, drives)
+                if not experts and not dense:
+                    return container.manifest, container
+                if folder == found:
+                    raise LagunaError(
+                        f"{folder} is a container, whose precision is fixed. Leave out --experts and --dense."
+                    )
+                spec = container.manifest.spec
+            else:
+                spec = read_shape(download_config(found) if isinstance(found, str) else found / "config.json")
+    precision = check_precision("experts", experts or "int4"), check_precision("dense", dense or "int8")
+    return Manifest(spec, choose_precision(spec, *precision), {"name": name}, {}), None
+
+
+def plan_report(
+    plan: Plan,
+    container: Container | None,
+    *,
+    threads: int | None = None,
+    prompt_tokens: int | None = None,
+    follow_up_tokens: int = 64,
+    disk_speed: float | None = None,
+    folder: Path | None = None,
+) -> dict[str, Any]:
+    """`folder` is where the model would be kept, if it is not yet a container. `disk_speed` is in GB/s."""
+    manifest, threads = plan.manifest, thread_count(threads)
+    follow_up = min(whole_number("follow-up-tokens", follow_up_tokens, 1), plan.context)
+    prompt = whole_number(
+        "prompt-tokens", min(2048, plan.context) if prompt_tokens is None else prompt_tokens, 1, plan.context
+    )
+    folder = container.folder if container else (folder or models_folder()).absolute()
+    folder = next(each for each in (folder, *folder.parents) if os.path.isdir(each))
+
+    if disk_speed is not None:
+        disk = 1e9 * real_number("disk-speed, in GB/s,", disk_speed, 0.001, 1e4)
+    elif container and manifest.records:
+        disk = speeds.disk_speed(container)
+    else:
+        disk = speeds.folder_speed(folder, plan.slot_bytes or 1 << 20)
+    memory = speeds.memory_speed(speeds.filled_memory(min(1 << 29, available_memory() // 4 + 4096)), threads)
+    products = {name: speeds.product_speed(name, threads) for name in set(manifest.precision.values())}
+    forecast = Forecast(plan, disk, memory, products, speeds.attention_speed(plan.kv, threads))
+
+    def at(tokens: int) -> dict[str, int]:
+        slots = plan.slots(tokens)
+        return {
+            "tokens": tokens,
+            "kv_bytes": plan.kv_bytes(tokens),
+            "expert_slots": slots,
+            "cache_bytes": slots * plan.slot_bytes,
+        }
+
+    return {
+        "model": manifest.name,
+        "synthetic": manifest.synthetic,
+        "on_disk": container is not None,
+        "disk_bytes": sum(map(data_bytes, manifest.entries().values())),
+        "disk_free_bytes": shutil.disk_usage(folder).free,
+        "ram_bytes": plan.ram,
+        "runtime_bytes": RUNTIME_BYTES,
+        "dense_bytes": manifest.dense_bytes,
+        "scratch_bytes": plan.scratch_bytes,
+        "experts": sum(moe.experts for moe in manifest.spec.moe_layers.values()),
+        "expert_bytes": plan.slot_bytes,
+        "kv": plan.kv,
+        "context": plan.context,
+        "chunk": plan.chunk,
+        "chunk_bytes": plan.chunk_bytes(min(plan.chunk, plan.context)),
+        "growth": [at(tokens) for tokens in sorted({min(256, plan.context), prompt, plan.context})],
+        "threads": threads,
+        "disk_bytes_s": disk,
+        "memory_bytes_s": memory,
+        "prompt_tokens": prompt,
+        "follow_up_tokens": follow_up,
+        "decode": [
+            dict(zip(("hit_rate", "tok_s", "limit_tok_s"), (rate, *forecast.decode_tok_s(rate, prompt)), strict=True))
+            for rate in (HIT_RATES if manifest.records else [1.0])
+        ],
+        "load_seconds": manifest.dense_bytes / disk,
+        "first_answer_seconds": forecast.prefill_seconds(0, prompt, warm=False),
+        "follow_up_seconds": forecast.prefill_seconds(min(prompt, plan.context - follow_up), follow_up, warm=True),
+    }

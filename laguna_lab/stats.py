@@ -1,0 +1,68 @@
+"""What a model has done since it was loaded, and how near that came to the machine's limit."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import NamedTuple
+
+
+class Speeds(NamedTuple):
+    disk: float  # bytes per second
+    memory: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals. Subtract an earlier value to get those of the calls between."""
+
+    prefill_tokens: int
+    prefill_seconds: float
+    decode_tokens: int
+    decode_seconds: float
+    reused_tokens: int  # prompt tokens that did not have to be prefilled
+    hits: int
+    misses: int
+    prefetch_hits: int  # misses that a guess had foreseen
+    wasted_guesses: int
+    bytes_read: int
+    stall_seconds: float  # spent waiting for experts to be read
+    decode_bytes_read: int
+    decode_memory_bytes: int  # weights, keys and values that the kernels passed over
+    peak_rss_bytes: int  # of the whole process. Not a total, so it is not subtracted
+    speeds: Callable[[], Speeds] = field(repr=False, compare=False)  # measures, when it is first called
+
+    @property
+    def prefill_tok_s(self) -> float:
+        return _ratio(self.prefill_tokens, self.prefill_seconds)
+
+    @property
+    def decode_tok_s(self) -> float:
+        return _ratio(self.decode_tokens, self.decode_seconds)
+
+    @property
+    def hit_rate(self) -> float:
+        return _ratio(self.hits, self.hits + self.misses)
+
+    @property
+    def bytes_per_token(self) -> float:
+        return _ratio(self.decode_bytes_read, self.decode_tokens)
+
+    @property
+    def limit_tok_s(self) -> float:
+        """The speed of decode, had it taken only the larger of the disk's time and the memory's for its bytes."""
+        if not self.decode_tokens:
+            return 0.0
+        disk, memory = self.speeds()
+        return self.decode_tokens / max(_ratio(self.decode_bytes_read, disk), self.decode_memory_bytes / memory)
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        totals = (each.name for each in fields(self) if each.name not in ("peak_rss_bytes", "speeds"))
+        return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in totals})
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle or a copy carries the measured speeds, and not the way to the model."""
+        return {**vars(self), "speeds": functools.partial(Speeds, *self.speeds())}
+
+
+def _ratio(a: float, b: float) -> float:
+    return a / b if b else 0.0

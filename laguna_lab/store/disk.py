@@ -1,0 +1,89 @@
+"""Reading a container's files past the page cache, which would hold a second copy of all that we keep."""
+
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import LagunaError, reading
+from ..kernels.memory import mapped_zeros
+from .manifest import PAGE
+
+
+class DiskFile:
+    """Threads may share one. Offsets and buffers are aligned to a page, as direct I/O needs."""
+
+    def __init__(self, path: Path, direct: bool = True) -> None:
+        self.path = path
+        self._seek_lock = threading.Lock()
+        with reading(path):
+            file = _open_direct(path) if direct else None
+            self.direct, self._file = file is not None, file or FileIO(path)
+        self._advise("POSIX_FADV_RANDOM", 0, 0)  # reading ahead would leave pages that we never drop
+
+    def stamp(self) -> tuple[int, int, int]:
+        """Changes when the file is written to."""
+        with reading(self.path):
+            status = os.fstat(self._file.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, buffer: np.ndarray, needed: int | None = None) -> None:
+        """Fill a flat uint8 array, or raise. At the end of the file, its first `needed` bytes are enough."""
+        done, needed = 0, len(buffer) if needed is None else needed
+        with reading(self.path):
+            while done < needed:
+                start = done - done % PAGE if self.direct else done
+                end = start + self._read_some(offset + start, buffer[start : start + (1 << 30)])  # macOS: under 2 GiB
+                if end <= done:
+                    raise LagunaError(f"{self.path} is truncated: a read ended before byte {offset + needed}.")
+                done = end
+        if not self.direct:
+            self._advise("POSIX_FADV_DONTNEED", offset, len(buffer))
+
+    def sha256(self, progress: Callable[[int], object] = lambda _: None) -> str:
+        digest, buffer, size = hashlib.sha256(), mapped_zeros((8 << 20,)), self.stamp()[1]
+        for offset in range(0, size, len(buffer)):
+            count = min(len(buffer), size - offset)
+            self.read(offset, buffer, count)
+            digest.update(buffer[:count].data)
+            progress(count)
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read_some(self, offset: int, buffer: np.ndarray) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer.data], offset)
+        with self._seek_lock:  # Windows
+            self._file.seek(offset)
+            return self._file.readinto(buffer.data) or 0
+
+    def _advise(self, advice: str, offset: int, length: int) -> None:
+        with suppress(AttributeError, OSError):  # only Linux takes advice
+            os.posix_fadvise(self._file.fileno(), offset, length, getattr(os, advice))
+
+
+def _open_direct(path: Path) -> FileIO | None:
+    """None where the system or the file system has no direct I/O. Some refuse it only at the first read."""
+    file = None
+    try:
+        if sys.platform == "darwin":
+            import fcntl
+
+            file = FileIO(path)
+            fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+        else:
+            file = FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT))
+        os.preadv(file.fileno(), [mapped_zeros((PAGE,)).data], 0)
+        return file
+    except (AttributeError, OSError):
+        if file:
+            file.close()
+        return None

@@ -1,0 +1,150 @@
+"""The cache's decisions, with no model and no I/O."""
+
+import numpy as np
+import pytest
+
+from laguna_lab import LagunaError
+from laguna_lab.experts.ledger import EMA_RATE, Ledger, follow_routing
+from laguna_lab.experts.policies import LFRU, LFU, LRU, POLICIES, LayerLRU, RoutingEMA
+from laguna_lab.experts.policy import Request
+from laguna_lab.experts.prefetch import Lookahead
+
+
+def ledger_of(policy, capacity, sizes=None, **options):
+    return Ledger(sizes or {0: 1, 1: 1}, capacity, np.zeros((2, 16)), policy, **options)
+
+
+def ask(ledger, layer, *experts, times=1):
+    for _ in range(times):
+        decision = ledger.request(Request.of(layer, np.array([experts])))
+    return decision
+
+
+def test_lru_looks_all_up_before_it_admits():
+    ledger = ledger_of(LRU, 3)
+    ask(ledger, 0, 1, 2, 3)
+    assert ask(ledger, 0, 0, 1).dropped == [(0, 2)]  # 1 is the oldest, but this event needs it
+    assert ask(ledger, 0, 4).dropped == [(0, 3)]
+
+
+def test_capacity_is_in_bytes_and_what_does_not_fit_passes_through():
+    ledger = ledger_of(LRU, 4, {0: 1, 1: 2})
+    ask(ledger, 0, 0, 1, 2, 3)
+    assert ask(ledger, 1, 0).dropped == [(0, 0), (0, 1)]
+    assert ask(ledger, 1, 5, 6, 0) == ([(1, 0)], [(1, 5), (1, 6)], [(0, 2), (0, 3)])
+    assert (ledger.used, ledger.cached) == (4, {(1, 0), (1, 5)})
+
+
+def test_each_layer_keeps_its_share_under_lru_per_layer():
+    ledger = ledger_of(LayerLRU, 4)
+    ask(ledger, 1, 0, 1, 2, 3)
+    for expert in range(9):
+        ask(ledger, 0, expert)
+    assert ledger.cached == {(1, 2), (1, 3), (0, 7), (0, 8)}
+
+
+@pytest.mark.parametrize(("policy", "leaves"), [(LRU, 0), (LFU, 1), (LFRU, 2), (RoutingEMA, 0)])
+def test_what_each_policy_values(policy, leaves):
+    """0 was used often, long ago. 1 and 2 were used once each, 2 before 1."""
+    ledger = ledger_of(policy, 4)
+    ask(ledger, 0, 0, times=5)
+    ask(ledger, 0, 3, times=60)
+    ask(ledger, 0, 2)
+    ask(ledger, 0, 1)
+    assert ask(ledger, 0, 4).dropped == [(0, leaves)]
+
+
+@pytest.mark.parametrize(("policy", "leaves"), [(LFU, 1), (LFRU, 0), (RoutingEMA, 0)])
+def test_an_old_topic_fades(policy, leaves):
+    ledger = ledger_of(policy, 2)
+    ask(ledger, 0, 0, times=300)
+    ask(ledger, 0, 1, times=200)
+    assert ask(ledger, 0, 2).dropped == [(0, leaves)]
+
+
+def test_the_routing_ema_is_the_same_in_any_chunks():
+    chosen = np.random.default_rng(0).permuted(np.tile(np.arange(16), (50, 1)), axis=1)[:, :3]
+    expected, whole, singly = np.zeros((3, 16))
+    for row in chosen:
+        expected += EMA_RATE * (np.isin(np.arange(16), row) - expected)
+        follow_routing(singly, row[None], EMA_RATE)
+    follow_routing(whole, chosen[:20], EMA_RATE)
+    follow_routing(whole, chosen[20:], EMA_RATE)
+    np.testing.assert_allclose([whole, singly], [expected, expected])
+
+
+@pytest.mark.parametrize("policy", POLICIES.values())
+def test_a_prompt_displaces_only_colder_experts(policy):
+    ledger = ledger_of(policy, 3)
+    ask(ledger, 1, 7)
+    ask(ledger, 1, 0, 1, times=30)
+    decision = ledger.request(Request.of(0, np.array([[9, expert] for expert in range(9)])))
+    assert decision.missing == [(0, expert) for expert in range(10)]
+    assert ledger.cached == {(1, 0), (1, 1), (0, 9)}
+
+
+def test_a_guess_takes_the_room_of_a_cold_expert_and_never_of_a_warm_one():
+    ledger = ledger_of(LRU, 3, new_predictor=Lookahead)
+    ask(ledger, 1, 0)
+    ask(ledger, 1, 1, times=90)
+    ask(ledger, 0, 0)
+    assert ledger.guess(1, [5, 6]) == ([(1, 5)], [(1, 0)])
+    assert ask(ledger, 1, 5) == ([(1, 5)], [], [])
+    assert (ledger.counts.prefetch_hits, ledger.counts.wasted_guesses) == (1, 0)
+
+
+def test_a_rank_that_is_often_wrong_is_not_read_until_it_is_right_again():
+    ledger = ledger_of(LRU, 2, new_predictor=Lookahead)
+
+    def turn(asked):
+        ledger.resize(0)
+        ledger.resize(2)
+        guessed = ledger.guess(1, [5])[0]
+        ask(ledger, 1, asked)
+        return bool(guessed)
+
+    wrong, right = [turn(6) for _ in range(40)], [turn(5) for _ in range(40)]
+    assert (wrong[0], wrong[-1], right[0], right[-1]) == (True, False, False, True)
+    assert (ledger.counts.wasted_guesses, ledger.counts.prefetch_hits) == (sum(wrong), sum(right))
+
+
+def test_pinned_experts_leave_last():
+    ledger = ledger_of(LRU, 3, pinned=[(0, 0), (0, 1)])
+    assert ledger.preload([(0, 0), (0, 1), (0, 2), (0, 3)]) == [(0, 0), (0, 1), (0, 2)]
+    for expert in range(9):
+        ask(ledger, 1, expert, expert + 1)
+    ask(ledger, 0, 0)
+    assert ledger.resize(1) == [(1, 8), (0, 1)]
+
+
+@pytest.mark.parametrize("policy", POLICIES.values())
+def test_the_books_balance_whatever_happens(policy):
+    random, sizes = np.random.default_rng(0), {0: 2, 1: 3}
+    ledger, held = ledger_of(policy, 20, sizes, new_predictor=Lookahead, pinned=[(0, 0)]), set()
+    for _ in range(1500):
+        layer, action = int(random.integers(2)), random.random()
+        chosen = np.array([random.permutation(16)[:4] for _ in range(random.choice([1, 1, 5]))])
+        if action < 0.05:
+            came, left = [], ledger.resize(int(random.integers(40)))
+        elif action < 0.4:
+            came, left = ledger.guess(layer, chosen[0].tolist())
+        else:
+            present, missing, left = ledger.request(Request.of(layer, chosen))
+            assert sorted(present + missing) == [(layer, expert) for expert in np.unique(chosen)]
+            assert set(present) <= held - set(left)
+            came = ledger.cached.intersection(missing)
+        assert set(left) <= held
+        held = (held - set(left)) | set(came)
+        assert ledger.used == sum(sizes[layer] for layer, _ in held) <= ledger.capacity
+
+
+@pytest.mark.parametrize("choice", [(0, 1), (1, 9), None, [0, 0], (0, [0])])
+def test_a_policy_may_evict_only_what_is_there_and_idle(choice):
+    class Reckless(LRU):
+        def victim(self, in_use):
+            return choice
+
+    ledger = ledger_of(Reckless, 2)
+    ask(ledger, 0, 0, 1)
+    with pytest.raises(LagunaError, match="Reckless chose to evict"):
+        ask(ledger, 0, 1, 2)

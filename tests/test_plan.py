@@ -1,0 +1,141 @@
+import json
+import random
+import re
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+import laguna_lab
+from laguna_lab import LagunaError
+from laguna_lab.checkpoints.checkpoint import read_shape
+from laguna_lab.checkpoints.shapes import shape_spec
+from laguna_lab.plan import speeds
+from laguna_lab.plan.available import available_memory
+from laguna_lab.plan.budget import make_plan
+from laguna_lab.plan.forecast import Forecast
+from laguna_lab.plan.report import find_model
+
+from . import tiny
+
+
+def test_a_plan_never_spends_more_than_its_budget():
+    chance, planned = random.Random(0), 0
+    manifests = [find_model(name, experts)[0] for name in ("laguna-s", "laguna-xs") for experts in ("int4", "int8")]
+    for _ in range(150):
+        manifest, ram = chance.choice(manifests), int(10 ** chance.uniform(9.3, 11.2))
+        slots, context = (chance.choice([None, None, int(10 ** chance.uniform(0, top))]) for top in (4.2, 5.4))
+        kv = chance.choice([None, "int8"])
+        try:
+            plan = make_plan(manifest, ram, slots, context, kv)
+        except LagunaError as refusal:
+            least = round(float(re.search(r"Set ram to (\S+)GB", str(refusal))[1]) * 1e9)
+            with pytest.raises(LagunaError, match="too little"):
+                make_plan(manifest, least - 10**7, slots, context, kv)
+            plan = make_plan(manifest, least, slots, context, kv)
+        else:
+            planned += 1
+        for tokens in (1, plan.context // 2, plan.context):
+            cached = plan.slots(tokens, plan.chunk)
+            assert cached == plan.most_slots if slots else cached >= 1
+            lent = plan.kv_bytes(tokens) + plan.chunk_bytes(plan.chunk)
+            assert plan.fixed_bytes + lent + cached * plan.slot_bytes <= plan.ram
+    assert 50 < planned < 140
+
+
+def test_the_plans_of_the_real_shapes():
+    s, xs = (find_model(name)[0] for name in ("laguna-s", "laguna-xs"))
+    assert make_plan(xs, 6 * 10**9).chunk >= 2048
+    plan, int8 = make_plan(s, 20 * 10**9), make_plan(s, 20 * 10**9, kv="int8")
+    assert plan.slots(0) > 2700 > plan.slots(plan.context) > 2 * 470  # still more than two tokens' experts
+    assert 100_000 < plan.context < int8.context / 1.9
+    assert make_plan(s, 10**12).context == 2**20
+
+
+def test_the_built_in_shape_is_the_published_one(published):
+    theirs = read_shape(published / "Laguna-S-2.1" / "config.json")
+    assert shape_spec("laguna-s") == theirs
+    assert shape_spec("laguna-s", 5) == replace(theirs, layers=theirs.layers[:5])
+    assert [*shape_spec("laguna-xs").dense_shapes()] == [
+        *read_shape(published / "Laguna-XS.2-FP8" / "config.json").dense_shapes()
+    ]
+
+
+def test_the_cache_gives_way_to_the_kv_cache_and_takes_the_room_back(tmp_path):
+    config = {**tiny.CONFIGS["granite"], "max_position_embeddings": 10**6, "num_local_experts": 64, "head_dim": 256}
+    folder = laguna_lab.convert(tiny.write_checkpoint(tmp_path / "wide", config), tmp_path / "out", experts="f32")
+    prompt = (tiny.PROMPT * 3)[:1000]
+    with laguna_lab.load(folder) as roomy:
+        expected = roomy.logits(prompt)
+        ram = roomy.engine.plan.fixed_bytes + roomy.engine.plan.kv_bytes(1024) + 10 * roomy.engine.plan.slot_bytes
+    with laguna_lab.load(folder, ram=ram, context=1024) as model:
+        (pool,) = model.engine.cache._slots.pools.values()
+        model.logits(prompt[:200])
+        assert model.expert_slots == 128 < pool.resident_bytes / pool.size * 2
+        np.testing.assert_array_equal(model.logits(prompt), expected)
+        assert model.expert_slots == 10 == pool.resident_bytes / pool.size - 16
+        np.testing.assert_array_equal(model.logits(prompt[:200]), expected[:200])
+        assert model.expert_slots == 128
+
+
+def test_an_int8_kv_cache_is_half_the_size_and_close(container):
+    with laguna_lab.load(container("llama", "f32", "f32"), kv="int8") as model:
+        assert 1e-4 < tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits("llama")) < 0.02
+        assert model.session._state.attended_bytes() == 450 * 2 * 2 * 2 * (16 + 4)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {
+                "cgroup": "0::/",
+                "memory.max": "900",
+                "memory.current": "500",
+                "memory.stat": "anon 9\ninactive_file 300",
+            },
+            700,
+        ),
+        ({"cgroup": "0::/a/b", "a/b/memory.max": "max", "a/memory.high": "800", "a/memory.current": "100"}, 700),
+        ({"cgroup": "5:cpu:/\n4:memory:/docker/x", "memory/memory.limit_in_bytes": "700\n"}, 700),
+        ({"cgroup": "0::/", "memory.max": "max"}, 5000),
+        ({}, 5000),
+    ],
+)
+def test_container_limits(tmp_path, monkeypatch, files, expected):
+    memory = psutil.virtual_memory()._replace(available=5000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    for name, text in files.items():
+        path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    assert available_memory(tmp_path) == expected
+
+
+def test_the_forecast_by_hand():
+    plan = make_plan(find_model("laguna-s")[0], 20 * 10**9)
+    instant = dict.fromkeys(("int4", "int8", "f32"), 1e30)
+    disk_bound = Forecast(plan, 1e9, 1e30, instant, 1e30)
+    assert disk_bound.decode_tok_s(0.5, 100) == pytest.approx([1e9 / (235 * 5_308_416)] * 2)
+    assert disk_bound.prefill_seconds(0, 2048, warm=False) == pytest.approx(47 * 256 * 5_308_416 / 1e9)
+    assert disk_bound.prefill_seconds(2048, 1, warm=True) == pytest.approx(470 * 0.0053 * (1 - 2750 / 12032), rel=0.01)
+    compute_bound = Forecast(plan, 1e30, 1e30, dict.fromkeys(instant, 1e9), 1e30)
+    assert compute_bound.prefill_seconds(0, 1, warm=False) == pytest.approx(8, rel=0.05)  # 8B parameters a token
+
+
+def test_plan_from_a_config_alone_is_that_of_the_converted_model(cli, checkpoint, container, tmp_path, monkeypatch):
+    monkeypatch.setattr(speeds, "TRIAL_FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))
+    config = tmp_path / "alone" / "config.json"
+    config.parent.mkdir()
+    tiny.write_json(config, {**tiny.CONFIGS["laguna-s"], "quantization_config": {"quant_method": "fp8"}})
+    flags = "--ram", "1GB", "--context", 1000
+    real, early = (json.loads(cli("plan", name, *flags, "--json")[1]) for name in (container(), config.parent))
+    for key in ("disk_bytes", "dense_bytes", "scratch_bytes", "growth", "chunk", "prompt_tokens"):
+        assert real[key] == early[key]
+    assert (real["on_disk"], early["on_disk"]) == (True, False)
+    assert 0 < sum(f.stat().st_size for f in container().glob("*.safetensors")) - real["disk_bytes"] < 40_000
+    assert min(early["disk_bytes_s"], real["disk_bytes_s"], real["first_answer_seconds"], real["follow_up_seconds"]) > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["alone"]  # the trial file is gone
+    assert "the disk reads 3.00 GB/s (as given)" in cli("plan", config, *flags, "--disk-speed", 3)[1]
