@@ -1,6 +1,5 @@
 """`convert`, `load` and `Model`: the public API, which wires the other packages together."""
 
-import functools
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +13,9 @@ import numpy as np
 from .checkpoints.checkpoint import Checkpoint
 from .checkpoints.hub import download
 from .engine import Engine
-from .errors import ContextError, LagunaError, reading, real_number, whole_number
-from .experts.ledger import NewPredictor
-from .experts.policies import DEFAULT_POLICY, POLICIES
+from .errors import ContextError, LagunaError, reading, whole_number
+from .experts.lookup import DEFAULT_POLICY, find_policy, find_predictor
+from .experts.policy import NewPolicy
 from .experts.prefetch import Lookahead
 from .generation.loop import Token, chat_events, generate
 from .generation.settings import Settings, read_defaults
@@ -62,8 +61,8 @@ def load(
     *,
     ram: str | int | None = None,
     expert_slots: int | None = None,
-    policy: str = DEFAULT_POLICY,
-    prefetch: bool | float = True,
+    policy: str | NewPolicy = DEFAULT_POLICY,
+    prefetch: bool | float | type[Lookahead] = True,
     threads: int | None = None,
     context: int | None = None,
     kv: str | None = None,
@@ -82,10 +81,9 @@ def load(
             raise LagunaError(f"{name} must be True or False, not {reprlib.repr(switch)}.")
     if whole_number("pin", pin, 0) and not profile:
         raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
-    if not isinstance(policy, str) or policy not in POLICIES:
-        raise LagunaError(f"Unknown cache policy {reprlib.repr(policy)}; supported: {', '.join(POLICIES)}.")
     check_kv(kv)
-    threads, predictor, folders = thread_count(threads), _predictor(prefetch), folder_list(drives)
+    new_policy, predictor = find_policy(policy), find_predictor(prefetch)
+    threads, folders = thread_count(threads), folder_list(drives)
 
     with reading(name_or_path):
         folder = container_for(locate(name_or_path))
@@ -102,7 +100,7 @@ def load(
             container,
             plan,
             threads=threads,
-            policy=POLICIES[policy],
+            policy=new_policy,
             predictor=predictor,
             pin=pin,
             profile=profile,
@@ -110,12 +108,6 @@ def load(
         ),
         *text,
     )
-
-
-def _predictor(prefetch: object) -> NewPredictor | None:
-    if isinstance(prefetch, bool | np.bool_):
-        return Lookahead if prefetch else None
-    return functools.partial(Lookahead, confidence=real_number("prefetch, if not True or False,", prefetch, 0.01, 0.99))
 
 
 def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
@@ -131,16 +123,16 @@ class Model:
         self.engine, self.session, self.probes = engine, engine.session, engine.probes
         self.name, self.vocab_size = engine.plan.manifest.name, engine.plan.manifest.spec.vocab_size
         self.context, self.threads = engine.plan.context, engine.threads
-        self.tokenizer, self._template, self._defaults = tokenizer, template, defaults
+        self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
         self._end_of_turn = special_tokens(engine.container.folder).get("eos_token")
 
     def logits(self, prompt: str | Sequence[int] | np.ndarray) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""
-        return self.session.all_logits(self._prompt_ids(prompt))
+        return self.session.all_logits(self.prompt_ids(prompt))
 
     def generate(self, prompt: str | Sequence[int] | np.ndarray, **options: Any) -> Iterator[Token]:
         """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's own."""
-        return self._generate(self._prompt_ids(prompt), self._defaults.updated(options, self.vocab_size))
+        return self._generate(self.prompt_ids(prompt), self._defaults.updated(options, self.vocab_size))
 
     def chat(
         self,
@@ -153,7 +145,7 @@ class Model:
         """Stream the assistant's next turn, as reasoning and text events and a last one that says why it ended."""
         settings = self._defaults.updated(options, self.vocab_size)
         tokenizer = self.require_tokenizer()
-        prompt = self._template.render(messages, tools, thinking)
+        prompt = self.template.render(messages, tools, thinking)
         if not any(message.get("content") for message in messages):
             raise LagunaError("The prompt is empty: no message has any content.")
         ends = self._defaults.stop_ids | settings.stop_ids
@@ -161,7 +153,7 @@ class Model:
             ends |= {end}
         # A model may also spell out an end marker that is not special, in ordinary tokens.
         settings = replace(settings, stop_ids=ends, stop=(*settings.stop, *tokenizer.plain_markers(ends)))
-        ids = self._prompt_ids(tokenizer.encode(prompt, self.context))  # BOS is the template's to write
+        ids = self.prompt_ids(tokenizer.encode(prompt, self.context))  # BOS is the template's to write
         return chat_events(self._generate(ids, settings), prompt)
 
     @property
@@ -197,7 +189,7 @@ class Model:
 
         return tokens()
 
-    def _prompt_ids(self, prompt: Any) -> list[int]:
+    def prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, np.ndarray):
             prompt = prompt.tolist()
         if not isinstance(prompt, str | list | tuple | range):

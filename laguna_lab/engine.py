@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from .experts.cache import ExpertCache
-from .experts.ledger import NewPredictor
-from .experts.policies import NewPolicy
+from .experts.policy import NewPolicy
+from .experts.prefetch import NewPredictor
 from .experts.profile import Profile
 from .experts.reader import Reader
 from .generation.session import Session
@@ -81,8 +81,8 @@ class Engine:
                 kv=plan.kv,
                 threads=threads,
             )
-            probes = self.probes
-            self.session = Session(decoder, lambda: (reader.bytes_read, probes.memory_bytes))
+            cache, probes = self.cache, self.probes
+            self.session = Session(decoder, lambda: (reader.bytes_read, probes.memory_bytes, cache.stall_seconds))
             self._release = weakref.finalize(self, opened.pop_all().close)
 
     def _warm(self, pin: int) -> None:
@@ -115,13 +115,21 @@ class Engine:
         return self.cache.ledger.capacity // max(self.plan.slot_bytes, 1)
 
     def stats(self) -> Stats:
-        prefill, decode, counts = self.session.prefill, self.session.decode, self.cache.ledger.counts
+        prefill, decode = self.session.prefill, self.session.decode
         return Stats(
-            *(prefill.tokens, prefill.seconds, decode.tokens, decode.seconds, self.session.reused_tokens),
-            *(counts.hits, counts.misses, counts.prefetch_hits, counts.wasted_guesses),
-            *(self.cache.reader.bytes_read, self.cache.stall_seconds, decode.bytes_read, decode.memory_bytes),
-            peak_rss_bytes(),
-            self._speedometer,
+            prefill_tokens=prefill.tokens,
+            prefill_seconds=prefill.seconds,
+            decode_tokens=decode.tokens,
+            decode_seconds=decode.seconds,
+            reused_tokens=self.session.reused_tokens,
+            **vars(self.cache.ledger.counts),
+            bytes_read=self.cache.reader.bytes_read,
+            stall_seconds=self.cache.stall_seconds,
+            decode_stall_seconds=decode.stall_seconds,
+            decode_bytes_read=decode.bytes_read,
+            decode_memory_bytes=decode.memory_bytes,
+            peak_rss_bytes=peak_rss_bytes(),
+            speeds=self._speedometer,
         )
 
     def close(self) -> None:

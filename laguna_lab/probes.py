@@ -1,23 +1,42 @@
-"""The Probe seam: the engine reports named events to whoever listens.
+"""The Probe seam. Listeners are told of events; hooks are shown activations, and may change them.
 
-    "residual"  layer, x [T, D]: the residual stream after a layer
-    "experts"   layer, experts, misses: one chunk's distinct experts, and those of them that must be read
+    "chunk"    ids, start: tokens are about to pass the layers, from position `start`
+    "route"    layer, chosen [T, K], weights [T, K], scores [T, E]
+    "experts"  layer, experts, misses, foreseen, dropped, capacity: what the cache made of that route
+    "guess"    layer, candidates, guesses, dropped: lookahead for the layer that comes next
+    "resize"   capacity, dropped
+    "restart"  cached, pinned, routing_ema, capacity: the cache starts over from these
 
 Arrays are lent for the length of the call; a listener that keeps one copies it.
 """
 
+import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .errors import LagunaError
+
+
+class Where(NamedTuple):
+    name: str  # such as "layers.3.q"
+    layer: int | None
+    start: int  # the position of the activation's first row
+
 
 Listener = Callable[[str, dict[str, Any]], None]
+Hook = Callable[[np.ndarray, Where], np.ndarray | None]
 
 
 class Probes:
-    """Emitters test `listeners` first, so an event that nobody hears is never even built."""
+    """Emitters test `listeners` or `hooks` first, so what nobody wants is never even built."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
+        self.hooks: list[tuple[frozenset[str], Hook]] = []
+        self.start = 0  # the position of the chunk that is being computed
         self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have passed over
 
     def emit(self, name: str, **fields: Any) -> None:
@@ -31,3 +50,27 @@ class Probes:
             yield
         finally:
             self.listeners.remove(listener)
+
+    def wants(self, layer: int, part: str) -> bool:
+        return any(f"layers.{layer}.{part}" in names for names, _ in self.hooks)
+
+    def tap(self, layer: int | None, part: str, value: np.ndarray, start: int | None = None) -> np.ndarray:
+        """Pass a copy of `value` through its hooks. A kernel may get the result, so it is checked."""
+        name = part if layer is None else f"layers.{layer}.{part}"
+        for names, hook in tuple(self.hooks):
+            if name in names:
+                copy = value.copy()
+                result = hook(copy, Where(name, layer, self.start if start is None else start))
+                value = _checked(name, copy if result is None else result, value)
+        return value
+
+
+def _checked(name: str, result: object, before: np.ndarray) -> np.ndarray:
+    if not isinstance(result, np.ndarray) or not np.can_cast(result.dtype, before.dtype, "same_kind"):
+        raise LagunaError(
+            f"A hook on {name} must return None or an array of {before.dtype}, not {reprlib.repr(result)}."
+        )
+    any_width = name.endswith(".chosen") and result.ndim == 2 and len(result) == len(before) and result.size
+    if result.shape != before.shape and not any_width:
+        raise LagunaError(f"A hook on {name} returned shape {list(result.shape)}, not {list(before.shape)}.")
+    return np.array(result, before.dtype, order="C")

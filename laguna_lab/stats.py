@@ -26,6 +26,7 @@ class Stats:
     wasted_guesses: int
     bytes_read: int
     stall_seconds: float  # spent waiting for experts to be read
+    decode_stall_seconds: float
     decode_bytes_read: int
     decode_memory_bytes: int  # weights, keys and values that the kernels passed over
     peak_rss_bytes: int  # of the whole process. Not a total, so it is not subtracted

@@ -83,14 +83,36 @@ def cli(monkeypatch, capsys):
     return run
 
 
+def outside_data(variable, name):
+    """Other people's files, which are not part of this project."""
+    folder = Path(os.environ.get(variable, Path(__file__).parents[2] / "shared" / "data" / name))
+    if not folder.is_dir():
+        pytest.skip(f"{variable} must name a folder; see docs/architecture.md")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def published():
-    """Poolside's own configs and templates, which are not part of this project."""
-    default = Path(__file__).parents[2] / "shared" / "data" / "published"
-    folder = Path(os.environ.get("LAGUNA_LAB_PUBLISHED", default))
-    if not folder.is_dir():
-        pytest.skip("Poolside's configs are not here; LAGUNA_LAB_PUBLISHED names their folder")
-    return folder
+    """Poolside's own configs and templates."""
+    return outside_data("LAGUNA_LAB_PUBLISHED", "published")
+
+
+@pytest.fixture(scope="session")
+def qwen_trace():
+    return outside_data("LAGUNA_LAB_TRACES", "traces") / "qwen3-30b-a3b.route.csv.gz"
+
+
+@pytest.fixture(scope="session")
+def recorded(container):
+    """A trace of the tiny Laguna: two topics, each with a prefill and some decode."""
+    import laguna_lab
+    from laguna_lab import lab
+
+    with laguna_lab.load(container(), expert_slots=20, profile=False) as model, lab.record(model) as recording:
+        for topic in ("first", "second"):
+            recording.topic(topic)
+            list(model.generate(f"The {topic} one", max_tokens=20, temperature=2, seed=0, stop_ids=[]))
+    return recording.trace
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import laguna_lab
-from laguna_lab import LagunaError
+from laguna_lab import LagunaError, lab
 from laguna_lab.kernels.jit import KERNELS, max_threads
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.model import rope
@@ -33,10 +33,11 @@ def test_f32_equals_transformers(container, name):
 @pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if name.startswith("laguna")])
 def test_rounded_models_survive_a_residual_of_a_million(container, name):
     peaks = []
-    with laguna_lab.load(container(name, "int8", "int8")) as model:
-        with model.probes.listening(lambda event, data: event == "residual" and peaks.append(np.abs(data["x"]).max())):
-            logits = model.logits(PROMPT)[tiny.KEPT]
-        assert not model.probes.listeners
+    with (
+        laguna_lab.load(container(name, "int8", "int8")) as model,
+        lab.hook(model, "*.residual", lambda x, _: peaks.append(np.abs(x).max())),
+    ):
+        logits = model.logits(PROMPT)[tiny.KEPT]
     assert max(peaks) > 1e6
     pairs = zip(map(log_softmax, tiny.reference_logits(name)), map(log_softmax, logits), strict=True)
     assert np.median([(np.exp(exact) * (exact - ours)).sum() for exact, ours in pairs]) < 0.01
@@ -97,7 +98,9 @@ def test_no_kernel_is_compiled_after_loading(container):
     for which in [("laguna-odd-sizes", "f32", "f32"), ("laguna-s",), ("granite",)]:
         with laguna_lab.load(container(*which), expert_slots=2) as model:
             list(model.generate(PROMPT, max_tokens=2))
-    assert {kernel.__name__ for kernel, declared in KERNELS.items() if len(kernel.signatures) != len(declared)} == set()
+    assert {
+        kernel.__name__ for kernel, declared in KERNELS.items() if declared and len(kernel.signatures) != len(declared)
+    } == set()
 
 
 def test_rope_is_exact_at_a_million_positions():

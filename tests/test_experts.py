@@ -15,7 +15,8 @@ import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.checkpoint import Checkpoint
 from laguna_lab.experts import reader
-from laguna_lab.experts.policies import LRU, POLICIES
+from laguna_lab.experts.lookup import POLICIES
+from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.reader import DEMAND, GUESS, WARMING, Read, Reader
 from laguna_lab.store.convert import choose_precision, write_container
 from laguna_lab.store.expert_files import ExpertFiles
@@ -71,8 +72,8 @@ def test_the_counts_of_decode_are_those_of_a_plain_lru(container, slots):
         if event == "experts":
             keys = [(data["layer"], expert) for expert in data["experts"]]
             hits, misses = [key for key in keys if key in queue], [key for key in keys if key not in queue]
-            assert data["misses"] == [expert for _, expert in misses]
-            queue[:] = ([key for key in queue if key not in hits] + hits + misses)[-slots:]
+            assert data["misses"] == sorted(expert for _, expert in misses)
+            queue[:] = ([key for key in queue if key not in hits] + keys)[-slots:]
             counts.update(hits=len(hits), misses=len(misses))
 
     with (
@@ -141,13 +142,12 @@ def test_hits_are_multiplied_while_a_miss_is_being_read(container, monkeypatch):
         assert (first, [batch.experts.tolist() for batch in batches]) == ([1, 2], [[9]])
 
 
-def test_a_policy_that_evicts_what_is_in_use_gets_an_error(container, monkeypatch):
+def test_a_policy_that_evicts_what_is_in_use_gets_an_error(container):
     class Reckless(LRU):
         def victim(self, in_use):
             return next(iter(in_use), (0, 0))
 
-    monkeypatch.setitem(POLICIES, "reckless", Reckless)
-    with laguna_lab.load(container(), expert_slots=4, policy="reckless") as model:
+    with laguna_lab.load(container(), expert_slots=4, policy=Reckless) as model:
         for _ in range(2):
             with pytest.raises(LagunaError, match="Reckless chose to evict"):
                 model.logits(PROMPT)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from laguna_lab import LagunaError
-from laguna_lab.experts.ledger import EMA_RATE, Ledger, follow_routing
-from laguna_lab.experts.policies import LFRU, LFU, LRU, POLICIES, LayerLRU, RoutingEMA
-from laguna_lab.experts.policy import Request
+from laguna_lab.experts.ledger import EMA_RATE, Ledger
+from laguna_lab.experts.lookup import POLICIES
+from laguna_lab.experts.policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, RoutingEMA
+from laguna_lab.experts.policy import Request, follow_routing
 from laguna_lab.experts.prefetch import Lookahead
 
 
@@ -31,7 +32,7 @@ def test_capacity_is_in_bytes_and_what_does_not_fit_passes_through():
     ledger = ledger_of(LRU, 4, {0: 1, 1: 2})
     ask(ledger, 0, 0, 1, 2, 3)
     assert ask(ledger, 1, 0).dropped == [(0, 0), (0, 1)]
-    assert ask(ledger, 1, 5, 6, 0) == ([(1, 0)], [(1, 5), (1, 6)], [(0, 2), (0, 3)])
+    assert ask(ledger, 1, 5, 6, 0) == ([(1, 0)], [], [(1, 5), (1, 6)], [(0, 2), (0, 3)])
     assert (ledger.used, ledger.cached) == (4, {(1, 0), (1, 5)})
 
 
@@ -43,7 +44,7 @@ def test_each_layer_keeps_its_share_under_lru_per_layer():
     assert ledger.cached == {(1, 2), (1, 3), (0, 7), (0, 8)}
 
 
-@pytest.mark.parametrize(("policy", "leaves"), [(LRU, 0), (LFU, 1), (LFRU, 2), (RoutingEMA, 0)])
+@pytest.mark.parametrize(("policy", "leaves"), [(LRU, 0), (LFU, 1), (LFRU, 2), (RoutingEMA, 0), (FIFO, 0)])
 def test_what_each_policy_values(policy, leaves):
     """0 was used often, long ago. 1 and 2 were used once each, 2 before 1."""
     ledger = ledger_of(policy, 4)
@@ -62,6 +63,24 @@ def test_an_old_topic_fades(policy, leaves):
     assert ask(ledger, 0, 2).dropped == [(0, leaves)]
 
 
+def test_of_two_equals_due_keeps_the_one_whose_layer_runs_sooner():
+    ledger = Ledger(dict.fromkeys(range(3), 1), 3, np.zeros((3, 4)), Due)
+    for layer in (0, 1, 2):
+        ask(ledger, layer, 0)
+    assert ledger.resize(2) == [(2, 0)]  # where LRU would evict layer 0's, just before it is needed
+
+
+def test_s3_fifo_lets_a_scan_pass_and_remembers_what_it_evicted():
+    ledger = ledger_of(S3FIFO, 4)
+    ask(ledger, 0, 0, 1, times=2)
+    for expert in range(2, 10):
+        ask(ledger, 0, expert)
+    ask(ledger, 0, 7)  # a ghost, so it joins the main queue
+    for expert in range(10, 16):
+        ask(ledger, 0, expert)
+    assert ledger.cached == {(0, 0), (0, 1), (0, 7), (0, 15)}
+
+
 def test_the_routing_ema_is_the_same_in_any_chunks():
     chosen = np.random.default_rng(0).permuted(np.tile(np.arange(16), (50, 1)), axis=1)[:, :3]
     expected, whole, singly = np.zeros((3, 16))
@@ -73,7 +92,7 @@ def test_the_routing_ema_is_the_same_in_any_chunks():
     np.testing.assert_allclose([whole, singly], [expected, expected])
 
 
-@pytest.mark.parametrize("policy", POLICIES.values())
+@pytest.mark.parametrize("policy", [LRU, LFU, LFRU, RoutingEMA, FIFO, Due])
 def test_a_prompt_displaces_only_colder_experts(policy):
     ledger = ledger_of(policy, 3)
     ask(ledger, 1, 7)
@@ -89,7 +108,7 @@ def test_a_guess_takes_the_room_of_a_cold_expert_and_never_of_a_warm_one():
     ask(ledger, 1, 1, times=90)
     ask(ledger, 0, 0)
     assert ledger.guess(1, [5, 6]) == ([(1, 5)], [(1, 0)])
-    assert ask(ledger, 1, 5) == ([(1, 5)], [], [])
+    assert ask(ledger, 1, 5) == ([], [(1, 5)], [], [])
     assert (ledger.counts.prefetch_hits, ledger.counts.wasted_guesses) == (1, 0)
 
 
@@ -129,7 +148,8 @@ def test_the_books_balance_whatever_happens(policy):
         elif action < 0.4:
             came, left = ledger.guess(layer, chosen[0].tolist())
         else:
-            present, missing, left = ledger.request(Request.of(layer, chosen))
+            hits, foreseen, missing, left = ledger.request(Request.of(layer, chosen))
+            present = hits + foreseen
             assert sorted(present + missing) == [(layer, expert) for expert in np.unique(chosen)]
             assert set(present) <= held - set(left)
             came = ledger.cached.intersection(missing)

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import laguna_lab
+from laguna_lab import lab
 from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.cli import containers
 from laguna_lab.lab.bench import feed
+from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer
 from laguna_lab.store.synth import synthesize
 
 
@@ -31,20 +33,12 @@ def lean(name, layers):
 )
 def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reported):
     synthesize(lean(shape, 7), shape, [tmp_path], "int4", "int8", 0)
-    with laguna_lab.load(tmp_path, expert_slots=round(0.08 * 6 * 256), policy="lru", context=3000) as model:
-        cache, chosen, guesses = model.engine.cache, [[] for _ in range(7)], [[] for _ in range(7)]
-        fetch = cache.fetch
-        cache.fetch = lambda layer, experts: (chosen[layer].extend(experts), fetch(layer, experts))[1]
-        cache.guess = lambda layer, candidates: guesses[layer].append(candidates)
+    slots = round(0.08 * 6 * 256)
+    with laguna_lab.load(tmp_path, expert_slots=slots, policy="lru") as model, lab.record(model) as recording:
         _, decode = feed(model, np.random.default_rng(0).integers(4000, size=3000).tolist(), 2600)
-    chosen, guesses = np.array(chosen[1:]), np.array(guesses[2:])  # [layers, tokens, K]
-    uses = np.array([np.bincount(layer.ravel(), minlength=256) for layer in chosen])
-    measured = {
-        "repeat": (chosen[:, 1:, :, None] == chosen[:, :-1, None]).any(-1).mean(),
-        "recall": (chosen[1:, -400:, :, None] == guesses[:, :, None]).any(-1).mean(),
-        "gini": np.abs(uses[:, :, None] - uses[:, None]).mean() / 2 / uses.mean(),
-        "lru": decode.hit_rate,
-    }
+    trace = recording.trace
+    repeat, recall = (np.mean(list(each(trace).values())) for each in (repeats_by_layer, recall_by_layer))
+    measured = {"repeat": repeat, "recall": recall, "gini": gini(trace), "lru": decode.hit_rate}
     assert {name: measured[name] for name in reported} == pytest.approx(reported, abs=0.03)
 
 

@@ -18,6 +18,11 @@ _MARKS = [
 ]
 
 
+def marked_encoding(data: bytes | bytearray) -> str | None:
+    """The encoding that a byte-order mark at the start of `data` names."""
+    return next((encoding for marks, encoding in _MARKS if data.startswith(marks)), None)
+
+
 def read_text(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or, with a warning, Windows-1252. Line ends become \\n."""
     data = bytearray()
@@ -27,8 +32,8 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_TEXT_BYTES:
         raise LagunaError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
 
-    marked = [encoding for marks, encoding in _MARKS if data.startswith(marks)]
-    for encoding in marked or ["utf-8", "cp1252"]:
+    marked = marked_encoding(data)
+    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:

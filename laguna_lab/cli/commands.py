@@ -14,7 +14,7 @@ from ..errors import LagunaError
 from ..lab.bench import bench
 from ..lab.quality import evaluate
 from ..plan.budget import parse_ram
-from . import containers
+from . import containers, lab
 from .flags import LOADING, SAMPLING, Json, ModelName, Options, only, with_flags, without
 from .loading import load
 from .terminal import chat_loop, note_error, note_finish, plain_errors, report, show
@@ -22,7 +22,15 @@ from .terminal import chat_loop, note_error, note_finish, plain_errors, report, 
 cli = typer.Typer(help="Run mixture-of-experts models that are larger than your RAM.", add_completion=False)
 app_cli = typer.Typer(add_completion=False)
 
-for command in (containers.plan, containers.convert, containers.synth, containers.verify):
+for command in (
+    containers.plan,
+    containers.convert,
+    containers.synth,
+    containers.verify,
+    lab.trace,
+    lab.simulate,
+    lab.ab,
+):
     cli.command()(command)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..experts.policies import DEFAULT_POLICY, POLICIES
+from ..experts.lookup import DEFAULT_POLICY, POLICIES
 
 Options = dict[str, Any]  # those of a group that the user gave
 Command = Callable[..., None]
@@ -33,7 +33,10 @@ LOADING = _group(
     context=(int, "Tokens of context. Default: what fits."),
     kv=(str, "The KV cache's precision: f16, int8 or f32. Default: f16, or f32 in an f32 model."),
     threads=(int, "Default: one per physical core."),
-    policy=(str, f"Which expert leaves a full cache: {', '.join(POLICIES)}. Default: {DEFAULT_POLICY}."),
+    policy=(
+        str,
+        f"Which expert leaves a full cache: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}.",
+    ),
     prefetch=(bool, "Read the next layer's likely experts early. Default: on."),
     confidence=(float, "Prefetch only guesses that are at least this likely. Default: 0.5."),
     pin=(int, "Never evict this many of the usage profile's hottest experts."),

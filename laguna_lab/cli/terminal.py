@@ -44,6 +44,12 @@ def report(result: dict[str, Any], as_json: bool) -> None:
         show(f"{name:22}{round(value, 4) if isinstance(value, float) else value}\n", sys.stdout)
 
 
+def show_table(table: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for name, *cells in table:
+        show("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) + "\n", sys.stdout)
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """A user's mistake is one line and a non-zero exit, with no traceback."""

@@ -2,16 +2,16 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..probes import Probes
-from .ledger import Ledger, NewPredictor
-from .policies import NewPolicy
-from .policy import Key, Request
-from .reader import DEMAND, DONE, FAILED, GUESS, RUNNING, WARMING, Read, Reader
+from .ledger import Ledger
+from .policy import Key, NewPolicy, Request
+from .prefetch import NewPredictor
+from .reader import DEMAND, DONE, FAILED, GUESS, HISTORY, RUNNING, WARMING, Read, Reader
 from .slots import Slots
 
 WINDOW = 16  # a request's misses that are being read or await their turn. So many slots lie beside the cache
@@ -43,6 +43,7 @@ class ExpertCache:
         self.ledger = Ledger(sizes, capacity, np.zeros(shape), new_policy, new_predictor)
         self.uses = np.zeros(shape, np.int64)  # tokens that chose each expert
         self.stall_seconds = 0.0
+        self.stalls: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # when the latest began and ended
         self._spare = WINDOW * max(sizes.values(), default=0)
         counts = {size: min(capacity // size, layers * shape[1]) for size, layers in Counter(sizes.values()).items()}
         slots = {size: count + WINDOW + reader.threads for size, count in counts.items()}
@@ -56,16 +57,17 @@ class ExpertCache:
         """Start reading what the tokens of chosen [T, K] need. Each distinct expert then comes in one batch."""
         self._begin()
         request = Request.of(layer, chosen)
-        present, missing, dropped = self.ledger.request(request)
+        hits, foreseen, missing, dropped = self.ledger.request(request)
         self._drop(dropped)
         picks = np.bincount(chosen.ravel(), minlength=self.uses.shape[1])
         self.uses[layer] += picks
         self.probes.memory_bytes += len(request.experts) * self.ledger.sizes[layer]
         if self.probes.listeners:
-            self.probes.emit("experts", layer=layer, experts=request.experts, misses=[e for _, e in missing])
+            outcome = {"misses": [e for _, e in missing], "foreseen": [e for _, e in foreseen], "dropped": dropped}
+            self.probes.emit("experts", layer=layer, experts=request.experts, capacity=self.ledger.capacity, **outcome)
 
         ready, reading, waiting = [], [], deque(missing)
-        for key in present:
+        for key in hits + foreseen:
             read = self._reads[key]
             if read.state == DONE:
                 ready.append(read)
@@ -76,8 +78,9 @@ class ExpertCache:
         return self._batches(self.ledger.sizes[layer], picks, ready, reading, waiting)
 
     def wants_guesses(self) -> bool:
-        ledger = self.ledger
-        return ledger.predictor is not None and len(ledger.cached) < len(ledger.sizes) * self.uses.shape[1]
+        """A listener always does, so that a trace can be replayed with any cache."""
+        some_missing = len(self.ledger.cached) < len(self.ledger.sizes) * self.uses.shape[1]
+        return bool(self.probes.listeners or (self.ledger.predictor and some_missing))
 
     def guess(self, layer: int, candidates: list[int]) -> None:
         """After `fetch`, and before its batches: `layer` comes next, and may choose these, best first."""
@@ -85,17 +88,20 @@ class ExpertCache:
         self._drop(evicted)
         for key in guesses:
             self._reads[key] = self._start(key, GUESS)
+        if self.probes.listeners:
+            self.probes.emit("guess", layer=layer, candidates=candidates, guesses=guesses, dropped=evicted)
 
     def resize(self, capacity: int) -> None:
         """Give way to the KV cache, or take back what it has left."""
         if capacity != self.ledger.capacity:
             self._begin()
-            self._drop(self.ledger.resize(capacity))
+            self._drop(dropped := self.ledger.resize(capacity))
             for read in self._abandoned:
                 read.wait()
             self._drop([])
             self._slots.trim(capacity + self._spare)
             self._interrupted = False
+            self.probes.emit("resize", capacity=capacity, dropped=dropped)
 
     def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray, pinned: Sequence[Key] = ()) -> None:
         """Start over with a new policy and as many of these experts as fit. Missing ones are read in the background."""
@@ -112,6 +118,16 @@ class ExpertCache:
             if key not in self._reads:
                 self._reads[key] = self._start(key, WARMING)
         self._interrupted = False
+        self.probes.emit("restart", cached=keys, pinned=pinned, routing_ema=routing_ema, capacity=ledger.capacity)
+
+    def renew(self, keys: Iterable[Key] | None = None) -> None:
+        """Keep the contents, and start the policy anew from them: all its state is then known to a listener."""
+        ema, keys = self.ledger.routing_ema, self.ledger.cached if keys is None else keys
+        self.restart(sorted(sorted(keys), key=ema.item, reverse=True), ema, sorted(self.ledger.pinned))
+
+    def finish_warming(self) -> None:
+        for read in list(self._reads.values()):
+            read.wait()
 
     def close(self) -> None:
         self.reader.settle()
@@ -119,9 +135,7 @@ class ExpertCache:
 
     def _begin(self) -> None:
         if self._interrupted:  # keep the experts that arrived whole, and trust nothing else
-            ema = self.ledger.routing_ema
-            whole = [key for key, read in self._reads.items() if read.state == DONE]
-            self.restart(sorted(whole, key=ema.__getitem__, reverse=True), ema, sorted(self.ledger.pinned))
+            self.renew([key for key, read in self._reads.items() if read.state == DONE])
         self._interrupted = True
 
     def _batches(
@@ -152,7 +166,8 @@ class ExpertCache:
     def _wait(self, reading: list[Read]) -> None:
         read, began = reading[0], time.perf_counter()
         read.wait()
-        self.stall_seconds += time.perf_counter() - began
+        self.stalls.append((began, ended := time.perf_counter()))
+        self.stall_seconds += ended - began
         if read.state == FAILED:
             if read.error and read.priority == DEMAND:
                 raise read.error

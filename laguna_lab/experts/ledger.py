@@ -1,25 +1,25 @@
 """Which experts are in the cache: every decision, and no I/O. Nothing here depends on when a read finishes."""
 
+import functools
 import reprlib
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from ..errors import LagunaError
-from .policies import NewPolicy
-from .policy import Key, Request
-from .prefetch import Lookahead
+from .policy import Key, NewPolicy, Policy, Request, follow_routing
+from .prefetch import NewPredictor
 
 EMA_RATE = 0.05  # per token
 
-NewPredictor = Callable[[np.ndarray], Lookahead]
-
 
 class Decision(NamedTuple):
-    present: list[Key]  # cached already, or guessed
+    hits: list[Key]
+    foreseen: list[Key]  # misses that a guess has already asked for
     missing: list[Key]  # in file order. Those that were not admitted only pass through
     dropped: list[Key]  # evicted, or guessed wrongly
 
@@ -32,18 +32,29 @@ class Counts:
     wasted_guesses: int = 0
 
 
-def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
-    """Move one layer's average [E] on by the tokens of chosen [T, K]: ema = (1 - rate) * ema + rate * used."""
-    tokens, top_k = chosen.shape
-    ema *= (1 - rate) ** tokens
-    if tokens == 1:
-        ema[chosen[0]] += rate
-    else:
-        weights = rate * (1 - rate) ** np.arange(tokens)[::-1]
-        ema += np.bincount(chosen.ravel(), weights.repeat(top_k), len(ema))
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _blaming_the_policy(method: Callable[P, R]) -> Callable[P, R]:
+    """A user's policy that raises gets a LagunaError that names its line."""
+
+    @functools.wraps(method)
+    def guarded(*args: P.args, **options: P.kwargs) -> R:
+        try:
+            return method(*args, **options)
+        except Exception as error:
+            for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+                if isinstance(policy := frame.f_locals.get("self"), Policy):
+                    where = f"{type(policy).__name__} failed at {frame.f_code.co_filename}, line {line}"
+                    raise LagunaError(f"The cache policy {where}: {type(error).__name__}: {error}") from error
+            raise
+
+    return guarded
 
 
 class Ledger:
+    @_blaming_the_policy
     def __init__(
         self,
         sizes: Mapping[int, int],
@@ -67,6 +78,7 @@ class Ledger:
         self._in_use: set[Key] = set()  # the evictable experts of the request at hand
         self._guessed: set[Key] = set()  # these hold room, but are cached only once they are asked for
 
+    @_blaming_the_policy
     def preload(self, hottest_first: Iterable[Key]) -> list[Key]:
         """Admit to a new ledger as many as fit."""
         keys = []
@@ -78,6 +90,7 @@ class Ledger:
             self._admit(key)
         return keys
 
+    @_blaming_the_policy
     def request(self, request: Request) -> Decision:
         """All of the request's experts are looked up before any is admitted."""
         layer, counts = request.layer, self.counts
@@ -87,30 +100,31 @@ class Ledger:
             self.predictor.requested(request)
 
         keys = [(layer, expert) for expert in request.experts]
-        present = [key for key in keys if key in self.cached]
-        counts.hits += len(present)
-        counts.misses += len(keys) - len(present)
-        self._in_use = self._evictable.intersection(present)
-        if len(present) == len(keys) and not self._guessed:
-            return Decision(present, [], [])
+        hits = [key for key in keys if key in self.cached]
+        counts.hits += len(hits)
+        counts.misses += len(keys) - len(hits)
+        self._in_use = self._evictable.intersection(self._held(request, hits))
+        if len(hits) == len(keys) and not self._guessed:
+            return Decision(hits, [], [], [])
 
         dropped = sorted(self._guessed.difference(keys))
         self.used -= sum(self.sizes[key[0]] for key in dropped)
-        foreseen, self._guessed = self._guessed.intersection(keys), set()
+        foreseen, self._guessed = sorted(self._guessed.intersection(keys)), set()
         counts.wasted_guesses += len(dropped)
         counts.prefetch_hits += len(foreseen)
         missing = [key for key in keys if key not in self.cached and key not in foreseen]
-        for key in sorted(foreseen):
+        for key in foreseen:
             self._admit(key)
-            present.append(key)
 
         # A prompt touches most experts once. So that it cannot flush the cache, they displace only colder ones.
-        for key in sorted(missing, key=self.routing_ema.__getitem__, reverse=True) if request.prefill else missing:
-            if not self._take_room(key, dropped, self.routing_ema[key] if request.prefill else np.inf):
+        worth = self.policy.worth if request.prefill else None
+        for key in sorted(missing, key=worth, reverse=True) if worth else missing:
+            if not self._take_room(key, dropped, worth, worth(key) if worth else 0):
                 break
             self._admit(key)
-        return Decision(present, missing, dropped)
+        return Decision(hits, foreseen, sorted(missing), dropped)
 
+    @_blaming_the_policy
     def guess(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:
         """Hold room for the likely ones among a layer's candidates. Returns them, and what was evicted."""
         guesses: list[Key] = []
@@ -119,11 +133,12 @@ class Ledger:
             self._in_use |= self._evictable.intersection((layer, expert) for expert in candidates)
             for key, chance in self.predictor.guess(layer, candidates, self.cached):
                 # The eviction guard: a guess never displaces an expert that is likelier to be used than itself.
-                if key not in self._guessed and self._take_room(key, evicted, chance):
+                if key not in self._guessed and self._take_room(key, evicted, self.routing_ema.item, chance):
                     self._guessed.add(key)
                     guesses.append(key)
         return guesses, evicted
 
+    @_blaming_the_policy
     def resize(self, capacity: int) -> list[Key]:
         """Between requests. Returns what was dropped: guesses first, and pinned experts only as a last resort."""
         dropped, self._guessed, self._in_use = sorted(self._guessed), set(), set()
@@ -135,13 +150,20 @@ class Ledger:
             dropped.append(key)
         return dropped
 
-    def _take_room(self, key: Key, evicted: list[Key], worth: float) -> bool:
-        """Take room for `key`, from experts that are not in use and whose routing EMA is below `worth`."""
+    def _held(self, request: Request, hits: list[Key]) -> list[Key]:
+        """The hits that must stay while the request's misses are admitted: all, since reads overlap their use."""
+        return hits
+
+    def _take_room(self, key: Key, evicted: list[Key], worth: Callable[[Key], float] | None, limit: float) -> bool:
+        """Take room for `key` from experts that are idle and, if `worth` is given, worth less than `limit`."""
         size = self.sizes[key[0]]
         if size > self.capacity:
             return False
         while self.used + size > self.capacity:
-            if len(self._evictable) == len(self._in_use) or self.routing_ema[victim := self._victim()] >= worth:
+            if len(self._evictable) == len(self._in_use):
+                return False
+            victim = self._victim()
+            if worth and worth(victim) >= limit:
                 return False
             self._evict(victim)
             evicted.append(victim)

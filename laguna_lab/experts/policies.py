@@ -1,60 +1,56 @@
 """The built-in cache policies."""
 
+import random
 from collections import OrderedDict
-from collections.abc import Callable, Container
+from collections.abc import Container
 
 import numpy as np
 
-from .policy import Key, Policy, Request, ScoredPolicy
+from .policy import Key, Policy, Request, ScoredPolicy, follow_routing
 
 HEAD_START = 20  # a new count of uses starts from the routing EMA, as if this many tokens had passed
 
 
-class LRU(Policy):
-    """One queue over all layers; the least recently used expert leaves."""
+class LRU(ScoredPolicy):
+    """The least recently used expert of all layers leaves."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
-        self.queue: OrderedDict[Key, None] = OrderedDict()
+        self.last_use = routing_ema.copy()  # at most 1, so it only orders the experts that the cache starts with
+        self.clock = 2
 
     def requested(self, request: Request) -> None:
-        for expert in request.experts:
-            if (key := (request.layer, expert)) in self.queue:
-                self.queue.move_to_end(key)
+        then, self.clock = self.clock, self.clock + len(request.experts)
+        self.last_use[request.layer, request.experts] = np.arange(then, self.clock)
 
-    def admitted(self, key: Key) -> None:
-        self.queue[key] = None
-
-    def victim(self, in_use: Container[Key]) -> Key:
-        return next(key for key in self.queue if key not in in_use)
-
-    def evicted(self, key: Key) -> None:
-        del self.queue[key]
+    def scores(self) -> np.ndarray:
+        return self.last_use
 
 
-class LayerLRU(Policy):
-    """A queue for each layer, all of about one length."""
+class LayerLRU(LRU):
+    """LRU within each layer, and about as many experts for one layer as for another."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
-        self.layers = [LRU(routing_ema) for _ in routing_ema]
+        self.held = np.zeros(len(routing_ema))
         self.current = 0
 
     def requested(self, request: Request) -> None:
+        super().requested(request)
         self.current = request.layer
-        self.layers[request.layer].requested(request)
 
     def admitted(self, key: Key) -> None:
-        self.layers[key[0]].admitted(key)
-
-    def victim(self, in_use: Container[Key]) -> Key:
-        lengths: list[float] = [len(layer.queue) for layer in self.layers]
-        lengths[self.current] += 1.5  # it pays for its own, unless another has two more
-        longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-        return next(key for index in longest_first for key in self.layers[index].queue if key not in in_use)
+        super().admitted(key)
+        self.held[key[0]] += 1
 
     def evicted(self, key: Key) -> None:
-        self.layers[key[0]].evicted(key)
+        super().evicted(key)
+        self.held[key[0]] -= 1
+
+    def scores(self) -> np.ndarray:
+        held = self.held.copy()
+        held[self.current] += 1.5  # a layer pays for its own misses, unless another has two experts more
+        return self.last_use - 2 * self.clock * held[:, None]
 
 
 class LFU(ScoredPolicy):
@@ -79,6 +75,7 @@ class LFRU(LFU):
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
         self.last_use = np.zeros(routing_ema.shape)
+        self.rank = self.uses.copy()
         self.tokens = [0] * len(routing_ema)  # by layer, since its counts were last halved
         self.events = 0
 
@@ -90,9 +87,10 @@ class LFRU(LFU):
         halvings, self.tokens[layer] = divmod(self.tokens[layer] + len(request.chosen), self.HALF_LIFE)
         if halvings:
             self.uses[layer] = np.floor(self.uses[layer] * 0.5**halvings)
+        self.rank[layer] = self.uses[layer] + self.last_use[layer]
 
     def scores(self) -> np.ndarray:
-        return self.uses + self.last_use
+        return self.rank
 
 
 class RoutingEMA(ScoredPolicy):
@@ -102,6 +100,103 @@ class RoutingEMA(ScoredPolicy):
         return self.routing_ema
 
 
-NewPolicy = Callable[[np.ndarray], Policy]
-POLICIES: dict[str, NewPolicy] = {"lru": LRU, "lru-layer": LayerLRU, "lfu": LFU, "lfru": LFRU, "ema": RoutingEMA}
-DEFAULT_POLICY = "ema"
+class Due(ScoredPolicy):
+    """Belady's rule on a forecast: the expert that is due last leaves.
+
+    One with a chance p at each token is due in 1 / p tokens, counted from its layer's last turn. So of two equals,
+    the one whose layer is about to run stays. p blends a fast average, for bursts, with a slow one, for habits.
+    """
+
+    def __init__(self, routing_ema: np.ndarray, fast: float = 0.4, slow: float = 0.02, blend: float = 0.4) -> None:
+        super().__init__(routing_ema)
+        self.rates, self.blend = (fast, slow), blend
+        self.fast, self.slow = routing_ema.copy(), routing_ema.copy()
+        self.nearness = -1 / (routing_ema + 0.002)  # minus the time at which each is due
+        self.now, self.layer = 0.0, -1  # in tokens
+
+    def requested(self, request: Request) -> None:
+        layer, layers = request.layer, len(self.nearness)
+        self.now += ((layer - self.layer - 1) % layers + 1) / layers
+        self.layer, fast, slow = layer, self.fast[layer], self.slow[layer]
+        follow_routing(fast, request.chosen, self.rates[0])
+        follow_routing(slow, request.chosen, self.rates[1])
+        self.nearness[layer] = -self.now - 1 / (self.blend * fast + (1 - self.blend) * slow + 0.002)
+
+    def scores(self) -> np.ndarray:
+        return self.nearness
+
+    def worth(self, key: Key) -> float:
+        return self.nearness.item(key)
+
+
+class FIFO(Policy):
+    """The expert that came first leaves first."""
+
+    def __init__(self, routing_ema: np.ndarray) -> None:
+        super().__init__(routing_ema)
+        self.queue: OrderedDict[Key, None] = OrderedDict()
+
+    def admitted(self, key: Key) -> None:
+        self.queue[key] = None
+
+    def victim(self, in_use: Container[Key]) -> Key:
+        return next(key for key in self.queue if key not in in_use)
+
+    def evicted(self, key: Key) -> None:
+        del self.queue[key]
+
+
+class Random(Policy):
+    """Any expert leaves. The draws are seeded, so that a replay repeats them."""
+
+    def __init__(self, routing_ema: np.ndarray) -> None:
+        super().__init__(routing_ema)
+        self.keys: list[Key] = []
+        self.chance = random.Random(0)
+
+    def admitted(self, key: Key) -> None:
+        self.keys.append(key)
+
+    def victim(self, in_use: Container[Key]) -> Key:
+        while self.keys[place := self.chance.randrange(len(self.keys))] in in_use:
+            pass
+        self.keys[place], self.keys[-1] = self.keys[-1], self.keys[place]
+        return self.keys[-1]
+
+    def evicted(self, key: Key) -> None:
+        self.keys.pop()
+
+
+class S3FIFO(Policy):
+    """S3-FIFO: a newcomer must be used again while in a small queue, or soon after it, to reach the main one."""
+
+    def __init__(self, routing_ema: np.ndarray) -> None:
+        super().__init__(routing_ema)
+        self.small: OrderedDict[Key, int] = OrderedDict()  # with each expert's hits, up to 3
+        self.main: OrderedDict[Key, int] = OrderedDict()
+        self.ghosts: OrderedDict[Key, bool] = OrderedDict()  # lately evicted from the small queue
+
+    def requested(self, request: Request) -> None:
+        for key in ((request.layer, expert) for expert in request.experts):
+            queue = self.small if key in self.small else self.main
+            if key in queue:
+                queue[key] = min(queue[key] + 1, 3)
+
+    def admitted(self, key: Key) -> None:
+        (self.main if self.ghosts.pop(key, False) else self.small)[key] = 0
+
+    def victim(self, in_use: Container[Key]) -> Key:
+        while True:
+            queues = (self.small, self.main) if 9 * len(self.small) >= len(self.main) else (self.main, self.small)
+            queue, key = next((queue, key) for queue in queues for key in queue if key not in in_use)
+            if not queue[key]:
+                return key
+            hits = queue.pop(key)
+            self.main[key] = hits - 1 if queue is self.main else 0
+
+    def evicted(self, key: Key) -> None:
+        if self.main.pop(key, None) is None:
+            del self.small[key]
+            self.ghosts[key] = True
+            while len(self.ghosts) > len(self.main) + len(self.small):
+                self.ghosts.popitem(last=False)

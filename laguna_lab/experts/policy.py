@@ -1,6 +1,7 @@
 """The Policy seam: which expert leaves when the cache is full. A policy does no I/O and never alters routing."""
 
-from collections.abc import Container
+import math
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import numpy as np
@@ -13,16 +14,27 @@ class Request(NamedTuple):
 
     layer: int
     chosen: np.ndarray  # [T, K]: each token's experts
-    experts: list[int]  # the distinct ones, in file order
+    experts: list[int]  # the distinct ones, in the order in which they were chosen
     prefill: bool
 
     @classmethod
-    def of(cls, layer: int, chosen: np.ndarray) -> "Request":
-        return cls(layer, chosen, sorted(set(chosen.ravel().tolist())), len(chosen) > 1)
+    def of(cls, layer: int, chosen: np.ndarray, prefill: bool = False) -> "Request":
+        return cls(layer, chosen, list(dict.fromkeys(chosen.ravel().tolist())), prefill or len(chosen) > 1)
+
+
+def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
+    """Move one layer's average [E] on by the tokens of chosen [T, K]: ema = (1 - rate) * ema + rate * used."""
+    tokens, top_k = chosen.shape
+    ema *= (1 - rate) ** tokens
+    if tokens == 1:
+        ema[chosen[0]] += rate
+    else:
+        weights = rate * (1 - rate) ** np.arange(tokens)[::-1]
+        ema += np.bincount(chosen.ravel(), weights.repeat(top_k), len(ema))
 
 
 class Policy:
-    """Is told of every request, and of each expert that it may evict. It need not hear of pinned or guessed ones."""
+    """Is told of every request, and of each expert that it may evict. Pinned ones and mere guesses are not its own."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         self.routing_ema = routing_ema  # [layers, E]: each expert's recent uses per token. Read-only, and kept current
@@ -35,10 +47,17 @@ class Policy:
 
     def victim(self, in_use: Container[Key]) -> Key:
         """The admitted expert that should leave next, of those not in use. There always is one. It may be spared."""
-        raise NotImplementedError
+        raise NotImplementedError("a Policy must define victim")
 
     def evicted(self, key: Key) -> None:
         pass
+
+    def worth(self, key: Key) -> float:
+        """In prefill, a miss is admitted only if it is worth more than the victim."""
+        return self.routing_ema.item(key)
+
+
+NewPolicy = Callable[[np.ndarray], Policy]
 
 
 class ScoredPolicy(Policy):
@@ -47,19 +66,24 @@ class ScoredPolicy(Policy):
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
         self._absent = np.full(routing_ema.shape, np.inf)  # 0 where an expert is cached
+        self._sum = np.empty(routing_ema.shape)
 
     def scores(self) -> np.ndarray:
         """Finite numbers, [layers, E]."""
-        raise NotImplementedError
+        raise NotImplementedError("a ScoredPolicy must define scores")
 
     def admitted(self, key: Key) -> None:
         self._absent[key] = 0
 
     def victim(self, in_use: Container[Key]) -> Key:
-        scores = self.scores() + self._absent
-        while (key := divmod(int(scores.argmin()), scores.shape[1])) in in_use and scores[key] != np.inf:
+        scores = np.add(self.scores(), self._absent, out=self._sum)
+        while True:
+            key = divmod(int(scores.argmin()), scores.shape[1])
+            if not math.isfinite(scores.item(key)):
+                raise ValueError("scores must be finite")
+            if key not in in_use:
+                return key
             scores[key] = np.inf
-        return key
 
     def evicted(self, key: Key) -> None:
         self._absent[key] = np.inf

@@ -1,6 +1,6 @@
 """Which experts to read before they are asked for. Like a policy, a predictor does no I/O."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -38,3 +38,6 @@ class Lookahead:
             if layer == request.layer:
                 self.right[layer, rank] += self.RATE * ((expert in request.experts) - self.right[layer, rank])
         self._judged = []
+
+
+NewPredictor = Callable[[np.ndarray], Lookahead]

@@ -19,6 +19,7 @@ from .policy import Key
 DEMAND, GUESS, WARMING = range(3)  # priorities
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
 
+HISTORY = 2048  # reads and stalls that are remembered, for a timeline
 THREADS = 4  # for each drive
 IDLE_DEPTH = 2  # a guess starts only while fewer reads than this are running, for each drive: it would slow them
 
@@ -26,13 +27,12 @@ IDLE_DEPTH = 2  # a guess starts only while fewer reads than this are running, f
 class Read:
     """One expert, and the slot that it is in or on its way to."""
 
-    __slots__ = ("began", "ended", "error", "finished", "key", "priority", "slot", "start", "state")
+    __slots__ = ("error", "finished", "key", "priority", "slot", "start", "state")
 
     def __init__(self, key: Key, start: int, slot: np.ndarray, priority: int) -> None:
         self.key, self.start, self.slot, self.priority = key, start, slot, priority
         self.state = QUEUED
         self.error: Exception | None = None
-        self.began = self.ended = 0.0
         self.finished = threading.Lock()
         self.finished.acquire()
 
@@ -49,6 +49,7 @@ class Reader:
         self._read, self._idle_depth, self._process = read, IDLE_DEPTH * drives, os.getpid()
         self._queues: tuple[deque[Read], ...] = deque(), deque(), deque()
         self._running: set[Read] = set()
+        self._history: deque[tuple[int, float, float]] = deque(maxlen=HISTORY)
         self._lock = threading.Lock()
         self._wake: SimpleQueue[bool] = SimpleQueue()
         for _ in range(self.threads):
@@ -84,6 +85,11 @@ class Reader:
         for read in running:
             read.wait()
 
+    def history(self) -> list[tuple[int, float, float]]:
+        """The latest reads' priorities, and when they began and ended."""
+        with self._lock:
+            return list(self._history)
+
     def close(self) -> None:
         self.settle()
         for _ in range(self.threads):
@@ -92,14 +98,14 @@ class Reader:
     def _work(self) -> None:
         while self._wake.get():
             while read := self._next():
-                read.began = time.perf_counter()
+                began, priority = time.perf_counter(), read.priority
                 try:
                     self._read(read.key, read.slot)
                 except Exception as error:  # raised on the model's thread, if it ever needs this expert
                     read.error = error
-                read.ended = time.perf_counter()
                 with self._lock:
                     self._running.remove(read)
+                    self._history.append((priority, began, time.perf_counter()))
                     self.bytes_read += 0 if read.error else len(read.slot)
                     read.state = FAILED if read.error else DONE
                 read.finished.release()

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class Work:
     seconds: float = 0.0
     bytes_read: int = 0
     memory_bytes: int = 0
+    stall_seconds: float = 0.0
 
 
 class Session:
@@ -26,8 +28,8 @@ class Session:
     So generators may be interleaved, interrupted or abandoned: whatever the state holds, the next call puts it right.
     """
 
-    def __init__(self, backend: Backend, meter: Callable[[], tuple[int, int]] = lambda: (0, 0)) -> None:
-        """`meter` gives the bytes that have come from the disk so far, and from memory."""
+    def __init__(self, backend: Backend, meter: Callable[[], tuple[int, int, float]] = lambda: (0, 0, 0)) -> None:
+        """`meter` gives the bytes that have come from the disk so far, those from memory, and the seconds stalled."""
         self._meter = meter
         self.prefill, self.decode = Work(), Work()
         self.reused_tokens = 0
@@ -35,11 +37,17 @@ class Session:
         self._state: Any = backend.new_state()
         self._tokens: list[int] = []  # the state holds the first `state.length` of these
         self._snapshot: tuple[int, Any] | None = None  # the state at the end of the last prompt
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    def idle(self) -> AbstractContextManager[Any]:
+        """The lock. It is handed out bare, as Ctrl-C could leave a wrapper holding it."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise LagunaError("A hook or a listener cannot use the model that called it.")
+        return self._lock
 
     def prompt_logits(self, tokens: Sequence[int]) -> np.ndarray:
         """The logits [V] that follow a prompt."""
-        with self._lock:
+        with self.idle():
             logits, reused = self._run(tokens, len(tokens) - 1, self.prefill)
             self.reused_tokens += reused
             # The next turn may spell this answer in other tokens, or leave out its reasoning. By then a sliding
@@ -50,20 +58,20 @@ class Session:
 
     def next_logits(self, tokens: Sequence[int]) -> np.ndarray:
         """The same, for a sequence whose last token was just generated."""
-        with self._lock:
+        with self.idle():
             return self._run(tokens, len(tokens) - 1, self.decode)[0][0]
 
     def all_logits(self, tokens: Sequence[int]) -> np.ndarray:
-        with self._lock:
+        with self.idle():
             return self._run(tokens, 0, self.prefill, all_logits=True)[0]
 
     def forget(self) -> None:
         """Let the next call reuse nothing."""
-        with self._lock:
+        with self.idle():
             self._tokens = []
 
     def close(self) -> None:
-        with self._lock:
+        with self.idle():
             self._backend = self._state = self._snapshot = None
 
     def _run(
@@ -80,6 +88,7 @@ class Session:
         after = self._meter()
         work.bytes_read += after[0] - before[0]
         work.memory_bytes += after[1] - before[1]
+        work.stall_seconds += after[2] - before[2]
         return logits, kept
 
     def _rewind(self, length: int) -> int:

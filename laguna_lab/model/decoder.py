@@ -23,7 +23,7 @@ class Layer:
         spec = manifest.spec.layers[index]
         self.eps, self.scale = float(manifest.spec.norm_eps), np.float32(manifest.spec.residual_scale)
         self.attention_norm, self.mlp_norm = weights.vector("attention_norm"), weights.vector("mlp_norm")
-        self.attention = Attention(spec.attention, weights.under("attention"), self.eps)
+        self.attention = Attention(index, spec.attention, weights.under("attention"), self.eps, experts.probes)
         self.mlp: Callable[[np.ndarray], np.ndarray]
         if spec.moe:
             shared = Mlp(weights.under("mlp")) if spec.mlp_width else None
@@ -93,12 +93,18 @@ class Decoder:
         if room > state.room:
             state.resize(room)
         x = self.embedding.rows(ids) * np.float32(self.spec.embedding_scale)  # [T, D]
+        probes = self.probes
+        probes.start = state.length
+        if probes.listeners:
+            probes.emit("chunk", ids=ids, start=state.length)
+        if probes.hooks:
+            x = probes.tap(None, "embedding", x)
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
             x = layer(x, cache, state.length)
-            if self.probes.listeners:
-                self.probes.emit("residual", layer=index, x=x)
+            if probes.hooks:
+                x = probes.tap(index, "residual", x)
         state.length += len(ids)
-        self.probes.memory_bytes += self.token_bytes + state.attended_bytes()
+        probes.memory_bytes += self.token_bytes + state.attended_bytes()
         return x
 
     def _logits(self, x: np.ndarray) -> np.ndarray:

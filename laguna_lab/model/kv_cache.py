@@ -54,6 +54,17 @@ class KVCache:
         self.oldest = max(self.oldest, start + len(qkv) - self.max_slots)
         return attend(qkv, self.arrays, start, self.window, self.spec.scale)
 
+    def read(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and values of these positions, as attention sees them: float32 [G, end - first, d]."""
+        keys, values, scales = self.arrays
+        slots = np.arange(first, end) % values.shape[1]
+        block, lane = np.divmod(slots, keys.shape[3])
+        both = np.stack([keys[:, block, :, lane].transpose(1, 0, 2), values[:, slots, : self.spec.head_dim]])
+        both = (both.view(np.float16) if self.precision == "f16" else both).astype(np.float32)
+        if self.precision == "int8":
+            both *= scales[:, block, :, lane].transpose(2, 1, 0)[..., None]
+        return both[0], both[1]
+
     def resize(self, tokens: int) -> None:
         slots = slots_for(self.spec, tokens)
         if slots != self.arrays[1].shape[1]:

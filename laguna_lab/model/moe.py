@@ -10,6 +10,7 @@ from ..kernels.pointwise import swiglu
 from ..kernels.routing import group_picks, mix, route_sigmoid, route_softmax
 from ..spec import MoeSpec
 from ..store.manifest import Record
+from .probing import probed_route
 from .weights import BLOCK, Weights
 
 
@@ -30,7 +31,10 @@ class Router:
 
     def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each token's experts [T, K], best first, and their weights [T, K]."""
-        spec, logits = self.spec, self.logits(x)  # [T, E]
+        return self.route(self.logits(x))
+
+    def route(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [T, E]
+        spec = self.spec
         if spec.router == "sigmoid":
             return route_sigmoid(logits, self.bias, float(spec.logit_cap), spec.top_k, float(spec.scale))
         return route_softmax(logits, spec.top_k, float(spec.scale))
@@ -42,12 +46,21 @@ class Moe:
         self.following: tuple[Moe, np.ndarray] | None = None  # the next such block, and its norm's weights over ours
 
     def __call__(self, x: np.ndarray) -> np.ndarray:  # x: [T, D]
-        chosen, weights = self.router(x)
+        router, probes = self.router, self.cache.probes
+        if probes.hooks or probes.listeners:
+            chosen, weights = probed_route(probes, self.layer, router.spec, router.logits(x), router.bias, router.route)
+        else:
+            chosen, weights = router(x)
         batches = self.cache.fetch(self.layer, chosen)  # the reads start now, and all below overlaps them
         if self.following and len(x) == 1 and self.cache.wants_guesses():
             self.look_ahead(x, *self.following)
         shared = self.shared(x) if self.shared else None
-        routed = mix(self.run_experts(x, chosen, batches), weights)
+        outputs = self.run_experts(x, chosen, batches)
+        if probes.hooks:
+            outputs = probes.tap(self.layer, "expert_outputs", outputs.reshape(*chosen.shape, -1)).reshape(
+                outputs.shape
+            )
+        routed = mix(outputs, weights)
         return routed if shared is None else routed + shared
 
     def look_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> None:

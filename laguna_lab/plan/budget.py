@@ -21,14 +21,17 @@ MIN_CONTEXT = 512  # the least that is chosen unasked
 
 
 def parse_ram(ram: str | int | None) -> int:
-    """Bytes, from a number of them or a size like "20GB" or "6 GiB". None is 80% of what is available."""
-    if ram is None:
-        return int(0.8 * available_memory())
-    if not isinstance(ram, str):
-        return whole_number("ram, in bytes,", ram, 1)
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", ram.strip().lower())
+    """None is 80% of what is available."""
+    return int(0.8 * available_memory()) if ram is None else parse_size("ram", ram)
+
+
+def parse_size(name: str, size: str | int) -> int:
+    """Bytes, from a number of them or a size like "20GB" or "6 GiB"."""
+    if not isinstance(size, str):
+        return whole_number(f"{name}, in bytes,", size, 1)
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", size.strip().lower())
     if not match:
-        raise LagunaError(f"ram must be a size like 20GB or 512MiB, not {reprlib.repr(ram)}.")
+        raise LagunaError(f"{name} must be a size like 20GB or 512MiB, not {reprlib.repr(size)}.")
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
 

@@ -53,6 +53,10 @@ class ChatTemplate:
         environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         return environment
 
+    @property
+    def exists(self) -> bool:
+        return isinstance(self._sources.get("default"), str)
+
     def render(self, messages: Sequence[Any], tools: Sequence[Any] | None = None, thinking: bool | None = None) -> str:
         """The prompt for the assistant's next turn."""
         name = "tool_use" if tools and "tool_use" in self._sources else "default"

@@ -1,0 +1,1 @@
+"""Files that ship with the package. README.md says what they are."""

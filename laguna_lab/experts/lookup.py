@@ -1,0 +1,79 @@
+"""From what a user gives as `policy` and `prefetch` to their classes."""
+
+import functools
+import reprlib
+import sys
+import traceback
+import types
+from pathlib import Path
+
+import numpy as np
+
+from ..checkpoints.files import read_text
+from ..errors import LagunaError, real_number
+from .policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, Random, RoutingEMA
+from .policy import NewPolicy, Policy
+from .prefetch import Lookahead, NewPredictor
+
+POLICIES: dict[str, NewPolicy] = {
+    "lru": LRU,
+    "lru-layer": LayerLRU,
+    "lfu": LFU,
+    "lfru": LFRU,
+    "ema": RoutingEMA,
+    "due": Due,
+    "fifo": FIFO,
+    "random": Random,
+    "s3-fifo": S3FIFO,
+}
+DEFAULT_POLICY = "ema"
+
+
+def find_policy(policy: object) -> NewPolicy:
+    """A name, `file.py:Class`, or a subclass of Policy, perhaps with some arguments bound by functools.partial."""
+    if isinstance(policy, str):
+        if policy.lower() in POLICIES:
+            return POLICIES[policy.lower()]
+        file, _, name = policy.rpartition(":")
+        if not file.endswith(".py"):
+            raise LagunaError(
+                f"Unknown cache policy {reprlib.repr(policy)}; supported: {', '.join(POLICIES)}, or file.py:Class."
+            )
+        policy = _defined_in(Path(file).expanduser(), name)
+    kind = policy.func if isinstance(policy, functools.partial) else policy
+    if not (isinstance(kind, type) and issubclass(kind, Policy) and callable(policy)):
+        raise LagunaError(
+            f"A cache policy is a name or a subclass of laguna_lab.lab.Policy, not {reprlib.repr(policy)}."
+        )
+    return policy
+
+
+def policy_name(policy: object) -> str:
+    if isinstance(policy, functools.partial):
+        return f"{policy_name(policy.func)}({', '.join(f'{k}={reprlib.repr(v)}' for k, v in policy.keywords.items())})"
+    built_in = (name for name, kind in POLICIES.items() if kind is policy)
+    return policy if isinstance(policy, str) else next(built_in, getattr(policy, "__name__", "policy"))
+
+
+def _defined_in(path: Path, name: str) -> object:
+    source, module = read_text(path), types.ModuleType(f"laguna_lab_policy_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", "?")
+        raise LagunaError(f"{path}, line {line}: {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        raise LagunaError(f"{path} defines no {name}.")
+    return getattr(module, name)
+
+
+def find_predictor(prefetch: object) -> NewPredictor | None:
+    """True or False, a confidence limit, or a subclass of Lookahead."""
+    if isinstance(prefetch, bool | np.bool_):
+        return Lookahead if prefetch else None
+    if isinstance(prefetch, type) and issubclass(prefetch, Lookahead):
+        return prefetch
+    return functools.partial(Lookahead, confidence=real_number("prefetch, if not True or False,", prefetch, 0.01, 0.99))

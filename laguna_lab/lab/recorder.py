@@ -1,0 +1,147 @@
+"""Records a trace of whatever a model does."""
+
+import time
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..api import Model
+from ..errors import LagunaError
+from ..experts.lookup import policy_name
+from ..experts.reader import HISTORY
+from .trace import COLUMNS, FORESEEN, LAYER, MISS, STALL, Start, Trace
+
+
+class Recording:
+    def __init__(self, model: Model) -> None:
+        self._model: Model | None = model
+        self._before, self._began = model.stats, time.perf_counter()
+        # Compact, as a long run has millions of picks. array has neither float16 nor bool.
+        kinds = {name: {"f2": "f", "?": "b"}.get(dtype, np.dtype(dtype).char) for name, (dtype, _) in COLUMNS.items()}
+        self._columns: dict[str, array] = {name: array(kind) for name, kind in kinds.items()}
+        self._whole = dict.fromkeys(COLUMNS, 0)  # their lengths after the last whole event
+        self._starts: list[Start] = []
+        self._topics: dict[int, str] = {}
+        self._layer_times: deque[float] = deque(maxlen=HISTORY)
+        self._candidates: tuple[int, list[int]] = -1, []
+        self._route: dict[str, Any] = {}
+        self._first_token = 0
+        self._trace: Trace | None = None
+
+    def topic(self, name: str) -> None:
+        """Label the tokens from here on."""
+        self._topics[len(self._columns["tokens"])] = str(name)
+
+    @property
+    def trace(self) -> Trace:
+        """All that has been recorded so far."""
+        if self._model:
+            with self._model.session.idle():
+                self._trace = self._build(self._model)
+        if self._trace is None:
+            raise LagunaError("Nothing was recorded. Run the model inside the `with` block.")
+        return self._trace
+
+    def _hear(self, event: str, fields: dict[str, Any]) -> None:
+        columns, events = self._columns, self._whole["layer"]
+        if event == "chunk":
+            self._first_token, self._candidates = len(columns["tokens"]), (-1, [])
+            columns["tokens"].extend(fields["ids"].tolist())
+        elif event == "route":
+            self._route = fields  # "experts" follows at once
+        elif event == "experts":
+            self._add_event(fields)
+        elif event == "guess":
+            self._candidates = fields["layer"], fields["candidates"]
+        elif event == "restart":
+            cache = fields["capacity"], list(fields["cached"]), list(fields["pinned"]), fields["routing_ema"].copy()
+            self._starts.append(Start(events, *cache))
+        columns["dropped"].extend([n for key in fields.get("dropped", ()) for n in (events, *key)])
+
+    def _add_event(self, cache: dict[str, Any]) -> None:
+        chosen, layer = self._route["chosen"], cache["layer"]
+        candidates = self._candidates[1] if self._candidates[0] == layer else []
+        experts = chosen.ravel().tolist()
+        outcomes = dict.fromkeys(cache["foreseen"], FORESEEN) | dict.fromkeys(cache["misses"], MISS)
+        rows = {
+            "layer": [layer],
+            "first_token": [self._first_token],
+            "token_count": [len(chosen)],
+            "pick_count": [len(experts)],
+            "guess_count": [len(candidates)],
+            "prefill": [len(chosen) > 1],
+            "capacity": [cache["capacity"]],
+            "experts": experts,
+            "weights": self._route["weights"].ravel().tolist(),
+            "scores": np.take_along_axis(self._route["scores"], chosen, axis=1).ravel().tolist(),
+            "outcomes": [outcomes.get(expert, 0) for expert in experts],
+            "guesses": candidates,
+        }
+        for name, values in rows.items():
+            del self._columns[name][self._whole[name] :]  # what Ctrl-C left of an earlier event
+            self._columns[name].extend(values)
+        self._whole = {name: len(self._columns[name]) for name in rows}
+        self._layer_times.append(time.perf_counter())
+
+    def _build(self, model: Model) -> Trace | None:
+        if not self._whole["layer"]:
+            return None
+        cache, stats = model.engine.cache, model.stats - self._before
+        with np.errstate(over="ignore"):
+            columns = {
+                name: np.array(self._columns[name][: self._whole.get(name)]).astype(dtype).reshape(-1, *row)
+                for name, (dtype, row) in COLUMNS.items()
+            }
+        kinds = [
+            cache.reader.history(),
+            [(STALL, *stall) for stall in cache.stalls],
+            [(LAYER, t, t) for t in self._layer_times],
+        ]
+        since = max([self._began, *(rows[0][1] for rows in kinds if len(rows) == HISTORY)])  # from when none is missing
+        timeline = np.array([row for rows in kinds for row in rows if row[1] >= since]).reshape(-1, 3)
+        columns["timeline"] = timeline - [0, self._began, self._began]
+
+        ids = np.unique(columns["tokens"]).tolist()
+        texts = {token: model.tokenizer.decode([token]) for token in ids} if model.tokenizer else {}
+        live = {
+            "policy": policy_name(cache.new_policy),
+            "prefetch": cache.new_predictor is not None,
+            "synthetic": model.engine.plan.manifest.synthetic,
+            **{
+                name: getattr(stats, name)
+                for name in ("hits", "misses", "prefetch_hits", "wasted_guesses", "bytes_read")
+            },
+            "compute_seconds": max(stats.decode_seconds - stats.decode_stall_seconds, 0) / max(stats.decode_tokens, 1),
+        }
+        return Trace(
+            model.name,
+            cache.uses.shape,
+            columns,
+            dict(cache.ledger.sizes),
+            list(self._starts),
+            dict(self._topics),
+            texts,
+            live,
+        )
+
+
+@contextmanager
+def record(model: Model) -> Iterator[Recording]:
+    """Record all that the model does inside the block. The cache keeps its contents, and its policy starts anew."""
+    if not model.engine.plan.manifest.records:
+        raise LagunaError(f"{model.name} has no routed experts, so there is nothing to trace.")
+    recording = Recording(model)
+    listener = recording._hear
+    try:
+        with model.session.idle():
+            model.probes.listeners.append(listener)
+            model.engine.cache.renew()
+        yield recording
+    finally:
+        with model.session.idle():
+            model.probes.listeners.remove(listener)
+            recording._trace, recording._model = recording._build(model), None

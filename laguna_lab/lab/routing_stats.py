@@ -1,0 +1,33 @@
+"""Statistics of routing that tell how well a cache and a prefetcher can do."""
+
+import numpy as np
+
+from .trace import Trace
+
+
+def gini(trace: Trace) -> float:
+    """How uneven a layer's load is, from 0 to nearly 1; the mean over layers."""
+    uses = np.sort(trace.uses()[trace.layers])
+    count = uses.shape[1]
+    return float(np.mean((uses * (2 * np.arange(count) - count + 1)).sum(axis=1) / (count * uses.sum(axis=1))))
+
+
+def recall_by_layer(trace: Trace) -> dict[int, float]:
+    """The share of a layer's picks that lookahead had named."""
+    events = np.arange(len(trace)) * trace.shape[1]
+    picks = events.repeat(trace["pick_count"]) + trace["experts"]
+    named = np.isin(picks, events.repeat(trace["guess_count"]) + trace["guesses"])
+    return _mean_by_layer(trace, named, trace.of_picks("guess_count") > 0)
+
+
+def repeats_by_layer(trace: Trace) -> dict[int, float]:
+    """The share of a layer's picks that the token before had made too."""
+    per_token = trace.shape[0] * trace.shape[1]
+    picks = trace.pick_tokens * per_token + trace.of_picks("layer").astype(np.int64) * trace.shape[1] + trace["experts"]
+    return _mean_by_layer(trace, np.isin(picks - per_token, picks), trace.pick_tokens > trace.pick_tokens.min())
+
+
+def _mean_by_layer(trace: Trace, values: np.ndarray, counted: np.ndarray) -> dict[int, float]:
+    layers = trace.of_picks("layer")[counted]
+    sums, counts = np.bincount(layers, values[counted]), np.bincount(layers)
+    return {layer: float(sums[layer] / counts[layer]) for layer in np.flatnonzero(counts).tolist()}

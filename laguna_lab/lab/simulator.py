@@ -1,0 +1,196 @@
+"""Replays a trace through the engine's own ledger, policies and predictor."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import LagunaError, real_number, whole_number
+from ..experts.ledger import Counts, Ledger
+from ..experts.lookup import find_policy, find_predictor, policy_name
+from ..experts.policy import Key, NewPolicy
+from ..kernels.reuse import reuse_distances
+from .oracles import Belady, BeladyLedger, Static
+from .trace import Start, Trace
+from .trace_files import TraceLike, read_trace
+
+PolicyLike = str | NewPolicy
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    policy: str
+    slots: int
+    hits: int
+    misses: int
+    prefetch_hits: int
+    wasted_guesses: int
+    bytes_per_token: float | None  # of decode. Every wrong guess counts as read, though the engine cancels some
+    tok_s: float | None
+    trace: Trace = field(repr=False)
+    event_hits: np.ndarray = field(repr=False)
+    event_misses: np.ndarray = field(repr=False)
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / (self.hits + self.misses)
+
+    def summary(self) -> dict[str, Any]:
+        decode = ~self.trace["prefill"]
+        hits, misses = int(self.event_hits[decode].sum()), int(self.event_misses[decode].sum())
+        names = "hits", "misses", "prefetch_hits", "wasted_guesses", "bytes_per_token", "tok_s"
+        return {
+            "policy": self.policy,
+            "slots": self.slots,
+            "hit_rate": self.hit_rate,
+            "decode_hit_rate": hits / (hits + misses) if decode.any() else None,
+            **{name: getattr(self, name) for name in names},
+            "synthetic": self.trace.synthetic,
+        }
+
+
+def simulate(
+    trace: TraceLike,
+    policy: PolicyLike,
+    slots: int | None = None,
+    *,
+    prefetch: Any = False,
+    disk_speed: float | None = None,
+    compute_seconds: float | None = None,
+    expert_bytes: int | None = None,
+) -> Replay:
+    """With `slots`, the cache starts empty at that size. Without, it starts and is resized as it was when recorded."""
+    trace, predictor = read_trace(trace), find_predictor(prefetch)
+    new_policy = None if policy == "belady" else lab_policy(policy)
+    if predictor and not len(trace["guesses"]):
+        raise LagunaError(f"The trace {trace.name} holds no lookahead, so prefetch cannot be replayed on it.")
+    known = (
+        dict.fromkeys(trace.layers, whole_number("expert_bytes", expert_bytes, 1))
+        if expert_bytes is not None
+        else trace.sizes
+    )
+    if disk_speed is not None and not known:
+        raise LagunaError(
+            f"The trace {trace.name} does not say how large an expert is. Give expert_bytes (--expert-size)."
+        )
+    disk = 1e9 * real_number("disk_speed, in GB/s,", 1 if disk_speed is None else disk_speed, 0.001, 1e4)
+    compute = trace.live.get("compute_seconds", 0) if compute_seconds is None else compute_seconds
+    compute = real_number("compute_seconds", compute, 0) / len(trace.layers)
+
+    sizes = trace.sizes or dict.fromkeys(trace.layers, 1)
+    if slots is not None:
+        capacity = whole_number("slots", slots, 1) * max(sizes.values())
+        starts, capacities = {0: Start(0, capacity, [], [], np.zeros(trace.shape))}, [capacity] * len(trace)
+    elif trace.starts:
+        starts, capacities = {start.event: start for start in trace.starts}, trace["capacity"].tolist()
+    else:
+        raise LagunaError(f"The trace {trace.name} does not say how large its cache was. Give slots.")
+
+    counts, outcomes, nbytes, seconds = Counts(), [], 0, 0.0
+    for event, (request, candidates) in enumerate(trace.requests()):
+        if start := starts.get(event):
+            make = new_policy or functools.partial(Belady, trace=trace, first_event=event)
+            books = Ledger if new_policy else BeladyLedger
+            ledger = books(sizes, start.capacity, start.routing_ema, make, predictor, start.pinned)
+            ledger.counts = counts
+            ledger.preload(start.cached)
+        if capacities[event] != ledger.capacity:
+            ledger.resize(capacities[event])
+        guesses = ledger.guess(request.layer, candidates)[0] if candidates and predictor else []
+        hits, foreseen, missing, _ = ledger.request(request)
+        outcomes.append((len(hits), len(foreseen) + len(missing)))
+        if known and not request.prefill:
+            size = known[request.layer]
+            nbytes += size * (len(missing) + len(guesses))
+            seconds += compute + _stall(guesses, foreseen, len(missing), size / disk, compute)
+
+    tokens = len(np.unique(trace["first_token"][~trace["prefill"]]))
+    return Replay(
+        policy_name(policy),
+        max(capacities) // max(sizes.values()),
+        *(counts.hits, counts.misses, counts.prefetch_hits, counts.wasted_guesses),
+        nbytes / tokens if known and tokens else None,
+        tokens / seconds if disk_speed is not None and seconds else None,
+        trace,
+        *np.array(outcomes).T,
+    )
+
+
+def _stall(guesses: list[Key], right: list[Key], unforeseen: int, read_seconds: float, compute_seconds: float) -> float:
+    """One disk, one read at a time. Guesses are read while a layer computes; wrong ones not yet begun are cancelled."""
+    backlog, reads = -compute_seconds, unforeseen
+    for key in guesses:
+        if backlog < 0:
+            backlog += read_seconds
+        else:
+            reads += key in right
+    return max(backlog, 0) + reads * read_seconds
+
+
+def lab_policy(policy: PolicyLike) -> NewPolicy:
+    """Also `static:TRACE`, which only the lab can make."""
+    if isinstance(policy, str) and policy.partition(":")[0] == "static":
+        if not policy.removeprefix("static").removeprefix(":"):
+            raise LagunaError("The policy static needs a trace to learn from, as in static:granite-train.")
+        return functools.partial(Static, uses=read_trace(policy.removeprefix("static:")).uses())
+    if policy == "belady":
+        raise LagunaError("The policy belady needs to know the future, so it can only be simulated.")
+    return find_policy(policy)
+
+
+def sweep(
+    trace: TraceLike,
+    policies: Sequence[PolicyLike],
+    slots: Sequence[int | None] = (None,),
+    *,
+    executor: Executor | None = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """A summary for each size and policy, with the share of the gap from LRU to Belady that the policy closes."""
+    trace = read_trace(trace)
+    policies = list(policies) if isinstance(policies, list | tuple) else [policies]  # type: ignore[list-item]
+    sizes = np.ravel(np.array(slots, object)).tolist()
+    for policy in policies:
+        if policy != "belady":
+            lab_policy(policy)  # a mistake should not wait for its turn
+    plain = {**options, "prefetch": False}  # the two ends of the gap
+    shared = not options.get("prefetch")
+    ends = [name for name in ("lru", "belady") if not (shared and name in policies)]
+    jobs = [(p, n, how) for n in sizes for names, how in ((policies, options), (ends, plain)) for p in names]
+    done = iter((executor.map if executor else map)(_summary, itertools.repeat(trace, len(jobs)), jobs))
+
+    rows = []
+    for _ in sizes:
+        asked, extra = list(itertools.islice(done, len(policies))), list(itertools.islice(done, len(ends)))
+        misses = {row["policy"]: row["misses"] for row in (*asked, *extra)}
+        gap = misses["lru"] - misses["belady"]
+        for row in asked:
+            row["gap_closed"] = (misses["lru"] - row["misses"]) / gap if gap > 0 else None
+            row["belady_hit_rate"] = 1 - misses["belady"] / (row["hits"] + row["misses"])
+        rows += asked
+    return rows
+
+
+def _summary(trace: Trace, job: tuple[PolicyLike, int | None, dict[str, Any]]) -> dict[str, Any]:
+    policy, slots, options = job
+    return simulate(trace, policy, slots, **options).summary()
+
+
+def decode_distances(trace: Trace) -> np.ndarray:
+    """For each access of decode, the other experts used since its expert's last use; -1 for a first use."""
+    decode = trace.only("decode")
+    keys = decode.of_picks("layer").astype(np.int64) * trace.shape[1] + decode["experts"]
+    return reuse_distances(keys, decode.bounds, trace.shape[0] * trace.shape[1])
+
+
+def lru_curve(trace: TraceLike) -> np.ndarray:
+    """In one pass: curve[n] is the hit rate of decode alone in a cold LRU of n equal slots, for n from top-k up."""
+    trace = read_trace(trace)
+    distances = decode_distances(trace)
+    counts = np.bincount(distances + 1, minlength=len(trace.layers) * trace.shape[1] + 1)
+    counts[0] = 0  # first uses miss at any size
+    return np.cumsum(counts) / len(distances)

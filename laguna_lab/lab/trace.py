@@ -1,0 +1,170 @@
+"""A trace: which experts a run asked for, and what its cache did. docs/traces.md gives the format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import LagunaError, real_number, whole_number
+from ..experts.policy import Key, Request
+
+MAX_LAYERS, MAX_EXPERTS, MAX_KEYS = 1024, 1 << 14, 1 << 20
+HIT, FORESEEN, MISS = range(3)  # outcomes
+STALL, LAYER = 3, 4  # kinds of timeline rows, after the reader's three priorities
+
+# Each array's type, and the shape of one row.
+COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
+    # A row for each event: one layer's experts for one token, or for one chunk of a prompt.
+    "layer": ("i2", ()),
+    "first_token": ("i4", ()),  # an index into `tokens`
+    "token_count": ("i4", ()),
+    "pick_count": ("i4", ()),
+    "guess_count": ("i2", ()),  # lookahead's candidates for this event, made during the one before
+    "prefill": ("?", ()),
+    "capacity": ("i8", ()),  # the cache's bytes
+    # A row for each pick: one token's one expert.
+    "experts": ("i2", ()),
+    "weights": ("f2", ()),
+    "scores": ("f2", ()),
+    "outcomes": ("i1", ()),
+    # The rest.
+    "guesses": ("i2", ()),
+    "tokens": ("i4", ()),  # ids, in the order in which they were computed; -1 if unknown
+    "dropped": ("i4", (3,)),  # event, layer, expert: evicted, or guessed wrongly
+    "timeline": ("f8", (3,)),  # kind, began, ended, in seconds: only the end of the run
+}
+
+
+class Start(NamedTuple):
+    """The cache, just before an event."""
+
+    event: int
+    capacity: int
+    cached: list[Key]  # hottest first
+    pinned: list[Key]
+    routing_ema: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One that exists is consistent. Columns that its source did not have are empty."""
+
+    name: str
+    shape: tuple[int, int]  # layers, experts
+    columns: dict[str, np.ndarray] = field(repr=False)
+    sizes: dict[int, int] = field(default_factory=dict, repr=False)  # an expert's bytes, by layer, if known
+    starts: list[Start] = field(default_factory=list, repr=False)
+    topics: dict[int, str] = field(default_factory=dict, repr=False)  # by the token at which each begins
+    texts: dict[int, str] = field(default_factory=dict, repr=False)  # by token id
+    live: dict[str, Any] = field(default_factory=dict, repr=False)  # the run's settings and counts
+
+    def __post_init__(self) -> None:
+        layers, experts = self.shape
+        whole_number("The number of layers", layers, 1, MAX_LAYERS)
+        whole_number("The number of experts", experts, 1, min(MAX_EXPERTS, MAX_KEYS // layers))
+        for name, (dtype, row) in COLUMNS.items():
+            column = self.columns.setdefault(name, np.zeros((0, *row), dtype))
+            _require(column.dtype == dtype and column.ndim and column.shape[1:] == row, f"{name} has the wrong type")
+        events, picks, tokens = len(self), len(self["experts"]), len(self["tokens"])
+        _require(events, "it has no events")
+        lengths = dict.fromkeys(("first_token", "token_count", "pick_count", "guess_count", "prefill"), (events,))
+        optional = {"capacity": (0, events)} | dict.fromkeys(("weights", "scores", "outcomes"), (0, picks))
+        for name, allowed in {**lengths, **optional}.items():
+            _require(len(self[name]) in allowed, f"{name} has the wrong length")
+        ranges = {"layer": (0, layers - 1), "experts": (0, experts - 1), "guesses": (0, experts - 1)}
+        ranges |= {"token_count": (1, tokens), "pick_count": (1, picks), "guess_count": (0, experts)}
+        ranges |= {"first_token": (0, tokens), "capacity": (0, 1 << 62), "outcomes": (HIT, MISS)}
+        for name, (low, high) in ranges.items():
+            _require(((self[name] >= low) & (self[name] <= high)).all(), f"{name} is out of range")
+        _require(self.bounds[-1] == picks and self["guess_count"].sum() == len(self["guesses"]), "counts do not add up")
+        _require(not (self["pick_count"] % self["token_count"]).any(), "an event's tokens differ in their picks")
+        _require((self["prefill"] | (self["token_count"] == 1)).all(), "a decode event has several tokens")
+        _require((self["first_token"] <= tokens - self["token_count"]).all(), "an event lies beyond the tokens")
+        _require(np.isfinite(self["timeline"]).all(), "the timeline is not finite")
+        self._check_cache()
+
+    def _check_cache(self) -> None:
+        for layer, size in self.sizes.items():
+            whole_number("An expert's size", size, 1, 1 << 40)
+            whole_number("A layer", layer, 0, self.shape[0] - 1)
+        _require(not self.sizes or set(self.layers) <= set(self.sizes), "a layer has no size")
+        _require(bool(self.starts) == bool(len(self["capacity"])), "it has only one of capacity and starts")
+        _require(not self.starts or self.starts[0].event == 0, "its first start is missing")
+        for start in self.starts:
+            whole_number("A start's event", start.event, 0, len(self))
+            whole_number("A start's capacity", start.capacity, 0)
+            ema = start.routing_ema
+            _require(ema.shape == self.shape and ((ema >= 0) & (ema < 1e6)).all(), "a routing EMA is out of range")
+            _require(len(set(start.cached)) == len(start.cached), "an expert is cached twice")
+            for layer, expert in (*start.cached, *start.pinned):
+                _require(type(layer) is int and layer in self.sizes, "a cached expert's layer is unknown")
+                whole_number("A cached expert", expert, 0, self.shape[1] - 1)
+        _require(all(0 <= first <= len(self["tokens"]) for first in self.topics), "a topic lies beyond the tokens")
+        real_number("compute_seconds", self.live.get("compute_seconds", 0), 0)
+
+    def __len__(self) -> int:
+        return len(self["layer"])
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        return self.columns[column]
+
+    @property
+    def synthetic(self) -> bool:
+        return self.live.get("synthetic") is True
+
+    @cached_property
+    def layers(self) -> list[int]:
+        """Those with experts."""
+        return np.unique(self["layer"]).tolist()
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        """Event i has picks bounds[i] to bounds[i + 1]."""
+        return np.concatenate([[0], np.cumsum(self["pick_count"], dtype=np.int64)])
+
+    def of_picks(self, column: str) -> np.ndarray:
+        """An event's column, repeated for each of its picks."""
+        return self[column].repeat(self["pick_count"])
+
+    @cached_property
+    def pick_tokens(self) -> np.ndarray:
+        """Each pick's token, as an index into `tokens`."""
+        within = np.arange(self.bounds[-1]) - self.bounds[:-1].repeat(self["pick_count"])
+        return self.of_picks("first_token") + within // (self.of_picks("pick_count") // self.of_picks("token_count"))
+
+    def uses(self) -> np.ndarray:
+        """How many tokens chose each expert: [layers, E]."""
+        keys = self.of_picks("layer").astype(np.int64) * self.shape[1] + self["experts"]
+        return np.bincount(keys, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
+
+    def requests(self) -> Iterator[tuple[Request, list[int]]]:
+        """Each event as a policy sees it, with lookahead's candidates for it."""
+        experts, guesses, picked, guessed = self["experts"].astype(np.int64), self["guesses"], 0, 0
+        experts.flags.writeable = False
+        columns = (self[name].tolist() for name in ("layer", "token_count", "pick_count", "guess_count", "prefill"))
+        for layer, tokens, picks, candidates, prefill in zip(*columns, strict=True):
+            chosen = experts[picked : picked + picks].reshape(tokens, -1)
+            yield Request.of(layer, chosen, prefill), guesses[guessed : guessed + candidates].tolist()
+            picked, guessed = picked + picks, guessed + candidates
+
+    def only(self, phase: str) -> "Trace":
+        """The routing of "prefill" or of "decode" alone, without what the cache did."""
+        if phase not in ("prefill", "decode"):
+            raise LagunaError(f"phase must be prefill or decode, not {phase!r}.")
+        kept = self["prefill"] == (phase == "prefill")
+        if not kept.any():
+            raise LagunaError(f"The trace {self.name} has no {phase}.")
+        names = "layer", "first_token", "token_count", "pick_count", "guess_count", "prefill"
+        columns = {name: self[name][kept] for name in names}
+        picks = kept.repeat(self["pick_count"])
+        columns |= {name: self[name][picks] for name in ("experts", "weights", "scores") if len(self[name])}
+        columns |= {"guesses": self["guesses"][kept.repeat(self["guess_count"])], "tokens": self["tokens"]}
+        live: dict[str, Any] = {name: self.live[name] for name in ("synthetic", "compute_seconds") if name in self.live}
+        return Trace(self.name, self.shape, columns, self.sizes, [], self.topics, self.texts, live)
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise LagunaError(fault)

@@ -1,0 +1,91 @@
+"""Traces on disk: our own format, which is a zip of numpy arrays with no pickle, and CSV."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from importlib import resources
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..errors import LagunaError, reading
+from .saving import replacing
+from .trace import COLUMNS, Start, Trace
+from .trace_csv import read_csv, write_csv
+
+FORMAT, VERSION = "laguna-lab trace", 1
+MAX_BYTES = 2 << 30  # unpacked
+BUNDLED = "granite-train", "granite-test"
+
+TraceLike = Trace | str | os.PathLike[str]
+
+
+def read_trace(source: TraceLike) -> Trace:
+    """A trace file, a CSV file, or the name of a bundled trace. The kind of file is told from its content."""
+    if isinstance(source, Trace):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise LagunaError(f"A trace is a file or one of {', '.join(BUNDLED)}, not {type(source).__name__}.")
+    path = Path(os.path.expanduser(source))
+    if source in BUNDLED and not path.exists():
+        with (resources.files("laguna_lab.data") / f"{source}.trace").open("rb") as bundled:
+            return _read_arrays(io.BytesIO(bundled.read()), path)
+    with reading(path), path.open("rb") as file:
+        return _read_arrays(file, path) if file.peek(4)[:4] == b"PK\x03\x04" else read_csv(file, path)
+
+
+def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
+    """As CSV if the name ends in .csv or .csv.gz, which keeps only the routing; otherwise whole."""
+    path = Path(os.path.expanduser(path))
+    with replacing(path) as file:
+        if path.name.lower().endswith((".csv", ".csv.gz")):
+            write_csv(trace, file, compress=path.suffix.lower() == ".gz")
+            return
+        about = {name: getattr(trace, name) for name in ("name", "shape", "sizes", "topics", "texts", "live")}
+        about |= {"format": FORMAT, "version": VERSION, "starts": [start[:4] for start in trace.starts]}
+        emas = np.array([start.routing_ema for start in trace.starts], np.float64).reshape(-1, *trace.shape)
+        arrays: dict[str, Any] = {
+            "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
+            "routing_emas": emas,
+            **trace.columns,
+        }
+        np.savez_compressed(file, allow_pickle=False, **arrays)
+
+
+def _read_arrays(file: BinaryIO, path: Path) -> Trace:
+    try:
+        with np.load(file, allow_pickle=False) as archive:
+            if "about" not in archive:
+                raise LagunaError("it is some other zip file; save a spreadsheet as CSV")
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
+                raise LagunaError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
+            about = json.loads(archive["about"].tobytes())
+            if (about["format"], about["version"]) != (FORMAT, VERSION):
+                raise LagunaError(
+                    f"it has version {about['version']!r:.20}, and this release reads {VERSION}; upgrade laguna-lab"
+                )
+            starts = [
+                Start(event, capacity, [(a, b) for a, b in cached], [(a, b) for a, b in pinned], ema.astype(np.float64))
+                for (event, capacity, cached, pinned), ema in zip(about["starts"], archive["routing_emas"], strict=True)
+            ]
+            layers, experts = about["shape"]
+            return Trace(
+                str(about["name"]),
+                (layers, experts),
+                {name: archive[name] for name in COLUMNS},
+                {int(layer): size for layer, size in about["sizes"].items()},
+                starts,
+                {int(first): str(topic) for first, topic in about["topics"].items()},
+                {int(token): str(text) for token, text in about["texts"].items()},
+                {**about["live"]},
+            )
+    except LagunaError as error:
+        raise LagunaError(f"Cannot use {path} as a trace: {str(error).rstrip('.')}.") from error
+    except (
+        *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError),
+        *(ValueError, KeyError, TypeError, AttributeError, SyntaxError, OverflowError),
+    ) as error:
+        raise LagunaError(f"{path} is a damaged trace ({type(error).__name__}: {error}).") from error

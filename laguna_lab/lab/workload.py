@@ -1,0 +1,61 @@
+"""Prompts to run a model on: the bundled ones, or a user's."""
+
+import json
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..api import Model
+from ..checkpoints.files import read_json
+from ..errors import LagunaError, whole_number
+
+BUNDLED = "train", "test"
+RANDOM_PROMPT_TOKENS = 32
+
+
+class Turn(NamedTuple):
+    topic: str
+    tokens: list[int]  # the prompt, then the answer
+    prompt_tokens: int
+
+
+def read_prompts(source: str) -> dict[str, str]:
+    """A bundled set, or a JSON file that maps each topic to a prompt."""
+    if source in BUNDLED and not Path(source).exists():
+        return json.loads((resources.files("laguna_lab.data") / "prompts.json").read_text("utf-8"))[source]
+    prompts = read_json(Path(source).expanduser())
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts.values()):
+        raise LagunaError(f'{source} must map topics to prompts, as in {{"poetry": "Write a sonnet."}}.')
+    return prompts
+
+
+def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) -> Turn:
+    """Let the model answer, at temperature 0.8. One with no tokenizer gets random ids, as its own would loop."""
+    whole_number("new-tokens", new_tokens, 2)
+    model.session.forget()
+    if model.tokenizer is None:
+        random = np.random.default_rng([whole_number("seed", seed, 0), *topic.encode(errors="replace")])
+        turn = Turn(
+            topic,
+            random.integers(model.vocab_size, size=RANDOM_PROMPT_TOKENS + new_tokens).tolist(),
+            RANDOM_PROMPT_TOKENS,
+        )
+        for _ in forced_logits(model, turn):
+            pass
+        return turn
+    ids = model.prompt_ids(prompt)
+    if model.template.exists:
+        ids = model.tokenizer.encode(model.template.render([{"role": "user", "content": prompt}]), model.context)
+    answer = [token.id for token in model.generate(ids, max_tokens=new_tokens, temperature=0.8, seed=seed)]
+    return Turn(topic, ids + answer[:-1], len(ids))
+
+
+def forced_logits(model: Model, turn: Turn) -> Iterator[np.ndarray]:
+    """Prefill a turn's prompt from nothing, then decode its answer, whatever the model would have said."""
+    model.session.forget()
+    yield model.session.prompt_logits(turn.tokens[: turn.prompt_tokens])
+    for length in range(turn.prompt_tokens + 1, len(turn.tokens) + 1):
+        yield model.session.next_logits(turn.tokens[:length])

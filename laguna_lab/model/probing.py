@@ -1,0 +1,101 @@
+"""Attention and routing in plain numpy, for the activations that the kernels never build. Only probes come here.
+
+Where no hook changes anything, the kernels' own results go on, so looking never changes a bit.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..errors import LagunaError
+from ..probes import Probes
+from ..spec import ModelSpec, MoeSpec
+from .kv_cache import MARGIN, KVCache
+
+
+def activation_shapes(spec: ModelSpec, tokens: int) -> dict[str, tuple[int, ...]]:
+    """Every name that a hook can have, in the order of the forward pass, and its shape for a prompt."""
+    shapes: dict[str, tuple[int, ...]] = {"embedding": (tokens, spec.hidden_size)}
+    for index, layer in enumerate(spec.layers):
+        attention, moe = layer.attention, layer.moe
+        parts: dict[str, tuple[int, ...]] = {"q": (attention.heads, attention.head_dim)}
+        parts["k"] = parts["v"] = attention.kv_heads, attention.head_dim
+        parts["attention_weights"] = attention.heads, tokens
+        if attention.gate:
+            parts["gate"] = attention.heads, 1 if attention.gate == "per-head" else attention.head_dim
+        if moe:
+            parts["router_logits"] = parts["router_scores"] = (moe.experts,)
+            parts["chosen"] = parts["routing_weights"] = (moe.top_k,)
+            parts["expert_outputs"] = moe.top_k, spec.hidden_size
+        parts["residual"] = (spec.hidden_size,)
+        shapes |= {f"layers.{index}.{part}": (tokens, *shape) for part, shape in parts.items()}
+    return shapes
+
+
+def probed_attention(probes: Probes, layer: int, qkv: np.ndarray, cache: KVCache, start: int) -> np.ndarray:
+    spec = cache.spec
+    for part, heads in zip("qkv", np.split(qkv, [spec.heads, spec.heads + spec.kv_heads], axis=1), strict=True):
+        heads[:] = probes.tap(layer, part, heads, start)
+    if not probes.wants(layer, "attention_weights"):
+        return cache.attend(qkv, start)
+    steps = range(0, len(qkv), MARGIN)  # so that a ring still holds all that each step saw
+    return np.concatenate([_with_weights(probes, layer, qkv[t : t + MARGIN], cache, start + t) for t in steps])
+
+
+def _with_weights(probes: Probes, layer: int, qkv: np.ndarray, cache: KVCache, start: int) -> np.ndarray:
+    spec, end, first = cache.spec, start + len(qkv), max(start - cache.window + 1, 0)
+    heads = cache.attend(qkv, start)
+    keys, values = (each.repeat(spec.heads // spec.kv_heads, axis=0) for each in cache.read(first, end))  # [H, S, d]
+    age = np.arange(start, end)[:, None, None] - np.arange(first, end)
+    visible = (age >= 0) & (age < cache.window)
+    scores = np.einsum("thd,hsd->ths", qkv[:, : spec.heads], keys) * spec.scale
+    weights = np.zeros((len(qkv), spec.heads, end), np.float32)  # by the key's position
+    weights[:, :, first:] = _softmax(np.where(visible, scores, -np.inf))
+    changed = probes.tap(layer, "attention_weights", weights, start)
+    rows = (changed != weights).any(axis=2)
+    if rows.any():
+        if changed[:, :, :first].any() or np.where(visible, 0, changed[:, :, first:]).any():
+            raise LagunaError(f"A hook on layers.{layer}.attention_weights gave weight to a key that is out of sight.")
+        heads[rows] = np.einsum("ths,hsd->thd", changed[:, :, first:], values)[rows]
+    return heads
+
+
+def probed_route(
+    probes: Probes,
+    layer: int,
+    spec: MoeSpec,
+    logits: np.ndarray,
+    bias: np.ndarray | None,
+    route: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+) -> tuple[np.ndarray, np.ndarray]:
+    """A change to one step carries on to the later ones: logits, scores, chosen experts, their weights."""
+    logits = probes.tap(layer, "router_logits", logits)
+    usual, weights = route(logits)
+    exact = logits.astype(np.float64)
+    if bias is None:
+        log_affinity, scores = exact, _softmax(exact).astype(np.float32)
+    else:
+        capped = np.tanh(exact / spec.logit_cap) * spec.logit_cap if spec.logit_cap else exact
+        log_affinity = -np.logaddexp(0, -capped)  # of the sigmoid
+        scores = np.exp(log_affinity).astype(np.float32) + bias
+
+    changed = probes.tap(layer, "router_scores", scores)
+    chosen = usual.copy()
+    rows = (changed != scores).any(axis=1)
+    chosen[rows] = np.argsort(-changed[rows], axis=1, kind="stable")[:, : spec.top_k]
+    chosen = probes.tap(layer, "chosen", chosen)
+    if chosen.shape[1] > spec.experts or not 0 <= chosen.min() <= chosen.max() < spec.experts:
+        raise LagunaError(f"A hook on layers.{layer}.chosen must give experts from 0 to {spec.experts - 1}.")
+
+    anew = (spec.scale * _softmax(np.take_along_axis(log_affinity, chosen, axis=1))).astype(np.float32)
+    weights = (
+        np.where((chosen == usual).all(axis=1, keepdims=True), weights, anew) if chosen.shape == usual.shape else anew
+    )
+    weights = probes.tap(layer, "routing_weights", weights)
+    probes.emit("route", layer=layer, chosen=chosen, weights=weights, scores=changed)
+    return chosen, weights
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)

@@ -1,0 +1,195 @@
+import gzip
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+import laguna_lab
+from laguna_lab import LagunaError, lab
+from laguna_lab.lab import trace_csv
+from laguna_lab.lab.trace import HIT, LAYER
+
+from . import tiny
+from .test_configs import mutate
+
+
+def events(trace):
+    return [(request.layer, request.chosen.tolist(), request.prefill) for request, _ in trace.requests()]
+
+
+def test_a_trace_holds_what_the_model_did(container):
+    with laguna_lab.load(container(), expert_slots=20) as model:
+        with lab.record(model) as recording:
+            tiny.forced_logits(model, 30, 40)
+        found, stats, trace = lab.activations(model, tiny.PROMPT[:40], "layers.2.*"), model.stats, recording.trace
+    assert trace["tokens"].tolist() == tiny.PROMPT[:40]
+    assert trace["prefill"].tolist() == [True] * 4 + [False] * 40
+    picks, chosen = trace.of_picks("layer") == 2, found["layers.2.chosen"]
+    np.testing.assert_array_equal(trace["experts"][picks], chosen.ravel())
+    np.testing.assert_array_equal(trace.pick_tokens[picks], np.arange(40).repeat(3))
+    np.testing.assert_array_equal(trace["weights"][picks], found["layers.2.routing_weights"].ravel().astype("f2"))
+    scores = np.take_along_axis(found["layers.2.router_scores"], chosen, 1)
+    np.testing.assert_array_equal(trace["scores"][picks], scores.ravel().astype("f2"))
+    assert trace["guess_count"].tolist() == [0] * 4 + [0, 3, 3, 3] * 10
+    decode_hits = (trace["outcomes"][~trace.of_picks("prefill")] == HIT).sum()
+    assert 0 < decode_hits == trace.live["hits"] <= stats.hits
+    assert len(trace["dropped"]) > trace.live["wasted_guesses"]
+    assert (trace["timeline"][:, 0] == LAYER).sum() == 44
+
+
+def test_nothing_to_record(container, model):
+    with lab.record(model) as recording:
+        pass
+    with pytest.raises(LagunaError, match="Nothing was recorded"):
+        _ = recording.trace
+    with laguna_lab.load(container("llama")) as dense, pytest.raises(LagunaError, match="no routed"), lab.record(dense):
+        pass
+
+
+def test_a_trace_file_keeps_everything(recorded, tmp_path):
+    lab.write_trace(recorded, tmp_path / "run")
+    back = lab.read_trace(tmp_path / "run")
+    np.testing.assert_equal(back.columns, recorded.columns)
+    np.testing.assert_equal(back.starts, recorded.starts)
+    for name in ("name", "shape", "sizes", "topics", "texts", "live"):
+        assert getattr(back, name) == getattr(recorded, name)
+
+
+def test_a_version_1_trace_still_opens():
+    """Never write the stored trace again: add one for each new version."""
+    trace = lab.read_trace(tiny.DATA / "trace-v1.trace")
+    replay = lab.simulate(trace, "lru")
+    assert (replay.hits, replay.misses) == (trace.live["hits"], trace.live["misses"])
+    assert (list(trace.topics.values()), len(trace.starts[0].cached)) == (["first", "second"], 20)
+
+
+@pytest.mark.parametrize("name", ["run.csv", "run.CSV.gz"])
+def test_csv_keeps_the_routing_and_the_chunks(model, tmp_path, name):
+    model.session._backend.chunk = 7
+    with lab.record(model) as recording:
+        recording.topic("=SUM(A1)")
+        tiny.forced_logits(model, 20, 25)
+    lab.write_trace(recording.trace, tmp_path / name)
+    back, data = lab.read_trace(tmp_path / name), (tmp_path / name).read_bytes()
+    assert events(back) == events(recording.trace)
+    np.testing.assert_array_equal(back["weights"], recording.trace["weights"])
+    assert b"=" not in (gzip.decompress(data) if name.endswith("gz") else data)
+
+
+PLAIN = "step,layer,expert,weight,phase\n0,0,4,0.5,0\n0,2,1,0.5,0\n1,0,5,0.5,0\n1,2,1,0.5,0\n2,0,4,0.5,1\n2,2,3,0.5,1\n"
+PLAIN_EVENTS = [(0, [[4], [5]], True), (2, [[1], [1]], True), (0, [[4]], False), (2, [[3]], False)]
+
+
+def rows_of(change):
+    header, *rows = PLAIN.splitlines()
+    return "\n".join([header, *change(rows)])
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+        gzip.compress(PLAIN.encode("utf-16")),
+        "sep=;\n" + PLAIN.replace(",", ";").replace("0.5", "0,5"),
+        PLAIN.replace("\n", "\r").upper(),
+        PLAIN.replace(",", ", ").replace("0.5", "50%"),
+        'My "trace,,\n\n' + re.sub(r"[\w.]+", r'"\g<0>"', PLAIN) + ',,,,\n"# the end, really",,\n  # "\n',
+        re.sub(r"(?m)^(\w+),(\w+),(\w+)", r"café,\3,\1,\2", PLAIN).encode("cp1252"),
+        re.sub(r"(?<![.\d])(\d),", r"\1.0,", PLAIN),
+        PLAIN.replace(",0\n", ",Prefill\n").replace(",1\n", ",DECODE\n"),
+        rows_of(reversed),
+        rows_of(lambda rows: [*rows[:3], PLAIN.splitlines()[0], *rows[3:]]),
+        re.sub(r"(?m)^(\d)", r'"1,00\1"', PLAIN),
+        PLAIN.replace("\n2,", "\n0,"),  # each phase counts its own steps
+    ],
+)
+def test_csv_however_it_was_saved(tmp_path, saved):
+    (tmp_path / "t").write_bytes(saved if isinstance(saved, bytes) else saved.encode())
+    trace = lab.read_trace(tmp_path / "t")
+    assert (events(trace), trace["weights"].tolist()) == (PLAIN_EVENTS, [0.5] * 6)
+
+
+def test_two_runs_in_one_csv_are_not_merged(tmp_path):
+    (tmp_path / "t").write_text(PLAIN + PLAIN)
+    assert events(lab.read_trace(tmp_path / "t")) == PLAIN_EVENTS * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1: no column is named step"),
+        ("# note\nstep,layer,exprt\n", "line 2: no column is named expert"),
+        ("step,layer,expert,Step\n", "two columns named step"),
+        ("step,layer,expert\n\n", "line 1: no rows"),
+        ("# a\nstep,layer,expert\n# b\n0,0,1\n0,x,1\n", r"line 5, column 2 \(layer\): 'x'"),
+        ("step,layer,expert\n0,0\n", r"line 2, column 3 \(expert\): ''"),
+        ("step,layer,expert\n0,0,-1\n", "line 2, column 3"),
+        ("step,layer,expert\n0,0,1.5\n", "line 2, column 3"),
+        ("step,layer,expert\n0,0,1.000\n", "line 2, column 3"),  # one, or a thousand?
+        ("step,layer,expert\n0,99999,1\n", "line 2, column 2.*0 to 1023"),
+        ("step,layer,expert\n0,0,1,2\n", "line 2, column 4"),
+        ('step,layer,expert,note\n0,0,1,"open\n1,0,1,\n', "line 3: unexpected end"),
+        ("step,layer,expert\n0,1000,16000\n", "the limit is"),
+        ("step,layer,expert,phase\n0,0,1,warm\n", r"line 2, column 4 \(phase\)"),
+        ("step,layer,expert,weight\n0,0,1,nan\n", r"line 2, column 4 \(weight\)"),
+        pytest.param("step,layer,expert\n" + "1" * 200_000, "line 2: over the limit", id="a long line"),
+        pytest.param("step,layer,expert\n" + "0,0,1\n" * 50, "line 21: over the limit", id="many lines"),
+    ],
+)
+def test_a_malformed_csv_names_its_line_and_column(tmp_path, monkeypatch, text, message):
+    monkeypatch.setattr(trace_csv, "MAX_LINES", 20)
+    (tmp_path / "t").write_text(text)
+    with pytest.raises(LagunaError, match=message):
+        lab.read_trace(tmp_path / "t")
+
+
+@pytest.mark.parametrize("name", ["t.trace", "t.csv.gz"])
+def test_damaged_bytes_give_a_laguna_error(recorded, tmp_path, name):
+    path, chance, refused = tmp_path / name, random.Random(0), 0
+    lab.write_trace(recorded, path)
+    data = path.read_bytes()
+    for _ in range(150):
+        at = chance.randrange(len(data))
+        path.write_bytes(
+            data[:at] + chance.choice([b"", bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]])
+        )
+        try:
+            assert events(lab.read_trace(path)) == events(recorded)
+        except LagunaError:
+            refused += 1
+    assert refused > 100
+
+
+def test_inconsistent_traces_replay_or_give_a_laguna_error(tmp_path):
+    with np.load(tiny.DATA / "trace-v1.trace") as archive:
+        good = dict(archive)
+    chance, refused = random.Random(0), 0
+    for _ in range(300):
+        arrays, name = dict(good), chance.choice([*good, *["about"] * 9])
+        if name == "about":
+            mutate(about := json.loads(good[name].tobytes()), chance.choice)
+            arrays[name] = np.frombuffer(json.dumps(about).encode(), np.uint8)
+        else:
+            array = good[name]
+            arrays[name] = chance.choice([array[1:], array[:0], array * 99, array - 9, array[None], np.array([None])])
+        np.savez(tmp_path / "t.npz", **arrays)
+        try:
+            lab.simulate(tmp_path / "t.npz", "belady", prefetch=True)
+        except LagunaError:
+            refused += 1
+    assert 150 < refused < 300
+
+
+def test_a_failed_write_keeps_the_old_file(recorded, tmp_path, monkeypatch):
+    def disk_full(file, **arrays):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "t").write_text("old")
+    monkeypatch.setattr(np, "savez_compressed", disk_full)
+    with pytest.raises(LagunaError, match="No space left"):
+        lab.write_trace(recorded, tmp_path / "t")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
