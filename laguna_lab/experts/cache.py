@@ -142,6 +142,7 @@ class ExpertCache:
         self, size: int, picks: np.ndarray, ready: list[Read], reading: list[Read], waiting: deque[Key]
     ) -> Iterator[Batch]:
         """Experts that have just arrived go first, which frees the window for more. Hits fill the gaps."""
+        pool = self._slots.pools[size]
         while ready or reading:
             arrived = [read for read in reading if read.state == DONE]
             if not arrived and not ready:
@@ -151,8 +152,9 @@ class ExpertCache:
                 batch = _first_few(arrived[: WINDOW // 2] or ready[: WINDOW // 2], picks)
             else:
                 batch = _first_few(arrived + ready, picks)
-            experts, starts = np.array([(read.key[1], read.start) for read in batch]).T.copy()
-            yield Batch(experts, self._slots.pools[size].memory, starts)
+            yield Batch(np.array([r.key[1] for r in batch]), pool.memory, np.array([r.start for r in batch]))
+            if not reading and len(batch) == len(ready):  # the usual case, when all were hits
+                break
 
             done = set(batch)
             for read in arrived:
