@@ -44,6 +44,9 @@ def test_nothing_to_record(container, model):
         pass
     with pytest.raises(LagunaError, match="Nothing was recorded"):
         _ = recording.trace
+    model.close()
+    with pytest.raises(LagunaError, match="closed"), lab.record(model):
+        pass
     with laguna_lab.load(container("llama")) as dense, pytest.raises(LagunaError, match="no routed"), lab.record(dense):
         pass
 

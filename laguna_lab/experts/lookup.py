@@ -26,7 +26,7 @@ POLICIES: dict[str, NewPolicy] = {
     "random": Random,
     "s3-fifo": S3FIFO,
 }
-DEFAULT_POLICY = "ema"
+DEFAULT_POLICY = "due"
 
 
 def find_policy(policy: object) -> NewPolicy:

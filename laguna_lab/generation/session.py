@@ -70,6 +70,11 @@ class Session:
         with self.idle():
             self._tokens = []
 
+    def require_open(self) -> Backend:
+        if self._backend is None:
+            raise LagunaError("This model is closed. Load it again.")
+        return self._backend
+
     def close(self) -> None:
         with self.idle():
             self._backend = self._state = self._snapshot = None
@@ -77,12 +82,11 @@ class Session:
     def _run(
         self, tokens: Sequence[int], reusable: int, work: Work, all_logits: bool = False
     ) -> tuple[np.ndarray, int]:
-        if self._backend is None:
-            raise LagunaError("This model is closed. Load it again.")
+        backend = self.require_open()
         began, before = time.perf_counter(), self._meter()
         kept = self._rewind(min(_common_length(self._tokens, tokens), self._state.length, reusable))
         self._tokens[kept:] = tokens[kept:]
-        logits = self._backend.forward(tokens[kept:], self._state, all_logits)
+        logits = backend.forward(tokens[kept:], self._state, all_logits)
         work.tokens += len(tokens) - kept
         work.seconds += time.perf_counter() - began
         after = self._meter()
