@@ -16,12 +16,12 @@ def test_settings_take_turns_from_one_starting_cache(container, models_folder):
     class Watched(LRU):
         def requested(self, request):
             if self.clock == 2:
-                starts.append(np.isfinite(self._absent).tobytes())
+                starts.append(tuple(self._held))
             super().requested(request)
 
     result = lab.ab(container(), ["lru", Watched, {"policy": Watched, "prefetch": False}], rounds=3, **WORK)
     assert (result["order"], result["logits_identical"]) == ([0, 1, 2, 2, 1, 0, 0, 1, 2], True)
-    assert (len(starts), len(set(starts)), sum(starts[0])) == (6, 1, 20)
+    assert (len(starts), len(set(starts)), len(starts[0])) == (6, 1, 20)
     first, same, plain = result["settings"]
     assert [row["name"] for row in result["settings"]] == ["lru", "Watched", "Watched, prefetch=False"]
     assert len({run["hit_rate"] for run in first["runs"] + same["runs"]}) == 1

@@ -187,6 +187,10 @@ class Lazy(ScoredPolicy):
 
 class Plain:
     pass
+
+class Flat(ScoredPolicy):
+    def scores(self):
+        return self.routing_ema[0]
 """
 
 
@@ -211,6 +215,7 @@ def test_a_users_policy_runs_in_other_processes_and_live(cli, container, mine, t
         ("Vandal", "line 14.*read-only"),
         ("Lazy", "must define scores"),
         ("Plain", "subclass of laguna_lab.lab.Policy"),
+        ("Flat", "must have the shape"),
         ("Absent", "defines no Absent"),
     ],
 )

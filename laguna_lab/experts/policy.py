@@ -1,6 +1,8 @@
 """The Policy seam: which expert leaves when the cache is full. A policy does no I/O and never alters routing."""
 
+import bisect
 import math
+from array import array
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -65,25 +67,26 @@ class ScoredPolicy(Policy):
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
-        self._absent = np.full(routing_ema.shape, np.inf)  # 0 where an expert is cached
-        self._sum = np.empty(routing_ema.shape)
+        self._held = array("q")  # layer * E + expert, sorted: of two equal scores, the first leaves
 
     def scores(self) -> np.ndarray:
         """Finite numbers, [layers, E]."""
         raise NotImplementedError("a ScoredPolicy must define scores")
 
     def admitted(self, key: Key) -> None:
-        self._absent[key] = 0
+        bisect.insort(self._held, key[0] * self.routing_ema.shape[1] + key[1])
 
     def victim(self, in_use: Container[Key]) -> Key:
-        scores = np.add(self.scores(), self._absent, out=self._sum)
-        while True:
-            key = divmod(int(scores.argmin()), scores.shape[1])
-            if not math.isfinite(scores.item(key)):
-                raise ValueError("scores must be finite")
+        everyone = np.asarray(self.scores(), np.float64)
+        if everyone.shape != self.routing_ema.shape:
+            raise ValueError(f"scores must have the shape {self.routing_ema.shape}, not {everyone.shape}")
+        scores = everyone.take(np.array(self._held))
+        while math.isfinite(scores.item(place := int(scores.argmin()))):
+            key = divmod(self._held[place], everyone.shape[1])
             if key not in in_use:
                 return key
-            scores[key] = np.inf
+            scores[place] = np.inf
+        raise ValueError("scores must be finite")
 
     def evicted(self, key: Key) -> None:
-        self._absent[key] = np.inf
+        del self._held[bisect.bisect_left(self._held, key[0] * self.routing_ema.shape[1] + key[1])]

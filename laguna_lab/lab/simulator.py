@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
@@ -161,7 +161,7 @@ def sweep(
     shared = not options.get("prefetch")
     ends = [name for name in ("lru", "belady") if not (shared and name in policies)]
     jobs = [(p, n, how) for n in sizes for names, how in ((policies, options), (ends, plain)) for p in names]
-    done = iter((executor.map if executor else map)(_summary, itertools.repeat(trace, len(jobs)), jobs))
+    done = _results([functools.partial(_summary, trace, *job) for job in jobs], executor)
 
     rows = []
     for _ in sizes:
@@ -175,8 +175,19 @@ def sweep(
     return rows
 
 
-def _summary(trace: Trace, job: tuple[PolicyLike, int | None, dict[str, Any]]) -> dict[str, Any]:
-    policy, slots, options = job
+def _results(jobs: Sequence[Callable[[], dict[str, Any]]], executor: Executor | None) -> Iterator[dict[str, Any]]:
+    """Only `submit` is the same in every executor: Dask's `map` looks inside its arguments."""
+    if executor is None:
+        return iter([job() for job in jobs])
+    futures = [executor.submit(job) for job in jobs]
+    try:
+        return iter([future.result() for future in futures])
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _summary(trace: Trace, policy: PolicyLike, slots: int | None, options: dict[str, Any]) -> dict[str, Any]:
     return simulate(trace, policy, slots, **options).summary()
 
 
