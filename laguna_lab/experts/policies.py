@@ -32,25 +32,31 @@ class LayerLRU(LRU):
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
-        self.held = np.zeros(len(routing_ema))
-        self.current = 0
+        self.rank = self.last_use.copy()
+        self.held = [0.0] * len(routing_ema)
+        self.current: int | None = None
 
     def requested(self, request: Request) -> None:
         super().requested(request)
+        if self.current is not None:
+            self._count(self.current, -1.5)
         self.current = request.layer
+        self._count(self.current, 1.5)  # a layer pays for its own misses, unless another has two experts more
 
     def admitted(self, key: Key) -> None:
         super().admitted(key)
-        self.held[key[0]] += 1
+        self._count(key[0], 1)
 
     def evicted(self, key: Key) -> None:
         super().evicted(key)
-        self.held[key[0]] -= 1
+        self._count(key[0], -1)
 
     def scores(self) -> np.ndarray:
-        held = self.held.copy()
-        held[self.current] += 1.5  # a layer pays for its own misses, unless another has two experts more
-        return self.last_use - 2 * self.clock * held[:, None]
+        return self.rank
+
+    def _count(self, layer: int, change: float) -> None:
+        self.held[layer] += change
+        self.rank[layer] = self.last_use[layer] - self.held[layer] * 2.0**36  # the fullest layer first, then age
 
 
 class LFU(ScoredPolicy):

@@ -20,7 +20,7 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 64em; margin: 2em auto; 
 h1 { font-size: 1.4em } img { max-width: 100%; margin-top: 1.5em } .note { color: #666 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
+td { white-space: nowrap } th:first-child, td:first-child { text-align: left; padding-left: 0 }
 """
 
 
