@@ -65,11 +65,10 @@ def test_granite_chats_stops_and_starts_anew(real):
         say(page, "Write a story of 3000 words about her.")
         expect(page.get_by_test_id("bot").nth(2)).to_be_visible()
         page.locator("button.stop-button").click()
-        say(page, "Never mind. What is the capital of Italy? Answer in one word.")
-        expect(page.get_by_test_id("bot").nth(3)).to_be_visible()  # what it says depends on where it was stopped
 
+        # What the next answer says, and how long it runs, depends on where Stop fell. So it is never waited for.
         say(page, "Write a story of 3000 words after all.")
-        expect(page.get_by_test_id("bot").nth(4)).to_be_visible()
+        expect(page.get_by_test_id("bot").nth(3)).to_be_visible()
         page.get_by_label("Clear").click()
         expect(page.get_by_test_id("bot")).to_have_count(0)
         say(page, "What is the capital of Spain? Answer in one word.")
