@@ -20,11 +20,15 @@ from .experts.prefetch import Lookahead
 from .generation.loop import Token, chat_events, generate
 from .generation.settings import Settings, read_defaults
 from .kernels.jit import thread_count
+from .onnx_backend.device import share_threads
+from .onnx_backend.export_folder import Export
+from .onnx_backend.memory import Devices
 from .plan.budget import check_kv, make_plan, parse_ram
+from .plan.placement import plan_export
 from .stats import Stats
 from .store.container import Container, folder_list
 from .store.convert import choose_precision, write_container
-from .store.library import container_for, locate
+from .store.library import container_for, is_export, locate
 from .store.manifest import check_precision, is_container
 from .store.writer import ContainerExists, claim_all
 from .text.reasoning import ChatEvent
@@ -45,8 +49,9 @@ def convert(
     check_precision("dense", dense)
     with reading(source):
         found, folders = locate(source), [Path(os.path.expanduser(dest)), *folder_list(drives)]
-    if isinstance(found, Path) and is_container(found):
-        raise LagunaError(f"{found} is already a container. Convert from the original checkpoint.")
+    if isinstance(found, Path) and (is_container(found) or is_export(found)):
+        kind = "already a container" if is_container(found) else "an ONNX export"
+        raise LagunaError(f"{found} is {kind}. Convert from the original checkpoint.")
     with claim_all(folders):
         path, revision = download(found) if isinstance(found, str) else (found, None)
         checkpoint = Checkpoint(path)
@@ -70,8 +75,10 @@ def load(
     profile: bool = True,
     drives: Sequence[PathLike] = (),
     direct_io: bool = True,
+    devices: str | Devices | None = None,
+    vram: str | int | None = None,
 ) -> "Model":
-    """Open a container. A short name, a hub id or a checkpoint is first converted, once, into the cache folder."""
+    """Open a container or an ONNX export. Any other model is first converted, once, into the cache folder."""
     parse_ram(ram)  # these checks come before what may be a long download
     for name, value in (("expert_slots", expert_slots), ("context", context)):
         if value is not None:
@@ -83,31 +90,60 @@ def load(
         raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
     check_kv(kv)
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
-    threads, folders = thread_count(threads), folder_list(drives)
+    thread_total, folders = thread_count(threads), folder_list(drives)
 
     with reading(name_or_path):
-        folder = container_for(locate(name_or_path))
-        if not is_container(folder):
-            with suppress(ContainerExists):  # another process got there first
-                convert(name_or_path, folder)
-        container = Container(folder, folders)
-    plan = make_plan(container.manifest, parse_ram(ram), expert_slots, context, kv)
+        found = locate(name_or_path)
+        export = Export.read(found) if isinstance(found, Path) and is_export(found) else None
+    container: Container | None
+    if export:
+        _refuse("an export's target sets the precision of its KV cache", kv=kv)
+        if not export.streams:
+            cache = {"expert_slots": expert_slots, "policy": policy != DEFAULT_POLICY, "pin": pin, "drives": folders}
+            _refuse("this export has no expert cache. One with --experts host has", **cache)
+        export.check_files()
+        with reading(name_or_path):
+            folder, container = export.folder, export.container(folders) if export.streams else None
+        plan, split = plan_export(export, parse_ram(ram), expert_slots, context, devices, vram)
+        share_threads(export.target, thread_total, chosen=threads is not None)
+        onnx = export, split
+    else:
+        _refuse("only an ONNX export runs on a GPU", devices=devices is not None, vram=vram is not None)
+        container, onnx = open_container(name_or_path, folders), None
+        folder, plan = container.folder, make_plan(container.manifest, parse_ram(ram), expert_slots, context, kv)
     if pin > plan.slots(0):
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
-    text = _read_text_files(folder, container.manifest.spec.vocab_size)
+    text = _read_text_files(folder, plan.manifest.spec.vocab_size)
     return Model(
         Engine(
             container,
             plan,
-            threads=threads,
+            onnx,
+            threads=thread_total,
             policy=new_policy,
             predictor=predictor,
             pin=pin,
             profile=profile,
             direct_io=direct_io,
         ),
+        folder,
         *text,
     )
+
+
+def open_container(name_or_path: PathLike, drives: Sequence[Path]) -> Container:
+    with reading(name_or_path):
+        folder = container_for(locate(name_or_path))
+        if not is_container(folder):
+            with suppress(ContainerExists):  # another process got there first
+                convert(name_or_path, folder)
+        return Container(folder, drives)
+
+
+def _refuse(why: str, **given: object) -> None:
+    for name, value in given.items():
+        if value:
+            raise LagunaError(f"{name} has no meaning here: {why}.")
 
 
 def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
@@ -119,12 +155,14 @@ def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, C
 class Model:
     """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings) -> None:
+    def __init__(
+        self, engine: Engine, folder: Path, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings
+    ) -> None:
         self.engine, self.session, self.probes = engine, engine.session, engine.probes
         self.name, self.vocab_size = engine.plan.manifest.name, engine.plan.manifest.spec.vocab_size
         self.context, self.threads = engine.plan.context, engine.threads
         self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
-        self._end_of_turn = special_tokens(engine.container.folder).get("eos_token")
+        self._end_of_turn = special_tokens(folder).get("eos_token")
 
     def logits(self, prompt: str | Sequence[int] | np.ndarray) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .errors import ContextError, LagunaError
+
 
 class State(Protocol):
     """What a backend remembers of one sequence."""
@@ -33,3 +35,19 @@ class Backend(Protocol):
 
     def forward(self, ids: Sequence[int], state: Any, all_logits: bool = False) -> np.ndarray:
         """Append `ids` to the state. Returns float32 [1, vocabulary] for the last, or [len(ids), vocabulary]."""
+
+
+def check_ids(backend: Backend, ids: Sequence[int], state: State) -> None:
+    if not len(ids) or not 0 <= min(ids) <= max(ids) < backend.vocab_size:
+        raise LagunaError(f"The decoder needs one or more token ids from 0 to {backend.vocab_size - 1}.")
+    if state.length + len(ids) > backend.context:
+        raise ContextError(state.length + len(ids), backend.context)
+
+
+def check_logits(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise LagunaError(
+            "The model gave NaN or infinite logits: its weights are damaged, or its activations overflow. "
+            "Convert it again; if that does not help, convert it to f32."
+        )
+    return logits

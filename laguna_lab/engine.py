@@ -1,13 +1,16 @@
-"""Wires a container, a plan and the user's settings into a decoder with its expert cache."""
+"""Wires a container or an export, a plan and the user's settings into a decoder with its expert cache."""
 
 import functools
 import logging
 import time
 import weakref
 from contextlib import ExitStack, closing
+from typing import Any
 
 import numpy as np
 
+from .backend import Backend
+from .errors import LagunaError
 from .experts.cache import ExpertCache
 from .experts.policy import NewPolicy
 from .experts.prefetch import NewPredictor
@@ -18,6 +21,8 @@ from .kernels.jit import compile_kernels
 from .kernels.memory import keep_scratch_memory, return_scratch_memory
 from .model.decoder import Decoder
 from .model.weights import BLOCK, Weights
+from .onnx_backend.decoder import OnnxDecoder
+from .onnx_backend.export_folder import Export
 from .plan.available import peak_rss_bytes
 from .plan.budget import Plan
 from .plan.speeds import Speedometer
@@ -35,8 +40,9 @@ SAVE_SECONDS = 60  # between saves of the usage profile, so that a killed server
 class Engine:
     def __init__(
         self,
-        container: Container,
+        container: Container | None,
         plan: Plan,
+        onnx: tuple[Export, dict[int, int]] | None = None,
         *,
         threads: int,
         policy: NewPolicy,
@@ -45,18 +51,25 @@ class Engine:
         profile: bool,
         direct_io: bool,
     ) -> None:
-        manifest = container.manifest
-        self.container, self.plan, self.threads, self.probes = container, plan, threads, Probes()
+        """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
+        manifest = plan.manifest
+        self.plan, self.threads, self.probes = plan, threads, Probes()
+        self.backend = f"onnx {plan.onnx.target.name}, {plan.onnx.experts} experts" if plan.onnx else "numba"
         self._saved_at, self._last_chunk = time.monotonic(), 0
         self._slots_at = functools.lru_cache(64)(plan.slots)
-        dense, arrays = container.read_dense(direct_io)
+        dense, arrays = None, dict[str, np.ndarray]()
+        if container and onnx:
+            arrays = container.read_some(manifest.routing_tensors, direct_io)
+        elif container:
+            dense, arrays = container.read_dense(direct_io)
+        weights = Weights(arrays, manifest.matrices)
         self._speedometer = Speedometer(container, dense, threads, direct_io)
 
         with ExitStack() as opened:
             files = opened.enter_context(closing(ExpertFiles(container, direct_io)))
             reader = opened.enter_context(closing(Reader(files.read, files.most_copies)))
             self.direct_io = files.direct
-            sizes = {layer: record.nbytes for layer, record in manifest.records.items()}
+            sizes = {layer: record.nbytes for layer, record in plan.records.items()}
             counts = {layer: moe.experts for layer, moe in manifest.spec.moe_layers.items()}
             shape = len(manifest.spec.layers), max(counts.values(), default=0)
             capacity = plan.slots(0) * plan.slot_bytes
@@ -67,20 +80,17 @@ class Engine:
             if self._profile:
                 opened.callback(self._profile.save, self.cache.uses)
 
-            compile_kernels()  # while the cache warms
+            if container:
+                compile_kernels()  # while the cache warms
             keep_scratch_memory()
             give_way = weakref.WeakMethod(self._give_way)  # no cycle, so that a dropped model is freed at once
-            decoder = Decoder(
-                manifest,
-                Weights(arrays, manifest.matrices),
-                self.cache,
-                self.probes,
-                make_room=lambda room, tokens: (method := give_way()) and method(room, tokens),
-                context=plan.context,
-                chunk=plan.chunk,
-                kv=plan.kv,
-                threads=threads,
-            )
+            shared: dict[str, Any] = {"context": plan.context, "chunk": plan.chunk, "threads": threads}
+            shared["make_room"] = lambda room, tokens: (method := give_way()) and method(room, tokens)
+            decoder: Backend
+            if onnx:
+                decoder = OnnxDecoder(*onnx, weights if container else None, self.cache, **shared)
+            else:
+                decoder = Decoder(manifest, weights, self.cache, self.probes, kv=plan.kv, **shared)
             cache, probes = self.cache, self.probes
             self.session = Session(decoder, lambda: (reader.bytes_read, probes.memory_bytes, cache.stall_seconds))
             self._release = weakref.finalize(self, opened.pop_all().close)
@@ -109,6 +119,12 @@ class Engine:
         if self._profile and time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._saved_at = time.monotonic()
             self._profile.save(self.cache.uses)
+
+    def require_cache(self, otherwise: str) -> None:
+        if not self.plan.manifest.records:
+            raise LagunaError(f"{self.plan.manifest.name} has no routed experts, so {otherwise}.")
+        if not self.plan.records:
+            raise LagunaError(f"This export's experts are in its graphs, so {otherwise}. Export with --experts host.")
 
     @property
     def expert_slots(self) -> int:

@@ -54,7 +54,7 @@ class Stats:
         if not self.decode_tokens:
             return 0.0
         disk, memory = self.speeds()
-        return self.decode_tokens / max(_ratio(self.decode_bytes_read, disk), self.decode_memory_bytes / memory)
+        return _ratio(self.decode_tokens, max(_ratio(self.decode_bytes_read, disk), self.decode_memory_bytes / memory))
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         totals = (each.name for each in fields(self) if each.name not in ("peak_rss_bytes", "speeds"))

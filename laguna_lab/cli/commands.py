@@ -46,10 +46,10 @@ def run(
     """Continue a prompt, with no chat template, for 256 tokens unless --max-tokens is given."""
     if (prompt is None) == (ids is None):
         raise LagunaError("Give either a prompt or --ids.")
-    start = _parse_ids(ids) if ids is not None else prompt or ""
+    given = _parse_ids(ids) if ids is not None else prompt or ""
     with load(model, loading) as loaded:
         finish = None
-        for count, token in enumerate(loaded.generate(start, **{"max_tokens": 256, **sampling})):
+        for count, token in enumerate(loaded.generate(given, **{"max_tokens": 256, **sampling})):
             show(token.text if ids is None else f"{' ' if count else ''}{token.id}", sys.stdout)
             finish = token.finish_reason
         print(flush=True)
@@ -95,7 +95,7 @@ def bench_command(
 
 
 @cli.command("eval")
-@with_flags(loading=only(LOADING, "ram", "threads", "kv", "drives"))
+@with_flags(loading=only(LOADING, "ram", "threads", "kv", "drives", "devices", "vram"))
 def eval_command(
     model: ModelName,
     text: Annotated[Path, Argument(help="A text file.")],
@@ -105,7 +105,7 @@ def eval_command(
     max_windows: Annotated[int | None, Option(help="Score only this many. Default: all.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity on a text file, and the distance from a second model. --kv and --drive are the first's."""
+    """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads."""
     content = read_text(text)
     both = {"ram": parse_ram(loading.get("ram")) // (2 if reference else 1), "threads": loading.get("threads")}
     with ExitStack() as stack:
@@ -118,7 +118,7 @@ def eval_command(
 @with_flags(loading=LOADING)
 def app(
     loading: Options,
-    model: Annotated[str, Option(help="A container, a checkpoint folder, a hub id or a short name.")] = "granite",
+    model: Annotated[str, Option(help="Any model that `laguna-lab chat` takes.")] = "granite",
     port: Annotated[int | None, Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
 ) -> None:
     """Chat with a model in your browser."""
@@ -128,7 +128,7 @@ def app(
         serve(loaded, port)
 
 
-def _start(commands: typer.Typer, arguments: list[str]) -> None:
+def start(commands: typer.Typer, arguments: list[str]) -> None:
     with plain_errors():
         try:
             sys.exit(typer.main.get_command(commands).main(arguments, standalone_mode=False))
@@ -138,8 +138,8 @@ def _start(commands: typer.Typer, arguments: list[str]) -> None:
 
 
 def main() -> None:
-    _start(cli, sys.argv[1:] or ["--help"])
+    start(cli, sys.argv[1:] or ["--help"])
 
 
 def app_main() -> None:
-    _start(app_cli, sys.argv[1:])
+    start(app_cli, sys.argv[1:])

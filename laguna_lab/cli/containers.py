@@ -11,11 +11,13 @@ from typer import Argument, Option
 from .. import api
 from ..checkpoints.shapes import shape_spec
 from ..errors import LagunaError, reading, whole_number
-from ..plan.budget import make_plan, parse_ram
+from ..onnx_backend.export_folder import Export
+from ..plan.budget import make_plan, parse_ram, parse_size
+from ..plan.placement import recommend
 from ..plan.report import find_model, plan_report
 from ..store import verify as checksums
 from ..store.container import folder_list
-from ..store.library import container_for, locate
+from ..store.library import container_for, is_export, locate
 from ..store.manifest import check_precision, is_container
 from ..store.synth import synthesize
 from .flags import LOADING, Drives, Json, Options, only, with_flags
@@ -58,13 +60,19 @@ def synth(
 
 
 def verify(
-    model: Annotated[str, Argument(help="A container, or a model that has been converted.")], drives: Drives = None
+    model: Annotated[str, Argument(help="A container, an export, or a converted model.")], drives: Drives = None
 ) -> None:
-    """Check every file of a container against its checksum."""
+    """Check every file of a container or an export against its checksum."""
     with reading(model):
-        if not is_container(folder := container_for(locate(model))):
+        if isinstance(folder := locate(model), Path) and is_export(folder):
+            export = Export.read(folder)
+            count = export.check_files(every_byte=True)
+            if export.streams:
+                count += checksums.verify(export.container(folder_list(drives)).folder, folder_list(drives))
+        elif is_container(folder := container_for(folder)):
+            count = checksums.verify(folder, folder_list(drives))
+        else:
             raise LagunaError(f"{model} has not been converted, so there is no container to verify.")
-        count = checksums.verify(folder, folder_list(drives))
     show(f"All {count} files of {os.fspath(folder)} are sound.\n", sys.stdout)
 
 
@@ -78,11 +86,17 @@ def plan(
     dense: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
     disk_speed: Annotated[float | None, Option(help="In GB/s. Default: measure it.")] = None,
     drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
+    vram: Annotated[str | None, Option(help="Plan an ONNX export too, for GPUs such as 12GB or 24GB,24GB.")] = None,
+    target: Annotated[str | None, Option(help="With --vram: cuda, webgpu or rocm. Default: cuda.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the memory plan and the speed to expect. No weights are downloaded."""
     ram, threads, folders = parse_ram(loading.pop("ram", None)), loading.pop("threads", None), folder_list(drives)
     manifest, container = find_model(model, experts, dense, folders)
+    if target is not None and vram is None:
+        raise LagunaError("--target belongs to --vram.")
+    sizes = [] if vram is None else [parse_size("vram", size) for size in vram.split(",")]
+    onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context")) if sizes else None
     figures = plan_report(
         make_plan(manifest, ram, **loading),
         container,
@@ -92,6 +106,7 @@ def plan(
         disk_speed=disk_speed,
         folder=folders[0] if folders else None,
     )
+    figures |= {"onnx": onnx} if onnx else {}
     show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n", sys.stdout)
 
 
@@ -138,4 +153,13 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         f"  {wait(plan['first_answer_seconds']):>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
         f"  {wait(plan['follow_up_seconds']):>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
     ]
+    if onnx := plan.get("onnx"):
+        lines += ["", f"Exported for {onnx['target']}, on {' + '.join(map(gb, onnx['vram_bytes']))} (estimates):"]
+        for row in onnx["placements"]:
+            line = f"  --experts {row['experts']:7}{gb(row['weight_bytes']):>10} of weights; "
+            line += f"room for {row['context']:,} tokens" if row["fits"] else "does not fit"
+            line += f"; layers {' + '.join(map(str, row['layers']))}" if len(row["layers"]) > 1 else ""
+            lines.append(line + (f"; {row['expert_slots']:,} experts cached in RAM" if row["expert_slots"] else ""))
+        best = f"laguna-export MODEL DEST --target {onnx['target']} --experts {onnx['recommended']}"
+        lines.append(f"  Recommended: {best if onnx['recommended'] else 'no export; run it on the CPU, as above.'}")
     return "\n".join(lines)

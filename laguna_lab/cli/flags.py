@@ -13,7 +13,7 @@ from ..experts.lookup import DEFAULT_POLICY, POLICIES
 Options = dict[str, Any]  # those of a group that the user gave
 Command = Callable[..., None]
 
-ModelName = Annotated[str, Argument(help="A container, a checkpoint folder, a hub id, or granite or smollm2.")]
+ModelName = Annotated[str, Argument(help="A container, an ONNX export, a checkpoint folder, a hub id or a short name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Drives = Annotated[list[Path] | None, Option("--drive", help="A folder on another drive. May be repeated.")]
 
@@ -43,6 +43,8 @@ LOADING = _group(
     profile=(bool, "Warm the cache from the usage profile, and add to that. Default: on."),
     drives=(list[Path], "Another folder with this model's experts. May be repeated.", "--drive"),
     direct_io=(bool, "Read past the page cache where the system can. Default: on."),
+    devices=(str, "For an export: GPUs to split it over, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
+    vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
 )
 SAMPLING = _group(
     "Sampling (unset: the model's own defaults)",

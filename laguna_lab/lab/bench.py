@@ -47,13 +47,14 @@ def bench(
         }
     return {
         "model": model.name,
+        "backend": model.engine.backend,
         "synthetic": model.engine.plan.manifest.synthetic,
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         "prefill_tok_s": prefill.prefill_tok_s,
         "decode_tok_s": decode.decode_tok_s,
         "limit_tok_s": decode.limit_tok_s,
-        "share_of_limit": decode.decode_tok_s / decode.limit_tok_s,
+        "share_of_limit": decode.decode_tok_s / decode.limit_tok_s if decode.limit_tok_s else None,
         **follow_up,
         "hit_rate": whole.hit_rate,
         "decode_hit_rate": decode.hit_rate,

@@ -16,6 +16,8 @@ from ..probes import Hook, Where
 from ..spec import MoeSpec
 
 Names = str | Sequence[str]
+ATTENTION_PARTS = "q", "k", "v", "attention_weights", "gate"
+ROUTING_PARTS = "router_logits", "router_scores", "chosen", "routing_weights", "expert_outputs"
 
 
 def activations(model: Model, prompt: str | Sequence[int], names: Names = "*") -> dict[str, np.ndarray]:
@@ -86,6 +88,10 @@ def _moe(model: Model, layer: int) -> MoeSpec:
 
 def _matching(model: Model, names: Names) -> list[str]:
     known, matched = list(activation_shapes(model.engine.plan.manifest.spec, 1)), set()
+    plan = model.engine.plan
+    if plan.onnx:  # what stays inside a graph is out of reach
+        inside = ATTENTION_PARTS if plan.records else ATTENTION_PARTS + ROUTING_PARTS
+        known = [name for name in known if name.rpartition(".")[2] not in inside]
     for pattern in names if isinstance(names, list | tuple | set) else [names]:
         found = [name for name in known if fnmatch.fnmatchcase(name, pattern)] if isinstance(pattern, str) else []
         if not found:
@@ -93,6 +99,7 @@ def _matching(model: Model, names: Names) -> list[str]:
             raise LagunaError(
                 f"No activation is named {reprlib.repr(pattern)}. There are embedding and layers.N.PART, where N is a "
                 f"layer or *, and PART is one of {parts}."
+                + (" The rest stays inside the ONNX graphs." if plan.onnx else "")
             )
         matched.update(found)
     return [name for name in known if name in matched]

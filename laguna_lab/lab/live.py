@@ -46,8 +46,7 @@ def ab(
         raise LagunaError("There are no prompts.")
 
     with api.load(model, **options[0]) as loaded:
-        if not loaded.engine.plan.manifest.records:
-            raise LagunaError(f"{loaded.name} has no routed experts, so there is no cache to compare.")
+        loaded.engine.require_cache("there is no cache to compare")
         # The routing EMA after another prompt picks the starting cache. It depends on no policy.
         run_turn(loaded, *next(iter(read_prompts("train").items())), min(new_tokens, 32), seed)
         ema = loaded.engine.cache.ledger.routing_ema.copy()

@@ -132,8 +132,7 @@ class Recording:
 @contextmanager
 def record(model: Model) -> Iterator[Recording]:
     """Record all that the model does inside the block. The cache keeps its contents, and its policy starts anew."""
-    if not model.engine.plan.manifest.records:
-        raise LagunaError(f"{model.name} has no routed experts, so there is nothing to trace.")
+    model.engine.require_cache("there is nothing to trace")
     model.session.require_open()
     recording = Recording(model)
     listener = recording._hear

@@ -1,12 +1,10 @@
 """The forward pass: embed, run the layers, project to logits. This is the numba backend."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import numpy as np
 
-from ..errors import ContextError, LagunaError
+from ..backend import check_ids, check_logits
 from ..experts.cache import ExpertCache
 from ..kernels.jit import using_threads
 from ..kernels.pointwise import rms_norm
@@ -14,7 +12,7 @@ from ..probes import Probes
 from ..store.manifest import Manifest
 from .attention import Attention
 from .kv_cache import KVCache, State
-from .moe import Mlp, Moe, Router
+from .moe import Mlp, Moe, Router, link_layers
 from .weights import BLOCK, Weights
 
 
@@ -59,20 +57,14 @@ class Decoder:
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
         self.norm = weights.vector("norm")
         self.head = self.embedding if spec.tied_head else weights.linear("head")
-        for this, following in itertools.pairwise(self.layers[index] for index in spec.moe_layers):
-            with np.errstate(all="ignore"):
-                renorm = np.nan_to_num(following.mlp_norm / this.mlp_norm, posinf=0, neginf=0)
-            cast(Moe, this.mlp).following = cast(Moe, following.mlp), renorm
+        link_layers([(layer.mlp, layer.mlp_norm) for layer in self.layers if isinstance(layer.mlp, Moe)])
 
     def new_state(self) -> State:
         return State(self.spec, self.context, self.kv)
 
     def forward(self, ids: Sequence[int], state: State, all_logits: bool = False) -> np.ndarray:
         """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
-        if not len(ids) or not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise LagunaError(f"The decoder needs one or more token ids from 0 to {self.vocab_size - 1}.")
-        if state.length + len(ids) > self.context:
-            raise ContextError(state.length + len(ids), self.context)
+        check_ids(self, ids, state)
         logits = np.empty((len(ids) if all_logits else 1, self.vocab_size), np.float32)
         for first in range(0, len(ids), self.chunk):
             with using_threads(self.threads), np.errstate(all="ignore"):  # an overflow is reported once, below
@@ -110,9 +102,4 @@ class Decoder:
     def _logits(self, x: np.ndarray) -> np.ndarray:
         logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))
         logits /= np.float32(self.spec.logit_divisor)
-        if not np.isfinite(logits).all():
-            raise LagunaError(
-                "The model gave NaN or infinite logits: its weights are damaged, or its activations overflow. "
-                "Convert it again; if that does not help, convert it to f32."
-            )
-        return logits
+        return check_logits(logits)

@@ -16,6 +16,12 @@ def slots_for(spec: AttentionSpec, tokens: int) -> int:
     return round_up(min(tokens, spec.window + MARGIN) if spec.window else tokens, TILE)
 
 
+def room_for(tokens: int, room: int, context: int) -> int:
+    """Growth is in steps of about an eighth. Room is given up only when more than half would stand empty."""
+    needed = min(round_up(tokens, max(256, 1 << max(tokens.bit_length() - 4, 0))), context)
+    return room if tokens <= room <= 2 * needed else needed
+
+
 def layer_bytes(spec: AttentionSpec, slots: int, precision: str) -> int:
     shapes = cache_shapes(spec.kv_heads, spec.head_dim, slots, precision)
     return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes)
@@ -93,9 +99,7 @@ class State:
         self.room = 0  # the tokens that the arrays can hold
 
     def room_for(self, tokens: int) -> int:
-        """Growth is in steps of about an eighth. Room is given up only when more than half would stand empty."""
-        room = min(round_up(tokens, max(256, 1 << max(tokens.bit_length() - 4, 0))), self.context)
-        return self.room if tokens <= self.room <= 2 * room else room
+        return room_for(tokens, self.room, self.context)
 
     def resize(self, room: int) -> None:
         self.room = 0  # so that an interrupted resize is done again

@@ -1,5 +1,6 @@
 """The feed-forward blocks: a plain MLP, and a router with its experts."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,12 +46,14 @@ class Moe:
         self.layer, self.router, self.record, self.cache, self.shared = layer, router, record, cache, shared
         self.following: tuple[Moe, np.ndarray] | None = None  # the next such block, and its norm's weights over ours
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:  # x: [T, D]
+    def __call__(self, x: np.ndarray, logits: np.ndarray | None = None) -> np.ndarray:
+        """x: [T, D]. An ONNX graph brings the router's logits [T, E] with it."""
         router, probes = self.router, self.cache.probes
+        logits = router.logits(x) if logits is None else logits
         if probes.hooks or probes.listeners:
-            chosen, weights = probed_route(probes, self.layer, router.spec, router.logits(x), router.bias, router.route)
+            chosen, weights = probed_route(probes, self.layer, router.spec, logits, router.bias, router.route)
         else:
-            chosen, weights = router(x)
+            chosen, weights = router.route(logits)
         batches = self.cache.fetch(self.layer, chosen)  # the reads start now, and all below overlaps them
         if self.following and len(x) == 1 and self.cache.wants_guesses():
             self.look_ahead(x, *self.following)
@@ -79,3 +82,10 @@ class Moe:
             grouped_matmul(memory, starts, gate_up, bounds, x, tokens, hidden, rows)
             grouped_matmul(memory, starts + gate_up.nbytes, down, bounds, swiglu(hidden), rows, outputs, picks)
         return outputs
+
+
+def link_layers(blocks: list[tuple[Moe, np.ndarray]]) -> None:
+    """Tell each block of the next, for lookahead. Each comes with the weights of the norm before it."""
+    for (this, our_norm), (following, their_norm) in itertools.pairwise(blocks):
+        with np.errstate(all="ignore"):
+            this.following = following, np.nan_to_num(their_norm / our_norm, posinf=0, neginf=0)

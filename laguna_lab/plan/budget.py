@@ -1,6 +1,7 @@
 """The memory plan: how `ram` is divided among dense weights, scratch, the KV cache and the expert cache."""
 
 import bisect
+import math
 import re
 import reprlib
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,14 @@ from ..experts.cache import BATCH_PICKS, WINDOW
 from ..kernels.attention import KV_TYPES
 from ..model.kv_cache import kv_bytes
 from ..model.weights import BLOCK
+from ..onnx_backend.memory import Needs
 from ..spec import ModelSpec
-from ..store.manifest import Manifest
+from ..store.manifest import Manifest, Record
 from .available import available_memory
 
 RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a front end
+GPU_RUNTIME_BYTES = 1_000_000_000  # an allowance for a GPU's libraries, in the host's memory
+REPACKED = 1.5  # onnxruntime's CPU kernels keep the weights in a layout of their own
 CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if experts have to be read
 MIN_CONTEXT = 512  # the least that is chosen unasked
 
@@ -51,10 +55,24 @@ class Plan:
     context: int
     chunk: int
     most_slots: int
+    onnx: Needs | None = None  # for an export
+    on_gpu: bool = False  # its weights and KV cache take none of `ram`
+
+    @property
+    def records(self) -> dict[int, Record]:
+        """The experts that pass through the cache."""
+        return {} if self.onnx and self.onnx.experts == "device" else self.manifest.records
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        if not self.onnx:
+            return self.manifest.dense_bytes
+        routers = 4 * sum(map(math.prod, self.manifest.routing_tensors.values())) if self.records else 0
+        return routers + (GPU_RUNTIME_BYTES if self.on_gpu else int(REPACKED * sum(self.onnx.weights)))
 
     @cached_property
     def slot_bytes(self) -> int:
-        return max((record.nbytes for record in self.manifest.records.values()), default=0)
+        return max((record.nbytes for record in self.records.values()), default=0)
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -63,9 +81,11 @@ class Plan:
 
     @property
     def fixed_bytes(self) -> int:
-        return RUNTIME_BYTES + self.manifest.dense_bytes + self.scratch_bytes
+        return RUNTIME_BYTES + self.weight_bytes + self.scratch_bytes
 
     def kv_bytes(self, tokens: int) -> int:
+        if self.onnx:
+            return 0 if self.on_gpu else sum(self.onnx.kv(tokens)) + self.onnx.scratch(tokens)
         return kv_bytes(self.manifest.spec, tokens, self.kv)
 
     def chunk_bytes(self, tokens: int) -> int:
@@ -79,17 +99,27 @@ class Plan:
 
 
 def make_plan(
-    manifest: Manifest, ram: int, expert_slots: int | None = None, context: int | None = None, kv: str | None = None
+    manifest: Manifest,
+    ram: int,
+    expert_slots: int | None = None,
+    context: int | None = None,
+    kv: str | None = None,
+    *,
+    onnx: Needs | None = None,
+    gpu_context: int | None = None,
 ) -> Plan:
+    """`gpu_context` is the most tokens that the devices hold, for an export that runs in memory of their own."""
     spec = manifest.spec
     check_kv(kv)
-    slots = all_experts = sum(moe.experts for moe in spec.moe_layers.values())
+    in_graphs = onnx is not None and onnx.experts == "device"
+    slots = all_experts = 0 if in_graphs else sum(moe.experts for moe in spec.moe_layers.values())
     if expert_slots is not None:
         slots = min(whole_number("expert_slots", expert_slots, 1), all_experts)
     if context is not None:
         context = whole_number("context", context, 1, spec.max_positions)
     least_context = context or min(MIN_CONTEXT, spec.max_positions)
-    plan = Plan(manifest, ram, kv or ("f32" if manifest.exact else "f16"), least_context, BLOCK, slots)
+    kv = ("bf16" if onnx.target.bf16 else "f32") if onnx else kv or ("f32" if manifest.exact else "f16")
+    plan = Plan(manifest, ram, kv, least_context, BLOCK, slots, onnx, gpu_context is not None)
 
     least_cache = (slots if expert_slots else 1) * plan.slot_bytes
     least = plan.fixed_bytes + plan.kv_bytes(least_context) + least_cache
@@ -102,7 +132,9 @@ def make_plan(
     # Each chunk reads the missing experts anew, so chunks are as long as a quarter of the free memory allows.
     loan = min(free // 4, ram - least)
     chunk = next((n for n in CHUNKS if plan.chunk_bytes(n) <= loan), BLOCK)
-    if context is None:
+    if context is None and gpu_context:
+        context = gpu_context
+    elif context is None:
         # The KV cache may take what the experts do not need, or else half: the other half is still a useful cache.
         share = free - slots * plan.slot_bytes - (plan.chunk_bytes(chunk) if slots < all_experts else 0)
         if expert_slots is None:

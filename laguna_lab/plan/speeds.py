@@ -34,16 +34,18 @@ TRIAL_FILE_BYTES = 512 << 20
 class Speedometer:
     """The speeds for a loaded model, measured when they are first asked for. It does not keep the model alive."""
 
-    def __init__(self, container: Container, dense: np.ndarray, threads: int, direct: bool) -> None:
+    def __init__(self, container: Container | None, dense: np.ndarray | None, threads: int, direct: bool) -> None:
         self._container, self._threads, self._direct = container, threads, direct
-        self._dense = weakref.ref(dense.base)  # scanned while it lives, so that measuring takes no more memory
+        # The dense weights are scanned while they live, so that measuring takes no more memory.
+        self._dense = None if dense is None else weakref.ref(dense.base)
         self._speeds: Speeds | None = None
 
     def __call__(self) -> Speeds:
         if self._speeds is None:
-            dense = self._dense()
-            block = filled_memory(min(self._container.manifest.dense_bytes, 1 << 29)) if dense is None else dense
-            disk = disk_speed(self._container, self._direct) if self._container.manifest.records else 0.0
+            container, block = self._container, self._dense() if self._dense else None
+            if block is None:
+                block = filled_memory(min(container.manifest.dense_bytes if container else 1 << 28, 1 << 28))
+            disk = disk_speed(container, self._direct) if container and container.manifest.records else 0.0
             self._speeds = Speeds(disk, memory_speed(block, self._threads))
         return self._speeds
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class Container:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         entries = self.manifest.entries()
-        self._dense = _check(folder / DENSE_FILE, entries.pop(DENSE_FILE))
+        self.dense = _check(folder / DENSE_FILE, entries.pop(DENSE_FILE))
         for name in SIDE_FILES:
             if name in self.manifest.files and not (folder / name).is_file():
                 raise LagunaError(f"{folder / name} is missing. Convert the model again.")
@@ -67,22 +67,38 @@ class Container:
 
     def read_dense(self, direct: bool = True) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """All that stays in memory: one block, and in it matrices as uint8 tiles and vectors as float32."""
-        first = min(tensor.offset for tensor in self._dense.values()) // PAGE * PAGE
-        size = max(tensor.offset + tensor.nbytes for tensor in self._dense.values()) - first
+        first = min(tensor.offset for tensor in self.dense.values()) // PAGE * PAGE
+        size = max(tensor.offset + tensor.nbytes for tensor in self.dense.values()) - first
         if size >= self.manifest.dense_bytes + PAGE:
             raise LagunaError(f"{self.folder / DENSE_FILE} has gaps between its tensors. Convert the model again.")
         memory = mapped_zeros((round_up(size, PAGE),))
         with closing(DiskFile(self.folder / DENSE_FILE, direct)) as file:
             file.read(first, memory, size)
         arrays = {}
-        for name, tensor in self._dense.items():
-            data = memory[tensor.offset - first :][: tensor.nbytes]
-            arrays[name] = data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
+        for name, tensor in self.dense.items():
+            arrays[name] = _shaped(memory[tensor.offset - first :], tensor)
         return memory, arrays
+
+    def read_some(self, names: Iterable[str], direct: bool = True) -> dict[str, np.ndarray]:
+        """The same for a few tensors."""
+        arrays = {}
+        with closing(DiskFile(self.folder / DENSE_FILE, direct)) as file:
+            for name in names:
+                tensor = self.dense[name]
+                skipped = tensor.offset % PAGE
+                memory = mapped_zeros((round_up(skipped + tensor.nbytes, PAGE),))
+                file.read(tensor.offset - skipped, memory, skipped + tensor.nbytes)
+                arrays[name] = _shaped(memory[skipped:], tensor)
+        return arrays
 
     def experts(self, layer: int) -> list[TensorInfo]:
         """Where each copy of a layer's records lies: uint8 [experts, record bytes]."""
         return self._experts[experts_file(layer)]
+
+
+def _shaped(memory: np.ndarray, tensor: TensorInfo) -> np.ndarray:
+    data = memory[: tensor.nbytes]
+    return data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
 
 
 def _check(path: Path, entries: Entries) -> dict[str, TensorInfo]:

@@ -63,10 +63,11 @@ class Copy:
 
 
 class ExpertFiles:
-    def __init__(self, container: Container, direct: bool = True) -> None:
+    def __init__(self, container: Container | None, direct: bool = True) -> None:
         self._copies: dict[int, list[Copy]] = {}
         with ExitStack() as opened:
-            for layer in container.manifest.records:
+            for layer in container.manifest.records if container else ():
+                assert container
                 sha256 = container.manifest.checksum(experts_file(layer))
                 for tensor in container.experts(layer):
                     self._copies.setdefault(layer, []).append(copy := Copy(tensor.path, tensor.offset, sha256, direct))

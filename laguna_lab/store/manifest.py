@@ -94,6 +94,13 @@ class Manifest:
         return data_bytes(self.entries()[DENSE_FILE])
 
     @cached_property
+    def routing_tensors(self) -> dict[str, tuple[int, ...]]:
+        """What a host needs to choose experts and to look ahead: each router, and the norm before it. All float32."""
+        parts = "router", "router.selection_bias", "mlp_norm"
+        names = {f"layers.{layer}.{part}" for layer in self.records for part in parts}
+        return {name: shape for name, shape in self.spec.dense_shapes() if name in names}
+
+    @cached_property
     def token_bytes(self) -> int:
         """The dense weights that every token passes: all but the embedding, unless that is the head too."""
         return self.dense_bytes - (0 if self.spec.tied_head else self.matrices["embedding"].nbytes)
@@ -130,8 +137,8 @@ class Manifest:
         return fields.pop("sha256") == _sha256(fields)
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
-        path = folder / MANIFEST
+    def read(cls, folder: Path, name: str = MANIFEST) -> "Manifest":
+        path = folder / name
         fields = read_json(path)
         if fields.get("format") != FORMAT:
             raise LagunaError(f"{path} is not the manifest of a laguna-lab container.")

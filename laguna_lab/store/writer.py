@@ -36,9 +36,9 @@ class ContainerExists(LagunaError):
     """The destination already holds a finished container."""
 
 
-def safetensors_header(entries: Entries) -> bytes:
+def safetensors_header(entries: Entries, kind: str = "laguna_lab_container") -> bytes:
     """Padded with spaces, so that the data starts on a page. The library can neither do that nor write by pieces."""
-    header: dict[str, Any] = {"__metadata__": {"laguna_lab_container": str(VERSION)}}
+    header: dict[str, Any] = {"__metadata__": {kind: str(VERSION)}}
     end = 0
     for name, (dtype, shape) in entries.items():
         begin, end = end, end + data_bytes({name: (dtype, shape)})
@@ -120,9 +120,9 @@ def _leave_page_cache(file: BinaryIO) -> None:
 def publish(folder: Path, manifest: Manifest) -> None:
     """The last step, which makes the folder a model."""
     write_file(folder / _NEW_MANIFEST, [manifest.to_json().encode()])
-    _sync_folder(folder)
+    sync_folder(folder)
     os.replace(folder / _NEW_MANIFEST, folder / MANIFEST)
-    _sync_folder(folder)
+    sync_folder(folder)
 
 
 @contextmanager
@@ -143,12 +143,12 @@ def claim(folder: Path) -> Iterator[None]:
         created = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            with _locked(folder):
+            with locked(folder):
                 _check_free(folder)  # again: another process may have finished while we waited
                 try:
                     _remove_our_files(folder)
                     write_file(folder / UNFINISHED, [])
-                    _sync_folder(folder)
+                    sync_folder(folder)
                     yield
                 finally:
                     if not (folder / MANIFEST).exists():
@@ -163,12 +163,12 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        log.warning("Another process is converting into %s; waiting for it.", folder)
+        log.warning("Another process is writing into %s; waiting for it.", folder)
         lock.acquire()
     try:
         yield
@@ -178,12 +178,17 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def occupants(folder: Path) -> set[str]:
+    """The names that keep a folder from counting as empty."""
+    return {path.name for path in folder.iterdir()} - {_LOCK, ".DS_Store", "lost+found"}
+
+
 def _check_free(folder: Path) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
         raise LagunaError(f"{folder} is a file. A container is a folder: give a new or an empty one.")
-    names = {path.name for path in folder.iterdir()} - {_LOCK, ".DS_Store", "lost+found"}
+    names = occupants(folder)
     if is_container(folder):
         raise ContainerExists(f"{folder} already holds a model. Delete it first, or give another folder.")
     if names and UNFINISHED not in names:
@@ -198,7 +203,7 @@ def _remove_our_files(folder: Path) -> None:
             path.unlink()
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make the folder's list of names durable. Windows, and some network disks, have no way to."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -1,0 +1,128 @@
+"""Builds one ONNX graph. A value has the name of the node that makes it, so both read well in Netron."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from laguna_lab.onnx_backend.targets import Target
+from laguna_lab.store.writer import safetensors_header
+
+OPSET = 19  # the latest that MIGraphX documents
+CONTRIB = {"GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "QMoE", "RotaryEmbedding"}
+# In this order in the file, which keeps each aligned.
+_FILE_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.float32): "F32", np.dtype(ml_dtypes.bfloat16): "BF16"}
+
+Shape = Sequence[int | str]
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterable[np.ndarray]]  # called when the file is written, and not before
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Builder:
+    def __init__(self, target: Target, accuracy_level: int) -> None:
+        self.target, self.accuracy_level = target, accuracy_level
+        self.compute: Any = ml_dtypes.bfloat16 if target.bf16 else np.float32  # of products and attention
+        self._nodes: dict[str, onnx.NodeProto] = {}
+        self._inputs: dict[str, onnx.ValueInfoProto] = {}
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._constants: dict[str, onnx.TensorProto] = {}
+        self._weights: list[Weight] = []
+
+    def input(self, name: str, dtype: Any, shape: Shape) -> str:
+        self._inputs[name] = _describe(name, dtype, shape)
+        return name
+
+    def output(self, name: str, value: str, dtype: Any, shape: Shape) -> None:
+        """Rename `value`, and make it an output. No node may use it afterwards."""
+        for node in self._nodes.values():
+            for names in (node.input, node.output):
+                names[:] = [name if each == value else each for each in names]
+        self._outputs.append(_describe(name, dtype, shape))
+
+    def node(self, op: str, name: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
+        domain = "com.microsoft" if op in CONTRIB else ""
+        node = helper.make_node(op, inputs, outputs or [name], name, domain=domain, **attributes)
+        assert self._nodes.setdefault(name, node) == node, f"two nodes are named {name}"
+        return node.output[0]
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        name = f"{np.dtype(dtype).name} {json.dumps(value)}"
+        self._constants[name] = numpy_helper.from_array(np.array(value, dtype), name)
+        return name
+
+    def weight(self, name: str, dtype: Any, shape: Sequence[int], pieces: Callable[[], Iterable[np.ndarray]]) -> str:
+        self._weights.append(Weight(name, np.dtype(dtype), tuple(shape), pieces))
+        self._weights.sort(key=lambda weight: list(_FILE_TYPES).index(weight.dtype))
+        return name
+
+    def reshape(self, x: str, *shape: int) -> str:
+        return self.node("Reshape", f"{x}/as {list(shape)}", x, self.constant(shape))
+
+    def scale(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self.node("Mul", f"{x}/scaled", x, self.constant(factor, np.float32))
+
+    def resize(self, x: str, width: int, wanted: int) -> str:
+        """Cut the last axis down, or pad it with zeros."""
+        last = self.constant([-1]) if wanted != width else ""
+        if wanted < width:
+            return self.node("Slice", f"{x}/cut", x, self.constant([0]), self.constant([wanted]), last)
+        return self.node("Pad", f"{x}/padded", x, self.constant([0, wanted - width]), "", last) if last else x
+
+    def narrow(self, x: str) -> str:
+        """From float32 to the type that products take."""
+        return self.node("Cast", f"{x}/bf16", x, to=onnx.TensorProto.BFLOAT16) if self.target.bf16 else x
+
+    def widen(self, x: str) -> str:
+        return self.node("Cast", f"{x}/f32", x, to=onnx.TensorProto.FLOAT) if self.target.bf16 else x
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self._weights)
+
+    def weights_file(self) -> Iterator[Any]:
+        """The pieces of a safetensors file, which the graph's external data points into."""
+        yield self._header()
+        for weight in self._weights:
+            for piece in weight.pieces():
+                yield np.ascontiguousarray(piece, weight.dtype).reshape(-1).view(np.uint8)
+
+    def graph_file(self, weights_file: str) -> bytes:
+        inputs, tensors, offset = list(self._inputs.values()), list(self._constants.values()), len(self._header())
+        for weight in self._weights:
+            if self.target.compiled:
+                inputs.append(_describe(weight.name, weight.dtype, weight.shape))
+                continue
+            kind = helper.np_dtype_to_tensor_dtype(weight.dtype)
+            tensor = onnx.TensorProto(name=weight.name, data_type=kind, dims=weight.shape, data_location="EXTERNAL")
+            for key, value in (("location", weights_file), ("offset", offset), ("length", weight.nbytes)):
+                tensor.external_data.add(key=key, value=str(value))
+            tensors.append(tensor)
+            offset += weight.nbytes
+        graph = helper.make_graph(list(self._nodes.values()), "laguna-lab", inputs, self._outputs, tensors)
+        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="laguna-export")
+        return model.SerializeToString()
+
+    def _header(self) -> bytes:
+        entries = {weight.name: (_FILE_TYPES[weight.dtype], weight.shape) for weight in self._weights}
+        return safetensors_header(entries, "laguna_lab_export")
+
+
+def _describe(name: str, dtype: Any, shape: Shape) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

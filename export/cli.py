@@ -1,0 +1,75 @@
+"""The `laguna-export` command."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from laguna_lab.cli.commands import start
+from laguna_lab.cli.flags import LOADING, Drives, Json, Options, only, with_flags
+from laguna_lab.cli.terminal import note, show, show_table
+from laguna_lab.errors import LagunaError
+
+cli = typer.Typer(add_completion=False)
+
+
+@cli.command()
+@with_flags(loading=only(LOADING, "ram", "threads", "devices", "vram"))
+def export_command(
+    model: Annotated[str, Argument(help="Any model that laguna-lab runs. With --check alone, an export.")],
+    loading: Options,
+    dest: Annotated[Path | None, Argument(help="A new or empty folder, or an unfinished export.")] = None,
+    target: Annotated[str | None, Option(help="cpu, cuda, webgpu or rocm. Default: cpu.")] = None,
+    experts: Annotated[
+        str | None, Option(help="device: in the graphs (default). host: streamed by the engine.")
+    ] = None,
+    accuracy_level: Annotated[
+        int | None, Option(help="For cpu: 4 rounds activations to int8 (default); 0 does not.")
+    ] = None,
+    drives: Drives = None,
+    check: Annotated[bool, Option("--check", help="Compare the export with the numba engine, layer by layer.")] = False,
+    tokens: Annotated[int | None, Option(help="The prompt of --check. Default: the window and 64 more.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Export a model as ONNX graphs for onnxruntime. The loading flags are for --check."""
+    from . import checking, writer
+
+    if not check and (loading or tokens is not None or as_json):
+        raise LagunaError("--tokens, --json and the loading flags belong to --check.")
+    if dest is not None:
+        dest = writer.export(model, dest, target or "cpu", experts, accuracy_level=accuracy_level, drives=drives or ())
+        note(f"{dest} is ready. Try `laguna-lab chat` on it.")
+    elif not check or (target, experts, accuracy_level) != (None, None, None):
+        raise LagunaError("Give the folder to write: laguna-export MODEL DEST. To check an export: --check EXPORT.")
+    if check:
+        rows = checking.check(dest or model, tokens=tokens, drives=drives or (), **loading)
+        if as_json:
+            print(json.dumps(rows))
+        else:
+            _show(rows)
+        if failed := [row["graph"] for row in rows if not row["passed"]]:
+            raise LagunaError(
+                f"{', '.join(failed)}: more than {checking.LIMIT:.0%} from the numba engine. Do not use this export."
+            )
+        note("Every graph agrees with the numba engine.")
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    alike: dict[tuple, list[str]] = {}
+    for row in rows:
+        alike.setdefault(tuple(sorted(row["nodes"])), []).append(row["graph"])
+    for nodes, graphs in alike.items():
+        show(f"{', '.join(graphs)}:\n", sys.stdout)
+        show("".join(f"  {provider:26}{op:30}{name}\n" for name, op, provider in nodes) + "\n", sys.stdout)
+    table = [["Graph", "Device", "Prefill error", "Decode error", "Worst token", ""]]
+    for row in rows:
+        figures = [f"{row[key]:.2%}" for key in ("prefill_error", "decode_error", "worst_error")]
+        table.append([row["graph"], row["device"], *figures, "ok" if row["passed"] else "WRONG"])
+    show_table(table)
+
+
+def main() -> None:
+    start(cli, sys.argv[1:] or ["--help"])

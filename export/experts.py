@@ -1,0 +1,115 @@
+"""The choice of experts and the experts themselves, for a `device` export."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from laguna_lab.kernels.tiles import GROUP, round_up
+from laguna_lab.spec import MoeSpec
+
+from .builder import Builder
+from .packing import SM80_COLUMNS, pack, pack_sm80
+from .parts import softplus, swiglu, vector
+from .source import Matrix, Source
+
+NOT_CHOSEN = -1e4
+
+
+def routed_experts(graph: Builder, source: Source, spec: MoeSpec, x: str, logits: str) -> str:
+    log_weights = _route(graph, source, spec, graph.reshape(logits, -1, spec.experts))
+    gate_up, down = source.experts("gate_up"), source.experts("down")
+    build = _all_experts if 32 in (gate_up[0].bits, down[0].bits) else _qmoe
+    return graph.scale(build(graph, spec, gate_up, down, x, log_weights), spec.scale)
+
+
+def _route(graph: Builder, source: Source, spec: MoeSpec, logits: str) -> str:
+    """[T, E], whose softmax is the routing weights: the log of a chosen expert's affinity, and NOT_CHOSEN elsewhere.
+
+    QMoE knows only a softmax over the top k, and on CUDA it ignores `router_weights`.
+    """
+    scores = affinity = logits
+    if spec.router == "sigmoid":
+        if spec.logit_cap:
+            capped = graph.node("Tanh", "router.tanh", graph.scale(logits, 1 / spec.logit_cap))
+            logits = graph.scale(capped, spec.logit_cap)
+        bias = vector(graph, source, "router.selection_bias")
+        scores = graph.node("Add", "router.scores", graph.node("Sigmoid", "router.sigmoid", logits), bias)
+        # log(sigmoid(x)) = -softplus(-x), which holds below -18 too, where the CPU's Sigmoid gives 0.
+        affinity = graph.node("Neg", "router.log sigmoid", softplus(graph, graph.node("Neg", "router.negated", logits)))
+    chosen = "router.chosen"
+    graph.node("TopK", "router.top k", scores, graph.constant([spec.top_k]), outputs=["router.best", chosen], axis=-1)
+    picked = graph.node("GatherElements", "router.picked", affinity, chosen, axis=1)
+    # Relative to the first, so near 0, where bfloat16 is finest. A reduction would need cuDNN.
+    picked = graph.node("Sub", "router.relative", picked, graph.resize(picked, spec.top_k, 1))
+    nowhere = graph.node("Add", "router.none", graph.scale(scores, 0), graph.constant(NOT_CHOSEN, np.float32))
+    return graph.node("ScatterElements", "router.log weights", nowhere, chosen, picked, axis=1)
+
+
+def _qmoe(graph: Builder, spec: MoeSpec, gate_up: list[Matrix], down: list[Matrix], x: str, log_weights: str) -> str:
+    multiple, size = SM80_COLUMNS if graph.target.sm80 else GROUP, down[0].layout.rows
+    hidden, width = round_up(size, multiple), round_up(spec.width, multiple)
+    neighbours = np.arange(2 * spec.width).reshape(2, -1).T.ravel()  # each gate row, then its up row
+    more: dict[str, Any] = {"weights_prepacked": 1} if graph.target.sm80 else {}
+    if graph.accuracy_level:
+        more["accuracy_level"] = graph.accuracy_level
+    if down[0].bits != gate_up[0].bits:
+        more["fc2_expert_weight_bits"] = down[0].bits
+    y = graph.node(
+        "QMoE",
+        "experts",
+        graph.narrow(graph.resize(x, size, hidden)),
+        graph.narrow(log_weights),
+        *_stacked(graph, "experts.gate_up", gate_up, neighbours, 2 * width, hidden),
+        "",
+        *_stacked(graph, "experts.down", down, np.arange(size), hidden, width),
+        k=spec.top_k,
+        normalize_routing_weights=1,
+        activation_type="swiglu",
+        swiglu_fusion=1,
+        activation_alpha=1.0,
+        activation_beta=0.0,
+        expert_weight_bits=gate_up[0].bits,
+        block_size=GROUP,
+        **more,
+    )
+    return graph.resize(graph.widen(y), hidden, size)
+
+
+def _stacked(
+    graph: Builder, name: str, matrices: list[Matrix], order: np.ndarray, rows: int, columns: int
+) -> list[str]:
+    """All experts' codes and scales, with their rows in `order`, and padded with zeros to [rows, columns]."""
+    bits, packer = matrices[0].bits, pack_sm80 if graph.target.sm80 else pack
+
+    def padded(pieces: Iterator[np.ndarray], width: int, zero: int) -> np.ndarray:
+        whole = np.concatenate(list(pieces))[order]
+        return np.pad(whole, ((0, rows - len(whole)), (0, width - whole.shape[1])), constant_values=zero)
+
+    def codes() -> Iterator[np.ndarray]:
+        return (packer(padded(matrix.codes(), columns, 1 << bits - 1), bits) for matrix in matrices)
+
+    def scales() -> Iterator[np.ndarray]:
+        return (padded(matrix.scales(), columns // GROUP, 0) for matrix in matrices)
+
+    return [
+        graph.weight(f"{name}.codes", np.uint8, (len(matrices), rows, columns * bits // 8), codes),
+        graph.weight(f"{name}.scales", graph.compute, (len(matrices), rows, columns // GROUP), scales),
+    ]
+
+
+def _all_experts(
+    graph: Builder, spec: MoeSpec, gate_up: list[Matrix], down: list[Matrix], x: str, log_weights: str
+) -> str:
+    """QMoE takes no float weights. So every token passes every expert, and most get the weight 0: exact, and slow."""
+
+    def stacked(name: str, matrices: list[Matrix], *shape: int) -> str:
+        return graph.weight(f"{name}.values", np.float32, shape, lambda: (p for m in matrices for p in m.transposed()))
+
+    size = down[0].layout.rows
+    first = stacked("experts.gate_up", gate_up, spec.experts, size, 2 * spec.width)
+    hidden = swiglu(graph, graph.node("MatMul", "experts.gate_up", x, first))  # [E, T, F]
+    hidden = graph.node("Transpose", "experts.by token", hidden, perm=[1, 0, 2])
+    weights = graph.reshape(graph.node("Softmax", "router.weights", log_weights, axis=-1), 0, 0, 1)
+    hidden = graph.reshape(graph.node("Mul", "experts.weighted", hidden, weights), 1, -1, spec.experts * spec.width)
+    return graph.node("MatMul", "experts", hidden, stacked("experts.down", down, spec.experts * spec.width, size))

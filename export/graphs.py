@@ -1,0 +1,95 @@
+"""The graphs of an export. What passes between them is float32 [1, T, D], whatever the target."""
+
+import numpy as np
+import onnx
+
+from laguna_lab.kernels.tiles import GROUP
+from laguna_lab.onnx_backend.export_folder import MOVE, Export, layer_name
+from laguna_lab.store.container import Container
+
+from .attention import attention
+from .builder import Builder
+from .experts import routed_experts
+from .packing import pack
+from .parts import linear, product, rms_norm, swiglu
+from .source import Source
+
+
+def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
+    """No matrix is read yet."""
+
+    def new() -> Builder:
+        return Builder(export.target, export.accuracy_level)
+
+    graphs = {MOVE: _move_rows(new()), "embedding": _embedding(new(), Source(container))}
+    for index in range(len(export.model.spec.layers)):
+        graphs[layer_name(index)] = _layer(new(), Source(container, index), export.experts)
+    return graphs | {"head": _head(new(), Source(container))}
+
+
+def _layer(graph: Builder, source: Source, experts: str) -> Builder:
+    assert source.layer is not None
+    model = source.container.manifest.spec
+    spec, shape = model.layers[source.layer], [1, "tokens", model.hidden_size]
+
+    def add(name: str, x: str, y: str) -> str:
+        return graph.node("Add", name, x, graph.scale(y, model.residual_scale))
+
+    x = graph.input("x", np.float32, shape)
+    x = add("plus attention", x, attention(graph, source, spec.attention, rms_norm(graph, source, "attention_norm", x)))
+    normed = rms_norm(graph, source, "mlp_norm", x)
+    if spec.mlp_width:
+        hidden = swiglu(graph, linear(graph, source, "mlp.gate_up", normed))
+        x = add("plus mlp", x, linear(graph, source, "mlp.down", hidden))
+    if spec.moe:
+        logits = linear(graph, source, "router", normed)
+        if experts == "device":
+            x = add("plus experts", x, routed_experts(graph, source, spec.moe, normed, logits))
+        else:
+            graph.output("expert_input", normed, np.float32, shape)
+            graph.output("router_logits", logits, np.float32, [1, "tokens", spec.moe.experts])
+    graph.output("residual", x, np.float32, shape)
+    return graph
+
+
+def _embedding(graph: Builder, source: Source) -> Builder:
+    model, matrix = source.container.manifest.spec, source.matrix("embedding")
+    ids, bits, groups = graph.input("ids", np.int32, [1, "tokens"]), matrix.bits, matrix.layout.shape[1]
+    if bits == 32 or (bits == 4 and graph.target.compiled):
+        table = graph.weight("embedding.values", np.float32, (model.vocab_size, model.hidden_size), matrix.floats)
+        x = graph.node("Gather", "embedding", table, ids)
+    else:
+        shape = model.vocab_size, groups * GROUP * bits // 8
+        codes = graph.weight("embedding.codes", np.uint8, shape, lambda: (pack(c, bits) for c in matrix.codes()))
+        scales = graph.weight("embedding.scales", np.float32, (model.vocab_size, groups), matrix.scales)
+        if graph.target.compiled:
+            x = graph.node(
+                "Cast", "embedding.floats", graph.node("Gather", "codes", codes, ids), to=onnx.TensorProto.FLOAT
+            )
+            x = graph.reshape(
+                graph.node("Sub", "embedding.signed", x, graph.constant(128, np.float32)), 0, 0, -1, GROUP
+            )
+            factors = graph.reshape(graph.node("Gather", "scales", scales, ids), 0, 0, -1, 1)
+            x = graph.reshape(graph.node("Mul", "embedding", x, factors), 0, 0, -1)
+        else:
+            x = graph.node("GatherBlockQuantized", "embedding", codes, ids, scales, bits=bits, block_size=GROUP)
+        x = graph.resize(x, groups * GROUP, model.hidden_size)
+    graph.output("x", graph.scale(x, model.embedding_scale), np.float32, [1, "tokens", model.hidden_size])
+    return graph
+
+
+def _head(graph: Builder, source: Source) -> Builder:
+    model = source.container.manifest.spec
+    x = rms_norm(graph, source, "norm", graph.input("x", np.float32, [1, "tokens", model.hidden_size]))
+    logits = product(graph, source.matrix("embedding" if model.tied_head else "head"), "head", x)
+    graph.output("logits", graph.scale(logits, 1 / model.logit_divisor), np.float32, [1, "tokens", model.vocab_size])
+    return graph
+
+
+def _move_rows(graph: Builder) -> Builder:
+    rows = graph.input("rows", np.int32, ["new_slots"])
+    for name in ("keys", "values"):
+        cache = graph.input(name, graph.compute, [1, "heads", "slots", "head_size"])
+        moved = graph.node("Gather", f"moved {name}", cache, rows, axis=2)
+        graph.output(f"new_{name}", moved, graph.compute, [1, "heads", "new_slots", "head_size"])
+    return graph

@@ -1,0 +1,40 @@
+"""From the container's tiles to onnxruntime's layouts. Codes are only moved, never rounded again."""
+
+import numpy as np
+
+from laguna_lab.kernels.isa import LANES
+from laguna_lab.kernels.tiles import GROUP, SCALE_BYTES, Layout
+
+SM80_COLUMNS = 64  # the tensor cores' tile
+
+
+def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
+    """One unsigned code for each weight: [rows, padded columns]. Zero is 8, or 128."""
+    blocks, groups, _ = tiles.shape
+    # Four bytes always stay together, so they are moved as one word.
+    words = tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :].reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)
+    if layout.precision == "int4":
+        words = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1)
+    else:
+        words = words ^ 0x80808080
+    return np.ascontiguousarray(words).view(np.uint8).reshape(blocks * LANES, groups * GROUP)
+
+
+def tile_scales(tiles: np.ndarray) -> np.ndarray:
+    """float32 [rows, groups]."""
+    return tiles.view(np.float16)[:, :, :LANES].transpose(0, 2, 1).astype(np.float32).reshape(-1, tiles.shape[1])
+
+
+def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """The raw layout: row after row, with an even column in the low nibble."""
+    return codes if bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
+
+
+def pack_sm80(codes: np.ndarray, bits: int) -> np.ndarray:
+    """The layout that QMoE reads on CUDA, in the shape of the raw one. Raw bytes there would be silently wrong."""
+    rows, columns = codes.shape
+    together = 16 // bits  # rows that are interleaved, 64 columns at a time
+    # Within each 16 bytes, column 8a + 2b + c goes to place (b, c, a): the order in which a warp's threads want them.
+    runs = codes.reshape(-1, together, 4, 2).transpose(0, 2, 3, 1)
+    tiles = runs.reshape(rows // together, together, columns // SM80_COLUMNS, SM80_COLUMNS).transpose(0, 2, 1, 3)
+    return pack(tiles.reshape(rows, columns), bits)

@@ -1,0 +1,63 @@
+"""The small parts of a graph: products, norms and activation functions. Each takes and gives float32."""
+
+import numpy as np
+
+from laguna_lab.kernels.tiles import GROUP
+
+from .builder import Builder
+from .packing import pack
+from .source import Matrix, Source
+
+
+def vector(graph: Builder, source: Source, name: str) -> str:
+    values = source.vector(name)
+    return graph.weight(f"{name}.values", np.float32, values.shape, lambda: [values])
+
+
+def rms_norm(graph: Builder, source: Source, name: str, x: str) -> str:
+    eps = float(source.container.manifest.spec.norm_eps)
+    return graph.node("SimplifiedLayerNormalization", name, x, vector(graph, source, name), axis=-1, epsilon=eps)
+
+
+def linear(graph: Builder, source: Source, name: str, x: str) -> str:
+    y = product(graph, source.matrix(name), name, x)
+    bias = f"{name}.bias"
+    return graph.node("Add", bias, y, vector(graph, source, bias)) if source.has(bias) else y
+
+
+def product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:
+    """x @ W.T"""
+    rows, columns, groups, bits = matrix.layout.rows, matrix.layout.columns, matrix.layout.shape[1], matrix.bits
+    if bits == 32:
+        weights = graph.weight(f"{name}.values", np.float32, (columns, rows), matrix.transposed)
+        return graph.node("MatMul", name, x, weights)
+    if bits == 8 and graph.target.compiled:  # MIGraphX's MatMulNBits takes only 4 bits
+        codes = graph.weight(f"{name}.codes", np.uint8, (rows * groups, GROUP), matrix.codes)
+        scales = graph.weight(f"{name}.scales", np.float32, (rows * groups,), matrix.scales)
+        zeros = graph.weight(f"{name}.zeros", np.uint8, (rows * groups,), lambda: [np.full(rows * groups, 128, "u1")])
+        weights = graph.node("DequantizeLinear", f"{name}.weights", codes, scales, zeros, axis=0)
+        weights = graph.resize(graph.reshape(weights, rows, groups * GROUP), groups * GROUP, columns)
+        return graph.node("MatMul", name, x, graph.node("Transpose", f"{name}.transposed", weights, perm=[1, 0]))
+    shape = rows, groups, GROUP * bits // 8
+    codes = graph.weight(f"{name}.codes", np.uint8, shape, lambda: (pack(each, bits) for each in matrix.codes()))
+    scales = graph.weight(f"{name}.scales", graph.compute, (rows, groups), matrix.scales)
+    sizes = {"K": columns, "N": rows, "bits": bits, "block_size": GROUP, "accuracy_level": graph.accuracy_level}
+    return graph.widen(graph.node("MatMulNBits", name, graph.narrow(x), codes, scales, **sizes))  # type: ignore[arg-type]
+
+
+def swiglu(graph: Builder, gate_up: str) -> str:
+    gate, up = f"{gate_up}/gate", f"{gate_up}/up"
+    graph.node("Split", f"{gate_up}/split", gate_up, outputs=[gate, up], axis=-1, num_outputs=2)
+    silu = graph.node("Mul", f"{gate_up}/silu", gate, graph.node("Sigmoid", f"{gate_up}/sigmoid", gate))
+    return graph.node("Mul", f"{gate_up}/swiglu", silu, up)
+
+
+def softplus(graph: Builder, x: str) -> str:
+    """max(x, 0) + log(1 + e**-|x|). Not every provider has a Softplus, or one that is safe from overflow."""
+    if graph.target.name in ("cpu", "cuda"):
+        return graph.node("Softplus", f"{x}/softplus", x)
+    y = x
+    for op in ("Abs", "Neg", "Exp"):
+        y = graph.node(op, f"{x}/softplus/{op.lower()}", y)
+    y = graph.node("Log", f"{x}/softplus/log", graph.node("Add", f"{x}/softplus/add", y, graph.constant(1, np.float32)))
+    return graph.node("Add", f"{x}/softplus", graph.node("Relu", f"{x}/softplus/relu", x), y)

@@ -1,0 +1,89 @@
+"""Reads a container's tensors a piece at a time, so that memory use does not grow with the model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from laguna_lab.errors import LagunaError, reading
+from laguna_lab.kernels.isa import LANES
+from laguna_lab.kernels.tiles import BITS, GROUP, Layout, unpack_rows
+from laguna_lab.store.container import Container
+
+from .packing import tile_codes, tile_scales
+
+PIECE = 1 << 22  # weights that are read at once
+
+
+def _read(path: Path, offset: int, nbytes: int) -> np.ndarray:
+    with reading(path):
+        data = np.fromfile(path, np.uint8, nbytes, offset=offset)
+    if len(data) < nbytes:
+        raise LagunaError(f"{path} is truncated: it was cut short during the export.")
+    return data
+
+
+@dataclass(frozen=True)
+class Matrix:
+    path: Path
+    offset: int
+    layout: Layout
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.layout.precision]
+
+    def codes(self) -> Iterator[np.ndarray]:
+        return (tile_codes(tiles, self.layout)[:rows] for tiles, rows in self._pieces())
+
+    def scales(self) -> Iterator[np.ndarray]:
+        return (tile_scales(tiles)[:rows] for tiles, rows in self._pieces())
+
+    def floats(self) -> Iterator[np.ndarray]:
+        for tiles, rows in self._pieces():
+            yield unpack_rows(tiles, replace(self.layout, rows=rows), np.arange(rows))
+
+    def transposed(self) -> Iterator[np.ndarray]:
+        """float32 [columns, rows], as MatMul wants it. A large matrix is read once for each band of columns."""
+        band = max(8 * PIECE // self.layout.rows, 1)
+        for first in range(0, self.layout.columns, band):
+            yield np.concatenate([piece[:, first : first + band].copy() for piece in self.floats()]).T
+
+    def _pieces(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Tiles, and how many of their rows are not padding."""
+        blocks, groups, tile_bytes = self.layout.shape
+        step = max(PIECE // (LANES * groups * GROUP), 1)
+        for first in range(0, blocks, step):
+            count = min(step, blocks - first)
+            data = _read(self.path, self.offset + first * groups * tile_bytes, count * groups * tile_bytes)
+            yield data.reshape(count, groups, tile_bytes), min(count * LANES, self.layout.rows - first * LANES)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tensors of one layer, or those outside the layers, by their short names."""
+
+    container: Container
+    layer: int | None = None
+
+    def has(self, name: str) -> bool:
+        return self._full(name) in self.container.dense
+
+    def matrix(self, name: str) -> Matrix:
+        tensor = self.container.dense[self._full(name)]
+        return Matrix(tensor.path, tensor.offset, self.container.manifest.matrices[self._full(name)])
+
+    def vector(self, name: str) -> np.ndarray:
+        tensor = self.container.dense[self._full(name)]
+        return _read(tensor.path, tensor.offset, tensor.nbytes).view(np.float32)
+
+    def experts(self, name: str) -> list[Matrix]:
+        """Each routed expert's gate_up, or its down."""
+        assert self.layer is not None
+        tensor, record = self.container.experts(self.layer)[0], self.container.manifest.records[self.layer]
+        start = tensor.offset + (record.gate_up.nbytes if name == "down" else 0)
+        return [Matrix(tensor.path, start + e * record.nbytes, getattr(record, name)) for e in range(tensor.shape[0])]
+
+    def _full(self, name: str) -> str:
+        return name if self.layer is None else f"layers.{self.layer}.{name}"

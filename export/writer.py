@@ -1,0 +1,135 @@
+"""Writes an export graph by graph, and goes on from where an earlier attempt stopped.
+
+A journal lists the files that are whole. It becomes the manifest, by a rename, once it lists them all.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from laguna_lab.api import PathLike, open_container
+from laguna_lab.checkpoints.files import read_json
+from laguna_lab.checkpoints.hub import SIDE_FILES
+from laguna_lab.errors import LagunaError
+from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
+from laguna_lab.onnx_backend.targets import check_placement, find_target
+from laguna_lab.store.container import Container, folder_list
+from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export
+from laguna_lab.store.manifest import MANIFEST
+from laguna_lab.store.writer import locked, occupants, progress_bar, sync_folder, write_file
+
+from .builder import Builder
+from .graphs import build_graphs
+
+_NEW_JOURNAL = f"{EXPORT_JOURNAL}.new"
+_GRAPH_FILES = re.compile(rf"(layer-\d+|embedding|head|{MOVE})\.(onnx|safetensors)")
+
+
+def export(
+    model: PathLike,
+    dest: PathLike,
+    target: str = "cpu",
+    experts: str | None = None,
+    *,
+    accuracy_level: int | None = None,
+    drives: Sequence[PathLike] = (),
+) -> Path:
+    """Export a model into the new or empty folder `dest`, or finish the export that is there."""
+    chosen = find_target(target)
+    experts = check_placement(chosen, ("host" if chosen.compiled else "device") if experts is None else experts)
+    levels = (4, 0) if chosen.name == "cpu" else (0,)
+    if accuracy_level is not None and (type(accuracy_level) is not int or accuracy_level not in levels):
+        raise LagunaError(
+            f"accuracy_level must be {' or '.join(map(str, levels))} for {target}, not {accuracy_level!r}."
+        )
+    folder = folder_list([dest])[0]
+    try:
+        _check_free(folder)  # before what may be a long download
+        container = open_container(model, folder_list(drives))
+        paths = [str(container.folder.resolve())]
+        with suppress(ValueError):  # Windows has no relative path to another drive
+            paths.insert(0, Path(os.path.relpath(paths[0], folder.resolve())).as_posix())
+        level = levels[0] if accuracy_level is None else accuracy_level
+        wanted = Export(folder, container.manifest, chosen, experts, level, paths, {})
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            _check_free(folder)  # again: another process may have written while we waited
+            if not is_export(folder):
+                _write(wanted, container)
+            elif (existing := Export.read(folder)).settings == wanted.settings:
+                existing.check_files()
+            else:
+                raise LagunaError(f"{folder} already holds another export. Delete it first, or give another folder.")
+    except OSError as error:
+        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
+    return folder
+
+
+def _check_free(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise LagunaError(f"{folder} is a file. An export is a folder: give a new or an empty one.")
+    names = occupants(folder) - {_NEW_JOURNAL} if folder.exists() else set()
+    if names and EXPORT_JOURNAL not in names and not is_export(folder):
+        raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")
+
+
+def _write(export: Export, container: Container) -> None:
+    folder, files = export.folder, export.files
+    files |= _whole_files(export)
+    graphs = {name: graph for name, graph in build_graphs(export, container).items() if f"{name}.onnx" not in files}
+    for path in list(folder.iterdir()):
+        if path.name in (MODEL_FILE, *SIDE_FILES) or (_GRAPH_FILES.fullmatch(path.name) and path.name not in files):
+            path.unlink()
+    texts = {name: container.folder / name for name in SIDE_FILES if (container.folder / name).exists()}
+    weights = sum(graph.weight_bytes for graph in graphs.values())
+    needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
+    if needed > (free := shutil.disk_usage(folder).free):
+        smaller = " With --experts host, the experts are not copied." * (
+            bool(export.model.records) and not export.streams
+        )
+        raise LagunaError(
+            f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB.{smaller}"
+        )
+
+    _record(export)
+    with progress_bar("Exporting", weights) as advance:
+        for name, graph in graphs.items():
+            if name != MOVE:
+                files[f"{name}.safetensors"] = write_file(folder / f"{name}.safetensors", _counted(graph, advance))
+            files[f"{name}.onnx"] = write_file(folder / f"{name}.onnx", [graph.graph_file(f"{name}.safetensors")])
+            _record(export)
+    for name, path in (texts | {MODEL_FILE: container.folder / MANIFEST}).items():
+        files[name] = write_file(folder / name, [path.read_bytes()])
+    _record(export)
+    os.replace(folder / EXPORT_JOURNAL, folder / EXPORT_MANIFEST)
+    sync_folder(folder)
+
+
+def _counted(graph: Builder, advance: Callable[[int], None]) -> Iterator[Any]:
+    pieces = graph.weights_file()
+    yield next(pieces)
+    for piece in pieces:
+        yield piece
+        advance(len(piece))
+
+
+def _record(export: Export) -> None:
+    write_file(export.folder / _NEW_JOURNAL, [export.to_json().encode()])
+    os.replace(export.folder / _NEW_JOURNAL, export.folder / EXPORT_JOURNAL)
+    sync_folder(export.folder)
+
+
+def _whole_files(export: Export) -> dict[str, Any]:
+    """The graphs that an earlier attempt at the same export finished, with their weights."""
+    with suppress(LagunaError, KeyError, TypeError, AttributeError):
+        journal = read_json(export.folder / EXPORT_JOURNAL)
+        if export.settings.items() <= journal.items():
+            files = {name: entry for name, entry in journal["files"].items() if _GRAPH_FILES.fullmatch(name)}
+            sizes = {name: path.stat().st_size for name in files if (path := export.folder / name).exists()}
+            broken = {Path(name).stem for name, entry in files.items() if sizes.get(name) != entry["bytes"]}
+            return {name: entry for name, entry in files.items() if Path(name).stem not in broken}
+    return {}

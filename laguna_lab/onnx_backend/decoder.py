@@ -1,0 +1,125 @@
+"""The forward pass on onnxruntime: the same backend as model/decoder.py, with a graph for each layer."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..backend import check_ids, check_logits
+from ..experts.cache import ExpertCache
+from ..kernels.jit import using_threads
+from ..model.kv_cache import attended_bytes
+from ..model.moe import Moe, Router, link_layers
+from ..model.weights import Weights
+from .device import Device
+from .export_folder import MOVE, Export, layer_name
+from .graph import Graph, Value
+from .kv_cache import KVCache, Mover, State
+from .layer import Layer, Step
+
+LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
+
+
+class OnnxDecoder:
+    def __init__(
+        self,
+        export: Export,
+        split: dict[int, int],
+        routers: Weights | None,
+        experts: ExpertCache,
+        *,
+        make_room: Callable[[int, int], None],
+        context: int,
+        chunk: int,
+        threads: int,
+    ) -> None:
+        """`split` is how many layers each device takes, in order. `routers` is for a `host` export."""
+        self.spec = spec = export.model.spec
+        self.export, self.target, self.probes, self.make_room = export, export.target, experts.probes, make_room
+        self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
+        self.chunk = chunk if routers else self.target.step
+
+        devices = {number: Device(self.target, number, export.folder / f"{MOVE}.onnx") for number in split}
+        places = [devices[number] for number, count in split.items() for _ in range(count)]
+        self.movers = {device: Mover(Graph(export, MOVE, device)) for device in devices.values()}
+        moes: dict[int, Moe] = {}
+        if routers:
+            for index, moe in spec.moe_layers.items():
+                router = Router(moe, routers.under(f"layers.{index}"))
+                moes[index] = Moe(index, router, export.model.records[index], experts, None)
+            link_layers([(moe, routers.vector(f"layers.{index}.mlp_norm")) for index, moe in moes.items()])
+        self.embedding, self.head = Graph(export, "embedding", places[0]), Graph(export, "head", places[-1])
+        self.layers = [Layer(spec, i, Graph(export, layer_name(i), on), moes.get(i)) for i, on in enumerate(places)]
+        # The residual stream passes through RAM only where the host has work to do, or between devices.
+        on_host = bool(routers) or self.target.compiled
+        self._stays = [not on_host and places[i + 1 : i + 2] == [on] for i, on in enumerate(places)]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.embedding, *(layer.graph for layer in self.layers), self.head]
+
+    def new_state(self) -> State:
+        return State([KVCache(layer.spec, self.movers[layer.graph.device]) for layer in self.layers], self.context)
+
+    def forward(self, ids: Sequence[int], state: State, all_logits: bool = False) -> np.ndarray:
+        """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
+        check_ids(self, ids, state)
+        logits = np.empty((len(ids) if all_logits else 1, self.vocab_size), np.float32)
+        for first in range(0, len(ids), self.chunk):
+            with using_threads(self.threads), np.errstate(all="ignore"):
+                x = self._run_layers(np.array(ids[first : first + self.chunk]), state)
+            if all_logits:
+                for t in range(0, len(x), LOGIT_ROWS):
+                    part = x[t : t + LOGIT_ROWS]
+                    logits[first + t :][: len(part)] = self._logits(part)
+        if not all_logits:
+            logits[:] = self._logits(x[-1:])
+        return logits
+
+    def _run_layers(self, ids: np.ndarray, state: State) -> np.ndarray:
+        room = state.room_for(state.length + len(ids))
+        self.make_room(max(room, state.room), len(ids))
+        if room != state.room:
+            state.resize(room)
+        counts = {t: min(self.target.step, len(ids) - t) for t in range(0, len(ids), self.target.step)}
+        steps = [Step(state.length + t, count, self._width(count, self.target.step)) for t, count in counts.items()]
+        shape = 1, sum(step.width for step in steps), self.spec.hidden_size
+
+        probes = self.probes
+        probes.start = state.length
+        if probes.listeners:
+            probes.emit("chunk", ids=ids, start=state.length)
+        x: Value = np.empty(shape, np.float32)
+        padded = np.pad(ids, (0, shape[1] - len(ids))).astype(np.int32)[None]
+        for t, step in zip(counts, steps, strict=True):
+            part = np.s_[:, t : t + step.width]
+            self.embedding({"ids": padded[part]}, {"x": x[part]}, tokens=step.width)
+        if probes.hooks:
+            x[0, : len(ids)] = probes.tap(None, "embedding", x[0, : len(ids)])
+        for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
+            if self._stays[index] and not probes.hooks and len(steps) == 1:
+                x = layer.on_device(x, cache, steps[0])
+            else:
+                x = layer(x, cache, steps, shape)
+            if probes.hooks:
+                x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)])
+        state.length += len(ids)
+        if self.target.name == "cpu":
+            probes.memory_bytes += self._token_bytes(state.length)
+        return x[0, : len(ids)]
+
+    def _logits(self, x: np.ndarray) -> np.ndarray:
+        width = self._width(len(x), LOGIT_ROWS)
+        padded, logits = np.zeros((1, width, x.shape[1]), np.float32), np.empty((1, width, self.vocab_size), np.float32)
+        padded[0, : len(x)] = x
+        self.head({"x": padded}, {"logits": logits}, tokens=width)
+        return check_logits(logits[0, : len(x)])
+
+    def _width(self, count: int, most: int) -> int:
+        """Where each shape is compiled there are two: one token, and a full step."""
+        return most if self.target.compiled and count > 1 else count
+
+    def _token_bytes(self, depth: int) -> int:
+        """What one token passes over in RAM, as the container counts it. The cache counts the host's experts."""
+        model, moes = self.export.model, {} if self.export.streams else self.spec.moe_layers
+        experts = sum(moe.top_k * model.records[index].nbytes for index, moe in moes.items())
+        return model.token_bytes + experts + attended_bytes(self.spec, depth, "f32")

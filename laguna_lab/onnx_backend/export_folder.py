@@ -1,0 +1,110 @@
+"""An export: its manifest, its files, and the container that it came from. The exporter and the runner go by this."""
+
+import json
+import os
+import reprlib
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.files import read_json
+from ..checkpoints.hub import SIDE_FILES
+from ..errors import LagunaError
+from ..spec import ModelSpec
+from ..store.container import Container
+from ..store.disk import DiskFile
+from ..store.library import EXPORT_MANIFEST
+from ..store.manifest import DENSE_FILE, Manifest, is_container
+from .targets import Target, check_placement, find_target
+
+FORMAT, VERSION = "laguna-lab export", 1
+MODEL_FILE = "container.json"  # a copy of the container's manifest
+MOVE = "move-rows"  # the graph that grows, compacts and copies KV caches
+AGAIN = "Delete the export, and run laguna-export again."
+
+
+def layer_name(index: int) -> str:
+    return f"layer-{index:03}"
+
+
+def graph_names(spec: ModelSpec) -> list[str]:
+    """Each has NAME.onnx, and its weights in NAME.safetensors."""
+    return ["embedding", *map(layer_name, range(len(spec.layers))), "head"]
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path
+    model: Manifest
+    target: Target
+    experts: str  # "device" or "host"
+    accuracy_level: int
+    container_paths: list[str]  # relative to the export, so that the two can move together; and absolute
+    files: dict[str, Any]  # name -> bytes and sha256
+
+    @property
+    def streams(self) -> bool:
+        """Do experts come from the container, through the engine's cache?"""
+        return self.experts == "host" and bool(self.model.records)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Two exports that agree on these have the same files."""
+        chosen = {"target": self.target.name, "experts": self.experts, "accuracy_level": self.accuracy_level}
+        return {"format": FORMAT, "version": VERSION, **chosen, "identity": self.model.identity}
+
+    def to_json(self) -> str:
+        return json.dumps({**self.settings, "container": self.container_paths, "files": self.files}, indent=1) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Export":
+        path = folder / EXPORT_MANIFEST
+        fields = read_json(path)
+        if fields.get("format") != FORMAT:
+            raise LagunaError(f"{path} is not the manifest of a laguna-lab export.")
+        if fields.get("version") != VERSION:
+            found = reprlib.repr(fields.get("version"))
+            raise LagunaError(f"{path} has format version {found}; this release reads {VERSION}. Upgrade laguna-lab.")
+        model = Manifest.read(folder, MODEL_FILE)
+        try:
+            target = find_target(fields["target"])
+            experts, paths = check_placement(target, fields["experts"]), fields["container"]
+            if not isinstance(paths, list) or not all(isinstance(p, str) and "\0" not in p for p in paths):
+                raise LagunaError("container is not a list of folders")
+            if fields["identity"] != model.identity:
+                raise LagunaError(f"{MODEL_FILE} is that of another model")
+            files = {name: {key: each[key] for key in ("bytes", "sha256")} for name, each in fields["files"].items()}
+            return cls(folder, model, target, experts, fields["accuracy_level"], paths, files)
+        except (LagunaError, KeyError, TypeError, AttributeError) as error:
+            raise LagunaError(f"{path} is damaged ({error}). {AGAIN}") from error
+
+    def check_files(self, every_byte: bool = False) -> int:
+        """Sizes, and the graphs' checksums; or all checksums. Returns how many files there are."""
+        graphs = graph_names(self.model.spec)
+        names = [f"{MOVE}.onnx", *(name + suffix for name in graphs for suffix in (".onnx", ".safetensors"))]
+        texts = [name for name in SIDE_FILES if name in self.files]  # users may edit these
+        for name in names + texts:
+            path, entry = self.folder / name, self.files.get(name, {})
+            if not os.path.isfile(path):
+                raise LagunaError(f"{path} is missing: the export is not whole. {AGAIN}")
+            if name in names or every_byte:
+                with closing(DiskFile(path)) as file:
+                    sound = file.stamp()[1] == entry.get("bytes")
+                    if not sound or ((every_byte or name.endswith(".onnx")) and file.sha256() != entry["sha256"]):
+                        raise LagunaError(f"{path} is damaged, or belongs to another export. {AGAIN}")
+        return len(names + texts)
+
+    def container(self, drives: Sequence[Path] = ()) -> Container:
+        """The container that was exported: where it was, or among `drives`."""
+        places = [*drives, *(Path(os.path.normpath(self.folder.resolve() / path)) for path in self.container_paths)]
+        found = [place for place in places if is_container(place) and (place / DENSE_FILE).exists()]
+        for place in found:
+            theirs = Manifest.read(place)
+            if (theirs.identity, theirs.spec) == (self.model.identity, self.model.spec):
+                return Container(place, drives)
+        if found:
+            raise LagunaError(f"{self.folder} is stale: {found[0]} is not the model that was exported. {AGAIN}")
+        last = f"It is no longer in {places[-1]}. " if self.container_paths else ""
+        raise LagunaError(f"{self.folder} needs the container of {self.model.name}. {last}Give its folder as --drive.")

@@ -1,0 +1,46 @@
+"""The four targets: what each provider can run, and so how its graphs are built."""
+
+import reprlib
+from dataclasses import dataclass
+
+from ..errors import LagunaError
+
+PLACEMENTS = "device", "host"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    provider: str
+    install: str
+    step: int = 256  # the most tokens that pass a graph at once
+    bf16: bool = False  # the products, attention and the KV cache. The residual stream and the router stay float32
+    sm80: bool = False  # experts are packed for NVIDIA's tensor cores
+    # MIGraphX compiles a program for each shape, has no QMoE, and its GroupQueryAttention gets chunks and windows
+    # wrong. It would also expand constant int8 weights to float32, in every program, so weights are graph inputs.
+    compiled: bool = False
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install -e ".[cpu]"'),
+        Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install -e ".[cuda]"', bf16=True, sm80=True),
+        Target("webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install -e ".[webgpu]"'),
+        Target("rocm", "MIGraphXExecutionProvider", "ROCm and AMD's onnxruntime-migraphx wheel", 64, compiled=True),
+    )
+}
+
+
+def find_target(name: object) -> Target:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise LagunaError(f"The target must be one of {', '.join(TARGETS)}, not {reprlib.repr(name)}.")
+    return TARGETS[name]
+
+
+def check_placement(target: Target, experts: object) -> str:
+    if not isinstance(experts, str) or experts not in PLACEMENTS:
+        raise LagunaError(f"The experts' place must be device or host, not {reprlib.repr(experts)}.")
+    if target.compiled and experts == "device":
+        raise LagunaError("MIGraphX has no operator for experts, so the rocm target needs --experts host.")
+    return experts

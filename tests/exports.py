@@ -1,0 +1,84 @@
+"""Tiny models whose weights int4 and int8 hold exactly, and ways to run a GPU's graphs on the CPU."""
+
+import hashlib
+import json
+import re
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from laguna_lab.onnx_backend import providers, targets
+
+from . import tiny
+
+_ROUTED = re.compile(r"\.experts\.\d|block_sparse_moe\.(in|out)put")
+
+
+def exact_tensors(name, experts="int4", dense="int8"):
+    """Each group of 32 is whole codes times a power of two, which float16 and bfloat16 both hold as a scale."""
+    tensors = tiny.random_tensors(tiny.CONFIGS[name])
+    for key, weights in tensors.items():
+        outer = dense == "int4" and ("embed" in key or "lm_head" in key)
+        precision = experts if _ROUTED.search(key) else "int8" if outer else dense
+        if weights.ndim > 1 and precision != "f32":
+            top = 7 if precision == "int4" else 127
+            for first in range(0, weights.shape[-1], 32):
+                group = weights[..., first : first + 32]
+                peak = np.abs(group).max(axis=-1, keepdims=True)
+                group[:] = np.rint(group / peak * top) * 2 ** np.maximum(np.rint(np.log2(peak / top)), -24)
+    return tensors
+
+
+def forced_logits(model, chunks=(130, 1, 270, 9)):
+    """All of PROMPT: prefill in pieces, then decode. Every window is passed, and every sliding cache is moved."""
+    backend = model.session._backend
+    state, rows = backend.new_state(), []
+    for count in [*chunks, *[1] * (len(tiny.PROMPT) - sum(chunks))]:
+        rows.append(backend.forward(tiny.PROMPT[state.length :][:count], state, all_logits=True))
+    return np.concatenate(rows)
+
+
+def on_the_cpu(monkeypatch, name):
+    """Let the CPU provider stand in for a target's own."""
+    changed = replace(targets.TARGETS[name], name="cpu", provider="CPUExecutionProvider", bf16=False)
+    monkeypatch.setitem(targets.TARGETS, name, changed)
+
+
+def two_devices(monkeypatch, *free):
+    monkeypatch.setattr(providers, "device_count", lambda target: len(free))
+    monkeypatch.setattr(providers, "free_memory", lambda target, number: free[number])
+
+
+def edit_graphs(folder, edit):
+    """edit(graph) changes each graph in place, and the manifest is made to agree."""
+    manifest = json.loads((folder / "export.json").read_text())
+    for path in folder.glob("*.onnx"):
+        model = onnx.load(path, load_external_data=False)
+        edit(model.graph)
+        path.write_bytes(data := model.SerializeToString())
+        manifest["files"][path.name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    tiny.write_json(folder / "export.json", manifest)
+
+
+def widen(folder):
+    """The CPU has no bfloat16 kernels. This turns a cuda export's bfloat16 into float32, and keeps all else."""
+    half, full = onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
+
+    def edit(graph):
+        for tensor in graph.initializer:
+            if tensor.data_type == half:
+                where = {entry.key: entry.value for entry in tensor.external_data}
+                data = (folder / where["location"]).read_bytes()[int(where["offset"]) :][: int(where["length"])]
+                values = np.frombuffer(data, ml_dtypes.bfloat16).reshape(tensor.dims).astype(np.float32)
+                tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+        for value in (*graph.input, *graph.output):
+            if value.type.tensor_type.elem_type == half:
+                value.type.tensor_type.elem_type = full
+        for node in graph.node:
+            if node.op_type == "Cast":
+                node.attribute[0].i = full
+
+    edit_graphs(folder, edit)
