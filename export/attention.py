@@ -18,7 +18,7 @@ def attention(graph: Builder, source: Source, spec: AttentionSpec, x: str) -> st
     k = _positioned(graph, source, spec, names[1], spec.kv_heads)
     q, k, v = (_resize_heads(graph, each, d, head_size(spec)) for each in (q, k, names[2]))
 
-    shape = [1, spec.kv_heads, "slots", head_size(spec)]
+    shape = 1, spec.kv_heads, "slots", head_size(spec)
     keys, values = graph.input("keys", graph.compute, shape), graph.input("values", graph.compute, shape)
     heads, keys, values = (_spelled_out if graph.target.compiled else _fused)(graph, spec, q, k, v, keys, values)
     graph.output("new_keys", keys, graph.compute, shape)

@@ -63,7 +63,7 @@ def check(
         our_logits = run(model, swap)
         graphs = cast(OnnxDecoder, model.session.require_open()).graphs
 
-    inputs = [np.zeros(1), *(theirs[name] for name in names[:-1])]
+    inputs: list[np.ndarray] = [np.zeros(1), *(theirs[name] for name in names[:-1])]
     errors = [_errors(ours[name], theirs[name], before) for name, before in zip(names, inputs, strict=True)]
     errors.append(_errors(our_logits, their_logits, their_logits.mean(axis=1, keepdims=True)))
     rows = []

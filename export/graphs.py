@@ -30,7 +30,7 @@ def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
 def _layer(graph: Builder, source: Source, experts: str) -> Builder:
     assert source.layer is not None
     model = source.container.manifest.spec
-    spec, shape = model.layers[source.layer], [1, "tokens", model.hidden_size]
+    spec, shape = model.layers[source.layer], (1, "tokens", model.hidden_size)
 
     def add(name: str, x: str, y: str) -> str:
         return graph.node("Add", name, x, graph.scale(y, model.residual_scale))

@@ -12,7 +12,9 @@ def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
     """One unsigned code for each weight: [rows, padded columns]. Zero is 8, or 128."""
     blocks, groups, _ = tiles.shape
     # Four bytes always stay together, so they are moved as one word.
-    words = tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :].reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)
+    words: np.ndarray = (
+        tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :].reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)
+    )
     if layout.precision == "int4":
         words = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1)
     else:

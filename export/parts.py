@@ -53,8 +53,8 @@ def swiglu(graph: Builder, gate_up: str) -> str:
 
 
 def softplus(graph: Builder, x: str) -> str:
-    """max(x, 0) + log(1 + e**-|x|). Not every provider has a Softplus, or one that is safe from overflow."""
-    if graph.target.name in ("cpu", "cuda"):
+    """max(x, 0) + log(1 + e**-|x|). For MIGraphX it is spelled out, as its own Softplus overflows above 88."""
+    if not graph.target.compiled:
         return graph.node("Softplus", f"{x}/softplus", x)
     y = x
     for op in ("Abs", "Neg", "Exp"):

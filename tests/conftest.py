@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,6 +43,25 @@ def container(checkpoint, tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def exact(tmp_path_factory):
+    """exact(name, experts, dense): a checkpoint that these precisions hold exactly, its container, and its f32 one."""
+    import laguna_lab
+
+    from . import exports, tiny
+
+    @functools.cache
+    def make(name, experts="int4", dense="int8"):
+        root, tensors = tmp_path_factory.mktemp("exact"), exports.exact_tensors(name, experts, dense)
+        source = tiny.write_checkpoint(root / name, tiny.CONFIGS[name], tensors)
+        rounded = laguna_lab.convert(source, root / "rounded", experts, dense)
+        return SimpleNamespace(
+            source=source, container=rounded, f32=laguna_lab.convert(source, root / "f32", "f32", "f32")
+        )
+
+    return make
+
+
 @pytest.fixture
 def own_container(container, tmp_path):
     """A tiny Laguna that the test may change."""
@@ -72,7 +92,7 @@ def cli(monkeypatch, capsys):
     """cli(*arguments): the exit code, standard output and standard error."""
     from laguna_lab.cli import main
 
-    def run(*args, typed=""):
+    def run(*args, typed="", main=main):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["laguna-lab", *map(str, args)])
         monkeypatch.setattr(sys, "stdin", io.StringIO(typed))

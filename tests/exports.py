@@ -10,11 +10,29 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+import laguna_export
+import laguna_lab
 from laguna_lab.onnx_backend import providers, targets
 
 from . import tiny
 
 _ROUTED = re.compile(r"\.experts\.\d|block_sparse_moe\.(in|out)put")
+
+# Model, target, place of the experts, their precision, that of the rest. The engine's own int4 kernels round their
+# activations, so `host` is exact only with f32 experts.
+CASES = [
+    *((name, "cpu", "device", "int4", "int8") for name in tiny.CONFIGS),
+    ("laguna-s", "cpu", "host", "f32", "int8"),
+    ("laguna-m.1", "cpu", "host", "f32", "int4"),
+    ("granite", "cpu", "host", "f32", "f32"),
+    ("laguna-odd-sizes", "cpu", "device", "f32", "f32"),
+    ("laguna-s", "cuda", "device", "int4", "int8"),
+    ("laguna-odd-sizes", "cuda", "device", "int4", "int4"),
+    ("laguna-xs-2.1", "webgpu", "device", "int4", "int8"),
+    ("laguna-s", "rocm", "host", "f32", "int8"),
+    ("laguna-odd-sizes", "rocm", "host", "f32", "int4"),
+    ("llama-yarn", "rocm", "host", "int4", "int8"),
+]
 
 
 def exact_tensors(name, experts="int4", dense="int8"):
@@ -45,6 +63,15 @@ def on_the_cpu(monkeypatch, name):
     """Let the CPU provider stand in for a target's own."""
     changed = replace(targets.TARGETS[name], name="cpu", provider="CPUExecutionProvider", bf16=False)
     monkeypatch.setitem(targets.TARGETS, name, changed)
+
+
+def load_exactly(container, dest, target, place, monkeypatch, **options):
+    """Export with no rounding of activations, and load on the CPU provider."""
+    laguna_export.export(container, dest, target, place, accuracy_level=0)
+    if target == "cuda":
+        widen(dest)
+    on_the_cpu(monkeypatch, target)
+    return laguna_lab.load(dest, **options)
 
 
 def two_devices(monkeypatch, *free):

@@ -15,6 +15,7 @@ from .export_folder import MOVE, Export, layer_name
 from .graph import Graph, Value
 from .kv_cache import KVCache, Mover, State
 from .layer import Layer, Step
+from .providers import safe_step
 
 LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 
@@ -36,7 +37,9 @@ class OnnxDecoder:
         self.spec = spec = export.model.spec
         self.export, self.target, self.probes, self.make_room = export, export.target, experts.probes, make_room
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
-        self.chunk = chunk if routers else self.target.step
+        in_graphs = export.model.records.values() if export.experts == "device" else ()
+        self.step = safe_step(self.target, has_qmoe=any(record.down.precision != "f32" for record in in_graphs))
+        self.chunk = chunk if routers else self.step
 
         devices = {number: Device(self.target, number, export.folder / f"{MOVE}.onnx") for number in split}
         places = [devices[number] for number, count in split.items() for _ in range(count)]
@@ -64,8 +67,10 @@ class OnnxDecoder:
         """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
         check_ids(self, ids, state)
         logits = np.empty((len(ids) if all_logits else 1, self.vocab_size), np.float32)
+        # Idle threads spin. If numba's and onnxruntime's take turns on the same cores, decode is three times slower.
+        threads = 1 if self.target.name == "cpu" and len(ids) == 1 else self.threads
         for first in range(0, len(ids), self.chunk):
-            with using_threads(self.threads), np.errstate(all="ignore"):
+            with using_threads(threads), np.errstate(all="ignore"):
                 x = self._run_layers(np.array(ids[first : first + self.chunk]), state)
             if all_logits:
                 for t in range(0, len(x), LOGIT_ROWS):
@@ -80,8 +85,8 @@ class OnnxDecoder:
         self.make_room(max(room, state.room), len(ids))
         if room != state.room:
             state.resize(room)
-        counts = {t: min(self.target.step, len(ids) - t) for t in range(0, len(ids), self.target.step)}
-        steps = [Step(state.length + t, count, self._width(count, self.target.step)) for t, count in counts.items()]
+        counts = {t: min(self.step, len(ids) - t) for t in range(0, len(ids), self.step)}
+        steps = [Step(state.length + t, count, self._width(count, self.step)) for t, count in counts.items()]
         shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
         probes = self.probes

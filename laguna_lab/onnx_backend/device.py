@@ -58,6 +58,9 @@ class Device:
         places["MIGraphXExecutionProvider"] = "gpu", number, _AMD  # type: ignore[assignment]
         self.place = places.get(target.provider, ("cpu", 0))
         self.programs: dict[Any, Session] = {}  # compiled for one shape, and shared by all layers of a kind
+        self.shrinking = self.ort.RunOptions()  # for a run after which the arena gives back what it does not use
+        if self.place[0] == "cuda":
+            self.shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{number}")
         _share_arena(target, number)
         self._first = self.open(first_graph)
 

@@ -56,7 +56,8 @@ class Export:
         return {"format": FORMAT, "version": VERSION, **chosen, "identity": self.model.identity}
 
     def to_json(self) -> str:
-        return json.dumps({**self.settings, "container": self.container_paths, "files": self.files}, indent=1) + "\n"
+        files = dict(sorted(self.files.items()))
+        return json.dumps({**self.settings, "container": self.container_paths, "files": files}, indent=1) + "\n"
 
     @classmethod
     def read(cls, folder: Path) -> "Export":

@@ -18,6 +18,7 @@ class Graph:
         self.name, self.device, self.path = name, device, export.folder / f"{name}.onnx"
         self._checksum = export.files[self.path.name]["sha256"]
         self._weights: dict[str, Tensor] = {}
+        self._seen: set[int] = set()
         self.session: Session = None  # the latest, where there is one for each shape
         if not export.target.compiled:
             self.session = device.open(self.path)
@@ -52,7 +53,11 @@ class Graph:
                 else:
                     binding.bind_ortvalue_output(name, value)
             binding.synchronize_inputs()
-            self.session.run_with_iobinding(binding)
+            # For each power of two of tokens, CUDA's QMoE first times its kernels on a layer's worth of made-up
+            # experts. The arena would keep every one of those.
+            size_class = (sizes.get("tokens", 1) - 1).bit_length()
+            self.session.run_with_iobinding(binding, None if size_class in self._seen else device.shrinking)
+            self._seen.add(size_class)
             if all(value is not None for value in outputs.values()):
                 return list(outputs.values())
             made = binding.get_outputs()

@@ -21,7 +21,7 @@ class Step:
         self._uploaded: dict[Any, dict[str, Tensor]] = {}
 
     def inputs(self, device: Device, spec: AttentionSpec, rows: Rows) -> dict[str, Value]:
-        row, inputs = self.start - rows.first, {}
+        row, inputs = self.start - rows.first, dict[str, Value]()
         if spec.rope.dims:
             inputs |= self._once(device, spec.rope, lambda: self._rope(spec))
         if device.target.compiled:
@@ -77,7 +77,8 @@ class Layer:
         new = cache.mover.blank(self.spec, old.first, old.slots) if device.target.compiled else old
         inputs = {"x": x, "keys": old.keys, "values": old.values, **step.inputs(device, self.spec, old)}
         outputs = {**outputs, "new_keys": new.keys, "new_values": new.values}
-        results = self.graph(inputs, outputs, tokens=step.width, slots=old.slots)
+        queries = step.width * self.spec.heads // self.spec.kv_heads
+        results = self.graph(inputs, outputs, tokens=step.width, slots=old.slots, queries=queries)
         if new is not old:
             cache.replace(new)
         return results[0]

@@ -15,6 +15,7 @@ from .kv_cache import head_size, slots_for
 from .targets import Target
 
 DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
+WHOLE = 1 << 30  # a share of a device's memory is so many parts
 Devices = Sequence[int] | Mapping[int, int]
 
 
@@ -33,9 +34,8 @@ class Needs:
         for name, layout in model.matrices.items():
             if name.startswith("layers."):
                 sizes[int(name.split(".")[1])] += self._matrix(layout)
-        for index, moe in model.spec.moe_layers.items() if self.experts == "device" else ():
-            record = model.records[index]
-            sizes[index] += moe.experts * (self._matrix(record.gate_up) + self._matrix(record.down))
+        for index in model.records if self.experts == "device" else ():
+            sizes[index] += self._experts(index)
         sizes[0] += self._matrix(model.matrices["embedding"], scale_bytes=4)
         sizes[-1] += self._matrix(model.matrices.get("head", model.matrices["embedding"]))
         return sizes
@@ -60,11 +60,17 @@ class Needs:
             floats = max(floats, step * width)
         largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
         expanded = {"cuda": 2, "rocm": 4}.get(self.target.name, 0) * largest
+        if self.target.sm80 and self.experts == "device":  # see graph.py
+            expanded += max((self._experts(index) for index in spec.moe_layers), default=0)
         return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
 
     def total(self, tokens: int) -> int:
         """On one device, without the driver's share."""
         return sum(self.weights) + sum(self.kv(tokens)) + self.scratch(tokens)
+
+    def _experts(self, layer: int) -> int:
+        record, moe = self.model.records[layer], self.model.spec.layers[layer].moe
+        return (moe.experts if moe else 0) * (self._matrix(record.gate_up) + self._matrix(record.down))
 
     def _matrix(self, layout: Layout, scale_bytes: int | None = None) -> int:
         weights = layout.rows * layout.shape[1] * GROUP
@@ -104,16 +110,16 @@ def split_layers(
     ends = [0, *itertools.accumulate(a + b for a, b in zip(needs.weights, needs.kv(tokens), strict=True))]
     free = [room - DRIVER_BYTES - needs.scratch(tokens) for room in rooms.values()]
 
-    def fill(thousandths: int) -> list[int]:
+    def fill(share: int) -> list[int]:
         bounds = [0]
         for room in free:
-            bounds.append(bisect.bisect_right(ends, ends[bounds[-1]] + max(room, 0) * thousandths // 1000) - 1)
+            bounds.append(bisect.bisect_right(ends, ends[bounds[-1]] + max(room, 0) * share // WHOLE) - 1)
         return bounds
 
     if by_hand:
         bounds = [0, *itertools.accumulate(by_hand)]
     else:
-        bounds = fill(bisect.bisect_left(range(1000), len(ends) - 1, key=lambda share: fill(share)[-1]))
+        bounds = fill(bisect.bisect_left(range(WHOLE), len(ends) - 1, key=lambda share: fill(share)[-1]))
     ranges = list(itertools.pairwise(bounds))
     if bounds[-1] < len(ends) - 1 or any(
         a < b and ends[b] - ends[a] > f for (a, b), f in zip(ranges, free, strict=True)

@@ -67,6 +67,17 @@ def _register_webgpu(ort: Any, target: Target) -> None:
         )
 
 
+def safe_step(target: Target, has_qmoe: bool) -> int:
+    """The most tokens at once that the provider gets right. Both limits are faults of onnxruntime-ep-webgpu 0.4."""
+    if target.name != "webgpu":
+        return target.step
+    if has_qmoe:  # one workgroup zeroes the experts' counters while others already count, and tokens get lost
+        return 1
+    ort = runtime(target)
+    # From 32 tokens on, its attention needs subgroups of 8 lanes or more. A software adapter may have 4.
+    return 16 if plugin_devices(ort, target)[0].device.type == ort.OrtHardwareDeviceType.CPU else target.step
+
+
 def device_count(target: Target) -> int:
     """WebGPU picks one adapter by itself."""
     runtime(target)

@@ -1,0 +1,44 @@
+"""The WebGPU provider on Chromium's software Vulkan device, in a process that starts with the settings for it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import laguna_export
+import laguna_lab
+
+from .. import tiny
+
+DRIVER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
+
+# Each new shape compiles shaders, so there are few: 32 tokens at a time until a cache has grown and moved, then decode.
+PROGRAM = """
+import json, sys, numpy as np, laguna_lab
+from laguna_lab.onnx_backend import kv_cache
+kv_cache.MARGIN = 0
+ids, rows = json.loads(sys.argv[2]), []
+with laguna_lab.load(sys.argv[1]) as model:
+    rows = [model.session.prompt_logits(ids[:n]) for n in (32, len(ids) - 4)]
+    rows += [model.session.next_logits(ids[:n]) for n in range(len(ids) - 3, len(ids) + 1)]
+    model.session._state.restore(model.session._snapshot[1])
+    rows += [model.session.next_logits(ids[:-3])]
+    assert all(cache.rows.keys._is_webgpu_buffer for cache in model.session._state.layers)
+np.save(sys.argv[3], rows)
+"""
+
+
+@pytest.mark.skipif(not DRIVER.exists(), reason="needs Debian's chromium and libvulkan1")
+@pytest.mark.parametrize(("place", "experts", "length"), [("device", "int4", 36), ("host", "f32", 340)])
+def test_a_tiny_laguna_runs_on_webgpu(exact, tmp_path, place, experts, length):
+    made, ids = exact("laguna-s", experts), tiny.PROMPT[:length]
+    folder = laguna_export.export(made.container, tmp_path / "x", "webgpu", place)
+    settings = {**os.environ, "VK_ICD_FILENAMES": str(DRIVER), "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
+    subprocess.run([sys.executable, "-c", PROGRAM, folder, json.dumps(ids), tmp_path / "got"], env=settings, check=True)
+    with laguna_lab.load(made.f32) as model:
+        expected = model.logits(ids)[[31, -5, -4, -3, -2, -1, -4]]
+    assert tiny.error(np.load(tmp_path / "got.npy"), expected) < 1e-4
