@@ -8,6 +8,7 @@ from ..errors import LagunaError
 from .checkpoint import INDEX, read_spec, shard_names
 from .files import read_json
 
+NANO = "nano"  # comes with the package
 SHORT_NAMES = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -30,7 +31,7 @@ def hub_id(name: str) -> str:
     if name.lower() in SHORT_NAMES:
         return SHORT_NAMES[name.lower()]
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
-        raise LagunaError(f"{name!r} is not a folder, a hub id (owner/name) or one of: {', '.join(SHORT_NAMES)}.")
+        raise LagunaError(f"{name!r} is not a folder, a hub id (owner/name) or one of: {', '.join([*SHORT_NAMES, NANO])}.")
     return name
 
 

@@ -32,7 +32,7 @@ Spread = Annotated[
 
 
 def convert(
-    source: Annotated[str, Argument(help="A checkpoint folder, a hub id, or granite or smollm2.")],
+    source: Annotated[str, Argument(help="A checkpoint folder, a hub id or a short name.")],
     dest: Dest,
     experts: Experts = "int4",
     dense: Dense = "int8",

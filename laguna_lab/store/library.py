@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+from importlib import resources
 from pathlib import Path
 
 import platformdirs
 
-from ..checkpoints.hub import hub_id
+from ..checkpoints.hub import NANO, hub_id
 from ..errors import LagunaError
 from .manifest import UNFINISHED, Manifest, is_container
 
@@ -33,6 +34,8 @@ def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
     if not isinstance(name_or_path, str | os.PathLike) or not os.fspath(name_or_path):
         raise LagunaError(f"A model is named by a folder, a hub id or a short name, not by {name_or_path!r}.")
     path = Path(os.path.expanduser(name_or_path))
+    if isinstance(name_or_path, str) and name_or_path.lower() == NANO and not os.path.exists(path):
+        path = Path(str(resources.files("laguna_lab.data"))) / NANO
     if not os.path.exists(path):
         if isinstance(name_or_path, str):
             return hub_id(name_or_path)
