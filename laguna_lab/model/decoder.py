@@ -1,6 +1,7 @@
 """The forward pass: embed, run the layers, project to logits. This is the numba backend."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class Decoder:
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
         self.norm = weights.vector("norm")
         self.head = self.embedding if spec.tied_head else weights.linear("head")
-        link_layers([(layer.mlp, layer.mlp_norm) for layer in self.layers if isinstance(layer.mlp, Moe)])
+        link_layers([(cast(Moe, self.layers[i].mlp), self.layers[i].mlp_norm) for i in spec.moe_layers])
 
     def new_state(self) -> State:
         return State(self.spec, self.context, self.kv)
