@@ -31,7 +31,9 @@ def hub_id(name: str) -> str:
     if name.lower() in SHORT_NAMES:
         return SHORT_NAMES[name.lower()]
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
-        raise LagunaError(f"{name!r} is not a folder, a hub id (owner/name) or one of: {', '.join([*SHORT_NAMES, NANO])}.")
+        raise LagunaError(
+            f"{name!r} is not a folder, a hub id (owner/name) or one of: {', '.join([*SHORT_NAMES, NANO])}."
+        )
     return name
 
 

@@ -14,7 +14,7 @@ from ..errors import LagunaError
 from ..lab.bench import bench
 from ..lab.quality import evaluate
 from ..plan.budget import parse_ram
-from . import containers, lab
+from . import containers, lab, notebooks
 from .flags import LOADING, SAMPLING, Json, ModelName, Options, only, with_flags, without
 from .loading import load
 from .terminal import chat_loop, note_error, note_finish, plain_errors, report, show
@@ -30,6 +30,7 @@ for command in (
     lab.trace,
     lab.simulate,
     lab.ab,
+    notebooks.notebooks,
 ):
     cli.command()(command)
 

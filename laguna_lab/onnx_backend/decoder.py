@@ -89,7 +89,7 @@ class OnnxDecoder:
         steps = [Step(state.length + t, count, self._width(count, self.step)) for t, count in counts.items()]
         shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
-        probes = self.probes
+        probes, hooked = self.probes, bool(self.probes.hooks)
         probes.start = state.length
         if probes.listeners:
             probes.emit("chunk", ids=ids, start=state.length)
@@ -98,14 +98,14 @@ class OnnxDecoder:
         for t, step in zip(counts, steps, strict=True):
             part = np.s_[:, t : t + step.width]
             self.embedding({"ids": padded[part]}, {"x": x[part]}, tokens=step.width)
-        if probes.hooks:
+        if hooked:
             x[0, : len(ids)] = probes.tap(None, "embedding", x[0, : len(ids)])
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
-            if self._stays[index] and not probes.hooks and len(steps) == 1:
+            if self._stays[index] and not hooked and len(steps) == 1:
                 x = layer.on_device(x, cache, steps[0])
             else:
                 x = layer(x, cache, steps, shape)
-            if probes.hooks:
+            if hooked:
                 x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)])
         state.length += len(ids)
         if self.target.name == "cpu":

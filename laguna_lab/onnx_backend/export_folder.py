@@ -102,8 +102,8 @@ class Export:
         places = [*drives, *(Path(os.path.normpath(self.folder.resolve() / path)) for path in self.container_paths)]
         found = [place for place in places if is_container(place) and (place / DENSE_FILE).exists()]
         for place in found:
-            theirs = Manifest.read(place)
-            if (theirs.identity, theirs.spec) == (self.model.identity, self.model.spec):
+            ours, theirs = self.model, Manifest.read(place)
+            if (theirs.identity, theirs.spec, theirs.precision) == (ours.identity, ours.spec, ours.precision):
                 return Container(place, drives)
         if found:
             raise LagunaError(f"{self.folder} is stale: {found[0]} is not the model that was exported. {AGAIN}")

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 import laguna_lab
 from laguna_lab.checkpoints.hub import SHORT_NAMES
 from laguna_lab.lab.quality import evaluate
+from laguna_lab.store.library import locate
 
 from .. import tiny
 from .reference import load_reference, logits_of
@@ -60,3 +61,9 @@ def test_granite_remembers_a_conversation_without_prefilling_it_again(real):
         second = model.stats - first
     assert second.reused_tokens >= first.prefill_tokens
     assert second.misses > 0
+
+
+def test_nano_equals_transformers(real):
+    with laguna_lab.load(real("nano", "f32", "f32")) as model:
+        ids = model.prompt_ids(PROSE[:1500])
+        assert tiny.error(model.logits(ids), logits_of(load_reference(locate("nano")), ids)) < 1e-4

@@ -1,0 +1,33 @@
+"""Copies the course out of the package."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from ..errors import LagunaError
+from .terminal import note
+
+
+def notebooks(folder: Annotated[Path, Argument(help="Where to put them.")] = Path("laguna-notebooks")) -> None:
+    """Copy the course's notebooks into a folder. Files that are already there are kept."""
+    folder, kept = folder.expanduser(), 0
+    sources = [
+        each for each in resources.files("laguna_lab.notebooks").iterdir() if each.name.endswith((".ipynb", ".md"))
+    ]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for source in sources:
+            if (folder / source.name).exists():
+                kept += 1
+            else:  # by a rename, so that a file that is there is whole
+                (partial := folder / f".{source.name}.new").write_bytes(source.read_bytes())
+                partial.replace(folder / source.name)
+    except OSError as error:
+        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
+    note(
+        f"Copied {len(sources) - kept} of {len(sources)} files to {folder}"
+        + (f", and kept {kept} that were there." if kept else ".")
+    )
+    note(f'With the notebooks extra installed, open them with: jupyter lab "{folder}"')

@@ -1,0 +1,1 @@
+"""The course. `laguna-lab notebooks` copies it out of an installed package."""
