@@ -25,7 +25,12 @@ def run(path: Path, work: str) -> tuple[Any, int]:
     """The notebook with new outputs, and its peak memory. A cell that fails raises."""
     notebook = nbformat.read(path, 4)
     notebook.cells.append(nbformat.v4.new_code_cell(PEAK))
-    options = {"record_timing": False, "coalesce_streams": True, "store_widget_state": False, "timeout": 600}
+    options: dict[str, Any] = {
+        "record_timing": False,
+        "coalesce_streams": True,
+        "store_widget_state": False,
+        "timeout": 600,
+    }
     NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": work}}, **options).execute()
     peak = int(notebook.cells.pop().outputs[0].text)
     for cell in notebook.cells:
