@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from .onnx_backend.export_folder import Export
 from .onnx_backend.memory import Devices
 from .plan.budget import check_kv, make_plan, parse_ram
 from .plan.placement import plan_export
+from .probes import Report
 from .stats import Stats
 from .store.container import Container, folder_list
 from .store.convert import choose_precision, write_container
@@ -45,6 +46,17 @@ def convert(
 
     With `drives`, more such folders, the layers' experts are spread over them all.
     """
+    return convert_and_report(source, dest, experts, dense, drives)
+
+
+def convert_and_report(
+    source: PathLike,
+    dest: PathLike,
+    experts: str = "int4",
+    dense: str = "int8",
+    drives: Sequence[PathLike] = (),
+    report: Report | None = None,
+) -> Path:
     check_precision("experts", experts)
     check_precision("dense", dense)
     with reading(source):
@@ -53,11 +65,11 @@ def convert(
         kind = "already a container" if is_container(found) else "an ONNX export"
         raise LagunaError(f"{found} is {kind}. Convert from the original checkpoint.")
     with claim_all(folders):
-        path, revision = download(found) if isinstance(found, str) else (found, None)
+        path, revision = download(found, report) if isinstance(found, str) else (found, None)
         checkpoint = Checkpoint(path)
         _read_text_files(path, checkpoint.spec.vocab_size)  # find a damaged one before the long part
         origin = {"name": found if isinstance(found, str) else found.resolve().name, "revision": revision}
-        write_container(checkpoint, folders, choose_precision(checkpoint.spec, experts, dense), origin)
+        write_container(checkpoint, folders, choose_precision(checkpoint.spec, experts, dense), origin, report)
     return folders[0]
 
 
@@ -152,6 +164,12 @@ def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, C
     return tokenizer, ChatTemplate(folder, variables), settings
 
 
+class ChatTurn(NamedTuple):
+    prompt: str
+    prompt_tokens: int
+    tokens: Iterator[Token]  # nothing runs until the first is asked for
+
+
 class Model:
     """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
 
@@ -181,6 +199,17 @@ class Model:
         **options: Any,
     ) -> Iterator[ChatEvent]:
         """Stream the assistant's next turn, as reasoning and text events and a last one that says why it ended."""
+        turn = self.chat_turn(messages, tools, thinking, options)
+        return chat_events(turn.tokens, turn.prompt)
+
+    def chat_turn(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[dict[str, Any]] | None,
+        thinking: bool | None,
+        options: Mapping[str, Any],
+    ) -> ChatTurn:
+        """What `chat` is made of, for a front that acts between tokens."""
         settings = self._defaults.updated(options, self.vocab_size)
         tokenizer = self.require_tokenizer()
         prompt = self.template.render(messages, tools, thinking)
@@ -192,7 +221,11 @@ class Model:
         # A model may also spell out an end marker that is not special, in ordinary tokens.
         settings = replace(settings, stop_ids=ends, stop=(*settings.stop, *tokenizer.plain_markers(ends)))
         ids = self.prompt_ids(tokenizer.encode(prompt, self.context))  # BOS is the template's to write
-        return chat_events(self._generate(ids, settings), prompt)
+        return ChatTurn(prompt, len(ids), self._generate(ids, settings))
+
+    @property
+    def defaults(self) -> Settings:
+        return self._defaults
 
     @property
     def expert_slots(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Backend
-from .errors import LagunaError
+from .errors import LagunaError, whole_number
 from .experts.cache import ExpertCache
 from .experts.policy import NewPolicy
 from .experts.prefetch import NewPredictor
@@ -56,6 +56,7 @@ class Engine:
         self.plan, self.threads, self.probes = plan, threads, Probes()
         self.backend = f"onnx {plan.onnx.target.name}, {plan.onnx.experts} experts" if plan.onnx else "numba"
         self._saved_at, self._last_chunk = time.monotonic(), 0
+        self.slot_limit, self._last_room = plan.most_slots, 0
         self._slots_at = functools.lru_cache(64)(plan.slots)
         dense, arrays = None, dict[str, np.ndarray]()
         if container and onnx:
@@ -114,11 +115,24 @@ class Engine:
         tokens = max(tokens, BLOCK)
         if tokens < self._last_chunk:
             return_scratch_memory()
-        self._last_chunk = tokens
-        self.cache.resize(self._slots_at(room, tokens) * self.plan.slot_bytes)
+        self._last_chunk, self._last_room = tokens, room
+        self.cache.resize(min(self._slots_at(room, tokens), self.slot_limit) * self.plan.slot_bytes)
         if self._profile and time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._saved_at = time.monotonic()
             self._profile.save(self.cache.uses)
+
+    def retune(self, slots: int, policy: NewPolicy) -> None:
+        """Change the cache's size, within the plan's, and its policy. The experts that still fit stay."""
+        self.require_cache("there is no cache to change")
+        least = max(len(self.cache.ledger.pinned), 1)
+        slots = whole_number("The cache's size, in experts,", slots, least, self.plan.slots(0))
+        with self.session.idle():
+            self.session.require_open()
+            self.slot_limit = slots
+            self.cache.resize(min(self._slots_at(self._last_room), slots) * self.plan.slot_bytes)
+            if policy is not self.cache.new_policy:
+                self.cache.new_policy = policy
+                self.cache.renew()
 
     def require_cache(self, otherwise: str) -> None:
         if not self.plan.manifest.records:

@@ -28,6 +28,7 @@ class Where(NamedTuple):
 
 Listener = Callable[[str, dict[str, Any]], None]
 Hook = Callable[[np.ndarray, Where], np.ndarray | None]
+Report = Callable[[str, int, int], None]  # the progress of long work: a verb, the bytes done, and all the bytes
 
 
 class Probes:

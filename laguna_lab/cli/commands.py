@@ -15,14 +15,17 @@ from ..lab.bench import bench
 from ..lab.quality import evaluate
 from ..plan.budget import parse_ram
 from . import containers, lab
+from .app import app
 from .flags import LOADING, SAMPLING, Json, ModelName, Options, only, with_flags, without
 from .loading import load
 from .terminal import chat_loop, note_error, note_finish, plain_errors, report, show
 
 cli = typer.Typer(help="Run mixture-of-experts models that are larger than your RAM.", add_completion=False)
 app_cli = typer.Typer(add_completion=False)
+app_cli.command()(app)
 
 for command in (
+    app,
     containers.plan,
     containers.convert,
     containers.synth,
@@ -112,20 +115,6 @@ def eval_command(
         first = stack.enter_context(load(model, loading | both, profile=False))
         second = None if reference is None else stack.enter_context(load(reference, both, profile=False))
         report(evaluate(first, content, second, window, max_windows), as_json)
-
-
-@app_cli.command()
-@with_flags(loading=LOADING)
-def app(
-    loading: Options,
-    model: Annotated[str, Option(help="Any model that `laguna-lab chat` takes.")] = "granite",
-    port: Annotated[int | None, Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
-) -> None:
-    """Chat with a model in your browser."""
-    from ..ui.serve import serve  # importing gradio takes seconds
-
-    with load(model, loading) as loaded:
-        serve(loaded, port)
 
 
 def start(commands: typer.Typer, arguments: list[str]) -> None:

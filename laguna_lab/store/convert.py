@@ -13,6 +13,7 @@ from ..kernels.isa import LANES
 from ..kernels.jit import default_threads, using_threads
 from ..kernels.quantize import LARGEST_WEIGHT, quantize
 from ..kernels.tiles import Layout, round_up
+from ..probes import Report
 from ..spec import ModelSpec
 from .manifest import DENSE_FILE, Manifest, experts_file
 from .writer import write_file, write_weights
@@ -34,7 +35,11 @@ def choose_precision(spec: ModelSpec, experts: str, dense: str) -> dict[str, str
 
 
 def write_container(
-    checkpoint: Checkpoint, folders: list[Path], precision: dict[str, str], source: dict[str, Any]
+    checkpoint: Checkpoint,
+    folders: list[Path],
+    precision: dict[str, str],
+    source: dict[str, Any],
+    report: Report | None = None,
 ) -> None:
     """Fill the folders that writer.claim_all holds."""
     manifest = Manifest(checkpoint.spec, precision, source, files={})
@@ -43,7 +48,7 @@ def write_container(
             manifest.files[name] = write_file(folders[0] / name, [(checkpoint.folder / name).read_bytes()])
     contents = {DENSE_FILE: _dense(checkpoint, manifest)}
     contents |= {experts_file(layer): _experts(checkpoint, manifest, layer) for layer in manifest.records}
-    write_weights(folders, manifest, contents, "Converting")
+    write_weights(folders, manifest, contents, "Converting", report)
 
 
 def _dense(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[np.ndarray]:

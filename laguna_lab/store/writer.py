@@ -23,6 +23,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from ..checkpoints.hub import SIDE_FILES
 from ..errors import LagunaError
+from ..probes import Report
 from .manifest import DENSE_FILE, MANIFEST, PAGE, UNFINISHED, VERSION, Entries, Manifest, data_bytes, is_container
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,13 @@ def safetensors_header(entries: Entries, kind: str = "laguna_lab_container") -> 
     return len(text).to_bytes(8, "little") + text
 
 
-def write_weights(folders: list[Path], manifest: Manifest, contents: Contents, verb: str) -> None:
+def write_weights(
+    folders: list[Path], manifest: Manifest, contents: Contents, verb: str, report: Report | None = None
+) -> None:
     """Write each weights file from its pieces, and publish. The experts go to the folders in turn."""
     entries = manifest.entries()
     places = _place(folders, {name: data_bytes(tensors) for name, tensors in entries.items()})
-    with progress_bar(verb, sum(map(data_bytes, entries.values()))) as advance:
+    with progress_bar(verb, sum(map(data_bytes, entries.values())), report) as advance:
 
         def with_header(name: str) -> Iterator[Any]:
             yield safetensors_header(entries[name])
@@ -86,11 +89,17 @@ def _place(folders: list[Path], sizes: dict[str, int]) -> dict[str, Path]:
 
 
 @contextmanager
-def progress_bar(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(verb: str, total_bytes: int, report: Report | None = None) -> Iterator[Callable[[int], None]]:
     columns = verb, BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
         task = progress.add_task("", total=total_bytes)
-        yield lambda nbytes: progress.advance(task, nbytes)
+
+        def advance(nbytes: int) -> None:
+            progress.advance(task, nbytes)
+            if report:
+                report(verb, int(progress.tasks[0].completed), total_bytes)
+
+        yield advance
 
 
 def write_file(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
@@ -176,6 +185,17 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # while we hold it, so that a waiter sees it is gone and makes a new one
             (folder / _LOCK).unlink()
         lock.release()
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear away what a killed conversion left, unless another one has taken the folder over."""
+    if (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists():
+        with suppress(OSError):  # a Timeout is one
+            with FileLock(folder / _LOCK, timeout=0):
+                _remove_our_files(folder)
+                (folder / UNFINISHED).unlink()
+                (folder / _LOCK).unlink()
+            folder.rmdir()
 
 
 def occupants(folder: Path) -> set[str]:

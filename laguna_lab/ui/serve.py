@@ -1,50 +1,60 @@
-"""Serves the page, on this machine only."""
+"""Serves the page."""
+
+import signal
+import time
+from contextlib import suppress
 
 import gradio as gr
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
-from ..api import Model
 from ..errors import LagunaError
-from .chat import build_page
+from .guard import Guard, check_address, is_loopback
+from .host import Host
+from .page import Page, news
+from .parts import static
+
+LARGEST_UPLOAD = "200mb"
 
 
-class _NothingFromOutside:
-    """Tells the browser to fetch nothing from another site, whatever an answer's Markdown asks for."""
+def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, password: str | None = None) -> None:
+    """Open the page in the user's browser, load the first model behind it, and serve until Ctrl-C."""
+    check_address(address, password)
 
-    POLICY = b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
+    async def poll(request: Request) -> Response:  # a plain route: a Gradio event costs the model far more time
+        body = news(host, request.query_params.get("seen"))
+        return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_policy(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", []), (b"content-security-policy", self.POLICY)]
-            await send(message)
-
-        await self.app(scope, receive, send_with_policy)
-
-
-def serve(model: Model, port: int | None) -> None:
-    """Open the page in the user's browser, and serve it until Ctrl-C."""
-    model.chat([{"role": "user", "content": "?"}])  # not run: a model that cannot chat is refused before the page is up
-
-    page = build_page(model)
+    page, fonts = Page(host), {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
     try:
-        _, url, _ = page.launch(
-            server_name="127.0.0.1",
+        _, url, _ = page.blocks.launch(
+            server_name=f"[{address.strip('[]')}]" if ":" in address else address,
             server_port=port,
-            inbrowser=True,
+            inbrowser=is_loopback(address),
             share=False,
             quiet=True,
             prevent_thread_lock=True,
             ssr_mode=False,
+            mcp_server=False,
+            enable_monitoring=False,
+            run_history=False,
             footer_links=[],
-            theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-            app_kwargs={"middleware": [Middleware(_NothingFromOutside)]},
+            max_file_size=LARGEST_UPLOAD,
+            theme=gr.themes.Default(primary_hue="sky", neutral_hue="slate", **fonts),  # type: ignore[arg-type]
+            css=static("app.css"),
+            app_kwargs={"middleware": [Middleware(Guard, password)], "routes": [Route("/news/poll", poll)]},
         )
     except OSError as error:
-        raise LagunaError(f"Cannot listen on port {port or '7860 or those after it'}. Give another --port.") from error
-    print(f"The chat is at {url} (Ctrl-C ends it).", flush=True)
-    page.block_thread()
+        where = f"{address}, port {port or '7860 or those after it'}"
+        raise LagunaError(f"Cannot listen on {where}. Give another --port or --host.") from error
+    host.switch(host.first)
+    print(f"The app is at {url} (Ctrl-C ends it).", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # either way, the usage profile is saved
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(1)
+    page.stop_all()
+    host.close()
+    page.blocks.close(verbose=False)

@@ -1,0 +1,28 @@
+"""The command that serves the app."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ..ui.guard import check_address
+from ..ui.host import Host
+from .flags import LOADING, Options, with_flags
+from .loading import load_options
+
+
+@with_flags(loading=LOADING)
+def app(
+    loading: Options,
+    model: Annotated[str, Option(help="Any model that `laguna-lab chat` takes.")] = "granite",
+    port: Annotated[int | None, Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
+    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs a password.")] = "127.0.0.1",
+    password: Annotated[
+        str | None, Option(envvar="LAGUNA_LAB_PASSWORD", help="Visitors must give it, and cannot name paths.")
+    ] = None,
+) -> None:
+    """Chat with a model in your browser, and watch its experts work."""
+    check_address(host, password)
+    shared = Host(model, load_options(loading), allow_paths=not password)
+    from ..ui.serve import serve  # importing gradio takes seconds
+
+    serve(shared, host, port, password)

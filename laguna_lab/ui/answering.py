@@ -1,0 +1,129 @@
+"""Runs the model for a visitor. It has a thread of its own, so that it never waits for a browser."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..api import ChatTurn, Model
+from ..errors import LagunaError
+from ..generation.loop import Token, chat_events
+from ..probes import Where
+from .conversation import Conversation
+from .host import Host, Stop, Stopped, time_left
+from .shelf import size
+
+ENDINGS = {"length": "Reached the limit of new tokens", "context": "The context is full: start a new chat"}
+
+
+def thinks_by_default(model: Model) -> bool | None:
+    """None if the model's template has no switch."""
+    messages = [{"role": "user", "content": "?"}]
+    try:
+        return model.template.render(messages) == model.template.render(messages, thinking=True)
+    except LagunaError:
+        return None
+
+
+@contextmanager
+def after_each_layer(model: Model, call: Callable[[float], None]) -> Iterator[None]:
+    """A prefill is one long call, and this is the way into it. `call` gets the position reached, and may raise.
+
+    The position of a chunk that has passed a third of the layers is a third of the way through that chunk.
+    """
+    layers = len(model.engine.plan.manifest.spec.layers)
+
+    def look(residual: np.ndarray, where: Where) -> None:
+        call(where.start + len(residual) * (0 if where.layer is None else where.layer + 1) / layers)
+
+    # Not lab.hook, which gives up the remembered prefix in case its hook changes something.
+    hook = frozenset(["embedding", *(f"layers.{layer}.residual" for layer in range(layers))]), look
+    model.probes.hooks.append(hook)
+    try:
+        yield
+    finally:
+        model.probes.hooks.remove(hook)
+
+
+class Answering(threading.Thread):
+    """Fills in the conversation's last exchange."""
+
+    def __init__(
+        self, host: Host, conversation: Conversation, thinking: bool, options: dict[str, Any], stop: Stop
+    ) -> None:
+        super().__init__(daemon=True)
+        self.host, self.conversation, self.thinking, self.options = host, conversation, thinking, options
+        self.stop, self.exchange = stop, conversation.exchanges[-1]
+        self.error: str | None = None
+        self.exchange.note = "Waiting for the model"
+        self.new_tokens = 0
+
+    def run(self) -> None:
+        try:
+            with self.host.using(self.stop.check) as model:
+                self._answer(model)
+        except Stopped:
+            self.exchange.note = "Stopped before the answer began"
+        except Exception as error:
+            self.error = self.exchange.note = self.host.explain(error)
+
+    def _answer(self, model: Model) -> None:
+        exchange, before = self.exchange, model.stats
+        messages = self.conversation.messages(len(self.conversation.exchanges) - 1)
+        thinking = None if thinks_by_default(model) is None else self.thinking
+        turn, ending = model.chat_turn(messages, None, thinking, self.options), None
+        try:
+            for event in chat_events(self._tokens(model, turn), turn.prompt):
+                if event.kind == "reasoning":
+                    exchange.reasoning += event.text
+                else:
+                    exchange.answer += event.text
+                ending = ENDINGS.get(event.finish_reason or "")
+        except Stopped:
+            if not self.new_tokens:
+                raise
+            ending = "Stopped"
+        finally:
+            self.host.live.after_pass(model, turn.prompt_tokens + self.new_tokens, last=True)
+
+        stats, used = model.stats - before, min(turn.prompt_tokens + self.new_tokens, model.context)
+        parts = [
+            ending,
+            f"{self.new_tokens:,} tokens" if self.new_tokens > 1 else "1 token",
+            stats.decode_tokens and f"{stats.decode_tok_s:,.1f} tokens/s",
+            f"prompt of {turn.prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {stats.reused_tokens:,} reused",
+            f"context {used:,} of {model.context:,}",
+            stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
+        ]
+        exchange.note = " · ".join(str(part) for part in parts if part)
+
+    def _tokens(self, model: Model, turn: ChatTurn) -> Iterator[Token]:
+        live, total = self.host.live, turn.prompt_tokens
+        began, reused = time.monotonic(), None
+
+        def prefilled(position: float) -> None:
+            nonlocal reused
+            self.stop.check()
+            reused = position if reused is None else reused
+            share = (position - reused) / (total - reused)
+            left = f", {time_left((time.monotonic() - began) * (1 - share) / share)}" if share else ""
+            self.exchange.note = f"Reading {total - reused:,.0f} tokens of the prompt: {share:.0%}{left}"
+            live.during_prefill(model, int(position))
+
+        live.before_pass(model)
+        with after_each_layer(model, prefilled):
+            token = next(turn.tokens, None)
+        began = time.monotonic()
+        while token:
+            self.new_tokens += 1
+            speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
+            self.exchange.note = f"Writing: {self.new_tokens:,} tokens · {speed:,.1f} tokens/s"
+            live.after_pass(model, total + self.new_tokens)
+            yield token
+            if not token.finish_reason:
+                self.stop.check()
+                live.before_pass(model)
+            token = next(turn.tokens, None)

@@ -1,0 +1,84 @@
+"""The Lab tab's work: a conversation's trace, and a comparison of policies on any trace."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .. import lab
+from ..api import Model
+from ..errors import LagunaError
+from ..experts.lookup import POLICIES
+from ..text.reasoning import CLOSE
+from .answering import after_each_layer, thinks_by_default
+from .conversation import Conversation
+
+COMPARABLE = [*POLICIES, "belady"]
+SHARES = 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
+MOST_SIZES = 8
+
+Tell = Callable[[str], None]  # hears of progress, and stops the work by raising
+
+
+def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> lab.Trace:
+    """Recording would slow every chat, so the conversation is run again now, with its answers fed token by token."""
+    if not conversation.exchanges:
+        raise LagunaError("This conversation is empty. Chat first, or choose another trace.")
+    tokenizer, has_switch = model.require_tokenizer(), thinks_by_default(model) is not None
+    with lab.record(model) as recording:
+        model.session.forget()
+        for number, each in enumerate(conversation.exchanges):
+            step = f"Recording turn {number + 1} of {len(conversation.exchanges)}"
+            prompt = model.template.render(conversation.messages(number), None, has_switch and bool(each.reasoning))
+            said = each.reasoning + CLOSE + each.answer if each.reasoning else each.answer
+            tokens = model.prompt_ids(tokenizer.encode(prompt, model.context))
+            answer = tokenizer.encode(said, model.context)[: model.context - len(tokens)]  # the last was never fed
+            recording.topic(f"turn {number + 1}")
+            with after_each_layer(model, lambda _, step=step: tell(step)):  # type: ignore[misc]
+                model.session.prompt_logits(tokens)
+            for count, token in enumerate(answer):
+                tell(f"{step}: {count:,} of {len(answer):,} tokens")
+                tokens.append(token)
+                model.session.next_logits(tokens)
+    return recording.trace
+
+
+def uploaded_trace(path: str | None) -> lab.Trace:
+    if not path:
+        raise LagunaError("Upload a trace first.")
+    try:
+        return lab.read_trace(Path(path))
+    except LagunaError as error:  # the visitor knows the file by its name alone
+        raise LagunaError(str(error).replace(path, Path(path).name)) from error
+
+
+def parse_sizes(text: str | None) -> list[int]:
+    words = re.findall(r"[^\s,]+", text or "")
+    for word in words:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", word):
+            raise LagunaError(f"Cache sizes are whole numbers from 1, such as 200, 400; not {word!r:.30}.")
+    if len(words) > MOST_SIZES:
+        raise LagunaError(f"Give at most {MOST_SIZES} cache sizes.")
+    return sorted({int(word) for word in words})
+
+
+def check_policies(policies: Sequence[str]) -> None:
+    """Only built-in names: any other could name a file to run."""
+    if not policies or not set(policies) <= set(COMPARABLE):
+        raise LagunaError(f"Choose one or more of these policies: {', '.join(COMPARABLE)}.")
+
+
+def compare(trace: lab.Trace, policies: Sequence[str], sizes: Sequence[int], prefetch: bool, tell: Tell) -> str:
+    """The report, as a page of HTML."""
+    from ..lab.report import trace_report  # imports matplotlib
+
+    check_policies(policies)
+    sizes = sizes or sorted({max(round(share * len(trace.layers) * trace.shape[1]), 1) for share in SHARES})
+    rows, replays, middle = [], [], sizes[len(sizes) // 2]
+    for slots in sizes:
+        tell(f"Replaying with {slots:,} slots")
+        rows += lab.sweep(trace, policies, [slots], prefetch=prefetch)
+    for policy in policies:
+        tell(f"Following {policy} over time")
+        replays.append(lab.simulate(trace, policy, middle, prefetch=prefetch))
+    tell("Drawing the plots")
+    return trace_report(trace, rows, replays)

@@ -1,0 +1,212 @@
+"""The one model that all visitors share: taking turns with it, tuning its cache, and replacing it."""
+
+import gc
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..api import Model, load
+from ..checkpoints.hub import NANO, hub_id
+from ..errors import LagunaError, reading, whole_number
+from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
+from ..plan.budget import parse_ram
+from ..store.library import container_for, is_export, locate, models_folder
+from ..store.manifest import is_container
+from ..text.template import ChatTemplate
+from .fetch import fetch
+from .live import LiveView
+from .shelf import Shelved, shelf
+
+log = logging.getLogger(__name__)
+
+OF_THE_MACHINE = "ram", "threads", "prefetch", "profile", "direct_io"  # the other options suit only the first model
+
+
+class Stopped(Exception):
+    """The visitor no longer wants this work."""
+
+
+class Stop(threading.Event):
+    def check(self) -> None:
+        if self.is_set():
+            raise Stopped
+
+
+@dataclass(frozen=True)
+class Status:
+    text: str = ""
+    share: float | None = None  # of the work, where that is known
+    busy: bool = False
+    failed: bool = False
+
+
+class Host:
+    def __init__(self, first: str, options: dict[str, Any], allow_paths: bool = True) -> None:
+        """`options` are the keywords of `load`. Nothing is loaded until `switch` is called."""
+        with reading(first):
+            locate(first)  # a mistake on the command line is told there
+        if options.get("expert_slots") is not None:
+            whole_number("expert_slots", options["expert_slots"], 1)
+        policy = options.get("policy", DEFAULT_POLICY)
+        self.policies = {**POLICIES, policy_name(find_policy(policy)): find_policy(policy)}
+        # The budget is fixed now: later, the old model's memory would not count as available.
+        self.first, self._options = first, {**options, "ram": parse_ram(options.get("ram"))}
+        self.allow_paths, self.ram = allow_paths, self._options["ram"]
+        self.model: Model | None = None
+        self.name, self.loads = "", 0  # what the model was opened by; how many have been
+        self.status, self.live = Status(), LiveView()
+        self._opened = [first]
+        self._turn, self._switching, self._cancel = threading.Lock(), threading.Lock(), Stop()
+
+    @contextmanager
+    def alone(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Wait until nobody else computes. `check` ends the wait by raising."""
+        while not self._turn.acquire(timeout=0.05):
+            check()
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    @contextmanager
+    def using(self, check: Callable[[], None] = lambda: None) -> Iterator[Model]:
+        with self.alone(check):
+            if self.model is None:
+                remedy = "Wait for it" if self.status.busy else "Choose one in the Models tab"
+                raise LagunaError(f"No model is loaded yet. {remedy}.")
+            yield self.model
+
+    def retune(self, slots: int, policy: str) -> None:
+        if policy not in self.policies:
+            raise LagunaError(f"Choose one of these policies: {', '.join(self.policies)}.")
+        with self.using() as model:
+            engine = model.engine
+            if (slots, policy) == (min(engine.slot_limit, engine.plan.slots(0)), policy_name(engine.cache.new_policy)):
+                return
+            engine.retune(slots, self.policies[policy])
+            self.live.mark(f"{policy}, {slots:,}")
+            self.live.draw(model)
+
+    def shelf(self) -> list[Shelved]:
+        return shelf(self._opened)
+
+    def permitted(self, name: str | None) -> str:
+        """The name that a visitor typed, if they may."""
+        name = (name or "").strip()
+        if not name or "\0" in name:
+            raise LagunaError("Name a model first.")
+        if self.allow_paths or name in (NANO, self.first) or any(name == each.name for each in self.shelf()):
+            return name
+        with suppress(LagunaError):
+            hub_id(name)
+            if not os.path.lexists(name):  # owner/name may be a path too, and a folder would win
+                return name
+        raise LagunaError("Visitors cannot name paths on the server. Choose from the list, or give a hub id.")
+
+    def explain(self, error: Exception) -> str:
+        """A failure, as a visitor is told of it."""
+        if not isinstance(error, LagunaError):
+            log.error("Unexpected error", exc_info=error)
+            return f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
+        return str(error) if self.allow_paths else str(error).replace(str(models_folder()), "models")
+
+    def switch(self, name: str) -> threading.Thread:
+        """Fetch and load a model in the background. The old one serves until the new one is on disk."""
+        if not self._switching.acquire(blocking=False):
+            raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
+        self._cancel.clear()
+        self.status = Status(f"Looking for {name}", busy=True)
+        thread = threading.Thread(target=self._switch, args=[name], daemon=True)
+        thread.start()
+        return thread
+
+    def cancel(self) -> None:
+        self._cancel.set()
+
+    def close(self) -> None:
+        self.cancel()
+        if self._turn.acquire(timeout=5):  # a model that is still loading has nothing to save
+            self._free()
+            self._turn.release()
+
+    def _switch(self, name: str) -> None:
+        outcome = Status()
+        try:
+            folder = self._fetch(name)
+            if not (folder / "tokenizer.json").exists() or not ChatTemplate(folder, {}).exists:
+                raise LagunaError(f"{name} cannot chat: it lacks a tokenizer or a chat template.")
+            self.status = Status(f"{name} is next, once the model at work has finished", busy=True)
+            with self.alone(self._cancel.check):
+                self.status = Status(f"Loading {name}. The first time, compiling takes about a minute", busy=True)
+                self._replace(name)
+        except Stopped:
+            outcome = Status(f"Cancelled: {name} was not loaded.")
+        except Exception as error:
+            outcome = Status(self.explain(error), failed=True)
+            log.warning("%s", outcome.text)
+        finally:
+            self.status = outcome
+            self._switching.release()
+
+    def _fetch(self, name: str) -> Path:
+        with reading(name):
+            found = locate(name)
+            if isinstance(found, Path) and is_export(found):
+                return found
+            folder = container_for(found)
+        began: dict[str, tuple[float, int]] = {}
+
+        def report(verb: str, done: int, total: int) -> None:
+            since, first = began.setdefault(verb, (time.monotonic(), done))
+            seconds, text = time.monotonic() - since, f"{verb} {name}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+            if seconds > 1 and done > first:
+                text += f", {time_left(seconds * (total - done) / (done - first))}"
+            self.status = Status(text, done / max(total, 1), busy=True)
+
+        if not is_container(folder):
+            fetch(name, folder, report, self._cancel.check)
+        return folder
+
+    def _replace(self, name: str) -> None:
+        """Two models do not fit one budget, so the old one goes first. It comes back if the new one fails."""
+        old = self.name
+        self._free()
+        try:
+            self._load(name)
+            self._cancel.check()
+        except Exception:
+            self._free()
+            if old:
+                self._load(old)
+            raise
+        finally:
+            self.loads += 1
+
+    def _load(self, name: str) -> None:
+        options = {key: value for key, value in self._options.items() if name == self.first or key in OF_THE_MACHINE}
+        slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
+        if "policy" in options:
+            options["policy"] = self.policies[policy_name(find_policy(options["policy"]))]
+        self.model = model = load(name, **options)
+        if slots is not None and model.engine.plan.manifest.records:
+            model.engine.retune(min(slots, max(model.engine.plan.most_slots, 1)), model.engine.cache.new_policy)
+        self.name = name
+        self._opened.append(name)
+        self.live.start(model)
+
+    def _free(self) -> None:
+        if self.model:
+            self.model.close()
+        self.model, self.name = None, ""
+        self.live.start(None)
+        gc.collect()
+
+
+def time_left(seconds: float) -> str:
+    return f"about {max(seconds, 1):.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"

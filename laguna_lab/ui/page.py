@@ -1,0 +1,59 @@
+"""The page: a status line over three tabs."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import gradio as gr
+
+from ..checkpoints.hub import NANO
+from ..errors import LagunaError
+from .chat import ChatTab
+from .host import Host
+from .lab_tab import LabTab
+from .models_tab import ModelsTab
+from .parts import QUIET, warn, widget
+
+
+def news(host: Host, seen: str | None) -> str:
+    """What static/status.js polls for: the status, and the live view's frame unless the page has seen that one."""
+    number, frame = host.live.look()
+    model = host.model
+    about = model and f"{model.name} · {model.engine.backend} · context of {model.context:,} tokens"
+    status = {**asdict(host.status), "model": about, "loads": host.loads, "number": number}
+    return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')
+
+
+class Page:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        # Uploads and downloads are deleted after an hour, and when the app ends.
+        with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 3600)) as page:
+            status = widget("status")
+            with gr.Tab("Chat"):
+                self.chat = chat = ChatTab(host)
+            with gr.Tab("Lab", render_children=True):
+                self.lab = LabTab(host, chat.saved)
+            with gr.Tab("Models", render_children=True) as tab:
+                models = ModelsTab(host)
+
+            def refresh() -> dict[Any, Any]:
+                return chat.defaults() | models.refreshed()
+
+            status.select(refresh, None, [*chat.of_the_model, *models.of_the_disk], **QUIET)  # a model was loaded
+            status.stop(host.cancel, **QUIET)
+            status.submit(self._use_nano, **QUIET)
+            tab.select(models.refreshed, None, models.of_the_disk, **QUIET)
+            page.unload(chat.jobs.stop)
+            page.unload(self.lab.jobs.stop)
+        self.blocks = page.queue(default_concurrency_limit=None)  # the host has visitors take turns
+
+    def stop_all(self) -> None:
+        self.chat.jobs.stop_all()
+        self.lab.jobs.stop_all()
+
+    def _use_nano(self) -> None:
+        try:
+            self.host.switch(NANO)
+        except LagunaError as error:
+            warn(str(error))

@@ -1,0 +1,56 @@
+"""What the tabs have in common."""
+
+import html
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import resources
+from typing import Any
+
+import gradio as gr
+
+from ..errors import LagunaError
+from .host import Stop
+
+# "multiple": by default, an event is dropped while the last of its kind still counts as running.
+QUIET: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "multiple", "api_visibility": "private"}
+
+
+def static(name: str) -> str:
+    return (resources.files(__package__) / "static" / name).read_text(encoding="utf-8")
+
+
+def widget(name: str) -> gr.HTML:
+    """A part of the page that draws itself, from static/NAME.html and static/NAME.js."""
+    script = static(f"{name}.js")
+    return gr.HTML("", html_template=static(f"{name}.html"), js_on_load=script, elem_id=name, apply_default_css=False)
+
+
+def warn(message: str) -> None:
+    gr.Warning(html.escape(message), title="Sorry")  # a toast takes HTML
+
+
+class Jobs:
+    """Long work of one kind. Each open page has at most one job, which only that page can stop."""
+
+    def __init__(self, busy: str) -> None:
+        self._stops: dict[str | None, Stop] = {}
+        self._busy = busy
+
+    @contextmanager
+    def one(self, request: gr.Request) -> Iterator[Stop]:
+        stop = Stop()
+        if self._stops.setdefault(request.session_hash, stop) is not stop:
+            raise LagunaError(self._busy)
+        try:
+            yield stop
+        finally:
+            stop.set()
+            del self._stops[request.session_hash]
+
+    def stop(self, request: gr.Request) -> None:
+        if stop := self._stops.get(request.session_hash):
+            stop.set()
+
+    def stop_all(self) -> None:
+        for stop in list(self._stops.values()):
+            stop.set()

@@ -1,0 +1,80 @@
+"""The models that are on this disk, and the plan for any model."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..checkpoints.hub import NANO, SHORT_NAMES
+from ..errors import LagunaError, reading
+from ..onnx_backend.export_folder import Export
+from ..plan.budget import RUNTIME_BYTES, Plan, make_plan
+from ..plan.placement import plan_export
+from ..plan.report import find_model, plan_report
+from ..store.library import container_for, is_export, locate, models_folder
+from ..store.manifest import Manifest, is_container
+
+
+class Shelved(NamedTuple):
+    name: str  # what `load` opens it by
+    title: str
+    backend: str
+    nbytes: int
+
+
+def shelf(also: Iterable[str] = ()) -> list[Shelved]:
+    """nano, the models folder, and those of `also` that are ready to load. What is damaged is left out."""
+    found: dict[Path, Shelved] = {}
+    folders = sorted(models_folder().glob("[!.]*/"))
+    hub_ids = [folder.name.replace("--", "/", 1) for folder in folders if "--" in folder.name]
+    for name in (NANO, *SHORT_NAMES, *hub_ids, *also, *map(str, folders)):  # a model is listed by its first name
+        with suppress(LagunaError, OSError):
+            source = locate(name)
+            if isinstance(source, Path) and is_export(source):
+                export = Export.read(folder := source)
+                title, backend = folder.name, f"onnx {export.target.name}, {export.experts} experts"
+            elif is_container(folder := container_for(source)):
+                title, backend = Manifest.read(folder).name, "numba"
+            elif name == NANO:
+                folder, title, backend = Path(source), NANO, "numba"
+            else:
+                continue
+            nbytes = sum(file.stat().st_size for file in folder.iterdir())
+            found.setdefault(folder.resolve(), Shelved(name, title, backend, nbytes))
+    return list(found.values())
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.{0 if nbytes >= 1e7 else 1}f} MB"
+
+
+def plan_rows(name: str, ram: int) -> list[list[str]]:
+    """What `name` would need, and how fast it would run. Only its config is fetched."""
+    with reading(name):
+        folder = Path(name).expanduser()
+        if is_export(folder):
+            return _memory_rows(plan_export(Export.read(folder), ram, None, None, None, None)[0])
+    manifest, container = find_model(name)
+    plan = make_plan(manifest, ram)
+    figures = plan_report(plan, container)
+    needs, free = figures["disk_bytes"], figures["disk_free_bytes"]
+    disk = f"{size(needs)}, and it is there" if container else f"{size(needs)} once converted, beside the download"
+    too_little = ", which is too little" if not container and needs > free else ""
+    speeds = [row for row in figures["decode"] if row["hit_rate"] in (0.5, 0.8, 1)]
+    return [
+        ["Disk", f"{disk}. {size(free)} is free{too_little}."],
+        *_memory_rows(plan),
+        *([f"Forecast at {row['hit_rate']:.0%} hits", f"{row['tok_s']:,.1f} tokens/s"] for row in speeds),
+        [f"Forecast for a prompt of {figures['prompt_tokens']:,} tokens", f"{figures['first_answer_seconds']:,.1f} s"],
+    ]
+
+
+def _memory_rows(plan: Plan) -> list[list[str]]:
+    cache = f"{plan.slots(0):,} of {plan.most_slots:,} experts, {size(plan.slots(0) * plan.slot_bytes)}"
+    return [
+        ["Memory budget", size(plan.ram)],
+        ["Weights", size(plan.weight_bytes)],
+        ["Runtime and scratch", size(RUNTIME_BYTES + plan.scratch_bytes)],
+        ["Expert cache", cache if plan.records else "none"],
+        ["Context", f"{plan.context:,} tokens, with a KV cache of up to {size(plan.kv_bytes(plan.context))}"],
+    ]

@@ -1,0 +1,120 @@
+// Draws the frames of live.py. Gradio supplies `element`.
+const LEVELS = 32;
+const STATES = ["on disk", "cached", "just used: a hit", "just used: prefetched", "just used: read on demand", "absent"];
+const MEMORY_COLOURS = ["#94a3b8", "#a78bfa", "#f59e0b", "#0ea5e9"];
+const part = (name) => element.querySelector(name);
+const colour = (name) => getComputedStyle(element).getPropertyValue(`--${name}`).trim();
+const count = (n) => n.toLocaleString("en");
+const size = (n) => (n >= 1e9 ? `${(n / 1e9).toFixed(2)} GB` : `${(n / 1e6).toFixed(n >= 1e7 ? 0 : 1)} MB`);
+const small = document.createElement("canvas");
+let cells = new Uint8Array();
+
+// For each value of a cell's byte, its red, green, blue and alpha.
+function palette() {
+  const rgb = (name) => [1, 3, 5].map((at) => parseInt(colour(name).slice(at, at + 2), 16));
+  const ramps = [["disk", "disk-hot"], ["cold", "hot"], ["hit", "hit"], ["prefetched", "prefetched"], ["missed", "missed"]];
+  const bytes = new Uint8Array(256 * 4);
+  ramps.forEach((ramp, state) => {
+    const [from, to] = ramp.map(rgb);
+    for (let level = 0; level < LEVELS; level++) {
+      const mixed = from.map((value, i) => value + ((to[i] - value) * level) / (LEVELS - 1));
+      bytes.set([...mixed, 255], 4 * (state * LEVELS + level));
+    }
+  });
+  return new Uint32Array(bytes.buffer);
+}
+
+function cleared(canvas, height) {
+  canvas.style.height = `${height}px`;
+  canvas.width = canvas.clientWidth * devicePixelRatio;
+  canvas.height = height * devicePixelRatio;
+  return canvas.getContext("2d");
+}
+
+// One pixel for each expert, scaled up: the cost hardly grows with their number.
+function drawMap(frame) {
+  cells = Uint8Array.from(atob(frame.cells), (char) => char.charCodeAt(0));
+  const rows = (small.height = frame.layers.length), columns = (small.width = cells.length / rows);
+  const image = new ImageData(columns, rows), pixels = new Uint32Array(image.data.buffer), colours = palette();
+  cells.forEach((cell, i) => (pixels[i] = colours[cell]));
+  small.getContext("2d").putImageData(image, 0, 0);
+
+  const map = part(".map");
+  const pen = cleared(map, rows * Math.round(Math.max(Math.min(map.clientWidth / columns, 290 / rows), 5)));
+  pen.imageSmoothingEnabled = false;
+  pen.drawImage(small, 0, 0, map.width, map.height);
+  for (let y = 1; y < rows; y++) pen.clearRect(0, Math.round((y * map.height) / rows), map.width, 1);
+  if (map.width / columns < 5) return;
+  for (let x = 1; x < columns; x++) pen.clearRect(Math.round((x * map.width) / columns), 0, 1, map.height);
+}
+
+function drawCurve(points) {
+  const canvas = part(".curve"), pen = cleared(canvas, 96), width = canvas.clientWidth;
+  const x = (i) => 36 + (i * (width - 38)) / Math.max(points.length - 1, 40), y = (rate) => 88 - 72 * rate;
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.font = "11px system-ui, sans-serif";
+  for (const rate of [0, 0.5, 1]) {
+    pen.fillStyle = colour("disk-hot");
+    pen.fillRect(36, y(rate), width, 0.5);
+    pen.fillStyle = colour("body-text-color-subdued");
+    pen.fillText(`${100 * rate}%`, 0, y(rate) + 4);
+  }
+  let free = width; // labels are placed from the right, and one with no room is left out
+  for (let i = points.length - 1; i >= 0; i--) {
+    const change = points[i][1], room = pen.measureText(change).width + 6, left = Math.min(x(i), width - room);
+    if (!change) continue;
+    pen.fillRect(x(i), 12, 1, 76);
+    if (left + room <= free) pen.fillText(change, (free = left), 9);
+  }
+  points.forEach(([rate], i) => pen.lineTo(x(i), y(rate)));
+  Object.assign(pen, { strokeStyle: MEMORY_COLOURS[3], lineWidth: 2, lineJoin: "round" });
+  pen.stroke();
+}
+
+function drawMemory(frame) {
+  const parts = Object.entries(frame.memory), total = parts.reduce((sum, [, bytes]) => sum + bytes, 0);
+  const swatch = (i) => Object.assign(document.createElement("i"), { style: `background: ${MEMORY_COLOURS[i]}` });
+  part(".budget").textContent = `${size(total)} of a budget of ${size(frame.ram)}`;
+  part(".bar").replaceChildren();
+  part(".parts").replaceChildren();
+  parts.forEach(([name, bytes], i) => {
+    part(".bar").appendChild(swatch(i)).style.width = `${(100 * bytes) / frame.ram}%`;
+    part(".parts").appendChild(document.createElement("span")).append(swatch(i), `${name} ${size(bytes)}`);
+  });
+}
+
+function draw() {
+  const frame = window.lagunaFrame;
+  part(".memory").hidden = !frame;
+  part(".experts").hidden = !frame?.cells;
+  part(".empty").hidden = Boolean(frame?.cells);
+  part(".empty").textContent = frame
+    ? "This model has no expert cache: it is dense, or its experts are inside its ONNX graphs."
+    : "The experts appear here once a model is loaded.";
+  if (frame) drawMemory(frame);
+  if (!frame?.cells || !element.clientWidth) return;
+  const last = frame.points.at(-1), read = `${size(frame.bytesRead)} read in all`;
+  part(".cached").textContent =
+    `${count(frame.cached)} of ${count(frame.experts)} cached · ${count(frame.slots)} slots · ${frame.policy}`;
+  part(".rate").textContent = last ? `${Math.round(100 * last[0])}% now · ${read}` : read;
+  drawMap(frame);
+  drawCurve(frame.points);
+}
+
+function point(event) {
+  let text = "A row for each layer, a cell for each expert.";
+  if (event?.type === "pointermove") {
+    const at = (offset, length, steps) => Math.max(Math.min(Math.floor((offset / length) * steps), steps - 1), 0);
+    const expert = at(event.offsetX, event.target.clientWidth, small.width);
+    const row = at(event.offsetY, event.target.clientHeight, small.height);
+    const state = STATES[Math.floor(cells[row * small.width + expert] / LEVELS)];
+    text = `Layer ${window.lagunaFrame.layers[row]}, expert ${expert}: ${state}`;
+  }
+  part(".pointed").textContent = text;
+}
+
+part(".map").onpointermove = part(".map").onpointerleave = point;
+point();
+window.addEventListener("laguna-frame", draw);
+new ResizeObserver(() => requestAnimationFrame(draw)).observe(element);
+new MutationObserver(draw).observe(document.body, { attributeFilter: ["class"] }); // light or dark
