@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from .errors import ContextError, LagunaError, reading, whole_number
 from .experts.lookup import DEFAULT_POLICY, find_policy, find_predictor
 from .experts.policy import NewPolicy
 from .experts.prefetch import Lookahead
-from .generation.loop import Token, chat_events, generate
+from .generation.chat import Turn
+from .generation.loop import Token, generate
 from .generation.settings import Settings, read_defaults
 from .kernels.jit import thread_count
 from .onnx_backend.device import share_threads
@@ -32,7 +33,9 @@ from .store.convert import choose_precision, write_container
 from .store.library import container_for, is_export, locate
 from .store.manifest import check_precision, is_container
 from .store.writer import ContainerExists, claim_all
-from .text.reasoning import ChatEvent
+from .text.events import ChatEvent
+from .text.reasoning import CLOSE, ThinkingBudget
+from .text.remembered import RememberedReasoning
 from .text.template import ChatTemplate, special_tokens
 from .text.tokenizer import Tokenizer
 
@@ -164,12 +167,6 @@ def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, C
     return tokenizer, ChatTemplate(folder, variables), settings
 
 
-class ChatTurn(NamedTuple):
-    prompt: str
-    prompt_tokens: int
-    tokens: Iterator[Token]  # nothing runs until the first is asked for
-
-
 class Model:
     """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
 
@@ -181,6 +178,7 @@ class Model:
         self.context, self.threads = engine.plan.context, engine.threads
         self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
         self._end_of_turn = special_tokens(folder).get("eos_token")
+        self._remembered = RememberedReasoning()
 
     def logits(self, prompt: str | Sequence[int] | np.ndarray) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""
@@ -196,11 +194,12 @@ class Model:
         tools: Sequence[dict[str, Any]] | None = None,
         *,
         thinking: bool | None = None,
+        thinking_budget: int | None = None,
         **options: Any,
     ) -> Iterator[ChatEvent]:
-        """Stream the assistant's next turn, as reasoning and text events and a last one that says why it ended."""
-        turn = self.chat_turn(messages, tools, thinking, options)
-        return chat_events(turn.tokens, turn.prompt)
+        """Stream the next turn, as events of reasoning, text and tool calls, and a last one that says why it ended."""
+        turn, tokens = self.chat_turn(messages, tools, thinking, {**options, "thinking_budget": thinking_budget})
+        return turn.events(tokens)
 
     def chat_turn(
         self,
@@ -208,20 +207,20 @@ class Model:
         tools: Sequence[dict[str, Any]] | None,
         thinking: bool | None,
         options: Mapping[str, Any],
-    ) -> ChatTurn:
-        """What `chat` is made of, for a front that acts between tokens."""
-        settings = self._defaults.updated(options, self.vocab_size)
-        tokenizer = self.require_tokenizer()
-        prompt = self.template.render(messages, tools, thinking)
-        if not any(message.get("content") for message in messages):
-            raise LagunaError("The prompt is empty: no message has any content.")
+    ) -> tuple[Turn, Iterator[Token]]:
+        """What `chat` is made of, for a front that acts between tokens. Nothing runs until the first is asked for."""
+        budget = (options := dict(options)).pop("thinking_budget", None)
+        settings, tokenizer = self._defaults.updated(options, self.vocab_size), self.require_tokenizer()
+        turn = Turn(messages, tools, thinking, self.template, tokenizer, self._remembered, self.context)
         ends = self._defaults.stop_ids | settings.stop_ids
         if self._end_of_turn and (end := tokenizer.token_id(self._end_of_turn)) is not None:
             ends |= {end}
         # A model may also spell out an end marker that is not special, in ordinary tokens.
-        settings = replace(settings, stop_ids=ends, stop=(*settings.stop, *tokenizer.plain_markers(ends)))
-        ids = self.prompt_ids(tokenizer.encode(prompt, self.context))  # BOS is the template's to write
-        return ChatTurn(prompt, len(ids), self._generate(ids, settings))
+        steering: dict[str, Any] = {"end_markers": tokenizer.plain_markers(ends)}
+        if budget is not None:
+            budget = whole_number("thinking_budget", budget, 0)
+            steering["forced"] = ThinkingBudget(turn.prompt, budget, tokenizer.encode(CLOSE)).forced
+        return turn, self._generate(self.prompt_ids(turn.ids), replace(settings, stop_ids=ends), **steering)
 
     @property
     def defaults(self) -> Settings:
@@ -251,12 +250,12 @@ class Model:
             raise LagunaError(f"{self.name} came with no tokenizer.json, so it works on token ids only, not on text.")
         return self.tokenizer
 
-    def _generate(self, ids: list[int], settings: Settings) -> Iterator[Token]:
+    def _generate(self, ids: list[int], settings: Settings, **steering: Any) -> Iterator[Token]:
         if settings.stop:
             self.require_tokenizer()
 
         def tokens() -> Iterator[Token]:  # holds on to the model, whose files close when it is collected
-            yield from generate(self.session, self.tokenizer, ids, settings, self.context)
+            yield from generate(self.session, self.tokenizer, ids, settings, self.context, **steering)
 
         return tokens()
 

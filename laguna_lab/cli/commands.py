@@ -76,10 +76,11 @@ def chat(
     sampling: Options,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
     thinking: Annotated[bool | None, Option(help="For a model that can reason first. Default: its own.")] = None,
+    thinking_budget: Annotated[int | None, Option(help="End the reasoning after this many tokens.")] = None,
 ) -> None:
     """Chat in the terminal, one line a turn."""
     with load(model, loading) as loaded:
-        chat_loop(loaded, system, {"thinking": thinking, **sampling})
+        chat_loop(loaded, system, {"thinking": thinking, "thinking_budget": thinking_budget, **sampling})
 
 
 @cli.command("bench")

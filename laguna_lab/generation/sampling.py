@@ -17,10 +17,12 @@ class Sampler:
         self.seen = set(prompt)  # the repetition penalty counts the prompt, as in transformers
         self.counts: Counter[int] = Counter()  # the other two do not, as in OpenAI's API
 
-    def __call__(self, logits: np.ndarray) -> int:
-        """Choose the next token from logits [V], and remember it."""
+    def __call__(self, logits: np.ndarray, forced: int | None = None) -> int:
+        """Choose the next token from logits [V], unless it is forced, and remember it."""
         logits = self._penalize(logits)
-        if self.settings.temperature == 0:
+        if forced is not None:
+            token = forced
+        elif self.settings.temperature == 0:
             token = int(logits.argmax())
         else:
             ids, weights = candidates(logits, self.settings)

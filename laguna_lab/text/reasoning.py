@@ -1,18 +1,9 @@
 """Tells a model's reasoning from its answer, while both are streaming."""
 
-from dataclasses import dataclass
-from typing import Literal
-
+from .events import ChatEvent
 from .streaming import MarkerSearch
 
 OPEN, CLOSE = "<think>", "</think>"
-
-
-@dataclass(frozen=True)
-class ChatEvent:
-    kind: Literal["reasoning", "text", "done"]
-    text: str = ""
-    finish_reason: str | None = None  # of the "done" event, which is always the last
 
 
 class ReasoningParser:
@@ -22,6 +13,10 @@ class ReasoningParser:
         self._state = "reasoning" if prompt.rstrip().endswith(OPEN) else "start"
         self._start = ""  # what was said while it could still become <think>
         self._close = MarkerSearch([CLOSE])
+
+    @property
+    def thinking(self) -> bool:
+        return self._state == "reasoning"
 
     def add(self, piece: str) -> list[ChatEvent]:
         events = []
@@ -45,3 +40,16 @@ class ReasoningParser:
     def finish(self) -> list[ChatEvent]:
         held = ChatEvent("reasoning", self._close.held), ChatEvent("text", self._start)
         return [event for event in held if event.text]
+
+
+class ThinkingBudget:
+    """Once the model has reasoned for so many tokens, it is made to say </think>, and goes on to its answer."""
+
+    def __init__(self, prompt: str, tokens: int, closing: list[int]) -> None:
+        self._parser, self._left, self._closing = ReasoningParser(prompt), tokens, closing
+
+    def forced(self, said: str) -> int | None:
+        """The next token, if the model has no choice. `said` is the text of the last one."""
+        self._parser.add(said)
+        self._left -= self._parser.thinking
+        return self._closing.pop(0) if self._left < 0 and self._closing else None

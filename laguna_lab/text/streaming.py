@@ -37,6 +37,7 @@ class MarkerSearch:
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
         self.held = ""  # the end of the text so far, which may yet become a marker
+        self.found = ""  # the latest marker
 
     def add(self, piece: str) -> tuple[str, str | None]:
         """Returns text that is certainly before any marker and, if one was found, the text after it."""
@@ -44,7 +45,7 @@ class MarkerSearch:
         found = [(at + len(marker), at) for marker in self._markers if (at := text.find(marker)) >= 0]
         if found:
             end, at = min(found)  # the one that is complete first, as if the text came a character at a time
-            self.held = ""
+            self.held, self.found = "", text[at:end]
             return text[:at], text[end:]
         starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in self._markers))
         certain = next(starts, len(text))

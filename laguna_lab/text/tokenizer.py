@@ -1,6 +1,10 @@
 """A checkpoint's tokenizer.json."""
 
+import json
+import re
+import secrets
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -15,6 +19,19 @@ def check_text(name: str, text: str) -> None:
     except UnicodeEncodeError as error:
         where = f"U+{ord(text[error.start]):04X} at character {error.start}"
         raise LagunaError(f"{name} holds a lone surrogate ({where}), which is not valid text. Remove it.") from None
+
+
+class Guard:
+    """Takes added tokens through a template under names that no text can foresee, so that they end up as text."""
+
+    def __init__(self, added: re.Pattern[str]) -> None:
+        self._added, self._mark = added, secrets.token_hex(8)
+
+    def hide(self, text: str) -> str:
+        return self._added.sub(lambda match: f"{self._mark}{match[0].encode().hex()}z", text)
+
+    def show(self, text: str) -> str:
+        return re.sub(f"{self._mark}([0-9a-f]+)z", lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
 class Tokenizer:
@@ -39,6 +56,39 @@ class Tokenizer:
                     raise ContextError(f"more than {limit}", limit)
                 size *= 2
         return self._encode(text)
+
+    def guard(self) -> Guard:
+        return Guard(self._added)
+
+    def encode_guarded(self, text: str, guard: Guard, limit: int) -> list[int]:
+        """As `encode`, but what `guard` hid is spelled in ordinary tokens."""
+        ids = self.encode(shown := guard.show(text), limit)
+        if shown == text:
+            return ids
+        encoding, added = (
+            self._tokenizer.encode(text, add_special_tokens=False),
+            self._tokenizer.get_added_tokens_decoder(),
+        )
+        ids, start = [], 0
+        controls = [(i, span) for i, span in zip(encoding.ids, encoding.offsets, strict=True) if i in added]
+        for token, (first, end) in controls:
+            ids += [*self._spell(guard.show(text[start:first])), token]
+            start = end
+        ids += self._spell(guard.show(text[start:]))
+        return ids
+
+    @cached_property
+    def _added(self) -> re.Pattern[str]:
+        """Special or not: Laguna's <assistant> is not. Some tokenizers add runs of spaces, which control nothing."""
+        added = (token.content for token in self._tokenizer.get_added_tokens_decoder().values())
+        return re.compile("|".join(map(re.escape, sorted(filter(str.strip, added), key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self._tokenizer.to_str()) | {"added_tokens": []}))
+
+    def _spell(self, text: str) -> list[int]:
+        return self._plain.encode(text, add_special_tokens=False).ids
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids

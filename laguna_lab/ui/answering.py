@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..api import ChatTurn, Model
+from ..api import Model
 from ..errors import LagunaError
-from ..generation.loop import Token, chat_events
+from ..generation.loop import Token
 from ..probes import Where
 from .conversation import Conversation
 from .host import Host, Stop, Stopped, time_left
@@ -74,9 +74,10 @@ class Answering(threading.Thread):
         exchange, before = self.exchange, model.stats
         messages = self.conversation.messages(len(self.conversation.exchanges) - 1)
         thinking = None if thinks_by_default(model) is None else self.thinking
-        turn, ending = model.chat_turn(messages, None, thinking, self.options), None
+        turn, tokens = model.chat_turn(messages, None, thinking, self.options)
+        ending, prompt_tokens = None, len(turn.ids)
         try:
-            for event in chat_events(self._tokens(model, turn), turn.prompt):
+            for event in turn.events(self._tokens(model, tokens, prompt_tokens)):
                 if event.kind == "reasoning":
                     exchange.reasoning += event.text
                 else:
@@ -87,21 +88,21 @@ class Answering(threading.Thread):
                 raise
             ending = "Stopped"
         finally:
-            self.host.live.after_pass(model, turn.prompt_tokens + self.new_tokens, last=True)
+            self.host.live.after_pass(model, prompt_tokens + self.new_tokens, last=True)
 
-        stats, used = model.stats - before, min(turn.prompt_tokens + self.new_tokens, model.context)
+        stats, used = model.stats - before, min(prompt_tokens + self.new_tokens, model.context)
         parts = [
             ending,
             f"{self.new_tokens:,} tokens" if self.new_tokens > 1 else "1 token",
             stats.decode_tokens and f"{stats.decode_tok_s:,.1f} tokens/s",
-            f"prompt of {turn.prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {stats.reused_tokens:,} reused",
+            f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {stats.reused_tokens:,} reused",
             f"context {used:,} of {model.context:,}",
             stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
         ]
         exchange.note = " · ".join(str(part) for part in parts if part)
 
-    def _tokens(self, model: Model, turn: ChatTurn) -> Iterator[Token]:
-        live, total = self.host.live, turn.prompt_tokens
+    def _tokens(self, model: Model, tokens: Iterator[Token], total: int) -> Iterator[Token]:
+        live = self.host.live
         began, reused = time.monotonic(), None
 
         def prefilled(position: float) -> None:
@@ -115,7 +116,7 @@ class Answering(threading.Thread):
 
         live.before_pass(model)
         with after_each_layer(model, prefilled):
-            token = next(turn.tokens, None)
+            token = next(tokens, None)
         began = time.monotonic()
         while token:
             self.new_tokens += 1
@@ -126,4 +127,4 @@ class Answering(threading.Thread):
             if not token.finish_reason:
                 self.stop.check()
                 live.before_pass(model)
-            token = next(turn.tokens, None)
+            token = next(tokens, None)

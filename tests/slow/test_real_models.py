@@ -67,3 +67,22 @@ def test_nano_equals_transformers(real):
     with laguna_lab.load(real("nano", "f32", "f32")) as model:
         ids = model.prompt_ids(PROSE[:1500])
         assert tiny.error(model.logits(ids), logits_of(load_reference(locate("nano")), ids)) < 1e-4
+
+
+def test_granite_calls_a_tool_and_reads_its_result(real):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "The current weather in a city", "parameters": parameters}
+    tools, messages = (
+        [{"type": "function", "function": function}],
+        [{"role": "user", "content": "What is the weather in Oslo?"}],
+    )
+    with laguna_lab.load(real("granite")) as model:
+        model.template._environment.globals["strftime_now"] = lambda form: "March 03, 2025"  # the same prompt every day
+        *events, done = model.chat(messages, tools, max_tokens=60)
+        (call,) = [event.tool_call for event in events if event.tool_call]
+        assert (call.name, call.arguments, done.finish_reason) == ("get_weather", {"city": "Oslo"}, "tool_calls")
+        messages += [
+            {"role": "assistant", "tool_calls": [{"function": {"name": call.name, "arguments": call.arguments}}]}
+        ]
+        messages += [{"role": "tool", "content": '{"celsius": 17, "sky": "clear"}'}]
+        assert "17" in "".join(event.text for event in model.chat(messages, tools, max_tokens=60))
