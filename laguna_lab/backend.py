@@ -11,6 +11,8 @@ from .errors import ContextError, LagunaError
 class State(Protocol):
     """What a backend remembers of one sequence."""
 
+    room: int  # the tokens that its memory can hold now
+
     @property
     def length(self) -> int: ...
 
@@ -24,17 +26,27 @@ class State(Protocol):
         """Copy what later tokens may overwrite. The copy is good until the state is cut back to before this point."""
 
     def restore(self, snapshot: Any) -> None:
-        """Return to where `save` was called on this state."""
+        """Return to where `save` was called on this state, or on the one that it is a copy of."""
+
+    def copy(self) -> "State": ...
 
 
 class Backend(Protocol):
     vocab_size: int
     context: int  # the most tokens that a state can hold
+    chunk: int  # how many it likes to prefill at once
 
     def new_state(self) -> State: ...
 
     def forward(self, ids: Sequence[int], state: Any, all_logits: bool = False) -> np.ndarray:
         """Append `ids` to the state. Returns float32 [1, vocabulary] for the last, or [len(ids), vocabulary]."""
+
+
+def common_length(a: list[int], b: Sequence[int]) -> int:
+    if a == b[: len(a)]:  # the usual case, at C speed
+        return len(a)
+    differ = np.flatnonzero(np.not_equal(a[: len(b)], b[: len(a)]))
+    return int(differ[0]) if len(differ) else min(len(a), len(b))
 
 
 def check_ids(backend: Backend, ids: Sequence[int], state: State) -> None:

@@ -17,12 +17,13 @@ class Sampler:
         self.seen = set(prompt)  # the repetition penalty counts the prompt, as in transformers
         self.counts: Counter[int] = Counter()  # the other two do not, as in OpenAI's API
 
-    def __call__(self, logits: np.ndarray, forced: int | None = None) -> int:
-        """Choose the next token from logits [V], unless it is forced, and remember it."""
+    def __call__(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
+        """Choose the next token from logits [V], among the ids in `allowed` if that is given, and remember it."""
         logits = self._penalize(logits)
-        if forced is not None:
-            token = forced
-        elif self.settings.temperature == 0:
+        if allowed is not None:
+            logits, free = np.full_like(logits, -np.inf), logits
+            logits[allowed] = free[allowed]
+        if self.settings.temperature == 0:
             token = int(logits.argmax())
         else:
             ids, weights = candidates(logits, self.settings)

@@ -1,16 +1,19 @@
-"""A backend and the one sequence that it remembers, so that a conversation that only grew is not prefilled again."""
+"""A backend and the conversations that it remembers, so that no prefix is computed twice."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..backend import Backend
 from ..errors import LagunaError
+from .prefixes import Budget, Prefix, Prefixes
+from .saved_prefixes import SavedPrefixes
+
+FORK_TOKENS = 256  # where a prompt leaves a known one this far beyond the last snapshot, another is taken
 
 
 @dataclass
@@ -25,21 +28,26 @@ class Work:
 class Session:
     """Each call names the whole sequence that it is about, and holds the lock only while it runs.
 
-    So generators may be interleaved, interrupted or abandoned: whatever the state holds, the next call puts it right.
+    So generators may be interleaved, interrupted or abandoned: whatever the states hold, the next call puts it right.
     """
 
-    def __init__(self, backend: Backend, meter: Callable[[], tuple[int, int, float]] = lambda: (0, 0, 0)) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        meter: Callable[[], tuple[int, int, float]] = lambda: (0, 0, 0),
+        budget: Budget | None = None,
+        saved: SavedPrefixes | None = None,
+        may_draft: Callable[[], bool] = lambda: False,
+    ) -> None:
         """`meter` gives the bytes that have come from the disk so far, those from memory, and the seconds stalled."""
-        self._meter = meter
+        self._meter, self.may_draft = meter, may_draft
         self.prefill, self.decode = Work(), Work()
-        self.reused_tokens = 0
+        self.reused_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self._backend: Backend | None = backend
-        self._state: Any = backend.new_state()
-        self._tokens: list[int] = []  # the state holds the first `state.length` of these
-        self._snapshot: tuple[int, Any] | None = None  # the state at the end of the last prompt
+        self.prefixes = Prefixes(backend, budget, saved)
         self._lock = threading.RLock()
 
-    def idle(self) -> AbstractContextManager[Any]:
+    def idle(self) -> AbstractContextManager[object]:
         """The lock. It is handed out bare, as Ctrl-C could leave a wrapper holding it."""
         if self._lock._is_owned():  # type: ignore[attr-defined]
             raise LagunaError("A hook or a listener cannot use the model that called it.")
@@ -47,28 +55,57 @@ class Session:
 
     def prompt_logits(self, tokens: Sequence[int]) -> np.ndarray:
         """The logits [V] that follow a prompt."""
-        with self.idle():
-            logits, reused = self._run(tokens, len(tokens) - 1, self.prefill)
-            self.reused_tokens += reused
-            # The next turn may spell this answer in other tokens, or leave out its reasoning. By then a sliding
-            # window has moved on, and without a snapshot the whole conversation would be prefilled again.
-            self._snapshot = None
-            self._snapshot = len(tokens), self._state.save()
+        with self.idle(), self._counting(self.prefill):
+            backend = self.require_open()
+            prefix, shared = self.prefixes.choose(tokens, len(tokens) - 1, new_prompt=True)
+            kept = prefix.state.length
+            # A sliding window cannot go far back, so snapshots are taken where a later prompt may branch off: at the
+            # end of this one, since the answer may come back spelled otherwise; and where this one itself did.
+            ends = [shared, len(tokens)] if shared - kept >= FORK_TOKENS else [len(tokens)]
+            for end in ends:
+                while prefix.state.length < end:
+                    logits = backend.forward(tokens[prefix.state.length : end][: backend.chunk], prefix.state)
+                    prefix.snapshot(passing=prefix.state.length < end)  # an interrupted prefill goes on from here
+                    self.prefixes.save(prefix, whole=prefix.state.length == len(tokens))
+            self.reused_tokens += kept
+            self.prefill.tokens += len(tokens) - kept
             return logits[0]
 
     def next_logits(self, tokens: Sequence[int]) -> np.ndarray:
         """The same, for a sequence whose last token was just generated."""
-        with self.idle():
-            return self._run(tokens, len(tokens) - 1, self.decode)[0][0]
+        return self.draft_logits(tokens, [])[0]
+
+    def draft_logits(self, tokens: Sequence[int], draft: list[int]) -> np.ndarray:
+        """Also the logits after each token of a guess at what follows: [1 + len(draft), V], from one pass."""
+        with self.idle(), self._counting(self.decode):
+            backend, whole = self.require_open(), [*tokens, *draft] if draft else tokens
+            state = self.prefixes.choose(whole, len(tokens) - 1)[0].state
+            self.decode.tokens += len(tokens) - state.length
+            self.drafted_tokens += len(draft)
+            if draft and state.length < len(tokens) - 1:
+                backend.forward(tokens[state.length : -1], state)
+            return backend.forward(whole[state.length :], state, bool(draft))
+
+    def accept(self) -> None:
+        """One token of a draft was right."""
+        self.accepted_tokens += 1
+        self.decode.tokens += 1
 
     def all_logits(self, tokens: Sequence[int]) -> np.ndarray:
-        with self.idle():
-            return self._run(tokens, 0, self.prefill, all_logits=True)[0]
+        with self.idle(), self._counting(self.prefill):
+            backend = self.require_open()
+            logits = backend.forward(tokens, self.prefixes.choose(tokens, 0)[0].state, True)
+            self.prefill.tokens += len(tokens)
+            return logits
+
+    @property
+    def latest(self) -> Prefix:
+        return self.prefixes.kept[-1]
 
     def forget(self) -> None:
-        """Let the next call reuse nothing."""
+        """Let the next call reuse nothing that is in memory."""
         with self.idle():
-            self._tokens = []
+            self.prefixes.forget()
 
     def require_open(self) -> Backend:
         if self._backend is None:
@@ -77,41 +114,15 @@ class Session:
 
     def close(self) -> None:
         with self.idle():
-            self._backend = self._state = self._snapshot = None
+            self._backend = None
+            self.prefixes.close()
 
-    def _run(
-        self, tokens: Sequence[int], reusable: int, work: Work, all_logits: bool = False
-    ) -> tuple[np.ndarray, int]:
-        backend = self.require_open()
+    @contextmanager
+    def _counting(self, work: Work) -> Iterator[None]:
         began, before = time.perf_counter(), self._meter()
-        kept = self._rewind(min(_common_length(self._tokens, tokens), self._state.length, reusable))
-        self._tokens[kept:] = tokens[kept:]
-        logits = backend.forward(tokens[kept:], self._state, all_logits)
-        work.tokens += len(tokens) - kept
+        yield
         work.seconds += time.perf_counter() - began
         after = self._meter()
         work.bytes_read += after[0] - before[0]
         work.memory_bytes += after[1] - before[1]
         work.stall_seconds += after[2] - before[2]
-        return logits, kept
-
-    def _rewind(self, length: int) -> int:
-        """Bring the state back to `length` tokens, or as close below that as it can go."""
-        snapshot = self._snapshot
-        if snapshot and length < snapshot[0]:
-            self._snapshot = None  # what it stands on is about to be overwritten
-        if self._state.cut_back(length):
-            return length
-        if snapshot:
-            self._state.restore(snapshot[1])
-            if self._state.cut_back(min(length, snapshot[0])):
-                return min(length, snapshot[0])
-        self._snapshot = None
-        self._state.cut_back(0)
-        return 0
-
-
-def _common_length(a: list[int], b: Sequence[int]) -> int:
-    if a == b[: len(a)]:  # the usual case, at C speed
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

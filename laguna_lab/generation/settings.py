@@ -24,14 +24,18 @@ class Settings:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = field(default_factory=frozenset)
+    speculate: bool | None = None  # None: on in chat, and off in generate
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "seed"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 0)
         whole_number("top_k", self.top_k, 0)
-        for name in ("temperature", "presence_penalty", "frequency_penalty"):
-            real_number(name, getattr(self, name), 0, 1e6)
+        real_number("temperature", self.temperature, 0, 1e6)
+        for name in ("presence_penalty", "frequency_penalty"):
+            real_number(name, getattr(self, name), -2, 1e6)
+        if self.speculate is not None and not isinstance(self.speculate, bool):
+            raise LagunaError(f"speculate must be True or False, not {reprlib.repr(self.speculate)}.")
         real_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         real_number("top_p", self.top_p, 0, 1)
         real_number("min_p", self.min_p, 0, 1)

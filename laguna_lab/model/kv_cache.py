@@ -1,7 +1,9 @@
 """The keys and values of one sequence. A global layer keeps them all; a sliding layer keeps a ring."""
 
+import copy
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +27,10 @@ def room_for(tokens: int, room: int, context: int) -> int:
 def layer_bytes(spec: AttentionSpec, slots: int, precision: str) -> int:
     shapes = cache_shapes(spec.kv_heads, spec.head_dim, slots, precision)
     return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes)
+
+
+def ring_bytes(spec: AttentionSpec, precision: str) -> int:
+    return layer_bytes(spec, slots_for(spec, (spec.window or 0) + MARGIN), precision)
 
 
 def kv_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
@@ -74,10 +80,14 @@ class KVCache:
     def resize(self, tokens: int) -> None:
         slots = slots_for(self.spec, tokens)
         if slots != self.arrays[1].shape[1]:
-            resized = empty_cache(self.spec.kv_heads, self.spec.head_dim, slots, self.precision)
-            for new, old in zip(resized, self.arrays, strict=True):
-                new[:, : old.shape[1]] = old[:, : new.shape[1]]
-            self.arrays = resized
+            self.arrays = self.moved(slots)
+
+    def moved(self, slots: int) -> Any:
+        """The contents, in new arrays of so many slots."""
+        arrays = empty_cache(self.spec.kv_heads, self.spec.head_dim, slots, self.precision)
+        for new, old in zip(arrays, self.arrays, strict=True):
+            new[:, : old.shape[1]] = old[:, : new.shape[1]]
+        return arrays
 
     def can_continue_from(self, length: int) -> bool:
         """Is everything that a query at position `length` sees still here?"""
@@ -117,6 +127,21 @@ class State:
         for cache in self.layers:
             cache.oldest = min(cache.oldest, length)
         return True
+
+    @property
+    def earliest(self) -> int:
+        """The least length, but for 0, that it can be cut back to."""
+        return max((cache.oldest + cache.window - 1 for cache in self.layers if cache.oldest), default=0)
+
+    def arrays(self) -> list[np.ndarray]:
+        return [array for cache in self.layers for array in cache.arrays if array.size]
+
+    def copy(self) -> "State":
+        twin = copy.copy(self)
+        twin.layers = [copy.copy(cache) for cache in self.layers]
+        for cache in twin.layers:
+            cache.arrays = cache.moved(cache.arrays[1].shape[1])
+        return twin
 
     def save(self) -> Snapshot:
         """Only rings are copied: in the other layers, later tokens overwrite nothing."""

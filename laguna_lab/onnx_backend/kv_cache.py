@@ -138,6 +138,13 @@ class State:
                 cache.rows = cache.rows._replace(first=0)
         return True
 
+    def copy(self) -> "State":
+        twin = State([KVCache(cache.spec, cache.mover) for cache in self.layers], self.context)
+        for ours, theirs in zip(self.layers, twin.layers, strict=True):
+            theirs.rows = ours.mover.move(ours.spec, ours.rows, ours.rows.first, ours.rows.slots)
+        twin.length, twin.room = self.length, self.room
+        return twin
+
     def save(self) -> Snapshot:
         """Only sliding layers are copied: in the others, later tokens overwrite nothing."""
         sliding = {i: cache for i, cache in enumerate(self.layers) if cache.spec.window and self.length}

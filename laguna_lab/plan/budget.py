@@ -10,7 +10,7 @@ from functools import cached_property
 from ..errors import LagunaError, whole_number
 from ..experts.cache import BATCH_PICKS, WINDOW
 from ..kernels.attention import KV_TYPES
-from ..model.kv_cache import kv_bytes
+from ..model.kv_cache import kv_bytes, ring_bytes
 from ..model.weights import BLOCK
 from ..onnx_backend.memory import Needs
 from ..spec import ModelSpec
@@ -57,6 +57,7 @@ class Plan:
     most_slots: int
     onnx: Needs | None = None  # for an export
     on_gpu: bool = False  # its weights and KV cache take none of `ram`
+    kv_budget: int = 0  # for all the conversations that are kept, in the measure of `state_bytes`
 
     @property
     def records(self) -> dict[int, Record]:
@@ -88,13 +89,28 @@ class Plan:
             return 0 if self.on_gpu else sum(self.onnx.kv(tokens)) + self.onnx.scratch(tokens)
         return kv_bytes(self.manifest.spec, tokens, self.kv)
 
+    def state_bytes(self, tokens: int) -> int:
+        """One conversation's keys and values, wherever they are."""
+        return sum(self.onnx.kv(tokens)) if self.onnx and self.on_gpu else self.kv_bytes(tokens)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """The sliding layers, once more."""
+        spec = self.manifest.spec
+        sizes = self.onnx.kv(self.context) if self.onnx else [2 * ring_bytes(each.attention, self.kv) for each in spec.layers]
+        return sum(size // 2 for size, layer in zip(sizes, spec.layers, strict=True) if layer.attention.window)
+
     def chunk_bytes(self, tokens: int) -> int:
         """What a chunk borrows, beyond the fixed scratch."""
         return activation_bytes(self.manifest.spec, max(tokens, BLOCK)) - activation_bytes(self.manifest.spec, BLOCK)
 
-    def slots(self, kv_tokens: int, chunk: int = 1) -> int:
-        """The expert cache's size while the KV cache has room for `kv_tokens`, and a chunk is being computed."""
+    def slots(self, kv_tokens: int, chunk: int = 1, parked: int = 0) -> int:
+        """The expert cache's size while the KV cache has room for `kv_tokens`, and a chunk is being computed.
+
+        `parked` is the bytes of other conversations.
+        """
         free = self.ram - self.fixed_bytes - self.kv_bytes(kv_tokens) - self.chunk_bytes(chunk)
+        free -= 0 if self.on_gpu else parked
         return min(max(free // max(self.slot_bytes, 1), 1), self.most_slots)
 
 
@@ -132,17 +148,17 @@ def make_plan(
     # Each chunk reads the missing experts anew, so chunks are as long as a quarter of the free memory allows.
     loan = min(free // 4, ram - least)
     chunk = next((n for n in CHUNKS if plan.chunk_bytes(n) <= loan), BLOCK)
-    if context is None and gpu_context:
-        context = gpu_context
+    # The KV cache may take what the experts do not need, or else half: the other half is still a useful cache.
+    share = free - slots * plan.slot_bytes - (plan.chunk_bytes(chunk) if slots < all_experts else 0)
+    if expert_slots is None:
+        share = max(share, min(free // 2, free - least_cache - plan.chunk_bytes(chunk)))
+    if gpu_context:
+        context, share = context or gpu_context, plan.state_bytes(gpu_context)
     elif context is None:
-        # The KV cache may take what the experts do not need, or else half: the other half is still a useful cache.
-        share = free - slots * plan.slot_bytes - (plan.chunk_bytes(chunk) if slots < all_experts else 0)
-        if expert_slots is None:
-            share = max(share, min(free // 2, free - least_cache - plan.chunk_bytes(chunk)))
         context = max(bisect.bisect_right(range(1, spec.max_positions + 1), share, key=plan.kv_bytes), least_context)
     if plan.slots(context) == all_experts:
         chunk = BLOCK  # nothing is ever read twice, and a short chunk stays in the CPU's cache
-    return replace(plan, context=context, chunk=chunk)
+    return replace(plan, context=context, chunk=chunk, kv_budget=max(share, plan.state_bytes(context)))
 
 
 def activation_bytes(spec: ModelSpec, tokens: int) -> int:

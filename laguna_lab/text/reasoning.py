@@ -40,16 +40,3 @@ class ReasoningParser:
     def finish(self) -> list[ChatEvent]:
         held = ChatEvent("reasoning", self._close.held), ChatEvent("text", self._start)
         return [event for event in held if event.text]
-
-
-class ThinkingBudget:
-    """Once the model has reasoned for so many tokens, it is made to say </think>, and goes on to its answer."""
-
-    def __init__(self, prompt: str, tokens: int, closing: list[int]) -> None:
-        self._parser, self._left, self._closing = ReasoningParser(prompt), tokens, closing
-
-    def forced(self, said: str) -> int | None:
-        """The next token, if the model has no choice. `said` is the text of the last one."""
-        self._parser.add(said)
-        self._left -= self._parser.thinking
-        return self._closing.pop(0) if self._left < 0 and self._closing else None

@@ -85,7 +85,7 @@ class Tokenizer:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self._tokenizer.to_str()) | {"added_tokens": []}))
+        return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.to_json()) | {"added_tokens": []}))
 
     def _spell(self, text: str) -> list[int]:
         return self._plain.encode(text, add_special_tokens=False).ids
@@ -99,6 +99,9 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+
+    def to_json(self) -> str:
+        return self._tokenizer.to_str()
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)

@@ -1,0 +1,42 @@
+"""The `serve` command."""
+
+import signal
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from .flags import LOADING, SAMPLING, ModelName, Options, with_flags
+from .loading import load
+from .terminal import note
+
+
+@with_flags(loading=LOADING, sampling=SAMPLING)
+def serve(
+    model: ModelName,
+    loading: Options,
+    sampling: Options,
+    host: Annotated[str, Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="LAGUNA_LAB_API_KEY", help="Clients must send this.")] = None,
+    allow_host: Annotated[list[str] | None, Option(help="A name that clients may use for this machine.")] = None,
+    cors: Annotated[list[str] | None, Option(help="The origin of a web page that may use the server.")] = None,
+    queue: Annotated[int, Option(min=1, help="Requests that may wait; one client may have half of them.")] = 32,
+    thinking: Annotated[bool | None, Option(help="For requests that do not say. Default: the model's own.")] = None,
+    thinking_budget: Annotated[int | None, Option(help="The same, in tokens of reasoning. Default: no limit.")] = None,
+) -> None:
+    """Serve OpenAI's API. The sampling flags are defaults, which a request may override."""
+    from ..server.serving import open_port, server_for
+
+    defaults = {"thinking": thinking, "thinking_budget": thinking_budget, **sampling}
+    guards = {"hosts": [host, *(allow_host or ())], "origins": cors or []}
+    with (
+        open_port(host, port, api_key) as listener,
+        load(model, loading) as loaded,
+        server_for(loaded, defaults, api_key=api_key, queue=queue, **guards) as server,
+        suppress(KeyboardInterrupt),
+    ):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the model is closed, and saves its prefixes
+        address = f"[{host}]" if ":" in host else host
+        note(f"Serving {loaded.name} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
+        server.run([listener])
