@@ -63,7 +63,7 @@ class ChatTab:
                 self._lay_out_chat()
             with gr.Column(scale=2, min_width=340):
                 widget("live")
-                with gr.Row():
+                with gr.Row(elem_id="cache"):
                     self.slots = gr.Slider(1, 2, 1, step=1, label="Cache size, in experts", scale=2, buttons=[])
                     self.policy = gr.Dropdown(list(host.policies), label="Policy", min_width=110, filterable=False)
         self.settings = [self.thinking, *self.sliders.values(), *self.numbers.values()]

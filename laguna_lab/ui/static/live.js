@@ -118,3 +118,9 @@ point();
 window.addEventListener("laguna-frame", draw);
 new ResizeObserver(() => requestAnimationFrame(draw)).observe(element);
 new MutationObserver(draw).observe(document.body, { attributeFilter: ["class"] }); // light or dark
+
+// The cache is resized when its slider is let go, not at each size on the way. A keyboard should do that too.
+document.addEventListener("keyup", ({ key, target }) => {
+  if (target.matches("#cache [type=range]") || (target.matches("#cache [type=number]") && key === "Enter"))
+    target.dispatchEvent(new Event("pointerup", { bubbles: true }));
+});

@@ -1,0 +1,216 @@
+"""The app's parts that need no browser."""
+
+import asyncio
+import base64
+import json
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+
+from laguna_lab import LagunaError, lab
+from laguna_lab.ui import live
+from laguna_lab.ui.answering import Answering
+from laguna_lab.ui.comparing import check_policies, conversation_trace, parse_sizes, uploaded_trace
+from laguna_lab.ui.conversation import Conversation, Exchange
+from laguna_lab.ui.guard import Guard
+from laguna_lab.ui.host import Host, Stop
+from laguna_lab.ui.markup import as_markdown, fenced, unfenced
+
+SAMPLING = {"max_tokens": 12, "temperature": 0}
+
+
+@pytest.fixture
+def host(container):
+    shared = Host(str(container()), {"expert_slots": 10, "profile": False})
+    shared.switch(shared.first).join()
+    yield shared
+    shared.close()
+
+
+def answer(host, question="Hello", stop=None):
+    answering = Answering(host, Conversation(exchanges=[Exchange(question)]), False, SAMPLING, stop or Stop())
+    answering.run()
+    return answering
+
+
+def said(answering):
+    return answering.exchange.reasoning + answering.exchange.answer
+
+
+def stop_at(host, layer, passes):
+    """A Stop that is pressed while `layer` is routed for the `passes`-th time, and the layers that were routed."""
+    stop, routed = Stop(), []
+
+    def listener(event, fields):
+        if event == "route":
+            routed.append(fields["layer"])
+            if routed.count(layer) == passes:
+                stop.set()
+
+    host.model.probes.listeners.append(listener)
+    return stop, routed
+
+
+def test_watching_and_retuning_change_no_word(host, monkeypatch):
+    plain = "".join(e.text for e in host.model.chat([{"role": "user", "content": "Hello"}], thinking=False, **SAMPLING))
+    monkeypatch.setattr(live, "FRAME_SECONDS", 0)
+    for slots, policy in ((3, "lru"), (48, "ema"), (10, "due")):
+        host.retune(slots, policy)
+        host.live.look()
+        assert said(answer(host)) == plain
+        assert host.model.expert_slots == slots
+        assert len(host.model.engine.cache.ledger.cached) <= slots
+    assert not host.model.probes.listeners
+    assert not host.model.probes.hooks
+
+
+@pytest.mark.parametrize(("slots", "policy"), [(0, "lru"), (49, "lru"), (None, "lru"), (5, "mine.py:Mine")])
+def test_a_bad_tuning_changes_nothing(host, slots, policy):
+    with pytest.raises(LagunaError, match="from 1 to 48|one of these policies"):
+        host.retune(slots, policy)
+    assert host.model.expert_slots == 10
+
+
+def test_a_frame_shows_the_cache_and_the_last_token(host, monkeypatch):
+    monkeypatch.setattr(live.LiveView, "_due", lambda self: True)
+    host.retune(30, "lru")
+    with lab.record(host.model) as recording:
+        answer(host)
+    frame = json.loads(host.live.look()[1])
+    states = np.frombuffer(base64.b64decode(frame["cells"]), np.uint8).reshape(4, 12) // live.LEVELS
+    trace, used = recording.trace, np.argwhere(states >= live.HIT).tolist()
+    last = zip(trace.of_picks("layer")[-12:], trace["experts"][-12:], trace["outcomes"][-12:], strict=True)
+    assert {(row + 1, e, states[row, e] - live.HIT) for row, e in used} == set(last)
+    cached = {(row + 1, expert) for row, expert in np.argwhere(states != live.ON_DISK).tolist()}
+    assert cached == host.model.engine.cache.ledger.cached
+    assert (frame["points"][0][1], frame["bytesRead"]) == ("lru, 30", host.model.stats.bytes_read)
+
+
+def test_stop_ends_a_prefill_within_a_layer_and_harms_nothing(host):
+    whole = said(answer(host))
+    answer(host, "Something else")
+    stop, routed = stop_at(host, layer=2, passes=1)
+    assert answer(host, stop=stop).exchange.note == "Stopped before the answer began"
+    assert routed == [1, 2]
+    assert said(answer(host)) == whole
+
+
+def test_stop_ends_an_answer_within_a_token(host):
+    stop, routed = stop_at(host, layer=1, passes=3)
+    assert answer(host, stop=stop).exchange.note.startswith("Stopped · 3 tokens")
+    assert routed == [1, 2, 3, 4] * 3
+
+
+def test_a_conversations_trace_has_a_topic_for_each_turn(host):
+    conversation = Conversation(exchanges=[Exchange("One", answer="abc"), Exchange("Two", answer="de")])
+    trace = conversation_trace(host.model, conversation, lambda step: None)
+    assert list(trace.topics.values()) == ["turn 1", "turn 2"]
+    assert host.model.tokenizer.decode(trace["tokens"][np.unique(trace.only("decode")["first_token"])].tolist()) == "abcde"
+
+
+def test_a_switch_frees_the_old_model_and_a_failed_one_keeps_it(host, own_container, tmp_path):
+    broken = shutil.copytree(own_container, tmp_path / "broken")
+    (broken / "dense.safetensors").write_bytes(b"cut")
+    host.switch(str(broken)).join()
+    assert (host.status.failed, host.name) == (True, host.first)
+    assert answer(host).error is None
+    (broken / "tokenizer.json").unlink()
+    host.switch(str(broken)).join()
+    assert "cannot chat" in host.status.text
+
+    old = weakref.ref(host.model.engine)
+    host.switch(str(own_container)).join()
+    assert (old(), host.name, host.model.expert_slots) == (None, str(own_container), 48)
+    assert [each.name for each in host.shelf()] == ["nano", host.first, str(own_container)]
+
+
+def test_visitors_cannot_name_paths(own_container, monkeypatch):
+    host = Host("nano", {}, allow_paths=False)
+    monkeypatch.chdir(own_container.parents[1])
+    for name in (str(own_container), f"{own_container.parent.name}/container", "..", "~", "./nano"):
+        with pytest.raises(LagunaError, match="cannot name paths"):
+            host.permitted(name)
+    assert [host.permitted(name) for name in ("nano", " granite ", "owner/name")] == ["nano", "granite", "owner/name"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--host", "0.0.0.0"], "Give --password"),
+        (["--password", " "], "password is empty"),
+        (["--model", "no such"], "is not a folder"),
+        (["--ram", "much"], "ram must be a size"),
+        (["--policy", "best"], "Unknown cache policy"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_told_before_anything_listens(cli, arguments, message):
+    code, _, error = cli("app", *arguments)
+    assert (code, message in error, error.count("\n")) == (1, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("password", "path", "headers", "status"),
+    [
+        (None, "/", {"host": "localhost:7860"}, 200),
+        (None, "/", {"host": "[::1]:7860", "sec-fetch-site": "cross-site"}, 200),
+        (None, "/", {"host": "other.test"}, 403),
+        (None, "/gradio_api/queue/join", {"host": "127.0.0.1", "sec-fetch-site": "cross-site"}, 403),
+        (None, "/gradio_api/file=https://other.test/x.png", {"host": "127.0.0.1"}, 403),
+        ("word", "/", {"authorization": "Basic " + base64.b64encode(b"any:word").decode()}, 200),
+        ("word", "/", {"authorization": "Basic " + base64.b64encode(b"any:wrong").decode()}, 401),
+        ("word", "/", {"authorization": "Basic é"}, 401),
+    ],
+)
+def test_the_guard(password, path, headers, status):
+    sent = []
+
+    async def page(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "path": path, "headers": [(k.encode(), v.encode()) for k, v in headers.items()]}
+    asyncio.run(Guard(page, password)(scope, None, send))
+    assert sent[0]["status"] == status
+    assert b"default-src 'self'" in dict(sent[0]["headers"])[b"content-security-policy"]
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("**a** < b, `c`", "**a** < b, `c`"),
+        ("<b>a</b> ![x](y)", "&#60;b>a&#60;/b> &#33;[x](y)"),
+        ("`a<b`", "<code>a&#60;b</code>"),
+        ("  ~~~c++\n  <i>\n    x\n  ~~~\n<i>", "```c++\n<i>\n  x\n```\n\n&#60;i>"),
+        ("```py\n<i> unfinished", "```py\n<i> unfinished\n```"),
+        ("````\n```\n<i>\n````", "````\n```\n<i>\n````"),
+        ("```mermaid\nA\n```", "```\nA\n```"),
+    ],
+)
+def test_markdown_keeps_code_and_loses_tags(text, shown):
+    assert as_markdown(text) == shown
+    assert unfenced(fenced(text, "verbatim")) == text
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"id": "a", "system": "", "exchanges": [{"question": 5}]}'])
+def test_a_damaged_conversation_is_refused(text):
+    with pytest.raises(LagunaError, match="damaged"):
+        Conversation.from_json(text)
+
+
+def test_the_labs_bad_input(tmp_path):
+    assert parse_sizes("40, 8 8") == [8, 40]
+    (tmp_path / "notes.csv").write_text("not,a,trace\n")
+    for call, given, message in (
+        (parse_sizes, "8, -1", "whole numbers"),
+        (check_policies, ["lru", "mine.py:Mine"], "Choose one or more"),
+        (check_policies, [], "Choose one or more"),
+        (uploaded_trace, None, "Upload a trace first"),
+        (uploaded_trace, str(tmp_path / "notes.csv"), "notes.csv"),
+    ):
+        with pytest.raises(LagunaError, match=message) as raised:
+            call(given)
+        assert str(tmp_path) not in str(raised.value)
