@@ -107,7 +107,9 @@ def test_a_conversations_trace_has_a_topic_for_each_turn(host):
     conversation = Conversation(exchanges=[Exchange("One", answer="abc"), Exchange("Two", answer="de")])
     trace = conversation_trace(host.model, conversation, lambda step: None)
     assert list(trace.topics.values()) == ["turn 1", "turn 2"]
-    assert host.model.tokenizer.decode(trace["tokens"][np.unique(trace.only("decode")["first_token"])].tolist()) == "abcde"
+    assert (
+        host.model.tokenizer.decode(trace["tokens"][np.unique(trace.only("decode")["first_token"])].tolist()) == "abcde"
+    )
 
 
 def test_a_switch_frees_the_old_model_and_a_failed_one_keeps_it(host, own_container, tmp_path):

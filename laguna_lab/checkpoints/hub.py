@@ -72,6 +72,9 @@ def _reporting_bar(report: Report) -> Any:
                     most = max(most, int(self.n))
                     report("Downloading", min(most, int(self.total)), int(self.total))
 
+        def refresh(self, *args: Any, **options: Any) -> None:  # the total has grown
+            self.update(0)
+
     return Bar
 
 

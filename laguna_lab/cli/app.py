@@ -4,8 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ..ui.guard import check_address
-from ..ui.host import Host
 from .flags import LOADING, Options, with_flags
 from .loading import load_options
 
@@ -21,6 +19,9 @@ def app(
     ] = None,
 ) -> None:
     """Chat with a model in your browser, and watch its experts work."""
+    from ..ui.guard import check_address
+    from ..ui.host import Host
+
     check_address(host, password)
     shared = Host(model, load_options(loading), allow_paths=not password)
     from ..ui.serve import serve  # importing gradio takes seconds

@@ -59,7 +59,7 @@ class Answering(threading.Thread):
         self.stop, self.exchange = stop, conversation.exchanges[-1]
         self.error: str | None = None
         self.exchange.note = "Waiting for the model"
-        self.new_tokens = 0
+        self.new_tokens, self.speed = 0, 0.0  # by the clock, from the first token on
 
     def run(self) -> None:
         try:
@@ -93,7 +93,7 @@ class Answering(threading.Thread):
         parts = [
             ending,
             f"{self.new_tokens:,} tokens" if self.new_tokens > 1 else "1 token",
-            stats.decode_tokens and f"{stats.decode_tok_s:,.1f} tokens/s",
+            self.speed and f"{self.speed:,.1f} tokens/s",
             f"prompt of {turn.prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {stats.reused_tokens:,} reused",
             f"context {used:,} of {model.context:,}",
             stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
@@ -119,8 +119,8 @@ class Answering(threading.Thread):
         began = time.monotonic()
         while token:
             self.new_tokens += 1
-            speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
-            self.exchange.note = f"Writing: {self.new_tokens:,} tokens · {speed:,.1f} tokens/s"
+            self.speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
+            self.exchange.note = f"Writing: {self.new_tokens:,} tokens · {self.speed:,.1f} tokens/s"
             live.after_pass(model, total + self.new_tokens)
             yield token
             if not token.finish_reason:

@@ -26,6 +26,7 @@ SLIDERS = {  # label, least, most, step
     "presence_penalty": ("Presence penalty", 0, 2, 0.05),
 }
 NUMBERS = {"max_tokens": "Most new tokens (empty: no limit)", "seed": "Seed (empty: random)"}
+OPEN_CHAT = "() => localStorage[sessionStorage['laguna-lab open chat']] ?? ''"  # as static/history.js keeps it
 
 Values = dict[Any, Any]  # by component
 
@@ -56,7 +57,7 @@ def _whole(label: str, text: str | None) -> int | None:
 
 
 class ChatTab:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, page: gr.Blocks, host: Host) -> None:
         self.host, self.jobs = host, Jobs("An answer is still being written. Stop it, or wait for it.")
         with gr.Row():
             with gr.Column(scale=3, min_width=340, elem_id="talk"):
@@ -75,7 +76,8 @@ class ChatTab:
         self.chat.retry(self._retry, inputs, outputs, **QUIET)
         self.chat.edit(self._edit, inputs, outputs, **QUIET)
         self.box.stop(self.jobs.stop, **QUIET)
-        self.saved.select(self._open, self.saved, [self.chat, self.system, self.problem], **QUIET)
+        opened = [self.saved, self.chat, self.system, self.problem]
+        gr.on([page.load, self.saved.select], self._open, self.saved, opened, js=OPEN_CHAT, **QUIET)
         latest: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}
         gr.on([self.slots.release, self.policy.input], self._retune, [self.slots, self.policy], **latest)
 
@@ -132,8 +134,12 @@ class ChatTab:
         try:
             conversation = Conversation.from_json(saved)
         except LagunaError as error:
-            return [], "", problem(str(error))
-        return _drawn(conversation), conversation.system if saved else gr.skip(), ""
+            return "", [], "", problem(str(error))
+        return (
+            (conversation.to_json(), _drawn(conversation), conversation.system, "")
+            if saved
+            else ("", [], gr.skip(), "")
+        )
 
     def _ask(self, values: Values, request: gr.Request) -> Iterator[Values]:
         yield from self._answer(values, request, None, values[self.box])
@@ -163,7 +169,8 @@ class ChatTab:
                 raise LagunaError(answering.error)
             yield self._at_rest(new) | {self.problem: problem(answering.error) if answering.error else ""}
         except LagunaError as error:  # the conversation stays as it was, and the question goes back into the box
-            undone = self._at_rest(old, text) if old else {}
+            typed = text if bubble is None else "\n\n".join(filter(None, [values[self.box], text]))
+            undone = self._at_rest(old, typed) if old else {}
             yield undone | {self.problem: problem(str(error))}
 
     @staticmethod

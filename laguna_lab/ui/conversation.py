@@ -35,7 +35,10 @@ class Conversation:
         return found
 
     def to_json(self, busy: bool = False) -> str:
-        return json.dumps({**asdict(self), "busy": busy})
+        fields = asdict(self)
+        if busy:  # what this note should say if no later version arrives
+            fields["exchanges"][-1]["note"] = "Interrupted"
+        return json.dumps({**fields, "busy": busy})
 
     def messages(self, last: int) -> list[dict[str, str]]:
         """What the model is shown, to answer exchange number `last`."""

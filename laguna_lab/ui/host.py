@@ -53,8 +53,10 @@ class Host:
             locate(first)  # a mistake on the command line is told there
         if options.get("expert_slots") is not None:
             whole_number("expert_slots", options["expert_slots"], 1)
-        policy = options.get("policy", DEFAULT_POLICY)
-        self.policies = {**POLICIES, policy_name(find_policy(policy)): find_policy(policy)}
+        self.policies = dict(POLICIES)
+        if options.get("policy", DEFAULT_POLICY) != DEFAULT_POLICY:  # it may be the user's own
+            options = {**options, "policy": (policy := find_policy(options["policy"]))}
+            self.policies[policy_name(policy)] = policy
         # The budget is fixed now: later, the old model's memory would not count as available.
         self.first, self._options = first, {**options, "ram": parse_ram(options.get("ram"))}
         self.allow_paths, self.ram = allow_paths, self._options["ram"]
@@ -191,8 +193,6 @@ class Host:
     def _load(self, name: str) -> None:
         options = {key: value for key, value in self._options.items() if name == self.first or key in OF_THE_MACHINE}
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
-        if "policy" in options:
-            options["policy"] = self.policies[policy_name(find_policy(options["policy"]))]
         self.model = model = load(name, **options)
         if slots is not None and model.engine.plan.manifest.records:
             model.engine.retune(min(slots, max(model.engine.plan.most_slots, 1)), model.engine.cache.new_policy)

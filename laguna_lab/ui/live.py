@@ -108,7 +108,7 @@ class LiveView:
 
     def _due(self) -> bool:
         now = time.monotonic()
-        return now - self._looked < 2 and now - self._drawn > FRAME_SECONDS
+        return now - self._looked < 1 and now - self._drawn > FRAME_SECONDS
 
     def _hear(self, event: str, fields: dict[str, Any]) -> None:
         if event == "experts":

@@ -31,7 +31,7 @@ class Page:
         with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 3600)) as page:
             status = widget("status")
             with gr.Tab("Chat"):
-                self.chat = chat = ChatTab(host)
+                self.chat = chat = ChatTab(page, host)
             with gr.Tab("Lab", render_children=True):
                 self.lab = LabTab(host, chat.saved)
             with gr.Tab("Models", render_children=True) as tab:
@@ -40,7 +40,8 @@ class Page:
             def refresh() -> dict[Any, Any]:
                 return chat.defaults() | models.refreshed()
 
-            status.select(refresh, None, [*chat.of_the_model, *models.of_the_disk], **QUIET)  # a model was loaded
+            # status.select: a model was loaded.
+            gr.on([page.load, status.select], refresh, None, [*chat.of_the_model, *models.of_the_disk], **QUIET)
             status.stop(host.cancel, **QUIET)
             status.submit(self._use_nano, **QUIET)
             tab.select(models.refreshed, None, models.of_the_disk, **QUIET)

@@ -27,8 +27,10 @@ function save() {
   const chat = parse(props.value);
   try {
     if (chat) {
-      localStorage[PREFIX + chat.id] = JSON.stringify({ time: Date.now(), ...chat, busy: false });
-      sessionStorage[OPEN] = chat.id;
+      const { time, ...before } = parse(localStorage[PREFIX + chat.id]) ?? {}, now = { ...chat, busy: false };
+      const changed = JSON.stringify(before) !== JSON.stringify(now); // only looking does not reorder the list
+      if (changed) localStorage[PREFIX + chat.id] = JSON.stringify({ time: Date.now(), ...now });
+      sessionStorage[OPEN] = PREFIX + chat.id;
     } else if (props.value) {
       localStorage.removeItem(PREFIX + JSON.parse(props.value).id); // its first message was refused
     }
@@ -40,9 +42,8 @@ function save() {
 }
 
 function open(id) {
-  sessionStorage[OPEN] = id;
-  props.value = localStorage[PREFIX + id] ?? "";
-  setTimeout(() => (list(), trigger("select"))); // once Gradio has the new value
+  sessionStorage[OPEN] = PREFIX + id;
+  trigger("select"); // chat.py reads it from there, as it does when the page loads
 }
 
 part("select").onchange = (event) => open(event.target.value);
@@ -54,8 +55,7 @@ part(".delete").onclick = () => {
 };
 watch("value", save);
 window.addEventListener("storage", list); // another tab saved one
-if (sessionStorage[OPEN]) open(sessionStorage[OPEN]);
-else list();
+list();
 
 // A question is shown inside a code fence, which keeps it as it was typed. Its editor should not show the fence.
 new MutationObserver(() => {

@@ -2,7 +2,7 @@
 // Gradio supplies `element` and `trigger`.
 const POLL_MS = 200;
 const part = (name) => element.querySelector(name);
-let seen = "", loads = null, dismissed = null;
+let seen = "", loads = 0, dismissed = null;
 
 part(".cancel").onclick = () => trigger("stop");
 part(".nano").onclick = () => trigger("submit");
