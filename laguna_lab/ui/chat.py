@@ -85,7 +85,7 @@ class ChatTab:
         self.saved = widget("history")  # its value is the conversation
         self.chat = gr.Chatbot(
             show_label=False,
-            height="max(calc(100vh - 340px), 340px)",
+            height="max(calc(100vh - 295px), 340px)",
             buttons=[],
             editable="user",
             feedback_options=None,

@@ -59,7 +59,7 @@ class Host:
             self.policies[policy_name(policy)] = policy
         # The budget is fixed now: later, the old model's memory would not count as available.
         self.first, self._options = first, {**options, "ram": parse_ram(options.get("ram"))}
-        self.allow_paths, self.ram = allow_paths, self._options["ram"]
+        self.allow_paths, self.ram, self.threads = allow_paths, self._options["ram"], options.get("threads")
         self.model: Model | None = None
         self.name, self.loads = "", 0  # what the model was opened by; how many have been
         self.status, self.live = Status(), LiveView()

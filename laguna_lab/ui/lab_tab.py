@@ -18,7 +18,7 @@ from .markup import problem
 from .parts import QUIET, Jobs
 
 CONVERSATION, UPLOAD = "This conversation", "An upload"
-ABOUT = "Replay the experts that a run asked for through other caches. `belady` knows the future, so nothing beats it."
+ABOUT = "Replay the experts that a run asked for through other caches. `belady` knows the future: it is the yardstick."
 
 Values = dict[Any, Any]  # by component
 
@@ -42,7 +42,7 @@ class LabTab:
             with gr.Column(scale=2, min_width=340):
                 self.status = gr.HTML('<p class="hint">The table and the plots will appear here.</p>', elem_id="lab")
                 with gr.Row():
-                    self.files = [gr.DownloadButton(f"Download the {x}", visible=False) for x in ("trace", "report")]
+                    self.files = [gr.DownloadButton(f"Download the {x}", size="md", visible=False) for x in ("trace", "report")]
                 self.report = gr.HTML(elem_id="report")
 
         self.source.change(lambda source: gr.update(visible=source == UPLOAD), self.source, self.upload, **QUIET)

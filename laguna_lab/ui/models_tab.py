@@ -50,7 +50,7 @@ class ModelsTab:
         try:
             name = self.host.permitted(name)
             with self.host.alone():  # an answer would disturb the measurements
-                rows = plan_rows(name, self.host.ram)
+                rows = plan_rows(name, self.host.ram, self.host.threads)
             yield f"<h3>{html.escape(name)}</h3>{table(rows)}"
         except LagunaError as error:
             yield problem(self.host.explain(error))

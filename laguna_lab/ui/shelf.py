@@ -35,6 +35,8 @@ def shelf(also: Iterable[str] = ()) -> list[Shelved]:
                 title, backend = folder.name, f"onnx {export.target.name}, {export.experts} experts"
             elif is_container(folder := container_for(source)):
                 title, backend = Manifest.read(folder).name, "numba"
+                if any(title == each.title for each in found.values()):
+                    title += f" ({folder.name})"
             elif name == NANO:
                 folder, title, backend = Path(source), NANO, "numba"
             else:
@@ -48,7 +50,7 @@ def size(nbytes: float) -> str:
     return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.{0 if nbytes >= 1e7 else 1}f} MB"
 
 
-def plan_rows(name: str, ram: int) -> list[list[str]]:
+def plan_rows(name: str, ram: int, threads: int | None) -> list[list[str]]:
     """What `name` would need, and how fast it would run. Only its config is fetched."""
     with reading(name):
         folder = Path(name).expanduser()
@@ -56,7 +58,7 @@ def plan_rows(name: str, ram: int) -> list[list[str]]:
             return _memory_rows(plan_export(Export.read(folder), ram, None, None, None, None)[0])
     manifest, container = find_model(name)
     plan = make_plan(manifest, ram)
-    figures = plan_report(plan, container)
+    figures = plan_report(plan, container, threads=threads)
     needs, free = figures["disk_bytes"], figures["disk_free_bytes"]
     disk = f"{size(needs)}, and it is there" if container else f"{size(needs)} once converted, beside the download"
     too_little = ", which is too little" if not container and needs > free else ""
