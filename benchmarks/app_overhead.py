@@ -1,6 +1,7 @@
 """What the app's live view costs decode, and how fast a browser draws it at 48 x 256.
 
 python benchmarks/app_overhead.py WORK_FOLDER [--model granite] [--threads 1]
+python benchmarks/app_overhead.py WORK_FOLDER --model wide --slots 4000    # writes 1.7 GB
 
 Chromium runs on the same machine, so leave it a core. Answers take turns with the view on and off, in one page. Off,
 the page stops polling, as in a hidden tab, so the server builds no frames. The chat streams in both.
@@ -44,6 +45,11 @@ def wide_model(folder: Path) -> Path:
             if "layer" in key and isinstance(value, list)
         }
         config |= {**per_layer, "num_hidden_layers": 49, "num_experts": 256, "num_experts_per_tok": 10}
+        config |= {
+            "hidden_size": 2048,
+            "head_dim": 128,
+            "moe_intermediate_size": 32,
+        }  # synth needs room for its routing
         synthesize(spec_from_config(config), "48 x 256", [folder], "int4", "int8", 0)
         for name in ("tokenizer.json", "chat_template.jinja"):
             shutil.copy(NANO / name, folder)
@@ -86,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("--model", default="granite", help="or `wide`, for the synthetic 48 x 256")
-    for name, default in (("--slots", 400), ("--threads", 1), ("--rounds", 8), ("--tokens", 64)):
+    for name, default in (("--slots", 768), ("--threads", 1), ("--rounds", 8), ("--tokens", 64)):
         parser.add_argument(name, type=int, default=default)
     given = parser.parse_args()
     model = str(wide_model(given.work / "wide")) if given.model == "wide" else given.model

@@ -15,7 +15,7 @@ from .host import Host
 from .markup import as_markdown, fenced, literal, problem, unfenced
 from .parts import QUIET, Jobs, warn, widget
 
-REFRESH_SECONDS = 0.125  # a redraw costs more than a small model's token
+REFRESH_SECONDS = 0.2  # a redraw costs more than a small model's token
 SAVE_SECONDS = 2  # between the browser's saves of an answer in the making
 SLIDERS = {  # label, least, most, step
     "temperature": ("Temperature", 0, 2, 0.05),

@@ -42,7 +42,9 @@ class LabTab:
             with gr.Column(scale=2, min_width=340):
                 self.status = gr.HTML('<p class="hint">The table and the plots will appear here.</p>', elem_id="lab")
                 with gr.Row():
-                    self.files = [gr.DownloadButton(f"Download the {x}", size="md", visible=False) for x in ("trace", "report")]
+                    self.files = [
+                        gr.DownloadButton(f"Download the {x}", size="md", visible=False) for x in ("trace", "report")
+                    ]
                 self.report = gr.HTML(elem_id="report")
 
         self.source.change(lambda source: gr.update(visible=source == UPLOAD), self.source, self.upload, **QUIET)

@@ -7,7 +7,7 @@ const colour = (name) => getComputedStyle(element).getPropertyValue(`--${name}`)
 const count = (n) => n.toLocaleString("en");
 const size = (n) => (n >= 1e9 ? `${(n / 1e9).toFixed(2)} GB` : `${(n / 1e6).toFixed(n >= 1e7 ? 0 : 1)} MB`);
 const small = document.createElement("canvas");
-let cells = new Uint8Array();
+let cells = new Uint8Array(), width = 0, memoryShown = null;
 
 // For each value of a cell's byte, its red, green, blue and alpha.
 function palette() {
@@ -25,10 +25,14 @@ function palette() {
 }
 
 function cleared(canvas, height) {
-  canvas.style.height = `${height}px`;
-  canvas.width = canvas.clientWidth * devicePixelRatio;
-  canvas.height = height * devicePixelRatio;
-  return canvas.getContext("2d");
+  const wanted = [width, height].map((length) => Math.round(length * devicePixelRatio));
+  if (canvas.width !== wanted[0] || canvas.height !== wanted[1]) {
+    [canvas.width, canvas.height] = wanted;
+    canvas.style.height = `${height}px`;
+  }
+  const pen = canvas.getContext("2d");
+  pen.reset();
+  return pen;
 }
 
 // One pixel for each expert, scaled up: the cost hardly grows with their number.
@@ -40,7 +44,7 @@ function drawMap(frame) {
   small.getContext("2d").putImageData(image, 0, 0);
 
   const map = part(".map");
-  const pen = cleared(map, rows * Math.round(Math.max(Math.min(map.clientWidth / columns, 290 / rows), 5)));
+  const pen = cleared(map, rows * Math.round(Math.max(Math.min(width / columns, 290 / rows), 5)));
   pen.imageSmoothingEnabled = false;
   pen.drawImage(small, 0, 0, map.width, map.height);
   for (let y = 1; y < rows; y++) pen.clearRect(0, Math.round((y * map.height) / rows), map.width, 1);
@@ -49,7 +53,7 @@ function drawMap(frame) {
 }
 
 function drawCurve(points) {
-  const canvas = part(".curve"), pen = cleared(canvas, 96), width = canvas.clientWidth;
+  const canvas = part(".curve"), pen = cleared(canvas, 96);
   const x = (i) => 36 + (i * (width - 38)) / Math.max(points.length - 1, 40), y = (rate) => 88 - 72 * rate;
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.font = "11px system-ui, sans-serif";
@@ -74,6 +78,9 @@ function drawCurve(points) {
 function drawMemory(frame) {
   const parts = Object.entries(frame.memory), total = parts.reduce((sum, [, bytes]) => sum + bytes, 0);
   const swatch = (i) => Object.assign(document.createElement("i"), { style: `background: ${MEMORY_COLOURS[i]}` });
+  const figures = [frame.ram, ...Object.values(frame.memory)].map(size).join();
+  if (figures === memoryShown) return;
+  memoryShown = figures;
   part(".budget").textContent = `${size(total)} of a budget of ${size(frame.ram)}`;
   part(".bar").replaceChildren();
   part(".parts").replaceChildren();
@@ -92,7 +99,7 @@ function draw() {
     ? "This model has no expert cache: it is dense, or its experts are inside its ONNX graphs."
     : "The experts appear here once a model is loaded.";
   if (frame) drawMemory(frame);
-  if (!frame?.cells || !element.clientWidth) return;
+  if (!frame?.cells || !width) return;
   const last = frame.points.at(-1), read = `${size(frame.bytesRead)} read in all`;
   part(".cached").textContent =
     `${count(frame.cached)} of ${count(frame.experts)} cached · ${count(frame.slots)} slots · ${frame.policy}`;
@@ -116,7 +123,10 @@ function point(event) {
 part(".map").onpointermove = part(".map").onpointerleave = point;
 point();
 window.addEventListener("laguna-frame", draw);
-new ResizeObserver(() => requestAnimationFrame(draw)).observe(element);
+new ResizeObserver(([{ contentRect }]) => {
+  width = contentRect.width; // asking for it in each frame would have the page laid out anew
+  requestAnimationFrame(draw);
+}).observe(element);
 new MutationObserver(draw).observe(document.body, { attributeFilter: ["class"] }); // light or dark
 
 // The cache is resized when its slider is let go, not at each size on the way. A keyboard should do that too.

@@ -1,8 +1,8 @@
 // Polls the server, shows what it is loading, and passes new frames on to live.js.
 // Gradio supplies `element` and `trigger`.
-const POLL_MS = 200;
+const POLL_MS = 250;
 const part = (name) => element.querySelector(name);
-let seen = "", loads = 0, dismissed = null;
+let seen = "", loads = 0, dismissed = null, shown = null;
 
 part(".cancel").onclick = () => trigger("stop");
 part(".nano").onclick = () => trigger("submit");
@@ -13,6 +13,9 @@ function write(name, text) {
 }
 
 function show(status) {
+  const now = JSON.stringify([{ ...status, number: 0 }, dismissed]);
+  if (now === shown) return;
+  shown = now;
   if (status.busy) dismissed = null;
   write(".model", status.model ?? "No model is loaded");
   write(".text", status.text);
