@@ -20,11 +20,12 @@ from .experts.prefetch import Lookahead
 from .generation.chat import Turn
 from .generation.loop import Token, generate
 from .generation.settings import Settings, read_defaults
+from .generation.steering import Rule, Steering
 from .kernels.jit import thread_count
 from .onnx_backend.device import share_threads
 from .onnx_backend.export_folder import Export
 from .onnx_backend.memory import Devices
-from .plan.budget import check_kv, make_plan, parse_ram
+from .plan.budget import check_kv, make_plan, parse_ram, parse_size
 from .plan.placement import plan_export
 from .probes import Report
 from .stats import Stats
@@ -34,7 +35,7 @@ from .store.library import container_for, is_export, locate
 from .store.manifest import check_precision, is_container
 from .store.writer import ContainerExists, claim_all
 from .text.events import ChatEvent
-from .text.reasoning import CLOSE, ThinkingBudget
+from .text.reasoning import CLOSE
 from .text.remembered import RememberedReasoning
 from .text.template import ChatTemplate, special_tokens
 from .text.tokenizer import Tokenizer
@@ -92,6 +93,7 @@ def load(
     direct_io: bool = True,
     devices: str | Devices | None = None,
     vram: str | int | None = None,
+    prefix_cache: str | int | None = None,
 ) -> "Model":
     """Open a container or an ONNX export. Any other model is first converted, once, into the cache folder."""
     parse_ram(ram)  # these checks come before what may be a long download
@@ -104,6 +106,7 @@ def load(
     if whole_number("pin", pin, 0) and not profile:
         raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
     check_kv(kv)
+    prefix_bytes = None if prefix_cache is None else parse_size("prefix_cache", prefix_cache)
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
     thread_total, folders = thread_count(threads), folder_list(drives)
 
@@ -113,6 +116,7 @@ def load(
     container: Container | None
     if export:
         _refuse("an export's target sets the precision of its KV cache", kv=kv)
+        _refuse("an export keeps its prefixes in memory only", prefix_cache=prefix_bytes)
         if not export.streams:
             cache = {"expert_slots": expert_slots, "policy": policy != DEFAULT_POLICY, "pin": pin, "drives": folders}
             _refuse("this export has no expert cache. One with --experts host has", **cache)
@@ -140,6 +144,7 @@ def load(
             pin=pin,
             profile=profile,
             direct_io=direct_io,
+            prefix_bytes=prefix_bytes,
         ),
         folder,
         *text,
@@ -186,7 +191,7 @@ class Model:
 
     def generate(self, prompt: str | Sequence[int] | np.ndarray, **options: Any) -> Iterator[Token]:
         """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's own."""
-        return self._generate(self.prompt_ids(prompt), self._defaults.updated(options, self.vocab_size))
+        return self.run(self.prompt_ids(prompt), self._defaults.updated(options, self.vocab_size))
 
     def chat(
         self,
@@ -207,20 +212,28 @@ class Model:
         tools: Sequence[dict[str, Any]] | None,
         thinking: bool | None,
         options: Mapping[str, Any],
+        answer: Rule | None = None,
+        with_logits: bool = False,
     ) -> tuple[Turn, Iterator[Token]]:
         """What `chat` is made of, for a front that acts between tokens. Nothing runs until the first is asked for."""
         budget = (options := dict(options)).pop("thinking_budget", None)
+        budget = None if budget is None else whole_number("thinking_budget", budget, 0)
         settings, tokenizer = self._defaults.updated(options, self.vocab_size), self.require_tokenizer()
+        settings = replace(
+            settings, stop_ids=settings.stop_ids | self.turn_ends, speculate=settings.speculate is not False
+        )
         turn = Turn(messages, tools, thinking, self.template, tokenizer, self._remembered, self.context)
-        ends = self._defaults.stop_ids | settings.stop_ids
-        if self._end_of_turn and (end := tokenizer.token_id(self._end_of_turn)) is not None:
-            ends |= {end}
+        steering = Steering(turn.prompt, budget, tokenizer.encode(CLOSE), answer)
         # A model may also spell out an end marker that is not special, in ordinary tokens.
-        steering: dict[str, Any] = {"end_markers": tokenizer.plain_markers(ends)}
-        if budget is not None:
-            budget = whole_number("thinking_budget", budget, 0)
-            steering["forced"] = ThinkingBudget(turn.prompt, budget, tokenizer.encode(CLOSE)).forced
-        return turn, self._generate(self.prompt_ids(turn.ids), replace(settings, stop_ids=ends), **steering)
+        markers = tokenizer.plain_markers(settings.stop_ids)
+        return turn, self.run(
+            self.prompt_ids(turn.ids), settings, end_markers=markers, steering=steering, with_logits=with_logits
+        )
+
+    @property
+    def turn_ends(self) -> frozenset[int]:
+        end = self.require_tokenizer().token_id(self._end_of_turn) if self._end_of_turn else None
+        return self._defaults.stop_ids | (set() if end is None else {end})
 
     @property
     def defaults(self) -> Settings:
@@ -250,12 +263,12 @@ class Model:
             raise LagunaError(f"{self.name} came with no tokenizer.json, so it works on token ids only, not on text.")
         return self.tokenizer
 
-    def _generate(self, ids: list[int], settings: Settings, **steering: Any) -> Iterator[Token]:
+    def run(self, ids: list[int], settings: Settings, **more: Any) -> Iterator[Token]:
         if settings.stop:
             self.require_tokenizer()
 
         def tokens() -> Iterator[Token]:  # holds on to the model, whose files close when it is collected
-            yield from generate(self.session, self.tokenizer, ids, settings, self.context, **steering)
+            yield from generate(self.session, self.tokenizer, ids, settings, self.context, **more)
 
         return tokens()
 

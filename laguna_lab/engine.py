@@ -1,6 +1,7 @@
 """Wires a container or an export, a plan and the user's settings into a decoder with its expert cache."""
 
 import functools
+import hashlib
 import logging
 import time
 import weakref
@@ -16,10 +17,14 @@ from .experts.policy import NewPolicy
 from .experts.prefetch import NewPredictor
 from .experts.profile import Profile
 from .experts.reader import Reader
+from .generation.prefixes import Budget
+from .generation.saved_prefixes import SavedPrefixes
 from .generation.session import Session
+from .kernels.isa import ISA
 from .kernels.jit import compile_kernels
 from .kernels.memory import keep_scratch_memory, return_scratch_memory
 from .model.decoder import Decoder
+from .model.kv_cache import slots_for
 from .model.weights import BLOCK, Weights
 from .onnx_backend.decoder import OnnxDecoder
 from .onnx_backend.export_folder import Export
@@ -30,7 +35,7 @@ from .probes import Probes
 from .stats import Stats
 from .store.container import Container
 from .store.expert_files import ExpertFiles
-from .store.library import profile_path
+from .store.library import prefixes_folder, profile_path
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +55,7 @@ class Engine:
         pin: int,
         profile: bool,
         direct_io: bool,
+        prefix_bytes: int | None = None,
     ) -> None:
         """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
         manifest = plan.manifest
@@ -57,6 +63,7 @@ class Engine:
         self.backend = f"onnx {plan.onnx.target.name}, {plan.onnx.experts} experts" if plan.onnx else "numba"
         self._saved_at, self._last_chunk = time.monotonic(), 0
         self.slot_limit, self._last_room = plan.most_slots, 0
+        self._parked = 0  # bytes of conversations that are kept but not in use
         self._slots_at = functools.lru_cache(64)(plan.slots)
         dense, arrays = None, dict[str, np.ndarray]()
         if container and onnx:
@@ -93,7 +100,32 @@ class Engine:
             else:
                 decoder = Decoder(manifest, weights, self.cache, self.probes, kv=plan.kv, **shared)
             cache, probes = self.cache, self.probes
-            self.session = Session(decoder, lambda: (reader.bytes_read, probes.memory_bytes, cache.stall_seconds))
+            lend, saved = weakref.WeakMethod(self._lend), None
+            if prefix_bytes:  # a ring's size, and the last bit of attention, are part of what a saved state means
+                rings = [
+                    slots_for(layer.attention, plan.context) for layer in manifest.spec.layers if layer.attention.window
+                ]
+                owner = {
+                    "model": manifest.identity,
+                    "spec": hashlib.sha256(repr(manifest.spec).encode()).hexdigest(),
+                    "kv": plan.kv,
+                    "rings": rings,
+                    "isa": ISA,
+                }
+                saved = SavedPrefixes(prefixes_folder(), prefix_bytes, plan.context, owner)
+            self.session = Session(
+                decoder,
+                lambda: (reader.bytes_read, probes.memory_bytes, cache.stall_seconds),
+                Budget(
+                    plan.kv_budget,
+                    functools.lru_cache(64)(plan.state_bytes),
+                    plan.snapshot_bytes,
+                    lambda room, parked: (method := lend()) and method(room, parked),
+                ),
+                saved,
+                # onnxruntime's bits depend on the batch, and a probe should not see tokens that were never said.
+                may_draft=lambda: not (plan.onnx or probes.hooks or probes.listeners),
+            )
             self._release = weakref.finalize(self, opened.pop_all().close)
 
     def _warm(self, pin: int) -> None:
@@ -116,10 +148,14 @@ class Engine:
         if tokens < self._last_chunk:
             return_scratch_memory()
         self._last_chunk, self._last_room = tokens, room
-        self.cache.resize(min(self._slots_at(room, tokens), self.slot_limit) * self.plan.slot_bytes)
+        self.cache.resize(min(self._slots_at(room, tokens, self._parked), self.slot_limit) * self.plan.slot_bytes)
         if self._profile and time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._saved_at = time.monotonic()
             self._profile.save(self.cache.uses)
+
+    def _lend(self, room: int, parked: int) -> None:
+        self._parked = parked
+        self._give_way(room, 1)
 
     def retune(self, slots: int, policy: NewPolicy) -> None:
         """Change the cache's size, within the plan's, and its policy. The experts that still fit stay."""
@@ -129,7 +165,7 @@ class Engine:
         with self.session.idle():
             self.session.require_open()
             self.slot_limit = slots
-            self.cache.resize(min(self._slots_at(self._last_room), slots) * self.plan.slot_bytes)
+            self.cache.resize(min(self._slots_at(self._last_room, 1, self._parked), slots) * self.plan.slot_bytes)
             if policy is not self.cache.new_policy:
                 self.cache.new_policy = policy
                 self.cache.renew()
@@ -152,6 +188,8 @@ class Engine:
             decode_tokens=decode.tokens,
             decode_seconds=decode.seconds,
             reused_tokens=self.session.reused_tokens,
+            drafted_tokens=self.session.drafted_tokens,
+            accepted_tokens=self.session.accepted_tokens,
             **vars(self.cache.ledger.counts),
             bytes_read=self.cache.reader.bytes_read,
             stall_seconds=self.cache.stall_seconds,

@@ -20,6 +20,8 @@ class Stats:
     decode_tokens: int
     decode_seconds: float
     reused_tokens: int  # prompt tokens that did not have to be prefilled
+    drafted_tokens: int
+    accepted_tokens: int  # of those. They count as decode
     hits: int
     misses: int
     prefetch_hits: int  # misses that a guess had foreseen

@@ -8,7 +8,7 @@ from . import tiny
 
 
 class ScriptedState:
-    length = 0
+    length = room = 0
 
     def cut_back(self, length):
         self.length = length
@@ -19,7 +19,7 @@ class ScriptedState:
 
 
 class ScriptedBackend:
-    vocab_size, context = tiny.VOCAB, 2048
+    vocab_size, context, chunk = tiny.VOCAB, 2048, 2048
 
     def __init__(self, script):
         self.script = iter(script)

@@ -80,7 +80,7 @@ def test_a_bad_message_is_refused_at_the_call(model):
 def test_there_is_exactly_one_bos(model):
     for stream in (model.generate("a"), model.generate("<s>a"), model.chat(HELLO)):
         next(stream)
-        assert (model.session._tokens[0], model.session._tokens.count(BOS)) == (BOS, 1)
+        assert (model.session.latest.tokens[0], model.session.latest.tokens.count(BOS)) == (BOS, 1)
 
 
 @pytest.mark.parametrize("ending", [END, BOS, "</assistant> and more"])

@@ -73,7 +73,7 @@ NUMBERS = ["temperature", "top_k", "top_p", "min_p", "presence_penalty", "freque
 
 @pytest.mark.parametrize("name", [*NUMBERS, "seed", "max_tokens"])
 def test_a_bad_number_is_refused_at_the_call(model, name):
-    for value in (math.nan, -1, math.inf, "1", True):
+    for value in (math.nan, -3 if name in ("presence_penalty", "frequency_penalty") else -1, math.inf, "1", True):
         with pytest.raises(LagunaError, match=name):
             model.generate([1], **{name: value})
 

@@ -18,6 +18,7 @@ from . import containers, lab, notebooks
 from .app import app
 from .flags import LOADING, SAMPLING, Json, ModelName, Options, only, with_flags, without
 from .loading import load
+from .serve import serve
 from .terminal import chat_loop, note_error, note_finish, plain_errors, report, show
 
 cli = typer.Typer(help="Run mixture-of-experts models that are larger than your RAM.", add_completion=False)
@@ -34,6 +35,7 @@ for command in (
     lab.simulate,
     lab.ab,
     notebooks.notebooks,
+    serve,
 ):
     cli.command()(command)
 
@@ -84,7 +86,7 @@ def chat(
 
 
 @cli.command("bench")
-@with_flags(loading=without(LOADING, "pin", "profile"))
+@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
 def bench_command(
     model: ModelName,
     loading: Options,

@@ -45,6 +45,7 @@ LOADING = _group(
     direct_io=(bool, "Read past the page cache where the system can. Default: on."),
     devices=(str, "For an export: GPUs to split it over, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
     vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
+    prefix_cache=(str, "Disk space for keeping prompts across restarts, such as 20GB. Default: none."),
 )
 SAMPLING = _group(
     "Sampling (unset: the model's own defaults)",
@@ -58,6 +59,7 @@ SAMPLING = _group(
     repetition_penalty=(float, "Scales down tokens seen in the prompt or the answer; 1 is off."),
     seed=(int, "Makes sampling repeatable."),
     stop=(list[str], "Stop before this text. May be repeated."),
+    speculate=(bool, "Guess tokens by lookup in the text; the output is the same. Default: on, except in run."),
 )
 
 

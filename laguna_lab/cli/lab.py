@@ -29,7 +29,7 @@ NewTokens = Annotated[int, Option(help="The most tokens in an answer.")]
 SIZES = 1 / 16, 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
 
 
-@with_flags(loading=without(LOADING, "pin", "profile"))
+@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
 def trace(
     model: ModelName,
     dest: Annotated[Path, Argument(help="The file to write. A name that ends in .csv or .csv.gz gives CSV.")],
@@ -118,7 +118,7 @@ def _slots(word: str) -> int | None:
     return int(word)
 
 
-@with_flags(loading=without(LOADING, "pin", "profile"))
+@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
 def ab(
     model: ModelName,
     settings: Annotated[list[str], Argument(help="Two or more, such as: lru ema,prefetch=off mine.py:Mine")],

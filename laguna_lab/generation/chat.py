@@ -36,9 +36,10 @@ class Turn:
         self.ids = tokenizer.encode_guarded(self.prompt, guard, context)  # BOS is the template's to write
         self._tools, self._syntax = declared(tools or ()), template.tool_syntax
 
-    def events(self, tokens: Iterator[Token]) -> Iterator[ChatEvent]:
+    def events(self, tokens: Iterator[Token], one_call: bool = False) -> Iterator[ChatEvent]:
+        """With `one_call`, the turn ends at its first tool call."""
         said, calls = {"reasoning": "", "text": ""}, []
-        for event in self._parsed(tokens):
+        for event in _until_a_call(self._parsed(tokens)) if one_call else self._parsed(tokens):
             if event.tool_call:
                 calls.append({"function": {"name": event.tool_call.name, "arguments": event.tool_call.arguments}})
             elif event.kind != "done":
@@ -65,3 +66,11 @@ class Turn:
         yield from with_calls(reasoning.finish())
         yield from tools.finish(by_itself=last.ends_turn) if tools else []
         yield ChatEvent("done", finish_reason=last.finish_reason)
+
+
+def _until_a_call(events: Iterator[ChatEvent]) -> Iterator[ChatEvent]:
+    for event in events:
+        yield event
+        if event.tool_call:
+            yield ChatEvent("done", finish_reason="stop")
+            return

@@ -126,7 +126,6 @@ class Prefixes:
         spare = self._budget.total - self._bytes(best)
         if shared > FEW_TOKENS and self._bytes(best) + self._budget.cost(self._room(best.state, len(tokens))) <= spare:
             self._make_room(branch := Prefix(self._new_state(), snapshots=list(best.snapshots)), best.state.room, best)
-            branch.snapshots = list(best.snapshots)
             branch.state, branch.tokens = best.state.copy(), list(best.tokens)
             return branch, shared
         if shared < lost and self._budget.cost(room_for(len(tokens), 0, self._context)) <= spare:

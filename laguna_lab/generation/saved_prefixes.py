@@ -37,7 +37,7 @@ class Saved(NamedTuple):
 
 class SavedPrefixes:
     def __init__(self, folder: Path, most_bytes: int, context: int, owner: dict[str, Any]) -> None:
-        """`owner` is all that the keys and values depend on. `most_bytes` is for the folder, whoever's files they are."""
+        """`owner` is all that the keys and values depend on. `most_bytes` is for all models' files together."""
         self.folder, self._most_bytes, self._context, self._owner = folder, most_bytes, context, owner
         self._key = hashlib.sha256(json.dumps(owner, sort_keys=True).encode()).hexdigest()[:16]
         self._known: dict[Path, Saved | None] = {}

@@ -78,7 +78,12 @@ class Steering:
     def __init__(
         self, prompt: str = "", budget: int | None = None, closing: Sequence[int] = (), answer: Rule | None = None
     ) -> None:
-        self._parser, self._left, self._closing, self._answer = ReasoningParser(prompt), budget, Opening([closing]), answer
+        self._parser, self._left, self._closing, self._answer = (
+            ReasoningParser(prompt),
+            budget,
+            Opening([closing]),
+            answer,
+        )
 
     def allowed(self) -> np.ndarray | None:
         return rule.allowed() if (rule := self._rule()) else None

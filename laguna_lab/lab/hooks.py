@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
@@ -46,13 +46,38 @@ def hook(model: Model, names: Names, function: Hook) -> Iterator[None]:
     if not callable(function):
         raise LagunaError(f"A hook is a function of an activation and where it is, not {reprlib.repr(function)}.")
     entry = frozenset(_matching(model, names)), function
+    saved = model.session.prefixes.saved
     try:
+        if saved:
+            saved.paused += 1
         model.probes.hooks.append(entry)
         model.session.forget()  # keys and values from one side of the block are wrong on the other
         yield
     finally:
         model.probes.hooks.remove(entry)
         model.session.forget()
+        if saved:
+            saved.paused -= 1
+
+
+@contextmanager
+def after_each_layer(model: Model, call: Callable[[float], None]) -> Iterator[None]:
+    """A prefill is one long call, and this is the way into it. `call` gets the position reached, and may raise.
+
+    The position of a chunk that has passed a third of the layers is a third of the way through that chunk.
+    """
+    layers = len(model.engine.plan.manifest.spec.layers)
+
+    def look(residual: np.ndarray, where: Where) -> None:
+        call(where.start + len(residual) * (0 if where.layer is None else where.layer + 1) / layers)
+
+    # Not `hook`, which gives up the remembered prefix in case its hook changes something.
+    hook = frozenset(["embedding", *(f"layers.{layer}.residual" for layer in range(layers))]), look
+    model.probes.hooks.append(hook)
+    try:
+        yield
+    finally:
+        model.probes.hooks.remove(hook)
 
 
 def switch_off(model: Model, layer: int, expert: int) -> AbstractContextManager[None]:

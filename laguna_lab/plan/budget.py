@@ -97,7 +97,11 @@ class Plan:
     def snapshot_bytes(self) -> int:
         """The sliding layers, once more."""
         spec = self.manifest.spec
-        sizes = self.onnx.kv(self.context) if self.onnx else [2 * ring_bytes(each.attention, self.kv) for each in spec.layers]
+        sizes = (
+            self.onnx.kv(self.context)
+            if self.onnx
+            else [2 * ring_bytes(each.attention, self.kv) for each in spec.layers]
+        )
         return sum(size // 2 for size, layer in zip(sizes, spec.layers, strict=True) if layer.attention.window)
 
     def chunk_bytes(self, tokens: int) -> int:

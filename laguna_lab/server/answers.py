@@ -24,8 +24,16 @@ Json = dict[str, Any]
 class Answer:
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: Model, request: Request, prompt_tokens: int, tokens: Iterator[Token], top: int | None) -> None:
-        self.model, self.request, self._prompt_tokens, self._source, self._top = model, request, prompt_tokens, tokens, top
+    def __init__(
+        self, model: Model, request: Request, prompt_tokens: int, tokens: Iterator[Token], top: int | None
+    ) -> None:
+        self.model, self.request, self._prompt_tokens, self._source, self._top = (
+            model,
+            request,
+            prompt_tokens,
+            tokens,
+            top,
+        )
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model.name}
         self._count = self._reused = 0
         self._logprobs: list[Json] = []  # of the tokens since the last piece
@@ -40,7 +48,9 @@ class Answer:
     def chunk(self, choice: Json | None) -> Json:
         """With no choice, the last chunk, which has the usage."""
         body = {**self._head, "object": self.chunk_object, "choices": [{"index": 0, **choice}] if choice else []}
-        return body | ({"usage": None if choice else self._usage()} if self.request.stream_options.include_usage else {})
+        return body | (
+            {"usage": None if choice else self._usage()} if self.request.stream_options.include_usage else {}
+        )
 
     def whole(self, choices: list[Json]) -> Json:
         choice = {"index": 0, **self.joined(choices), "finish_reason": choices[-1]["finish_reason"]}
@@ -48,7 +58,11 @@ class Answer:
 
     def _usage(self) -> Json:
         counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._count}
-        return {**counts, "total_tokens": sum(counts.values()), "prompt_tokens_details": {"cached_tokens": self._reused}}
+        return {
+            **counts,
+            "total_tokens": sum(counts.values()),
+            "prompt_tokens_details": {"cached_tokens": self._reused},
+        }
 
     def _tokens(self, job: Job) -> Iterator[Token]:
         before = self.model.session.reused_tokens
@@ -65,10 +79,16 @@ class Answer:
 
     def _describe(self, token: int, logprobs: np.ndarray, top: int | None = None) -> Json:
         text = self.model.require_tokenizer().decode([token])
-        entry = {"token": text, "logprob": float(logprobs[token]), "bytes": None if "\ufffd" in text else list(text.encode())}
+        entry = {
+            "token": text,
+            "logprob": float(logprobs[token]),
+            "bytes": None if "\ufffd" in text else list(text.encode()),
+        }
         if top is not None:
             best = np.argpartition(-logprobs, min(top, len(logprobs) - 1))[:top].tolist()
-            entry["top_logprobs"] = [self._describe(each, logprobs) for each in sorted(best, key=lambda i: -logprobs[i])]
+            entry["top_logprobs"] = [
+                self._describe(each, logprobs) for each in sorted(best, key=lambda i: -logprobs[i])
+            ]
         return entry
 
     def _take_logprobs(self) -> list[Json]:
@@ -115,7 +135,9 @@ class Chat(Answer):
         thinking, rule = options.pop("thinking", None), self._rule(model, request, tools)
         self._turn, tokens = model.chat_turn(request.messages, tools, thinking, options, rule, request.logprobs)
         self._one_call = not request.parallel_tool_calls or isinstance(request.tool_choice, dict)
-        super().__init__(model, request, len(self._turn.ids), tokens, request.top_logprobs if request.logprobs else None)
+        super().__init__(
+            model, request, len(self._turn.ids), tokens, request.top_logprobs if request.logprobs else None
+        )
 
     @staticmethod
     def _rule(model: Model, request: ChatRequest, tools: list[Json] | None) -> Rule | None:
@@ -123,6 +145,8 @@ class Chat(Answer):
         required, schema = request.required_tools(list(declared(request.tools))), request.json_schema()
         if tools and not syntax:
             raise LagunaError("tools are not supported for this model: its way to write a call is not known.")
+        if any(tool.get("function", tool).get("strict") for tool in tools or ()):
+            raise LagunaError("strict is not supported: a tool's arguments are not held to its schema.")
         if tools and schema is not None:
             raise LagunaError('tools and response_format are not supported together. Set tool_choice to "none".')
         if required and syntax:
@@ -139,7 +163,9 @@ class Chat(Answer):
         for event in self._turn.events(self._tokens(job), self._one_call):
             if call := event.tool_call:
                 function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-                yield choice({"tool_calls": [{"index": calls, "id": call.id, "type": "function", "function": function}]})
+                yield choice(
+                    {"tool_calls": [{"index": calls, "id": call.id, "type": "function", "function": function}]}
+                )
                 calls += 1
             elif event.kind == "done":
                 yield choice({}, event.finish_reason)
@@ -148,9 +174,13 @@ class Chat(Answer):
 
     def joined(self, choices: list[Json]) -> Json:
         deltas = [choice["delta"] for choice in choices]
-        content, reasoning = ("".join(delta.get(key, "") for delta in deltas) for key in ("content", "reasoning_content"))
+        content, reasoning = (
+            "".join(delta.get(key, "") for delta in deltas) for key in ("content", "reasoning_content")
+        )
         calls = [{k: v for k, v in call.items() if k != "index"} for d in deltas for call in d.get("tool_calls", ())]
         message = {"role": "assistant", "content": content or (None if calls else "")}
         message |= {key: value for key, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}  # type: ignore[misc]
-        logprobs = choices[0]["logprobs"] and {"content": [e for choice in choices for e in choice["logprobs"]["content"]]}
+        logprobs = choices[0]["logprobs"] and {
+            "content": [e for choice in choices for e in choice["logprobs"]["content"]]
+        }
         return {"message": message, "logprobs": logprobs}

@@ -74,7 +74,9 @@ async def read_body(request: Request) -> dict[str, Any]:
     except ValueError as error:
         raise Refusal(400, f"The body is not valid JSON: {error}.") from None
     for _ in range(MAX_DEPTH):
-        containers = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
         level = [inner for container in containers for inner in container]
     if level:
         raise Refusal(400, f"The body is nested more than {MAX_DEPTH} deep.")

@@ -62,7 +62,11 @@ class Request(Strict):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: Annotated[str, Field(max_length=256)] | Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)] | None = None
+    stop: (
+        Annotated[str, Field(max_length=256)]
+        | Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)]
+        | None
+    ) = None
 
     def options(self) -> dict[str, Any]:
         """Those that were given, as `generate` takes them."""

@@ -52,7 +52,11 @@ def build_app(
             choices = []
             while isinstance(result := await job.results.get(), dict):
                 choices.append(result)
-            return error_response(result) if result else Response(json.dumps(made.whole(choices)), media_type="application/json")
+            return (
+                error_response(result)
+                if result
+                else Response(json.dumps(made.whole(choices)), media_type="application/json")
+            )
         finally:
             gone.cancel()
             worker.cancel(job)
@@ -99,7 +103,10 @@ def build_app(
     async def profile() -> Json:
         stats = model.stats
         names = [*(each.name for each in fields(stats) if each.repr), "prefill_tok_s", "decode_tok_s", "hit_rate"]
-        return {name: getattr(stats, name) for name in names} | {"busy": bool(worker.running), "waiting": worker.waiting}
+        return {name: getattr(stats, name) for name in names} | {
+            "busy": bool(worker.running),
+            "waiting": worker.waiting,
+        }
 
     return app
 

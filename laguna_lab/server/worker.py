@@ -87,7 +87,9 @@ class Worker(threading.Thread):
             except Exception as error:
                 if not isinstance(error, LagunaError):
                     log.exception("A request failed.")
-                job.send(Refusal(500, str(error) if isinstance(error, LagunaError) else "The server's log has the cause."))
+                job.send(
+                    Refusal(500, str(error) if isinstance(error, LagunaError) else "The server's log has the cause.")
+                )
 
     def _next(self) -> Job | None:
         with self._changed:

@@ -128,7 +128,10 @@ def _message(number: int, message: Any) -> dict[str, Any]:
     if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise LagunaError(f"The content of message {number} must be text, not {reprlib.repr(content)}.")
+        raise LagunaError(
+            f"The content of message {number} must be text, not {reprlib.repr(content)}. "
+            "Images and files are not supported."
+        )
     cleaned = {**message, "role": role, "content": content}
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         if not isinstance(reasoning, str):

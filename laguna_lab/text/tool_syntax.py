@@ -19,6 +19,7 @@ class Found(NamedTuple):
 class Syntax(NamedTuple):
     markers: tuple[str, ...]
     read: Callable[[str, Tools, bool], Found | None]  # the text, the tools, and whether the turn is over; None waits
+    opening: Callable[[str], str]  # how a call of this tool begins
 
 
 _NAME = re.compile(r"\s*([^\s<]*)\s*")
@@ -125,8 +126,9 @@ def write_granite(calls: Calls) -> str:
     return OPEN + json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls], ensure_ascii=False)
 
 
-LAGUNA = Syntax((OPEN,), _read_laguna)
-GRANITE = Syntax(("<|tool_call|>", OPEN), _read_granite)  # its template names the first, and it writes the second
+LAGUNA = Syntax((OPEN,), _read_laguna, lambda name: OPEN + name)
+# Granite's template names the first marker, and the model writes the second.
+GRANITE = Syntax(("<|tool_call|>", OPEN), _read_granite, lambda name: write_granite([(name, {})]).removesuffix(" {}}]"))
 
 
 def syntax_of(template: str) -> Syntax | None:

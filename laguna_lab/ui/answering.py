@@ -2,16 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from ..api import Model
 from ..errors import LagunaError
 from ..generation.loop import Token
-from ..probes import Where
+from ..lab.hooks import after_each_layer
 from .conversation import Conversation
 from .host import Host, Stop, Stopped, time_left
 from .shelf import size
@@ -28,26 +25,6 @@ def thinks_by_default(model: Model) -> bool | None:
         return None
 
 
-@contextmanager
-def after_each_layer(model: Model, call: Callable[[float], None]) -> Iterator[None]:
-    """A prefill is one long call, and this is the way into it. `call` gets the position reached, and may raise.
-
-    The position of a chunk that has passed a third of the layers is a third of the way through that chunk.
-    """
-    layers = len(model.engine.plan.manifest.spec.layers)
-
-    def look(residual: np.ndarray, where: Where) -> None:
-        call(where.start + len(residual) * (0 if where.layer is None else where.layer + 1) / layers)
-
-    # Not lab.hook, which gives up the remembered prefix in case its hook changes something.
-    hook = frozenset(["embedding", *(f"layers.{layer}.residual" for layer in range(layers))]), look
-    model.probes.hooks.append(hook)
-    try:
-        yield
-    finally:
-        model.probes.hooks.remove(hook)
-
-
 class Answering(threading.Thread):
     """Fills in the conversation's last exchange."""
 
@@ -59,7 +36,7 @@ class Answering(threading.Thread):
         self.stop, self.exchange = stop, conversation.exchanges[-1]
         self.error: str | None = None
         self.exchange.note = "Waiting for the model"
-        self.new_tokens = 0
+        self.new_tokens, self.speed = 0, 0.0  # by the clock, from the first token on
 
     def run(self) -> None:
         try:
@@ -94,7 +71,7 @@ class Answering(threading.Thread):
         parts = [
             ending,
             f"{self.new_tokens:,} tokens" if self.new_tokens > 1 else "1 token",
-            stats.decode_tokens and f"{stats.decode_tok_s:,.1f} tokens/s",
+            self.speed and f"{self.speed:,.1f} tokens/s",
             f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {stats.reused_tokens:,} reused",
             f"context {used:,} of {model.context:,}",
             stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
@@ -120,8 +97,8 @@ class Answering(threading.Thread):
         began = time.monotonic()
         while token:
             self.new_tokens += 1
-            speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
-            self.exchange.note = f"Writing: {self.new_tokens:,} tokens · {speed:,.1f} tokens/s"
+            self.speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
+            self.exchange.note = f"Writing: {self.new_tokens:,} tokens · {self.speed:,.1f} tokens/s"
             live.after_pass(model, total + self.new_tokens)
             yield token
             if not token.finish_reason:

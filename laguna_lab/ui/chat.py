@@ -15,7 +15,7 @@ from .host import Host
 from .markup import as_markdown, fenced, literal, problem, unfenced
 from .parts import QUIET, Jobs, warn, widget
 
-REFRESH_SECONDS = 0.125  # a redraw costs more than a small model's token
+REFRESH_SECONDS = 0.2  # a redraw costs more than a small model's token
 SAVE_SECONDS = 2  # between the browser's saves of an answer in the making
 SLIDERS = {  # label, least, most, step
     "temperature": ("Temperature", 0, 2, 0.05),
@@ -25,7 +25,12 @@ SLIDERS = {  # label, least, most, step
     "repetition_penalty": ("Repetition penalty", 0.5, 2, 0.01),
     "presence_penalty": ("Presence penalty", 0, 2, 0.05),
 }
-NUMBERS = {"max_tokens": "Most new tokens (empty: no limit)", "seed": "Seed (empty: random)"}
+NUMBERS = {
+    "thinking_budget": "Thinking budget, in tokens (empty: no limit)",
+    "max_tokens": "Most new tokens (empty: no limit)",
+    "seed": "Seed (empty: random)",
+}
+OPEN_CHAT = "() => localStorage[sessionStorage['laguna-lab open chat']] ?? ''"  # as static/history.js keeps it
 
 Values = dict[Any, Any]  # by component
 
@@ -56,14 +61,14 @@ def _whole(label: str, text: str | None) -> int | None:
 
 
 class ChatTab:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, page: gr.Blocks, host: Host) -> None:
         self.host, self.jobs = host, Jobs("An answer is still being written. Stop it, or wait for it.")
         with gr.Row():
             with gr.Column(scale=3, min_width=340, elem_id="talk"):
                 self._lay_out_chat()
             with gr.Column(scale=2, min_width=340):
                 widget("live")
-                with gr.Row():
+                with gr.Row(elem_id="cache"):
                     self.slots = gr.Slider(1, 2, 1, step=1, label="Cache size, in experts", scale=2, buttons=[])
                     self.policy = gr.Dropdown(list(host.policies), label="Policy", min_width=110, filterable=False)
         self.settings = [self.thinking, *self.sliders.values(), *self.numbers.values()]
@@ -75,7 +80,8 @@ class ChatTab:
         self.chat.retry(self._retry, inputs, outputs, **QUIET)
         self.chat.edit(self._edit, inputs, outputs, **QUIET)
         self.box.stop(self.jobs.stop, **QUIET)
-        self.saved.select(self._open, self.saved, [self.chat, self.system, self.problem], **QUIET)
+        opened = [self.saved, self.chat, self.system, self.problem]
+        gr.on([page.load, self.saved.select], self._open, self.saved, opened, js=OPEN_CHAT, **QUIET)
         latest: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}
         gr.on([self.slots.release, self.policy.input], self._retune, [self.slots, self.policy], **latest)
 
@@ -83,7 +89,7 @@ class ChatTab:
         self.saved = widget("history")  # its value is the conversation
         self.chat = gr.Chatbot(
             show_label=False,
-            height="max(calc(100vh - 340px), 340px)",
+            height="max(calc(100vh - 295px), 340px)",
             buttons=[],
             editable="user",
             feedback_options=None,
@@ -132,8 +138,12 @@ class ChatTab:
         try:
             conversation = Conversation.from_json(saved)
         except LagunaError as error:
-            return [], "", problem(str(error))
-        return _drawn(conversation), conversation.system if saved else gr.skip(), ""
+            return "", [], "", problem(str(error))
+        return (
+            (conversation.to_json(), _drawn(conversation), conversation.system, "")
+            if saved
+            else ("", [], gr.skip(), "")
+        )
 
     def _ask(self, values: Values, request: gr.Request) -> Iterator[Values]:
         yield from self._answer(values, request, None, values[self.box])
@@ -163,7 +173,8 @@ class ChatTab:
                 raise LagunaError(answering.error)
             yield self._at_rest(new) | {self.problem: problem(answering.error) if answering.error else ""}
         except LagunaError as error:  # the conversation stays as it was, and the question goes back into the box
-            undone = self._at_rest(old, text) if old else {}
+            typed = text if bubble is None else "\n\n".join(filter(None, [values[self.box], text]))
+            undone = self._at_rest(old, typed) if old else {}
             yield undone | {self.problem: problem(str(error))}
 
     @staticmethod

@@ -36,10 +36,10 @@ def assert_runs_on_both_devices(model, prompt):
     assert {where for graph in graphs for _, _, where in node_providers(graph.session)} == {"CUDAExecutionProvider"}
     assert [graphs[0].device.name, graphs[-1].device.name] == ["cuda:0", "cuda:1"]
     assert len(list(model.generate(prompt, max_tokens=3, temperature=1, stop_ids=[]))) == 3
-    model.session._state.restore(model.session._snapshot[1])
+    model.session.latest.state.restore(model.session.latest.snapshots[-1][1])
     model.session.next_logits([*prompt, 5])
     assert all(now > then for now, then in zip(LAUNCHES, before, strict=True))
-    assert {cache.rows.keys.device_name() for cache in model.session._state.layers} == {"cuda"}
+    assert {cache.rows.keys.device_name() for cache in model.session.latest.state.layers} == {"cuda"}
 
 
 @pytest.mark.parametrize("place", ["device", "host"])
