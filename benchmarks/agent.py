@@ -28,9 +28,7 @@ def main() -> None:
         subprocess.run([sys.argv[1], *FLAGS.split(), *task], cwd=work, env=settings, check=True, timeout=600)
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/profile") as response:
             profile = json.load(response)
-        print(
-            f"{profile['prefill_tokens']} tokens read, {profile['decode_tokens']} written. The file:\n{file.read_text()}"
-        )
+        print(f"{profile['prefill_tokens']} read, {profile['decode_tokens']} written. The file:\n{file.read_text()}")
         assert profile["decode_tokens"] > 0
 
 

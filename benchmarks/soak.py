@@ -33,7 +33,7 @@ def main() -> None:
     with laguna_lab.load("nano") as model:
         answers = (model.chat(messages(n), seed=n, max_tokens=NEW_TOKENS, speculate=False) for n in range(1, 41))
         expected = {n: "".join(event.text for event in events) for n, events in enumerate(answers, 1)}
-    memory = []
+    memory: list[int] = []
 
     def request(index: int) -> str:
         chance = random.Random(index)

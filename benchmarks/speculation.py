@@ -37,8 +37,8 @@ def main() -> None:
             assert len(texts) == 1
             work = works[True]
             print(
-                f"{task}: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}); of {work.decode_tokens} "
-                f"tokens, {work.accepted_tokens} came from {work.drafted_tokens} drafted"
+                f"{task}: {statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}); "
+                f"of {work.decode_tokens} tokens, {work.accepted_tokens} came from {work.drafted_tokens} drafted"
             )
 
 

@@ -10,8 +10,8 @@ from benchmarks.serving import server
 # Granite's own system prompt has the date in it. With this one, the answers are the same every day.
 SYSTEM = {
     "role": "system",
-    "content": "You are a helpful AI assistant with access to the following tools. When a tool is required to answer the "
-    "user's query, respond with <|tool_call|> followed by a JSON list of tools used.",
+    "content": "You are a helpful AI assistant with access to the following tools. When a tool is required to answer "
+    "the user's query, respond with <|tool_call|> followed by a JSON list of tools used.",
 }
 CITY = {
     "type": "object",
