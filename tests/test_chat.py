@@ -87,7 +87,7 @@ def parsed(syntax, said, by_itself=True):
         (LAGUNA, "Write <tool_call> first: <tool_call>read</tool_call>", "Write <tool_call> first: ", [{}]),
         (
             GRANITE,
-            '<tool_call>[{"name": "read", "arguments": {"path": "]"}}, {"name": "read"}]',
+            '<tool_call>[{"name": "read", "arguments": {"path": "]"}}, {"label": "read"}]',
             "",
             [{"path": "]"}, {}],
         ),

@@ -104,7 +104,8 @@ def _read_granite(text: str, tools: Tools, over: bool) -> Found | None:
         return None
     calls = []
     for call in value if isinstance(value, list) else [value]:
-        name, arguments = _member(call, "name"), read_arguments(_member(call, "arguments"))
+        name = _member(call, "name") or _member(call, "label")  # it writes either
+        arguments = read_arguments(_member(call, "arguments"))
         if not isinstance(name, str) or name not in tools or arguments is None:
             return Found([])
         calls.append((name, arguments))
