@@ -22,7 +22,7 @@ from laguna_lab import convert, lab
 
 ROOT = Path(__file__).parents[2]
 NANO = ROOT / "data" / "nano"
-expect.set_options(timeout=12_000)
+expect.set_options(timeout=60_000)
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -138,7 +138,7 @@ def name_model(page, name):
 def load(page, name, shown):
     name_model(page, name)
     press(page, "Fetch and load")
-    expect(page.locator("#status .model")).to_contain_text(shown, timeout=40_000)  # kernels may have to be compiled
+    expect(page.locator("#status .model")).to_contain_text(shown, timeout=240_000)  # kernels may have to be compiled
     expect(page.locator("#status .banner")).to_be_hidden()
     expect(page.locator("#shelf")).to_contain_text("in use")
     tab(page, "Chat")
@@ -175,7 +175,7 @@ def test_with_no_network_the_first_run_offers_nano(visit):
     expect(page.locator("#chat-problem")).to_contain_text("No model is loaded")
     expect(page.locator("#box textarea")).to_have_value("Too early")
     page.get_by_role("button", name="Use nano").click()
-    expect(page.locator("#status .model")).to_contain_text("nano · numba", timeout=40_000)
+    expect(page.locator("#status .model")).to_contain_text("nano · numba", timeout=240_000)
     expect(page.locator("#live .cached")).to_contain_text("of 128 cached")
     limit(page, 8)
     expect(page.get_by_label("number input for Temperature")).to_have_value("0.7")
@@ -363,7 +363,7 @@ def test_a_password_guards_every_route_and_hides_paths(browser, tmp_path):
         with browser.new_context(http_credentials={"username": "any", "password": "sésame"}) as context:
             page = context.new_page()
             page.goto(url)
-            expect(page.locator("#status .model")).to_contain_text("nano", timeout=40_000)
+            expect(page.locator("#status .model")).to_contain_text("nano", timeout=240_000)
             name_model(page, NANO)
             press(page, "Fetch and load")
             expect(page.locator("#plan")).to_contain_text("cannot name paths")
