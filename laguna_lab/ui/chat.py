@@ -70,7 +70,7 @@ class ChatTab:
         self.settings = [self.thinking, *self.sliders.values(), *self.numbers.values()]
         self.of_the_model = [*self.settings, self.slots, self.policy]
 
-        inputs = {self.saved, self.box, self.system, *self.settings}
+        inputs: set[Any] = {self.saved, self.box, self.system, *self.settings}
         outputs = [self.chat, self.saved, self.box, self.problem]
         self.box.submit(self._ask, inputs, outputs, **QUIET)
         self.chat.retry(self._retry, inputs, outputs, **QUIET)

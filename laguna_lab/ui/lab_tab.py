@@ -48,7 +48,7 @@ class LabTab:
                 self.report = gr.HTML(elem_id="report")
 
         self.source.change(lambda source: gr.update(visible=source == UPLOAD), self.source, self.upload, **QUIET)
-        inputs = {saved, self.source, self.upload, self.policies, self.sizes, self.prefetch}
+        inputs: set[Any] = {saved, self.source, self.upload, self.policies, self.sizes, self.prefetch}
         run.click(self._run, inputs, [self.status, self.report, *self.files], **QUIET)
         stop.click(self.jobs.stop, **QUIET)
 
