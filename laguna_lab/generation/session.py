@@ -62,9 +62,10 @@ class Session:
             # A sliding window cannot go far back, so snapshots are taken where a later prompt may branch off: at the
             # end of this one, since the answer may come back spelled otherwise; and where this one itself did.
             ends = [shared, len(tokens)] if shared - kept >= FORK_TOKENS else [len(tokens)]
+            piece = backend.chunk * max(FORK_TOKENS // backend.chunk, 1)  # a tiny chunk is not worth a snapshot
             for end in ends:
                 while prefix.state.length < end:
-                    logits = backend.forward(tokens[prefix.state.length : end][: backend.chunk], prefix.state)
+                    logits = backend.forward(tokens[prefix.state.length : end][:piece], prefix.state)
                     prefix.snapshot(passing=prefix.state.length < end)  # an interrupted prefill goes on from here
                     self.prefixes.save(prefix, whole=prefix.state.length == len(tokens))
             self.reused_tokens += kept

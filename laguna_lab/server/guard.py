@@ -23,8 +23,8 @@ SLOW_SECONDS = 30.0  # for a request's headers, for its body, and for a client t
 
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host.lower() == "localhost"
 
 
 class Guard:

@@ -1,7 +1,6 @@
 """Who may reach the app, and what its page may fetch."""
 
 import base64
-import ipaddress
 import re
 import secrets
 
@@ -10,6 +9,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import LagunaError
+from ..server.guard import is_loopback
 
 # Tells the browser to fetch nothing from another site, whatever an answer's Markdown asks for.
 POLICY = (
@@ -18,13 +18,6 @@ POLICY = (
 )
 _RELAY = re.compile(r"/(proxy=|file[=/]\s*\w+://)", re.IGNORECASE)  # Gradio's routes that fetch a URL for the page
 _STARTUP = "/gradio_api/startup-events"  # Gradio calls this on itself, with no password. It tells nothing
-
-
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address.strip("[]")).is_loopback
-    except ValueError:
-        return address.lower() == "localhost"
 
 
 def check_address(address: str, password: str | None) -> None:
