@@ -99,6 +99,7 @@ def test_an_interruption_at_any_graph_leaves_the_model_usable(plain, monkeypatch
     with laguna_lab.load(plain[place]) as model:
         expected, call = model.session.prompt_logits(PROMPT * 2), Graph.__call__
         for stop in (0, 3, 7, 9, 12, 14):
+            model.session.forget()
             model.session.prompt_logits(PROMPT[:400])
             calls = itertools.count()
 
