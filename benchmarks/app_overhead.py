@@ -23,6 +23,7 @@ from playwright.sync_api import Page, expect, sync_playwright
 
 from laguna_lab.checkpoints.families import spec_from_config
 from laguna_lab.checkpoints.files import read_json
+from laguna_lab.store.precision import Choice
 from laguna_lab.store.synth import synthesize
 
 ROOT = Path(__file__).parents[1]
@@ -50,7 +51,7 @@ def wide_model(folder: Path) -> Path:
             "head_dim": 128,
             "moe_intermediate_size": 32,
         }  # synth needs room for its routing
-        synthesize(spec_from_config(config), "48 x 256", [folder], "int4", "int8", 0)
+        synthesize(spec_from_config(config), "48 x 256", [folder], Choice(), 0)
         for name in ("tokenizer.json", "chat_template.jinja"):
             shutil.copy(NANO / name, folder)
     return folder

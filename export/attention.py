@@ -35,7 +35,9 @@ def attention(graph: Builder, source: Source, spec: AttentionSpec, x: str) -> st
 def _positioned(graph: Builder, source: Source, spec: AttentionSpec, name: str, heads: int) -> str:
     """The norm and rope of queries or keys. The tables hold only these tokens' rows, computed in float64."""
     x, pairs = name, -(-spec.rope.dims // 2)
-    if spec.qk_norm:
+    if spec.qk_norm and spec.norm_across_heads:
+        x = rms_norm(graph, source, f"{name}_norm", x)
+    elif spec.qk_norm:
         normed = rms_norm(graph, source, f"{name}_norm", graph.reshape(x, 0, 0, heads, spec.head_dim))
         x = graph.reshape(normed, 0, 0, -1)
     if not pairs:

@@ -32,6 +32,7 @@ def export_command(
     drives: Drives = None,
     check: Annotated[bool, Option("--check", help="Compare the export with the numba engine, layer by layer.")] = False,
     tokens: Annotated[int | None, Option(help="The prompt of --check. Default: the window and 64 more.")] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before a download of 10 GB or more.")] = False,
     as_json: Json = False,
 ) -> None:
     """Export a model as ONNX graphs for onnxruntime. The loading flags are for --check."""
@@ -40,7 +41,9 @@ def export_command(
     if not check and (loading or tokens is not None or as_json):
         raise LagunaError("--tokens, --json and the loading flags belong to --check.")
     if dest is not None:
-        dest = writer.export(model, dest, target or "cpu", experts, accuracy_level=accuracy_level, drives=drives or ())
+        dest = writer.export(
+            model, dest, target or "cpu", experts, accuracy_level=accuracy_level, drives=drives or (), yes=yes
+        )
         note(f"{dest} is ready. Try `laguna-lab chat` on it.")
     elif not check or (target, experts, accuracy_level) != (None, None, None):
         raise LagunaError("Give the folder to write: laguna-export MODEL DEST. To check an export: --check EXPORT.")

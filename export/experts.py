@@ -14,13 +14,25 @@ from .parts import softplus, swiglu, vector
 from .source import Matrix, Source
 
 NOT_CHOSEN = -1e4
+CHOSEN = "router.chosen"  # [T, K]
 
 
 def routed_experts(graph: Builder, source: Source, spec: MoeSpec, x: str, logits: str) -> str:
-    log_weights = _route(graph, source, spec, graph.reshape(logits, -1, spec.experts))
+    logits = graph.reshape(logits, -1, spec.experts)
+    log_weights = _route(graph, source, spec, logits)
     gate_up, down = source.experts("gate_up"), source.experts("down")
     build = _all_experts if 32 in (gate_up[0].bits, down[0].bits) else _qmoe
-    return graph.scale(build(graph, spec, gate_up, down, x, log_weights), spec.scale)
+    y = build(graph, spec, gate_up, down, x, log_weights)
+    if not spec.normalize:
+        y = graph.node("Mul", "experts.unnormalized", y, _share_of_chosen(graph, spec, logits))
+    return graph.scale(y, spec.scale)
+
+
+def _share_of_chosen(graph: Builder, spec: MoeSpec, logits: str) -> str:
+    """[T, 1]: what the chosen experts get of a softmax over all. A product sums them, as a reduction needs cuDNN."""
+    shares = graph.node("Softmax", "router.shares", logits, axis=-1)
+    picked = graph.node("GatherElements", "router.chosen shares", shares, CHOSEN, axis=1)
+    return graph.node("MatMul", "router.total share", picked, graph.constant([[1]] * spec.top_k, np.float32))
 
 
 def _route(graph: Builder, source: Source, spec: MoeSpec, logits: str) -> str:
@@ -37,13 +49,12 @@ def _route(graph: Builder, source: Source, spec: MoeSpec, logits: str) -> str:
         scores = graph.node("Add", "router.scores", graph.node("Sigmoid", "router.sigmoid", logits), bias)
         # log(sigmoid(x)) = -softplus(-x), which holds below -18 too, where the CPU's Sigmoid gives 0.
         affinity = graph.node("Neg", "router.log sigmoid", softplus(graph, graph.node("Neg", "router.negated", logits)))
-    chosen = "router.chosen"
-    graph.node("TopK", "router.top k", scores, graph.constant([spec.top_k]), outputs=["router.best", chosen], axis=-1)
-    picked = graph.node("GatherElements", "router.picked", affinity, chosen, axis=1)
+    graph.node("TopK", "router.top k", scores, graph.constant([spec.top_k]), outputs=["router.best", CHOSEN], axis=-1)
+    picked = graph.node("GatherElements", "router.picked", affinity, CHOSEN, axis=1)
     # Relative to the first, so near 0, where bfloat16 is finest. A reduction would need cuDNN.
     picked = graph.node("Sub", "router.relative", picked, graph.resize(picked, spec.top_k, 1))
     nowhere = graph.node("Add", "router.none", graph.scale(scores, 0), graph.constant(NOT_CHOSEN, np.float32))
-    return graph.node("ScatterElements", "router.log weights", nowhere, chosen, picked, axis=1)
+    return graph.node("ScatterElements", "router.log weights", nowhere, CHOSEN, picked, axis=1)
 
 
 def _qmoe(graph: Builder, spec: MoeSpec, gate_up: list[Matrix], down: list[Matrix], x: str, log_weights: str) -> str:

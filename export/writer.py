@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from laguna_lab.api import PathLike, open_container
-from laguna_lab.checkpoints.files import read_json
-from laguna_lab.checkpoints.hub import SIDE_FILES
+from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.tiles import OFFSET_INT4
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
 from laguna_lab.onnx_backend.targets import check_placement, find_target
+from laguna_lab.store.claims import locked, occupants
 from laguna_lab.store.container import Container, folder_list
 from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export
 from laguna_lab.store.manifest import MANIFEST
-from laguna_lab.store.writer import locked, occupants, progress_bar, sync_folder, write_file
+from laguna_lab.store.progress import progress_bar
+from laguna_lab.store.writer import sync_folder, write_file
 
 from .builder import Builder
 from .graphs import build_graphs
@@ -37,6 +39,7 @@ def export(
     *,
     accuracy_level: int | None = None,
     drives: Sequence[PathLike] = (),
+    yes: bool = False,
 ) -> Path:
     """Export a model into the new or empty folder `dest`, or finish the export that is there."""
     chosen = find_target(target)
@@ -49,7 +52,12 @@ def export(
     folder = folder_list([dest])[0]
     try:
         _check_free(folder)  # before what may be a long download
-        container = open_container(model, folder_list(drives))
+        container = open_container(model, folder_list(drives), yes)
+        if experts == "device" and OFFSET_INT4 in container.manifest.precision.values():
+            raise LagunaError(
+                "These experts are int4 with an offset for each group, as in Q4_K, and QMoE has no place for that. "
+                "Export with --experts host, or convert with --experts int8 first."
+            )
         paths = [str(container.folder.resolve())]
         with suppress(ValueError):  # Windows has no relative path to another drive
             paths.insert(0, Path(os.path.relpath(paths[0], folder.resolve())).as_posix())

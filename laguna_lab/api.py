@@ -1,5 +1,6 @@
 """`convert`, `load` and `Model`: the public API, which wires the other packages together."""
 
+import logging
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .checkpoints.checkpoint import Checkpoint
-from .checkpoints.hub import download
+from .checkpoints.consent import confirm_download
 from .engine import Engine
 from .errors import ContextError, LagunaError, reading, whole_number
 from .experts.lookup import DEFAULT_POLICY, find_policy, find_predictor
@@ -29,51 +29,74 @@ from .plan.budget import check_kv, make_plan, parse_ram, parse_size
 from .plan.placement import plan_export
 from .probes import Report
 from .stats import Stats
+from .store.claims import ContainerExists
 from .store.container import Container, folder_list
-from .store.convert import choose_precision, write_container
+from .store.convert import convert_source
 from .store.library import container_for, is_export, locate
-from .store.manifest import check_precision, is_container
-from .store.writer import ContainerExists, claim_all
+from .store.manifest import is_container
+from .store.precision import Choice
+from .store.sources import Source
 from .text.events import ChatEvent
 from .text.reasoning import CLOSE
 from .text.remembered import RememberedReasoning
-from .text.template import ChatTemplate, special_tokens
+from .text.template import ChatTemplate, read_template, special_tokens
 from .text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
 
 def convert(
-    source: PathLike, dest: PathLike, experts: str = "int4", dense: str = "int8", *, drives: Sequence[PathLike] = ()
+    source: PathLike,
+    dest: PathLike | None = None,
+    experts: str | None = None,
+    dense: str | None = None,
+    *,
+    precision: Mapping[str, str] | None = None,
+    chat_template: PathLike | None = None,
+    drives: Sequence[PathLike] = (),
+    yes: bool = False,
 ) -> Path:
-    """Convert a checkpoint (a folder, a hub id or a short name) into a container in the new or empty folder `dest`.
+    """Convert a checkpoint (a folder, a GGUF file, a hub id or a short name) into a container, or go on with that.
 
-    With `drives`, more such folders, the layers' experts are spread over them all.
+    `dest` is a new or empty folder; without it, the container goes where `load(source)` finds it. With `drives`, more
+    such folders, the layers' experts are spread over them all. `yes` agrees to a large download.
     """
-    return convert_and_report(source, dest, experts, dense, drives)
+    choice = Choice(experts, dense, {} if precision is None else precision)
+    return convert_and_report(source, dest, choice, chat_template, drives, yes)
 
 
 def convert_and_report(
     source: PathLike,
-    dest: PathLike,
-    experts: str = "int4",
-    dense: str = "int8",
+    dest: PathLike | None,
+    choice: Choice,
+    chat_template: PathLike | None = None,
     drives: Sequence[PathLike] = (),
+    yes: bool = False,
     report: Report | None = None,
 ) -> Path:
-    check_precision("experts", experts)
-    check_precision("dense", dense)
+    template = None if chat_template is None else read_template(chat_template)
     with reading(source):
-        found, folders = locate(source), [Path(os.path.expanduser(dest)), *folder_list(drives)]
-    if isinstance(found, Path) and (is_container(found) or is_export(found)):
-        kind = "already a container" if is_container(found) else "an ONNX export"
-        raise LagunaError(f"{found} is {kind}. Convert from the original checkpoint.")
-    with claim_all(folders):
-        path, revision = download(found, report) if isinstance(found, str) else (found, None)
-        checkpoint = Checkpoint(path)
-        _read_text_files(path, checkpoint.spec.vocab_size)  # find a damaged one before the long part
-        origin = {"name": found if isinstance(found, str) else found.resolve().name, "revision": revision}
-        write_container(checkpoint, folders, choose_precision(checkpoint.spec, experts, dense), origin, report)
+        found = locate(source)
+        if isinstance(found, Path) and (is_container(found) or is_export(found)):
+            kind = "already a container" if is_container(found) else "an ONNX export"
+            raise LagunaError(f"{found} is {kind}. Convert from the original checkpoint.")
+        folders = [container_for(found) if dest is None else Path(os.path.expanduser(dest)), *folder_list(drives)]
+    if dest is None and len(folders) > 1:
+        raise LagunaError("To spread a model over drives, give its own folder too.")
+
+    def texts_of(opened: Source) -> dict[str, bytes]:
+        tokenizer, own, _ = _read_text_files(opened.texts, opened.checkpoint.spec.vocab_size)
+        if tokenizer and not own.exists and template is None:
+            log.warning("%s has no usable chat template. To chat with it, give one with --chat-template.", found)
+        return {} if template is None else {"chat_template.jinja": template.encode()}
+
+    def confirm(download_bytes: int, container_bytes: int) -> None:
+        if not yes:
+            confirm_download(str(found), download_bytes, container_bytes, folders[0])
+
+    convert_source(found, folders, choice, texts_of=texts_of, confirm=confirm, report=report)
     return folders[0]
 
 
@@ -94,18 +117,21 @@ def load(
     devices: str | Devices | None = None,
     vram: str | int | None = None,
     prefix_cache: str | int | None = None,
+    chat_template: PathLike | None = None,
+    yes: bool = False,
 ) -> "Model":
     """Open a container or an ONNX export. Any other model is first converted, once, into the cache folder."""
     parse_ram(ram)  # these checks come before what may be a long download
     for name, value in (("expert_slots", expert_slots), ("context", context)):
         if value is not None:
             whole_number(name, value, 1)
-    for name, switch in (("profile", profile), ("direct_io", direct_io)):
+    for name, switch in (("profile", profile), ("direct_io", direct_io), ("yes", yes)):
         if not isinstance(switch, bool | np.bool_):
             raise LagunaError(f"{name} must be True or False, not {reprlib.repr(switch)}.")
     if whole_number("pin", pin, 0) and not profile:
         raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
     check_kv(kv)
+    template = None if chat_template is None else read_template(chat_template)
     prefix_bytes = None if prefix_cache is None else parse_size("prefix_cache", prefix_cache)
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
     thread_total, folders = thread_count(threads), folder_list(drives)
@@ -128,11 +154,11 @@ def load(
         onnx = export, split
     else:
         _refuse("only an ONNX export runs on a GPU", devices=devices is not None, vram=vram is not None)
-        container, onnx = open_container(name_or_path, folders), None
+        container, onnx = open_container(name_or_path, folders, yes), None
         folder, plan = container.folder, make_plan(container.manifest, parse_ram(ram), expert_slots, context, kv)
     if pin > plan.slots(0):
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
-    text = _read_text_files(folder, plan.manifest.spec.vocab_size)
+    text = _read_text_files(folder, plan.manifest.spec.vocab_size, template)
     return Model(
         Engine(
             container,
@@ -151,12 +177,12 @@ def load(
     )
 
 
-def open_container(name_or_path: PathLike, drives: Sequence[Path]) -> Container:
+def open_container(name_or_path: PathLike, drives: Sequence[Path], yes: bool = False) -> Container:
     with reading(name_or_path):
         folder = container_for(locate(name_or_path))
         if not is_container(folder):
             with suppress(ContainerExists):  # another process got there first
-                convert(name_or_path, folder)
+                convert(name_or_path, folder, yes=yes)
         return Container(folder, drives)
 
 
@@ -166,10 +192,12 @@ def _refuse(why: str, **given: object) -> None:
             raise LagunaError(f"{name} has no meaning here: {why}.")
 
 
-def _read_text_files(folder: Path, vocab_size: int) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
+def _read_text_files(
+    folder: Path, vocab_size: int, template: str | None = None
+) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
     settings, variables = read_defaults(folder, vocab_size)
     tokenizer = Tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else None
-    return tokenizer, ChatTemplate(folder, variables), settings
+    return tokenizer, ChatTemplate(folder, variables, template), settings
 
 
 class Model:
@@ -178,7 +206,7 @@ class Model:
     def __init__(
         self, engine: Engine, folder: Path, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings
     ) -> None:
-        self.engine, self.session, self.probes = engine, engine.session, engine.probes
+        self.engine, self.session, self.probes, self.folder = engine, engine.session, engine.probes, folder
         self.name, self.vocab_size = engine.plan.manifest.name, engine.plan.manifest.spec.vocab_size
         self.context, self.threads = engine.plan.context, engine.threads
         self.tokenizer, self.template, self._defaults = tokenizer, template, defaults

@@ -1,7 +1,6 @@
 """Wires a container or an export, a plan and the user's settings into a decoder with its expert cache."""
 
 import functools
-import hashlib
 import logging
 import time
 import weakref
@@ -107,7 +106,7 @@ class Engine:
                 ]
                 owner = {
                     "model": manifest.identity,
-                    "spec": hashlib.sha256(repr(manifest.spec).encode()).hexdigest(),
+                    "spec": manifest.spec.fingerprint,
                     "kv": plan.kv,
                     "rings": rings,
                     "isa": ISA,

@@ -33,6 +33,15 @@ def reading(path: object) -> Iterator[None]:
         raise LagunaError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
+@contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Say which file an error is about."""
+    try:
+        yield
+    except LagunaError as error:
+        raise LagunaError(f"{path}: {error}") from error
+
+
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
     """Return `value` as an int, or raise if it is not a whole number from `low` to `high`."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):

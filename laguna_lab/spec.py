@@ -3,6 +3,9 @@
 A spec that exists is a valid one. Kernels trust its sizes, so every field is checked here, wherever it came from.
 """
 
+import dataclasses
+import hashlib
+import json
 import math
 import reprlib
 from collections.abc import Iterator
@@ -35,6 +38,7 @@ class RopeSpec:
     slow: float = 1.0
     truncate: bool = True  # yarn: the blend starts and ends on whole pairs
     attention_factor: float = 1.0  # multiplies cos and sin
+    divisors: tuple[float, ...] = ()  # of each pair's frequency: how a GGUF file states llama3's scaling
 
     def __post_init__(self) -> None:
         _one_of("rope type", self.kind, ROPE_KINDS)
@@ -44,6 +48,10 @@ class RopeSpec:
         whole_number("original_max_position_embeddings", self.original_length, 1, MAX_POSITIONS)
         for name in ("factor", "fast", "slow", "attention_factor"):
             real_number(f"The rope's {name}", getattr(self, name), 1e-6, 1e9)
+        for divisor in self.divisors:
+            real_number("A divisor of the rope's frequencies", divisor, 1e-6, 1e30)
+        if self.divisors and len(self.divisors) != math.ceil(self.dims / 2):
+            raise LagunaError(f"A rope of {self.dims} dimensions cannot have {len(self.divisors)} divisors.")
         if self.kind == "llama3" and self.fast <= self.slow:
             raise LagunaError("The rope's high_freq_factor must be above its low_freq_factor.")
 
@@ -59,6 +67,7 @@ class AttentionSpec:
     qk_norm: bool = False
     gate: str | None = None
     bias: bool = False
+    norm_across_heads: bool = False  # the q/k norm takes all heads together, not one by one
 
     def __post_init__(self) -> None:
         whole_number("The number of attention heads", self.heads, 1, 1024)
@@ -68,6 +77,7 @@ class AttentionSpec:
         _one_of("attention gate", self.gate, (None, "per-head", "per-element"))
         _one_of("attention_bias", self.bias, (True, False))
         _one_of("qk_norm", self.qk_norm, (True, False))
+        _one_of("norm_across_heads", self.norm_across_heads, (True, False))
         if self.window is not None:
             whole_number("sliding_window", self.window, 1, MAX_POSITIONS)
         if self.heads % self.kv_heads:
@@ -84,12 +94,14 @@ class MoeSpec:
     router: str  # "sigmoid" has a selection bias and may have a cap; "softmax" has neither
     scale: float = 1.0  # the routing weights sum to this
     logit_cap: float = 0.0  # 0 is no cap
+    normalize: bool = True  # if not, the weights are those of a softmax over all experts, and sum to less than `scale`
 
     def __post_init__(self) -> None:
         whole_number("The number of experts", self.experts, 1, 1 << 14)
         whole_number("The number of experts per token", self.top_k, 1, self.experts)
         whole_number("The experts' width", self.width, 1, MAX_WIDTH)
         _one_of("router", self.router, ("sigmoid", "softmax"))
+        _one_of("norm_topk_prob", self.normalize, (True, False) if self.router == "softmax" else (True,))
         real_number("moe_routed_scaling_factor", self.scale, 0)
         real_number("moe_router_logit_softcapping", self.logit_cap, 0)
 
@@ -129,12 +141,23 @@ class ModelSpec:
         real_number("residual_multiplier", self.residual_scale, 1e-9, 1e9)
         real_number("logits_scaling", self.logit_divisor, 1e-9, 1e9)
 
+    @property
+    def fingerprint(self) -> str:
+        """Fields at their defaults are left out, so it stays the same when a later release adds one."""
+
+        def changed(part: Any) -> dict[str, Any]:
+            values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
+            return {field.name: value for field, value in values if value != field.default}
+
+        return hashlib.sha256(json.dumps(self, default=changed, sort_keys=True).encode()).hexdigest()
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
         """The inverse of dataclasses.asdict."""
 
         def layer(attention: dict[str, Any], moe: dict[str, Any] | None, **rest: Any) -> LayerSpec:
-            attention = {**attention, "rope": RopeSpec(**attention["rope"])}
+            rope = {"divisors": (), **attention["rope"]}
+            attention = {**attention, "rope": RopeSpec(**{**rope, "divisors": tuple(rope["divisors"])})}
             return LayerSpec(AttentionSpec(**attention), moe=None if moe is None else MoeSpec(**moe), **rest)
 
         return cls(**{**fields, "layers": tuple(layer(**each) for each in fields["layers"])})
@@ -172,8 +195,8 @@ def _layer_shapes(layer: LayerSpec, hidden: int) -> Iterator[tuple[str, tuple[in
     yield "attention_norm", (hidden,)
     yield from linear("attention.qkv", ((heads + 2 * attention.kv_heads) * head_dim, hidden), attention.bias)
     if attention.qk_norm:
-        yield "attention.q_norm", (head_dim,)
-        yield "attention.k_norm", (head_dim,)
+        for name, count in (("q_norm", heads), ("k_norm", attention.kv_heads)):
+            yield f"attention.{name}", (head_dim * (count if attention.norm_across_heads else 1),)
     if attention.gate:
         yield "attention.gate", (heads if attention.gate == "per-head" else heads * head_dim, hidden)
     yield from linear("attention.out", (hidden, heads * head_dim), attention.bias)

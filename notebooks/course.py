@@ -14,8 +14,8 @@ import laguna_lab
 from laguna_lab.checkpoints.safetensors_file import read_header
 from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.lab.plots import style
+from laguna_lab.store.claims import ContainerExists
 from laguna_lab.store.library import container_for, locate
-from laguna_lab.store.writer import ContainerExists
 
 S = shape_spec("laguna-s")
 CHECKPOINT = Path(locate("nano"))

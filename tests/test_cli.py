@@ -93,7 +93,7 @@ def test_eval_reads_text_however_it_was_saved(cli, container, tmp_path, encoding
         ("bench MODEL --prompt-tokens 5000", "maximum context length"),
         ("eval MODEL MODEL/absent", "No such file"),
         ("eval MODEL MODEL/dense.safetensors", "not text"),
-        ("convert MODEL", "Missing argument"),
+        ("convert", "Missing argument"),
         ("run MODEL a --no-prefetch --confidence 0.5", "no meaning"),
         ("run MODEL a --confidence 2", "--confidence"),
         ("plan MODEL --ram 1MB", "Set ram to"),

@@ -3,7 +3,6 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +14,8 @@ from safetensors.numpy import load_file
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.safetensors_file import read_header
-from laguna_lab.store import convert, writer
+from laguna_lab.store import jobs, output, writer
+from laguna_lab.store.verify import verify
 
 from . import tiny
 
@@ -63,7 +63,7 @@ def test_precision_is_per_matrix(container, dense, embedding):
 def test_half_precision_shards_convert_like_their_float32_values(tmp_path, monkeypatch, dtype, numpy_type):
     tensors = {name: t.astype(numpy_type).astype(np.float32) for name, t in tiny.random_tensors(CONFIG).items()}
     expected = weights_of(converted(tmp_path, "whole", tensors))
-    monkeypatch.setattr(convert, "PIECE", 3000)  # and in pieces that straddle q, k and v
+    monkeypatch.setattr(jobs, "PIECE", 3000)  # and in pieces that straddle q, k and v
     assert weights_of(converted(tmp_path, "shards", tensors, dtype=dtype, shards=3)) == expected
 
 
@@ -86,7 +86,7 @@ def test_resaved_names_and_fused_experts(tmp_path, container):
         ({EXPERT: None}, f"{EXPERT} is missing"),
         ({"model.layers.1.mlp.experts.e_score_correction_bias": None}, "e_score_correction_bias is missing"),
         ({Q: np.zeros((128, 64), np.float32)}, rf"{Q} .* shape \[128, 64\], but config.json calls for \[192, 64\]"),
-        ({Q: np.zeros((192, 64), np.int8)}, f"{Q} is I8"),
+        ({Q: np.zeros((192, 64), np.int8)}, f"{Q} .* is I8"),
         ({EXPERT: np.full((64, 32), np.nan, np.float32)}, f"{EXPERT} holds NaN"),
         ({EXPERT: np.full((64, 32), -1e9, np.float32)}, "too large for int4"),
         ({"model.layers.1.self_attn.sink": np.ones(6, np.float32)}, "self_attn.sink, for which config.json has no"),
@@ -109,14 +109,15 @@ SHARD = "model-00002-of-00002.safetensors"
         (SHARD, lambda data: data[:100], "truncated"),
         (SHARD, lambda data: b"", "truncated"),
         (SHARD, lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (SHARD, lambda data: b"<!doctype html><p>Sign in", "is an HTML page"),
         (SHARD, lambda data: data[:8] + b"[" + data[9:], "damaged"),
         (SHARD, lambda data: data.replace(b"[64,32]", b"[64,33]", 1), "damaged header"),
-        (SHARD, None, f"{SHARD}: No such file"),
+        (SHARD, None, f"{SHARD} is missing"),
         ("model.safetensors.index.json", lambda data: data.replace(b'"model-', b'"../model-'), "in its folder"),
         ("config.json", None, "not a model"),
         ("config.json", lambda data: data[:-1], "config.json is not valid JSON"),
         ("config.json", lambda data: b"[" * 100_000, "config.json is not valid JSON"),
-        ("config.json", lambda data: data[:-1] + b', "quantization_config": {"a": 1}}', "already quantized"),
+        ("config.json", lambda data: data[:-1] + b', "quantization_config": {"a": 1}}', "is not supported"),
         ("tokenizer.json", lambda data: b"{}", "not a valid tokenizer"),
         ("generation_config.json", lambda data: b'{"top_p": 7}', "generation_config.json: top_p"),
     ],
@@ -155,17 +156,52 @@ def test_nothing_of_the_users_is_overwritten(tmp_path, checkpoint, own_container
         laguna_lab.convert(source, tmp_path / "again", experts="int3")
 
 
+@pytest.fixture
+def interrupt(monkeypatch):
+    """interrupt(source, dest): a conversion that stops after 100 jobs. Returns the list of all later writes."""
+
+    def run(source, dest, fault=KeyboardInterrupt(), raised=KeyboardInterrupt, **options):  # noqa: B008
+        writes, write = [], output.Output.write
+
+        def count(*args):
+            writes.append(args[1])
+            if len(writes) == 100 and faults:
+                raise faults.pop()
+            write(*args)
+
+        faults = [fault]
+        monkeypatch.setattr(output, "SAVE_BYTES", 1)
+        monkeypatch.setattr(output.Output, "write", count)
+        with pytest.raises(raised):
+            laguna_lab.convert(source, dest, **options)
+        writes.clear()
+        return writes
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("fault", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "Disk full"), LagunaError)]
 )
-def test_an_interrupted_conversion_cleans_up(tmp_path, checkpoint, monkeypatch, fault, raised):
-    def fail(*args):
-        raise fault
+def test_an_interrupted_conversion_goes_on(tmp_path, checkpoint, container, interrupt, fault, raised):
+    writes = interrupt(source := checkpoint("laguna-s"), dest := tmp_path / "out", fault, raised)
+    with pytest.raises(LagunaError, match="unfinished conversion of .*laguna-s"):
+        laguna_lab.convert(checkpoint("llama"), dest)
+    assert manifest_of(laguna_lab.convert(source, dest)) == manifest_of(container())
+    assert "dense.safetensors" not in writes
+    assert {path.name for path in dest.iterdir()} == {path.name for path in container().iterdir()}
 
-    monkeypatch.setattr(writer, "publish", fail)
-    with pytest.raises(raised):
-        laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+
+@pytest.mark.parametrize("change", ["precision", "source", "file", "journal"])
+def test_what_no_longer_holds_is_not_resumed(tmp_path, container, interrupt, change):
+    source, dest = tiny.write_checkpoint(tmp_path / "source", CONFIG), tmp_path / "out"
+    writes = interrupt(source, dest, experts="int8" if change == "precision" else None)
+    if change == "source":
+        os.utime(source / "model.safetensors", (0, 0))
+    elif change != "precision":
+        os.truncate(dest / ("dense.safetensors" if change == "file" else ".converting"), 50)
+    assert weights_of(laguna_lab.convert(source, dest)) == weights_of(container())
+    assert "dense.safetensors" in writes
 
 
 def test_a_disk_that_is_too_small_is_refused_first(tmp_path, checkpoint, monkeypatch):
@@ -175,27 +211,16 @@ def test_a_disk_that_is_too_small_is_refused_first(tmp_path, checkpoint, monkeyp
         laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out")
 
 
-DIE = """
-import os, sys, laguna_lab
-from laguna_lab.store import convert, writer
-write = writer.write_file
-def write_then_die(path, pieces):
-    entry = write(path, pieces)
-    if path.name == sys.argv[3]:
-        os._exit(9)
-    return entry
-convert.write_file = writer.write_file = write_then_die
-laguna_lab.convert(sys.argv[1], sys.argv[2])
-"""
-
-
-@pytest.mark.parametrize("last_file", ["config.json", "experts-002.safetensors", "manifest.json.new"])
-def test_a_killed_conversion_does_not_load_and_can_be_run_again(tmp_path, checkpoint, container, last_file):
-    source, dest = checkpoint("laguna-s"), tmp_path / "out"
-    assert subprocess.run([sys.executable, "-c", DIE, source, dest, last_file]).returncode == 9
-    with pytest.raises(LagunaError, match="did not finish"):
-        laguna_lab.load(dest)
-    assert manifest_of(laguna_lab.convert(source, dest)) == manifest_of(container())
+def test_a_kill_between_two_drives_manifests_can_be_resumed(tmp_path, checkpoint, monkeypatch):
+    source, dest, drive, replace = checkpoint("laguna-s"), tmp_path / "out", tmp_path / "drive", os.replace
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            os, "replace", lambda old, new: sys.exit() if new == dest / "manifest.json" else replace(old, new)
+        )
+        with pytest.raises(SystemExit):
+            laguna_lab.convert(source, dest, drives=[drive])
+    assert (drive / "manifest.json").exists()
+    assert verify(laguna_lab.convert(source, dest, drives=[drive])) == 11
 
 
 def test_every_file_reaches_the_disk_before_the_manifest_appears(tmp_path, checkpoint, monkeypatch):

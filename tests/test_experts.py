@@ -13,12 +13,10 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.checkpoint import Checkpoint
 from laguna_lab.experts import reader
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.reader import DEMAND, GUESS, WARMING, Read, Reader
-from laguna_lab.store.convert import choose_precision, write_container
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny
@@ -29,10 +27,9 @@ from .tiny import PROMPT, forced_logits
 def mixed(tmp_path_factory):
     """More experts to a layer than the read window holds, in three sizes."""
     folder = tmp_path_factory.mktemp("mixed")
-    source = Checkpoint(tiny.write_checkpoint(folder / "source", {**tiny.CONFIGS["laguna-s"], "num_experts": 40}))
+    source = tiny.write_checkpoint(folder / "source", {**tiny.CONFIGS["laguna-s"], "num_experts": 40})
     precision = {"layers.2.experts.gate_up": "f32", "layers.3.experts.gate_up": "int8"}
-    write_container(source, [folder], choose_precision(source.spec, "int4", "int8") | precision, {})
-    return folder
+    return laguna_lab.convert(source, folder / "mixed", precision=precision)
 
 
 @pytest.mark.parametrize("seed", range(30))

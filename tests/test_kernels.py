@@ -10,6 +10,7 @@ from laguna_lab.kernels import attention, isa, pointwise, routing
 from laguna_lab.kernels.jit import max_threads, using_threads
 from laguna_lab.kernels.matmul import grouped_matmul, matmul
 from laguna_lab.kernels.quantize import quantize
+from laguna_lab.kernels.repack import Codes, repack
 from laguna_lab.kernels.tiles import Layout, unpack_rows
 
 F32 = np.float32
@@ -68,6 +69,25 @@ def test_integer_products_equal_the_twin_bit_for_bit(precision, limit, tokens):
     tiles, layout = pack(codes, scales, precision), Layout(48, 96, precision)
     np.testing.assert_array_equal(matmul(tiles.ravel(), layout, x), quantized_product(codes, scales, x))
     np.testing.assert_array_equal(unpack_rows(tiles, layout, np.arange(48)), codes * scales.astype(F32).repeat(32, 1))
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("int4", 8), ("int8", 128)])
+def test_codes_move_into_tiles_unchanged(precision, limit):
+    codes, scales = np.random.RandomState(1).randint(-limit, limit, (32, 64)), normal(32, 2).astype(np.float16)
+    pieces = [Codes(codes[rows].astype(np.int8), scales[rows].astype(F32)) for rows in (slice(5), slice(5, None))]
+    tiles, error, _ = repack(pieces, precision)
+    assert (tiles.tobytes(), error) == (pack(codes, scales, precision).tobytes(), 0)
+
+
+def test_products_with_offsets():
+    values, x = np.random.RandomState(1).randint(16, size=(35, 77)).astype(np.int8), np.rint(normal(7, 77) * 30)
+    x[:, ::32] = 127  # so that the activations are their own codes
+    codes = Codes(values, *(normal(35, 3, seed=seed).astype(np.float16).astype(F32) for seed in (2, 3)))
+    tiles, layout = repack([codes], "int4+offset").tiles, Layout(35, 77, "int4+offset")
+    np.testing.assert_array_equal(unpack_rows(tiles, layout, np.arange(35)), codes.floats())
+    batch, exact = matmul(tiles.ravel(), layout, x), np.einsum("tc,rc->tr", x, codes.floats(), dtype=np.float64)
+    assert np.abs(batch - exact).max() < 1e-6 * np.abs(exact).max()
+    np.testing.assert_array_equal(batch, np.concatenate([matmul(tiles.ravel(), layout, row[None]) for row in x]))
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("int4", 0.1), ("int8", 0.01), ("f32", 1e-6)])
@@ -246,16 +266,18 @@ def test_routers(cap):
     picked = np.take_along_axis(scores, chosen, 1)
     np.testing.assert_allclose(weights, 2.5 * picked / picked.sum(1, keepdims=True), rtol=1e-6)
 
-    chosen, weights = routing.route_softmax(logits, 4, 1.0)
+    chosen, weights = routing.route_softmax(logits, 4, 1.0, True)
     np.testing.assert_array_equal(chosen, np.argsort(-logits)[:, :4])
     picked = np.exp(np.take_along_axis(logits, chosen, 1))
     np.testing.assert_allclose(weights, picked / picked.sum(1, keepdims=True), rtol=1e-6)
+    weights = routing.route_softmax(logits, 4, 1.0, False)[1]
+    np.testing.assert_allclose(weights, picked / np.exp(logits).sum(1, keepdims=True), rtol=1e-6)
 
 
 def test_a_nan_in_the_router_picks_real_experts_and_shows_in_the_weights():
     logits = F32([[np.nan] * 5, [1, 2, 3, 4, np.nan]])
     for chosen, weights in (
-        routing.route_softmax(logits, 3, 1.0),
+        routing.route_softmax(logits, 3, 1.0, True),
         routing.route_sigmoid(logits, normal(5), 0.0, 3, 1.0),
     ):
         assert all(len(set(row) & set(range(5))) == 3 for row in chosen.tolist())

@@ -44,7 +44,7 @@ def test_a_bad_option_is_named(container, option):
 
 
 def test_what_is_not_a_model(tmp_path):
-    (tmp_path / "model.gguf").touch()
+    (tmp_path / "model.bin").touch()
     wrong = {
         "nonsense": "granite, smollm2",
         "./absent": "not a folder",
@@ -54,7 +54,7 @@ def test_what_is_not_a_model(tmp_path):
     for name, message in {
         **wrong,
         tmp_path: "not a model",
-        tmp_path / "model.gguf": "is a file",
+        tmp_path / "model.bin": "is a file",
         "": "named by",
     }.items():
         with pytest.raises(LagunaError, match=message):

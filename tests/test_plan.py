@@ -9,20 +9,23 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.checkpoint import read_shape
+from laguna_lab.checkpoints.safetensors_folder import read_shape
 from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.plan import speeds
 from laguna_lab.plan.available import available_memory
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.forecast import Forecast
 from laguna_lab.plan.report import find_model
+from laguna_lab.store.precision import Choice
 
 from . import tiny
 
 
 def test_a_plan_never_spends_more_than_its_budget():
     chance, planned = random.Random(0), 0
-    manifests = [find_model(name, experts)[0] for name in ("laguna-s", "laguna-xs") for experts in ("int4", "int8")]
+    manifests = [
+        find_model(name, Choice(experts))[0] for name in ("laguna-s", "laguna-xs") for experts in ("int4", "int8")
+    ]
     for _ in range(150):
         manifest, ram = chance.choice(manifests), int(10 ** chance.uniform(9.3, 11.2))
         slots, context = (chance.choice([None, None, int(10 ** chance.uniform(0, top))]) for top in (4.2, 5.4))

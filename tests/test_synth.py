@@ -10,6 +10,7 @@ from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.cli import containers
 from laguna_lab.lab.bench import feed
 from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer
+from laguna_lab.store.precision import Choice
 from laguna_lab.store.synth import synthesize
 
 
@@ -32,7 +33,7 @@ def lean(name, layers):
     ("shape", "reported"), [("laguna-s", {"repeat": 0.31, "recall": 0.70}), ("laguna-xs", {"gini": 0.53, "lru": 0.46})]
 )
 def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reported):
-    synthesize(lean(shape, 7), shape, [tmp_path], "int4", "int8", 0)
+    synthesize(lean(shape, 7), shape, [tmp_path], Choice(), 0)
     slots = round(0.08 * 6 * 256)
     with laguna_lab.load(tmp_path, expert_slots=slots, policy="lru") as model, lab.record(model) as recording:
         _, decode = feed(model, np.random.default_rng(0).integers(4000, size=3000).tolist(), 2600)

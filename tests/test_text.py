@@ -88,7 +88,7 @@ def template(folder, source):
     [
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
-        ("{% include 'tokenizer.json' %}", "TemplateNotFound"),
+        ("a{% include 'tokenizer.json' %}", "TemplateNotFound"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% if %}", "TemplateSyntaxError"),
     ],

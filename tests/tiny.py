@@ -11,8 +11,11 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from laguna_lab.kernels.tiles import unpack_rows
+from laguna_lab.store.manifest import Manifest
 
 VOCAB = 267  # 256 bytes, 5 added tokens and 6 unused: not a multiple of anything
 BOS, THINK, END_THINK, ASSISTANT, END = range(256, 261)
@@ -92,6 +95,18 @@ CONFIGS = {
         "residual_multiplier": 0.22,
         "logits_scaling": 6.0,
         "tie_word_embeddings": True,
+    },
+    "olmoe": {**_LLAMA, "model_type": "olmoe", "intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 3},
+    "qwen3-moe": {
+        **_LLAMA,
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "moe_intermediate_size": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
     },
     "llama": {**_LLAMA, "tie_word_embeddings": True},
     "llama-linear": {
@@ -174,9 +189,11 @@ def random_tensors(config):
             linear(f"{layer}.self_attn.{part}_proj", count * head_dim, hidden, bias)
         out = linear(f"{layer}.self_attn.o_proj", hidden, heads * head_dim, bias)
 
+        if laguna or "num_experts" in config:
+            for norm, count in (("q_norm", heads), ("k_norm", config["num_key_value_heads"])):
+                size = head_dim * (count if config["model_type"] == "olmoe" else 1)
+                add(f"{layer}.self_attn.{norm}.weight", size, mean=1, spread=0.2)
         if laguna:
-            for norm in ("q_norm", "k_norm"):
-                add(f"{layer}.self_attn.{norm}.weight", head_dim, mean=1, spread=0.2)
             per_head = config["gating"] != "per-element"
             gate = linear(f"{layer}.self_attn.g_proj", heads if per_head else heads * head_dim, hidden)
             gate[0] *= 64  # one gate's logit passes 88, where a naive softplus overflows
@@ -195,6 +212,10 @@ def random_tensors(config):
             for expert in range(config["num_experts"]):
                 mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"], gain)
             mlp(f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"], gain)
+        elif not laguna and "num_experts" in config and index not in config.get("mlp_only_layers", ()):
+            linear(f"{layer}.mlp.gate", config["num_experts"], hidden)
+            for expert in range(config["num_experts"]):
+                mlp(f"{layer}.mlp.experts.{expert}", config.get("moe_intermediate_size", config["intermediate_size"]))
         else:
             mlp(f"{layer}.mlp", config["intermediate_size"])
     return tensors
@@ -246,6 +267,23 @@ def reference_logits(name):
 def error(logits, reference):
     """The largest difference, as a share of the reference's range."""
     return np.abs(logits - reference).max() / np.ptp(reference)
+
+
+def weight_errors(folder, exact):
+    """Each matrix's distance from that of another container, relative to its size. A layer's experts count as one."""
+
+    def matrices(folder):
+        manifest, dense = Manifest.read(folder), load_file(folder / "dense.safetensors")
+        for name, layout in manifest.matrices.items():
+            yield name, unpack_rows(dense[name], layout, np.arange(layout.rows))
+        for layer, record in manifest.records.items():
+            records = load_file(folder / f"experts-{layer:03}.safetensors")["experts"]
+            for name, layout, at in (("gate_up", record.gate_up, 0), ("down", record.down, record.gate_up.nbytes)):
+                tiles = (each[at : at + layout.nbytes].reshape(layout.shape) for each in records)
+                yield f"layers.{layer}.experts.{name}", [unpack_rows(t, layout, np.arange(layout.rows)) for t in tiles]
+
+    theirs = {name: np.array(matrix, np.float64) for name, matrix in matrices(exact)}
+    return {name: np.linalg.norm(ours - theirs[name]) / np.linalg.norm(theirs[name]) for name, ours in matrices(folder)}
 
 
 def forced_logits(model, prompt=30, total=50):

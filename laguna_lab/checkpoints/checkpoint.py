@@ -1,123 +1,111 @@
-"""A folder of Hugging Face safetensors, checked against its config before any weight is read."""
+"""What every reader yields: a spec, and for each of our tensors the parts of theirs that make it up."""
 
-import math
-import reprlib
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from ..errors import LagunaError
+from ..kernels.repack import Codes
 from ..spec import ModelSpec
-from .families import spec_from_config
-from .files import read_json
-from .names import Source, dense_sources, expert_sources
-from .safetensors_file import TensorInfo, open_raw, read_header, read_into
+from .tensors import TensorInfo
 
-INDEX = "model.safetensors.index.json"
-FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+UNROUNDED = ("F32", "F16", "BF16")
 
 
-def read_shape(config_path: Path) -> ModelSpec:
-    """The spec that a config describes, whatever form its weights have."""
-    config = read_json(config_path)
-    try:
-        return spec_from_config(config)
-    except LagunaError as error:
-        raise LagunaError(f"{config_path}: {error}") from error
+class Fetch(Protocol):
+    """tensors.read_rows, wherever the tensor is by now."""
+
+    def __call__(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray: ...
 
 
-def read_spec(config_path: Path) -> ModelSpec:
-    """The spec of a checkpoint whose weights we can convert."""
-    if read_json(config_path).get("quantization_config"):
-        raise LagunaError(f"{config_path}: This checkpoint is already quantized. Use its BF16, F16 or F32 release.")
-    return read_shape(config_path)
+@dataclass(frozen=True)
+class Part:
+    """One of their matrices or vectors, in whatever form it is stored."""
+
+    name: str  # theirs
+    kind: str  # such as BF16, INT4 or Q4_K
+    rows: int
+    tensors: tuple[TensorInfo, ...]  # all that `read` touches: the weights, then any scales
+    read: Callable[[Fetch, int, int], np.ndarray | Codes]  # rows start..stop: Codes if `holds` is set, else float32
+    holds: str | None = None  # the narrowest of our precisions that holds its codes as they are
+    to_int4: bool = False  # as an expert, it is rounded to int4 unless the user asks for more
 
 
-def shard_names(index: dict[str, Any]) -> list[str]:
-    """The files that an index lists, which must lie beside it."""
-    files = index.get("weight_map")
-    if not isinstance(files, dict) or not files:
-        raise LagunaError(f"{INDEX} has no weight_map.")
-    for name in files.values():
-        if not isinstance(name, str) or not name.endswith(".safetensors") or any(c in name for c in "/\\:\0"):
-            raise LagunaError(f"{INDEX} lists {reprlib.repr(name)}, which is not a safetensors file in its folder.")
-    return sorted(set(files.values()))
-
-
+@dataclass(frozen=True)
 class Checkpoint:
-    """`spec`, and its tensors under our names: those of spec.dense_shapes(), and layers.L.experts.E.{gate_up,down}."""
+    """`parts` has the names of spec.dense_shapes(), and layers.L.experts.E.{gate_up,down}. Rows follow one another."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.spec = read_spec(folder / "config.json")
-        self._tensors = _read_headers(folder)
-        if self.spec.tied_head and "lm_head.weight" in self._tensors:
-            self.spec = replace(self.spec, tied_head=False)  # go by the tensors present, as transformers does
-
-        self._sources: dict[str, list[Source]] = {}
-        for name, shape in self.spec.dense_shapes():
-            self._add(name, dense_sources(self.spec, name, shape, self._tensors))
-        for layer, moe in self.spec.moe_layers.items():
-            for name, shape in self.spec.expert_shapes(layer).items():
-                for expert in range(moe.experts):
-                    sources = expert_sources(layer, expert, moe.experts, name, shape, self._tensors)
-                    self._add(f"layers.{layer}.experts.{expert}.{name}", sources)
-
-        used = {source.name for sources in self._sources.values() for source in sources}
-        for name, tensor in self._tensors.items():
-            if name not in used and tensor.nbytes and not name.endswith("rotary_emb.inv_freq"):
-                raise LagunaError(f"{tensor.path} holds tensor {name}, for which config.json has no place.")
-
-    def _add(self, name: str, sources: list[Source]) -> None:
-        for source in sources:
-            tensor = self._tensors.get(source.name)
-            if tensor is None:
-                raise LagunaError(f"Tensor {source.name} is missing from {self.folder}.")
-            if tensor.dtype not in FLOAT_TYPES:
-                raise LagunaError(f"Tensor {source.name} is {tensor.dtype}; supported: {', '.join(FLOAT_TYPES)}.")
-            if tensor.shape != source.shape:
-                shapes = f"has shape {list(tensor.shape)}, but config.json calls for {list(source.shape)}"
-                raise LagunaError(f"Tensor {source.name} in {tensor.path} {shapes}.")
-        self._sources[name] = sources
-
-    def origin(self, name: str) -> str:
-        """What the checkpoint calls our tensor `name`."""
-        return " or ".join(source.name for source in self._sources[name])
-
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        """Rows start..stop of a tensor, as float32. Only those bytes are read."""
-        import ml_dtypes  # noqa: F401  (teaches numpy bfloat16; too slow to import for a run that converts nothing)
-
-        pieces = []
-        for source in self._sources[name]:
-            tensor = self._tensors[source.name]
-            rows, *row_shape = source.shape if source.expert is None else source.shape[1:]
-            first, last = max(start, 0), min(stop, rows)
-            if first < last:
-                piece = np.empty((last - first, *row_shape), FLOAT_TYPES[tensor.dtype])
-                skipped = ((source.expert or 0) * rows + first) * math.prod(row_shape) * piece.itemsize
-                with open_raw(tensor.path) as file:
-                    read_into(file, tensor.offset + skipped, piece.reshape(-1).view(np.uint8))
-                pieces.append(piece)
-            start, stop = start - rows, stop - rows
-        return np.concatenate(pieces, dtype=np.float32)
+    spec: ModelSpec
+    parts: dict[str, list[Part]]
+    name: str
 
 
-def _read_headers(folder: Path) -> dict[str, TensorInfo]:
-    if (folder / "model.safetensors").exists():
-        paths = [folder / "model.safetensors"]
-    elif (folder / INDEX).exists():
-        paths = [folder / name for name in shard_names(read_json(folder / INDEX))]
-    else:  # macOS leaves ._NAME files on foreign disks
-        paths = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
-    if not paths:
-        raise LagunaError(f"{folder} holds no .safetensors files. Other formats of weights are not read.")
-    tensors: dict[str, TensorInfo] = {}
-    for path in paths:
-        for name, tensor in read_header(path).items():
-            if name in tensors:
-                raise LagunaError(f"Tensor {name} is in both {tensors[name].path} and {path}.")
-            tensors[name] = tensor
-    return tensors
+@dataclass(frozen=True)
+class Wanted:
+    """One of our tensors, for a reader to find."""
+
+    layer: int | None
+    name: str  # within the layer
+    shape: tuple[int, ...]
+    expert: int | None = None
+
+
+def wanted_tensors(spec: ModelSpec) -> Iterator[tuple[str, Wanted]]:
+    for name, shape in spec.dense_shapes():
+        _, layer, short = name.split(".", 2) if name.startswith("layers.") else ("", "", name)
+        yield name, Wanted(int(layer) if layer else None, short, shape)
+    for index, moe in spec.moe_layers.items():
+        for expert in range(moe.experts):
+            for name, shape in spec.expert_shapes(index).items():
+                yield f"layers.{index}.experts.{expert}.{name}", Wanted(index, name, shape, expert)
+
+
+def floats(data: np.ndarray, dtype: str) -> np.ndarray:
+    """Rows of bytes as float32. `dtype` is as safetensors names it."""
+    if dtype == "BF16":  # the upper half of a float32
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if dtype.startswith("F8"):
+        import ml_dtypes  # too slow to import for a run that converts nothing
+
+        kind = ml_dtypes.float8_e4m3fn if dtype == "F8_E4M3" else ml_dtypes.float8_e5m2
+        return np.arange(256, dtype=np.uint8).view(kind).astype(np.float32).take(data)
+    return data.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32, copy=False)
+
+
+def nibbles(data: np.ndarray, run: int) -> np.ndarray:
+    """uint8 [rows, n] -> int8 [rows, 2n]. Each `run` bytes hold that many values low, and the next ones high."""
+    if run == 1:
+        wide = data.astype(np.uint16)
+        return ((wide | wide << 4) & 0x0F0F).view(np.int8)
+    halves = [half.reshape(-1).view(f"V{run}") for half in (data & 15, data >> 4)]  # so that runs move whole
+    return np.stack(halves, axis=1).view(np.int8).reshape(len(data), -1)
+
+
+class Inventory:
+    """A checkpoint's tensors, each of which must be used. `described_by` is what gives their shapes."""
+
+    def __init__(self, tensors: Mapping[str, TensorInfo], where: Path, described_by: str) -> None:
+        self.tensors, self._where, self._described_by = tensors, where, described_by
+        self._unused = dict(tensors)
+
+    def take(self, name: str, *shapes: tuple[int, ...]) -> TensorInfo:
+        """If `shapes` are given, it must have one of them."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise LagunaError(f"Tensor {name} is missing from {self._where}.")
+        if shapes and tensor.shape not in shapes:
+            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            raise self.misfit(name, f"has shape {list(tensor.shape)}, but {self._described_by} calls for {wanted}")
+        self._unused.pop(name, None)
+        return tensor
+
+    def misfit(self, name: str, why: str) -> LagunaError:
+        return LagunaError(f"Tensor {name} in {self.tensors[name].path} {why}.")
+
+    def check_all_used(self, harmless: tuple[str, ...] = ()) -> None:
+        for name, tensor in self._unused.items():
+            if tensor.nbytes and not name.endswith(harmless):
+                raise LagunaError(f"{tensor.path} holds tensor {name}, for which {self._described_by} has no place.")

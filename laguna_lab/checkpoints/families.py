@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 Config = dict[str, Any]
 
+DRAFTER = "This is a DFlash drafter, which cannot run alone. Use the Laguna model that it drafts for."
+
 # Elsewhere null means "the default". Here that would hide a lost value behind a model that runs, and is wrong.
 _NEVER_NULL = (
     *("moe_routed_scaling_factor", "rms_norm_eps", "logits_scaling"),
@@ -28,7 +30,7 @@ def spec_from_config(config: Config) -> ModelSpec:
             raise LagunaError(f"{key} must be a number, not null.")
     config = _without_nulls(config)
     if "dflash" in str(config.get("architectures")).lower() or "dflash_config" in config:
-        raise LagunaError("This is a DFlash drafter, which cannot run alone. Use the Laguna model that it drafts for.")
+        raise LagunaError(DRAFTER)
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise LagunaError(f"Unknown architecture {reprlib.repr(family)}; supported: {', '.join(FAMILIES)}.")
@@ -53,7 +55,7 @@ def _laguna(config: Config) -> ModelSpec:
     ropes = {kind: _laguna_rope(config, kind, head_dim) for kind in set(kinds)}
     all_heads = _per_layer(config, "num_attention_heads_per_layer", lambda _: _size(config, "num_attention_heads"))
     gates = _per_layer(config, "gating_types", lambda _: gate)
-    mlps = _per_layer(config, "mlp_layer_types", lambda index: _laguna_mlp_type(config, index), ("dense", "sparse"))
+    mlps = _per_layer(config, "mlp_layer_types", lambda index: _mlp_type(config, index, [0]), ("dense", "sparse"))
 
     layers = []
     for kind, heads, gate, mlp in zip(kinds, all_heads, gates, mlps, strict=True):
@@ -75,8 +77,8 @@ def _laguna(config: Config) -> ModelSpec:
     return _model(config, layers, 131072)
 
 
-def _laguna_mlp_type(config: Config, index: int) -> str:
-    dense = config.get("mlp_only_layers", [0])
+def _mlp_type(config: Config, index: int, usually_dense: list[int]) -> str:
+    dense = config.get("mlp_only_layers", usually_dense)
     if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
         raise LagunaError(f"mlp_only_layers must be a list of layer numbers, not {reprlib.repr(dense)}.")
     return "dense" if index in dense or (index + 1) % _size(config, "decoder_sparse_step", 1) else "sparse"
@@ -99,7 +101,7 @@ def _laguna_rope(config: Config, kind: str, head_dim: int) -> RopeSpec:
 
     rope = _rope(settings, head_dim, _max_positions(config, 131072))
     if rope.kind == "yarn" and rope.factor > 1 and rope.attention_factor == 1:
-        rope = replace(rope, attention_factor=_yarn_attention_factor(rope.factor))
+        rope = replace(rope, attention_factor=yarn_attention_factor(rope.factor))
         log.warning(
             "This config gives attention_factor 1.0 with a YaRN factor of %g. Using %.4f, as Poolside's later "
             "configs do; transformers would use 1.0.",
@@ -125,7 +127,38 @@ def _granite_moe(config: Config) -> ModelSpec:
     )
 
 
-FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {"laguna": _laguna, "granitemoe": _granite_moe, "llama": _llama}
+def _olmoe(config: Config) -> ModelSpec:
+    _only(config, "clip_qkv", None)
+    attention = replace(_plain_attention(config), qk_norm=True, norm_across_heads=True)
+    layer = LayerSpec(attention, 0, _softmax_experts(config, "intermediate_size"))
+    return _model({"rms_norm_eps": 1e-5, **config}, [layer] * _layer_count(config), 4096)
+
+
+def _qwen3_moe(config: Config) -> ModelSpec:
+    _only(config, "use_sliding_window", False)
+    attention = replace(_plain_attention({"num_key_value_heads": 4, **config}), qk_norm=True)
+    layers = [
+        LayerSpec(attention, _size(config, "intermediate_size"))
+        if _mlp_type(config, index, []) == "dense"
+        else LayerSpec(attention, 0, _softmax_experts(config, "moe_intermediate_size"))
+        for index in range(_layer_count(config))
+    ]
+    return _model(config, layers, 32768)
+
+
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    "laguna": _laguna,
+    "granitemoe": _granite_moe,
+    "llama": _llama,
+    "olmoe": _olmoe,
+    "qwen3_moe": _qwen3_moe,
+}
+
+
+def _softmax_experts(config: Config, width_key: str) -> MoeSpec:
+    experts = _size(config, "num_local_experts" if "num_local_experts" in config else "num_experts")
+    top_k, normalize = _size(config, "num_experts_per_tok"), config.get("norm_topk_prob", False)
+    return MoeSpec(experts, top_k, _size(config, width_key), "softmax", normalize=normalize)
 
 
 def _plain_attention(config: Config) -> AttentionSpec:
@@ -160,10 +193,10 @@ def _rope(settings: Config, head_dim: int, max_positions: int) -> RopeSpec:
         return RopeSpec(rope.theta, dims, kind, number("factor"), length, fast, slow)
 
     factor = number("factor", max_positions / length)
-    derived = _yarn_attention_factor(factor)
+    derived = yarn_attention_factor(factor)
     if number("mscale", 0) and number("mscale_all_dim", 0):
-        derived = _yarn_attention_factor(factor, number("mscale"))
-        derived /= _yarn_attention_factor(factor, number("mscale_all_dim"))
+        derived = yarn_attention_factor(factor, number("mscale"))
+        derived /= yarn_attention_factor(factor, number("mscale_all_dim"))
     fast, slow = number("beta_fast", 0) or 32.0, number("beta_slow", 0) or 1.0
     truncate = settings.get("truncate", True)
     return RopeSpec(rope.theta, dims, kind, factor, length, fast, slow, truncate, number("attention_factor", derived))
@@ -174,7 +207,7 @@ def _renamed(settings: Config) -> Config:
     return {"rope_type": settings["type"], **settings} if "type" in settings else settings
 
 
-def _yarn_attention_factor(factor: float, mscale: float = 1.0) -> float:
+def yarn_attention_factor(factor: float, mscale: float = 1.0) -> float:
     return 0.1 * mscale * math.log(factor) + 1 if factor > 1 else 1.0
 
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,16 @@ from ..errors import LagunaError, reading
 
 log = logging.getLogger(__name__)
 
+# What a checkpoint holds beside its weights. A container keeps these as they are.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 MAX_TEXT_BYTES = 256 << 20
 _MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since its mark begins like UTF-16's
@@ -21,6 +32,19 @@ _MARKS = [
 def marked_encoding(data: bytes | bytearray) -> str | None:
     """The encoding that a byte-order mark at the start of `data` names."""
     return next((encoding for marks, encoding in _MARKS if data.startswith(marks)), None)
+
+
+def refuse_stand_in(path: Path, start: bytes) -> None:
+    """Name what a failed download leaves in the place of a file, by its first bytes."""
+    if start.startswith(b"version https://"):
+        raise LagunaError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise LagunaError(f"{path} is an HTML page, not the file itself. Download it again, from its raw address.")
+
+
+def is_usable_template(template: object) -> bool:
+    """Some of Laguna's chat templates only include a file that did not come with them."""
+    return isinstance(template, str) and not re.fullmatch(r"(\{%-?\s*include\b[^%]*%\})?", template.strip())
 
 
 def read_text(path: Path) -> str:
@@ -50,9 +74,11 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     """A file that holds one JSON object. An optional file that is absent reads as {}."""
     if optional and not path.exists():
         return {}
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
+        refuse_stand_in(path, text[:64].encode())
         raise LagunaError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise LagunaError(f"{path} must hold a JSON object, not a {type(value).__name__}.")

@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from ..spec import LayerSpec, ModelSpec
+from .checkpoint import Wanted
 
 
 @dataclass(frozen=True)
@@ -29,51 +30,50 @@ _STACKED_EXPERTS = {
     "gate_up": ["mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"],
     "down": ["mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"],
 }
-_MLP_PARTS = {"gate_up": ["gate_proj", "up_proj"], "down": ["down_proj"]}
 
 
-def dense_sources(spec: ModelSpec, name: str, shape: tuple[int, ...], present: Container[str]) -> list[Source]:
-    """Their tensors whose rows, one after another, make up our tensor `name`."""
-    if name in _MODEL:
+def split_rows(layer: LayerSpec, name: str, rows: int) -> dict[str, int]:
+    """The projections that others keep apart and our matrix `name` stacks, each with its rows."""
+    if name == "attention.qkv":
+        kv_rows = layer.attention.kv_heads * layer.attention.head_dim
+        return {"q": rows - 2 * kv_rows, "k": kv_rows, "v": kv_rows}
+    if name.endswith("gate_up"):
+        return {"gate": rows // 2, "up": rows // 2}
+    return {"o" if name == "attention.out" else "down": rows}
+
+
+def sources_of(spec: ModelSpec, wanted: Wanted, present: Container[str]) -> list[Source]:
+    """Their tensors whose rows, one after another, make up ours."""
+    name, shape, prefix = wanted.name, wanted.shape, f"model.layers.{wanted.layer}."
+    if wanted.layer is None:
         return [Source(_MODEL[name], shape)]
-    _, index, name = name.split(".", 2)
-    prefix = f"model.layers.{index}."
     if name in _LAYER:
         return [Source(_first_present([prefix + theirs for theirs in _LAYER[name]], present), shape)]
 
+    layer = spec.layers[wanted.layer]
+    if wanted.expert is not None:
+        spellings = [prefix + each for each in (*_STACKED_EXPERTS[name], f"block_sparse_moe.experts.{name}_proj")]
+        # Granite's own router tells that its experts are stacked, so a missing one is named as Granite would.
+        granite = spellings[1] if f"{prefix}block_sparse_moe.router.layer.weight" in present else None
+        if stacked := next((each for each in spellings if _is_present(each, present)), granite):
+            return [Source(stacked, (spec.moe_layers[wanted.layer].experts, *shape), wanted.expert)]
+        modules = [f"mlp.experts.{wanted.expert}"]
+    elif name.startswith("attention"):
+        modules = ["self_attn"]
+    else:
+        modules = ["mlp.shared_expert", "mlp.shared_experts"] if layer.moe else ["mlp"]
     suffix = "bias" if name.endswith(".bias") else "weight"
-    parts = _linear_parts(spec.layers[int(index)], name.removesuffix(".bias"), shape[0])
     return [
-        Source(_first_present([f"{prefix}{theirs}.{suffix}" for theirs in spellings], present), (rows, *shape[1:]))
-        for spellings, rows in parts
+        Source(
+            _first_present([f"{prefix}{each}.{part}_proj.{suffix}" for each in modules], present), (rows, *shape[1:])
+        )
+        for part, rows in split_rows(layer, name.removesuffix(".bias"), shape[0]).items()
     ]
 
 
-def _linear_parts(layer: LayerSpec, name: str, rows: int) -> list[tuple[list[str], int]]:
-    if name == "attention.qkv":
-        kv_rows = layer.attention.kv_heads * layer.attention.head_dim
-        parts = {"q": rows - 2 * kv_rows, "k": kv_rows, "v": kv_rows}
-        return [([f"self_attn.{part}_proj"], part_rows) for part, part_rows in parts.items()]
-    if name == "attention.out":
-        return [(["self_attn.o_proj"], rows)]
-    modules = ["mlp.shared_expert", "mlp.shared_experts"] if layer.moe else ["mlp"]
-    projections = _MLP_PARTS[name.removeprefix("mlp.")]
-    return [([f"{module}.{part}" for module in modules], rows // len(projections)) for part in projections]
-
-
-def expert_sources(
-    layer: int, expert: int, experts: int, name: str, shape: tuple[int, int], present: Container[str]
-) -> list[Source]:
-    """The same for matrix `name` of one routed expert, out of the layer's `experts`."""
-    prefix = f"model.layers.{layer}."
-    for stacked in (*_STACKED_EXPERTS[name], f"block_sparse_moe.experts.{name}_proj"):
-        if prefix + stacked in present:
-            return [Source(prefix + stacked, (experts, *shape), expert)]
-    if f"{prefix}block_sparse_moe.router.layer.weight" in present:  # name what is missing as this checkpoint would
-        return [Source(prefix + _STACKED_EXPERTS[name][1], (experts, *shape), expert)]
-    parts = _MLP_PARTS[name]
-    return [Source(f"{prefix}mlp.experts.{expert}.{p}.weight", (shape[0] // len(parts), shape[1])) for p in parts]
+def _is_present(name: str, present: Container[str]) -> bool:
+    return name in present or f"{name}_packed" in present
 
 
 def _first_present(names: list[str], present: Container[str]) -> str:
-    return next((name for name in names if name in present), names[0])
+    return next((name for name in names if _is_present(name, present)), names[0])

@@ -5,56 +5,45 @@ The library maps a whole file, whose pages then count as our memory, and does no
 
 import json
 import math
-import os
 import reprlib
-import threading
-from dataclasses import dataclass
-from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..errors import LagunaError, reading
+from .files import refuse_stand_in
+from .tensors import TensorInfo, check_extents
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # from the start of the file
-    nbytes: int
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1, "I8": 1, "I32": 4, "I64": 8}
+START_BYTES = 64  # enough to tell what a file is
 
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
+    with reading(path), path.open("rb") as file:
+        file_bytes = path.stat().st_size
+        length = header_length(path, file.read(START_BYTES), file_bytes)
+        file.seek(8)
+        return parse_header(path, file.read(length), file_bytes)
+
+
+def header_length(path: Path, start: bytes, file_bytes: int) -> int:
+    length = int.from_bytes(start[:8], "little")
+    if length > min(MAX_HEADER_BYTES, file_bytes - 8):
+        refuse_stand_in(path, start)
+        raise LagunaError(f"{path} is truncated, or is not a safetensors file.")
+    return length
+
+
+def parse_header(path: Path, text: bytes, file_bytes: int) -> dict[str, TensorInfo]:
     try:
-        with reading(path), path.open("rb") as file:
-            file_bytes = path.stat().st_size
-            prefix = file.read(8)
-            length = int.from_bytes(prefix, "little")
-            if prefix == b"version ":
-                raise LagunaError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-            if length > min(MAX_HEADER_BYTES, file_bytes - 8):
-                raise LagunaError(f"{path} is truncated, or is not a safetensors file.")
-            header = json.loads(file.read(length))
+        header = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise LagunaError(f"{path} has a damaged safetensors header: {error}.") from error
     if not isinstance(header, dict):
         raise LagunaError(f"{path} has a damaged safetensors header: it is not a JSON object.")
     header.pop("__metadata__", None)
-
-    tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in header.items()}
-    end = 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
-        if tensor.offset < end:
-            raise LagunaError(f"{path} has a damaged header: tensor {name} overlaps another.")
-        end = tensor.offset + tensor.nbytes
-        if end > file_bytes:
-            raise LagunaError(f"{path} is truncated: tensor {name} ends at byte {end} of {file_bytes}.")
+    tensors = {name: _tensor(path, name, entry, 8 + len(text)) for name, entry in header.items()}
+    check_extents(tensors, file_bytes)
     return tensors
 
 
@@ -66,30 +55,3 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
             if dtype not in ITEM_BYTES or end - begin == math.prod(shape) * ITEM_BYTES[dtype]:
                 return TensorInfo(path, dtype, tuple(shape), data_start + begin, end - begin)
     raise LagunaError(f"{path} has a damaged header: the entry of tensor {name} is {reprlib.repr(entry)}.")
-
-
-def read_into(file: FileIO, offset: int, buffer: np.ndarray) -> None:
-    """Fill a flat uint8 array from the file, or raise. Threads may share the file."""
-    with reading(file.name):
-        done = 0
-        while done < len(buffer):
-            count = _read_at(file, offset + done, buffer[done:].data)
-            if not count:
-                raise LagunaError(f"{file.name} is truncated: it ends before byte {offset + len(buffer)}.")
-            done += count
-
-
-_seek_lock = threading.Lock()
-
-
-def _read_at(file: FileIO, offset: int, buffer: memoryview) -> int | None:
-    if hasattr(os, "preadv"):
-        return os.preadv(file.fileno(), [buffer[: 1 << 30]], offset)  # macOS refuses 2 GiB or more
-    with _seek_lock:  # Windows
-        file.seek(offset)
-        return file.readinto(buffer)
-
-
-def open_raw(path: Path) -> FileIO:
-    with reading(path):
-        return FileIO(str(path))

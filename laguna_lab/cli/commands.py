@@ -31,6 +31,7 @@ for command in (
     containers.convert,
     containers.synth,
     containers.verify,
+    containers.remove,
     lab.trace,
     lab.simulate,
     lab.ab,
@@ -38,6 +39,7 @@ for command in (
     serve,
 ):
     cli.command()(command)
+cli.command("list")(containers.list_models)
 
 
 @cli.command()
@@ -86,7 +88,7 @@ def chat(
 
 
 @cli.command("bench")
-@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
+@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template"))
 def bench_command(
     model: ModelName,
     loading: Options,
@@ -102,7 +104,7 @@ def bench_command(
 
 
 @cli.command("eval")
-@with_flags(loading=only(LOADING, "ram", "threads", "kv", "drives", "devices", "vram"))
+@with_flags(loading=only(LOADING, "ram", "threads", "kv", "drives", "devices", "vram", "yes"))
 def eval_command(
     model: ModelName,
     text: Annotated[Path, Argument(help="A text file.")],
@@ -115,6 +117,7 @@ def eval_command(
     """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads."""
     content = read_text(text)
     both = {"ram": parse_ram(loading.get("ram")) // (2 if reference else 1), "threads": loading.get("threads")}
+    both["yes"] = loading.get("yes", False)
     with ExitStack() as stack:
         first = stack.enter_context(load(model, loading | both, profile=False))
         second = None if reference is None else stack.enter_context(load(reference, both, profile=False))

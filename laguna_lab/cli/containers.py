@@ -17,45 +17,88 @@ from ..plan.placement import recommend
 from ..plan.report import find_model, plan_report
 from ..store import verify as checksums
 from ..store.container import folder_list
-from ..store.library import container_for, is_export, locate
-from ..store.manifest import check_precision, is_container
+from ..store.library import container_for, is_export, locate, models_folder
+from ..store.manifest import is_container
+from ..store.precision import Choice
+from ..store.shelf import find_kept, kept_models, remove_model
 from ..store.synth import synthesize
 from .flags import LOADING, Drives, Json, Options, only, with_flags
-from .terminal import note, show
+from .terminal import note, show, show_table
 
 Dest = Annotated[Path, Argument(help="A new or empty folder.")]
-Experts = Annotated[str, Option(help="Precision of the routed experts: int4, int8 or f32.")]
-Dense = Annotated[str, Option(help="Precision of the other matrices: int4, int8 or f32.")]
+Experts = Annotated[
+    str | None, Option(help="Precision of the routed experts: int4, int8 or f32. Default: as quantized, or int4.")
+]
+Dense = Annotated[
+    str | None, Option(help="Precision of the other matrices: int4, int8 or f32. Default: as quantized, or int8.")
+]
+Patterns = Annotated[
+    list[str] | None,
+    Option("--precision", help="For some matrices, as in layers.40-47.experts=int8 or '*.down=int8'. May be repeated."),
+]
 Spread = Annotated[
     list[Path] | None, Option("--drive", help="Spread the layers over this new folder too. May be repeated.")
 ]
 
 
+def _choice(experts: str | None, dense: str | None, precision: list[str] | None) -> Choice:
+    patterns: dict[str, str] = {}
+    for each in precision or ():
+        pattern, equals, value = each.rpartition("=")
+        if not equals:
+            raise LagunaError(f"--precision takes PATTERN=PRECISION, such as layers.3=int8, not {each!r}.")
+        patterns.pop(pattern, None)  # given again, it counts in its later place
+        patterns[pattern] = value
+    return Choice(experts, dense, patterns)
+
+
+@with_flags(loading=only(LOADING, "chat_template", "yes"))
 def convert(
-    source: Annotated[str, Argument(help="A checkpoint folder, a hub id or a short name.")],
-    dest: Dest,
-    experts: Experts = "int4",
-    dense: Dense = "int8",
+    source: Annotated[str, Argument(help="A checkpoint folder, a GGUF file, a hub id or a short name.")],
+    loading: Options,
+    dest: Annotated[Path | None, Argument(help="A new or empty folder. Default: in the models folder.")] = None,
+    experts: Experts = None,
+    dense: Dense = None,
+    precision: Patterns = None,
     drives: Spread = None,
 ) -> None:
-    """Convert a safetensors checkpoint into a container."""
-    note(f"Wrote {api.convert(source, dest, experts, dense, drives=drives or ())}")
+    """Convert a checkpoint into a container, or go on with a conversion that was interrupted."""
+    choice = _choice(experts, dense, precision)
+    note(f"Wrote {api.convert_and_report(source, dest, choice, drives=drives or (), **loading)}")
+
+
+def list_models(as_json: Json = False) -> None:
+    """List the models folder. LAGUNA_LAB_MODELS puts that on another drive."""
+    kept = kept_models()
+    if as_json:
+        fields = "name", "folder", "source", "state", "bytes"
+        print(json.dumps([dict(zip(fields, each, strict=True)) for each in kept], default=str))
+        return
+    if kept:
+        show_table([["Model", "State", "GB"], *([m.name, m.state, f"{m.nbytes / 1e9:.2f}"] for m in kept)])
+    note(f"{'These are in' if kept else 'There are no models in'} {models_folder()}.")
+
+
+def remove(models: Annotated[list[str], Argument(help="Names from `laguna-lab list`.")]) -> None:
+    """Delete models from the models folder. What they were converted from is never touched."""
+    for model in dict.fromkeys(map(find_kept, models)):
+        remove_model(model)
+        note(f"Removed {model.folder} ({model.nbytes / 1e9:.2f} GB).")
 
 
 def synth(
     shape: Annotated[str, Argument(help="laguna-s (67 GB) or laguna-xs (20 GB).")],
     dest: Dest,
     layers: Annotated[int | None, Option(help="Only the first so many layers. Default: all.")] = None,
-    experts: Experts = "int4",
-    dense: Dense = "int8",
+    experts: Experts = None,
+    dense: Dense = None,
     seed: int = 0,
     drives: Spread = None,
 ) -> None:
     """Write a model of random weights that routes like Laguna, to try this machine with `bench`."""
     spec, folders = shape_spec(shape, layers), folder_list([dest, *(drives or ())])
     name = shape.lower() + (f", {layers} layers" if layers else "")
-    precision = check_precision("experts", experts), check_precision("dense", dense)
-    synthesize(spec, name, folders, *precision, whole_number("seed", seed, 0))
+    synthesize(spec, name, folders, Choice(experts, dense), whole_number("seed", seed, 0))
     note(f"Wrote {folders[0]}. Its weights are random and it has no tokenizer. Try `laguna-lab bench` on it.")
 
 
@@ -84,6 +127,7 @@ def plan(
     follow_up_tokens: Annotated[int, Option(help="What the next turn adds.")] = 64,
     experts: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
     dense: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
+    precision: Annotated[list[str] | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
     disk_speed: Annotated[float | None, Option(help="In GB/s. Default: measure it.")] = None,
     drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
     vram: Annotated[str | None, Option(help="Plan an ONNX export too, for GPUs such as 12GB or 24GB,24GB.")] = None,
@@ -92,7 +136,7 @@ def plan(
 ) -> None:
     """Show the memory plan and the speed to expect. No weights are downloaded."""
     ram, threads, folders = parse_ram(loading.pop("ram", None)), loading.pop("threads", None), folder_list(drives)
-    manifest, container = find_model(model, experts, dense, folders)
+    manifest, container = find_model(model, _choice(experts, dense, precision), folders)
     if target is not None and vram is None:
         raise LagunaError("--target belongs to --vram.")
     sizes = [] if vram is None else [parse_size("vram", size) for size in vram.split(",")]

@@ -13,7 +13,9 @@ from ..experts.lookup import DEFAULT_POLICY, POLICIES
 Options = dict[str, Any]  # those of a group that the user gave
 Command = Callable[..., None]
 
-ModelName = Annotated[str, Argument(help="A container, an ONNX export, a checkpoint folder, a hub id or a short name.")]
+ModelName = Annotated[
+    str, Argument(help="A container, an ONNX export, a checkpoint folder, a GGUF file, a hub id or a short name.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Drives = Annotated[list[Path] | None, Option("--drive", help="A folder on another drive. May be repeated.")]
 
@@ -46,6 +48,8 @@ LOADING = _group(
     devices=(str, "For an export: GPUs to split it over, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
     vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
     prefix_cache=(str, "Disk space for keeping prompts across restarts, such as 20GB. Default: none."),
+    chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
+    yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes", "-y"),
 )
 SAMPLING = _group(
     "Sampling (unset: the model's own defaults)",

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from . import isa
 from .isa import LANES, Value
 from .jit import FEW_ROWS, inline, kernel, workers
-from .tiles import BITS, GROUP, SCALE_BYTES, TILE_BYTES, Layout
+from .tiles import GROUP, OFFSET_INT4, SCALE_BYTES, TILE_BYTES, Layout
 from .vectors import (
     address,
     full,
@@ -38,7 +38,8 @@ from .vectors import (
 BATCH = 64  # rows of x that stay in the CPU's cache while the weights pass by
 AHEAD = 4096  # how many bytes ahead of the product the weights are requested from memory
 SHARE_BYTES = 256 << 10  # the least weights that are worth a share of their own
-F32_TILE_BYTES = TILE_BYTES["f32"]
+# A kernel knows a precision by the size of its tiles.
+INT4, OFFSET, INT8, F32 = (TILE_BYTES[name] for name in ("int4", OFFSET_INT4, "int8", "f32"))
 
 
 def matmul(memory: np.ndarray, layout: Layout, x: np.ndarray) -> np.ndarray:
@@ -67,14 +68,14 @@ def grouped_matmul(
     """out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]; W[m] is at memory[starts[m]:]."""
     if x.shape[1] != layout.columns or out.shape[1] != layout.rows:
         raise ValueError(f"Shapes {x.shape} -> {out.shape} do not fit {layout}.")
-    _grouped_matmul(memory, starts, BITS[layout.precision], bounds, x, sources, out, targets, workers())
+    _grouped_matmul(memory, starts, TILE_BYTES[layout.precision], bounds, x, sources, out, targets, workers())
 
 
 @kernel("u1[::1], i8[::1], i8, i8[::1], f4[:, ::1], i8[::1], f4[:, ::1], i8[::1], i8", parallel=True)
 def _grouped_matmul(
     memory: np.ndarray,
     starts: np.ndarray,
-    bits: int,
+    tile: int,
     bounds: np.ndarray,
     x: np.ndarray,
     sources: np.ndarray,
@@ -83,7 +84,7 @@ def _grouped_matmul(
     workers: int,
 ) -> None:
     tokens, groups = len(x), -(-x.shape[1] // GROUP)
-    blocks, block_bytes = -(-out.shape[1] // LANES), groups * _tile_bytes(bits)
+    blocks, block_bytes = -(-out.shape[1] // LANES), groups * tile
     if not (_within(starts, len(memory) - blocks * block_bytes + 1) and _within(bounds, len(sources) + 1)):
         raise ValueError("A matrix lies outside its memory.")
     if not (_within(sources, tokens) and _within(targets, len(out)) and len(sources) == len(targets)):
@@ -92,7 +93,7 @@ def _grouped_matmul(
     codes = np.empty((tokens, groups, GROUP), np.int8)
     scales = np.empty((tokens, groups), np.float32)
     sums = np.empty((tokens, groups), np.int32)
-    if bits != 32:
+    if tile != F32:
         used = np.zeros(tokens, np.int64)  # a few experts of a long chunk use only a few of its tokens
         count = _distinct(sources, used)
         if count < FEW_ROWS:
@@ -108,7 +109,7 @@ def _grouped_matmul(
     for _ in prange(workers):
         share = take_ticket(tickets, 0)
         while share < shares:
-            _work(share, shares, memory, starts, bits, bounds, x, codes, scales, sums, sources, out, targets)
+            _work(share, shares, memory, starts, tile, bounds, x, codes, scales, sums, sources, out, targets)
             share = take_ticket(tickets, 0)
 
 
@@ -131,11 +132,6 @@ def _distinct(indices: np.ndarray, zeros: np.ndarray) -> int:
             zeros[count] = index
             count += 1
     return count
-
-
-@inline
-def _tile_bytes(bits: int) -> int:
-    return F32_TILE_BYTES if bits == 32 else SCALE_BYTES + LANES * GROUP * bits // 8
 
 
 @inline
@@ -168,7 +164,7 @@ def _work(
     shares: int,
     memory: np.ndarray,
     starts: np.ndarray,
-    bits: int,
+    tile: int,
     bounds: np.ndarray,
     x: np.ndarray,
     codes: np.ndarray,
@@ -180,7 +176,7 @@ def _work(
 ) -> None:
     """Lay all the matrices' row blocks end to end, and do one of `shares` equal parts of their cost."""
     rows = out.shape[1]
-    blocks, block_bytes = -(-rows // LANES), codes.shape[1] * _tile_bytes(bits)
+    blocks, block_bytes = -(-rows // LANES), codes.shape[1] * tile
     matrices = min(len(starts), len(bounds) - 1)
     total = 0
     for m in range(matrices):
@@ -196,15 +192,19 @@ def _work(
                 for i in range(batch, last + 1, 4):
                     if i == last:
                         t = sources[i]
-                        a = _one_f32(memory, at, x, t) if bits == 32 else _one(memory, at, bits, codes, scales, sums, t)
+                        a = (
+                            _one_f32(memory, at, x, t)
+                            if tile == F32
+                            else _one(memory, at, tile, codes, scales, sums, t)
+                        )
                         store_upto(out, (targets[i], row), a, rows - row)
                         continue
                     j, k, n = i + 1, min(i + 2, last), min(i + 3, last)  # two or three rows: repeat the last
                     four = sources[i], sources[j], sources[k], sources[n]
-                    if bits == 32:
+                    if tile == F32:
                         a, b, c, d = _four_f32(memory, at, x, four)
                     else:
-                        a, b, c, d = _four(memory, at, bits, codes, scales, sums, four)
+                        a, b, c, d = _four(memory, at, tile, codes, scales, sums, four)
                     store_upto(out, (targets[i], row), a, rows - row)
                     store_upto(out, (targets[j], row), b, rows - row)
                     store_upto(out, (targets[k], row), c, rows - row)
@@ -217,27 +217,46 @@ def _work(
 
 
 @inline
-def _one(memory: np.ndarray, at: int, bits: int, codes: Any, scales: Any, sums: Any, t: int) -> Any:
+def _one(memory: np.ndarray, at: int, tile: int, codes: Any, scales: Any, sums: Any, t: int) -> Any:
     a = full(0)
     for g in range(codes.shape[1]):
-        (dot,) = _tile_dot(memory, at, bits, codes, sums, (t,), g)
+        (dot,) = _tile_dot(memory, at, tile, codes, sums, (t,), g)
         a += dot * (load_halves(memory, at) * scales[t, g])
-        at += _tile_bytes(bits)
+        if tile == OFFSET:
+            a += _offsets(memory, at) * _group_sum(scales, sums, t, g)
+        at += tile
     return a
 
 
 @inline
-def _four(memory: np.ndarray, at: int, bits: int, codes: Any, scales: Any, sums: Any, four: Any) -> Any:
+def _four(memory: np.ndarray, at: int, tile: int, codes: Any, scales: Any, sums: Any, four: Any) -> Any:
     a = b = c = d = full(0)
     for g in range(codes.shape[1]):
-        dots = _tile_dot(memory, at, bits, codes, sums, four, g)
+        dots = _tile_dot(memory, at, tile, codes, sums, four, g)
         weight_scales = load_halves(memory, at)
         a += dots[0] * (weight_scales * scales[four[0], g])
         b += dots[1] * (weight_scales * scales[four[1], g])
         c += dots[2] * (weight_scales * scales[four[2], g])
         d += dots[3] * (weight_scales * scales[four[3], g])
-        at += _tile_bytes(bits)
+        if tile == OFFSET:
+            offsets = _offsets(memory, at)
+            a += offsets * _group_sum(scales, sums, four[0], g)
+            b += offsets * _group_sum(scales, sums, four[1], g)
+            c += offsets * _group_sum(scales, sums, four[2], g)
+            d += offsets * _group_sum(scales, sums, four[3], g)
+        at += tile
     return a, b, c, d
+
+
+@inline
+def _offsets(memory: np.ndarray, at: int) -> Any:
+    """What each weight of a row has beyond the (nibble - 8) * scale that _tile_dot takes it for."""
+    return load_halves(memory, at + INT4) + load_halves(memory, at) * 8
+
+
+@inline
+def _group_sum(scales: np.ndarray, sums: np.ndarray, t: int, group: int) -> np.float32:
+    return np.float32(sums[t, group]) * scales[t, group]
 
 
 @inline
@@ -262,9 +281,9 @@ def _four_f32(memory: np.ndarray, at: int, x: np.ndarray, four: Any) -> Any:
 
 
 @inline
-def _tile_dot(memory: np.ndarray, at: int, bits: int, codes: Any, sums: Any, tokens: Any, group: int) -> Any:
+def _tile_dot(memory: np.ndarray, at: int, tile: int, codes: Any, sums: Any, tokens: Any, group: int) -> Any:
     """For each of `tokens`, the integer products of the tile at `at` with one group of its activations."""
-    if bits == 4:
+    if tile != INT8:
         for line in range(5):
             prefetch(memory, at + AHEAD + 64 * line)
         return _dot_int4(memory, at + SCALE_BYTES, codes, sums, tokens, group)

@@ -11,11 +11,10 @@ from .vectors import exp, full, load_upto, store_upto, sum_lanes
 
 
 @inline
-def _inverse_rms(x: np.ndarray, row: tuple[int, ...], eps: float) -> float:
-    width = x.shape[-1]
+def _inverse_rms(x: np.ndarray, t: int, first: int, width: int, eps: float) -> float:
     squares = full(0)
     for c in range(0, width, LANES):
-        v = load_upto(x, (*row, c), width - c)
+        v = load_upto(x, (t, first + c), width - c)
         squares += v * v
     mean = sum_lanes(squares) / width
     return 1 / math.sqrt(mean + eps) if mean < math.inf else math.nan  # an overflow must not pass for zeros
@@ -27,7 +26,7 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     tokens, width = x.shape
     out = np.empty((tokens, width), np.float32)
     for t in range(tokens):
-        scale = _inverse_rms(x, (t,), eps)
+        scale = _inverse_rms(x, t, 0, width, eps)
         for c in range(0, width, LANES):
             left = width - c
             store_upto(out, (t, c), load_upto(x, (t, c), left) * scale * load_upto(weight, c, left), left)
@@ -36,15 +35,18 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
 
 @kernel("f4[:, :, ::1], i8, i8, f4[::1], f8")
 def norm_heads(heads: np.ndarray, first: int, count: int, weight: np.ndarray, eps: float) -> None:
-    """rms_norm, in place, of `count` heads from `first` on, in heads [T, heads, head_dim]."""
-    width = heads.shape[2]
-    for t in range(len(heads)):
-        for h in range(first, first + count):
-            scale = _inverse_rms(heads, (t, h), eps)
+    """rms_norm, in place, of `count` heads from `first` on, in heads [T, heads, head_dim].
+
+    `weight` is as wide as one head, to norm each alone, or as all of them, to norm them together.
+    """
+    x, width, head_dim = heads.reshape(len(heads), -1), len(weight), heads.shape[2]
+    for t in range(len(x)):
+        for start in range(first * head_dim, (first + count) * head_dim - width + 1, width):
+            scale = _inverse_rms(x, t, start, width, eps)
             for c in range(0, width, LANES):
                 left = width - c
-                normed = load_upto(heads, (t, h, c), left) * scale * load_upto(weight, c, left)
-                store_upto(heads, (t, h, c), normed, left)
+                normed = load_upto(x, (t, start + c), left) * scale * load_upto(weight, c, left)
+                store_upto(x, (t, start + c), normed, left)
 
 
 @kernel("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]")

@@ -1,35 +1,68 @@
 """Round a weight matrix into tiles. A vector holds one column of a tile, so sixteen rows are rounded at once."""
 
+from typing import NamedTuple
+
 import numpy as np
-from numba import prange
 
 from .isa import LANES
 from .jit import inline, kernel
 from .tiles import BITS, GROUP, SCALE_BYTES, Layout, to_tiles
-from .vectors import Vector, full, load, maximum, minimum, rint, round_to_half, store, store_strided, where_negative
+from .vectors import (
+    Vector,
+    full,
+    load,
+    maximum,
+    minimum,
+    rint,
+    round_to_half,
+    store,
+    store_strided,
+    sum_lanes,
+    where_negative,
+)
 
 LARGEST_WEIGHT = 65504.0  # the largest float16: below it, every scale is one too
 
 
+class Rounded(NamedTuple):
+    tiles: np.ndarray
+    error: float  # the sum of the weights' squared changes
+    size: float  # the sum of their squares
+
+
 def quantize(matrix: np.ndarray, precision: str) -> np.ndarray:
     """Finite float32 [rows, columns] -> uint8 tiles, in the layout that tiles.py describes."""
+    return round_matrix(matrix, precision).tiles
+
+
+def round_matrix(matrix: np.ndarray, precision: str) -> Rounded:
+    """The same, with what it cost. It runs on the calling thread, and several threads may call it at once."""
     weights = to_tiles(matrix)
     shape = Layout(matrix.shape[0], matrix.shape[1], precision).shape
     if precision == "f32":
-        return weights.view(np.uint8).reshape(shape)
+        return Rounded(weights.view(np.uint8).reshape(shape), 0.0, 0.0)
     tiles = np.empty((shape[0] * shape[1], shape[2]), np.uint8)
-    _quantize(weights.reshape(-1, GROUP, LANES), BITS[precision], tiles, tiles.view(np.uint16))
-    return tiles.reshape(shape)
+    sums = _quantize(weights.reshape(-1, GROUP, LANES), BITS[precision], tiles, tiles.view(np.uint16))
+    return Rounded(tiles.reshape(shape), *sums)
 
 
-@kernel("f4[:, :, ::1], i8, u1[:, ::1], u2[:, ::1]", parallel=True)
-def _quantize(weights: np.ndarray, bits: int, tiles: np.ndarray, scales: np.ndarray) -> None:
-    for tile in prange(len(tiles)):
-        _quantize_tile(weights, np.int64(tile), bits, tiles, scales)
+@kernel("f4[:, :, ::1], i8, u1[:, ::1], u2[:, ::1]")
+def _quantize(weights: np.ndarray, bits: int, tiles: np.ndarray, scales: np.ndarray) -> tuple[float, float]:
+    error = size = 0.0
+    for tile in range(len(tiles)):
+        scale = _quantize_tile(weights, tile, bits, tiles, scales)
+        low, high = (-8, 7) if bits == 4 else (-127, 127)
+        errors, squares, inverse = full(0), full(0), _inverse(scale)
+        for column in range(GROUP):
+            w = load(weights, (tile, column, 0))
+            change = _code(w * inverse, low, high) * scale - w
+            errors, squares = errors + change * change, squares + w * w
+        error, size = error + sum_lanes(errors), size + sum_lanes(squares)
+    return error, size
 
 
 @inline
-def _quantize_tile(weights: np.ndarray, tile: int, bits: int, tiles: np.ndarray, scales: np.ndarray) -> None:
+def _quantize_tile(weights: np.ndarray, tile: int, bits: int, tiles: np.ndarray, scales: np.ndarray) -> Vector:
     peak = full(0)  # each row's weight of largest magnitude, with its sign
     for column in range(GROUP):
         w = load(weights, (tile, column, 0))
@@ -52,6 +85,7 @@ def _quantize_tile(weights: np.ndarray, tile: int, bits: int, tiles: np.ndarray,
             else:
                 byte = _code(load(weights, (tile, 4 * i + j, 0)) * inverse, -127, 127)
             store_strided(tiles, (tile, SCALE_BYTES + 4 * LANES * i + j), byte, 4, LANES)
+    return scale
 
 
 @inline

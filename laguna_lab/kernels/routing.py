@@ -56,15 +56,20 @@ def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scal
     return chosen, weights
 
 
-@kernel("f4[:, ::1], i8, f8")
-def route_softmax(logits: np.ndarray, k: int, scale: float) -> tuple:
-    """Choose the largest logits, and weigh by a softmax over those. [T, E] -> experts and weights, both [T, K]."""
+@kernel("f4[:, ::1], i8, f8, b1")
+def route_softmax(logits: np.ndarray, k: int, scale: float, normalize: bool) -> tuple:
+    """Choose the largest logits, and weigh by a softmax over those, or else over all. -> both [T, K], as above."""
     chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
     for t in range(len(logits)):
         _top_k(logits[t], chosen[t])
+        best, of_chosen, of_all = logits[t, chosen[t, 0]], 0.0, 0.0
         for i in range(k):
-            weights[t, i] = math.exp(logits[t, chosen[t, i]] - logits[t, chosen[t, 0]])
-        _normalize(weights[t], scale, logits[t])
+            weights[t, i] = math.exp(logits[t, chosen[t, i]] - best)
+            of_chosen += weights[t, i]
+        if not normalize:
+            for logit in logits[t]:
+                of_all += math.exp(logit - best)
+        _normalize(weights[t], scale if normalize else scale * of_chosen / of_all, logits[t])
     return chosen, weights
 
 

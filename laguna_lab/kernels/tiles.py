@@ -4,6 +4,8 @@ A matrix is padded with zeros and cut into tiles of 16 rows by 32 columns: uint8
 
     int4  16 float16 scales, then [4, 16 rows, 4] bytes. Byte [i, r, j] holds column 8i + j in its low nibble and
           column 8i + 4 + j in its high nibble. weight = (nibble - 8) * scale[r]
+    int4+offset
+          the same, then 16 float16 offsets. weight = nibble * scale[r] + offset[r]
     int8  16 float16 scales, then [8, 16 rows, 4] signed bytes. Byte [i, r, j] is column 4i + j.
           weight = byte * scale[r]
     f32   [32 columns, 16 rows] floats
@@ -20,8 +22,12 @@ from .isa import LANES
 
 GROUP = 32  # weights, or activations, that share a scale
 SCALE_BYTES = 2 * LANES
-BITS = {"int4": 4, "int8": 8, "f32": 32}
-TILE_BYTES = {name: LANES * GROUP * bits // 8 + SCALE_BYTES * (name != "f32") for name, bits in BITS.items()}
+OFFSET_INT4 = "int4+offset"  # nothing is rounded to this: it keeps the codes of formats such as Q4_K
+BITS = {"int4": 4, OFFSET_INT4: 4, "int8": 8, "f32": 32}  # narrowest first
+TILE_BYTES = {
+    name: LANES * GROUP * bits // 8 + SCALE_BYTES * {"f32": 0, OFFSET_INT4: 2}.get(name, 1)
+    for name, bits in BITS.items()
+}
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -62,8 +68,12 @@ def unpack_rows(tiles: np.ndarray, layout: Layout, rows: np.ndarray) -> np.ndarr
         values = tiles.view(np.float32).reshape(blocks, groups, GROUP, LANES)[block, :, :, lane]
     else:
         scales = tiles.view(np.float16)[block, :, lane]  # [rows, groups]
-        codes = tiles[:, :, SCALE_BYTES:].reshape(blocks, groups, -1, LANES, 4)[block, :, :, lane]
-        if layout.precision == "int4":
-            codes = np.stack([codes & 15, codes >> 4], axis=3) - np.uint8(8)
+        offset, bits = layout.precision == OFFSET_INT4, BITS[layout.precision]
+        codes = tiles[:, :, SCALE_BYTES:][:, :, : 4 * LANES * bits].reshape(blocks, groups, bits, LANES, 4)
+        codes = codes[block, :, :, lane]
+        if bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], axis=3) - np.uint8(0 if offset else 8)
         values = codes.view(np.int8).reshape(len(rows), groups, GROUP) * scales.astype(np.float32)[:, :, None]
+        if offset:
+            values += tiles.view(np.float16)[block, :, lane - LANES][:, :, None]
     return np.ascontiguousarray(values.reshape(len(rows), -1)[:, : layout.columns])

@@ -38,7 +38,7 @@ class Router:
         spec = self.spec
         if spec.router == "sigmoid":
             return route_sigmoid(logits, self.bias, float(spec.logit_cap), spec.top_k, float(spec.scale))
-        return route_softmax(logits, spec.top_k, float(spec.scale))
+        return route_softmax(logits, spec.top_k, float(spec.scale), spec.normalize)
 
 
 class Moe:

@@ -87,7 +87,11 @@ def probed_route(
     if chosen.shape[1] > spec.experts or not 0 <= chosen.min() <= chosen.max() < spec.experts:
         raise LagunaError(f"A hook on layers.{layer}.chosen must give experts from 0 to {spec.experts - 1}.")
 
-    anew = (spec.scale * _softmax(np.take_along_axis(log_affinity, chosen, axis=1))).astype(np.float32)
+    if spec.normalize:
+        shares = _softmax(np.take_along_axis(log_affinity, chosen, axis=1))
+    else:
+        shares = np.take_along_axis(_softmax(log_affinity), chosen, axis=1)
+    anew = (spec.scale * shares).astype(np.float32)
     weights = (
         np.where((chosen == usual).all(axis=1, keepdims=True), weights, anew) if chosen.shape == usual.shape else anew
     )

@@ -12,6 +12,8 @@ from ..spec import RopeSpec
 def frequencies(rope: RopeSpec) -> np.ndarray:
     """Radians per position, for each pair. Scaling slows the slow pairs, to stretch them over a longer context."""
     plain = rope.theta ** -(np.arange(0, rope.dims, 2) / max(rope.dims, 1))
+    if rope.divisors:
+        plain /= rope.divisors
     slowed: np.ndarray | float  # how much of the slowing each pair gets, from 0 to 1
     if rope.kind == "yarn":
         slowed = _yarn_ramp(rope)

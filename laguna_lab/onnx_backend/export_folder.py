@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.files import read_json
-from ..checkpoints.hub import SIDE_FILES
+from ..checkpoints.files import SIDE_FILES, read_json
 from ..errors import LagunaError
 from ..spec import ModelSpec
 from ..store.container import Container

@@ -2,19 +2,21 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.checkpoint import read_shape
-from ..checkpoints.hub import download_config
+from ..checkpoints.gguf.header import is_gguf
+from ..checkpoints.safetensors_folder import read_shape
 from ..checkpoints.shapes import SHAPES, shape_spec
 from ..errors import LagunaError, reading, real_number, whole_number
 from ..kernels.jit import thread_count
 from ..store.container import Container
-from ..store.convert import choose_precision
 from ..store.library import container_for, locate, models_folder
-from ..store.manifest import Manifest, check_precision, data_bytes, is_container
+from ..store.manifest import Manifest, data_bytes, is_container
+from ..store.precision import AS_FOUND, Choice, choose_precision
+from ..store.sources import open_source
 from . import speeds
 from .available import available_memory
 from .budget import RUNTIME_BYTES, Plan
@@ -23,31 +25,27 @@ from .forecast import Forecast
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
 
 
-def find_model(
-    name: str, experts: str | None = None, dense: str | None = None, drives: Sequence[Path] = ()
-) -> tuple[Manifest, Container | None]:
+def find_model(name: str, choice: Choice = AS_FOUND, drives: Sequence[Path] = ()) -> tuple[Manifest, Container | None]:
     """A container's manifest; or the one that converting would give, for which no weights are fetched."""
+    parts, path = None, Path(os.path.expanduser(name))
     with reading(name):
-        path = Path(os.path.expanduser(name))
-        if path.is_file():
+        is_shape = name.lower() in SHAPES and not path.exists()
+        if path.is_file() and not is_gguf(path):
             spec = read_shape(path)
-        elif name.lower() in SHAPES and not path.exists():
+        elif is_container(folder := container_for(found := locate(name))) and choice == AS_FOUND:
+            container = Container(folder, drives)
+            return container.manifest, container
+        elif folder == found:
+            raise LagunaError(f"{folder} is a container, whose precision is fixed. Leave out --experts and the like.")
+        elif is_shape:
             spec = shape_spec(name)
+        elif isinstance(found, Path) and found.is_dir() and not any(found.glob("*.safetensors")):
+            spec = read_shape(found / "config.json")
         else:
-            found = locate(name)
-            if is_container(folder := container_for(found)):
-                container = Container(folder, drives)
-                if not experts and not dense:
-                    return container.manifest, container
-                if folder == found:
-                    raise LagunaError(
-                        f"{folder} is a container, whose precision is fixed. Leave out --experts and --dense."
-                    )
-                spec = container.manifest.spec
-            else:
-                spec = read_shape(download_config(found) if isinstance(found, str) else found / "config.json")
-    precision = check_precision("experts", experts or "int4"), check_precision("dense", dense or "int8")
-    return Manifest(spec, choose_precision(spec, *precision), {"name": name}, {}), None
+            with tempfile.TemporaryDirectory() as work:
+                checkpoint = open_source(found, Path(work)).checkpoint
+            spec, parts = checkpoint.spec, checkpoint.parts
+    return Manifest(spec, choose_precision(spec, choice, parts), {"name": name}, {}), None
 
 
 def plan_report(

@@ -19,7 +19,6 @@ from ..kernels.attention import attend, empty_cache
 from ..kernels.jit import using_threads
 from ..kernels.matmul import matmul
 from ..kernels.memory import mapped_zeros
-from ..kernels.quantize import quantize
 from ..kernels.tiles import Layout
 from ..stats import Speeds
 from ..store.container import Container
@@ -120,9 +119,10 @@ def filled_memory(nbytes: int) -> np.ndarray:
 def product_speed(precision: str, threads: int) -> float:
     """Multiply-adds per second, on a batch of tokens."""
     x = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
+    layout = Layout(2048, 2048, precision)
+    tiles = np.full(layout.nbytes, 0x31, np.uint8)
     with using_threads(threads):
-        tiles = quantize(x, precision).reshape(-1)
-        return 256 * x.size / _best_seconds(lambda: matmul(tiles, Layout(2048, 2048, precision), x[:256]))
+        return 256 * x.size / _best_seconds(lambda: matmul(tiles, layout, x[:256]))
 
 
 def attention_speed(kv: str, threads: int) -> float:

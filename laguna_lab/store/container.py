@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints.hub import SIDE_FILES
-from ..checkpoints.safetensors_file import TensorInfo, read_header
+from ..checkpoints.files import SIDE_FILES
+from ..checkpoints.safetensors_file import read_header
+from ..checkpoints.tensors import TensorInfo
 from ..errors import LagunaError
 from ..kernels.memory import mapped_zeros
 from ..kernels.tiles import round_up

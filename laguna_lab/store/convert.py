@@ -1,86 +1,164 @@
-"""Checkpoint -> container, a few rows at a time, so that memory use does not grow with the model."""
+"""Checkpoint -> container, a few rows at a time, going on from wherever an earlier attempt stopped."""
 
-from collections.abc import Iterator
+import hashlib
+import logging
+import math
+import shutil
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..checkpoints.checkpoint import Checkpoint
-from ..checkpoints.hub import SIDE_FILES
-from ..errors import LagunaError
-from ..kernels.isa import LANES
-from ..kernels.jit import default_threads, using_threads
-from ..kernels.quantize import LARGEST_WEIGHT, quantize
-from ..kernels.tiles import Layout, round_up
+from ..checkpoints.checkpoint import UNROUNDED, Fetch
+from ..checkpoints.files import SIDE_FILES
+from ..checkpoints.shards import LastUses, Shards
+from ..kernels.jit import default_threads
+from ..kernels.quantize import Rounded
 from ..probes import Report
-from ..spec import ModelSpec
-from .manifest import DENSE_FILE, Manifest, experts_file
-from .writer import write_file, write_weights
+from .claims import WORK, claim_all, discard
+from .jobs import BadWeights, Job, list_jobs
+from .journal import Journal
+from .library import stamps
+from .manifest import Manifest, data_bytes
+from .output import Output
+from .precision import Choice, choose_precision
+from .progress import progress_bars
+from .sources import Source, open_source
+from .writer import check_room, place, publish_all, write_file
 
-PIECE = 1 << 20  # weights that are read and rounded at once
+log = logging.getLogger(__name__)
 
-
-def choose_precision(spec: ModelSpec, experts: str, dense: str) -> dict[str, str]:
-    """Routers are never rounded, as that flips their near ties. Embeddings and the head suffer most from int4."""
-    precision = {}
-    for name, shape in spec.dense_shapes():
-        if name.endswith(".router"):
-            precision[name] = "f32"
-        elif len(shape) == 2:
-            precision[name] = "int8" if dense == "int4" and name in ("embedding", "head") else dense
-    for layer in spec.moe_layers:
-        precision |= {f"layers.{layer}.experts.{name}": experts for name in spec.expert_shapes(layer)}
-    return precision
+MOST_THREADS = 8  # more than any disk keeps up with
 
 
-def write_container(
-    checkpoint: Checkpoint,
+def convert_source(
+    found: Path | str,
     folders: list[Path],
-    precision: dict[str, str],
-    source: dict[str, Any],
+    choice: Choice,
+    *,
+    texts_of: Callable[[Source], dict[str, bytes]],
+    confirm: Callable[[int, int], None],
     report: Report | None = None,
 ) -> None:
-    """Fill the folders that writer.claim_all holds."""
-    manifest = Manifest(checkpoint.spec, precision, source, files={})
-    for name in SIDE_FILES:
-        if (checkpoint.folder / name).exists():
-            manifest.files[name] = write_file(folders[0] / name, [(checkpoint.folder / name).read_bytes()])
-    contents = {DENSE_FILE: _dense(checkpoint, manifest)}
-    contents |= {experts_file(layer): _experts(checkpoint, manifest, layer) for layer in manifest.records}
-    write_weights(folders, manifest, contents, "Converting", report)
+    """`texts_of` checks the text files, and gives any to replace. `confirm` gets the bytes to fetch and to keep."""
+    identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
+    with claim_all(folders, identity):
+        earlier = Journal.read(folders[0])
+        work.mkdir(exist_ok=True)
+        source = open_source(found, work, earlier.revision if earlier else None)
+        checkpoint, shards = source.checkpoint, source.shards
+        texts = {name: (source.texts / name).read_bytes() for name in SIDE_FILES if (source.texts / name).exists()}
+        texts |= texts_of(source)
+        origin = {"name": checkpoint.name, "revision": source.revision}
+        manifest = Manifest(checkpoint.spec, choose_precision(checkpoint.spec, choice, checkpoint.parts), origin, {})
+        jobs = list_jobs(checkpoint, manifest, shards.stage_of)
+
+        recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
+        key = hashlib.sha256(ascii(recipe).encode()).hexdigest()
+        journal = _journal(Journal(identity, source.revision, key, {}), earlier, folders, manifest, jobs, shards)
+        if not earlier:
+            confirm(shards.needs(0, {})[0], sum(map(data_bytes, manifest.entries().values())))
+        try:
+            with closing(shards), closing(Output(folders, manifest.entries(), journal)) as output:
+                journal.save(folders)
+                _run(jobs, shards, output, report)
+            _finish(folders, manifest, journal, texts)
+        except BadWeights:
+            for folder in folders:
+                discard(folder)
+            raise
+        except BaseException:
+            log.warning("What is done so far stays in %s. The same command goes on from there.", folders[0])
+            raise
 
 
-def _dense(checkpoint: Checkpoint, manifest: Manifest) -> Iterator[np.ndarray]:
-    for name, (_, shape) in manifest.entries()[DENSE_FILE].items():
-        if name in manifest.matrices:
-            yield from _matrix(checkpoint, name, manifest.matrices[name])
-        else:
-            yield _read(checkpoint, name, 0, shape[0], "f32")
+def _journal(
+    new: Journal, earlier: Journal | None, folders: list[Path], manifest: Manifest, jobs: list[Job], shards: Shards
+) -> Journal:
+    """The earlier one if it still holds, or else the new one. Either way, there is room for the rest."""
+    entries, carried = manifest.entries(), _carried(jobs, shards)
+    if earlier and earlier.key == new.key:
+        with closing(output := Output(folders, entries, earlier)):
+            if all(map(output.exists, {job.file for job in jobs[: earlier.done]})):
+                rest = [
+                    (output.path(name).parent, size) for name, size in output.sizes.items() if not output.exists(name)
+                ]
+                check_room([*rest, (folders[0], shards.needs(earlier.stage, carried)[1])])
+                log.warning("Going on from %.0f%%.", 100 * earlier.done / len(jobs))
+                return earlier
+    if earlier:
+        log.warning("The source, the settings or the files in %s have changed, so it starts again.", folders[0])
+    for folder in folders:
+        discard(folder, keep_downloads=True)
+    sizes = {name: data_bytes(tensors) for name, tensors in entries.items()}
+    places = place(folders, sizes, shards.needs(0, carried)[1])
+    return replace(new, places={name: folders.index(folder) for name, folder in places.items()})
 
 
-def _experts(checkpoint: Checkpoint, manifest: Manifest, layer: int) -> Iterator[np.ndarray]:
-    record = manifest.records[layer]
-    for expert in range(manifest.spec.moe_layers[layer].experts):
-        yield from _matrix(checkpoint, f"layers.{layer}.experts.{expert}.gate_up", record.gate_up)
-        yield from _matrix(checkpoint, f"layers.{layer}.experts.{expert}.down", record.down)
-        yield np.zeros(record.nbytes - record.gate_up.nbytes - record.down.nbytes, np.uint8)
+def _carried(jobs: list[Job], shards: Shards) -> LastUses:
+    tensors = ((tensor, job.stage) for job in jobs for part, _, _ in job.rows for tensor in part.tensors)
+    return {tensor: stage for tensor, stage in tensors if shards.stage_of(tensor) < stage}
 
 
-def _matrix(checkpoint: Checkpoint, name: str, layout: Layout) -> Iterator[np.ndarray]:
-    step = round_up(PIECE // layout.columns, LANES)
-    for start in range(0, layout.rows, step):
-        rows = _read(checkpoint, name, start, start + step, layout.precision)
-        with using_threads(default_threads()):
-            tiles = quantize(rows, layout.precision)
-        yield tiles
+def _run(jobs: list[Job], shards: Shards, output: Output, report: Report | None) -> None:
+    journal, carried = output.journal, _carried(jobs, shards)
+    last_jobs, begun = {job.file: job for job in jobs}, {job.file for job in jobs[: journal.done]}
+    written, total = sum(job.nbytes for job in jobs[: journal.done]), sum(job.nbytes for job in jobs)
+    with progress_bars(report) as show:
+        while journal.stage < shards.stages:
+            shards.enter(journal.stage, carried, lambda done, whole: show("Downloading", done, whole))
+            show("Converting", written, total)
+            todo = [job for job in jobs[journal.done :] if job.stage == journal.stage]
+            with closing(_results(todo, shards.fetch)) as results:
+                for job, rounded in zip(todo, results, strict=True):
+                    if job.file not in begun:
+                        output.create(job.file)
+                        begun.add(job.file)
+                    output.write(job.file, job.offset, rounded.tiles, job is last_jobs[job.file])
+                    _count_rounding(journal, job, rounded)
+                    journal.done += 1
+                    output.save()
+                    show("Converting", written := written + job.nbytes, total)
+            shards.leave(carried)
+            journal.stage += 1
+            output.save(now=True)  # only then may the shard go
 
 
-def _read(checkpoint: Checkpoint, name: str, start: int, stop: int, precision: str) -> np.ndarray:
-    rows = checkpoint.read(name, start, stop)
-    peak = np.maximum(rows.max(), -rows.min())
-    if not np.isfinite(peak):
-        raise LagunaError(f"Tensor {checkpoint.origin(name)} holds NaN or infinity: the checkpoint is damaged.")
-    if precision != "f32" and peak > LARGEST_WEIGHT:
-        raise LagunaError(f"Tensor {checkpoint.origin(name)} holds {peak:g}, too large for {precision}. Use f32.")
-    return rows
+def _results(jobs: list[Job], fetch: Fetch) -> Generator[Rounded, None, None]:
+    """In order, with a few under way at once."""
+    threads = min(default_threads(), MOST_THREADS)
+    running: deque[Future[Rounded]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            running.append(pool.submit(job.run, fetch))
+            if len(running) > 4 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+def _count_rounding(journal: Journal, job: Job, rounded: Rounded) -> None:
+    if job.layout and (kinds := sorted({part.kind for part, _, _ in job.rows} - {*UNROUNDED})):
+        what = f"{' and '.join(kinds)} to {job.layout.precision}{', codes kept' * job.keeps_codes}"
+        weights, error, size = journal.rounding.get(what, (0, 0.0, 0.0))
+        weights += job.layout.rows * job.layout.columns
+        journal.rounding[what] = [weights, error + rounded.error, size + rounded.size]
+
+
+def _finish(folders: list[Path], manifest: Manifest, journal: Journal, texts: dict[str, bytes]) -> None:
+    files = {name: write_file(folders[0] / name, [text]) for name, text in texts.items()}
+    files |= {name: journal.files[name] for name in manifest.entries()}
+    rounding: dict[str, Any] = {
+        what: {"weights": weights, "error": float(f"{math.sqrt(error / size):.3g}")}
+        for what, (weights, error, size) in sorted(journal.rounding.items())
+        if error and size
+    }
+    for what, each in rounding.items():
+        verb = "Only the scales were rounded" if what.endswith("kept") else "Rounded again"
+        log.warning("%s: %s, %s weights, error %.2g%% (RMS).", verb, what, f"{each['weights']:,}", 100 * each["error"])
+    shutil.rmtree(folders[0] / WORK)
+    source = manifest.source | ({"rounding": rounding} if rounding else {})
+    publish_all(folders, replace(manifest, source=source, files=files))

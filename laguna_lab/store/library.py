@@ -7,7 +7,9 @@ from pathlib import Path
 
 import platformdirs
 
-from ..checkpoints.hub import NANO, hub_id
+from ..checkpoints.gguf.header import check_magic, parts_of, stem_of
+from ..checkpoints.gguf.reader import find_gguf
+from ..checkpoints.hub import NANO, SHORT_NAMES, hub_id
 from ..errors import LagunaError
 from .manifest import UNFINISHED, Manifest, is_container
 
@@ -34,25 +36,33 @@ def prefixes_folder() -> Path:
 
 
 def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
-    """A folder that holds a container, an export or a checkpoint, or else a hub id. A folder wins over a name."""
+    """The folder of a container, an export or a checkpoint; a GGUF file; or else a hub id. A path wins over a name."""
     if not isinstance(name_or_path, str | os.PathLike) or not os.fspath(name_or_path):
-        raise LagunaError(f"A model is named by a folder, a hub id or a short name, not by {name_or_path!r}.")
+        raise LagunaError(f"A model is named by a folder, a file, a hub id or a short name, not by {name_or_path!r}.")
     path = Path(os.path.expanduser(name_or_path))
-    if isinstance(name_or_path, str) and name_or_path.lower() == NANO and not os.path.exists(path):
-        path = Path(str(resources.files("laguna_lab.data"))) / NANO
+    if isinstance(name_or_path, str) and not os.path.exists(path):
+        if name_or_path.lower() == NANO:
+            path = Path(str(resources.files("laguna_lab.data"))) / NANO
+        elif path.name == name_or_path and os.path.isdir(kept := models_folder() / path):
+            path = kept if name_or_path.lower() not in SHORT_NAMES else path
     if not os.path.exists(path):
         if isinstance(name_or_path, str):
             return hub_id(name_or_path)
-        raise LagunaError(f"There is no folder {path}.")
+        raise LagunaError(f"There is no folder or file {path}.")
     if not path.is_dir():
-        raise LagunaError(f"{path} is a file. Give the folder that holds a model's config.json and safetensors.")
+        if not path.is_file():
+            raise LagunaError(f"{path} is neither a folder nor an ordinary file.")
+        check_magic(path)
+        return parts_of(path)[0] if parts_of(path)[0].exists() else path
     if not is_container(path) and not is_export(path):
         if (path / EXPORT_JOURNAL).exists():
             raise LagunaError(f"The export into {path} did not finish. The same laguna-export command goes on with it.")
         if (path / UNFINISHED).exists():
             raise LagunaError(f"The conversion into {path} did not finish. Run `laguna-lab convert` again.")
+        if not any(path.glob("*.safetensors*")) and (gguf := find_gguf(path)):
+            return gguf
         if not (path / "config.json").exists():
-            raise LagunaError(f"{path} is not a model: it has neither a manifest.json nor a config.json.")
+            raise LagunaError(f"{path} is not a model: it has no manifest.json, config.json or GGUF file.")
     return path
 
 
@@ -65,7 +75,16 @@ def container_for(source: Path | str) -> Path:
     if is_export(source):
         raise LagunaError(f"{source} is an ONNX export. Give the model that it was exported from.")
     # A checkpoint that has changed since it was converted gets a new container.
-    source = source.resolve()
-    files = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
-    return models_folder() / f"{source.name}-{hashlib.sha256(ascii((source, stamps)).encode()).hexdigest()[:12]}"
+    name = source.resolve().name if source.is_dir() else stem_of(source)
+    digest = hashlib.sha256(ascii((source.resolve(), stamps(source))).encode()).hexdigest()
+    return models_folder() / f"{name.lstrip('.')[:60]}-{digest[:12]}"
+
+
+def stamps(source: Path | str) -> list[tuple[str, int, int]]:
+    """What tells that a checkpoint on disk has changed."""
+    if isinstance(source, str):
+        return []
+    files = parts_of(source)
+    if source.is_dir():
+        files = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]

@@ -17,7 +17,7 @@ from ..spec import ModelSpec
 
 FORMAT, VERSION = "laguna-lab container", 1
 MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
-UNFINISHED = ".converting"  # marks a folder whose files a conversion has begun to write
+UNFINISHED = ".converting"  # marks a folder that is being written, and holds the journal of a conversion
 PAGE = 4096  # expert records start and end on a page, as direct I/O needs
 
 Entries = dict[str, tuple[str, tuple[int, ...]]]  # a file's tensors, in order: name -> safetensors dtype, shape
@@ -33,12 +33,6 @@ def data_bytes(entries: Entries) -> int:
 
 def _sha256(fields: object) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-
-
-def check_precision(name: str, precision: object) -> str:
-    if not isinstance(precision, str) or precision not in BITS:
-        raise LagunaError(f"The precision of {name} must be one of {', '.join(BITS)}, not {reprlib.repr(precision)}.")
-    return precision
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,7 @@ class Record:
 class Manifest:
     spec: ModelSpec
     precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
-    source: dict[str, Any]  # name, revision, and whether the weights are synthetic
+    source: dict[str, Any]  # name, revision, what was rounded again, and whether the weights are synthetic
     files: dict[str, Any]  # name -> bytes and sha256
     drives: tuple[str, ...] = ()  # other folders that the experts were spread over
 
@@ -74,7 +68,11 @@ class Manifest:
         return records
 
     def _layout(self, name: str, shape: tuple[int, ...]) -> Layout:
-        return Layout(shape[0], shape[1], check_precision(name, self.precision.get(name)))
+        if not isinstance(precision := self.precision.get(name), str) or precision not in BITS:
+            raise LagunaError(
+                f"The precision of {name} must be one of {', '.join(BITS)}, not {reprlib.repr(precision)}"
+            )
+        return Layout(shape[0], shape[1], precision)
 
     @property
     def exact(self) -> bool:

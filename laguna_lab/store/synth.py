@@ -19,13 +19,13 @@ from pathlib import Path
 import numpy as np
 
 from ..kernels.isa import LANES
-from ..kernels.jit import default_threads, using_threads
 from ..kernels.quantize import quantize
 from ..kernels.tiles import GROUP, SCALE_BYTES, Layout
 from ..spec import AttentionSpec, ModelSpec
-from .convert import choose_precision
+from .claims import claim_all
 from .manifest import DENSE_FILE, Manifest, experts_file
-from .writer import claim_all, write_weights
+from .precision import Choice, choose_precision
+from .writer import write_weights
 
 CONSTANT, TOKEN, SOURCE, TOPIC = slice(0, 32), slice(32, 160), slice(160, 288), slice(288, 416)
 SHARES = {"constant": 0.17, "token": 0.30, "topic": 0.43, "own": 0.10}  # of the variance of a router's logits
@@ -34,13 +34,13 @@ SPAN = 7.0  # beyond so many tokens
 NOISE = 0.05  # the gain of a matrix of noise
 
 
-def synthesize(spec: ModelSpec, name: str, folders: list[Path], experts: str, dense: str, seed: int) -> None:
+def synthesize(spec: ModelSpec, name: str, folders: list[Path], choice: Choice, seed: int) -> None:
     source = {"name": f"{name} (synthetic)", "revision": None, "synthetic": True}
-    manifest = Manifest(spec, choose_precision(spec, experts, dense), source, files={})
+    manifest = Manifest(spec, choose_precision(spec, choice), source, files={})
     contents = {DENSE_FILE: _dense(manifest, _generator(seed, 0))}
     contents |= {experts_file(i): _experts(manifest, i, _generator(seed, 1 + i)) for i in manifest.records}
     with claim_all(folders):
-        write_weights(folders, manifest, contents, "Writing")
+        write_weights(folders, manifest, contents)
 
 
 def _generator(*seed: int) -> np.random.Generator:
@@ -86,8 +86,7 @@ def _dense(manifest: Manifest, random: np.random.Generator) -> Iterator[np.ndarr
             layout = manifest.matrices[name]
             tiles = _noise(layout, random, 1 if part in ("head", "mlp.gate_up") else NOISE)
             for row, column, block in _circuit(spec, layer, part, random):
-                with using_threads(default_threads()):
-                    planted = quantize(block.astype(np.float32), layout.precision)
+                planted = quantize(block.astype(np.float32), layout.precision)
                 tiles[row // LANES :, column // GROUP :][: planted.shape[0], : planted.shape[1]] = planted
             yield tiles
         else:

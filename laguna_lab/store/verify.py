@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ..checkpoints.hub import SIDE_FILES
+from ..checkpoints.files import SIDE_FILES
 from ..errors import LagunaError
 from .container import all_folders
 from .disk import DiskFile
 from .manifest import DENSE_FILE, MANIFEST, Manifest
-from .writer import progress_bar
+from .progress import progress_bar
 
 
 def verify(folder: Path, drives: Sequence[Path] = ()) -> int:

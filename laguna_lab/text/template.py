@@ -1,6 +1,7 @@
 """A checkpoint's chat template, rendered as transformers renders it, in Jinja's sandbox."""
 
 import json
+import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -13,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..checkpoints.files import read_json, read_text
+from ..checkpoints.files import is_usable_template, read_json, read_text, refuse_stand_in
 from ..errors import LagunaError
 from .tool_syntax import GRANITE, Calls, Syntax, read_arguments, syntax_of, write_granite
 
@@ -31,12 +32,41 @@ def special_tokens(folder: Path) -> dict[str, str]:
     return tokens
 
 
+def read_template(file: object) -> str:
+    """A template that the user gives, checked."""
+    if not isinstance(file, str | os.PathLike) or ("{" in os.fspath(file) and not os.path.exists(file)):
+        raise LagunaError(f"chat_template must be the path of a Jinja file, not {reprlib.repr(file)}.")
+    text = read_text(path := Path(os.path.expanduser(file)))
+    refuse_stand_in(path, text[:64].encode())
+    try:
+        parsed = _environment({}).parse(text)
+    except (jinja2.TemplateError, RecursionError) as error:
+        raise LagunaError(f"{path} is not a Jinja template: {error}. Ollama's Go templates cannot be used.") from error
+    if not any(name.name == "messages" for name in parsed.find_all(jinja2.nodes.Name)):
+        raise LagunaError(f"{path} is not a chat template: it never uses `messages`.")
+    return text
+
+
+def _environment(sources: dict[str, Any]) -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationTag, loopcontrols],
+        loader=jinja2.DictLoader(sources),
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return environment
+
+
 class ChatTemplate:
-    def __init__(self, folder: Path, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, defaults: Mapping[str, Any], instead: str | None = None) -> None:
         """`defaults` are the template's variables from generation_config.json."""
         self._variables = {**special_tokens(folder), **defaults}
         source: Any
-        if (folder / "chat_template.jinja").exists():
+        if instead is not None:
+            source = instead
+        elif (folder / "chat_template.jinja").exists():
             source = read_text(folder / "chat_template.jinja")
         else:
             holders = (read_json(folder / f, optional=True) for f in ("chat_template.json", "tokenizer_config.json"))
@@ -45,18 +75,12 @@ class ChatTemplate:
         self._sources = {str(each.get("name")): each.get("template") for each in named if isinstance(each, dict)}
 
     @cached_property
-    def _environment(self) -> jinja2.Environment:
-        loader = jinja2.DictLoader(self._sources)  # type: ignore[arg-type]
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols], loader=loader
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        return environment
+    def _templates(self) -> jinja2.Environment:
+        return _environment(self._sources)
 
     @property
     def exists(self) -> bool:
-        return isinstance(self._sources.get("default"), str)
+        return is_usable_template(self._sources.get("default"))
 
     @cached_property
     def tool_syntax(self) -> Syntax | None:
@@ -73,8 +97,9 @@ class ChatTemplate:
     def render(self, messages: Sequence[Any], tools: Sequence[Any] | None = None, thinking: bool | None = None) -> str:
         """The prompt for the assistant's next turn."""
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
-        if not isinstance(self._sources.get(name), str):
-            raise LagunaError("This model has no chat template. Continue plain text instead, with `run` or generate().")
+        if not is_usable_template(self._sources.get(name)):
+            remedy = "Give one with --chat-template, or continue plain text with `run` or generate()."
+            raise LagunaError(f"This model has no chat template. {remedy}")
         messages = [self._with_calls(message) for message in clean_messages(messages)]
         if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)):
             raise LagunaError("tools must be a list of dicts, each a tool's JSON schema.")
@@ -90,7 +115,7 @@ class ChatTemplate:
         if thinking is not None:
             variables["enable_thinking"] = thinking
         try:
-            return self._environment.get_template(name).render(variables)
+            return self._templates.get_template(name).render(variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise LagunaError(f"The model's chat template failed: {type(error).__name__}: {error}") from error
 

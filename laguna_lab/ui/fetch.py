@@ -1,6 +1,6 @@
-"""Downloads and converts a model in a process of its own, since nothing else can stop the hub's client at once.
+"""Downloads and converts a model in a process of its own, which can be stopped at once and keeps out of the budget.
 
-The process is `python -m laguna_lab.ui.fetch SOURCE DEST`. It prints a line of JSON for each step.
+The process is `python -m laguna_lab.ui.fetch SOURCE DEST [yes]`. It prints a line of JSON for each step.
 """
 
 import json
@@ -13,15 +13,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..api import convert_and_report
+from ..checkpoints.consent import LargeDownload
 from ..errors import LagunaError
 from ..probes import Report
+from ..store.claims import ContainerExists, tidy
 from ..store.manifest import is_container
-from ..store.writer import ContainerExists, remove_unfinished
+from ..store.precision import Choice
 
 
-def fetch(source: str, dest: Path, report: Report, check: Callable[[], None]) -> None:
+def fetch(source: str, dest: Path, yes: bool, report: Report, check: Callable[[], None]) -> None:
     """`check` is called often, and cancels by raising."""
-    errors: list[str] = []
+    errors: list[LagunaError] = []
 
     def read() -> None:
         for line in child.stdout or ():
@@ -30,11 +32,13 @@ def fetch(source: str, dest: Path, report: Report, check: Callable[[], None]) ->
                     case [verb, done, total]:
                         report(verb, done, total)
                     case str(error):
-                        errors.append(error)
+                        errors.append(LagunaError(error))
+                    case {"ask": cost}:
+                        errors.append(LargeDownload(cost))
 
     # The child must import this very package, which need not be installed, and nothing from the working folder.
     search = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    command, pipe = [sys.executable, "-P", "-m", __name__, source, str(dest)], subprocess.PIPE
+    command, pipe = [sys.executable, "-P", "-m", __name__, source, str(dest), *["yes"] * yes], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env={**os.environ, "PYTHONPATH": search}) as child:
         reader = threading.Thread(target=read, daemon=True)
         reader.start()
@@ -46,12 +50,12 @@ def fetch(source: str, dest: Path, report: Report, check: Callable[[], None]) ->
             child.kill()
             child.wait()
             reader.join()
-            remove_unfinished(dest)
+            tidy(dest)
     if not is_container(dest):
-        raise LagunaError(errors[0] if errors else f"The conversion of {source} broke off. The terminal may say why.")
+        raise errors[0] if errors else LagunaError(f"The conversion of {source} broke off. The terminal may say why.")
 
 
-def _main(source: str, dest: str) -> None:
+def _main(source: str, dest: str, yes: str = "") -> None:
     def say(message: object) -> None:
         print(json.dumps(message), flush=True)
 
@@ -62,7 +66,9 @@ def _main(source: str, dest: str) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         with suppress(ContainerExists, KeyboardInterrupt):  # another process got there first; the app is ending
-            convert_and_report(source, dest, report=lambda *step: say(step))
+            convert_and_report(source, dest, Choice(), yes=bool(yes), report=lambda *step: say(step))
+    except LargeDownload as question:
+        say({"ask": question.args[0]})
     except LagunaError as error:
         say(str(error))
 

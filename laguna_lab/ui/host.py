@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from ..api import Model, load
+from ..checkpoints.consent import LargeDownload
 from ..checkpoints.hub import NANO, hub_id
 from ..errors import LagunaError, reading, whole_number
 from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from ..plan.budget import parse_ram
 from ..store.library import container_for, is_export, locate, models_folder
 from ..store.manifest import is_container
+from ..store.shelf import find_kept, remove_model
 from ..text.template import ChatTemplate
 from .fetch import fetch
 from .live import LiveView
-from .shelf import Shelved, shelf
+from .shelf import Shelved, shelf, size
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Status:
     share: float | None = None  # of the work, where that is known
     busy: bool = False
     failed: bool = False
+    asks: str | None = None  # the model whose large download waits for a yes
 
 
 class Host:
@@ -118,15 +121,34 @@ class Host:
             return f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
         return str(error) if self.allow_paths else str(error).replace(str(models_folder()), "models")
 
-    def switch(self, name: str) -> threading.Thread:
+    def switch(self, name: str, yes: bool = False) -> threading.Thread:
         """Fetch and load a model in the background. The old one serves until the new one is on disk."""
         if not self._switching.acquire(blocking=False):
             raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
         self._cancel.clear()
         self.status = Status(f"Looking for {name}", busy=True)
-        thread = threading.Thread(target=self._switch, args=[name], daemon=True)
+        thread = threading.Thread(
+            target=self._switch,
+            args=[name, yes or (name == self.first and self._options.get("yes", False))],
+            daemon=True,
+        )
         thread.start()
         return thread
+
+    def agree(self) -> None:
+        """To the download that the status asks about."""
+        if name := self.status.asks:
+            self.switch(name, yes=True)
+
+    def remove(self, name: str) -> str:
+        """Delete a model from the models folder, and say what was done."""
+        if not self.allow_paths:
+            raise LagunaError("Visitors cannot remove models.")
+        kept = find_kept(name)
+        if self.model and self.model.folder.resolve() == kept.folder.resolve():
+            raise LagunaError(f"{name} is in use. Load another model first.")
+        remove_model(kept)
+        return f"Removed {kept.name}, which frees {size(kept.nbytes)}."
 
     def cancel(self) -> None:
         self._cancel.set()
@@ -137,18 +159,21 @@ class Host:
             self._free()
             self._turn.release()
 
-    def _switch(self, name: str) -> None:
+    def _switch(self, name: str, yes: bool) -> None:
         outcome = Status()
         try:
-            folder = self._fetch(name)
-            if not (folder / "tokenizer.json").exists() or not ChatTemplate(folder, {}).exists:
-                raise LagunaError(f"{name} cannot chat: it lacks a tokenizer or a chat template.")
+            folder = self._fetch(name, yes)
+            given = name == self.first and self._options.get("chat_template")
+            if not (folder / "tokenizer.json").exists() or not (given or ChatTemplate(folder, {}).exists):
+                raise LagunaError(f"{name} cannot chat: it lacks a tokenizer, or a chat template (--chat-template).")
             self.status = Status(f"{name} is next, once the model at work has finished", busy=True)
             with self.alone(self._cancel.check):
                 self.status = Status(f"Loading {name}. The first time, compiling takes about a minute", busy=True)
                 self._replace(name)
         except Stopped:
             outcome = Status(f"Cancelled: {name} was not loaded.")
+        except LargeDownload as question:
+            outcome = Status(self.explain(LagunaError(question.args[0])), asks=name)
         except Exception as error:
             outcome = Status(self.explain(error), failed=True)
             log.warning("%s", outcome.text)
@@ -156,7 +181,7 @@ class Host:
             self.status = outcome
             self._switching.release()
 
-    def _fetch(self, name: str) -> Path:
+    def _fetch(self, name: str, yes: bool) -> Path:
         with reading(name):
             found = locate(name)
             if isinstance(found, Path) and is_export(found):
@@ -172,7 +197,7 @@ class Host:
             self.status = Status(text, done / max(total, 1), busy=True)
 
         if not is_container(folder):
-            fetch(name, folder, report, self._cancel.check)
+            fetch(name, folder, yes, report, self._cancel.check)
         return folder
 
     def _replace(self, name: str) -> None:

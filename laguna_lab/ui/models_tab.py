@@ -8,6 +8,7 @@ import gradio as gr
 
 from ..checkpoints.hub import SHORT_NAMES
 from ..errors import LagunaError
+from ..store.shelf import find_kept
 from .host import Host
 from .markup import problem, table
 from .parts import QUIET
@@ -21,7 +22,7 @@ EXPORTS = (
 class ModelsTab:
     def __init__(self, host: Host) -> None:
         self.host = host
-        kinds = "a short name, a hub id or a folder" if host.allow_paths else "a short name or a hub id"
+        kinds = "a short name, a hub id, a folder or a GGUF file" if host.allow_paths else "a short name or a hub id"
         with gr.Row():
             with gr.Column(min_width=340):
                 gr.Markdown("### On disk")
@@ -33,10 +34,18 @@ class ModelsTab:
                 with gr.Row():
                     plan = gr.Button("Show the plan")
                     switch = gr.Button("Fetch and load", variant="primary")
+                    remove = gr.Button("Remove…", visible=host.allow_paths)
                 self.plan = gr.HTML(elem_id="plan")
+                self.really = gr.Button(variant="stop", visible=False)
+        self.doomed = gr.State("")
         self.of_the_disk = [self.listing, self.name]
         plan.click(self._plan, self.name, self.plan, **QUIET)
         switch.click(self._switch, self.name, self.plan, **QUIET)
+        remove.click(self._ask_to_remove, self.name, [self.plan, self.really, self.doomed], **QUIET)
+        self.really.click(self._remove, self.doomed, [self.plan, self.really, *self.of_the_disk], **QUIET)
+        gr.on(
+            [self.name.change, plan.click, switch.click], lambda: gr.update(visible=False), None, self.really, **QUIET
+        )
 
     def refreshed(self) -> dict[Any, Any]:
         models = self.host.shelf()
@@ -61,3 +70,17 @@ class ModelsTab:
         except LagunaError as error:
             return problem(self.host.explain(error))
         return ""
+
+    def _ask_to_remove(self, name: str | None) -> tuple[str, Any, str]:
+        try:
+            kept = find_kept(name := self.host.permitted(name))
+        except LagunaError as error:
+            return problem(self.host.explain(error)), gr.update(visible=False), ""
+        return "", gr.update(value=f"Delete {kept.name} ({size(kept.nbytes)}) from this disk", visible=True), name
+
+    def _remove(self, name: str) -> dict[Any, Any]:
+        try:
+            outcome = f"<p>{html.escape(self.host.remove(name))}</p>"
+        except LagunaError as error:
+            outcome = problem(self.host.explain(error))
+        return {self.plan: outcome, self.really: gr.update(visible=False), **self.refreshed()}

@@ -43,6 +43,7 @@ class Page:
             # status.select: a model was loaded.
             gr.on([page.load, status.select], refresh, None, [*chat.of_the_model, *models.of_the_disk], **QUIET)
             status.stop(host.cancel, **QUIET)
+            status.apply(self._agree, **QUIET)
             status.submit(self._use_nano, **QUIET)
             tab.select(models.refreshed, None, models.of_the_disk, **QUIET)
             page.unload(chat.jobs.stop)
@@ -52,6 +53,12 @@ class Page:
     def stop_all(self) -> None:
         self.chat.jobs.stop_all()
         self.lab.jobs.stop_all()
+
+    def _agree(self) -> None:
+        try:
+            self.host.agree()
+        except LagunaError as error:
+            warn(str(error))
 
     def _use_nano(self) -> None:
         try:

@@ -11,23 +11,23 @@ from ..onnx_backend.export_folder import Export
 from ..plan.budget import RUNTIME_BYTES, Plan, make_plan
 from ..plan.placement import plan_export
 from ..plan.report import find_model, plan_report
-from ..store.library import container_for, is_export, locate, models_folder
+from ..store.library import container_for, is_export, locate
 from ..store.manifest import Manifest, is_container
+from ..store.shelf import folder_bytes, kept_models
 
 
 class Shelved(NamedTuple):
     name: str  # what `load` opens it by
     title: str
-    backend: str
+    backend: str  # or why it does not load
     nbytes: int
 
 
 def shelf(also: Iterable[str] = ()) -> list[Shelved]:
-    """nano, the models folder, and those of `also` that are ready to load. What is damaged is left out."""
+    """nano, the models folder, and those of `also` that are ready to load."""
     found: dict[Path, Shelved] = {}
-    folders = sorted(models_folder().glob("[!.]*/"))
-    hub_ids = [folder.name.replace("--", "/", 1) for folder in folders if "--" in folder.name]
-    for name in (NANO, *SHORT_NAMES, *hub_ids, *also, *map(str, folders)):  # a model is listed by its first name
+    kept = kept_models()
+    for name in (NANO, *SHORT_NAMES, *also, *(each.name for each in kept)):  # a model is listed by its first name
         with suppress(LagunaError, OSError):
             source = locate(name)
             if isinstance(source, Path) and is_export(source):
@@ -41,9 +41,10 @@ def shelf(also: Iterable[str] = ()) -> list[Shelved]:
                 folder, title, backend = Path(source), NANO, "numba"
             else:
                 continue
-            nbytes = sum(file.stat().st_size for file in folder.iterdir())
+            nbytes = folder_bytes(folder)
             found.setdefault(folder.resolve(), Shelved(name, title, backend, nbytes))
-    return list(found.values())
+    rest = (each for each in kept if each.state in ("unfinished", "damaged"))
+    return [*found.values(), *(Shelved(each.name, each.name, each.state, each.nbytes) for each in rest)]
 
 
 def size(nbytes: float) -> str:
@@ -51,7 +52,7 @@ def size(nbytes: float) -> str:
 
 
 def plan_rows(name: str, ram: int, threads: int | None) -> list[list[str]]:
-    """What `name` would need, and how fast it would run. Only its config is fetched."""
+    """What `name` would need, and how fast it would run. No weights are fetched."""
     with reading(name):
         folder = Path(name).expanduser()
         if is_export(folder):
@@ -60,7 +61,11 @@ def plan_rows(name: str, ram: int, threads: int | None) -> list[list[str]]:
     plan = make_plan(manifest, ram)
     figures = plan_report(plan, container, threads=threads)
     needs, free = figures["disk_bytes"], figures["disk_free_bytes"]
-    disk = f"{size(needs)}, and it is there" if container else f"{size(needs)} once converted, beside the download"
+    disk = (
+        f"{size(needs)}, and it is there"
+        if container
+        else f"{size(needs)} once converted, beside two shards of a download"
+    )
     too_little = ", which is too little" if not container and needs > free else ""
     speeds = [row for row in figures["decode"] if row["hit_rate"] in (0.5, 0.8, 1)]
     return [

@@ -1,7 +1,6 @@
 """`python app.py`, driven by Chromium. Most tests share one server, whose hub is a stand-in on this machine."""
 
 import contextlib
-import hashlib
 import json
 import os
 import re
@@ -10,7 +9,6 @@ import socket
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,46 +18,11 @@ from playwright.sync_api import expect, sync_playwright
 from laguna_export.writer import export
 from laguna_lab import convert, lab
 
+from ..stand_in_hub import Hub
+
 ROOT = Path(__file__).parents[2]
 NANO = ROOT / "data" / "nano"
 expect.set_options(timeout=60_000)
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Offers nano as owner/copy, and nothing else. Half of the weights wait for `server.go_on`."""
-
-    def do_GET(self):
-        parts = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/")
-        files = {path.name: path.read_bytes() for path in NANO.iterdir()}
-        if parts[:2] != ["owner", "copy"]:
-            self.close_connection = True  # as if the network were down
-        elif parts[2:3] == ["resolve"]:
-            self.reply(files[parts[-1]], slow=parts[-1] == "model.safetensors")
-        elif parts[2:3] == ["tree"]:
-            ids = {name: hashlib.sha1(body).hexdigest() for name, body in files.items()}
-            self.reply([{"type": "file", "path": n, "size": len(b), "oid": ids[n]} for n, b in files.items()])
-        else:
-            self.reply({"id": "owner/copy", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in files]})
-
-    do_HEAD = do_GET
-
-    def reply(self, body, slow=False):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(200)
-        headers = {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body), "X-Repo-Commit": "a" * 40}
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            with contextlib.suppress(OSError):  # a cancelled download
-                self.wfile.write(body[: len(body) // 2])
-                if slow:
-                    self.server.weights_asked.set()
-                    self.server.go_on.wait()
-                self.wfile.write(body[len(body) // 2 :])
-
-    def log_message(self, *args):
-        pass
 
 
 @contextlib.contextmanager
@@ -88,13 +51,19 @@ def browser():
 @pytest.fixture(scope="module")
 def app(tmp_path_factory):
     folder = tmp_path_factory.mktemp("app")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.go_on, hub.weights_asked = threading.Event(), threading.Event()
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        with serving(folder, HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}") as url:
+    shutil.copytree(NANO, folder / "hub/owner/copy")
+
+    def stall(name, start, body):
+        hub.downloads.append(start)
+        yield body[: len(body) // 2]
+        hub.go_on.wait()
+        yield body[len(body) // 2 :]
+
+    with Hub(folder / "hub") as hub:
+        hub.go_on, hub.send_weights, hub.unreachable = threading.Event(), stall, {"ibm-granite"}
+        with serving(folder, HF_ENDPOINT=hub.url) as url:
             yield SimpleNamespace(url=url, hub=hub, models=folder / "models")
         hub.go_on.set()
-        hub.shutdown()
 
 
 @pytest.fixture
@@ -297,18 +266,20 @@ def test_plan_download_cancel_and_an_export(visit, app, tmp_path):
     name_model(page, "owner/copy")
     press(page, "Show the plan")
     expect(page.locator("#plan")).to_contain_text("128 of 128 experts")
-    assert not app.hub.weights_asked.is_set()
+    assert not app.hub.downloads
 
     press(page, "Fetch and load")
     expect(page.locator("#status .banner")).to_contain_text("owner/copy")
-    assert app.hub.weights_asked.wait(60)
-    expect(page.locator("#status .banner")).to_contain_text("Downloading owner/copy")
+    expect(page.locator("#status .banner")).to_contain_text("Downloading owner/copy: 1 of")
     press(page, "Cancel")
     expect(page.locator("#status .banner")).to_contain_text("Cancelled")
-    assert not (app.models / "owner--copy").exists()
+    tab(page, "Chat")
+    tab(page, "Models")
+    expect(page.locator("#shelf")).to_contain_text("unfinished")
     expect(page.locator("#status .model")).to_contain_text("nano")
     app.hub.go_on.set()
     load(page, "owner/copy", "owner/copy · numba")
+    assert app.hub.downloads[1] > 0
 
     export(convert(NANO, tmp_path / "container"), app.models / "exported", "cpu", "device")
     load(page, app.models / "exported", "onnx cpu, device experts")
@@ -318,6 +289,12 @@ def test_plan_download_cancel_and_an_export(visit, app, tmp_path):
     say(page, "Still there?")
     answered(page, 1)
     expect(page.get_by_test_id("user").first).to_have_text("Keep me")
+
+    name_model(page, "owner/copy")
+    press(page, "Remove…")
+    page.get_by_role("button", name="Delete owner/copy").click()
+    expect(page.locator("#plan")).to_contain_text("Removed owner/copy")
+    assert not (app.models / "owner--copy").exists()
 
 
 def test_granite_two_turns_stop_retry_and_a_closed_tab(visit, real):

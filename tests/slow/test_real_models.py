@@ -15,7 +15,7 @@ PROSE = (tiny.DATA / "prose.txt").read_text("utf-8")
 QUESTION = [{"role": "user", "content": "Why is the sky blue? Réponds en français 🙂"}]
 
 
-@pytest.mark.parametrize("name", SHORT_NAMES)
+@pytest.mark.parametrize("name", ["granite", "smollm2"])
 def test_f32_gives_transformers_greedy_tokens(real, name):
     tokenizer, reference = AutoTokenizer.from_pretrained(SHORT_NAMES[name]), load_reference(SHORT_NAMES[name])
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]

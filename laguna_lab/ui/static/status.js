@@ -5,6 +5,7 @@ const part = (name) => element.querySelector(name);
 let seen = "", loads = 0, dismissed = null, shown = null;
 
 part(".cancel").onclick = () => trigger("stop");
+part(".agree").onclick = () => trigger("apply");
 part(".nano").onclick = () => trigger("submit");
 part(".dismiss").onclick = () => (dismissed = part(".text").textContent);
 
@@ -22,6 +23,7 @@ function show(status) {
   part(".banner").hidden = !status.text || status.text === dismissed;
   part(".banner").classList.toggle("problem", status.failed);
   part("progress").hidden = part(".cancel").hidden = !status.busy;
+  part(".agree").hidden = !status.asks;
   part(".nano").hidden = status.busy || status.model !== null;
   part(".dismiss").hidden = status.busy || status.model === null;
   if (status.share === null) part("progress").removeAttribute("value");

@@ -1,0 +1,31 @@
+"""Asking before a large download."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import LagunaError
+
+LARGE_BYTES = 10 * 10**9
+
+
+class LargeDownload(LagunaError):
+    """Nobody could be asked. The one argument says what it would take."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} To go ahead, add --yes (in Python, yes=True)."
+
+
+def confirm_download(name: str, download_bytes: int, container_bytes: int, folder: Path) -> None:
+    if download_bytes < LARGE_BYTES:
+        return
+    cost = (
+        f"{name} is a download of {download_bytes / 1e9:.0f} GB, and takes {container_bytes / 1e9:.0f} GB in {folder}."
+    )
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise LargeDownload(cost)
+    print(f"{cost} Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+    with suppress(UnicodeDecodeError):
+        if sys.stdin.readline().strip().lower() in ("y", "yes"):
+            return
+    raise LagunaError("No weights were downloaded.")

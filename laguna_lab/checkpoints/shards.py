@@ -1,0 +1,190 @@
+"""Where a conversion gets its bytes: from files on disk, or from the hub with two shards on disk at a time.
+
+A conversion goes in stages, and stage k converts what shard k completes. A tensor whose partner lies in a later shard
+is carried over in a file of its own, so that its shard can be deleted.
+"""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ..errors import LagunaError
+from .checkpoint import Checkpoint
+from .files import SIDE_FILES, read_json
+from .hub import Repository
+from .safetensors_file import START_BYTES, header_length, parse_header
+from .safetensors_folder import INDEX, assemble, read_config, shard_names
+from .tensors import TensorInfo, read_rows
+
+LastUses = Mapping[TensorInfo, int]  # the tensors that outlive their shard, and the last stage that needs each
+
+
+class Shards:
+    """Files that are all on disk: one stage, and nothing to fetch or delete."""
+
+    stages = 1
+
+    def stage_of(self, tensor: TensorInfo) -> int:
+        return 0
+
+    def fetch(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return read_rows(tensor, start, stop)
+
+    def needs(self, stage: int, carried: LastUses) -> tuple[int, int]:
+        """From `stage` on: the bytes to download, and the most disk that they take beyond what they have."""
+        return 0, 0
+
+    def enter(self, stage: int, carried: LastUses, progress: Callable[[int, int], None]) -> None:
+        """Return once all that this stage reads is there."""
+
+    def leave(self, carried: LastUses) -> None:
+        """Save what later stages need of this one's shard."""
+
+    def close(self) -> None:
+        pass
+
+
+class HubShards(Shards):
+    def __init__(self, repository: Repository, folder: Path) -> None:
+        """Fetches the small files and each shard's header into `folder`, so that all is checked before any weight."""
+        self._repository, self._folder, where = repository, folder, Path(repository.name)
+        for name in (*SIDE_FILES, INDEX):
+            if name in repository.files and not (folder / name).exists():
+                _write_whole(folder / name, [repository.text(name)])
+        config = read_config(read_json(folder / "config.json"), where / "config.json")
+        self._names = shard_names(where, repository.files, lambda: read_json(folder / INDEX))
+        with ThreadPoolExecutor(8) as pool:
+            headers = list(pool.map(self._header, self._names))
+        self.checkpoint: Checkpoint = assemble(*config, headers, where, repository.name)
+
+        self.stages, self._stage = len(self._names), 0
+        self._stage_of = {where / name: stage for stage, name in enumerate(self._names)}
+        self._sizes = [repository.files[name].nbytes for name in self._names]
+        self._own = [repository.cached(name) for name in self._names]
+        self._downloads: dict[int, Future[None]] = {}
+        self._closed, self._writing = False, threading.Lock()
+
+    def stage_of(self, tensor: TensorInfo) -> int:
+        return self._stage_of[tensor.path]
+
+    def fetch(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
+        stage = self.stage_of(tensor)
+        if stage < self._stage:
+            return read_rows(replace(tensor, path=self._carried(tensor), offset=0), start, stop)
+        return read_rows(replace(tensor, path=self._own[stage] or self._shard(stage)), start, stop)
+
+    def needs(self, stage: int, carried: LastUses) -> tuple[int, int]:
+        sizes = [0 if own else size for own, size in zip(self._own, self._sizes, strict=True)]
+        at_stage = [sum(sizes[k : k + 2]) for k in range(self.stages)]
+        for tensor, last in carried.items():
+            for k in range(self.stage_of(tensor), last + 1):
+                at_stage[k] += tensor.nbytes
+        had = sum(self._had(k) for k in range(stage, min(stage + 2, self.stages)))
+        return sum(sizes[stage:]) - had, max(at_stage[stage:], default=0) - had
+
+    def enter(self, stage: int, carried: LastUses, progress: Callable[[int, int], None]) -> None:
+        self._stage, coming = stage, range(stage, min(stage + 2, self.stages))
+        self._sweep({*map(self._shard, coming), *(self._carried(t) for t, last in carried.items() if last >= stage)})
+        for k in coming:
+            if k not in self._downloads:
+                self._downloads[k] = Future()
+                # A daemon, since a connection that has stalled must not hold up Ctrl-C.
+                threading.Thread(target=self._download_in_turn, args=[k, progress], daemon=True).start()
+        while wait([self._downloads[stage]], 0.2).not_done:  # Windows delivers Ctrl-C only between waits
+            pass
+        self._downloads[stage].result()
+
+    def leave(self, carried: LastUses) -> None:
+        for tensor in carried:
+            if self.stage_of(tensor) == self._stage:
+                rows, step = tensor.shape[0], max((16 << 20) * tensor.shape[0] // tensor.nbytes, 1)
+                pieces = (self.fetch(tensor, row, min(row + step, rows)).tobytes() for row in range(0, rows, step))
+                _write_whole(self._carried(tensor), pieces)
+
+    def close(self) -> None:
+        with self._writing:
+            self._closed = True
+
+    def _shard(self, stage: int) -> Path:
+        return self._folder / f"{stage}.shard"
+
+    def _carried(self, tensor: TensorInfo) -> Path:
+        return self._folder / f"{self.stage_of(tensor)}-{tensor.offset}.carried"
+
+    def _had(self, stage: int) -> int:
+        return self._shard(stage).stat().st_size if not self._own[stage] and self._shard(stage).exists() else 0
+
+    def _sweep(self, needed: Collection[Path]) -> None:
+        for path in self._folder.iterdir():
+            if path.suffix in (".shard", ".carried", ".new") and path not in needed:
+                path.unlink()
+
+    def _header(self, name: str) -> dict[str, TensorInfo]:
+        repository, kept = self._repository, self._folder / f"{name}.header"
+        shown, nbytes = Path(repository.name) / name, repository.files[name].nbytes
+        if not kept.exists():
+            length = header_length(shown, repository.read(name, 0, START_BYTES), nbytes)
+            _write_whole(kept, [repository.read(name, 8, 8 + length)])
+        return parse_header(shown, kept.read_bytes(), nbytes)
+
+    def _download_in_turn(self, stage: int, progress: Callable[[int, int], None]) -> None:
+        try:
+            if earlier := self._downloads.get(stage - 1):
+                earlier.result()
+            before, total = sum(self._sizes[:stage]), sum(self._sizes)
+            # Bytes from before a power cut may be wrong, so a failed checksum gets a second try.
+            tries = (self._download(stage, lambda done: progress(before + done, total)) for _ in range(2))
+            if not self._own[stage] and not any(tries):
+                raise LagunaError(
+                    f"{self._repository.name}/{self._names[stage]} does not match its checksum on the hub."
+                )
+            self._downloads[stage].set_result(None)
+        except BaseException as error:  # raised on the converter's thread
+            self._downloads[stage].set_exception(error)
+
+    def _download(self, stage: int, progress: Callable[[int], None]) -> bool:
+        """Complete a shard from the byte where it stopped, and tell whether it is sound."""
+        name, digest = self._names[stage], hashlib.sha256()
+        listed = self._repository.files[name]
+        with self._open_shard(stage) as file:
+            file.seek(0)
+            while had := file.read(8 << 20):
+                digest.update(had)
+            progress(file.tell())
+            for piece in self._repository.stream(name, file.tell(), listed.nbytes):
+                digest.update(piece)
+                with self._writing:
+                    self._check_open()
+                    file.write(piece)
+                    file.flush()
+                    progress(file.tell())
+            os.fsync(file.fileno())
+            sound = file.tell() == listed.nbytes and listed.sha256 in (None, digest.hexdigest())
+            if not sound:
+                file.truncate(0)
+            return sound
+
+    def _open_shard(self, stage: int) -> BinaryIO:
+        with self._writing:
+            self._check_open()
+            return self._shard(stage).open("a+b")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise LagunaError("The conversion has ended.")
+
+
+def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    new = path.with_name(f"{path.name}.new")
+    with new.open("wb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(new, path)

@@ -1,0 +1,80 @@
+"""The weights files of a conversion: filled in any order, and made durable on a thread beside the work."""
+
+import copy
+import hashlib
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .journal import Journal
+from .manifest import Entries, data_bytes
+from .writer import leave_page_cache, safetensors_header, sync_folder
+
+SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is about twice this
+
+
+class Output:
+    def __init__(self, folders: list[Path], entries: dict[str, Entries], journal: Journal) -> None:
+        self._folders, self.journal = folders, journal
+        self._headers = {name: safetensors_header(tensors) for name, tensors in entries.items()}
+        self.sizes = {name: len(self._headers[name]) + data_bytes(tensors) for name, tensors in entries.items()}
+        self._touched: set[str] = set()
+        self._finished: list[str] = []
+        self._unsaved = 0
+        self._keeper = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def path(self, name: str) -> Path:
+        return self._folders[self.journal.places[name]] / name
+
+    def exists(self, name: str) -> bool:
+        return self.path(name).is_file() and self.path(name).stat().st_size == self.sizes[name]
+
+    def create(self, name: str) -> None:
+        """All zeros after the header. The room is taken at once, so that the file lies in one piece."""
+        with self.path(name).open("wb") as file:
+            file.write(self._headers[name])
+            file.flush()
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, self.sizes[name])
+            file.truncate(self.sizes[name])
+
+    def write(self, name: str, offset: int, data: np.ndarray, is_last: bool) -> None:
+        with self.path(name).open("r+b") as file:
+            file.seek(len(self._headers[name]) + offset)
+            file.write(data.data)
+        self._touched.add(name)
+        self._finished += [name] * is_last
+        self._unsaved += data.nbytes
+
+    def save(self, now: bool = False) -> None:
+        """Record the journal as it stands, once all that it counts is on the disk. With `now`, wait for that."""
+        if now or self._unsaved >= SAVE_BYTES:
+            if self._saving:
+                self._saving.result()
+            self._saving = self._keeper.submit(self._save, copy.deepcopy(self.journal), self._touched, self._finished)
+            self._touched, self._finished, self._unsaved = set(), [], 0
+            if now:
+                self._saving.result()
+
+    def close(self) -> None:
+        self._keeper.shutdown()
+
+    def _save(self, journal: Journal, touched: set[str], finished: list[str]) -> None:
+        for name in touched:
+            with self.path(name).open("r+b") as file:
+                os.fsync(file.fileno())
+        for folder in self._folders:
+            sync_folder(folder)
+        self.journal.files.update({name: self._entry(name) for name in finished})
+        journal.files = self.journal.files
+        journal.save(self._folders)
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        with self.path(name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+            leave_page_cache(file)
+        return {"bytes": self.sizes[name], "sha256": digest.hexdigest()}

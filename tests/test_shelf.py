@@ -1,0 +1,41 @@
+"""`list` and `remove`."""
+
+import json
+import shutil
+
+import laguna_lab
+from laguna_lab.store.claims import locked
+from laguna_lab.store.journal import Journal
+
+
+def listed(cli):
+    return {each["name"]: each["state"] for each in json.loads(cli("list", "--json")[1])}
+
+
+def test_what_is_listed_loads_and_is_removed_by_that_name(cli, checkpoint, models_folder):
+    assert "no models" in cli("list")[2]
+    source = checkpoint("granite")
+    before, name = sorted(source.iterdir()), laguna_lab.convert(source).name
+    (unfinished := models_folder / "poolside--Laguna-S-2.1-INT4").mkdir()
+    Journal("poolside/Laguna-S-2.1-INT4", "a" * 40, "", {}).save([unfinished])
+    (shutil.copytree(models_folder / name, models_folder / "broken") / "manifest.json").write_text("{")
+    (models_folder / "notes").mkdir()
+    assert listed(cli) == {name: "ready", "laguna-s": "unfinished", "broken": "damaged"}
+    assert name in cli("list")[1]
+    assert cli("run", name, "Hi", "--max-tokens", 1)[0] == 0
+    assert list(models_folder.glob(".profiles/*.json"))
+
+    with locked(unfinished):
+        assert "Another process is writing" in cli("remove", "laguna-s")[2]
+    assert cli("remove", source, "laguna-s", "broken")[0] == 0
+    assert (listed(cli), list(models_folder.glob(".profiles/*.json")), sorted(source.iterdir())) == ({}, [], before)
+
+
+def test_nothing_else_is_ever_removed(cli, own_container, models_folder):
+    (models_folder / "notes").mkdir(parents=True)
+    for name in (own_container, "..", ".", "notes", "granite", "nano", models_folder):
+        assert "nothing else is removed" in cli("remove", name)[2]
+    (models_folder / "link").symlink_to(own_container)
+    assert cli("remove", "link")[0] == 0
+    assert [path.name for path in models_folder.iterdir()] == ["notes"]
+    assert cli("verify", own_container)[0] == 0
