@@ -184,10 +184,11 @@ def interrupt(monkeypatch):
     ("fault", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "Disk full"), LagunaError)]
 )
 def test_an_interrupted_conversion_goes_on(tmp_path, checkpoint, container, interrupt, fault, raised):
+    expected = container()
     writes = interrupt(source := checkpoint("laguna-s"), dest := tmp_path / "out", fault, raised)
     with pytest.raises(LagunaError, match="unfinished conversion of .*laguna-s"):
         laguna_lab.convert(checkpoint("llama"), dest)
-    assert manifest_of(laguna_lab.convert(source, dest)) == manifest_of(container())
+    assert manifest_of(laguna_lab.convert(source, dest)) == manifest_of(expected)
     assert "dense.safetensors" not in writes
     assert {path.name for path in dest.iterdir()} == {path.name for path in container().iterdir()}
 

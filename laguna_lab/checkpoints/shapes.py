@@ -4,13 +4,17 @@ import reprlib
 
 from ..errors import LagunaError, whole_number
 from ..spec import ModelSpec
-from .families import spec_from_config
+from .families import Config, spec_from_config
 
 # Layers, hidden size, the dense layer's width, top-k, an expert's width, sliding heads, YaRN's factor and beta_fast.
 SHAPES = {"laguna-s": (48, 3072, 12288, 10, 1024, 72, 128, 32), "laguna-xs": (40, 2048, 8192, 8, 512, 64, 32, 64)}
 
 
 def shape_spec(name: str, layers: int | None = None) -> ModelSpec:
+    return spec_from_config(shape_config(name, layers))
+
+
+def shape_config(name: str, layers: int | None = None) -> Config:
     """With `layers`, only the first so many."""
     shape = SHAPES.get(name.lower()) or SHAPES.get(f"laguna-{name.lower()}")
     if not shape:
@@ -18,24 +22,22 @@ def shape_spec(name: str, layers: int | None = None) -> ModelSpec:
     depth, hidden, dense_width, top_k, width, sliding_heads, factor, beta_fast = shape
     sliding = [index % 4 > 0 for index in range(depth if layers is None else whole_number("layers", layers, 2, depth))]
     yarn = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": 8192, "beta_fast": beta_fast}
-    return spec_from_config(
-        {
-            "model_type": "laguna",
-            "vocab_size": 100_352,
-            "hidden_size": hidden,
-            "intermediate_size": dense_width,
-            "num_hidden_layers": len(sliding),
-            "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
-            "num_attention_heads_per_layer": [sliding_heads if each else 48 for each in sliding],
-            "num_experts": 256,
-            "num_experts_per_tok": top_k,
-            "moe_intermediate_size": width,
-            "shared_expert_intermediate_size": width,
-            "moe_routed_scaling_factor": 2.5,
-            "max_position_embeddings": 8192 * factor,
-            "rope_parameters": {
-                "full_attention": {**yarn, "rope_theta": 5e5, "partial_rotary_factor": 0.5},
-                "sliding_attention": {"rope_theta": 1e4},
-            },
-        }
-    )
+    return {
+        "model_type": "laguna",
+        "vocab_size": 100_352,
+        "hidden_size": hidden,
+        "intermediate_size": dense_width,
+        "num_hidden_layers": len(sliding),
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
+        "num_attention_heads_per_layer": [sliding_heads if each else 48 for each in sliding],
+        "num_experts": 256,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": width,
+        "moe_routed_scaling_factor": 2.5,
+        "max_position_embeddings": 8192 * factor,
+        "rope_parameters": {
+            "full_attention": {**yarn, "rope_theta": 5e5, "partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_theta": 1e4},
+        },
+    }

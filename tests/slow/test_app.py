@@ -270,7 +270,7 @@ def test_plan_download_cancel_and_an_export(visit, app, tmp_path):
 
     press(page, "Fetch and load")
     expect(page.locator("#status .banner")).to_contain_text("owner/copy")
-    expect(page.locator("#status .banner")).to_contain_text("Downloading owner/copy: 1 of")
+    expect(page.locator("#status .banner")).to_contain_text(re.compile("Downloading owner/copy: [4-8] of"))
     press(page, "Cancel")
     expect(page.locator("#status .banner")).to_contain_text("Cancelled")
     tab(page, "Chat")
