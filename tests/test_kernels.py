@@ -75,7 +75,7 @@ def test_integer_products_equal_the_twin_bit_for_bit(precision, limit, tokens):
 def test_codes_move_into_tiles_unchanged(precision, limit):
     codes, scales = np.random.RandomState(1).randint(-limit, limit, (32, 64)), normal(32, 2).astype(np.float16)
     pieces = [Codes(codes[rows].astype(np.int8), scales[rows].astype(F32)) for rows in (slice(5), slice(5, None))]
-    tiles, error, _ = repack(pieces, precision)
+    tiles, _, error, _ = repack(pieces, precision)
     assert (tiles.tobytes(), error) == (pack(codes, scales, precision).tobytes(), 0)
 
 

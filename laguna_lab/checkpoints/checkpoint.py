@@ -75,15 +75,6 @@ def floats(data: np.ndarray, dtype: str) -> np.ndarray:
     return data.view(np.float16 if dtype == "F16" else np.float32).astype(np.float32, copy=False)
 
 
-def nibbles(data: np.ndarray, run: int) -> np.ndarray:
-    """uint8 [rows, n] -> int8 [rows, 2n]. Each `run` bytes hold that many values low, and the next ones high."""
-    if run == 1:
-        wide = data.astype(np.uint16)
-        return ((wide | wide << 4) & 0x0F0F).view(np.int8)
-    halves = [half.reshape(-1).view(f"V{run}") for half in (data & 15, data >> 4)]  # so that runs move whole
-    return np.stack(halves, axis=1).view(np.int8).reshape(len(data), -1)
-
-
 class Inventory:
     """A checkpoint's tensors, each of which must be used. `described_by` is what gives their shapes."""
 

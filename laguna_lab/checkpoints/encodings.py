@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..errors import LagunaError
-from ..kernels.repack import Codes
+from ..kernels.repack import Codes, unpack_nibbles
 from ..kernels.tiles import GROUP, OFFSET_INT4
-from .checkpoint import UNROUNDED, Fetch, Inventory, Part, floats, nibbles
+from .checkpoint import UNROUNDED, Fetch, Inventory, Part, floats
 from .names import Source
 from .quantization import SUPPORTED, Quantization
 from .tensors import TensorInfo
@@ -108,7 +108,7 @@ class Encodings:
 
         def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
             factors = scales.read(fetch, start, stop) / floats(fetch(divisor), divisor.dtype)
-            return _E2M1.take(nibbles(fetch(weights, start, stop), 1)[:, :columns]) * scales.spread(factors, columns)
+            return _E2M1.take(unpack_nibbles(fetch(weights, start, stop), 1)[:, :columns]) * scales.spread(factors, columns)
 
         return Part(name, "NVFP4", rows, (weights, scales.tensor, divisor), read, to_int4=True)
 
@@ -167,7 +167,7 @@ def _signed(data: np.ndarray, bits: int) -> np.ndarray:
     if bits == 8:
         return (data ^ 128).view(np.int8)
     if bits == 4:
-        return nibbles(data, 1) - np.int8(8)
+        return unpack_nibbles(data, 1, 8)
     return np.stack([data >> shift & 3 for shift in (0, 2, 4, 6)], axis=2).reshape(len(data), -1).view(np.int8) - 2
 
 

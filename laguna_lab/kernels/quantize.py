@@ -26,8 +26,9 @@ LARGEST_WEIGHT = 65504.0  # the largest float16: below it, every scale is one to
 
 class Rounded(NamedTuple):
     tiles: np.ndarray
-    error: float  # the sum of the weights' squared changes
-    size: float  # the sum of their squares
+    weights: int = 0  # how many were rounded
+    error: float = 0.0  # the sum of their squared changes
+    size: float = 0.0  # the sum of their squares
 
 
 def quantize(matrix: np.ndarray, precision: str) -> np.ndarray:
@@ -40,10 +41,10 @@ def round_matrix(matrix: np.ndarray, precision: str) -> Rounded:
     weights = to_tiles(matrix)
     shape = Layout(matrix.shape[0], matrix.shape[1], precision).shape
     if precision == "f32":
-        return Rounded(weights.view(np.uint8).reshape(shape), 0.0, 0.0)
+        return Rounded(weights.view(np.uint8).reshape(shape))
     tiles = np.empty((shape[0] * shape[1], shape[2]), np.uint8)
     sums = _quantize(weights.reshape(-1, GROUP, LANES), BITS[precision], tiles, tiles.view(np.uint16))
-    return Rounded(tiles.reshape(shape), *sums)
+    return Rounded(tiles.reshape(shape), matrix.size, *sums)
 
 
 @kernel("f4[:, :, ::1], i8, u1[:, ::1], u2[:, ::1]")

@@ -8,7 +8,7 @@ from .isa import LANES
 from .jit import kernel
 from .quantize import Rounded
 from .tiles import BITS, GROUP, OFFSET_INT4, SCALE_BYTES, Layout
-from .vectors import element, full, load, sum_lanes
+from .vectors import full, load, round_to_half, store, sum_lanes
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,20 @@ def repack(pieces: list[Codes], precision: str) -> Rounded:
     if any(each.shape != (len(values), groups) for each in numbers):
         raise ValueError(f"Scales of shape {numbers[0].shape} do not fit codes of shape {values.shape}.")
     values = _padded(values, blocks * LANES, groups * GROUP)
-    exact = _padded(np.stack(numbers), blocks * LANES, groups)
-
     tiles = np.empty((blocks, groups, tile_bytes), np.uint8)
     _move_codes(values.view(np.uint32), BITS[precision], 0x08080808 * (len(numbers) == 1), tiles.view(np.uint32))
-    halves = exact.astype(np.float16)
-    for place, each in zip((slice(LANES), slice(-LANES, None)), halves, strict=False):
-        tiles.view(np.float16)[:, :, place] = each.reshape(blocks, LANES, groups).transpose(0, 2, 1)
-    return Rounded(tiles, *_measure(values, exact, halves.astype(np.float32)))
+    exact = _padded(np.stack(numbers), blocks * LANES, groups)
+    return Rounded(tiles, *_move_scales(values, exact, tiles.view(np.uint16)))
+
+
+def unpack_nibbles(data: np.ndarray, run: int, zero: int = 0) -> np.ndarray:
+    """uint8 [rows, n] -> int8 [rows, 2n], less `zero`. Each `run` bytes hold that many values low, and the next high."""
+    data, out = np.require(data, requirements="CAW").reshape(-1), np.empty((len(data), 2 * data.shape[1]), np.int8)
+    if run == 1:
+        _unpack_bytes(data, zero, out.reshape(-1))
+    else:
+        _unpack_words(data.view(np.int64), run // 8, zero, out.reshape(-1).view(np.int64))
+    return out
 
 
 def _arrays(codes: Codes, with_offsets: bool) -> tuple[np.ndarray, ...]:
@@ -60,35 +66,58 @@ def _padded(array: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 @kernel()  # no signatures here: few runs need these, so they are compiled on first use
-def _move_codes(words: np.ndarray, bits: int, flip: int, tiles: np.ndarray) -> None:
-    """Four neighbouring codes always stay together, so they move as one word. `flip` adds 8 to signed nibbles."""
-    for row in range(len(words)):
-        for group in range(tiles.shape[1]):
-            eight, lane = words[row, 8 * group :], tiles[row // LANES, group, SCALE_BYTES // 4 + row % LANES :]
-            if bits == 8:
-                for i in range(8):
-                    lane[LANES * i] = eight[i]
-            else:
-                for i in range(4):
-                    low, high = (eight[2 * i] ^ flip) & 0x0F0F0F0F, (eight[2 * i + 1] ^ flip) & 0x0F0F0F0F
-                    lane[LANES * i] = low | high << 4
+def _unpack_bytes(data: np.ndarray, zero: int, out: np.ndarray) -> None:
+    for i in range(len(data)):
+        out[2 * i], out[2 * i + 1] = (data[i] & 15) - zero, (data[i] >> 4) - zero
 
 
 @kernel()
-def _measure(values: np.ndarray, exact: np.ndarray, rounded: np.ndarray) -> tuple[float, float]:
-    """The sums that `Rounded` holds. exact, rounded: [1 or 2, rows, groups], scales and then any offsets."""
-    error = size = 0.0
-    for row in range(len(values)):
+def _unpack_words(words: np.ndarray, run: int, zero: int, out: np.ndarray) -> None:
+    """Eight bytes at a time. Adding 128 - zero and flipping that top bit subtracts, with no borrow between bytes."""
+    ones = 0x0101010101010101
+    low, add, top = 15 * ones, (128 - zero) * ones, ones << 7
+    for i in range(len(words)):
+        at = i + (i & -run)  # a run is a power of two long. Unsigned indices need no test for a negative one
+        out[np.uint64(at)] = ((words[i] & low) + add) ^ top
+        out[np.uint64(at + run)] = ((words[i] >> 4 & low) + add) ^ top
+
+
+@kernel()
+def _move_codes(words: np.ndarray, bits: int, flip: int, tiles: np.ndarray) -> None:
+    """Four neighbouring codes always stay together, so they move as one word. `flip` adds 8 to signed nibbles."""
+    for block in range(len(tiles)):
+        for group in range(tiles.shape[1]):
+            for lane in range(LANES):
+                row, at = block * LANES + lane, SCALE_BYTES // 4 + lane
+                if bits == 8:
+                    for i in range(8):
+                        tiles[block, group, at + LANES * i] = words[row, 8 * group + i]
+                else:
+                    for i in range(4):
+                        low, high = words[row, 8 * group + 2 * i] ^ flip, words[row, 8 * group + 2 * i + 1] ^ flip
+                        tiles[block, group, at + LANES * i] = low & 0x0F0F0F0F | (high & 0x0F0F0F0F) << 4
+
+
+@kernel()
+def _move_scales(values: np.ndarray, exact: np.ndarray, tiles: np.ndarray) -> tuple[int, float, float]:
+    """exact: [1 or 2, rows, groups], scales and then any offsets. Only the groups that this changes are measured."""
+    numbers, changes = np.zeros((2, LANES), np.float32), np.zeros((2, LANES), np.float32)
+    weights, error, size = 0, 0.0, 0.0
+    for block in range(len(tiles)):
         errors, squares = full(0), full(0)
-        for group in range(exact.shape[2]):
-            scale, offset, offset_change = element(exact, (0, row, group)), np.float32(0), np.float32(0)
-            scale_change = element(rounded, (0, row, group)) - scale
-            if len(exact) == 2:
-                offset = element(exact, (1, row, group))
-                offset_change = element(rounded, (1, row, group)) - offset
-            for half in range(2):
-                value = load(values, (row, group * GROUP + half * LANES))
-                w, change = value * scale + offset, value * scale_change + offset_change
-                errors, squares = errors + change * change, squares + w * w
+        for group in range(tiles.shape[1]):
+            for which in range(len(exact)):
+                for lane in range(LANES):
+                    numbers[which, lane] = exact[which, block * LANES + lane, group]
+                sixteen = load(numbers, (which, 0))
+                store(tiles, (block, group, which * (tiles.shape[2] - LANES)), sixteen)
+                store(changes, (which, 0), round_to_half(sixteen) - sixteen)
+            for lane in range(LANES):
+                if changes[0, lane] != 0 or changes[1, lane] != 0:  # NaN and infinity count
+                    weights += GROUP
+                    for half in range(2):
+                        value = load(values, (block * LANES + lane, group * GROUP + half * LANES))
+                        w, change = value * numbers[0, lane] + numbers[1, lane], value * changes[0, lane] + changes[1, lane]
+                        errors, squares = errors + change * change, squares + w * w
         error, size = error + sum_lanes(errors), size + sum_lanes(squares)
-    return error, size
+    return weights, error, size

@@ -16,6 +16,7 @@ from ..checkpoints.checkpoint import UNROUNDED, Fetch
 from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.shards import LastUses, Shards
 from ..kernels.jit import default_threads
+from ..kernels.memory import keep_scratch_memory
 from ..kernels.quantize import Rounded
 from ..probes import Report
 from .claims import WORK, claim_all, discard
@@ -129,7 +130,8 @@ def _run(jobs: list[Job], shards: Shards, output: Output, report: Report | None)
 
 def _results(jobs: list[Job], fetch: Fetch) -> Generator[Rounded, None, None]:
     """In order, with a few under way at once."""
-    threads = min(default_threads(), MOST_THREADS)
+    keep_scratch_memory()
+    threads = min(2 * default_threads(), MOST_THREADS)  # half of them may be waiting for the disk
     running: deque[Future[Rounded]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:
@@ -144,8 +146,7 @@ def _count_rounding(journal: Journal, job: Job, rounded: Rounded) -> None:
     if job.layout and (kinds := sorted({part.kind for part, _, _ in job.rows} - {*UNROUNDED})):
         what = f"{' and '.join(kinds)} to {job.layout.precision}{', codes kept' * job.keeps_codes}"
         weights, error, size = journal.rounding.get(what, (0, 0.0, 0.0))
-        weights += job.layout.rows * job.layout.columns
-        journal.rounding[what] = [weights, error + rounded.error, size + rounded.size]
+        journal.rounding[what] = [weights + rounded.weights, error + rounded.error, size + rounded.size]
 
 
 def _finish(folders: list[Path], manifest: Manifest, journal: Journal, texts: dict[str, bytes]) -> None:

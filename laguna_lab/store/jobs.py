@@ -56,7 +56,7 @@ class Job:
             if self.keeps_codes:
                 raise _bad(self.rows[0][0], "has a scale that is too large for float16. Use f32")
         weights = floats[0] if len(floats) == 1 else np.concatenate(floats)
-        return round_matrix(weights, precision) if self.layout else Rounded(weights.view(np.uint8), 0.0, 0.0)
+        return round_matrix(weights, precision) if self.layout else Rounded(weights.view(np.uint8))
 
 
 def list_jobs(checkpoint: Checkpoint, manifest: Manifest, stage_of: Callable[[TensorInfo], int]) -> list[Job]:

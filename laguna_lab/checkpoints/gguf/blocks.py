@@ -5,24 +5,26 @@ from collections.abc import Callable
 import numpy as np
 
 from ...errors import LagunaError
-from ...kernels.repack import Codes
+from ...kernels.repack import Codes, unpack_nibbles
 from ...kernels.tiles import OFFSET_INT4
-from ..checkpoint import UNROUNDED, Fetch, Part, floats, nibbles
+from ..checkpoint import UNROUNDED, Fetch, Part, floats
 from ..tensors import TensorInfo
+
+_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # faster than converting each
 
 
 def _half(blocks: np.ndarray, index: int) -> np.ndarray:
     """Each block begins with its float16 numbers."""
-    return blocks.view(np.float16)[:, :, index].astype(np.float32)
+    return _HALVES.take(blocks.view(np.uint16)[:, :, index], mode="wrap")
 
 
-def _nibbles(blocks: np.ndarray, first: int, run: int) -> np.ndarray:
+def _nibbles(blocks: np.ndarray, first: int, run: int, zero: int = 0) -> np.ndarray:
     size = blocks.shape[2] - first
-    return nibbles(blocks[:, :, first:].view(f"V{size}").copy().view(np.uint8).reshape(len(blocks), -1), run)
+    return unpack_nibbles(blocks[:, :, first:].view(f"V{size}").copy().view(np.uint8).reshape(len(blocks), -1), run, zero)
 
 
 def _q4_0(blocks: np.ndarray) -> Codes:
-    return Codes(_nibbles(blocks, 2, 16) - np.int8(8), _half(blocks, 0))
+    return Codes(_nibbles(blocks, 2, 16, 8), _half(blocks, 0))
 
 
 def _q4_1(blocks: np.ndarray) -> Codes:
