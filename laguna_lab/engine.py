@@ -169,6 +169,13 @@ class Engine:
                 self.cache.new_policy = policy
                 self.cache.renew()
 
+    def read_all_if_they_fit(self) -> None:
+        keys = [(layer, e) for layer in self.plan.records for e in range(self.plan.manifest.spec.moe_layers[layer].experts)]
+        if keys and len(keys) <= self.expert_slots:
+            with self.session.idle():
+                self.cache.renew(keys)
+                self.cache.finish_warming()
+
     def require_cache(self, otherwise: str) -> None:
         if not self.plan.manifest.records:
             raise LagunaError(f"{self.plan.manifest.name} has no routed experts, so {otherwise}.")

@@ -97,7 +97,7 @@ def _step_portable(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, bits:
     return sums
 
 
-_STEPS = {"vnni": _step_vnni, "avx2": _step_avx2, "sdot": _step_sdot, "portable": _step_portable}
+STEPS = {"vnni": _step_vnni, "avx2": _step_avx2, "sdot": _step_sdot, "portable": _step_portable}
 
 
 def dot(
@@ -116,7 +116,7 @@ def dot(
         w = weights(i)
         for token in range(len(sums)):
             spread = builder.bitcast(splat(builder, x(token, i)), BYTES)
-            sums[token] = _STEPS[ISA](builder, sums[token], w, spread, bits)
+            sums[token] = STEPS[ISA](builder, sums[token], w, spread, bits)
     if in_int16:
         sums = [_widen_avx2(builder, pairs) for pairs in sums]
     return [

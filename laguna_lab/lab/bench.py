@@ -32,6 +32,7 @@ def bench(
     other, tokens = (np.random.default_rng(seed).integers(model.vocab_size, size=total).tolist() for seed in (1, 2))
 
     if warm_up:
+        model.engine.read_all_if_they_fit()
         feed(model, other[:turn], prompt_tokens)
     start = model.stats
     prefill, decode = feed(model, tokens[:turn], prompt_tokens)

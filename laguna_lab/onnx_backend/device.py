@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..errors import LagunaError
@@ -17,7 +16,7 @@ from .targets import Target
 Tensor = Any  # an onnxruntime.OrtValue, in a device's memory
 Session = Any  # an onnxruntime.InferenceSession
 
-_ONNX_TYPES = {np.dtype(ml_dtypes.bfloat16): 16}  # onnxruntime knows numpy's own types by themselves
+_ONNX_TYPES = {"bfloat16": 16}  # onnxruntime knows numpy's own types by themselves
 _AMD = 0x1002
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
@@ -90,7 +89,7 @@ class Device:
         return session
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
-        kind = _ONNX_TYPES.get(np.dtype(dtype), np.dtype(dtype).type)
+        kind = _ONNX_TYPES.get(np.dtype(dtype).name, np.dtype(dtype).type)
         with self.errors("making room for a tensor"):
             if self.target.name == "webgpu":  # its buffers come only from a session
                 return self._first.create_ortvalue_from_shape_and_type(list(shape), kind, *self.place)
@@ -98,7 +97,7 @@ class Device:
 
     def upload(self, array: np.ndarray) -> Tensor:
         array, values = np.ascontiguousarray(array), self.ort.OrtValue
-        kind = _ONNX_TYPES.get(array.dtype)
+        kind = _ONNX_TYPES.get(array.dtype.name)
         source = values.ortvalue_from_numpy_with_onnx_type(array, kind) if kind else values.ortvalue_from_numpy(array)
         if self.place[0] == "cpu":
             return source

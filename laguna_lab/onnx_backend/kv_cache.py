@@ -8,7 +8,6 @@ back, which onnxruntime's own sliding_window_cache on CUDA cannot.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ..kernels.tiles import round_up
@@ -27,6 +26,8 @@ def head_size(spec: AttentionSpec) -> int:
 
 
 def kv_dtype(target: Target) -> Any:
+    import ml_dtypes  # takes a second, which a run on numba must not pay
+
     return ml_dtypes.bfloat16 if target.bf16 else np.float32
 
 
