@@ -63,7 +63,10 @@ def converted(source: Path, dest: Path, *precision: str | None) -> Path:
 def prepare(model: str, binaries: Path, work: Path) -> tuple[Path, dict[str, Path]]:
     """The GGUF file, and our models: from that file, in the default precision, and exported. All are kept."""
     if model == "granite":
-        gguf, default = gguf_of(binaries, work, model, "Q4_0"), converted(checkpoint_of(model), work / "granite-default")
+        gguf, default = (
+            gguf_of(binaries, work, model, "Q4_0"),
+            converted(checkpoint_of(model), work / "granite-default"),
+        )
         more = {"default": default, "onnx": laguna_export.export(default, work / "granite-device")}
     else:
         gguf = work / f"{model}-q4_0.gguf"
@@ -91,7 +94,9 @@ def measure_ours(case: Case, model: Path, threads: int, peaks: tuple[float, floa
     figures = {"decode": run["decode_tok_s"], "prefill": prefill}
     if run["backend"] == "numba":
         work = multiply_adds(Manifest.read(model).spec, case.depth, case.prompt)
-        reading = run["follow_up_bytes_read" if case.depth else "prefill_bytes_read"] / run["disk_bytes_s"] / case.prompt
+        reading = (
+            run["follow_up_bytes_read" if case.depth else "prefill_bytes_read"] / run["disk_bytes_s"] / case.prompt
+        )
         figures["prefill limit"] = 1 / max(work[0] / peaks[0] + work[1] / peaks[1], reading)
         figures["decode limit"] = run["limit_tok_s"]
         figures |= {"disk": run["disk_bytes_s"] / 1e9, "memory": run["memory_bytes_s"] / 1e9}
@@ -103,7 +108,10 @@ def measure_peer(case: Case, binaries: Path, gguf: Path, threads: int, flash: li
     command = binaries / "llama-bench", "-m", gguf, "-t", threads, "-fa", ",".join(flash), "-r", 1, "-o", "json"
     command += ("--repack", 0) if case.memory else ()  # repacking would copy the whole file into memory
     runs = json.loads(output_of(*command, "-p", case.prompt, "-n", case.new, "-d", case.depth))
-    best = {work: max((r for r in runs if bool(r["n_gen"]) == (work == "decode")), key=lambda r: r["avg_ts"]) for work in WORKS}
+    best = {
+        work: max((r for r in runs if bool(r["n_gen"]) == (work == "decode")), key=lambda r: r["avg_ts"])
+        for work in WORKS
+    }
     flash[:] = sorted({"on" if run["flash_attn"] else "off" for run in best.values()})
     return {work: run["avg_ts"] for work, run in best.items()}
 
@@ -116,10 +124,16 @@ def with_bytes_read(measure: Callable[..., Figures], *args: Any) -> Figures:
 
 def spread(values: list[float]) -> str:
     digits = 0 if max(values, default=0) >= 100 else 1 if max(values, default=0) >= 10 else 2
-    return "{:.{n}f} ({:.{n}f}-{:.{n}f})".format(statistics.median(values), min(values), max(values), n=digits) if values else ""
+    return (
+        "{:.{n}f} ({:.{n}f}-{:.{n}f})".format(statistics.median(values), min(values), max(values), n=digits)
+        if values
+        else ""
+    )
 
 
-def run_case(case: Case, binaries: Path, work: Path, threads: int, rounds: int, peaks: tuple[float, float]) -> list[str]:
+def run_case(
+    case: Case, binaries: Path, work: Path, threads: int, rounds: int, peaks: tuple[float, float]
+) -> list[str]:
     gguf, models = prepare(case.model, binaries, work)
     runs: dict[tuple[str, str], list[float]] = defaultdict(list)
     flash = ["off", "on"]
@@ -140,7 +154,10 @@ def run_case(case: Case, binaries: Path, work: Path, threads: int, rounds: int, 
         ratio, limit = median["ours", kind] / median["peer", kind], median["ours", f"{kind} limit"]
         met = ratio >= target or (case.memory and median["ours", kind] >= 0.85 * limit)
         cells = [f"{case.title}, {kind}", spread(runs["peer", kind]), spread(runs["ours", kind]), f"**{ratio:.2f}**"]
-        cells += [f"{target:g}, {'met' if met else 'missed'}", f"{limit:,.{limit < 100:d}f}, {median['ours', kind] / limit:.0%}"]
+        cells += [
+            f"{target:g}, {'met' if met else 'missed'}",
+            f"{limit:,.{limit < 100:d}f}, {median['ours', kind] / limit:.0%}",
+        ]
         rows.append(f"| {' | '.join([*cells, spread(runs['default', kind]), spread(runs['onnx', kind])])} |")
     speeds = f"disk {spread(runs['ours', 'disk'])} GB/s, memory {spread(runs['ours', 'memory'])} GB/s"
     read = f"{min(runs['peer', 'read']):.1f} GB by llama.cpp and {median['ours', 'read']:.1f} GB by us"
@@ -158,8 +175,14 @@ def main() -> None:
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     peaks = peak_speed(True, args.threads), peak_speed(False, args.threads)
-    print(f"{args.threads} threads; at most {peaks[0] / 1e9:.0f} G multiply-adds/s of bytes, {peaks[1] / 1e9:.0f} of float32")
-    rows = [row for name in args.only for row in run_case(CASES[name], args.binaries, args.work, args.threads, args.rounds, peaks)]
+    print(
+        f"{args.threads} threads; G multiply-adds/s: {peaks[0] / 1e9:.0f} of bytes, {peaks[1] / 1e9:.0f} of float32"
+    )
+    rows = [
+        row
+        for name in args.only
+        for row in run_case(CASES[name], args.binaries, args.work, args.threads, args.rounds, peaks)
+    ]
     print(f"\nTokens/s: median (range) of {args.rounds} rounds\n")
     print("| Work | llama.cpp | laguna-lab | Ratio | Target | Limit, and our share | Default precision | ONNX CPU |")
     print("|---" * 8 + "|", *rows, sep="\n", flush=True)

@@ -42,7 +42,11 @@ def write_safetensors(folder: Path, shape: str, layers: int, int4: bool) -> Path
                 entries[source.name] = "BF16", source.shape  # type: ignore[assignment]
     random = np.random.default_rng(0)
     noise = {"I32": random.integers(1 << 31, size=1 << 22, dtype=np.int32)}
-    noise["BF16"] = (random.uniform(0.001, 0.03, 1 << 22) * random.choice([-1, 1], 1 << 22)).astype(ml_dtypes.bfloat16).view(np.uint16)  # type: ignore[assignment]
+    noise["BF16"] = (
+        (random.uniform(0.001, 0.03, 1 << 22) * random.choice([-1, 1], 1 << 22))
+        .astype(ml_dtypes.bfloat16)
+        .view(np.uint16)
+    )  # type: ignore[assignment]
     pieces = [noise[kind][:left] for kind, size in entries.values() for left in range(math.prod(size), 0, -(1 << 22))]
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))

@@ -170,7 +170,9 @@ class Engine:
                 self.cache.renew()
 
     def read_all_if_they_fit(self) -> None:
-        keys = [(layer, e) for layer in self.plan.records for e in range(self.plan.manifest.spec.moe_layers[layer].experts)]
+        keys = [
+            (layer, e) for layer in self.plan.records for e in range(self.plan.manifest.spec.moe_layers[layer].experts)
+        ]
         if keys and len(keys) <= self.expert_slots:
             with self.session.idle():
                 self.cache.renew(keys)

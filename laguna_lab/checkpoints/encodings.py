@@ -108,7 +108,9 @@ class Encodings:
 
         def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
             factors = scales.read(fetch, start, stop) / floats(fetch(divisor), divisor.dtype)
-            return _E2M1.take(unpack_nibbles(fetch(weights, start, stop), 1)[:, :columns]) * scales.spread(factors, columns)
+            return _E2M1.take(unpack_nibbles(fetch(weights, start, stop), 1)[:, :columns]) * scales.spread(
+                factors, columns
+            )
 
         return Part(name, "NVFP4", rows, (weights, scales.tensor, divisor), read, to_int4=True)
 

@@ -15,6 +15,7 @@ import math
 import numpy as np
 from numba import prange
 
+from .blocks import WIDE, block_product
 from .isa import LANES
 from .jit import inline, kernel, workers
 from .memory import mapped_zeros
@@ -28,12 +29,11 @@ from .vectors import (
     load_upto,
     max_lane,
     maximum,
-    multiply_add,
-    prefetch,
     store,
     store_strided,
     store_upto,
     sum_lanes,
+    take_ticket,
     where_negative,
 )
 
@@ -41,6 +41,8 @@ TILE = 64  # keys
 QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
 KV_TYPES = {"f16": "u2", "f32": "f4", "int8": "i1"}
 _CACHES = [f"f4[:, :, ::1], {t}[:, :, :, ::1], {t}[:, :, ::1], f4[:, :, :, ::1]" for t in KV_TYPES.values()]
+_FOUR, _TWO = WIDE[4], WIDE[2]
+_add_four, _add_two, _add_narrow = block_product(4, _FOUR), block_product(2, _TWO), block_product(2, 1)
 
 
 def cache_shapes(kv_heads: int, head_dim: int, slots: int, precision: str) -> list[tuple[tuple[int, ...], str]]:
@@ -85,21 +87,33 @@ def _attend(
 ) -> np.ndarray:
     kv_heads, _, width = values.shape
     tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
-    for t in range(tokens):
-        for head in range(kv_heads):
-            _store(qkv, t, head, start + t, keys, values, scales)
+    for worker in prange(workers):
+        for head in range(np.int64(worker), kv_heads, workers):
+            for t in range(tokens):
+                _store(qkv, t, head, start + t, keys, values, scales)
 
     out = np.empty((tokens, heads, qkv.shape[2]), np.float32)
     q = np.empty((workers, QUERIES, width), np.float32)
     mixed = np.empty((workers, QUERIES, width), np.float32)  # sum of weight * value, so far
     running = np.empty((workers, QUERIES, 2, LANES), np.float32)  # largest score, and sum of weights, so far
     weights = np.empty((workers, 4, TILE), np.float32)
-    blocks = -(-tokens * (heads // kv_heads) // QUERIES)
+    queries = tokens * (heads // kv_heads)  # of one KV head
+    size = QUERIES  # of a block. With more threads than blocks, they shrink
+    while size > 2 and -(-queries // size) * kv_heads < workers:
+        size //= 2
+    blocks = -(-queries // size)
+    tickets = np.zeros(1, np.int64)
     for worker in prange(workers):
-        for task in range(np.int64(worker), blocks * kv_heads, workers):  # in turns, since later blocks see more keys
-            scratch = q[worker], mixed[worker], running[worker], weights[worker]
-            head, block = task % kv_heads, task // kv_heads
-            _attend_block(qkv, keys, values, scales, start, window, scale, head, block, scratch, out)
+        scratch = q[worker], mixed[worker], running[worker], weights[worker]
+        task = np.int64(worker)  # in decode, a head whose key this thread has just stored
+        while task < blocks * kv_heads:
+            head, first = (
+                task % kv_heads,
+                (blocks - 1 - task // kv_heads) * size,
+            )  # later ones see more keys: they go first
+            span = first, min(first + size, queries) - 1
+            _attend_block(qkv, keys, values, scales, start, window, scale, head, span, scratch, out)
+            task = workers + take_ticket(tickets, 0)
     return out
 
 
@@ -140,15 +154,15 @@ def _attend_block(
     window: int,
     scale: float,
     head: int,
-    block: int,
+    span: tuple[int, int],
     scratch: tuple,
     out: np.ndarray,
 ) -> None:
     """Up to 32 queries that share KV head `head`. Query n is token n // group, and head n % group of its group."""
     q, mixed, running, weights = scratch
-    tokens, heads, head_dim = out.shape
+    _, heads, head_dim = out.shape
     group, slots = heads // len(values), values.shape[1]
-    first, last = block * QUERIES, min((block + 1) * QUERIES, tokens * group) - 1
+    first, last = span
 
     for row in range((last - first) // 4 * 4 + 4):
         n = min(first + row, last)  # queries go in fours: repeat the last to fill up
@@ -166,15 +180,16 @@ def _attend_block(
             high = min(start + min(first + row + 3, last) // group - tile, TILE - 1)
             if low > high:
                 continue
-            _score(q, row, keys, head, tile % slots, low, high, weights)
+            count = 4 if first + row + 2 <= last else 2
+            _score(q, row, count, keys, head, tile % slots, low, high, weights)
             if keys.itemsize == 1:
                 _rescale(weights, scales, head, tile % slots, 0)
-            for i in range(4):
+            for i in range(count):
                 own = start + min(first + row + i, last) // group - tile
                 _softmax_step(weights, i, max(own - window + 1, -1), min(own, TILE), running, mixed, row + i)
             if values.itemsize == 1:
                 _rescale(weights, scales, head, tile % slots, 1)
-            _mix_values(weights, values, head, tile % slots, low, high, mixed, row)
+            _mix_values(weights, values, head, tile % slots, low, high, mixed, row, count)
 
     for n in range(first, last + 1):
         total = sum_lanes(load(running, (n - first, 1, 0)))
@@ -185,23 +200,20 @@ def _attend_block(
 
 @inline
 def _score(
-    q: np.ndarray, row: int, keys: np.ndarray, head: int, slot: int, low: int, high: int, scores: np.ndarray
+    q: np.ndarray, row: int, count: int, keys: np.ndarray, head: int, slot: int, low: int, high: int, scores: np.ndarray
 ) -> None:
-    """scores[i, j] = q[row + i] . key j of the tile at `slot`."""
-    for part in range(low // LANES, high // LANES + 1):
-        block = slot // LANES + part
-        a = b = c = d = full(0)
-        for dim in range(keys.shape[2]):
-            prefetch(keys, (head, block + TILE // LANES, dim, 0))
-            k = load(keys, (head, block, dim, 0))
-            a = multiply_add(k, element(q, (row, dim)), a)
-            b = multiply_add(k, element(q, (row + 1, dim)), b)
-            c = multiply_add(k, element(q, (row + 2, dim)), c)
-            d = multiply_add(k, element(q, (row + 3, dim)), d)
-        store(scores, (0, part * LANES), a)
-        store(scores, (1, part * LANES), b)
-        store(scores, (2, part * LANES), c)
-        store(scores, (3, part * LANES), d)
+    """scores[i, j] = q[row + i] . key j of the tile at `slot`, for `count` queries."""
+    head_dim, wide = keys.shape[2], (_FOUR if count == 4 else _TWO) * LANES
+    walk = head_dim, LANES, head_dim * LANES, head_dim * TILE
+    for j in range(0, TILE, LANES):
+        for i in range(4):
+            store(scores, (i, j), full(0))
+    for j in range(low // wide * wide, high + 1, wide):
+        at = head, (slot + j) // LANES, 0, 0
+        if count == 4:
+            _add_four(scores, (0, j), q, (row, 0), keys, at, *walk)
+        else:
+            _add_two(scores, (0, j), q, (row, 0), keys, at, *walk)
 
 
 @inline
@@ -220,39 +232,47 @@ def _softmax_step(
     """Turn scores low..high into weights, and the rest into zeros. A new largest score shrinks the sums so far."""
     old_peak = peak = load(running, (row, 0, 0))
     for j in range(0, TILE, LANES):
-        key = lane_numbers() + j
-        score = where_negative(key - low, -math.inf, where_negative(high - key, -math.inf, load(weights, (i, j))))
-        store(weights, (i, j), score)
+        score = load(weights, (i, j))
+        if low > 0 or high < TILE - 1:
+            key = lane_numbers() + j
+            score = where_negative(key - low, -math.inf, where_negative(high - key, -math.inf, score))
+            store(weights, (i, j), score)
         peak = maximum(peak, score)
-    peak = full(max_lane(peak))
-    shrink = exp(old_peak - peak)
-    total = load(running, (row, 1, 0)) * shrink
+    largest, total = max_lane(peak), load(running, (row, 1, 0))
+    peak = full(largest)
+    if largest != element(running, (row, 0, 0)):
+        shrink = exp(old_peak - peak)
+        total = total * shrink
+        for c in range(0, mixed.shape[1], LANES):
+            store(mixed, (row, c), load(mixed, (row, c)) * shrink)
     for j in range(0, TILE, LANES):
         weight = exp(load(weights, (i, j)) - peak)
         store(weights, (i, j), weight)
         total += weight
     store(running, (row, 0, 0), peak)
     store(running, (row, 1, 0), total)
-    for c in range(0, mixed.shape[1], LANES):
-        store(mixed, (row, c), load(mixed, (row, c)) * shrink)
 
 
 @inline
 def _mix_values(
-    weights: np.ndarray, values: np.ndarray, head: int, slot: int, low: int, high: int, mixed: np.ndarray, row: int
+    weights: np.ndarray,
+    values: np.ndarray,
+    head: int,
+    slot: int,
+    low: int,
+    high: int,
+    mixed: np.ndarray,
+    row: int,
+    count: int,
 ) -> None:
-    """mixed[row + i] += sum over j of weights[i, j] * value j of the tile at `slot`."""
-    for dim in range(0, mixed.shape[1], LANES):
-        a, b = load(mixed, (row, dim)), load(mixed, (row + 1, dim))
-        c, d = load(mixed, (row + 2, dim)), load(mixed, (row + 3, dim))
-        for j in range(low, high + 1):
-            prefetch(values, (head, slot + TILE + j, dim))
-            v = load(values, (head, slot + j, dim))
-            a = multiply_add(v, element(weights, (0, j)), a)
-            b = multiply_add(v, element(weights, (1, j)), b)
-            c = multiply_add(v, element(weights, (2, j)), c)
-            d = multiply_add(v, element(weights, (3, j)), d)
-        store(mixed, (row, dim), a)
-        store(mixed, (row + 1, dim), b)
-        store(mixed, (row + 2, dim), c)
-        store(mixed, (row + 3, dim), d)
+    """mixed[row + i] += sum over j of weights[i, j] * value j of the tile at `slot`, for `count` queries."""
+    width, wide = mixed.shape[1], (_FOUR if count == 4 else _TWO) * LANES
+    walk = high + 1 - low, width, LANES, width * TILE
+    for dim in range(0, width - wide + 1, wide):
+        if count == 4:
+            _add_four(mixed, (row, dim), weights, (0, low), values, (head, slot + low, dim), *walk)
+        else:
+            _add_two(mixed, (row, dim), weights, (0, low), values, (head, slot + low, dim), *walk)
+    for dim in range(width // wide * wide, width, LANES):
+        for i in range(0, count, 2):
+            _add_narrow(mixed, (row + i, dim), weights, (i, low), values, (head, slot + low, dim), *walk)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numba
 import platformdirs
-import psutil
 from numba.core import event, sigutils
 from numba.extending import register_jitable
 
 from ..errors import LagunaError, whole_number
+from .cores import fast_cores
 from .isa import ISA
 
 log = logging.getLogger(__name__)
@@ -101,8 +101,7 @@ def max_threads() -> int:
 
 @functools.cache
 def default_threads() -> int:
-    """One thread for each physical core: a second one on the same core adds no memory bandwidth."""
-    return min(psutil.cpu_count(logical=False) or max_threads(), max_threads())
+    return min(fast_cores(), max_threads())
 
 
 def thread_count(threads: int | None) -> int:

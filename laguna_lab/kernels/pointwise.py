@@ -20,47 +20,69 @@ def _inverse_rms(x: np.ndarray, t: int, first: int, width: int, eps: float) -> f
     return 1 / math.sqrt(mean + eps) if mean < math.inf else math.nan  # an overflow must not pass for zeros
 
 
+@inline
+def _norm(x: np.ndarray, t: int, first: int, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
+    width = len(weight)
+    scale = _inverse_rms(x, t, first, width, eps)
+    for c in range(0, width, LANES):
+        left = width - c
+        store_upto(out, (t, first + c), load_upto(x, (t, first + c), left) * scale * load_upto(weight, c, left), left)
+
+
 @kernel("f4[:, ::1], f4[::1], f8")
 def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     """x / sqrt(mean(x**2) + eps) * weight, for x [T, D]."""
-    tokens, width = x.shape
-    out = np.empty((tokens, width), np.float32)
-    for t in range(tokens):
-        scale = _inverse_rms(x, t, 0, width, eps)
-        for c in range(0, width, LANES):
-            left = width - c
-            store_upto(out, (t, c), load_upto(x, (t, c), left) * scale * load_upto(weight, c, left), left)
+    if len(weight) != x.shape[1]:
+        raise ValueError("The weights do not fit the rows.")
+    out = np.empty(x.shape, np.float32)
+    for t in range(len(x)):
+        _norm(x, t, 0, weight, eps, out)
     return out
 
 
-@kernel("f4[:, :, ::1], i8, i8, f4[::1], f8")
+@kernel("f4[:, :, ::1], i8, i8, f4[::1], f8", parallel=True)
 def norm_heads(heads: np.ndarray, first: int, count: int, weight: np.ndarray, eps: float) -> None:
     """rms_norm, in place, of `count` heads from `first` on, in heads [T, heads, head_dim].
 
     `weight` is as wide as one head, to norm each alone, or as all of them, to norm them together.
     """
-    x, width, head_dim = heads.reshape(len(heads), -1), len(weight), heads.shape[2]
-    for t in range(len(x)):
-        for start in range(first * head_dim, (first + count) * head_dim - width + 1, width):
-            scale = _inverse_rms(x, t, start, width, eps)
-            for c in range(0, width, LANES):
-                left = width - c
-                normed = load_upto(x, (t, start + c), left) * scale * load_upto(weight, c, left)
-                store_upto(x, (t, start + c), normed, left)
+    tokens, all_heads, head_dim = heads.shape
+    x, begin, end = heads.reshape((tokens, all_heads * head_dim)), first * head_dim, (first + count) * head_dim
+    if tokens < FEW_ROWS:
+        for t in range(tokens):
+            _norm_span(x, t, begin, end, weight, eps)
+    else:
+        for t in prange(tokens):
+            _norm_span(x, np.int64(t), begin, end, weight, eps)
 
 
-@kernel("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]")
+@inline
+def _norm_span(x: np.ndarray, t: int, begin: int, end: int, weight: np.ndarray, eps: float) -> None:
+    for first in range(begin, end - len(weight) + 1, max(len(weight), 1)):
+        _norm(x, t, first, weight, eps, x)
+
+
+@kernel("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]", parallel=True)
 def rotate_heads(heads: np.ndarray, count: int, cos: np.ndarray, sin: np.ndarray) -> None:
     """Rope, in place, on the first `count` heads. cos, sin: [T, P]. Dimension i pairs with P + i; the rest stay."""
+    if len(heads) < FEW_ROWS:
+        for t in range(len(heads)):
+            _rotate_token(heads, t, count, cos, sin)
+    else:
+        for t in prange(len(heads)):
+            _rotate_token(heads, np.int64(t), count, cos, sin)
+
+
+@inline
+def _rotate_token(heads: np.ndarray, t: int, count: int, cos: np.ndarray, sin: np.ndarray) -> None:
     pairs = cos.shape[1]
-    for t in range(len(heads)):
+    for h in range(count):
         for i in range(0, pairs, LANES):
             left = pairs - i
             c, s = load_upto(cos, (t, i), left), load_upto(sin, (t, i), left)
-            for h in range(count):
-                a, b = load_upto(heads, (t, h, i), left), load_upto(heads, (t, h, pairs + i), left)
-                store_upto(heads, (t, h, i), a * c - b * s, left)
-                store_upto(heads, (t, h, pairs + i), b * c + a * s, left)
+            a, b = load_upto(heads, (t, h, i), left), load_upto(heads, (t, h, pairs + i), left)
+            store_upto(heads, (t, h, i), a * c - b * s, left)
+            store_upto(heads, (t, h, pairs + i), b * c + a * s, left)
 
 
 @kernel("f4[:, ::1]", parallel=True)

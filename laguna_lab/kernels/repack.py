@@ -40,7 +40,7 @@ def repack(pieces: list[Codes], precision: str) -> Rounded:
 
 
 def unpack_nibbles(data: np.ndarray, run: int, zero: int = 0) -> np.ndarray:
-    """uint8 [rows, n] -> int8 [rows, 2n], less `zero`. Each `run` bytes hold that many values low, and the next high."""
+    """uint8 [rows, n] -> int8 [rows, 2n], less `zero`. Each `run` bytes hold so many values low, and the next high."""
     data, out = np.require(data, requirements="CAW").reshape(-1), np.empty((len(data), 2 * data.shape[1]), np.int8)
     if run == 1:
         _unpack_bytes(data, zero, out.reshape(-1))
@@ -117,7 +117,10 @@ def _move_scales(values: np.ndarray, exact: np.ndarray, tiles: np.ndarray) -> tu
                     weights += GROUP
                     for half in range(2):
                         value = load(values, (block * LANES + lane, group * GROUP + half * LANES))
-                        w, change = value * numbers[0, lane] + numbers[1, lane], value * changes[0, lane] + changes[1, lane]
+                        w, change = (
+                            value * numbers[0, lane] + numbers[1, lane],
+                            value * changes[0, lane] + changes[1, lane],
+                        )
                         errors, squares = errors + change * change, squares + w * w
         error, size = error + sum_lanes(errors), size + sum_lanes(squares)
     return weights, error, size

@@ -38,22 +38,41 @@ def _normalize(weights: np.ndarray, scale: float, logits: np.ndarray) -> None:
         weights[i] *= scale / total
 
 
-@kernel("f4[:, ::1], f4[::1], f8, i8, f8")
+@kernel("f4[:, ::1], f4[::1], f8, i8, f8", parallel=True)
 def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scale: float) -> tuple:
     """Choose by sigmoid(logit) + bias, but weigh by the sigmoid alone. [T, E] -> experts and weights, both [T, K]."""
-    tokens, experts = logits.shape
-    chosen, weights = np.empty((tokens, k), np.int64), np.empty((tokens, k), np.float32)
-    scores, biased = np.empty(experts, np.float64), np.empty(experts, np.float32)
-    for t in range(tokens):
-        for e in range(experts):
-            logit = math.tanh(logits[t, e] / cap) * cap if cap > 0 else logits[t, e]
-            scores[e] = 1 / (1 + math.exp(-logit))
-            biased[e] = np.float32(scores[e]) + bias[e]
-        _top_k(biased, chosen[t])
-        for i in range(k):
-            weights[t, i] = scores[chosen[t, i]]
-        _normalize(weights[t], scale, logits[t])
+    chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
+    biased = np.empty(logits.shape, np.float32)
+    if len(logits) < FEW_ROWS:
+        for t in range(len(logits)):
+            _route_token(logits[t], bias, cap, scale, biased[t], chosen[t], weights[t])
+    else:
+        for t in prange(len(logits)):
+            _route_token(logits[t], bias, cap, scale, biased[t], chosen[t], weights[t])
     return chosen, weights
+
+
+@inline
+def _route_token(
+    logits: np.ndarray,
+    bias: np.ndarray,
+    cap: float,
+    scale: float,
+    biased: np.ndarray,
+    chosen: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    for e in range(len(logits)):
+        biased[e] = _sigmoid(logits[e], cap) + bias[e]
+    _top_k(biased, chosen)
+    for i in range(len(chosen)):
+        weights[i] = _sigmoid(logits[chosen[i]], cap)
+    _normalize(weights, scale, logits)
+
+
+@inline
+def _sigmoid(logit: float, cap: float) -> np.float32:
+    return np.float32(1 / (1 + math.exp(-(math.tanh(logit / cap) * cap if cap > 0 else logit))))
 
 
 @kernel("f4[:, ::1], i8, f8, b1")

@@ -117,9 +117,9 @@ def lane_numbers(_: Any) -> Any:
     return vector(), lambda *_: ir.Constant(FLOATS, list(range(LANES)))
 
 
-def address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, pointee: ir.Type) -> Value:
-    """Where args[0][args[1]] lies; the index is an integer or a tuple of them."""
-    (array_type, index_type), (array, index) = signature.args[:2], args[:2]
+def address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, pointee: ir.Type, first: int = 0) -> Value:
+    """Where args[first][args[first + 1]] lies; the index is an integer or a tuple of them."""
+    (array_type, index_type), (array, index) = signature.args[first : first + 2], args[first : first + 2]
     assert array_type.layout == "C"
     is_tuple = isinstance(index_type, types.BaseTuple)
     pairs = zip(index_type, cgutils.unpack_tuple(builder, index), strict=True) if is_tuple else [(index_type, index)]
@@ -129,15 +129,19 @@ def address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, poin
     return builder.bitcast(cgutils.get_item_pointer(context, builder, array_type, array, indices), pointee.as_pointer())
 
 
+def decode(context: Any, builder: ir.IRBuilder, place: Value, dtype: Any) -> Value:
+    """The sixteen values at `place`, as float32."""
+    kind = ir.VectorType(context.get_value_type(dtype), LANES)
+    value = builder.load(builder.bitcast(place, kind.as_pointer()), align=1)
+    if dtype == types.int8:
+        return builder.sitofp(value, FLOATS)
+    return isa.from_half(builder, value) if dtype == types.uint16 else value
+
+
 def _loader(stored: Callable[[Any], Any]) -> Any:
     def typer(_: Any, array: Any, index: Any) -> Any:
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-            dtype = stored(array)
-            kind = ir.VectorType(context.get_value_type(dtype), LANES)
-            value = builder.load(address(context, builder, signature, args, kind), align=1)
-            if dtype == types.int8:
-                return builder.sitofp(value, FLOATS)
-            return isa.from_half(builder, value) if dtype == types.uint16 else value
+            return decode(context, builder, address(context, builder, signature, args, I8), stored(array))
 
         return vector(array, index), codegen
 
@@ -243,13 +247,18 @@ def take_ticket(_: Any, array: Any, index: Any) -> Any:
     return types.int64(array, index), codegen
 
 
+def request_line(builder: ir.IRBuilder, place: Value) -> None:
+    isa.call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, I8.as_pointer()), I32(0), I32(3), I32(1)
+    )
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Ask for a cache line ahead of time. An address beyond the array is harmless."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        place = address(context, builder, signature, args, I8)
-        isa.call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+        request_line(builder, address(context, builder, signature, args, I8))
 
     return types.void(array, index), codegen
 

@@ -20,7 +20,9 @@ def _half(blocks: np.ndarray, index: int) -> np.ndarray:
 
 def _nibbles(blocks: np.ndarray, first: int, run: int, zero: int = 0) -> np.ndarray:
     size = blocks.shape[2] - first
-    return unpack_nibbles(blocks[:, :, first:].view(f"V{size}").copy().view(np.uint8).reshape(len(blocks), -1), run, zero)
+    return unpack_nibbles(
+        blocks[:, :, first:].view(f"V{size}").copy().view(np.uint8).reshape(len(blocks), -1), run, zero
+    )
 
 
 def _q4_0(blocks: np.ndarray) -> Codes:
