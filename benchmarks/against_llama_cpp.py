@@ -23,7 +23,6 @@ from limits import multiply_adds, peak_speed
 from peer import PROSE, checkpoint_of, gguf_of, output_of
 from synthetic import drop_from_page_cache, write_gguf
 
-import laguna_export
 import laguna_lab
 from laguna_lab.kernels.jit import default_threads
 from laguna_lab.kernels.memory import mapped_zeros
@@ -67,7 +66,8 @@ def prepare(model: str, binaries: Path, work: Path) -> tuple[Path, dict[str, Pat
             gguf_of(binaries, work, model, "Q4_0"),
             converted(checkpoint_of(model), work / "granite-default"),
         )
-        more = {"default": default, "onnx": laguna_export.export(default, work / "granite-device")}
+        more = {"default": default, "onnx": work / "granite-device"}
+        output_of(sys.executable, "-c", "from laguna_export.cli import main; main()", default, more["onnx"])
     else:
         gguf = work / f"{model}-q4_0.gguf"
         gguf = gguf if gguf.exists() else write_gguf(gguf, model)
@@ -105,12 +105,15 @@ def measure_ours(case: Case, model: Path, threads: int, peaks: tuple[float, floa
 
 def measure_peer(case: Case, binaries: Path, gguf: Path, threads: int, flash: list[str]) -> Figures:
     """The better speed among the settings of flash attention. `flash` is narrowed to those that won."""
-    command = binaries / "llama-bench", "-m", gguf, "-t", threads, "-fa", ",".join(flash), "-r", 1, "-o", "json"
-    command += ("--repack", 0) if case.memory else ()  # repacking would copy the whole file into memory
-    runs = json.loads(output_of(*command, "-p", case.prompt, "-n", case.new, "-d", case.depth))
+    command = [binaries / "llama-bench", "-m", gguf, "-t", threads, "-fa", ",".join(flash), "-r", 1, "-o", "json"]
+    command += ["--repack", 0] if case.memory else []  # repacking would copy the whole file into memory
+    # Like ours, it decodes with the prompt in its context; but where the disk sets the pace, that only costs minutes.
+    depths = [case.depth] if case.depth or case.memory else [0, case.prompt]
+    runs = json.loads(output_of(*command, "-p", case.prompt, "-n", case.new, "-d", ",".join(map(str, depths))))
+    decodes = [run for run in runs if run["n_gen"] and run["n_depth"] == depths[-1]]
+    prefills = [run for run in runs if run["n_prompt"] and run["n_depth"] == depths[0]]
     best = {
-        work: max((r for r in runs if bool(r["n_gen"]) == (work == "decode")), key=lambda r: r["avg_ts"])
-        for work in WORKS
+        work: max(each, key=lambda run: run["avg_ts"]) for work, each in zip(WORKS, (decodes, prefills), strict=True)
     }
     flash[:] = sorted({"on" if run["flash_attn"] else "off" for run in best.values()})
     return {work: run["avg_ts"] for work, run in best.items()}
@@ -138,11 +141,11 @@ def run_case(
     runs: dict[tuple[str, str], list[float]] = defaultdict(list)
     flash = ["off", "on"]
     with leaving(case.memory):
-        for _ in range(rounds):  # in turns, so that a slow spell of the machine falls on all of them
+        for number in range(rounds):  # in turns, so that a slow spell of the machine falls on all of them
             turn = {"peer": with_bytes_read(measure_peer, case, binaries, gguf, threads, flash)}
             drop_from_page_cache(gguf)
             for name, model in models.items():
-                if not (case.depth and name == "onnx"):
+                if name == "ours" or not case.depth or (name == "default" and not number):  # these take minutes
                     turn[name] = with_bytes_read(measure_ours, case, model, threads, peaks)
             print(time.strftime("%X"), case.title, json.dumps(turn), file=sys.stderr, flush=True)
             for name, figures in turn.items():
@@ -175,9 +178,7 @@ def main() -> None:
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     peaks = peak_speed(True, args.threads), peak_speed(False, args.threads)
-    print(
-        f"{args.threads} threads; G multiply-adds/s: {peaks[0] / 1e9:.0f} of bytes, {peaks[1] / 1e9:.0f} of float32"
-    )
+    print(f"{args.threads} threads; G multiply-adds/s: {peaks[0] / 1e9:.0f} of bytes, {peaks[1] / 1e9:.0f} of float32")
     rows = [
         row
         for name in args.only

@@ -46,7 +46,7 @@ def write_safetensors(folder: Path, shape: str, layers: int, int4: bool) -> Path
         (random.uniform(0.001, 0.03, 1 << 22) * random.choice([-1, 1], 1 << 22))
         .astype(ml_dtypes.bfloat16)
         .view(np.uint16)
-    )  # type: ignore[assignment]
+    )
     pieces = [noise[kind][:left] for kind, size in entries.values() for left in range(math.prod(size), 0, -(1 << 22))]
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
@@ -59,8 +59,8 @@ def write_gguf(path: Path, shape: str, layers: int | None = None) -> Path:
     spec, random = shape_spec(shape, layers), np.random.default_rng(0)
     writer = gguf.GGUFWriter(part := path.with_suffix(".part"), "laguna")
     for key, value in _metadata(spec).items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"laguna.{key}", value, kind)
+        form = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"laguna.{key}", value, form)
     writer.add_tokenizer_model("none")
 
     tensors = _tensors(spec)

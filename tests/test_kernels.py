@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from laguna_lab.kernels import attention, isa, pointwise, routing
+from laguna_lab.kernels.experts import run_experts
 from laguna_lab.kernels.jit import max_threads, using_threads
-from laguna_lab.kernels.matmul import grouped_matmul, matmul
+from laguna_lab.kernels.matmul import matmul, multiply_groups
 from laguna_lab.kernels.quantize import quantize
 from laguna_lab.kernels.repack import Codes, repack
 from laguna_lab.kernels.tiles import Layout, unpack_rows
@@ -107,22 +108,39 @@ def test_grouped_products_equal_separate_ones(precision):
     order, bounds = np.array([2, 0, 3, 1]), np.array([0, 1, 1, 71, 74])  # one matrix has no rows
     sources, targets = np.arange(74) % 9, np.random.RandomState(0).permutation(74)
     out = np.full((74, 40), np.nan, F32)
-    grouped_matmul(np.concatenate(matrices), order * layout.nbytes, layout, bounds, x, sources, out, targets)
+    memory, starts = np.concatenate(matrices), order * layout.nbytes
+    multiply_groups(memory, starts, layout.shape[2], bounds, x, sources, out, targets, 3)
     for m, low, high in zip(order, bounds, bounds[1:], strict=False):
         np.testing.assert_array_equal(out[targets[low:high]], matmul(matrices[m], layout, x)[sources[low:high]])
 
 
 def test_a_product_never_leaves_its_arrays():
     layout, rows, x = Layout(16, 32, "int4"), np.arange(2), normal(2, 32)
-    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "layout": layout}
+    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "tile": layout.shape[2], "workers": 2}
     good |= {"bounds": np.array([0, 2]), "x": x, "sources": rows, "out": np.empty((2, 16), F32), "targets": rows}
-    grouped_matmul(**good)
+    multiply_groups(**good)
     for name in ("starts", "bounds", "sources", "targets"):
         for shift in (-1, 1):
             with pytest.raises(ValueError, match="outside"):
-                grouped_matmul(**{**good, name: good[name] + shift})
-    with pytest.raises(ValueError, match="do not fit"):
-        grouped_matmul(**{**good, "x": normal(2, 64)})
+                multiply_groups(**{**good, name: good[name] + shift})
+    with pytest.raises(ValueError, match="does not fit"):
+        matmul(good["memory"], layout, normal(2, 64))
+
+
+def test_a_batch_of_experts_equals_its_steps():
+    gate_up, down, x = Layout(26, 40, "int4"), Layout(40, 13, "int8"), normal(3, 40)
+    pairs = [
+        [quantize(normal(m.rows, m.columns, seed=e), m.precision).ravel() for m in (gate_up, down)] for e in range(3)
+    ]
+    chosen, experts, outputs = np.array([[0, 2], [1, 0], [2, 1]]), np.array([2, 0]), np.zeros((6, 40), F32)
+    memory, starts = (
+        np.concatenate([tiles for pair in pairs for tiles in pair]),
+        experts * (gate_up.nbytes + down.nbytes),
+    )
+    run_experts(x, chosen, experts, memory, starts, gate_up, down, outputs)
+    for pick, expert in enumerate(chosen.ravel()):
+        expected = matmul(pairs[expert][1], down, pointwise.swiglu(matmul(pairs[expert][0], gate_up, x)))[pick // 2]
+        np.testing.assert_array_equal(outputs[pick], expected * (expert in experts))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -182,7 +200,9 @@ def attention_twin(qkv, kv_heads, window, scale, kv):
 
 
 @pytest.mark.parametrize("kv", attention.KV_TYPES)
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), [(4, 2, 32, 999), (9, 1, 20, 70), (2, 2, 6, 1)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"), [(4, 2, 32, 999), (9, 1, 20, 70), (2, 2, 6, 1), (6, 1, 144, 99)]
+)
 def test_attention_equals_the_twin_in_any_chunks_and_any_ring(kv, heads, kv_heads, head_dim, window):
     qkv = normal(200, heads + 2 * kv_heads, head_dim) * F32(2)
 

@@ -119,20 +119,24 @@ class Due(ScoredPolicy):
         self.fast, self.slow = routing_ema.copy(), routing_ema.copy()
         self.nearness = -1 / (routing_ema + 0.002)  # minus the time at which each is due
         self.now, self.layer = 0.0, -1  # in tokens
+        self.turns: dict[int, float] = {}  # of the layers whose nearness is out of date. With no miss, it stays so
 
     def requested(self, request: Request) -> None:
         layer, layers = request.layer, len(self.nearness)
         self.now += ((layer - self.layer - 1) % layers + 1) / layers
-        self.layer, fast, slow = layer, self.fast[layer], self.slow[layer]
-        follow_routing(fast, request.chosen, self.rates[0])
-        follow_routing(slow, request.chosen, self.rates[1])
-        self.nearness[layer] = -self.now - 1 / (self.blend * fast + (1 - self.blend) * slow + 0.002)
+        self.layer, self.turns[layer] = layer, self.now
+        follow_routing(self.fast[layer], request.chosen, self.rates[0])
+        follow_routing(self.slow[layer], request.chosen, self.rates[1])
 
     def scores(self) -> np.ndarray:
+        while self.turns:
+            layer, turn = self.turns.popitem()
+            chance = self.blend * self.fast[layer] + (1 - self.blend) * self.slow[layer]
+            self.nearness[layer] = -turn - 1 / (chance + 0.002)
         return self.nearness
 
     def worth(self, key: Key) -> float:
-        return self.nearness.item(key)
+        return self.scores().item(key)
 
 
 class FIFO(Policy):

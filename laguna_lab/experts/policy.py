@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels.routing import follow_token
+
 Key = tuple[int, int]  # layer, expert
 
 
@@ -27,10 +29,10 @@ class Request(NamedTuple):
 def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
     """Move one layer's average [E] on by the tokens of chosen [T, K]: ema = (1 - rate) * ema + rate * used."""
     tokens, top_k = chosen.shape
-    ema *= (1 - rate) ** tokens
     if tokens == 1:
-        ema[chosen[0]] += rate
+        follow_token(ema, chosen, rate)
     else:
+        ema *= (1 - rate) ** tokens
         weights = rate * (1 - rate) ** np.arange(tokens)[::-1]
         ema += np.bincount(chosen.ravel(), weights.repeat(top_k), len(ema))
 

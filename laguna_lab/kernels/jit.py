@@ -77,7 +77,7 @@ class _CompileNotice(event.Listener):
     said = False
 
     def on_start(self, compilation: Any) -> None:
-        if not self.said and compilation.data["dispatcher"] in KERNELS:
+        if not self.said and KERNELS.get(compilation.data["dispatcher"]):
             self.said = True
             log.warning("Compiling kernels for this CPU (%s). This takes about a minute; later runs reuse them.", ISA)
 

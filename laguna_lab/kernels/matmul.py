@@ -4,7 +4,6 @@ One kernel serves a dense matrix and a whole layer of experts. It takes several 
 rows of x that it is to multiply, and shares all of that work among the threads in a single launch.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -44,35 +43,15 @@ INT4, OFFSET, INT8, F32 = (TILE_BYTES[name] for name in ("int4", OFFSET_INT4, "i
 
 def matmul(memory: np.ndarray, layout: Layout, x: np.ndarray) -> np.ndarray:
     """x [T, columns] @ W.T -> [T, rows], where `memory` holds W's tiles as flat bytes."""
-    starts, bounds, rows = _one_matrix(len(x))
+    if x.shape[1] != layout.columns:
+        raise ValueError(f"Shape {x.shape} does not fit {layout}.")
     out = np.empty((len(x), layout.rows), np.float32)
-    grouped_matmul(memory, starts, layout, bounds, x, rows, out, rows)
+    _matmul(memory, layout.shape[2], x, out, workers())
     return out
 
 
-@functools.lru_cache(maxsize=8)
-def _one_matrix(tokens: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return np.zeros(1, np.int64), np.array([0, tokens], np.int64), np.arange(tokens, dtype=np.int64)
-
-
-def grouped_matmul(
-    memory: np.ndarray,
-    starts: np.ndarray,
-    layout: Layout,
-    bounds: np.ndarray,
-    x: np.ndarray,
-    sources: np.ndarray,
-    out: np.ndarray,
-    targets: np.ndarray,
-) -> None:
-    """out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]; W[m] is at memory[starts[m]:]."""
-    if x.shape[1] != layout.columns or out.shape[1] != layout.rows:
-        raise ValueError(f"Shapes {x.shape} -> {out.shape} do not fit {layout}.")
-    _grouped_matmul(memory, starts, TILE_BYTES[layout.precision], bounds, x, sources, out, targets, workers())
-
-
 @kernel("u1[::1], i8[::1], i8, i8[::1], f4[:, ::1], i8[::1], f4[:, ::1], i8[::1], i8", parallel=True)
-def _grouped_matmul(
+def multiply_groups(
     memory: np.ndarray,
     starts: np.ndarray,
     tile: int,
@@ -83,6 +62,7 @@ def _grouped_matmul(
     targets: np.ndarray,
     workers: int,
 ) -> None:
+    """out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]; W[m] is at memory[starts[m]:]."""
     tokens, groups = len(x), -(-x.shape[1] // GROUP)
     blocks, block_bytes = -(-out.shape[1] // LANES), groups * tile
     if not (_within(starts, len(memory) - blocks * block_bytes + 1) and _within(bounds, len(sources) + 1)):
@@ -111,6 +91,12 @@ def _grouped_matmul(
         while share < shares:
             _work(share, shares, memory, starts, tile, bounds, x, codes, scales, sums, sources, out, targets)
             share = take_ticket(tickets, 0)
+
+
+@kernel("u1[::1], i8, f4[:, ::1], f4[:, ::1], i8")
+def _matmul(memory: np.ndarray, tile: int, x: np.ndarray, out: np.ndarray, workers: int) -> None:
+    rows, bounds = np.arange(len(x)), np.arange(2) * len(x)
+    multiply_groups(memory, bounds[:1], tile, bounds, x, rows, out, rows, workers)
 
 
 @inline

@@ -41,7 +41,8 @@ def repack(pieces: list[Codes], precision: str) -> Rounded:
 
 def unpack_nibbles(data: np.ndarray, run: int, zero: int = 0) -> np.ndarray:
     """uint8 [rows, n] -> int8 [rows, 2n], less `zero`. Each `run` bytes hold so many values low, and the next high."""
-    data, out = np.require(data, requirements="CAW").reshape(-1), np.empty((len(data), 2 * data.shape[1]), np.int8)
+    out = np.empty((len(data), 2 * data.shape[1]), np.int8)
+    data = np.ascontiguousarray(data).reshape(-1)
     if run == 1:
         _unpack_bytes(data, zero, out.reshape(-1))
     else:

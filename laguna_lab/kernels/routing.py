@@ -129,3 +129,14 @@ def _mix_token(outputs: np.ndarray, weights: np.ndarray, t: int, out: np.ndarray
         for i in range(k):
             total += load_upto(outputs, (t * k + i, c), width - c) * weights[t, i]
         store_upto(out, (t, c), total, width - c)
+
+
+@kernel()  # compiled on first use, since the simulator needs no other kernel
+def follow_token(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
+    """ema = (1 - rate) * ema + rate * used, for ema [E] and the one token of chosen [1, K]."""
+    for expert in range(len(ema)):
+        ema[expert] *= 1 - rate
+    for k in range(chosen.shape[1]):
+        if not 0 <= chosen[0, k] < len(ema):
+            raise IndexError("There is no such expert.")
+        ema[chosen[0, k]] += rate

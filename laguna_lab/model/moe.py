@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..experts.cache import Batch, ExpertCache
-from ..kernels.matmul import grouped_matmul
+from ..kernels.experts import run_experts
 from ..kernels.pointwise import swiglu
-from ..kernels.routing import group_picks, mix, route_sigmoid, route_softmax
+from ..kernels.routing import mix, route_sigmoid, route_softmax
 from ..spec import MoeSpec
 from ..store.manifest import Record
 from .probing import probed_route
@@ -73,14 +73,9 @@ class Moe:
 
     def run_experts(self, x: np.ndarray, chosen: np.ndarray, batches: Iterator[Batch]) -> np.ndarray:
         """The output of each token's each expert, [T * K, D]. An expert is fetched once, for all of its tokens."""
-        gate_up, down = self.record.gate_up, self.record.down
-        outputs = np.empty((chosen.size, down.rows), np.float32)
+        outputs = np.empty((chosen.size, self.record.down.rows), np.float32)
         for experts, memory, starts in batches:
-            picks, tokens, bounds = group_picks(chosen, experts)
-            rows = np.arange(len(picks))
-            hidden = np.empty((len(picks), gate_up.rows), np.float32)  # [picks, 2F]
-            grouped_matmul(memory, starts, gate_up, bounds, x, tokens, hidden, rows)
-            grouped_matmul(memory, starts + gate_up.nbytes, down, bounds, swiglu(hidden), rows, outputs, picks)
+            run_experts(x, chosen, experts, memory, starts, self.record.gate_up, self.record.down, outputs)
         return outputs
 
 

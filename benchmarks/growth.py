@@ -1,0 +1,67 @@
+"""A prompt of 32,768 tokens through three synthetic layers of Laguna S: memory, and each layer's cost as it grows.
+
+python benchmarks/growth.py WORK_FOLDER
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import laguna_lab
+from laguna_lab.checkpoints.shapes import shape_spec
+from laguna_lab.store.precision import AS_FOUND
+from laguna_lab.store.synth import synthesize
+
+LAYERS, DECODED = 3, 64
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, help="needs 4 GB")
+    parser.add_argument("--tokens", type=int, default=32768)
+    parser.add_argument("--ram", default="3GB")
+    args = parser.parse_args()
+    seconds = np.zeros(LAYERS)
+
+    def timed(index: int, layer: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            began, result = time.perf_counter(), layer(*inputs)
+            seconds[index] += time.perf_counter() - began
+            return result
+
+        return run
+
+    def milliseconds(tokens: int) -> str:
+        """For one token, since the last call: the global layer, and a sliding one."""
+        text, seconds[:] = f"{1e3 * seconds[0] / tokens:.2f} | {1e3 * seconds[1:].mean() / tokens:.2f}", 0
+        return text
+
+    with tempfile.TemporaryDirectory(dir=args.work) as folder:
+        synthesize(shape_spec("laguna-s", LAYERS), "laguna-s", [Path(folder)], AS_FOUND, 0)
+        with laguna_lab.load(folder, ram=args.ram, context=args.tokens, profile=False) as model:
+            decoder: Any = model.session.require_open()
+            decoder.layers = [timed(*each) for each in enumerate(decoder.layers)]
+            tokens, step = (
+                np.random.default_rng(0).integers(model.vocab_size, size=args.tokens).tolist(),
+                args.tokens // 4,
+            )
+            print("| Up to token | Prefill: global | sliding | Decode: global | sliding |\n" + "|---" * 5 + "|")
+            for end in range(step, args.tokens + 1, step):
+                model.session.prompt_logits(tokens[: end - DECODED])
+                prefill = milliseconds(step - DECODED)
+                for length in range(end - DECODED, end):
+                    model.session.next_logits(tokens[: length + 1])
+                print(f"| {end:,} | {prefill} | {milliseconds(DECODED)} |", flush=True)
+            peak, budget = model.stats.peak_rss_bytes, model.engine.plan.ram
+    print(f"Peak memory: {peak / 1e9:.2f} of {budget / 1e9:.2f} GB")
+    sys.exit("The process outgrew its budget." if peak > budget else 0)
+
+
+if __name__ == "__main__":
+    main()
