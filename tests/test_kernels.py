@@ -204,7 +204,7 @@ def attention_twin(qkv, kv_heads, window, scale, kv):
     ("heads", "kv_heads", "head_dim", "window"), [(4, 2, 32, 999), (9, 1, 20, 70), (2, 2, 6, 1), (6, 1, 144, 99)]
 )
 def test_attention_equals_the_twin_in_any_chunks_and_any_ring(kv, heads, kv_heads, head_dim, window):
-    qkv = normal(200, heads + 2 * kv_heads, head_dim) * F32(2)
+    qkv = normal(200, heads + 2 * kv_heads, head_dim) * F32(2 if head_dim <= 32 else 1)  # scores of a like size
 
     def run(chunk, slots):
         cache = attention.empty_cache(kv_heads, head_dim, slots, kv)
