@@ -34,7 +34,7 @@ LOADING = _group(
     expert_slots=(int, "Experts in the cache, over all layers. Default: what fits."),
     context=(int, "Tokens of context. Default: what fits."),
     kv=(str, "The KV cache's precision: f16, int8 or f32. Default: f16, or f32 in an f32 model."),
-    threads=(int, "Default: one per physical core."),
+    threads=(int, "Default: one per physical performance core."),
     policy=(
         str,
         f"Which expert leaves a full cache: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}.",

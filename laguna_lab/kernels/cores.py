@@ -26,22 +26,27 @@ def fast_cores() -> int:
 
 def linux_cores(allowed: Iterable[int], root: Path = Path("/")) -> int:
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in allowed}
-    power = {cpu: int(_text(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}  # Arm states this
+    power = {cpu: int(setting(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}  # Arm states this
     fast = {cpu for cpu in folders if 2 * power[cpu] >= max(power.values())}
-    fast = fast - _numbers(_text(root / "sys/devices/cpu_atom/cpus")) or fast  # Intel's efficiency cores
-    cores = {_text(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast}
+    fast = fast - _numbers(setting(root / "sys/devices/cpu_atom/cpus")) or fast  # Intel's efficiency cores
+    cores = {setting(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast}
     return max(min([len(cores), *_quotas(root)]), 1)
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
+    for _, folder in cgroup_folders(root):
+        older = [setting(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = setting(folder / "cpu.max").split() or older
+        if quota.isdigit() and period.isdigit():  # or else it is "max", -1 or absent
+            yield round(int(quota) / int(period))
+
+
+def cgroup_folders(root: Path) -> Iterator[tuple[str, Path]]:
+    """This process's groups and those above them, each with its controller's name, which is empty in version 2."""
+    for line in setting(root / "proc/self/cgroup").splitlines():
+        _, controller, group = line.split(":", 2)
         own = Path(group.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents)):
-            older = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            quota, period = _text(folder / "cpu.max").split() or older
-            if quota.isdigit() and period.isdigit():  # or else it is "max", -1 or absent
-                yield round(int(quota) / int(period))
+        yield from ((controller, root / "sys/fs/cgroup" / controller / each) for each in (own, *own.parents))
 
 
 def _numbers(ranges: str) -> set[int]:
@@ -50,7 +55,7 @@ def _numbers(ranges: str) -> set[int]:
     return {number for each in ends for number in range(int(each[0]), int(each[-1]) + 1)}
 
 
-def _text(path: Path) -> str:
+def setting(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from ..kernels.cores import cgroup_folders, setting
+
 # By the controller that /proc/self/cgroup names (none in version 2): its limits, its use, and the page cache in that.
 _CGROUP_FILES = {
     "": (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
@@ -20,26 +22,15 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def _left_in_cgroups(root: Path) -> Iterator[int]:
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controller, group = line.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        limits, usage, page_cache = _CGROUP_FILES[controller]
-        own = Path(group.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controller / each for each in (own, *own.parents)):
-            words = _text(folder / "memory.stat").split()
+    for controller, folder in cgroup_folders(root):
+        if controller in _CGROUP_FILES:
+            limits, usage, page_cache = _CGROUP_FILES[controller]
+            words = setting(folder / "memory.stat").split()
             stat = dict(zip(words[::2], words[1::2], strict=False))
             for limit in limits:
                 with suppress(ValueError):  # absent, or "max"
-                    used = int(_text(folder / usage) or 0) - sum(int(stat.get(name, 0)) for name in page_cache)
-                    yield max(int(_text(folder / limit)) - max(used, 0), 0)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
+                    used = int(setting(folder / usage) or 0) - sum(int(stat.get(name, 0)) for name in page_cache)
+                    yield max(int(setting(folder / limit)) - max(used, 0), 0)
 
 
 def peak_rss_bytes() -> int:
