@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from laguna_lab import LagunaError, lab
+from laguna_lab.checkpoints.consent import LargeDownload
 from laguna_lab.ui import live
 from laguna_lab.ui.answering import Answering
 from laguna_lab.ui.comparing import check_policies, conversation_trace, parse_sizes, uploaded_trace
@@ -216,3 +217,22 @@ def test_the_labs_bad_input(tmp_path):
         with pytest.raises(LagunaError, match=message) as raised:
             call(given)
         assert str(tmp_path) not in str(raised.value)
+
+
+def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
+    def fetch(name, folder, yes, *_):
+        if not yes:
+            raise LargeDownload("It is 72 GB.")
+        shutil.copytree(container("granite"), folder)
+
+    monkeypatch.setattr("laguna_lab.ui.host.fetch", fetch)
+    host.switch("laguna-s").join()
+    assert (host.status.text, host.status.asks, host.name) == ("It is 72 GB.", "laguna-s", host.first)
+    host.switch("laguna-s", yes=True).join()
+    with pytest.raises(LagunaError, match="in use"):
+        host.remove("laguna-s")
+    host.switch(host.first).join()
+    host.allow_paths = False
+    with pytest.raises(LagunaError, match="Visitors cannot remove"):
+        host.remove("laguna-s")
+    assert "laguna-s" in [each.name for each in host.shelf()]
