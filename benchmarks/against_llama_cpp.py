@@ -43,10 +43,11 @@ class Case:
     targets: tuple[float, float]  # for decode and prefill
     depth: int = 0  # tokens that come before the prompt
     memory: int | None = None  # all that either engine may have, page cache included
+    rounds: int = 3
 
 
 CASES = {
-    "granite": Case("Granite", "granite", 512, 64, (1.3, 2)),
+    "granite": Case("Granite", "granite", 512, 64, (1.3, 2), rounds=7),  # short rounds are the noisiest
     "deep": Case("Granite at a depth of 8,192", "granite", 512, 64, (1.2, 1.2), depth=8192),
     "xs": Case("XS shape in RAM", "laguna-xs", 256, 32, (1.25, 2)),
     "xs-6gib": Case("XS shape with 6 GiB", "laguna-xs", 256, 64, (6, 2), memory=6 << 30),
@@ -174,7 +175,7 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a folder for the models, which are kept: 70 GB, or 12 without XS")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="default: 7 for granite, 3 for the others")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     peaks = peak_speed(True, args.threads), peak_speed(False, args.threads)
@@ -182,9 +183,11 @@ def main() -> None:
     rows = [
         row
         for name in args.only
-        for row in run_case(CASES[name], args.binaries, args.work, args.threads, args.rounds, peaks)
+        for row in run_case(
+            CASES[name], args.binaries, args.work, args.threads, args.rounds or CASES[name].rounds, peaks
+        )
     ]
-    print(f"\nTokens/s: median (range) of {args.rounds} rounds\n")
+    print("\nTokens/s: median (range) of the rounds\n")
     print("| Work | llama.cpp | laguna-lab | Ratio | Target | Limit, and our share | Default precision | ONNX CPU |")
     print("|---" * 8 + "|", *rows, sep="\n", flush=True)
 
