@@ -116,3 +116,14 @@ def test_unset_options_are_the_models_own(own_container, model):
         sampled, greedy = list(sampling.generate([1], seed=3)), list(sampling.generate([1], temperature=0))
     assert sampled == list(model.generate([1], seed=3, temperature=1, top_k=5, max_tokens=12))
     assert greedy == list(model.generate([1], max_tokens=12)) != sampled
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 1, 5, 300])
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.95, 0.99999])
+def test_top_p_keeps_what_a_full_sort_would(spread, top_p):
+    logits = np.random.default_rng(0).standard_normal(5000, np.float32) * spread
+    weights = np.exp(logits.astype(np.float64) - logits.max())
+    descending = np.sort(weights)[::-1]
+    last = descending[np.argmax(descending.cumsum() >= top_p * weights.sum())]
+    ids, _ = candidates(logits, Settings(temperature=1, top_k=0, top_p=top_p))
+    np.testing.assert_array_equal(ids, np.flatnonzero(weights >= last))

@@ -56,8 +56,9 @@ def candidates(logits: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.n
         weights = np.exp((logits[ids].astype(np.float64) - logits.max()) / settings.temperature)
     least = settings.min_p
     if settings.top_p < 1:  # the fewest tokens that together reach top_p
-        descending = np.sort(weights)[::-1]
-        cumulative = descending.cumsum()
-        least = max(least, descending[cumulative.searchsorted(settings.top_p * cumulative[-1])])
+        total = weights.sum()
+        slight = (1 - settings.top_p) * total / len(weights)  # all below this sum to under 1 - top_p: skip their sort
+        descending = np.sort(weights[weights >= min(slight, 1)])[::-1]
+        least = max(least, descending[descending[:-1].cumsum().searchsorted(settings.top_p * total)])
     keep = weights >= least
     return ids[keep], weights[keep]
