@@ -127,20 +127,27 @@ def test_a_product_never_leaves_its_arrays():
         matmul(good["memory"], layout, normal(2, 64))
 
 
-def test_a_batch_of_experts_equals_its_steps():
-    gate_up, down, x = Layout(26, 40, "int4"), Layout(40, 13, "int8"), normal(3, 40)
+@pytest.mark.parametrize("precisions", [("int4", "int8"), ("int8", "int4"), ("int4", "f32")])
+@pytest.mark.parametrize(
+    ("chosen", "experts"),
+    [([[0, 2], [1, 0], [2, 1]], [2, 0]), ([[2, 1, 0]], [0, 2]), ([[2, 1, 0]], [1, 0, 2]), ([[1, 0, 1]], [1, 0])],
+)
+def test_a_batch_of_experts_equals_its_steps(precisions, chosen, experts):
+    gate_up, down, x = Layout(74, 40, precisions[0]), Layout(40, 37, precisions[1]), normal(len(chosen), 40)
     pairs = [
         [quantize(normal(m.rows, m.columns, seed=e), m.precision).ravel() for m in (gate_up, down)] for e in range(3)
     ]
-    chosen, experts, outputs = np.array([[0, 2], [1, 0], [2, 1]]), np.array([2, 0]), np.zeros((6, 40), F32)
-    memory, starts = (
-        np.concatenate([tiles for pair in pairs for tiles in pair]),
-        experts * (gate_up.nbytes + down.nbytes),
-    )
+    chosen, experts = np.array(chosen), np.array(experts)
+    memory, outputs = np.concatenate([tiles for pair in pairs for tiles in pair]), np.zeros((chosen.size, 40), F32)
+    starts = experts * (gate_up.nbytes + down.nbytes)
     run_experts(x, chosen, experts, memory, starts, gate_up, down, outputs)
     for pick, expert in enumerate(chosen.ravel()):
-        expected = matmul(pairs[expert][1], down, pointwise.swiglu(matmul(pairs[expert][0], gate_up, x)))[pick // 2]
-        np.testing.assert_array_equal(outputs[pick], expected * (expert in experts))
+        expected = matmul(pairs[expert][1], down, pointwise.swiglu(matmul(pairs[expert][0], gate_up, x)))
+        np.testing.assert_array_equal(outputs[pick], expected[pick // chosen.shape[1]] * (expert in experts))
+    with pytest.raises(ValueError, match="outside its memory"):
+        run_experts(x, chosen, experts, memory[: starts.max() + gate_up.nbytes], starts, gate_up, down, outputs)
+    with pytest.raises(ValueError, match="outside its array"):
+        run_experts(x, chosen, experts, memory, starts, gate_up, down, outputs[:1])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

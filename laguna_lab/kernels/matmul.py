@@ -65,23 +65,21 @@ def multiply_groups(
     """out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]; W[m] is at memory[starts[m]:]."""
     tokens, groups = len(x), -(-x.shape[1] // GROUP)
     blocks, block_bytes = -(-out.shape[1] // LANES), groups * tile
-    if not (_within(starts, len(memory) - blocks * block_bytes + 1) and _within(bounds, len(sources) + 1)):
+    if not (within(starts, len(memory) - blocks * block_bytes + 1) and within(bounds, len(sources) + 1)):
         raise ValueError("A matrix lies outside its memory.")
-    if not (_within(sources, tokens) and _within(targets, len(out)) and len(sources) == len(targets)):
+    if not (within(sources, tokens) and within(targets, len(out)) and len(sources) == len(targets)):
         raise ValueError("A row lies outside its array.")
 
-    codes = np.empty((tokens, groups, GROUP), np.int8)
-    scales = np.empty((tokens, groups), np.float32)
-    sums = np.empty((tokens, groups), np.int32)
+    codes, scales, sums = room_for_codes(tokens, x.shape[1])
     if tile != F32:
         used = np.zeros(tokens, np.int64)  # a few experts of a long chunk use only a few of its tokens
         count = _distinct(sources, used)
         if count < FEW_ROWS:
             for i in range(count):
-                _quantize_token(x, used[i], codes, scales, sums)
+                quantize_token(x, used[i], codes, scales, sums)
         else:
             for i in prange(count):
-                _quantize_token(x, used[i], codes, scales, sums)
+                quantize_token(x, used[i], codes, scales, sums)
 
     # Threads take shares as they become free, since one of them may lose its core to a disk read for a while.
     shares = max(min(len(starts) * blocks * block_bytes // SHARE_BYTES, 16 * workers) // workers, 1) * workers
@@ -99,8 +97,25 @@ def _matmul(memory: np.ndarray, tile: int, x: np.ndarray, out: np.ndarray, worke
     multiply_groups(memory, bounds[:1], tile, bounds, x, rows, out, rows, workers)
 
 
+@kernel()
+def room_for_codes(tokens: int, columns: int) -> tuple:
+    """Rounded activations: int8 codes [T, groups, 32], and each group's scale and sum of codes [T, groups]."""
+    groups = -(-columns // GROUP)
+    codes = np.empty((tokens, groups, GROUP), np.int8)
+    return codes, np.empty((tokens, groups), np.float32), np.empty((tokens, groups), np.int32)
+
+
 @inline
-def _within(indices: np.ndarray, limit: int) -> bool:
+def multiply_row(memory: np.ndarray, at: int, tile: int, rounded: tuple, t: int, out: np.ndarray, target: int) -> None:
+    """out[target] = (row t of the rounded activations) @ W.T, on this thread alone. W is at memory[at:]."""
+    codes, scales, sums = rounded
+    for row in range(0, out.shape[1], LANES):
+        store_upto(out, (target, row), _one(memory, at, tile, codes, scales, sums, t), out.shape[1] - row)
+        at += codes.shape[1] * tile
+
+
+@inline
+def within(indices: np.ndarray, limit: int) -> bool:
     good = True
     for i in range(len(indices)):
         good &= 0 <= indices[i] < limit
@@ -121,7 +136,7 @@ def _distinct(indices: np.ndarray, zeros: np.ndarray) -> int:
 
 
 @inline
-def _quantize_token(x: np.ndarray, token: int, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray) -> None:
+def quantize_token(x: np.ndarray, token: int, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray) -> None:
     """Each group of 32 activations becomes int8 codes within +-127 and a float32 scale."""
     for group in range(codes.shape[1]):
         column = group * GROUP

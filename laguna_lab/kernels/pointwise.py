@@ -91,15 +91,15 @@ def swiglu(gate_up: np.ndarray) -> np.ndarray:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
     if len(out) < FEW_ROWS:
         for t in range(len(out)):
-            _swiglu_row(gate_up, t, out)
+            swiglu_row(gate_up, t, out)
     else:
         for t in prange(len(out)):
-            _swiglu_row(gate_up, np.int64(t), out)
+            swiglu_row(gate_up, np.int64(t), out)
     return out
 
 
 @inline
-def _swiglu_row(gate_up: np.ndarray, t: int, out: np.ndarray) -> None:
+def swiglu_row(gate_up: np.ndarray, t: int, out: np.ndarray) -> None:
     width = out.shape[1]
     for c in range(0, width, LANES):
         left = width - c
