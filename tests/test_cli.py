@@ -1,6 +1,8 @@
 import io
 import json
 import math
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,6 +70,11 @@ def test_eval_gives_the_figures_of_the_logits(cli, container, tmp_path):
     assert result["top_token_agreement"] == pytest.approx(np.mean(p.argmax(1) == q.argmax(1)))
     result = json.loads(cli("eval", rounded, tmp_path / "text", "--window", 20, "--max-windows", 3, "--json")[1])
     assert (result["windows"], result["scored_tokens"]) == (3, 30)
+
+
+def test_version(cli):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert cli("--version") == (0, f"laguna-lab {project['version']}\n", "")
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")])

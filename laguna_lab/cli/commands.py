@@ -2,7 +2,9 @@
 
 import re
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -25,24 +27,20 @@ cli = typer.Typer(help="Run mixture-of-experts models that are larger than your 
 app_cli = typer.Typer(add_completion=False)
 app_cli.command()(app)
 
-for command in (
-    app,
-    containers.plan,
-    containers.convert,
-    containers.synth,
-    containers.verify,
-    containers.remove,
-    lab.trace,
-    lab.simulate,
-    lab.ab,
-    notebooks.notebooks,
-    serve,
-):
-    cli.command()(command)
-cli.command("list")(containers.list_models)
+
+def show_version(asked: bool) -> None:
+    if asked:
+        print(f"laguna-lab {version('laguna-lab')}")
+        raise typer.Exit
 
 
-@cli.command()
+@cli.callback()
+def options(
+    _: Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
 @with_flags(loading=LOADING, sampling=SAMPLING)
 def run(
     model: ModelName,
@@ -72,7 +70,6 @@ def _parse_ids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
-@cli.command()
 @with_flags(loading=LOADING, sampling=SAMPLING)
 def chat(
     model: ModelName,
@@ -87,7 +84,6 @@ def chat(
         chat_loop(loaded, system, {"thinking": thinking, "thinking_budget": thinking_budget, **sampling})
 
 
-@cli.command("bench")
 @with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template"))
 def bench_command(
     model: ModelName,
@@ -103,7 +99,6 @@ def bench_command(
         report(bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up), as_json)
 
 
-@cli.command("eval")
 @with_flags(loading=only(LOADING, "ram", "threads", "kv", "drives", "devices", "vram", "yes"))
 def eval_command(
     model: ModelName,
@@ -122,6 +117,29 @@ def eval_command(
         first = stack.enter_context(load(model, loading | both, profile=False))
         second = None if reference is None else stack.enter_context(load(reference, both, profile=False))
         report(evaluate(first, content, second, window, max_windows), as_json)
+
+
+# In the order of --help: using a model, keeping models, measuring, and the lab.
+COMMANDS: dict[str, Callable[..., None]] = {
+    "app": app,
+    "chat": chat,
+    "serve": serve,
+    "run": run,
+    "plan": containers.plan,
+    "convert": containers.convert,
+    "list": containers.list_models,
+    "verify": containers.verify,
+    "remove": containers.remove,
+    "synth": containers.synth,
+    "bench": bench_command,
+    "eval": eval_command,
+    "trace": lab.trace,
+    "simulate": lab.simulate,
+    "ab": lab.ab,
+    "notebooks": notebooks.notebooks,
+}
+for name, command in COMMANDS.items():
+    cli.command(name)(command)
 
 
 def start(commands: typer.Typer, arguments: list[str]) -> None:

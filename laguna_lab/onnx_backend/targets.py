@@ -24,9 +24,9 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install -e ".[cpu]"'),
-        Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install -e ".[cuda]"', bf16=True, sm80=True),
-        Target("webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install -e ".[webgpu]"'),
+        Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install "laguna-lab[cpu]"'),
+        Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install "laguna-lab[cuda]"', bf16=True, sm80=True),
+        Target("webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install "laguna-lab[webgpu]"'),
         Target("rocm", "MIGraphXExecutionProvider", "ROCm and AMD's onnxruntime-migraphx wheel", 64, compiled=True),
     )
 }
