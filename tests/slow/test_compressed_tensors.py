@@ -1,9 +1,13 @@
 """Checkpoints that compressed-tensors itself rounds and writes, against its own dequantization."""
 
+from functools import partial
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors.nvfp4 import base as nvfp4
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
@@ -62,7 +66,8 @@ def write_compressed(folder, schemes):
     save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, folder / "model.safetensors")
     for module in rounded.values():  # or the products would be rounded to bfloat16
         module.weight_scale.data = module.weight_scale.float()
-    compressor.decompress_model(model)
+    with mock.patch.object(nvfp4, "unpack_fp4_from_uint8", partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)):
+        compressor.decompress_model(model)  # NVFP4 takes its type from the unpacked codes
     return tensors | {f"{name}.weight": module.weight.detach().float().numpy() for name, module in rounded.items()}
 
 

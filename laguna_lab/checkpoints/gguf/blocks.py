@@ -10,7 +10,8 @@ from ...kernels.tiles import OFFSET_INT4
 from ..checkpoint import UNROUNDED, Fetch, Part, floats
 from ..tensors import TensorInfo
 
-_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # faster than converting each
+with np.errstate(invalid="ignore"):  # Arm reports the NaNs among them
+    _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # faster than converting each
 
 
 def _half(blocks: np.ndarray, index: int) -> np.ndarray:
