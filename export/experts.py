@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.kernels.tiles import GROUP, round_up
+from laguna_lab.kernels.tiles import round_up
+from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.spec import MoeSpec
 
 from .builder import Builder

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from laguna_lab.kernels.tiles import GROUP
+from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.onnx_backend.export_folder import MOVE, Export, layer_name
 from laguna_lab.store.container import Container
 

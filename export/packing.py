@@ -3,19 +3,20 @@
 import numpy as np
 
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.tiles import GROUP, SCALE_BYTES, Layout
+from laguna_lab.kernels.tiles import Layout
+from laguna_lab.kernels.weight_format import GROUP, SCALE_BYTES
 
 SM80_COLUMNS = 64  # the tensor cores' tile
 
 
 def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
-    """One unsigned code for each weight: [rows, padded columns]. Zero is 8, or 128."""
+    """One unsigned code for each weight of an int4 or int8 matrix: [rows, padded columns]. Zero is 8, or 128."""
     blocks, groups, _ = tiles.shape
     # Four bytes always stay together, so they are moved as one word.
     words: np.ndarray = (
         tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :].reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)
     )
-    if layout.precision == "int4":
+    if layout.format.bits == 4:
         words = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1)
     else:
         words = words ^ 0x80808080

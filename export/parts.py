@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laguna_lab.kernels.tiles import GROUP
+from laguna_lab.kernels.weight_format import GROUP
 
 from .builder import Builder
 from .packing import pack

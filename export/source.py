@@ -8,7 +8,7 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.tiles import BITS, GROUP, Layout, unpack_rows
+from laguna_lab.kernels.tiles import Layout, unpack_rows
 from laguna_lab.store.container import Container
 
 from .packing import tile_codes, tile_scales
@@ -32,7 +32,7 @@ class Matrix:
 
     @property
     def bits(self) -> int:
-        return BITS[self.layout.precision]
+        return self.layout.format.bits
 
     def codes(self) -> Iterator[np.ndarray]:
         return (tile_codes(tiles, self.layout)[:rows] for tiles, rows in self._pieces())
@@ -53,7 +53,7 @@ class Matrix:
     def _pieces(self) -> Iterator[tuple[np.ndarray, int]]:
         """Tiles, and how many of their rows are not padding."""
         blocks, groups, tile_bytes = self.layout.shape
-        step = max(PIECE // (LANES * groups * GROUP), 1)
+        step = max(PIECE // (LANES * groups * self.layout.format.tile_columns), 1)
         for first in range(0, blocks, step):
             count = min(step, blocks - first)
             data = _read(self.path, self.offset + first * groups * tile_bytes, count * groups * tile_bytes)

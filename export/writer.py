@@ -14,13 +14,14 @@ from typing import Any
 from laguna_lab.api import PathLike, open_container
 from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
-from laguna_lab.kernels.tiles import OFFSET_INT4
+from laguna_lab.kernels.format_int import INT4_OFFSET
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
+from laguna_lab.onnx_backend.memory import GRAPH_FORMATS
 from laguna_lab.onnx_backend.targets import check_placement, find_target
 from laguna_lab.store.claims import locked, occupants
 from laguna_lab.store.container import Container, folder_list
 from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export
-from laguna_lab.store.manifest import MANIFEST
+from laguna_lab.store.manifest import MANIFEST, Manifest
 from laguna_lab.store.progress import progress_bar
 from laguna_lab.store.writer import sync_folder, write_file
 
@@ -53,11 +54,7 @@ def export(
     try:
         _check_free(folder)  # before what may be a long download
         container = open_container(model, folder_list(drives), yes)
-        if experts == "device" and OFFSET_INT4 in container.manifest.precision.values():
-            raise LagunaError(
-                "These experts are int4 with an offset for each group, as in Q4_K, and QMoE has no place for that. "
-                "Export with --experts host, or convert with --experts int8 first."
-            )
+        _check_formats(container.manifest, experts)
         paths = [str(container.folder.resolve())]
         with suppress(ValueError):  # Windows has no relative path to another drive
             paths.insert(0, Path(os.path.relpath(paths[0], folder.resolve())).as_posix())
@@ -75,6 +72,23 @@ def export(
     except OSError as error:
         raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
     return folder
+
+
+def _check_formats(model: Manifest, experts: str) -> None:
+    """Refuse weights that would go into a graph, in a format that no graph can hold."""
+    for name, layout in model.matrices.items():
+        if layout.precision not in GRAPH_FORMATS:
+            raise LagunaError(
+                f"{name} is {layout.precision}, which an ONNX graph cannot hold. Convert with --dense int8 first."
+            )
+    for record in model.records.values() if experts == "device" else ():
+        for precision in (record.gate_up.precision, record.down.precision):
+            if precision not in GRAPH_FORMATS:
+                what = "int4 with an offset for each group, as in Q4_K" if precision == INT4_OFFSET.name else precision
+                raise LagunaError(
+                    f"These experts are {what}, and QMoE has no place for that. "
+                    "Export with --experts host, or convert with --experts int8 first."
+                )
 
 
 def _check_free(folder: Path) -> None:

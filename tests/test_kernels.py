@@ -8,10 +8,11 @@ import pytest
 
 from laguna_lab.kernels import attention, isa, pointwise, routing
 from laguna_lab.kernels.experts import run_experts
+from laguna_lab.kernels.formats import FORMATS
 from laguna_lab.kernels.jit import max_threads, using_threads
 from laguna_lab.kernels.matmul import matmul, multiply_groups
 from laguna_lab.kernels.quantize import quantize
-from laguna_lab.kernels.repack import Codes, repack
+from laguna_lab.kernels.repack import Codes
 from laguna_lab.kernels.tiles import Layout, unpack_rows
 
 F32 = np.float32
@@ -36,7 +37,7 @@ def test_the_instructions_are_the_ones_asked_for():
 
 
 def pack(codes, scales, precision):
-    """The layout as tiles.py words it, written out byte by byte. codes: [16 b, 32 g], scales: [16 b, g]."""
+    """The layout as format_int.py words it, written out byte by byte. codes: [16 b, 32 g], scales: [16 b, g]."""
     tiles = np.zeros(Layout(*codes.shape, precision).shape, np.uint8)
     for block, group in np.ndindex(tiles.shape[:2]):
         tile = codes[16 * block :, 32 * group :]
@@ -76,7 +77,7 @@ def test_integer_products_equal_the_twin_bit_for_bit(precision, limit, tokens):
 def test_codes_move_into_tiles_unchanged(precision, limit):
     codes, scales = np.random.RandomState(1).randint(-limit, limit, (32, 64)), normal(32, 2).astype(np.float16)
     pieces = [Codes(codes[rows].astype(np.int8), scales[rows].astype(F32)) for rows in (slice(5), slice(5, None))]
-    tiles, _, error, _ = repack(pieces, precision)
+    tiles, _, error, _ = FORMATS[precision].repack(pieces)
     assert (tiles.tobytes(), error) == (pack(codes, scales, precision).tobytes(), 0)
 
 
@@ -84,7 +85,7 @@ def test_products_with_offsets():
     values, x = np.random.RandomState(1).randint(16, size=(35, 77)).astype(np.int8), np.rint(normal(7, 77) * 30)
     x[:, ::32] = 127  # so that the activations are their own codes
     codes = Codes(values, *(normal(35, 3, seed=seed).astype(np.float16).astype(F32) for seed in (2, 3)))
-    tiles, layout = repack([codes], "int4+offset").tiles, Layout(35, 77, "int4+offset")
+    tiles, layout = FORMATS["int4+offset"].repack([codes]).tiles, Layout(35, 77, "int4+offset")
     np.testing.assert_array_equal(unpack_rows(tiles, layout, np.arange(35)), codes.floats())
     batch, exact = matmul(tiles.ravel(), layout, x), np.einsum("tc,rc->tr", x, codes.floats(), dtype=np.float64)
     assert np.abs(batch - exact).max() < 1e-6 * np.abs(exact).max()
@@ -109,16 +110,20 @@ def test_grouped_products_equal_separate_ones(precision):
     sources, targets = np.arange(74) % 9, np.random.RandomState(0).permutation(74)
     out = np.full((74, 40), np.nan, F32)
     memory, starts = np.concatenate(matrices), order * layout.nbytes
-    multiply_groups(memory, starts, layout.shape[2], bounds, x, sources, out, targets, 3)
+    multiply_groups(memory, starts, layout.format_number, bounds, x, sources, out, targets, 3)
     for m, low, high in zip(order, bounds, bounds[1:], strict=False):
         np.testing.assert_array_equal(out[targets[low:high]], matmul(matrices[m], layout, x)[sources[low:high]])
 
 
 def test_a_product_never_leaves_its_arrays():
     layout, rows, x = Layout(16, 32, "int4"), np.arange(2), normal(2, 32)
-    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "tile": layout.shape[2], "workers": 2}
+    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "format_number": layout.format_number}
     good |= {"bounds": np.array([0, 2]), "x": x, "sources": rows, "out": np.empty((2, 16), F32), "targets": rows}
+    good |= {"workers": 2}
     multiply_groups(**good)
+    for number in (-1, len(FORMATS)):
+        with pytest.raises(ValueError, match="No format"):
+            multiply_groups(**{**good, "format_number": number})
     for name in ("starts", "bounds", "sources", "targets"):
         for shift in (-1, 1):
             with pytest.raises(ValueError, match="outside"):
@@ -127,7 +132,7 @@ def test_a_product_never_leaves_its_arrays():
         matmul(good["memory"], layout, normal(2, 64))
 
 
-@pytest.mark.parametrize("precisions", [("int4", "int8"), ("int8", "int4"), ("int4", "f32")])
+@pytest.mark.parametrize("precisions", [("int4", "int8"), ("int8", "int4"), ("int4", "f32"), ("f32", "f32")])
 @pytest.mark.parametrize(
     ("chosen", "experts"),
     [([[0, 2], [1, 0], [2, 1]], [2, 0]), ([[2, 1, 0]], [0, 2]), ([[2, 1, 0]], [1, 0, 2]), ([[1, 0, 1]], [1, 0])],

@@ -30,7 +30,7 @@ class Part:
     rows: int
     tensors: tuple[TensorInfo, ...]  # all that `read` touches: the weights, then any scales
     read: Callable[[Fetch, int, int], np.ndarray | Codes]  # rows start..stop: Codes if `holds` is set, else float32
-    holds: str | None = None  # the narrowest of our precisions that holds its codes as they are
+    holds: str | None = None  # the name of the narrowest of our formats that holds its codes as they are
     to_int4: bool = False  # as an expert, it is rounded to int4 unless the user asks for more
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..errors import LagunaError
 from ..kernels.repack import Codes, unpack_nibbles
-from ..kernels.tiles import GROUP, OFFSET_INT4
+from ..kernels.weight_format import GROUP
 from .checkpoint import UNROUNDED, Fetch, Inventory, Part, floats
 from .names import Source
 from .quantization import SUPPORTED, Quantization
@@ -187,7 +187,7 @@ def _integer_part(
     rows, columns = shape
     holds = None
     if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # no group of ours has two scales
-        holds = (OFFSET_INT4 if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
+        holds = ("int4+offset" if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
 
     def read(fetch: Fetch, start: int, stop: int) -> np.ndarray | Codes:
         codes, factors = values(fetch, start, stop), scales.read(fetch, start, stop)

@@ -3,8 +3,10 @@
 import numpy as np
 from numba import prange
 
+from .activations import Activations, quantize_token, room_for_codes
+from .formats import TILE_COLUMNS, is_format
 from .jit import kernel, workers
-from .matmul import F32, multiply_groups, multiply_row, quantize_token, room_for_codes, within
+from .matmul import multiply_groups, multiply_row, within
 from .pointwise import swiglu, swiglu_row
 from .routing import group_picks
 from .tiles import Layout
@@ -24,8 +26,8 @@ def run_experts(
     """outputs[pick] = down(swiglu(gate_up(x[token]))), for every pick of one of `experts`."""
     if x.shape[1] != gate_up.columns or outputs.shape[1] != down.rows or gate_up.rows != 2 * down.columns:
         raise ValueError(f"Shapes {x.shape} -> {outputs.shape} do not fit {gate_up} and {down}.")
-    sizes = gate_up.rows, gate_up.shape[2], gate_up.nbytes, down.shape[2]
-    if len(x) == 1 and len(experts) % workers() == 0 and F32 not in sizes[1::2]:
+    sizes = gate_up.rows, gate_up.format_number, gate_up.nbytes, down.format_number
+    if len(x) == 1 and len(experts) % workers() == 0:
         _run_whole(x, chosen, experts, memory, starts, *sizes, down.nbytes, outputs, workers())
     else:
         _run_shared(x, chosen, experts, memory, starts, *sizes, outputs, workers())
@@ -39,17 +41,17 @@ def _run_shared(
     memory: np.ndarray,
     starts: np.ndarray,
     width: int,
-    gate_up_tile: int,
+    gate_up_format: int,
     gate_up_bytes: int,
-    down_tile: int,
+    down_format: int,
     outputs: np.ndarray,
     workers: int,
 ) -> None:
     """All threads share each of the two products."""
     picks, tokens, bounds = group_picks(chosen, experts)
     rows, hidden = np.arange(len(picks)), np.empty((len(picks), width), np.float32)  # [picks, 2F]
-    multiply_groups(memory, starts, gate_up_tile, bounds, x, tokens, hidden, rows, workers)
-    multiply_groups(memory, starts + gate_up_bytes, down_tile, bounds, swiglu(hidden), rows, outputs, picks, workers)
+    multiply_groups(memory, starts, gate_up_format, bounds, x, tokens, hidden, rows, workers)
+    multiply_groups(memory, starts + gate_up_bytes, down_format, bounds, swiglu(hidden), rows, outputs, picks, workers)
 
 
 @kernel("f4[:, ::1], i8[:, ::1], i8[::1], u1[::1], i8[::1], i8, i8, i8, i8, i8, f4[:, ::1], i8", parallel=True)
@@ -60,31 +62,34 @@ def _run_whole(
     memory: np.ndarray,
     starts: np.ndarray,
     width: int,
-    gate_up_tile: int,
+    gate_up_format: int,
     gate_up_bytes: int,
-    down_tile: int,
+    down_format: int,
     down_bytes: int,
     outputs: np.ndarray,
     workers: int,
 ) -> None:
     """For one token, when the experts divide evenly: a thread reads a whole expert in one run, and waits for no one."""
     picks, _tokens, bounds = group_picks(chosen, experts)
+    if not (is_format(gate_up_format) and is_format(down_format)):
+        raise ValueError("No format has this number.")
     if len(starts) != len(experts) or not within(starts, len(memory) - gate_up_bytes - down_bytes + 1):
         raise ValueError("A matrix lies outside its memory.")
     if not within(picks, len(outputs)):
         raise ValueError("A row lies outside its array.")
-    x_codes, x_scales, x_sums = room_for_codes(1, x.shape[1])
+    x_codes, x_scales, x_sums = room_for_codes(1, x.shape[1], TILE_COLUMNS[gate_up_format])
     quantize_token(x, 0, x_codes, x_scales, x_sums)
     hidden = np.empty((len(experts), width), np.float32)  # [experts, 2F]
     active = np.empty((len(experts), width // 2), np.float32)  # [experts, F]
-    codes, scales, sums = room_for_codes(len(experts), width // 2)
+    codes, scales, sums = room_for_codes(len(experts), width // 2, TILE_COLUMNS[down_format])
     tickets = np.zeros(1, np.int64)
     for _ in prange(workers):
+        gate_up_input, down_input = Activations(x, x_codes, x_scales, x_sums), Activations(active, codes, scales, sums)
         m = take_ticket(tickets, 0)
         while m < len(experts):
-            multiply_row(memory, starts[m], gate_up_tile, (x_codes, x_scales, x_sums), 0, hidden, m)
+            multiply_row(memory, starts[m], gate_up_format, gate_up_input, 0, hidden, m)
             swiglu_row(hidden, m, active)
             quantize_token(active, m, codes, scales, sums)
             for i in range(bounds[m], bounds[m + 1]):
-                multiply_row(memory, starts[m] + gate_up_bytes, down_tile, (codes, scales, sums), m, outputs, picks[i])
+                multiply_row(memory, starts[m] + gate_up_bytes, down_format, down_input, m, outputs, picks[i])
             m = take_ticket(tickets, 0)

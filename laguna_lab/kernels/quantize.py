@@ -1,34 +1,11 @@
-"""Round a weight matrix into tiles. A vector holds one column of a tile, so sixteen rows are rounded at once."""
-
-from typing import NamedTuple
+"""Round a weight matrix into the tiles of any format. For int4 and int8, the work is done in rounding.py."""
 
 import numpy as np
 
-from .isa import LANES
-from .jit import inline, kernel
-from .tiles import BITS, GROUP, SCALE_BYTES, Layout, to_tiles
-from .vectors import (
-    Vector,
-    full,
-    load,
-    maximum,
-    minimum,
-    rint,
-    round_to_half,
-    store,
-    store_strided,
-    sum_lanes,
-    where_negative,
-)
+from .formats import FORMATS
+from .weight_format import Rounded
 
 LARGEST_WEIGHT = 65504.0  # the largest float16: below it, every scale is one too
-
-
-class Rounded(NamedTuple):
-    tiles: np.ndarray
-    weights: int = 0  # how many were rounded
-    error: float = 0.0  # the sum of their squared changes
-    size: float = 0.0  # the sum of their squares
 
 
 def quantize(matrix: np.ndarray, precision: str) -> np.ndarray:
@@ -38,81 +15,7 @@ def quantize(matrix: np.ndarray, precision: str) -> np.ndarray:
 
 def round_matrix(matrix: np.ndarray, precision: str) -> Rounded:
     """The same, with what it cost. It runs on the calling thread, and several threads may call it at once."""
-    weights = to_tiles(matrix)
-    shape = Layout(matrix.shape[0], matrix.shape[1], precision).shape
-    if precision == "f32":
-        return Rounded(weights.view(np.uint8).reshape(shape))
-    tiles = np.empty((shape[0] * shape[1], shape[2]), np.uint8)
-    sums = _quantize(weights.reshape(-1, GROUP, LANES), BITS[precision], tiles, tiles.view(np.uint16))
-    return Rounded(tiles.reshape(shape), matrix.size, *sums)
-
-
-@kernel("f4[:, :, ::1], i8, u1[:, ::1], u2[:, ::1]")
-def _quantize(weights: np.ndarray, bits: int, tiles: np.ndarray, scales: np.ndarray) -> tuple[float, float]:
-    error = size = 0.0
-    for tile in range(len(tiles)):
-        scale = _quantize_tile(weights, tile, bits, tiles, scales)
-        low, high = (-8, 7) if bits == 4 else (-127, 127)
-        errors, squares, inverse = full(0), full(0), _inverse(scale)
-        for column in range(GROUP):
-            w = load(weights, (tile, column, 0))
-            change = _code(w * inverse, low, high) * scale - w
-            errors, squares = errors + change * change, squares + w * w
-        error, size = error + sum_lanes(errors), size + sum_lanes(squares)
-    return error, size
-
-
-@inline
-def _quantize_tile(weights: np.ndarray, tile: int, bits: int, tiles: np.ndarray, scales: np.ndarray) -> Vector:
-    peak = full(0)  # each row's weight of largest magnitude, with its sign
-    for column in range(GROUP):
-        w = load(weights, (tile, column, 0))
-        peak = where_negative(abs(peak) - abs(w), w, peak)
-
-    if bits == 4:
-        scale = round_to_half(_search_scale(weights, tile, peak))
-    else:  # tiny float16 scales are coarse: one that is rounded too far down would clip the peak
-        scale = round_to_half(abs(peak) / 127)
-        scale = where_negative(scale * 127.5 - abs(peak), scale + 2.0**-24, scale)
-    store(scales, (tile, 0), scale)
-
-    inverse = _inverse(scale)
-    for i in range(bits):
-        for j in range(4):
-            if bits == 4:
-                low = _code(load(weights, (tile, 8 * i + j, 0)) * inverse, -8, 7) + 8
-                high = _code(load(weights, (tile, 8 * i + 4 + j, 0)) * inverse, -8, 7) + 8
-                byte = low + high * 16
-            else:
-                byte = _code(load(weights, (tile, 4 * i + j, 0)) * inverse, -127, 127)
-            store_strided(tiles, (tile, SCALE_BYTES + 4 * LANES * i + j), byte, 4, LANES)
-    return scale
-
-
-@inline
-def _search_scale(weights: np.ndarray, tile: int, peak: Vector) -> Vector:
-    """Try sending the peak to -7, -7.25, ... -9. Fit each set of codes by least squares, and keep the best fit."""
-    best_scale, best_gain = full(0), full(0)
-    for attempt in range(9):
-        inverse = _inverse(peak) * (-7 - attempt / 4)
-        cross, squares = full(0), full(0)
-        for column in range(GROUP):
-            w = load(weights, (tile, column, 0))
-            code = _code(w * inverse, -8, 7)
-            cross += w * code
-            squares += code * code
-        scale = cross / maximum(squares, 1)
-        gain = scale * cross  # squared error = sum(w**2) - gain
-        best_scale = where_negative(best_gain - gain, scale, best_scale)
-        best_gain = maximum(best_gain, gain)
-    return best_scale
-
-
-@inline
-def _inverse(scale: Vector) -> Vector:
-    return where_negative(abs(scale) - 1e-30, 0, 1 / scale)
-
-
-@inline
-def _code(value: Vector, low: int, high: int) -> Vector:
-    return rint(minimum(maximum(value, low), high))
+    pack = FORMATS[precision].pack
+    if pack is None:
+        raise ValueError(f"Nothing is rounded to {precision}: it only keeps a checkpoint's own codes.")
+    return pack(matrix)

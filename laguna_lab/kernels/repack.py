@@ -6,14 +6,13 @@ import numpy as np
 
 from .isa import LANES
 from .jit import kernel
-from .quantize import Rounded
-from .tiles import BITS, GROUP, OFFSET_INT4, SCALE_BYTES, Layout
 from .vectors import full, load, round_to_half, store, sum_lanes
+from .weight_format import GROUP, SCALE_BYTES, Rounded
 
 
 @dataclass(frozen=True)
 class Codes:
-    """weight = value * scale + offset, with a scale and any offset for each 32 columns."""
+    """Rows of a quantized matrix: weight = value * scale + offset, with a scale and any offset for 32 columns."""
 
     values: np.ndarray  # int8 [rows, columns]. Four-bit ones are -8..7, or with offsets 0..15
     scales: np.ndarray  # float32 [rows, groups]
@@ -25,16 +24,16 @@ class Codes:
         return weights if self.offsets is None else weights + self.offsets[:, group]
 
 
-def repack(pieces: list[Codes], precision: str) -> Rounded:
-    """The pieces' rows follow one another, and `precision` must hold their codes. This runs on the calling thread."""
-    arrays = [_arrays(piece, precision == OFFSET_INT4) for piece in pieces]
+def repack_codes(pieces: list[Codes], bits: int, offsets: bool, tile_bytes: int) -> Rounded:
+    """The pieces' rows, in order, as tiles of format_int.py that can hold their codes. Runs on the calling thread."""
+    arrays = [_arrays(piece, offsets) for piece in pieces]
     values, *numbers = arrays[0] if len(arrays) == 1 else map(np.concatenate, zip(*arrays, strict=True))
-    blocks, groups, tile_bytes = Layout(values.shape[0], values.shape[1], precision).shape
+    blocks, groups = -(-values.shape[0] // LANES), -(-values.shape[1] // GROUP)
     if any(each.shape != (len(values), groups) for each in numbers):
         raise ValueError(f"Scales of shape {numbers[0].shape} do not fit codes of shape {values.shape}.")
     values = _padded(values, blocks * LANES, groups * GROUP)
     tiles = np.empty((blocks, groups, tile_bytes), np.uint8)
-    _move_codes(values.view(np.uint32), BITS[precision], 0x08080808 * (len(numbers) == 1), tiles.view(np.uint32))
+    _move_codes(values.view(np.uint32), bits, 0 if offsets else 0x08080808, tiles.view(np.uint32))
     exact = _padded(np.stack(numbers), blocks * LANES, groups)
     return Rounded(tiles, *_move_scales(values, exact, tiles.view(np.uint16)))
 

@@ -17,7 +17,7 @@ from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.shards import LastUses, Shards
 from ..kernels.jit import default_threads
 from ..kernels.memory import keep_scratch_memory
-from ..kernels.quantize import Rounded
+from ..kernels.weight_format import Rounded
 from ..probes import Report
 from .claims import WORK, claim_all, discard
 from .jobs import BadWeights, Job, list_jobs

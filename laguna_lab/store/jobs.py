@@ -10,14 +10,14 @@ import numpy as np
 from ..checkpoints.checkpoint import Checkpoint, Fetch, Part
 from ..checkpoints.tensors import TensorInfo
 from ..errors import LagunaError
+from ..kernels.format_f32 import F32
 from ..kernels.isa import LANES
-from ..kernels.quantize import LARGEST_WEIGHT, Rounded, round_matrix
-from ..kernels.repack import Codes, repack
-from ..kernels.tiles import OFFSET_INT4, Layout, round_up
+from ..kernels.quantize import LARGEST_WEIGHT, round_matrix
+from ..kernels.tiles import Layout, round_up
+from ..kernels.weight_format import Format, Rounded
 from .manifest import DENSE_FILE, Manifest, experts_file
 
 PIECE = 1 << 20  # weights that are read and rounded at once
-_HELD_BY = {"int4": ("int4", OFFSET_INT4, "int8"), OFFSET_INT4: (OFFSET_INT4,), "int8": ("int8",), None: ()}
 
 Rows = tuple[Part, int, int]  # a part's rows, from start to stop
 
@@ -28,6 +28,8 @@ class BadWeights(LagunaError):
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A few rows of the checkpoint, and the place in the container where their bytes go."""
+
     stage: int  # the last shard that it reads
     file: str
     offset: int  # within the file's data
@@ -39,24 +41,27 @@ class Job:
         return self.layout.nbytes if self.layout else 4 * sum(stop - start for _, start, stop in self.rows)
 
     @property
+    def format(self) -> Format:
+        return self.layout.format if self.layout else F32
+
+    @property
     def keeps_codes(self) -> bool:
-        return bool(self.layout and all(self.layout.precision in _HELD_BY[part.holds] for part, _, _ in self.rows))
+        return all(part.holds in self.format.holds for part, _, _ in self.rows)
 
     def run(self, fetch: Fetch) -> Rounded:
         with np.errstate(all="ignore"):  # what overflows is refused below
             pieces = [part.read(fetch, start, stop) for part, start, stop in self.rows]
-            precision = self.layout.precision if self.layout else "f32"
-            if self.keeps_codes:
-                rounded = repack([piece for piece in pieces if isinstance(piece, Codes)], precision)
+            if self.keeps_codes and self.format.repack:
+                rounded = self.format.repack(pieces)
                 if np.isfinite(rounded.error + rounded.size):
                     return rounded
-            floats = [piece.floats() if isinstance(piece, Codes) else piece for piece in pieces]
+            floats = [piece if isinstance(piece, np.ndarray) else piece.floats() for piece in pieces]
             for (part, _, _), weights in zip(self.rows, floats, strict=True):
-                _check(part, weights, precision)
+                _check(part, weights, self.format)
             if self.keeps_codes:
                 raise _bad(self.rows[0][0], "has a scale that is too large for float16. Use f32")
         weights = floats[0] if len(floats) == 1 else np.concatenate(floats)
-        return round_matrix(weights, precision) if self.layout else Rounded(weights.view(np.uint8))
+        return round_matrix(weights, self.format.name) if self.layout else Rounded(weights.view(np.uint8))
 
 
 def list_jobs(checkpoint: Checkpoint, manifest: Manifest, stage_of: Callable[[TensorInfo], int]) -> list[Job]:
@@ -101,12 +106,12 @@ def _cut(parts: list[Part], layout: Layout | None) -> Iterator[tuple[Rows, ...]]
             )
 
 
-def _check(part: Part, weights: np.ndarray, precision: str) -> None:
+def _check(part: Part, weights: np.ndarray, wanted: Format) -> None:
     peak = np.maximum(weights.max(), -weights.min())
     if not np.isfinite(peak):
         raise _bad(part, "holds NaN or infinity: the checkpoint is damaged")
-    if precision != "f32" and peak > LARGEST_WEIGHT:
-        raise _bad(part, f"holds {peak:g}, too large for {precision}. Use f32")
+    if wanted.quantized and peak > LARGEST_WEIGHT:
+        raise _bad(part, f"holds {peak:g}, too large for {wanted.name}. Use f32")
 
 
 def _bad(part: Part, why: str) -> BadWeights:

@@ -12,7 +12,9 @@ from typing import Any
 from ..checkpoints.files import read_json
 from ..checkpoints.safetensors_file import ITEM_BYTES
 from ..errors import LagunaError
-from ..kernels.tiles import BITS, Layout, round_up
+from ..kernels.format_f32 import F32
+from ..kernels.formats import FORMATS
+from ..kernels.tiles import Layout, round_up
 from ..spec import ModelSpec
 
 FORMAT, VERSION = "laguna-lab container", 1
@@ -68,16 +70,16 @@ class Manifest:
         return records
 
     def _layout(self, name: str, shape: tuple[int, ...]) -> Layout:
-        if not isinstance(precision := self.precision.get(name), str) or precision not in BITS:
+        if not isinstance(precision := self.precision.get(name), str) or precision not in FORMATS:
             raise LagunaError(
-                f"The precision of {name} must be one of {', '.join(BITS)}, not {reprlib.repr(precision)}"
+                f"The precision of {name} must be one of {', '.join(FORMATS)}, not {reprlib.repr(precision)}"
             )
         return Layout(shape[0], shape[1], precision)
 
     @property
     def exact(self) -> bool:
         """With no weight rounded, the KV cache is not rounded either."""
-        return all(precision == "f32" for precision in self.precision.values())
+        return all(precision == F32.name for precision in self.precision.values())
 
     @property
     def name(self) -> str:

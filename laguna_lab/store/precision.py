@@ -8,10 +8,11 @@ from re import fullmatch
 
 from ..checkpoints.checkpoint import UNROUNDED, Part
 from ..errors import LagunaError
-from ..kernels.tiles import BITS, OFFSET_INT4
+from ..kernels.format_int import INT4_OFFSET
+from ..kernels.formats import FORMATS
 from ..spec import ModelSpec
 
-CHOICES = "int4", "int8", "f32"
+CHOICES = tuple(name for name, each in FORMATS.items() if each.pack)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def choose_precision(spec: ModelSpec, choice: Choice, parts: Mapping[str, list[P
     mixed = any(part.kind not in UNROUNDED for each in experts.values() for part in each)
     for name, each in experts.items():
         needs = {part.holds or ("int8" if mixed and not part.to_int4 else "int4") for part in each}
-        precision[name] = choice.experts or max(needs, key=list(BITS).index, default="int4")
+        precision[name] = choice.experts or max(needs, key=list(FORMATS).index, default="int4")
 
     for pattern, value in choice.patterns.items():
         matched = [name for name in precision if not name.endswith(".router") and _matches(name, pattern)]
@@ -72,8 +73,8 @@ def choose_precision(spec: ModelSpec, choice: Choice, parts: Mapping[str, list[P
         precision |= dict.fromkeys(matched, value)
 
     for name, each in experts.items():  # asking for int4 never costs codes their offsets
-        if precision[name] == "int4" and any(part.holds == OFFSET_INT4 for part in each):
-            precision[name] = OFFSET_INT4
+        if precision[name] == "int4" and any(part.holds == INT4_OFFSET.name for part in each):
+            precision[name] = INT4_OFFSET.name
     return precision
 
 

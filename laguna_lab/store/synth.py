@@ -20,7 +20,8 @@ import numpy as np
 
 from ..kernels.isa import LANES
 from ..kernels.quantize import quantize
-from ..kernels.tiles import GROUP, SCALE_BYTES, Layout
+from ..kernels.tiles import Layout
+from ..kernels.weight_format import GROUP, SCALE_BYTES
 from ..spec import AttentionSpec, ModelSpec
 from .claims import claim_all
 from .manifest import DENSE_FILE, Manifest, experts_file
@@ -32,6 +33,7 @@ SHARES = {"constant": 0.17, "token": 0.30, "topic": 0.43, "own": 0.10}  # of the
 FADE = 2.0  # attention falls with about this power of the distance,
 SPAN = 7.0  # beyond so many tokens
 NOISE = 0.05  # the gain of a matrix of noise
+CODE_SPREAD = {"int4": 4.6, "int8": 74}  # the standard deviation of random codes
 
 
 def synthesize(spec: ModelSpec, name: str, folders: list[Path], choice: Choice, seed: int) -> None:
@@ -54,10 +56,10 @@ def _own(layer: int) -> slice:
 def _noise(layout: Layout, random: np.random.Generator, gain: float = NOISE) -> np.ndarray:
     """Tiles of random codes under one scale, which need no rounding."""
     spread = gain / math.sqrt(layout.columns)
-    if layout.precision == "f32":
+    if not layout.format.quantized:
         return (random.standard_normal(layout.nbytes // 4, np.float32) * spread).view(np.uint8).reshape(layout.shape)
     tiles = random.bit_generator.random_raw(layout.nbytes // 8).view(np.uint8).reshape(layout.shape)
-    scale = spread / (4.6 if layout.precision == "int4" else 74)  # the spread of the codes
+    scale = spread / CODE_SPREAD[layout.precision]
     signs = np.resize([1, -1], (layout.shape[1], 1))  # codes average -0.5, and that must not add up along a row
     tiles[:, :, :SCALE_BYTES] = (signs * np.full(LANES, scale)).astype(np.float16).view(np.uint8)
     return tiles
@@ -70,7 +72,7 @@ def _experts(manifest: Manifest, layer: int, random: np.random.Generator) -> Ite
     for _ in range(manifest.spec.moe_layers[layer].experts):
         for layout, tiles in shared:
             flips = random.integers(256, size=tiles.shape[1:], dtype=np.uint8)
-            if layout.precision == "f32":
+            if not layout.format.quantized:
                 flips.view(np.uint32)[:] &= 1 << 31  # only signs
             else:
                 flips[:, :SCALE_BYTES] = 0

@@ -6,7 +6,6 @@ import numpy as np
 
 from ...errors import LagunaError
 from ...kernels.repack import Codes, unpack_nibbles
-from ...kernels.tiles import OFFSET_INT4
 from ..checkpoint import UNROUNDED, Fetch, Part, floats
 from ..tensors import TensorInfo
 
@@ -54,11 +53,11 @@ def _q4_k(blocks: np.ndarray) -> Codes:
     return Codes(_nibbles(blocks, 16, 32), scales, -minimums)
 
 
-# Each takes uint8 [rows, blocks, bytes of a block].
+# The format that holds each type, and a function that takes uint8 [rows, blocks, bytes of a block].
 _KEPT: dict[str, tuple[str, Callable[[np.ndarray], Codes]]] = {
     "Q4_0": ("int4", _q4_0),
-    "Q4_1": (OFFSET_INT4, _q4_1),
-    "Q4_K": (OFFSET_INT4, _q4_k),
+    "Q4_1": ("int4+offset", _q4_1),
+    "Q4_K": ("int4+offset", _q4_k),
     "Q5_0": ("int8", _q5_0),
     "Q8_0": ("int8", _q8_0),
 }

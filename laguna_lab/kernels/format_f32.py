@@ -1,0 +1,55 @@
+"""Weights that are not rounded. A tile is float32 [32 columns, 16 rows], and the activations stay float32 too."""
+
+from typing import Any
+
+import numpy as np
+
+from .activations import Activations
+from .isa import LANES
+from .jit import inline
+from .vectors import Vector, full, load_floats, multiply_add, prefetch
+from .weight_format import AHEAD, GROUP, Format, Product, Rounded, to_tiles
+
+COLUMN_BYTES = 4 * LANES
+
+
+def _pack(matrix: np.ndarray) -> Rounded:
+    weights = to_tiles(matrix)
+    return Rounded(weights.view(np.uint8).reshape(*weights.shape[:2], GROUP * COLUMN_BYTES))
+
+
+def _unpack(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+    return tiles.view(np.float32).reshape(*tiles.shape[:2], GROUP, LANES)[blocks, :, :, lanes]
+
+
+@inline
+def _one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
+    a = full(0)
+    for column in range(x.floats.shape[1]):
+        prefetch(memory, at + COLUMN_BYTES * column + AHEAD)
+        a = multiply_add(load_floats(memory, at + COLUMN_BYTES * column), x.floats[t, column], a)
+    return a
+
+
+@inline
+def _four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
+    a = b = c = d = full(0)
+    for column in range(x.floats.shape[1]):
+        w = load_floats(memory, at + COLUMN_BYTES * column)
+        a = multiply_add(w, x.floats[four[0], column], a)
+        b = multiply_add(w, x.floats[four[1], column], b)
+        c = multiply_add(w, x.floats[four[2], column], c)
+        d = multiply_add(w, x.floats[four[3], column], d)
+    return a, b, c, d
+
+
+F32 = Format(
+    name="f32",
+    bits=32,
+    tile_columns=GROUP,
+    tile_bytes=GROUP * COLUMN_BYTES,
+    product=Product(_one_row, _four_rows),
+    unpack=_unpack,
+    pack=_pack,
+    quantized=False,
+)

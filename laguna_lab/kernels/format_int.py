@@ -1,0 +1,151 @@
+"""Integer weights with a float16 scale for each 32 columns, multiplied with int8 activations.
+
+A tile is 16 rows by 32 columns:
+
+    int4  16 float16 scales, then [4, 16 rows, 4] bytes. Byte [i, r, j] holds column 8i + j in its low nibble and
+          column 8i + 4 + j in its high nibble. weight = (nibble - 8) * scale[r]
+    int4+offset
+          the same, then 16 float16 offsets. weight = nibble * scale[r] + offset[r]
+    int8  16 float16 scales, then [8, 16 rows, 4] signed bytes. Byte [i, r, j] is column 4i + j.
+          weight = byte * scale[r]
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from . import isa
+from .activations import Activations
+from .isa import LANES, Value
+from .jit import inline
+from .repack import repack_codes
+from .rounding import round_to_codes
+from .vectors import Vector, address, full, load_halves, prefetch, vector
+from .weight_format import AHEAD, GROUP, SCALE_BYTES, Format, Product
+
+
+def _format(name: str, bits: int, offsets: bool, holds: tuple[str, ...]) -> Format:
+    tile_bytes = SCALE_BYTES + LANES * GROUP * bits // 8 + SCALE_BYTES * offsets
+    return Format(
+        name=name,
+        bits=bits,
+        tile_columns=GROUP,
+        tile_bytes=tile_bytes,
+        product=_product(bits, offsets, tile_bytes),
+        unpack=partial(_unpack, bits=bits, offsets=offsets),
+        pack=None if offsets else partial(round_to_codes, bits=bits, tile_bytes=tile_bytes),
+        repack=partial(repack_codes, bits=bits, offsets=offsets, tile_bytes=tile_bytes),
+        holds=holds,
+    )
+
+
+def _unpack(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray, bits: int, offsets: bool) -> np.ndarray:
+    scales = tiles.view(np.float16)[blocks, :, lanes]  # [n, groups]
+    codes = tiles[:, :, SCALE_BYTES:][:, :, : 4 * LANES * bits].reshape(*tiles.shape[:2], bits, LANES, 4)
+    codes = codes[blocks, :, :, lanes]  # [n, groups, bits, 4]
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], axis=3) - np.uint8(0 if offsets else 8)
+    values = codes.view(np.int8).reshape(*scales.shape, GROUP) * scales.astype(np.float32)[:, :, None]
+    if offsets:
+        values += tiles.view(np.float16)[blocks, :, lanes - LANES][:, :, None]
+    return values
+
+
+def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
+    """The arguments are constants to the compiler. There is no fused multiply-add, so every CPU gives the same bits."""
+    tile_dot = _tile_dot(bits)
+
+    @inline
+    def one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
+        a = full(0)
+        for g in range(x.codes.shape[1]):
+            _prefetch_tile(memory, at + AHEAD, tile_bytes)
+            (dot,) = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, (t,), g)
+            a += dot * (load_halves(memory, at) * x.scales[t, g])
+            if offsets:
+                a += _offsets(memory, at, tile_bytes) * _group_sum(x, t, g)
+            at += tile_bytes
+        return a
+
+    @inline
+    def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
+        a = b = c = d = full(0)
+        for g in range(x.codes.shape[1]):
+            _prefetch_tile(memory, at + AHEAD, tile_bytes)
+            dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, four, g)
+            weight_scales = load_halves(memory, at)
+            a += dots[0] * (weight_scales * x.scales[four[0], g])
+            b += dots[1] * (weight_scales * x.scales[four[1], g])
+            c += dots[2] * (weight_scales * x.scales[four[2], g])
+            d += dots[3] * (weight_scales * x.scales[four[3], g])
+            if offsets:
+                weight_offsets = _offsets(memory, at, tile_bytes)
+                a += weight_offsets * _group_sum(x, four[0], g)
+                b += weight_offsets * _group_sum(x, four[1], g)
+                c += weight_offsets * _group_sum(x, four[2], g)
+                d += weight_offsets * _group_sum(x, four[3], g)
+            at += tile_bytes
+        return a, b, c, d
+
+    return Product(one_row, four_rows)
+
+
+@inline
+def _prefetch_tile(memory: np.ndarray, at: int, tile_bytes: int) -> None:
+    for line in range(0, tile_bytes, 64):
+        prefetch(memory, at + line)
+
+
+@inline
+def _offsets(memory: np.ndarray, at: int, tile_bytes: int) -> Vector:
+    """What each weight of a row has beyond the (nibble - 8) * scale that tile_dot takes it for."""
+    return load_halves(memory, at + tile_bytes - SCALE_BYTES) + load_halves(memory, at) * 8
+
+
+@inline
+def _group_sum(x: Activations, t: int, group: int) -> np.float32:
+    return np.float32(x.sums[t, group]) * x.scales[t, group]
+
+
+def _tile_dot(bits: int) -> Any:
+    """tile_dot(memory, at, codes, sums, tokens, group): a tile's integer products with one group of each token.
+
+    This binds isa.dot to our arrays: it says how to load weights, activations and their sums.
+    """
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        first = address(context, builder, signature, args, isa.BYTES)
+        tokens, zero = cgutils.unpack_tuple(builder, args[4]), args[5].type(0)
+
+        def int32_at(argument: int, *index: Value) -> Value:
+            array = context.make_array(signature.args[argument])(context, builder, args[argument])
+            place = cgutils.get_item_pointer(context, builder, signature.args[argument], array, index)
+            return builder.bitcast(place, isa.I32.as_pointer())
+
+        def weights(i: int) -> Value:
+            packed = builder.load(builder.gep(first, [isa.I32(i * bits // 8)]), align=1)
+            if bits == 8:
+                return packed
+            high = i % 2 == 1
+            return (builder.lshr if high else builder.and_)(packed, isa.constant(isa.BYTES, 4 if high else 15))
+
+        def x(token: int, i: int) -> Value:
+            return builder.load(builder.gep(int32_at(2, tokens[token], args[5], zero), [isa.I32(i)]), align=1)
+
+        dots = isa.dot(builder, bits, weights, x, [builder.load(int32_at(3, token, args[5])) for token in tokens])
+        return context.make_tuple(builder, signature.return_type, [builder.sitofp(dot, isa.FLOATS) for dot in dots])
+
+    def typer(_: Any, memory: Any, at: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
+        return types.UniTuple(vector, len(tokens))(memory, types.intp, codes, sums, tokens, types.intp), codegen
+
+    return intrinsic(typer)
+
+
+INT4 = _format("int4", bits=4, offsets=False, holds=("int4",))
+INT4_OFFSET = _format("int4+offset", bits=4, offsets=True, holds=("int4", "int4+offset"))  # keeps the codes of Q4_K
+INT8 = _format("int8", bits=8, offsets=False, holds=("int4", "int8"))
