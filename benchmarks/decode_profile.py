@@ -17,7 +17,7 @@ from laguna_lab.model import attention, decoder, kv_cache, moe, weights
 TOKENS = 200
 PARTS = {
     "Experts": [(moe, "run_experts")],
-    "Dense products and head": [(weights, "matmul")],
+    "Dense products and head": [(weights, "multiply")],
     "Attention": [(kv_cache, "attend")],
     "Small kernels": [
         (decoder, "rms_norm"),
@@ -42,13 +42,13 @@ def main(name: str, depth: int) -> None:
         for module, kernel in places:
             setattr(module, kernel, timed(part, getattr(module, kernel)))
     with laguna_lab.load(name, profile=False) as model:
-        model.engine.read_all_if_they_fit()
+        model.cache.read_all_if_they_fit()
         tokens = np.random.default_rng(0).integers(model.vocab_size, size=depth + 1 + TOKENS).tolist()
-        model.session.prompt_logits(tokens[: depth + 1])
+        next(steps := model.forced_logits(tokens[: depth + 1], tokens[depth + 1 :]))
         seconds.clear()
         before = model.stats
-        for length in range(depth + 2, len(tokens) + 1):
-            model.session.next_logits(tokens[:length])
+        for _ in steps:
+            pass
         run = model.stats - before
         seconds["Python"] = run.decode_seconds - sum(seconds.values())
         for part, spent in seconds.items():

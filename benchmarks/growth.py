@@ -45,7 +45,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.work) as folder:
         synthesize(shape_spec("laguna-s", LAYERS), "laguna-s", [Path(folder)], AS_FOUND, 0)
         with laguna_lab.load(folder, ram=args.ram, context=args.tokens, profile=False) as model:
-            decoder: Any = model.session.require_open()
+            decoder: Any = model.engine.scheduler.backend
             decoder.layers = [timed(*each) for each in enumerate(decoder.layers)]
             tokens, step = (
                 np.random.default_rng(0).integers(model.vocab_size, size=args.tokens).tolist(),
@@ -53,12 +53,12 @@ def main() -> None:
             )
             print("| Up to token | Prefill: global | sliding | Decode: global | sliding |\n" + "|---" * 5 + "|")
             for end in range(step, args.tokens + 1, step):
-                model.session.prompt_logits(tokens[: end - DECODED])
+                next(steps := model.forced_logits(tokens[: end - DECODED], tokens[end - DECODED : end]))
                 prefill = milliseconds(step - DECODED)
-                for length in range(end - DECODED, end):
-                    model.session.next_logits(tokens[: length + 1])
+                for _ in steps:
+                    pass
                 print(f"| {end:,} | {prefill} | {milliseconds(DECODED)} |", flush=True)
-            peak, budget = model.stats.peak_rss_bytes, model.engine.plan.ram
+            peak, budget = model.stats.peak_rss_bytes, model.plan.ram
     print(f"Peak memory: {peak / 1e9:.2f} of {budget / 1e9:.2f} GB")
     sys.exit("The process outgrew its budget." if peak > budget else 0)
 

@@ -60,9 +60,10 @@ def idle_probes() -> None:
         tokens = np.random.default_rng(0).integers(model.vocab_size, size=96).tolist()
         feed(model, tokens, 32)
         token_seconds = 1 / feed(model, tokens, 32)[1].decode_tok_s
-        test_seconds = timeit.timeit("if model.probes.hooks: pass", globals={"model": model}) / 1e6
-        model.probes.__class__ = Counted
-        model.session.next_logits([*tokens, 0])
+        test_seconds = timeit.timeit("if probes.hooks: pass", globals={"probes": model.engine.probes}) / 1e6
+        next(steps := model.forced_logits(tokens, [0]))
+        model.engine.probes.__class__ = Counted
+        next(steps)
     print(f"Idle probes: {tests} tests a token, {tests * test_seconds / token_seconds:.3%} of decode")
 
 

@@ -71,7 +71,7 @@ def main() -> None:
         folder, ram=args.ram, prefetch=args.prefetch, direct_io=args.direct_io, profile=False
     ) as model:
         result = bench(model, args.prompt_tokens, args.new_tokens, args.follow_up_tokens, warm_up=False)
-        plan = model.engine.plan
+        plan = model.plan
     files = list(folder.glob("*.safetensors"))
     result["page_cache_bytes"] = sum(map(bytes_in_page_cache, files))
     result["all_experts_bytes"] = sum(moe.experts for moe in plan.manifest.spec.moe_layers.values()) * plan.slot_bytes

@@ -51,8 +51,7 @@ def check(
 
     def run(model: laguna_lab.Model, hook: Callable[..., Any]) -> np.ndarray:
         with lab.hook(model, names, hook):
-            rows = [model.session.prompt_logits(ids[:tokens])]
-            return np.array(rows + [model.session.next_logits(ids[: n + 1]) for n in range(tokens, total)])
+            return np.array(list(model.forced_logits(ids[:tokens], ids[tokens:])))
 
     shared = {"context": total, "profile": False, **{k: v for k, v in loading.items() if k in ("ram", "threads")}}
     with laguna_lab.load(container.folder, drives=folders, **shared) as model:
@@ -61,7 +60,7 @@ def check(
         their_logits = run(model, keep)
     with laguna_lab.load(folder, drives=folders if exported.streams else (), **(shared | loading)) as model:
         our_logits = run(model, swap)
-        graphs = cast(OnnxDecoder, model.session.require_open()).graphs
+        graphs = cast(OnnxDecoder, model.engine.scheduler.backend).graphs
 
     inputs: list[np.ndarray] = [np.zeros(1), *(theirs[name] for name in names[:-1])]
     errors = [_errors(ours[name], theirs[name], before) for name, before in zip(names, inputs, strict=True)]

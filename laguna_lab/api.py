@@ -1,34 +1,29 @@
-"""`convert`, `load` and `Model`: the public API, which wires the other packages together."""
+"""`convert` and `load`, which with `Model` in loaded.py are the public API. They wire the other packages together."""
 
 import logging
 import os
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 
 from .checkpoints.consent import confirm_download
 from .engine import Engine
-from .errors import ContextError, LagunaError, reading, whole_number
+from .errors import LagunaError, reading, whole_number
 from .experts.lookup import DEFAULT_POLICY, find_policy, find_predictor
 from .experts.policy import NewPolicy
 from .experts.prefetch import Lookahead
-from .generation.chat import Turn
-from .generation.loop import Token, generate
 from .generation.settings import Settings, read_defaults
-from .generation.steering import Rule, Steering
 from .kernels.jit import thread_count
+from .loaded import Model
 from .onnx_backend.device import share_threads
 from .onnx_backend.export_folder import Export
 from .onnx_backend.memory import Devices
 from .plan.budget import check_kv, make_plan, parse_ram, parse_size
 from .plan.placement import plan_export
 from .probes import Report
-from .stats import Stats
 from .store.claims import ContainerExists
 from .store.container import Container, folder_list
 from .store.convert import convert_source
@@ -36,10 +31,7 @@ from .store.library import container_for, is_export, locate
 from .store.manifest import is_container
 from .store.precision import Choice
 from .store.sources import Source
-from .text.events import ChatEvent
-from .text.reasoning import CLOSE
-from .text.remembered import RememberedReasoning
-from .text.template import ChatTemplate, read_template, special_tokens
+from .text.template import ChatTemplate, read_template
 from .text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -198,118 +190,3 @@ def _read_text_files(
     settings, variables = read_defaults(folder, vocab_size)
     tokenizer = Tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else None
     return tokenizer, ChatTemplate(folder, variables, template), settings
-
-
-class Model:
-    """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
-
-    def __init__(
-        self, engine: Engine, folder: Path, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings
-    ) -> None:
-        self.engine, self.session, self.probes, self.folder = engine, engine.session, engine.probes, folder
-        self.name, self.vocab_size = engine.plan.manifest.name, engine.plan.manifest.spec.vocab_size
-        self.context, self.threads = engine.plan.context, engine.threads
-        self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
-        self._end_of_turn = special_tokens(folder).get("eos_token")
-        self._remembered = RememberedReasoning()
-
-    def logits(self, prompt: str | Sequence[int] | np.ndarray) -> np.ndarray:
-        """The logits after each token: float32 [tokens, vocabulary]."""
-        return self.session.all_logits(self.prompt_ids(prompt))
-
-    def generate(self, prompt: str | Sequence[int] | np.ndarray, **options: Any) -> Iterator[Token]:
-        """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's own."""
-        return self.run(self.prompt_ids(prompt), self._defaults.updated(options, self.vocab_size))
-
-    def chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[dict[str, Any]] | None = None,
-        *,
-        thinking: bool | None = None,
-        thinking_budget: int | None = None,
-        **options: Any,
-    ) -> Iterator[ChatEvent]:
-        """Stream the next turn, as events of reasoning, text and tool calls, and a last one that says why it ended."""
-        turn, tokens = self.chat_turn(messages, tools, thinking, {**options, "thinking_budget": thinking_budget})
-        return turn.events(tokens)
-
-    def chat_turn(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[dict[str, Any]] | None,
-        thinking: bool | None,
-        options: Mapping[str, Any],
-        answer: Rule | None = None,
-        with_logits: bool = False,
-    ) -> tuple[Turn, Iterator[Token]]:
-        """What `chat` is made of, for a front that acts between tokens. Nothing runs until the first is asked for."""
-        budget = (options := dict(options)).pop("thinking_budget", None)
-        budget = None if budget is None else whole_number("thinking_budget", budget, 0)
-        settings, tokenizer = self._defaults.updated(options, self.vocab_size), self.require_tokenizer()
-        settings = replace(
-            settings, stop_ids=settings.stop_ids | self.turn_ends, speculate=settings.speculate is not False
-        )
-        turn = Turn(messages, tools, thinking, self.template, tokenizer, self._remembered, self.context)
-        steering = Steering(turn.prompt, budget, tokenizer.encode(CLOSE), answer)
-        # A model may also spell out an end marker that is not special, in ordinary tokens.
-        markers = tokenizer.plain_markers(settings.stop_ids)
-        return turn, self.run(
-            self.prompt_ids(turn.ids), settings, end_markers=markers, steering=steering, with_logits=with_logits
-        )
-
-    @property
-    def turn_ends(self) -> frozenset[int]:
-        end = self.require_tokenizer().token_id(self._end_of_turn) if self._end_of_turn else None
-        return self._defaults.stop_ids | (set() if end is None else {end})
-
-    @property
-    def defaults(self) -> Settings:
-        return self._defaults
-
-    @property
-    def expert_slots(self) -> int:
-        """The cache's size now. It gives way as the KV cache grows."""
-        return self.engine.expert_slots
-
-    @property
-    def stats(self) -> Stats:
-        return self.engine.stats()
-
-    def close(self) -> None:
-        """Save the usage profile, and free the model's memory and files."""
-        self.engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise LagunaError(f"{self.name} came with no tokenizer.json, so it works on token ids only, not on text.")
-        return self.tokenizer
-
-    def run(self, ids: list[int], settings: Settings, **more: Any) -> Iterator[Token]:
-        if settings.stop:
-            self.require_tokenizer()
-
-        def tokens() -> Iterator[Token]:  # holds on to the model, whose files close when it is collected
-            yield from generate(self.session, self.tokenizer, ids, settings, self.context, **more)
-
-        return tokens()
-
-    def prompt_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, np.ndarray):
-            prompt = prompt.tolist()
-        if not isinstance(prompt, str | list | tuple | range):
-            raise LagunaError(f"A prompt is text or a list of token ids, not {reprlib.repr(prompt)}.")
-        if isinstance(prompt, str) and prompt:
-            tokenizer = self.require_tokenizer()
-            prompt = tokenizer.with_start(tokenizer.encode(prompt, self.context))
-        if not prompt:
-            raise LagunaError("The prompt is empty. Give some text, or at least one token id.")
-        if len(prompt) > self.context:
-            raise ContextError(len(prompt), self.context)
-        return [whole_number("A token id", token, 0, self.vocab_size - 1) for token in prompt]

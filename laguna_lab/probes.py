@@ -2,17 +2,17 @@
 
     "chunk"    ids, start: tokens are about to pass the layers, from position `start`
     "route"    layer, chosen [T, K], weights [T, K], scores [T, E]
-    "experts"  layer, experts, misses, foreseen, dropped, capacity: what the cache made of that route
-    "guess"    layer, candidates, guesses, dropped: lookahead for the layer that comes next
+    "experts"  layer, experts, prefill, misses, prefetched, dropped, capacity: what the cache made of that route
+    "prefetch" layer, candidates, keys, dropped: lookahead for the layer that comes next, and what is read for it
     "resize"   capacity, dropped
     "restart"  cached, pinned, routing_ema, capacity: the cache starts over from these
 
-Arrays are lent for the length of the call; a listener that keeps one copies it.
+Arrays are lent for the length of the call; a listener that keeps one copies it. While anything listens or is hooked,
+each batch holds one sequence, and none holds a draft.
 """
 
 import reprlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from .errors import LagunaError
 
 
 class Where(NamedTuple):
+    """Which activation a hook is shown."""
+
     name: str  # such as "layers.3.q"
     layer: int | None
     start: int  # the position of the activation's first row
@@ -32,7 +34,7 @@ Report = Callable[[str, int, int], None]  # the progress of long work: a verb, t
 
 
 class Probes:
-    """Emitters test `listeners` or `hooks` first, so what nobody wants is never even built."""
+    """A model's listeners and hooks. Emitters test `listeners` or `hooks` first, and build nothing for nobody."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
@@ -43,14 +45,6 @@ class Probes:
     def emit(self, name: str, **fields: Any) -> None:
         for listener in tuple(self.listeners):
             listener(name, fields)
-
-    @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
-        self.listeners.append(listener)
-        try:
-            yield
-        finally:
-            self.listeners.remove(listener)
 
     def wants(self, layer: int, part: str) -> bool:
         return any(f"layers.{layer}.{part}" in names for names, _ in self.hooks)

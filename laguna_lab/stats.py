@@ -5,15 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
+HISTORY = 2048  # reads, stalls and layers whose times are remembered, for a timeline
+
 
 class Speeds(NamedTuple):
+    """How fast this machine moves bytes."""
+
     disk: float  # bytes per second
     memory: float
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals. Subtract an earlier value to get those of the calls between."""
+    """A model's totals. Subtract an earlier value to get those of the calls between."""
 
     prefill_tokens: int
     prefill_seconds: float
@@ -24,7 +28,7 @@ class Stats:
     accepted_tokens: int  # of those. They count as decode
     hits: int
     misses: int
-    prefetch_hits: int  # misses that a guess had foreseen
+    prefetch_hits: int  # misses that had been prefetched
     wasted_guesses: int
     bytes_read: int
     stall_seconds: float  # spent waiting for experts to be read

@@ -52,10 +52,10 @@ def exact_tensors(name, experts="int4", dense="int8"):
 
 def forced_logits(model, chunks=(130, 1, 270, 9)):
     """All of PROMPT: prefill in pieces, then decode. Every window is passed, and every sliding cache is moved."""
-    backend = model.session._backend
+    backend = tiny.backend_of(model)
     state, rows = backend.new_state(), []
     for count in [*chunks, *[1] * (len(tiny.PROMPT) - sum(chunks))]:
-        rows.append(backend.forward(tiny.PROMPT[state.length :][:count], state, all_logits=True))
+        rows.append(tiny.forward(backend, tiny.PROMPT[state.length :][:count], state, all_logits=True))
     return np.concatenate(rows)
 
 

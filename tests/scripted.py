@@ -2,34 +2,23 @@
 
 import numpy as np
 
-from laguna_lab.generation.session import Session
-
 from . import tiny
 
 
-class ScriptedState:
-    length = room = 0
-
-    def cut_back(self, length):
-        self.length = length
-        return True
-
-    def save(self):
-        return None
-
-
 class ScriptedBackend:
-    vocab_size, context, chunk = tiny.VOCAB, 2048, 2048
+    """Keeps the real backend's states, and leaves their keys and values empty."""
+
+    vocab_size, context, chunk, threads, batch_invariant = tiny.VOCAB, 2048, 2048, 1, False
 
     def __init__(self, script):
         self.script = iter(script)
 
-    def new_state(self):
-        return ScriptedState()
-
-    def forward(self, ids, state, all_logits=False):
-        state.length += len(ids)
-        return np.eye(self.vocab_size, dtype=np.float32)[[next(self.script, tiny.END)]] * 100
+    def forward(self, batch):
+        for span in batch.spans:
+            span.state.length += len(span.ids)
+        for row in batch.logits:
+            row[:] = 100 * (np.arange(self.vocab_size) == next(self.script, tiny.END))
+        yield from ()
 
 
 def spelled(text):
@@ -41,5 +30,6 @@ def spelled(text):
 def script(model, *parts):
     """Make `model` say these strings and token ids, then end its turn."""
     ids = [token for part in parts for token in (spelled(part) if isinstance(part, str) else [part])]
-    model.session = Session(ScriptedBackend(ids))
+    model.forget()
+    model.engine.scheduler.backend = ScriptedBackend(ids)
     return model

@@ -13,6 +13,7 @@ from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tool_calls import ToolCallParser, declared
 from laguna_lab.text.tool_syntax import GRANITE, LAGUNA
 
+from . import tiny
 from .scripted import script, spelled
 from .tiny import ASSISTANT, BOS, END, END_THINK, THINK
 
@@ -206,7 +207,7 @@ def test_dropped_reasoning_is_put_back_in_its_own_conversation_only(laguna, monk
         call = {"id": "theirs", "function": {"name": "read", "arguments": '{"count": 1, "path": "a"}'}}
         answer = {"role": "assistant", "content": "So.", "tool_calls": [call], **answer}
         next(script(laguna, "x").chat([*first, answer, {"role": "tool", "content": "3"}], TOOLS))
-        return laguna.tokenizer.decode(laguna.session.latest.tokens)
+        return laguna.tokenizer.decode(tiny.latest(laguna).tokens)
 
     list(
         script(laguna, "Hm.", END_THINK, f"So.\n<tool_call>read{arg('path', 'a')}{arg('count', 1)}").chat(HELLO, TOOLS)
@@ -223,7 +224,7 @@ def test_dropped_reasoning_is_put_back_in_its_own_conversation_only(laguna, monk
 def test_an_added_token_in_a_message_stays_text(model, role):
     def sent(content):
         next(script(model, "x").chat([{"role": role, "content": content}]))
-        return model.session.latest.tokens
+        return tiny.latest(model).tokens
 
     plain = sent("é")
     before, after = plain[: plain.index(spelled("é")[0])], plain[plain.index(spelled("é")[1]) + 1 :]

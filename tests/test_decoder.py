@@ -11,15 +11,12 @@ from laguna_lab import LagunaError, lab
 from laguna_lab.kernels.jit import KERNELS, max_threads
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.model import rope
-from laguna_lab.model.kv_cache import MARGIN, kv_bytes
+from laguna_lab.model.kv_cache import MARGIN
+from laguna_lab.model.state import kv_bytes
 from laguna_lab.spec import RopeSpec
 
 from . import tiny
 from .tiny import PROMPT
-
-
-def decoder_of(model):
-    return model.session._backend
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
@@ -54,44 +51,44 @@ def test_placement_never_changes_a_bit(container, which):
     for slots, chunk in [(1, 450), (2, 1), (5, 129), (13, 3), (None, 1), (30, 64), (None, 33)]:
         options = {"threads": int(random.integers(max_threads())) + 1, "prefetch": bool(random.integers(2))}
         with laguna_lab.load(container(*which), expert_slots=slots, context=450 + chunk, **options) as model:
-            decoder = decoder_of(model)
+            decoder = tiny.backend_of(model)
             decoder.chunk, state = chunk, decoder.new_state()
-            prefill = decoder.forward(PROMPT[:400], state, all_logits=True)
-            decode = [decoder.forward([token], state) for token in PROMPT[400:]]
+            prefill = tiny.forward(decoder, PROMPT[:400], state, all_logits=True)
+            decode = [tiny.forward(decoder, [token], state) for token in PROMPT[400:]]
         assert np.concatenate([prefill, *decode]).tobytes() == expected.tobytes(), (slots, chunk, options)
 
 
 def test_sliding_layers_keep_a_bounded_ring(model):
-    decoder = decoder_of(model)
+    decoder = tiny.backend_of(model)
     state = decoder.new_state()
-    decoder.forward(PROMPT * 4, state)
+    tiny.forward(decoder, PROMPT * 4, state)
     assert [cache.arrays[1].shape[1] >= 1800 for cache in state.layers] == [True, False, False, False, True]
     assert state.layers[1].arrays[1].shape[1] == 192  # the window and the margin, in whole tiles
     assert sum(a.nbytes for cache in state.layers for a in cache.arrays) < kv_bytes(decoder.spec, model.context, "f16")
 
 
 def test_a_state_is_cut_back_saved_and_restored(model):
-    decoder, expected = decoder_of(model), model.logits(PROMPT)
+    decoder, expected = tiny.backend_of(model), model.logits(PROMPT)
     state = decoder.new_state()
-    decoder.forward(PROMPT[:250] + [7] * MARGIN, state)
+    tiny.forward(decoder, PROMPT[:250] + [7] * MARGIN, state)
     assert state.cut_back(250)
     assert not state.cut_back(150)  # each cut is within the margin, but the two together are not
     assert not state.cut_back(251)
     snapshot = state.save()
-    decoder.forward([9] * 400, state)
+    tiny.forward(decoder, [9] * 400, state)
     assert not state.cut_back(250)
     for _ in range(2):
         state.restore(snapshot)
-        np.testing.assert_array_equal(decoder.forward(PROMPT[250:], state, all_logits=True), expected[250:])
+        np.testing.assert_array_equal(tiny.forward(decoder, PROMPT[250:], state, all_logits=True), expected[250:])
     assert state.cut_back(0)
-    np.testing.assert_array_equal(decoder.forward(PROMPT[:9], state), expected[8:9])
+    np.testing.assert_array_equal(tiny.forward(decoder, PROMPT[:9], state), expected[8:9])
 
 
 def test_the_decoder_checks_ids_itself(model):
-    decoder = decoder_of(model)
+    decoder = tiny.backend_of(model)
     for ids in ([], [-1], [tiny.VOCAB], [0] * (model.context + 1)):
         with pytest.raises(LagunaError):
-            decoder.forward(ids, decoder.new_state())
+            tiny.forward(decoder, ids, decoder.new_state())
 
 
 def test_no_kernel_is_compiled_after_loading(container):

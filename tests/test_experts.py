@@ -16,7 +16,7 @@ from laguna_lab import LagunaError
 from laguna_lab.experts import reader
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.experts.policies import LRU
-from laguna_lab.experts.reader import DEMAND, GUESS, WARMING, Read, Reader
+from laguna_lab.experts.reader import DEMAND, PREFETCH, WARMING, Read, Reader
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny
@@ -57,7 +57,7 @@ def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatc
             monkeypatch.setattr(reader, "THREADS", chance.choice([1, 3, 9]))
         with laguna_lab.load(mixed, kv=kv, profile=False, **options) as model:
             assert forced_logits(model) == expected, options
-            decisions.append((model.engine.cache.ledger.counts, model.engine.cache.ledger.cached))
+            decisions.append((model.engine.cache.index.counts, model.engine.cache.index.cached))
     assert decisions[0] == decisions[1]
 
 
@@ -75,7 +75,7 @@ def test_the_counts_of_decode_are_those_of_a_plain_lru(container, slots):
 
     with (
         laguna_lab.load(container(), expert_slots=slots, policy="lru", prefetch=False) as model,
-        model.probes.listening(replay),
+        tiny.listening(model, replay),
     ):
         list(model.generate([1], max_tokens=60, temperature=2, seed=0, stop_ids=[]))
         stats = model.stats
@@ -113,7 +113,14 @@ def test_demand_goes_before_guesses_and_guesses_before_warming(monkeypatch):
     monkeypatch.setattr(reader, "THREADS", 1)
     order, gate = [], threading.Event()
     pool = Reader(lambda key, slot: (gate.wait(), order.append(key)))
-    priorities = {"first": DEMAND, "warm": WARMING, "guess": GUESS, "wrong": GUESS, "right": GUESS, "miss": DEMAND}
+    priorities = {
+        "first": DEMAND,
+        "warm": WARMING,
+        "guess": PREFETCH,
+        "wrong": PREFETCH,
+        "right": PREFETCH,
+        "miss": DEMAND,
+    }
     reads = {name: Read(name, 0, np.zeros(1), priority) for name, priority in priorities.items()}
     for read in reads.values():
         pool.submit(read)
@@ -132,8 +139,8 @@ def test_hits_are_multiplied_while_a_miss_is_being_read(container, monkeypatch):
     )
     with laguna_lab.load(container()) as model:
         cache = model.engine.cache
-        list(cache.fetch(1, np.array([[0, 1, 2]])))
-        batches = cache.fetch(1, np.array([[9, 1, 2]]))
+        list(cache.fetch(1, np.array([[0, 1, 2]]), False))
+        batches = cache.fetch(1, np.array([[9, 1, 2]]), False)
         first = next(batches).experts.tolist()
         gate.set()
         assert (first, [batch.experts.tolist() for batch in batches]) == ([1, 2], [[9]])

@@ -87,13 +87,13 @@ def test_a_failing_disk_gives_an_error_and_then_recovers(container, expected, mo
 def test_a_guess_that_fails_is_read_again_when_it_is_needed(container, expected, monkeypatch):
     with laguna_lab.load(container(), expert_slots=14, prefetch=0.01) as model:
         cache, read = model.engine.cache, model.engine.cache.reader._read
-        list(cache.fetch(1, np.array([[0, 1, 2]])))
+        list(cache.fetch(1, np.array([[0, 1, 2]]), False))
         cache.reader._read = lambda key, slot: io_error(None, None, 0, slot)
-        cache.guess(2, [3, 4, 5])
+        cache.prefetch(2, [3, 4, 5])
         for expert in (3, 4, 5):
             cache._reads[2, expert].wait()
         cache.reader._read = read
-        assert sorted(e for batch in cache.fetch(2, np.array([[3, 4, 6]])) for e in batch.experts) == [3, 4, 6]
+        assert sorted(e for batch in cache.fetch(2, np.array([[3, 4, 6]]), False) for e in batch[0]) == [3, 4, 6]
         assert forced_logits(model) == expected
 
 
@@ -207,4 +207,4 @@ def test_two_processes_share_a_container_and_never_write_to_it(container, model,
 
     first, second = ThreadPoolExecutor(2).map(run, range(2))
     assert (first.stdout, first.stderr, second.stderr) == (second.stdout, "", "")
-    assert model.engine._profile.read().sum() == 2 * sum(range(196, 201)) * 12  # neither lost the other's uses
+    assert model.engine.profile.read().sum() == 2 * sum(range(196, 201)) * 12  # neither lost the other's uses

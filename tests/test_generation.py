@@ -80,7 +80,7 @@ def test_a_bad_message_is_refused_at_the_call(model):
 def test_there_is_exactly_one_bos(model):
     for stream in (model.generate("a"), model.generate("<s>a"), model.chat(HELLO)):
         next(stream)
-        assert (model.session.latest.tokens[0], model.session.latest.tokens.count(BOS)) == (BOS, 1)
+        assert (tiny.latest(model).tokens[0], tiny.latest(model).tokens.count(BOS)) == (BOS, 1)
 
 
 @pytest.mark.parametrize("ending", [END, BOS, "</assistant> and more"])
@@ -115,7 +115,7 @@ def test_a_conversation_that_grew_prefills_only_what_is_new(model):
 )
 def test_a_reused_prefix_gives_the_bits_of_a_cold_run(model, second, reused):
     prompt = second(PROMPT[:300], ids_of(model, PROMPT[:300], 300))
-    warm = model.session.prompt_logits(prompt)
+    warm = tiny.prompt_logits(model, prompt)
     assert model.stats.reused_tokens == reused
     np.testing.assert_array_equal(warm, model.logits(prompt)[-1])
 
@@ -126,8 +126,9 @@ def test_any_order_of_prompts_equals_cold_runs(container, model):
         for _ in range(80):
             keep = max(len(tokens) - chance.choice([0, 1, 60, 170, 200, 400]), 1)
             tokens = tokens[: min(keep, 700)] + chance.choices(range(200), k=chance.choice([0, 1, 90, 250]))
-            run = chance.choice([model.session.prompt_logits, model.session.next_logits])
-            np.testing.assert_array_equal(run(tokens), cold.logits(tokens)[-1])
+            split = max(len(tokens) - chance.choice([0, 3]), 1)
+            *_, last = model.forced_logits(tokens[:split], tokens[split:])
+            np.testing.assert_array_equal(last, cold.logits(tokens)[-1])
     assert model.stats.reused_tokens > 0
 
 

@@ -5,6 +5,7 @@ import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.model.probing import activation_shapes
 
+from . import tiny
 from .tiny import PROMPT
 
 SHORT = PROMPT[:20]
@@ -18,7 +19,7 @@ def test_looking_at_everything_changes_no_bit(container, name):
             np.testing.assert_array_equal(model.logits(PROMPT), expected)
         found = lab.activations(model, PROMPT)
         assert {n: a.shape for n, a in found.items()} == activation_shapes(model.engine.plan.manifest.spec, 450)
-        assert not model.probes.hooks
+        assert not model.engine.probes.hooks
 
 
 @pytest.mark.parametrize("kv", ["f32", "f16", "int8"])
@@ -78,7 +79,7 @@ def test_switching_off_forcing_and_lowering(model, container):
 
 def test_no_prefix_is_reused_across_the_edge_of_a_hook(model):
     def logits():
-        return model.session.prompt_logits(SHORT)
+        return tiny.prompt_logits(model, SHORT)
 
     before = logits()
     with lab.lower_top_k(model, 1):

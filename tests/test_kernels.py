@@ -9,7 +9,7 @@ import pytest
 from laguna_lab.kernels import attention, isa, pointwise, routing
 from laguna_lab.kernels.experts import run_experts
 from laguna_lab.kernels.formats import FORMATS
-from laguna_lab.kernels.jit import max_threads, using_threads
+from laguna_lab.kernels.jit import Launch, max_threads, using_threads
 from laguna_lab.kernels.matmul import matmul, multiply_groups
 from laguna_lab.kernels.quantize import quantize
 from laguna_lab.kernels.repack import Codes
@@ -220,7 +220,7 @@ def test_attention_equals_the_twin_in_any_chunks_and_any_ring(kv, heads, kv_head
 
     def run(chunk, slots):
         cache = attention.empty_cache(kv_heads, head_dim, slots, kv)
-        steps = [attention.attend(qkv[t : t + chunk], cache, t, window, 0.5) for t in range(0, 200, chunk)]
+        steps = [attend(qkv[t : t + chunk], cache, t, window, 0.5) for t in range(0, 200, chunk)]
         return np.concatenate(steps)
 
     whole = run(200, 200)
@@ -233,13 +233,13 @@ def test_an_int8_cache_holds_zeros_and_passes_on_nan():
     qkv = np.zeros((3, 3, 20), F32)
     qkv[1, 2, 0], qkv[2, 1, 17] = 1e6, np.nan
     cache = attention.empty_cache(1, 20, 3, "int8")
-    out = [attention.attend(qkv[t : t + 1], cache, t, 9, 1.0)[0, 0, 0] for t in range(3)]
+    out = [attend(qkv[t : t + 1], cache, t, 9, 1.0)[0, 0, 0] for t in range(3)]
     np.testing.assert_allclose(out, [0, 5e5, np.nan], rtol=1e-6)
 
 
 def test_attention_refuses_a_chunk_that_its_ring_cannot_hold():
     with pytest.raises(ValueError, match="do not fit"):
-        attention.attend(normal(40, 3, 16), attention.empty_cache(1, 16, 64, "f16"), 100, 30, 1.0)
+        attend(normal(40, 3, 16), attention.empty_cache(1, 16, 64, "f16"), 100, 30, 1.0)
 
 
 def test_the_cache_rounds_to_float16_as_numpy_does():
@@ -251,9 +251,15 @@ def test_the_cache_rounds_to_float16_as_numpy_does():
     )
     qkv = np.zeros((1, 3, len(v)), F32)
     qkv[0, 2] = v
-    out = attention.attend(qkv, attention.empty_cache(1, len(v), 1, "f16"), 0, 1, 1.0)
+    out = attend(qkv, attention.empty_cache(1, len(v), 1, "f16"), 0, 1, 1.0)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out[0, 0], v.astype(np.float16).astype(F32))
+
+
+def attend(qkv, cache, start, window, scale):
+    out = np.empty((len(qkv), qkv.shape[1] - 2 * len(cache[0]), qkv.shape[2]), F32)
+    attention.attend(qkv, *cache, start, window, scale, out, Launch.workers)
+    return out
 
 
 def rms_twin(x, weight):
@@ -265,8 +271,9 @@ def test_norms_and_rope(width):
     x, weight = normal(3, 5, width) * F32(1e6), normal(width)
     np.testing.assert_allclose(pointwise.rms_norm(x[0], weight, 1e-6), rms_twin(x[0], weight), rtol=1e-5)
     heads = x.copy()
-    pointwise.norm_heads(heads, 1, 2, weight, 1e-6)
-    np.testing.assert_allclose(heads, np.hstack([x[:, :1], rms_twin(x[:, 1:3], weight), x[:, 3:]]), rtol=1e-5)
+    pointwise.norm_heads(heads, 1, weight, 2 * weight, 1e-6)
+    twin = np.hstack([rms_twin(x[:, :3], weight), rms_twin(x[:, 3:4], 2 * weight), x[:, 4:]])
+    np.testing.assert_allclose(heads, twin, rtol=1e-5)
 
     pairs = width // 2 - 1
     cos, sin, turned, twin = normal(3, pairs, seed=1), normal(3, pairs, seed=2), x.copy(), x.copy()

@@ -68,22 +68,22 @@ def test_any_order_of_steps_cuts_and_restores(exact, tmp_path, monkeypatch, targ
     exports.two_devices(monkeypatch, 10**9, 10**9)
     folder = exact(*which).container
     with exports.load_exactly(folder, tmp_path / "x", target, place, monkeypatch, devices=devices) as model:
-        backend = model.session._backend
+        backend = tiny.backend_of(model)
         assert len({graph.device for graph in backend.graphs}) == (2 if devices else 1)
         backend.chunk, state = 700, backend.new_state()
 
         def go(count):
             start = state.length
-            logits = backend.forward(prompt[start : start + count], state)
+            logits = tiny.forward(backend, prompt[start : start + count], state)
             assert tiny.error(logits[0], expected[start + count - 1]) < 1e-4
 
         for count in (200, 1, 520, 40, 300, 1):
             go(count)
             snapshot, length = state.save(), state.length
-            backend.forward([7] * (wrong := chance.randint(1, MARGIN)), state)
+            tiny.forward(backend, [7] * (wrong := chance.randint(1, MARGIN)), state)
             assert state.cut_back(state.length - wrong)
             go(1)
-            backend.forward([9] * 500, state)
+            tiny.forward(backend, [9] * 500, state)
             assert not state.cut_back(length)
             state.restore(snapshot)
             assert state.cut_back(length - 1)
@@ -97,10 +97,10 @@ def test_any_order_of_steps_cuts_and_restores(exact, tmp_path, monkeypatch, targ
 @pytest.mark.parametrize("place", ["device", "host"])
 def test_an_interruption_at_any_graph_leaves_the_model_usable(plain, monkeypatch, place):
     with laguna_lab.load(plain[place]) as model:
-        expected, call = model.session.prompt_logits(PROMPT * 2), Graph.__call__
+        expected, call = tiny.prompt_logits(model, PROMPT * 2), Graph.__call__
         for stop in (0, 3, 7, 9, 12, 14):
-            model.session.forget()
-            model.session.prompt_logits(PROMPT[:400])
+            model.forget()
+            tiny.prompt_logits(model, PROMPT[:400])
             calls = itertools.count()
 
             def stopping(*arguments, calls=calls, stop=stop, **sizes):
@@ -111,15 +111,15 @@ def test_an_interruption_at_any_graph_leaves_the_model_usable(plain, monkeypatch
 
             monkeypatch.setattr(Graph, "__call__", stopping)
             with pytest.raises(KeyboardInterrupt):
-                model.session.prompt_logits(PROMPT * 2)
-            assert tiny.error(model.session.prompt_logits(PROMPT * 2), expected) < 0.05
+                tiny.prompt_logits(model, PROMPT * 2)
+            assert tiny.error(tiny.prompt_logits(model, PROMPT * 2), expected) < 0.05
 
 
 def test_rocm_compiles_a_few_shapes_for_all_layers(container, tmp_path, monkeypatch):
     with exports.load_exactly(container(), tmp_path / "x", "rocm", "host", monkeypatch) as model:
         for length in (3, 70, 131):
             list(model.generate(PROMPT[:length], max_tokens=3, stop_ids=[]))
-        programs = model.session._backend.head.device.programs
+        programs = tiny.backend_of(model).head.device.programs
     assert len(programs) == 2 * (1 + 3) + 2  # the embedding and three kinds of layer, twice; the head; a snapshot
     assert all(isinstance(n, int) for p in programs.values() for each in p.get_inputs() for n in each.shape)
 
@@ -205,7 +205,7 @@ def test_devices_are_chosen_by_their_memory(plain, container, monkeypatch):
     for free, used in (((whole, whole), 1), ((whole - 10**6, whole), 2)):
         exports.two_devices(monkeypatch, *free)
         with laguna_lab.load(plain["device"]) as model:
-            assert (len({graph.device for graph in model.session._backend.graphs}), model.context) == (used, 2048)
+            assert (len({graph.device for graph in tiny.backend_of(model).graphs}), model.context) == (used, 2048)
     exports.two_devices(monkeypatch, DRIVER_BYTES + needs.total(700))
     with laguna_lab.load(plain["device"]) as model:
         assert model.context == 700

@@ -85,7 +85,7 @@ def test_the_cache_gives_way_to_the_kv_cache_and_takes_the_room_back(tmp_path):
 def test_an_int8_kv_cache_is_half_the_size_and_close(container):
     with laguna_lab.load(container("llama", "f32", "f32"), kv="int8") as model:
         assert 1e-4 < tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits("llama")) < 0.02
-        assert model.session.latest.state.attended_bytes() == 450 * 2 * 2 * 2 * (16 + 4)
+        assert tiny.backend_of(model).attended_bytes(450) == 450 * 2 * 2 * 2 * (16 + 4)
 
 
 @pytest.mark.parametrize(

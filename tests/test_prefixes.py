@@ -11,8 +11,7 @@ import pytest
 import laguna_lab
 from laguna_lab import lab
 from laguna_lab.generation.saved_prefixes import SavedPrefixes
-from laguna_lab.generation.speculation import LONGEST, Drafter
-from laguna_lab.lab.hooks import after_each_layer
+from laguna_lab.generation.speculation import LONGEST, PromptLookup
 
 from . import tiny
 
@@ -28,11 +27,9 @@ def computed(container):
 
         def run(model, prompt, answer=()):
             before = model.stats
-            logits = model.session.prompt_logits(prompt)
-            for count in range(len(answer)):
-                model.session.next_logits([*prompt, *answer[: count + 1]])
-            cold.session.forget()
-            np.testing.assert_array_equal(logits, cold.session.prompt_logits(prompt))
+            logits, *_ = model.forced_logits(prompt, answer)
+            cold.forget()
+            np.testing.assert_array_equal(logits, tiny.prompt_logits(cold, prompt))
             return (model.stats - before).prefill_tokens
 
         yield run
@@ -69,10 +66,14 @@ def test_what_is_kept_stays_inside_the_budget(container, computed, spare):
             start = chance.choice(prompts)[: chance.choice([0, 90, 400, 600])]
             prompts.append(start + text(seed, chance.choice([1, 50, 300])))
             computed(model, prompts[-1])
-            kept = model.session.prefixes.kept
+            kept = model.engine.scheduler.prefixes.kept
             arrays = [array for each in kept for array in each.state.arrays()]
             arrays += [
-                a for each in kept for _, saved in each.snapshots for ring, _ in saved.rings.values() for a in ring
+                a
+                for each in kept
+                for _, saved in each.snapshots
+                for ring, _ in filter(None, saved.layers)
+                for a in ring
             ]
             held = sum({id(array): array.nbytes for array in arrays}.values())
             assert plan.fixed_bytes + held + model.expert_slots * plan.slot_bytes <= ram
@@ -80,11 +81,11 @@ def test_what_is_kept_stays_inside_the_budget(container, computed, spare):
 
 def test_an_interrupted_prefill_goes_on_from_its_last_chunk(model, computed):
     def stop(position):
-        if position > 1000:
+        if position > 900:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), after_each_layer(model, stop):
-        model.session.prompt_logits(text(0, 1200))
+    with pytest.raises(KeyboardInterrupt):
+        next(model.forced_logits(text(0, 1200), on_prefill=stop))
     assert computed(model, text(0, 1200)) == 1200 - 768
 
 
@@ -95,7 +96,7 @@ def test_the_second_turn_of_4000_tokens_after_a_restart(tmp_path, models_folder)
         answer = [token.id for token in model.generate(prompt, max_tokens=200, temperature=1, seed=0, stop_ids=[])]
     for second, new in ((prompt + answer + text(1, 20), 21), (prompt + text(2, 20), 20)):  # or the answer is respelled
         with laguna_lab.load(source, prefix_cache="50MB") as model, laguna_lab.load(source) as cold:
-            assert model.session.prompt_logits(second).tobytes() == cold.session.prompt_logits(second).tobytes()
+            assert tiny.prompt_logits(model, second).tobytes() == tiny.prompt_logits(cold, second).tobytes()
             assert model.stats.prefill_tokens == new
     if sys.platform != "win32":
         paths = [models_folder / ".prefixes", *(models_folder / ".prefixes").iterdir()]
@@ -108,10 +109,10 @@ def test_a_saved_prefix_that_may_be_wrong_is_never_used(container, computed, mod
 
     prompt = text(0, 300)
     with load() as model, lab.lower_top_k(model, 1):
-        model.session.prompt_logits(prompt)
+        tiny.prompt_logits(model, prompt)
     for which, options in ((["laguna-s", "int8"], {}), ([], {"kv": "int8"})):
         with load(*which, **options) as model:
-            model.session.prompt_logits(prompt)
+            tiny.prompt_logits(model, prompt)
     others = set((models_folder / ".prefixes").iterdir())
     for damage in (
         None,
@@ -127,7 +128,7 @@ def test_a_saved_prefix_that_may_be_wrong_is_never_used(container, computed, mod
     with load() as model:
         assert computed(model, prompt) == 1
         with lab.lower_top_k(model, 1):
-            model.session.prompt_logits(prompt)
+            tiny.prompt_logits(model, prompt)
         assert model.stats.reused_tokens == 299
 
 
@@ -146,10 +147,10 @@ def test_version_1_still_opens(tmp_path):
             archive.extractall(tmp_path)
     with laguna_lab.load(tmp_path / "container", prefix_cache="9MB") as model:
         expected = model.logits(tiny.PROMPT[:301])[-1]
-        model.session.forget()
-        owner = model.session.prefixes.saved._owner | {"isa": "avx2"}
-        model.session.prefixes.saved = SavedPrefixes(tmp_path / "prefixes", 10**7, model.context, owner)
-        assert tiny.error(model.session.prompt_logits(tiny.PROMPT[:301]), expected) < 0.01
+        model.forget()
+        owner = model.engine.scheduler.prefixes.saved._owner | {"isa": "avx2"}
+        model.engine.scheduler.prefixes.saved = SavedPrefixes(tmp_path / "prefixes", 10**7, model.context, owner)
+        assert tiny.error(tiny.prompt_logits(model, tiny.PROMPT[:301]), expected) < 0.01
         assert model.stats.reused_tokens == 300
 
 
@@ -180,7 +181,7 @@ def test_wrong_drafts_beyond_the_window_change_nothing(model, monkeypatch):
         right = expected[len(self._tokens) - 200 :][: chance.randrange(12)]
         return (right + [266] * chance.randrange(LONGEST - 11))[:most]
 
-    monkeypatch.setattr(Drafter, "draft", partly_right)
+    monkeypatch.setattr(PromptLookup, "draft", partly_right)
     assert ids(speculate=True) == expected
     assert 100 < model.stats.accepted_tokens < model.stats.drafted_tokens
 
@@ -188,7 +189,7 @@ def test_wrong_drafts_beyond_the_window_change_nothing(model, monkeypatch):
 @pytest.mark.parametrize(("seconds_a_token", "least", "most"), [(0.1, 900, 1000), (1.5, 0, 300)])
 def test_drafting_backs_off_when_it_does_not_pay(seconds_a_token, least, most):
     tokens = text(0, 50) * 2
-    drafter, drafted = Drafter(tokens), 0
+    drafter, drafted = PromptLookup(tokens), 0
     while len(tokens) < 1100:
         draft = drafter.draft(1099 - len(tokens))
         assert draft == (tokens[-50:] * 2)[: len(draft)]

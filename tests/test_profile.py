@@ -23,7 +23,7 @@ def test_the_next_run_starts_with_the_most_used_experts(container, path):
     uses = np.array(json.loads(path.read_text())["uses"])
     assert uses.sum(axis=1).tolist() == [0, 150, 150, 150, 150]
     with laguna_lab.load(container(), expert_slots=10) as model:
-        assert sorted(uses[key] for key in model.engine.cache.ledger.cached) == sorted(uses.ravel())[-10:]
+        assert sorted(uses[key] for key in model.engine.cache.index.cached) == sorted(uses.ravel())[-10:]
     with laguna_lab.load(container(), profile=False) as cold, laguna_lab.load(container()) as warm:
         assert forced_logits(warm) == forced_logits(cold)
         assert warm.stats.misses == 0 < cold.stats.misses
@@ -36,7 +36,7 @@ def test_a_version_1_profile_pins_its_hottest_experts(container, path, caplog):
     path.write_text(json.dumps({"format": "laguna-lab usage profile", "version": 1, "uses": uses}), "utf-16")
     with laguna_lab.load(container(), expert_slots=5, pin=4, policy="lru") as model:
         forced_logits(model)
-        assert model.engine.cache.ledger.cached > {(1, 4), (1, 5), (3, 0)}
+        assert model.engine.cache.index.cached > {(1, 4), (1, 5), (3, 0)}
     assert "knows 3 experts" in caplog.text
 
 
@@ -80,7 +80,7 @@ def test_a_profile_that_cannot_be_written_is_a_warning(container, models_folder,
 def test_a_long_run_saves_as_it_goes(model, monkeypatch):
     monkeypatch.setattr(engine, "SAVE_SECONDS", -1)
     forced_logits(model)
-    assert model.engine._profile.read().sum() == 49 * 12
+    assert model.engine.profile.read().sum() == 49 * 12
 
 
 def test_old_habits_fade(tmp_path):

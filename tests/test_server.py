@@ -18,6 +18,7 @@ from laguna_lab.lab.quality import log_softmax
 from laguna_lab.server import guard, routes
 from laguna_lab.server.serving import open_port, server_for
 
+from . import tiny
 from .scripted import script, spelled
 from .test_chat import HELLO, TEMPLATES, TOOLS, arg
 from .tiny import END_THINK
@@ -240,7 +241,7 @@ def test_the_queue_and_a_disconnect_during_prefill(model, monkeypatch, stream):
         until(lambda: served.ask("/profile")[1]["waiting"] == count)
 
     long = {"prompt": [9] * 2000, "max_tokens": 1, "user": "a"}
-    with model.probes.listening(hold), serving(model, queue=4) as served, ThreadPoolExecutor(4) as pool:
+    with tiny.listening(model, hold), serving(model, queue=4, parallel=1) as served, ThreadPoolExecutor(4) as pool:
         first = served.send("/v1/completions", long | {"stream": stream})
         assert held.wait(30)
         if stream:

@@ -14,6 +14,7 @@ from laguna_lab.lab.oracles import Static
 from laguna_lab.lab.trace import COLUMNS, HIT, Start
 from laguna_lab.store.expert_files import ExpertFiles
 
+from . import tiny
 from .test_experts import mixed  # noqa: F401
 from .tiny import PROMPT, forced_logits
 
@@ -52,9 +53,9 @@ def test_a_replay_has_the_live_counts(mixed, monkeypatch, policy, prefetch):  # 
         forced_logits(earlier, 5, 15)
     with laguna_lab.load(mixed, expert_slots=14, policy=policy, prefetch=prefetch, pin=3) as model:
         forced_logits(model, 5, 15)
-        model.session._backend.chunk = 16
-        monkeypatch.setattr(model.engine, "_slots_at", lambda *_: next(sizes))
-        sizes = itertools.cycle([14] * 9 + [4, 4, 9])
+        tiny.backend_of(model).chunk = 16
+        memory, sizes = model.engine.memory, itertools.cycle([14] * 9 + [4, 4, 9])
+        monkeypatch.setattr(memory, "hold_batch", lambda rows: memory.limit_slots(next(sizes)))
         with lab.record(model) as recording:
             forced_logits(model, 40, 70)
             read, model.engine.cache.reader._read = model.engine.cache.reader._read, ExpertFiles.read

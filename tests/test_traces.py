@@ -70,7 +70,7 @@ def test_a_version_1_trace_still_opens():
 
 @pytest.mark.parametrize("name", ["run.csv", "run.CSV.gz"])
 def test_csv_keeps_the_routing_and_the_chunks(model, tmp_path, name):
-    model.session._backend.chunk = 7
+    tiny.backend_of(model).chunk = 7
     with lab.record(model) as recording:
         recording.topic("=SUM(A1)")
         tiny.forced_logits(model, 20, 25)

@@ -59,21 +59,21 @@ def interleaved(rotate):
 
 
 def norm_over_all_heads(_):
-    def norm(heads, first, count, weight, eps):
-        part = heads[:, first : first + count]
-        part *= weight / np.sqrt(np.mean(part**2, axis=(1, 2), keepdims=True) + eps)
+    def norm(qkv, kv_heads, q_weight, k_weight, eps):
+        for part, weight in (qkv[:, : -2 * kv_heads], q_weight), (qkv[:, -2 * kv_heads : -kv_heads], k_weight):
+            part *= weight / np.sqrt(np.mean(part**2, axis=(1, 2), keepdims=True) + eps)
 
     return norm
 
 
 def gate_from_the_residual(call):
-    def layer_call(layer, x, cache, start):
-        gate = layer.attention.gate
-        layer.attention.gate = lambda normed: gate(x)
+    def layer_call(layer, x, batch):
+        gate = layer.mixer.gate
+        layer.mixer.gate = lambda normed: gate(x)
         try:
-            return call(layer, x, cache, start)
+            return call(layer, x, batch)
         finally:
-            layer.attention.gate = gate
+            layer.mixer.gate = gate
 
     return layer_call
 

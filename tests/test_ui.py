@@ -50,7 +50,7 @@ def stop_at(host, layer, passes):
             if routed.count(layer) == passes:
                 stop.set()
 
-    host.model.probes.listeners.append(listener)
+    host.model.engine.probes.listeners.append(listener)
     return stop, routed
 
 
@@ -62,9 +62,9 @@ def test_watching_and_retuning_change_no_word(host, monkeypatch):
         host.live.look()
         assert said(answer(host)) == plain
         assert host.model.expert_slots == slots
-        assert len(host.model.engine.cache.ledger.cached) <= slots
-    assert not host.model.probes.listeners
-    assert not host.model.probes.hooks
+        assert len(host.model.engine.cache.index.cached) <= slots
+    assert not host.model.engine.probes.listeners
+    assert not host.model.engine.probes.hooks
 
 
 @pytest.mark.parametrize(("slots", "policy"), [(0, "lru"), (49, "lru"), (None, "lru"), (5, "mine.py:Mine")])
@@ -85,7 +85,7 @@ def test_a_frame_shows_the_cache_and_the_last_token(host, monkeypatch):
     last = zip(trace.of_picks("layer")[-12:], trace["experts"][-12:], trace["outcomes"][-12:], strict=True)
     assert {(row + 1, e, states[row, e] - live.HIT) for row, e in used} == set(last)
     cached = {(row + 1, expert) for row, expert in np.argwhere(states != live.ON_DISK).tolist()}
-    assert cached == host.model.engine.cache.ledger.cached
+    assert cached == host.model.engine.cache.index.cached
     assert (frame["points"][0][1], frame["bytesRead"]) == ("lru, 30", host.model.stats.bytes_read)
 
 

@@ -7,6 +7,7 @@ transformers makes of them. `python -m tests.slow.reference` writes that file ag
 import copy
 import json
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import ml_dtypes
@@ -14,13 +15,17 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from laguna_lab.backend import Batch, Phase, Span
+from laguna_lab.kernels.jit import using_threads
 from laguna_lab.kernels.tiles import unpack_rows
+from laguna_lab.model.state import capacity_for
 from laguna_lab.store.manifest import Manifest
 
 VOCAB = 267  # 256 bytes, 5 added tokens and 6 unused: not a multiple of anything
 BOS, THINK, END_THINK, ASSISTANT, END = range(256, 261)
 PROMPT = np.random.RandomState(0).randint(VOCAB, size=450).tolist()  # many windows long; every ring wraps twice
 KEPT = slice(14, None, 15)  # the positions in reference_logits.npz
+
 DATA = Path(__file__).parent / "data"
 
 _YARN = {"rope_type": "yarn", "rope_theta": 500000.0, "partial_rotary_factor": 0.5, "beta_slow": 1.0}
@@ -286,8 +291,47 @@ def weight_errors(folder, exact):
     return {name: np.linalg.norm(ours - theirs[name]) / np.linalg.norm(theirs[name]) for name, ours in matrices(folder)}
 
 
+def backend_of(model):
+    return model.engine.scheduler.backend
+
+
+def latest(model):
+    """The prefix that was lent last."""
+    return model.engine.scheduler.prefixes.kept[-1]
+
+
+def prompt_logits(model, ids):
+    return next(model.forced_logits(ids))
+
+
+def forward(backend, ids, state, all_logits=False):
+    """Append `ids` to a state, with no scheduler. Returns the last token's logits [1, V], or all of them [T, V]."""
+    rows = []
+    for first in range(0, max(len(ids), 1), backend.chunk):
+        chunk = list(ids[first : first + backend.chunk])
+        if (
+            capacity := capacity_for(state.length + len(chunk), state.kv_capacity, backend.context)
+        ) != state.kv_capacity:
+            state.resize(capacity)
+        span = Span(
+            state, state.length, chunk, Phase.PREFILL if len(ids) > 1 else Phase.DECODE, len(chunk) if all_logits else 1
+        )
+        rows.append(np.empty((span.outputs, backend.vocab_size), np.float32))
+        with using_threads(backend.threads), np.errstate(all="ignore"):
+            list(backend.forward(Batch([span], rows[-1])))
+    return np.concatenate(rows) if all_logits else rows[-1]
+
+
+@contextmanager
+def listening(model, listener):
+    model.probes.listen(listener)
+    try:
+        yield
+    finally:
+        model.probes.stop_listening(listener)
+
+
 def forced_logits(model, prompt=30, total=50):
     """A prefill, then decode."""
-    model.session.forget()
-    rows = [model.session.prompt_logits(PROMPT[:prompt])]
-    return np.array(rows + [model.session.next_logits(PROMPT[: n + 1]) for n in range(prompt, total)]).tobytes()
+    model.forget()
+    return np.array(list(model.forced_logits(PROMPT[:prompt], PROMPT[prompt:total]))).tobytes()

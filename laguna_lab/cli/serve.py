@@ -21,6 +21,7 @@ def serve(
     api_key: Annotated[str | None, Option(envvar="LAGUNA_LAB_API_KEY", help="Clients must send this.")] = None,
     allow_host: Annotated[list[str] | None, Option(help="A name that clients may use for this machine.")] = None,
     cors: Annotated[list[str] | None, Option(help="The origin of a web page that may use the server.")] = None,
+    parallel: Annotated[int, Option(min=1, max=64, help="Requests that are answered at once, in one batch.")] = 4,
     queue: Annotated[int, Option(min=1, help="Requests that may wait; one client may have half of them.")] = 32,
     thinking: Annotated[bool | None, Option(help="For requests that do not say. Default: the model's own.")] = None,
     thinking_budget: Annotated[int | None, Option(help="The same, in tokens of reasoning. Default: no limit.")] = None,
@@ -33,7 +34,7 @@ def serve(
     with (
         open_port(host, port, api_key) as listener,
         load(model, loading) as loaded,
-        server_for(loaded, defaults, api_key=api_key, queue=queue, **guards) as server,
+        server_for(loaded, defaults, api_key=api_key, queue=queue, parallel=parallel, **guards) as server,
         suppress(KeyboardInterrupt),
     ):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the model is closed, and saves its prefixes

@@ -8,37 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.routing import follow_token
+from ..kernels.routing import follow_routing as follow_routing  # a policy may keep averages of its own
 
 Key = tuple[int, int]  # layer, expert
 
 
 class Request(NamedTuple):
-    """One event: the experts that one layer needs for one token, or for one chunk of a prompt."""
+    """One event: the experts that one layer needs for one forward pass."""
 
     layer: int
-    chosen: np.ndarray  # [T, K]: each token's experts
+    chosen: np.ndarray  # [T, K]: each token's experts. In decode, T is above 1 with drafts or several sequences
     experts: list[int]  # the distinct ones, in the order in which they were chosen
-    prefill: bool
+    prefill: bool  # the pass holds tokens of a prompt
 
     @classmethod
     def of(cls, layer: int, chosen: np.ndarray, prefill: bool = False) -> "Request":
+        """For a trace or a test, in which several tokens at once are always a prompt's."""
         return cls(layer, chosen, list(dict.fromkeys(chosen.ravel().tolist())), prefill or len(chosen) > 1)
 
 
-def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
-    """Move one layer's average [E] on by the tokens of chosen [T, K]: ema = (1 - rate) * ema + rate * used."""
-    tokens, top_k = chosen.shape
-    if tokens == 1:
-        follow_token(ema, chosen, rate)
-    else:
-        ema *= (1 - rate) ** tokens
-        weights = rate * (1 - rate) ** np.arange(tokens)[::-1]
-        ema += np.bincount(chosen.ravel(), weights.repeat(top_k), len(ema))
-
-
 class Policy:
-    """Is told of every request, and of each expert that it may evict. Pinned ones and mere guesses are not its own."""
+    """Chooses which expert to evict. It hears of every request, and of each expert that is not pinned or prefetched."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         self.routing_ema = routing_ema  # [layers, E]: each expert's recent uses per token. Read-only, and kept current

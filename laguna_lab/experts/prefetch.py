@@ -19,13 +19,14 @@ class Lookahead:
     def __init__(self, routing_ema: np.ndarray, confidence: float = 0.5, smoothing: float = 0.1) -> None:
         self.routing_ema, self.confidence, self.smoothing = routing_ema, confidence, smoothing
         self.right: dict[tuple[int, int], float] = {}  # by layer and rank
-        self._judged: list[tuple[Key, int]] = []  # the last call's missing candidates, and their ranks
+        self._judged: list[tuple[Key, int]] = []  # the missing candidates since the last request, and their ranks
 
     def guess(self, layer: int, candidates: list[int], cached: Container[Key]) -> list[tuple[Key, float]]:
-        """Of `candidates`, best first, the missing ones that are worth reading, each with its chance."""
-        self._judged = [((layer, e), rank) for rank, e in enumerate(candidates) if (layer, e) not in cached]
+        """Of one token's `candidates`, best first, the missing ones that are worth reading, each with its chance."""
+        missing = [((layer, e), rank) for rank, e in enumerate(candidates) if (layer, e) not in cached]
+        self._judged += missing
         guesses = []
-        for key, rank in self._judged:
+        for key, rank in missing:
             right = self.right.setdefault((layer, rank), 0.9 - 0.5 * rank / len(candidates))
             chance = (1 - self.smoothing) * right + self.smoothing * float(self.routing_ema[key])
             if chance >= self.confidence:

@@ -6,6 +6,7 @@ It is only a hint, so no trouble with it ever stops a model.
 import json
 import logging
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..errors import LagunaError
 log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "laguna-lab usage profile", 1
+SAVE_SECONDS = 60  # between saves, so that a killed server loses little
 MEMORY = 1_000_000  # a layer's uses are scaled down to this many, so that old habits fade
 
 
@@ -25,28 +27,39 @@ class NewerProfile(Exception):
 
 
 class Profile:
-    def __init__(self, path: Path, shape: tuple[int, int]) -> None:
+    """Counts how many tokens choose each expert, and adds that to a file."""
+
+    def __init__(self, path: Path | None, shape: tuple[int, int]) -> None:
+        """`shape` is [layers, E]. With no `path`, it only counts."""
         self.path, self.shape = path, shape
-        self._saved = np.zeros(shape, np.int64)
+        self.uses = np.zeros(shape, np.int64)  # since the model was loaded
+        self._saved, self._saved_at = self.uses.copy(), time.monotonic()
         self._warned = False
+
+    def count(self, routes: list[tuple[int, np.ndarray]], rejected: list[int]) -> None:
+        """Add a pass: each layer, with its chosen [T, K]. The `rejected` rows were drafts that were never said."""
+        for layer, chosen in routes:
+            np.add.at(self.uses[layer], np.delete(chosen, rejected, axis=0) if rejected else chosen, 1)
+        if time.monotonic() - self._saved_at > SAVE_SECONDS:
+            self.save()
 
     def read(self) -> np.ndarray:
         """Uses [layers, E]; zeros if there is no profile."""
         try:
-            return self._read()
+            return self._read(self.path) if self.path else np.zeros(self.shape)
         except (OSError, NewerProfile) as error:
             self._warn(error)
             return np.zeros(self.shape)
 
-    def save(self, uses: np.ndarray) -> None:
+    def save(self) -> None:
         """Add to the file what `uses` has gained since the last save. Other processes may be adding theirs."""
-        uses = uses.copy()
-        if (uses == self._saved).all():
+        uses, self._saved_at = self.uses.copy(), time.monotonic()
+        if not self.path or (uses == self._saved).all():
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock"), timeout=2):
-                total = self._read() + (uses - self._saved)
+                total = self._read(self.path) + (uses - self._saved)
                 total *= MEMORY / np.maximum(total.sum(axis=1, keepdims=True), MEMORY)
                 new = self.path.with_suffix(".new")
                 new.write_text(json.dumps({"format": FORMAT, "version": VERSION, "uses": total.round(2).tolist()}))
@@ -55,11 +68,11 @@ class Profile:
         except (OSError, NewerProfile) as error:
             self._warn(error)
 
-    def _read(self) -> np.ndarray:
-        if not self.path.exists():
+    def _read(self, path: Path) -> np.ndarray:
+        if not path.exists():
             return np.zeros(self.shape)
         try:
-            fields = read_json(self.path)
+            fields = read_json(path)
             if fields["format"] == FORMAT and fields["version"] > VERSION:
                 raise NewerProfile("a later release of laguna-lab wrote it")
             uses = np.array(fields["uses"], np.float64)
@@ -71,8 +84,8 @@ class Profile:
         except (LagunaError, KeyError, TypeError, ValueError, OverflowError) as error:
             if isinstance(error.__cause__, OSError):  # unreadable, which is not damaged
                 raise error.__cause__ from None
-            aside = self.path.with_suffix(".damaged")
-            os.replace(self.path, aside)
+            aside = path.with_suffix(".damaged")
+            os.replace(path, aside)
             log.warning("The usage profile is damaged (%s). It is set aside as %s, and a new one begins.", error, aside)
             return np.zeros(self.shape)
 

@@ -1,4 +1,4 @@
-"""Reads experts on a pool of threads, each in one read straight into its slot. Demand goes before guesses.
+"""Reads experts on a pool of threads, each in one read straight into its slot. Demand goes before prefetch.
 
 Ctrl-C can strike the model's thread between any two lines. So that thread uses only plain locks and a SimpleQueue,
 which cannot be left half held, and only the readers move a read from RUNNING on.
@@ -14,14 +14,14 @@ from queue import SimpleQueue
 import numpy as np
 
 from ..errors import LagunaError
+from ..stats import HISTORY
 from .policy import Key
 
-DEMAND, GUESS, WARMING = range(3)  # priorities
+DEMAND, PREFETCH, WARMING = range(3)  # priorities
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
 
-HISTORY = 2048  # reads and stalls that are remembered, for a timeline
 THREADS = 4  # for each drive
-IDLE_DEPTH = 2  # a guess starts only while fewer reads than this are running, for each drive: it would slow them
+IDLE_DEPTH = 2  # a prefetch starts only while fewer reads than this are running, for each drive, or it would slow them
 
 
 class Read:
@@ -42,6 +42,8 @@ class Read:
 
 
 class Reader:
+    """The threads that read experts, and a queue for each priority."""
+
     def __init__(self, read: Callable[[Key, np.ndarray], None], drives: int = 1) -> None:
         """`read` fills a slot with an expert, or raises."""
         self.bytes_read = 0
@@ -62,7 +64,7 @@ class Reader:
         self._wake.put(True)
 
     def hurry(self, read: Read) -> None:
-        """The model now waits for what was only a guess."""
+        """The model now waits for what was only prefetched."""
         if read.state == QUEUED:
             read.priority = DEMAND
             self.submit(read)  # its old place in a queue is skipped

@@ -10,10 +10,12 @@ from ..text.remembered import RememberedReasoning
 from ..text.template import ChatTemplate, clean_messages
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import ToolCallParser, declared
-from .loop import Token
+from .sequence import Token
 
 
 class Turn:
+    """The prompt for a chat's next answer, as text and as ids, and the parser of that answer."""
+
     def __init__(
         self,
         messages: Sequence[Any],

@@ -10,6 +10,8 @@ from .settings import Settings
 
 
 class Sampler:
+    """A sequence's random stream, and its memory of the tokens that penalties apply to."""
+
     def __init__(self, settings: Settings, prompt: Sequence[int]) -> None:
         self.settings = settings
         self.seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)

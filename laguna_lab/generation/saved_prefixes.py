@@ -6,16 +6,15 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..backend import common_length
-from ..errors import whole_number
-from ..model.kv_cache import State
+from ..errors import LagunaError, whole_number
+from ..model.state import State
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +22,19 @@ FORMAT, VERSION = "laguna-lab prefix", 1
 MAX_HEADER_BYTES = 1 << 20
 
 
+def common_length(a: list[int], b: Sequence[int]) -> int:
+    if a == b[: len(a)]:  # the usual case, at C speed
+        return len(a)
+    differ = np.flatnonzero(np.not_equal(a[: len(b)], b[: len(a)]))
+    return int(differ[0]) if len(differ) else min(len(a), len(b))
+
+
 class Saved(NamedTuple):
+    """What a file's header says of the prefix in it."""
+
     path: Path
     tokens: np.ndarray
-    room: int
+    kv_capacity: int
     oldest: list[int]  # by layer
     earliest: int  # the least length that it can be cut back to
 
@@ -36,17 +44,21 @@ class Saved(NamedTuple):
 
 
 class SavedPrefixes:
+    """One model's files in the folder of prefixes, which it shares with other models and processes."""
+
     def __init__(self, folder: Path, most_bytes: int, context: int, owner: dict[str, Any]) -> None:
         """`owner` is all that the keys and values depend on. `most_bytes` is for all models' files together."""
         self.folder, self._most_bytes, self._context, self._owner = folder, most_bytes, context, owner
         self._key = hashlib.sha256(json.dumps(owner, sort_keys=True).encode()).hexdigest()[:16]
         self._known: dict[Path, Saved | None] = {}
-        self.paused = 0  # hooks that are in place, which may change what is computed
+        self.paused = False  # while a hook is in place, which may change what is computed
+        self._spared: Path | None = None
+        self._forgotten: set[Path] = set()
 
     def find(self, tokens: Sequence[int], beyond: int) -> Saved | None:
         """The file that holds the most of `tokens`, if that is more than `beyond`."""
-        paths = [] if self.paused else self.folder.glob(f"{self._key}-*.prefix")
-        self._known = {path: self._known[path] if path in self._known else self._describe(path) for path in paths}
+        paths = [] if self.paused else sorted(self._paths() - self._forgotten)
+        self._known = {path: self._known.get(path) or self._describe(path) for path in paths}
         best = None
         for saved in filter(None, self._known.values()):
             shared = common_length(saved.tokens.tolist(), tokens)
@@ -54,33 +66,45 @@ class SavedPrefixes:
                 best, beyond = saved, shared
         return best
 
+    def forget(self) -> None:
+        """Use none of the files that are there now. They stay, for later runs."""
+        self._forgotten = self._paths()
+
+    @contextmanager
+    def sparing(self, path: Path) -> Iterator[None]:
+        """Inside the block, no write evicts this file."""
+        self._spared = path
+        try:
+            yield
+        finally:
+            self._spared = None
+
     def read(self, saved: Saved, state: State) -> bool:
         """Fill a new state, or return False."""
+        state.resize(saved.kv_capacity)
         try:
-            state.resize(saved.room)
             with saved.path.open("rb") as file:
                 digest = hashlib.sha256(_read_header(file) + file.read(4 * saved.length))
                 for array in state.arrays():
                     file.readinto(array.data)
                     digest.update(array.data)
-            if not saved.path.stem.endswith(digest.hexdigest()) or len(saved.oldest) != len(state.layers):
-                raise ValueError("it does not match its checksum")
-            with suppress(OSError):
-                os.utime(saved.path)
-        except (OSError, ValueError) as error:
-            self._reject(saved.path, error)
+        except OSError as error:
+            self._skip(saved.path, error)
             return False
-        for cache, oldest in zip(state.layers, saved.oldest, strict=True):
-            cache.oldest = oldest
-        state.length = saved.length
+        if not saved.path.stem.endswith(digest.hexdigest()) or len(saved.oldest) != len(state.oldest()):
+            self._remove(saved.path, "it does not match its checksum")
+            return False
+        with suppress(OSError):
+            os.utime(saved.path)
+        state.resume(saved.length, saved.oldest)
         return True
 
     def write(self, tokens: list[int], state: State, replaced: list[Path]) -> Path | None:
         """A failure costs only the saving, never the answer."""
         if self.paused:
             return None
-        fields = {"format": FORMAT, "version": VERSION, "owner": self._owner, "length": len(tokens), "room": state.room}
-        fields |= {"oldest": [cache.oldest for cache in state.layers], "earliest": state.earliest}
+        fields = {"format": FORMAT, "version": VERSION, "owner": self._owner, "length": len(tokens)}
+        fields |= {"room": state.kv_capacity, "oldest": state.oldest(), "earliest": state.earliest}
         header = json.dumps(fields).encode()
         pieces: list[Any] = [len(header).to_bytes(8, "little") + header, np.array(tokens, "<i4"), *state.arrays()]
         size, digest, partial = sum(memoryview(piece).nbytes for piece in pieces), hashlib.sha256(), None
@@ -89,13 +113,16 @@ class SavedPrefixes:
             return None
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._clear(size, replaced)
+            if not self._clear(size, replaced):
+                return None
             with tempfile.NamedTemporaryFile(suffix=".new", dir=self.folder, delete=False) as file:  # mode 600
                 partial = Path(file.name)
                 for piece in pieces:
                     file.write(piece)
                     digest.update(piece)
-            return partial.replace(self.folder / f"{self._key}-{digest.hexdigest()}.prefix")
+            path = partial.replace(self.folder / f"{self._key}-{digest.hexdigest()}.prefix")
+            self._forgotten.discard(path)
+            return path
         except OSError as error:
             log.warning("Cannot save a prefix in %s: %s.", self.folder, error.strerror)
             return None
@@ -103,19 +130,27 @@ class SavedPrefixes:
             if partial:
                 partial.unlink(missing_ok=True)
 
-    def _clear(self, needed: int, replaced: list[Path]) -> None:
-        """Remove what is replaced, what a killed process left, and then the least recently used."""
+    def _paths(self) -> set[Path]:
+        return set(self.folder.glob(f"{self._key}-*.prefix"))
+
+    def _clear(self, needed: int, replaced: list[Path]) -> bool:
+        """Make space, if it can be made. What is replaced and what a killed process left go first, then the oldest."""
         files = []
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
                 status = path.stat()
-                if path in replaced or (path.suffix == ".new" and time.time() - status.st_mtime > 3600):
+                if path == self._spared:
+                    needed += status.st_size
+                elif path in replaced or (path.suffix == ".new" and time.time() - status.st_mtime > 3600):
                     path.unlink()
                 elif path.suffix == ".prefix":
                     files.append((status.st_mtime_ns, status.st_size, path))
+        if needed > self._most_bytes:
+            return False
         for _, size, path in sorted(files, reverse=True):
             if (needed := needed + size) > self._most_bytes:
                 path.unlink(missing_ok=True)
+        return True
 
     def _describe(self, path: Path) -> Saved | None:
         try:
@@ -130,11 +165,18 @@ class SavedPrefixes:
             oldest = [whole_number("oldest", each, 0, length) for each in fields["oldest"]]
             earliest = whole_number("earliest", fields["earliest"], 0, length)
             return Saved(path, tokens, fields["room"], oldest, earliest) if fields["room"] <= self._context else None
-        except Exception as error:
-            self._reject(path, error)
-            return None
+        except OSError as error:
+            self._skip(path, error)
+        except (LagunaError, ValueError, KeyError, TypeError, RecursionError) as error:
+            self._remove(path, error)
+        return None
 
-    def _reject(self, path: Path, why: Exception) -> None:
+    def _skip(self, path: Path, error: OSError) -> None:
+        """A read that fails proves nothing about the file, so it stays for the next try."""
+        if not isinstance(error, FileNotFoundError):  # another process evicted it
+            log.warning("Cannot read the saved prefix %s (%s), so its tokens are prefilled.", path, error.strerror)
+
+    def _remove(self, path: Path, why: object) -> None:
         log.warning("The saved prefix %s is damaged (%s), and is removed.", path, why)
         self._known[path] = None
         with suppress(OSError):

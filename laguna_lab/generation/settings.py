@@ -13,6 +13,8 @@ from ..text.tokenizer import check_text
 
 @dataclass(frozen=True)
 class Settings:
+    """How to sample, and when to stop. docs/api.md explains each field."""
+
     max_tokens: int | None = None  # None: until a stop, or the end of the context
     temperature: float = 0.0
     top_k: int = 0

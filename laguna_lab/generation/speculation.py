@@ -1,12 +1,12 @@
-"""Guesses the next tokens by finding the last few earlier in the text. A model that copies is easy to foresee."""
+"""Drafts the next tokens by finding the last few earlier in the text. A model that copies is easy to predict."""
 
 MATCH = 3  # tokens that must agree for a place to be followed
 LEAST_STREAK, MOST_STREAK = 3, 96
 LONGEST = 31  # a draft; well inside the margin by which a sliding window can be cut back
 
 
-class Drafter:
-    """It foretells every token, which is free, and asks for a draft to be run only after a streak of being right."""
+class PromptLookup:
+    """A drafter that copies from earlier in the text. It drafts only after a streak of right predictions."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens  # the caller's own list, which grows

@@ -17,7 +17,7 @@ from numba import prange
 
 from .blocks import WIDE, block_product
 from .isa import LANES
-from .jit import inline, kernel, workers
+from .jit import inline, kernel
 from .memory import mapped_zeros
 from .tiles import round_up
 from .vectors import (
@@ -59,23 +59,8 @@ def empty_cache(kv_heads: int, head_dim: int, slots: int, precision: str) -> lis
     return [mapped_zeros(shape, dtype) for shape, dtype in cache_shapes(kv_heads, head_dim, slots, precision)]
 
 
-def attend(qkv: np.ndarray, cache: list[np.ndarray], start: int, window: int, scale: float) -> np.ndarray:
-    """Store the keys and values of positions start..start + T, then attend. Returns [T, heads, head_dim].
-
-    A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
-    """
-    keys, values, scales = cache
-    tokens, heads, head_dim = qkv.shape
-    kv_heads, slots, _ = values.shape
-    if heads <= 2 * kv_heads or heads % kv_heads or head_dim != keys.shape[2]:
-        raise ValueError(f"qkv of shape {qkv.shape} does not fit keys of shape {keys.shape}.")
-    if start < 0 or min(start, window - 1) + tokens > slots:
-        raise ValueError(f"{tokens} tokens at position {start} do not fit {slots} slots.")
-    return _attend(qkv, keys, values, scales, start, window, float(scale), workers())
-
-
-@kernel(*(f"{cache}, i8, i8, f8, i8" for cache in _CACHES), parallel=True)
-def _attend(
+@kernel(*(f"{cache}, i8, i8, f8, f4[:, :, ::1], i8" for cache in _CACHES), parallel=True)
+def attend(
     qkv: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
@@ -83,16 +68,24 @@ def _attend(
     start: int,
     window: int,
     scale: float,
+    out: np.ndarray,
     workers: int,
-) -> np.ndarray:
-    kv_heads, _, width = values.shape
-    tokens, heads = len(qkv), qkv.shape[1] - 2 * kv_heads
+) -> None:
+    """Store the keys and values of positions start..start + T, then attend, into out [T, heads, head_dim].
+
+    A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
+    """
+    kv_heads, slots, width = values.shape
+    tokens, heads, head_dim = out.shape
+    if qkv.shape != (tokens, heads + 2 * kv_heads, head_dim) or not heads or heads % kv_heads:
+        raise ValueError("The heads of qkv do not fit those of the cache.")
+    if head_dim != keys.shape[2] or start < 0 or min(start, window - 1) + tokens > slots:
+        raise ValueError("These tokens do not fit the cache.")
     for worker in prange(workers):
         for head in range(np.int64(worker), kv_heads, workers):
             for t in range(tokens):
                 _store(qkv, t, head, start + t, keys, values, scales)
 
-    out = np.empty((tokens, heads, qkv.shape[2]), np.float32)
     q = np.empty((workers, QUERIES, width), np.float32)
     mixed = np.empty((workers, QUERIES, width), np.float32)  # sum of weight * value, so far
     running = np.empty((workers, QUERIES, 2, LANES), np.float32)  # largest score, and sum of weights, so far
@@ -114,7 +107,6 @@ def _attend(
             span = first, min(first + size, queries) - 1
             _attend_block(qkv, keys, values, scales, start, window, scale, head, span, scratch, out)
             task = workers + take_ticket(tickets, 0)
-    return out
 
 
 @inline

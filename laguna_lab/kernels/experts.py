@@ -1,11 +1,11 @@
-"""A batch of experts in one call. Between two products, Python finds its own code gone from the CPU's cache."""
+"""A group of experts in one call. Between two products, Python finds its own code gone from the CPU's cache."""
 
 import numpy as np
 from numba import prange
 
 from .activations import Activations, quantize_token, room_for_codes
 from .formats import TILE_COLUMNS, is_format
-from .jit import kernel, workers
+from .jit import Launch, kernel
 from .matmul import multiply_groups, multiply_row, within
 from .pointwise import swiglu, swiglu_row
 from .routing import group_picks
@@ -27,10 +27,10 @@ def run_experts(
     if x.shape[1] != gate_up.columns or outputs.shape[1] != down.rows or gate_up.rows != 2 * down.columns:
         raise ValueError(f"Shapes {x.shape} -> {outputs.shape} do not fit {gate_up} and {down}.")
     sizes = gate_up.rows, gate_up.format_number, gate_up.nbytes, down.format_number
-    if len(x) == 1 and len(experts) % workers() == 0:
-        _run_whole(x, chosen, experts, memory, starts, *sizes, down.nbytes, outputs, workers())
+    if len(x) == 1 and len(experts) % Launch.workers == 0:
+        _run_whole(x, chosen, experts, memory, starts, *sizes, down.nbytes, outputs, Launch.workers)
     else:
-        _run_shared(x, chosen, experts, memory, starts, *sizes, outputs, workers())
+        _run_shared(x, chosen, experts, memory, starts, *sizes, outputs, Launch.workers)
 
 
 @kernel("f4[:, ::1], i8[:, ::1], i8[::1], u1[::1], i8[::1], i8, i8, i8, i8, f4[:, ::1], i8")

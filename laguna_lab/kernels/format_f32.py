@@ -32,6 +32,16 @@ def _one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
 
 
 @inline
+def _two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
+    a = b = full(0)
+    for column in range(x.floats.shape[1]):
+        w = load_floats(memory, at + COLUMN_BYTES * column)
+        a = multiply_add(w, x.floats[two[0], column], a)
+        b = multiply_add(w, x.floats[two[1], column], b)
+    return a, b
+
+
+@inline
 def _four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
     a = b = c = d = full(0)
     for column in range(x.floats.shape[1]):
@@ -48,7 +58,7 @@ F32 = Format(
     bits=32,
     tile_columns=GROUP,
     tile_bytes=GROUP * COLUMN_BYTES,
-    product=Product(_one_row, _four_rows),
+    product=Product(_one_row, _two_rows, _four_rows),
     unpack=_unpack,
     pack=_pack,
     quantized=False,

@@ -73,6 +73,22 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
         return a
 
     @inline
+    def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
+        a = b = full(0)
+        for g in range(x.codes.shape[1]):
+            _prefetch_tile(memory, at + AHEAD, tile_bytes)
+            dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, two, g)
+            weight_scales = load_halves(memory, at)
+            a += dots[0] * (weight_scales * x.scales[two[0], g])
+            b += dots[1] * (weight_scales * x.scales[two[1], g])
+            if offsets:
+                weight_offsets = _offsets(memory, at, tile_bytes)
+                a += weight_offsets * _group_sum(x, two[0], g)
+                b += weight_offsets * _group_sum(x, two[1], g)
+            at += tile_bytes
+        return a, b
+
+    @inline
     def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
         a = b = c = d = full(0)
         for g in range(x.codes.shape[1]):
@@ -92,7 +108,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
             at += tile_bytes
         return a, b, c, d
 
-    return Product(one_row, four_rows)
+    return Product(one_row, two_rows, four_rows)
 
 
 @inline

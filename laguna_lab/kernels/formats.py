@@ -71,4 +71,5 @@ def _by_number(functions: list[Callable[..., Any]]) -> Any:
 
 # Each runs along a whole row block, so the format is decided outside the inner loop.
 one_row = _by_number([each.product.one_row for each in TABLE])
+two_rows = _by_number([each.product.two_rows for each in TABLE])
 four_rows = _by_number([each.product.four_rows for each in TABLE])

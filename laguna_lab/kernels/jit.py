@@ -27,8 +27,13 @@ FEW_ROWS = 32
 KERNELS: dict[Any, tuple[str, ...]] = {}  # each kernel, and the argument types that it is compiled for
 
 # numba's fallback threading layer aborts the process when two threads enter it, even on behalf of two models.
-_launch_lock = threading.RLock()
-_workers = 1
+LAUNCH_LOCK = threading.RLock()
+
+
+class Launch:
+    """What the holder of LAUNCH_LOCK has chosen. A kernel that asked numba itself could not be cached."""
+
+    workers = 1  # the threads among which a kernel shares its work
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +42,11 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A function that Python calls. It releases the GIL, and its machine code is kept on disk."""
+    """A function that Python calls. It releases the GIL, and its machine code is kept on disk.
+
+    It returns one array at most. numba runs Python code to hand back each array of a tuple, and does not check for
+    errors there, so Ctrl-C would come out as a SystemError. Kernels that only other kernels call may return tuples.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         # Only loops that say `prange` run in parallel; numba would otherwise launch threads for np.zeros too.
@@ -112,21 +121,17 @@ def thread_count(threads: int | None) -> int:
     return threads
 
 
-def workers() -> int:
-    """Into how many shares a kernel cuts its work. A kernel that asked numba itself could not be cached."""
-    return _workers
-
-
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
     """Run kernels on `count` threads. Every call of a kernel belongs inside this block."""
-    global _workers
-    with _launch_lock:
-        before = _workers, numba.get_num_threads()
+    with LAUNCH_LOCK:
+        ours, theirs = Launch.workers, numba.get_num_threads()
         try:
-            _workers = count
-            numba.set_num_threads(count)
+            Launch.workers = count
+            if count != theirs:
+                numba.set_num_threads(count)
             yield
         finally:
-            _workers = before[0]
-            numba.set_num_threads(before[1])
+            Launch.workers = ours
+            if count != theirs:
+                numba.set_num_threads(theirs)

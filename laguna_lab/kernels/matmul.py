@@ -8,9 +8,9 @@ import numpy as np
 from numba import prange
 
 from .activations import Activations, quantize_token, room_for_codes
-from .formats import QUANTIZED, TILE_COLUMNS, four_rows, is_format, one_row, row_block_bytes
+from .formats import QUANTIZED, TILE_COLUMNS, four_rows, is_format, one_row, row_block_bytes, two_rows
 from .isa import LANES
-from .jit import FEW_ROWS, inline, kernel, workers
+from .jit import FEW_ROWS, Launch, inline, kernel
 from .tiles import Layout
 from .vectors import store_upto, take_ticket
 
@@ -23,7 +23,7 @@ def matmul(memory: np.ndarray, layout: Layout, x: np.ndarray) -> np.ndarray:
     if x.shape[1] != layout.columns:
         raise ValueError(f"Shape {x.shape} does not fit {layout}.")
     out = np.empty((len(x), layout.rows), np.float32)
-    _matmul(memory, layout.format_number, x, out, workers())
+    multiply(memory, layout.format_number, x, out, Launch.workers)
     return out
 
 
@@ -71,7 +71,8 @@ def multiply_groups(
 
 
 @kernel("u1[::1], i8, f4[:, ::1], f4[:, ::1], i8")
-def _matmul(memory: np.ndarray, format_number: int, x: np.ndarray, out: np.ndarray, workers: int) -> None:
+def multiply(memory: np.ndarray, format_number: int, x: np.ndarray, out: np.ndarray, workers: int) -> None:
+    """out = x @ W.T, for one matrix."""
     rows, bounds = np.arange(len(x)), np.arange(2) * len(x)
     multiply_groups(memory, bounds[:1], format_number, bounds, x, rows, out, rows, workers)
 
@@ -145,13 +146,15 @@ def _work(
                 for i in range(batch, last + 1, 4):
                     if i == last:
                         a = one_row(format_number, memory, at, x, sources[i])
-                        store_upto(out, (targets[i], row), a, rows - row)
-                        continue
-                    j, k, n = i + 1, min(i + 2, last), min(i + 3, last)  # two or three rows: repeat the last
-                    four = sources[i], sources[j], sources[k], sources[n]
-                    a, b, c, d = four_rows(format_number, memory, at, x, four)
+                    elif i + 1 == last:
+                        a, b = two_rows(format_number, memory, at, x, (sources[i], sources[last]))
+                        store_upto(out, (targets[last], row), b, rows - row)
+                    else:
+                        j, k, n = i + 1, i + 2, min(i + 3, last)  # of three rows, the last is taken twice
+                        four = sources[i], sources[j], sources[k], sources[n]
+                        a, b, c, d = four_rows(format_number, memory, at, x, four)
+                        store_upto(out, (targets[j], row), b, rows - row)
+                        store_upto(out, (targets[k], row), c, rows - row)
+                        store_upto(out, (targets[n], row), d, rows - row)
                     store_upto(out, (targets[i], row), a, rows - row)
-                    store_upto(out, (targets[j], row), b, rows - row)
-                    store_upto(out, (targets[k], row), c, rows - row)
-                    store_upto(out, (targets[n], row), d, rows - row)
         begin, end = begin - blocks * cost, end - blocks * cost

@@ -40,20 +40,23 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     return out
 
 
-@kernel("f4[:, :, ::1], i8, i8, f4[::1], f8", parallel=True)
-def norm_heads(heads: np.ndarray, first: int, count: int, weight: np.ndarray, eps: float) -> None:
-    """rms_norm, in place, of `count` heads from `first` on, in heads [T, heads, head_dim].
+@kernel("f4[:, :, ::1], i8, f4[::1], f4[::1], f8", parallel=True)
+def norm_heads(qkv: np.ndarray, kv_heads: int, q_weight: np.ndarray, k_weight: np.ndarray, eps: float) -> None:
+    """rms_norm, in place, of the queries and the keys in qkv [T, heads + 2 * kv_heads, head_dim].
 
-    `weight` is as wide as one head, to norm each alone, or as all of them, to norm them together.
+    A weight is as wide as one head, to norm each alone, or as all of them, to norm them together.
     """
-    tokens, all_heads, head_dim = heads.shape
-    x, begin, end = heads.reshape((tokens, all_heads * head_dim)), first * head_dim, (first + count) * head_dim
+    tokens, all_heads, head_dim = qkv.shape
+    x = qkv.reshape((tokens, all_heads * head_dim))
+    keys, values = (all_heads - 2 * kv_heads) * head_dim, (all_heads - kv_heads) * head_dim  # where they begin
     if tokens < FEW_ROWS:
         for t in range(tokens):
-            _norm_span(x, t, begin, end, weight, eps)
+            _norm_span(x, t, 0, keys, q_weight, eps)
+            _norm_span(x, t, keys, values, k_weight, eps)
     else:
         for t in prange(tokens):
-            _norm_span(x, np.int64(t), begin, end, weight, eps)
+            _norm_span(x, np.int64(t), 0, keys, q_weight, eps)
+            _norm_span(x, np.int64(t), keys, values, k_weight, eps)
 
 
 @inline

@@ -12,6 +12,8 @@ from .isa import LANES
 from .jit import FEW_ROWS, inline, kernel
 from .vectors import full, load_upto, store_upto
 
+Route = tuple[np.ndarray, np.ndarray]  # each token's experts [T, K], best first, and their weights [T, K]
+
 
 @inline
 def _top_k(scores: np.ndarray, chosen: np.ndarray) -> None:
@@ -38,10 +40,17 @@ def _normalize(weights: np.ndarray, scale: float, logits: np.ndarray) -> None:
         weights[i] *= scale / total
 
 
-@kernel("f4[:, ::1], f4[::1], f8, i8, f8", parallel=True)
-def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scale: float) -> tuple:
-    """Choose by sigmoid(logit) + bias, but weigh by the sigmoid alone. [T, E] -> experts and weights, both [T, K]."""
+def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scale: float) -> Route:
+    """Choose by sigmoid(logit) + bias, but weigh by the sigmoid alone. logits: [T, E]."""
     chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
+    _route_sigmoid(logits, bias, cap, scale, chosen, weights)
+    return chosen, weights
+
+
+@kernel("f4[:, ::1], f4[::1], f8, f8, i8[:, ::1], f4[:, ::1]", parallel=True)
+def _route_sigmoid(
+    logits: np.ndarray, bias: np.ndarray, cap: float, scale: float, chosen: np.ndarray, weights: np.ndarray
+) -> None:
     biased = np.empty(logits.shape, np.float32)
     if len(logits) < FEW_ROWS:
         for t in range(len(logits)):
@@ -49,7 +58,6 @@ def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scal
     else:
         for t in prange(len(logits)):
             _route_token(logits[t], bias, cap, scale, biased[t], chosen[t], weights[t])
-    return chosen, weights
 
 
 @inline
@@ -75,21 +83,25 @@ def _sigmoid(logit: float, cap: float) -> np.float32:
     return np.float32(1 / (1 + math.exp(-(math.tanh(logit / cap) * cap if cap > 0 else logit))))
 
 
-@kernel("f4[:, ::1], i8, f8, b1")
-def route_softmax(logits: np.ndarray, k: int, scale: float, normalize: bool) -> tuple:
-    """Choose the largest logits, and weigh by a softmax over those, or else over all. -> both [T, K], as above."""
+def route_softmax(logits: np.ndarray, k: int, scale: float, normalize: bool) -> Route:
+    """Choose the largest logits, and weigh by a softmax over those, or else over all. logits: [T, E]."""
     chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
+    _route_softmax(logits, scale, normalize, chosen, weights)
+    return chosen, weights
+
+
+@kernel("f4[:, ::1], f8, b1, i8[:, ::1], f4[:, ::1]")
+def _route_softmax(logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray) -> None:
     for t in range(len(logits)):
         _top_k(logits[t], chosen[t])
         best, of_chosen, of_all = logits[t, chosen[t, 0]], 0.0, 0.0
-        for i in range(k):
+        for i in range(chosen.shape[1]):
             weights[t, i] = math.exp(logits[t, chosen[t, i]] - best)
             of_chosen += weights[t, i]
         if not normalize:
             for logit in logits[t]:
                 of_all += math.exp(logit - best)
         _normalize(weights[t], scale if normalize else scale * of_chosen / of_all, logits[t])
-    return chosen, weights
 
 
 @kernel("i8[:, ::1], i8[::1]")
@@ -132,11 +144,16 @@ def _mix_token(outputs: np.ndarray, weights: np.ndarray, t: int, out: np.ndarray
 
 
 @kernel()  # compiled on first use, since the simulator needs no other kernel
-def follow_token(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
-    """ema = (1 - rate) * ema + rate * used, for ema [E] and the one token of chosen [1, K]."""
+def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
+    """Move one layer's average [E] on by each token of chosen [T, K]: ema = (1 - rate) * ema + rate * used."""
+    tokens = len(chosen)
+    gain = np.zeros(len(ema))
+    for t in range(tokens):
+        weight = rate * (1 - rate) ** float(tokens - 1 - t)  # what the later tokens leave of it
+        for expert in chosen[t]:
+            if not 0 <= expert < len(ema):
+                raise IndexError("There is no such expert.")
+            gain[expert] += weight
+    decay = (1 - rate) ** float(tokens)
     for expert in range(len(ema)):
-        ema[expert] *= 1 - rate
-    for k in range(chosen.shape[1]):
-        if not 0 <= chosen[0, k] < len(ema):
-            raise IndexError("There is no such expert.")
-        ema[chosen[0, k]] += rate
+        ema[expert] = ema[expert] * decay + gain[expert]

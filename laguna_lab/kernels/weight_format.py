@@ -34,7 +34,8 @@ class Product:
     """
 
     one_row: Callable[..., Any]  # (memory, at, x, t) -> the sixteen outputs for row t, as a vector
-    four_rows: Callable[..., Any]  # (memory, at, x, four rows) -> four vectors, which share each load of the weights
+    two_rows: Callable[..., Any]  # (memory, at, x, two rows) -> two vectors, which share each load of the weights
+    four_rows: Callable[..., Any]  # the same for four
 
 
 @dataclass(frozen=True)

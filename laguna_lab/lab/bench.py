@@ -6,18 +6,17 @@ import numpy as np
 
 from ..api import Model
 from ..errors import ContextError, whole_number
-from ..kernels.isa import ISA
 from ..stats import Stats
 
 
 def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, Stats]:
     """Prefill a prompt from nothing, then decode the rest of `tokens`, whatever the model would have said."""
-    model.session.forget()
-    start = model.stats
-    model.session.prompt_logits(tokens[:prompt_tokens])
+    model.forget()
+    start, steps = model.stats, model.forced_logits(tokens[:prompt_tokens], tokens[prompt_tokens:])
+    next(steps)
     prefilled = model.stats
-    for length in range(prompt_tokens + 1, len(tokens) + 1):
-        model.session.next_logits(tokens[:length])
+    for _ in steps:
+        pass
     return prefilled - start, model.stats - prefilled
 
 
@@ -32,14 +31,14 @@ def bench(
     other, tokens = (np.random.default_rng(seed).integers(model.vocab_size, size=total).tolist() for seed in (1, 2))
 
     if warm_up:
-        model.engine.read_all_if_they_fit()
+        model.cache.read_all_if_they_fit()
         feed(model, other[:turn], prompt_tokens)
     start = model.stats
     prefill, decode = feed(model, tokens[:turn], prompt_tokens)
     answered, slots = model.stats, model.expert_slots
     whole, follow_up = answered - start, {}
     if follow_up_tokens:
-        model.session.prompt_logits(tokens)
+        next(model.forced_logits(tokens))
         more = model.stats - answered
         follow_up = {
             "follow_up_tokens": more.prefill_tokens,
@@ -48,8 +47,8 @@ def bench(
         }
     return {
         "model": model.name,
-        "backend": model.engine.backend,
-        "synthetic": model.engine.plan.manifest.synthetic,
+        "backend": model.backend,
+        "synthetic": model.plan.manifest.synthetic,
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
         "prefill_tok_s": prefill.prefill_tok_s,
@@ -71,10 +70,10 @@ def bench(
         "disk_bytes_s": decode.speeds().disk,
         "memory_bytes_s": decode.speeds().memory,
         "peak_rss_bytes": model.stats.peak_rss_bytes,
-        "ram_bytes": model.engine.plan.ram,
+        "ram_bytes": model.plan.ram,
         "expert_slots": slots,
-        "direct_io": model.engine.direct_io,
+        "direct_io": model.direct_io,
         "warmed_up": warm_up,
         "threads": model.threads,
-        "instructions": ISA,
+        "instructions": model.instructions,
     }

@@ -3,27 +3,24 @@
 import fnmatch
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from ..api import Model
 from ..errors import LagunaError, whole_number
-from ..model.probing import activation_shapes
 from ..plan.available import available_memory
 from ..probes import Hook, Where
 from ..spec import MoeSpec
 
 Names = str | Sequence[str]
-ATTENTION_PARTS = "q", "k", "v", "attention_weights", "gate"
-ROUTING_PARTS = "router_logits", "router_scores", "chosen", "routing_weights", "expert_outputs"
 
 
 def activations(model: Model, prompt: str | Sequence[int], names: Names = "*") -> dict[str, np.ndarray]:
     """Run a prompt, and return the activations that `names` match, each with a row for each token."""
     ids, wanted = model.prompt_ids(prompt), _matching(model, names)
-    shapes = activation_shapes(model.engine.plan.manifest.spec, len(ids))
+    shapes = model.probes.activation_shapes(len(ids))
     nbytes = sum(4 * math.prod(shapes[name]) for name in wanted)
     if nbytes > available_memory() / 2:
         raise LagunaError(f"These activations would take {nbytes / 1e9:.1f} GB. Name fewer, or shorten the prompt.")
@@ -36,7 +33,7 @@ def activations(model: Model, prompt: str | Sequence[int], names: Names = "*") -
         found[where.name][where.start : where.start + len(value), ..., : value.shape[-1]] = value
 
     with hook(model, wanted, keep):
-        model.session.prompt_logits(ids)
+        next(model.forced_logits(ids))
     return {name: found[name] for name in wanted}
 
 
@@ -45,39 +42,8 @@ def hook(model: Model, names: Names, function: Hook) -> Iterator[None]:
     """Inside the block, `function(value, where)` gets those activations. It may edit one, or return another."""
     if not callable(function):
         raise LagunaError(f"A hook is a function of an activation and where it is, not {reprlib.repr(function)}.")
-    entry = frozenset(_matching(model, names)), function
-    saved = model.session.prefixes.saved
-    try:
-        if saved:
-            saved.paused += 1
-        model.probes.hooks.append(entry)
-        model.session.forget()  # keys and values from one side of the block are wrong on the other
+    with model.probes.hooked(_matching(model, names), function):
         yield
-    finally:
-        model.probes.hooks.remove(entry)
-        model.session.forget()
-        if saved:
-            saved.paused -= 1
-
-
-@contextmanager
-def after_each_layer(model: Model, call: Callable[[float], None]) -> Iterator[None]:
-    """A prefill is one long call, and this is the way into it. `call` gets the position reached, and may raise.
-
-    The position of a chunk that has passed a third of the layers is a third of the way through that chunk.
-    """
-    layers = len(model.engine.plan.manifest.spec.layers)
-
-    def look(residual: np.ndarray, where: Where) -> None:
-        call(where.start + len(residual) * (0 if where.layer is None else where.layer + 1) / layers)
-
-    # Not `hook`, which gives up the remembered prefix in case its hook changes something.
-    hook = frozenset(["embedding", *(f"layers.{layer}.residual" for layer in range(layers))]), look
-    model.probes.hooks.append(hook)
-    try:
-        yield
-    finally:
-        model.probes.hooks.remove(hook)
 
 
 def switch_off(model: Model, layer: int, expert: int) -> AbstractContextManager[None]:
@@ -100,23 +66,19 @@ def force_route(model: Model, layer: int, experts: Sequence[int]) -> AbstractCon
 
 def lower_top_k(model: Model, k: int) -> AbstractContextManager[None]:
     """Each token keeps its best `k` experts in every layer. Their weights grow to the usual sum."""
-    whole_number("k", k, 1, max((m.top_k for m in model.engine.plan.manifest.spec.moe_layers.values()), default=k))
+    whole_number("k", k, 1, max((m.top_k for m in model.spec.moe_layers.values()), default=k))
     return hook(model, "layers.*.chosen", lambda chosen, _: chosen[:, :k])
 
 
 def _moe(model: Model, layer: int) -> MoeSpec:
-    moe = model.engine.plan.manifest.spec.moe_layers.get(whole_number("layer", layer, 0))
+    moe = model.spec.moe_layers.get(whole_number("layer", layer, 0))
     if moe is None:
         raise LagunaError(f"{model.name} has no experts in layer {layer}.")
     return moe
 
 
 def _matching(model: Model, names: Names) -> list[str]:
-    known, matched = list(activation_shapes(model.engine.plan.manifest.spec, 1)), set()
-    plan = model.engine.plan
-    if plan.onnx:  # what stays inside a graph is out of reach
-        inside = ATTENTION_PARTS if plan.records else ATTENTION_PARTS + ROUTING_PARTS
-        known = [name for name in known if name.rpartition(".")[2] not in inside]
+    known, matched = list(model.probes.activation_shapes(1)), set()
     for pattern in names if isinstance(names, list | tuple | set) else [names]:
         found = [name for name in known if fnmatch.fnmatchcase(name, pattern)] if isinstance(pattern, str) else []
         if not found:
@@ -124,7 +86,7 @@ def _matching(model: Model, names: Names) -> list[str]:
             raise LagunaError(
                 f"No activation is named {reprlib.repr(pattern)}. There are embedding and layers.N.PART, where N is a "
                 f"layer or *, and PART is one of {parts}."
-                + (" The rest stays inside the ONNX graphs." if plan.onnx else "")
+                + (" The rest stays inside the ONNX graphs." if model.plan.onnx else "")
             )
         matched.update(found)
     return [name for name in known if name in matched]

@@ -46,12 +46,12 @@ def ab(
         raise LagunaError("There are no prompts.")
 
     with api.load(model, **options[0]) as loaded:
-        loaded.engine.require_cache("there is no cache to compare")
+        loaded.cache.require("there is no cache to compare")
         # The routing EMA after another prompt picks the starting cache. It depends on no policy.
         run_turn(loaded, *next(iter(read_prompts("train").items())), min(new_tokens, 32), seed)
-        ema = loaded.engine.cache.ledger.routing_ema.copy()
+        ema = loaded.cache.routing_ema()
         turns = [run_turn(loaded, topic, prompt, new_tokens, seed) for topic, prompt in topics.items()]
-        name, synthetic = loaded.name, loaded.engine.plan.manifest.synthetic
+        name, synthetic = loaded.name, loaded.plan.manifest.synthetic
     if all(len(turn.tokens) == turn.prompt_tokens for turn in turns):
         raise LagunaError("The model ended every answer at once, so there is no decode to measure. Give other prompts.")
     hottest_first = sorted(map(tuple, np.argwhere(ema).tolist()), key=ema.item, reverse=True)
@@ -96,8 +96,7 @@ def _label(setting: Mapping[str, Any]) -> str:
 
 
 def _run(model: api.Model, turns: list[Turn], hottest_first: list[Key], ema: np.ndarray) -> dict[str, Any]:
-    model.engine.cache.restart(hottest_first, ema)
-    model.engine.cache.finish_warming()
+    model.cache.restart(hottest_first, ema)
     digest, before = hashlib.sha256(), model.stats
     for turn in turns:
         for logits in forced_logits(model, turn):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..experts.ledger import Ledger
+from ..experts.index import CacheIndex
 from ..experts.policy import Key, Request, ScoredPolicy
 from .trace import Trace
 
@@ -39,11 +39,10 @@ class Belady(ScoredPolicy):
         return self.nearness.item(key)
 
 
-class BeladyLedger(Ledger):
+class BeladyIndex(CacheIndex):
     """In prefill, a hit may give its slot to a miss once it has been used. Without that, Belady is not a true floor."""
 
-    def _held(self, request: Request, hits: list[Key]) -> list[Key]:
-        return [] if request.prefill else hits
+    reuses_hits = True
 
 
 class Static(ScoredPolicy):

@@ -12,11 +12,13 @@ import numpy as np
 from ..api import Model
 from ..errors import LagunaError
 from ..experts.lookup import policy_name
-from ..experts.reader import HISTORY
-from .trace import COLUMNS, FORESEEN, LAYER, MISS, STALL, Start, Trace
+from ..stats import HISTORY
+from .trace import COLUMNS, LAYER, MISS, PREFETCHED, STALL, Start, Trace
 
 
 class Recording:
+    """A listener that gathers a model's events into a trace."""
+
     def __init__(self, model: Model) -> None:
         self._model: Model | None = model
         self._before, self._began = model.stats, time.perf_counter()
@@ -39,9 +41,8 @@ class Recording:
     @property
     def trace(self) -> Trace:
         """All that has been recorded so far."""
-        if self._model:
-            with self._model.session.idle():
-                self._trace = self._build(self._model)
+        if model := self._model:
+            self._trace = model.probes.while_quiet(lambda: self._build(model))
         if self._trace is None:
             raise LagunaError("Nothing was recorded. Run the model inside the `with` block.")
         return self._trace
@@ -55,7 +56,7 @@ class Recording:
             self._route = fields  # "experts" follows at once
         elif event == "experts":
             self._add_event(fields)
-        elif event == "guess":
+        elif event == "prefetch":
             self._candidates = fields["layer"], fields["candidates"]
         elif event == "restart":
             cache = fields["capacity"], list(fields["cached"]), list(fields["pinned"]), fields["routing_ema"].copy()
@@ -66,14 +67,14 @@ class Recording:
         chosen, layer = self._route["chosen"], cache["layer"]
         candidates = self._candidates[1] if self._candidates[0] == layer else []
         experts = chosen.ravel().tolist()
-        outcomes = dict.fromkeys(cache["foreseen"], FORESEEN) | dict.fromkeys(cache["misses"], MISS)
+        outcomes = dict.fromkeys(cache["prefetched"], PREFETCHED) | dict.fromkeys(cache["misses"], MISS)
         rows = {
             "layer": [layer],
             "first_token": [self._first_token],
             "token_count": [len(chosen)],
             "pick_count": [len(experts)],
             "guess_count": [len(candidates)],
-            "prefill": [len(chosen) > 1],
+            "prefill": [cache["prefill"]],
             "capacity": [cache["capacity"]],
             "experts": experts,
             "weights": self._route["weights"].ravel().tolist(),
@@ -90,15 +91,15 @@ class Recording:
     def _build(self, model: Model) -> Trace | None:
         if not self._whole["layer"]:
             return None
-        cache, stats = model.engine.cache, model.stats - self._before
+        cache, stats = model.cache, model.stats - self._before
         with np.errstate(over="ignore"):
             columns = {
                 name: np.array(self._columns[name][: self._whole.get(name)]).astype(dtype).reshape(-1, *row)
                 for name, (dtype, row) in COLUMNS.items()
             }
         kinds = [
-            cache.reader.history(),
-            [(STALL, *stall) for stall in cache.stalls],
+            cache.reads(),
+            [(STALL, *stall) for stall in cache.stalls()],
             [(LAYER, t, t) for t in self._layer_times],
         ]
         since = max([self._began, *(rows[0][1] for rows in kinds if len(rows) == HISTORY)])  # from when none is missing
@@ -108,9 +109,9 @@ class Recording:
         ids = np.unique(columns["tokens"]).tolist()
         texts = {token: model.tokenizer.decode([token]) for token in ids} if model.tokenizer else {}
         live = {
-            "policy": policy_name(cache.new_policy),
-            "prefetch": cache.new_predictor is not None,
-            "synthetic": model.engine.plan.manifest.synthetic,
+            "policy": policy_name(cache.policy),
+            "prefetch": cache.prefetches,
+            "synthetic": model.plan.manifest.synthetic,
             **{
                 name: getattr(stats, name)
                 for name in ("hits", "misses", "prefetch_hits", "wasted_guesses", "bytes_read")
@@ -119,9 +120,9 @@ class Recording:
         }
         return Trace(
             model.name,
-            cache.uses.shape,
+            cache.shape,
             columns,
-            dict(cache.ledger.sizes),
+            dict(cache.expert_bytes),
             list(self._starts),
             dict(self._topics),
             texts,
@@ -132,16 +133,11 @@ class Recording:
 @contextmanager
 def record(model: Model) -> Iterator[Recording]:
     """Record all that the model does inside the block. The cache keeps its contents, and its policy starts anew."""
-    model.engine.require_cache("there is nothing to trace")
-    model.session.require_open()
+    model.cache.require("there is nothing to trace")
     recording = Recording(model)
-    listener = recording._hear
+    model.probes.listen(recording._hear, from_a_restart=True)
     try:
-        with model.session.idle():
-            model.probes.listeners.append(listener)
-            model.engine.cache.renew()
         yield recording
     finally:
-        with model.session.idle():
-            model.probes.listeners.remove(listener)
-            recording._trace, recording._model = recording._build(model), None
+        model.probes.stop_listening(recording._hear)
+        recording._trace, recording._model = model.probes.while_quiet(lambda: recording._build(model)), None

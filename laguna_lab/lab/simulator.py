@@ -1,4 +1,4 @@
-"""Replays a trace through the engine's own ledger, policies and predictor."""
+"""Replays a trace through the engine's own index, policies and predictor."""
 
 import functools
 import itertools
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import LagunaError, real_number, whole_number
-from ..experts.ledger import Counts, Ledger
+from ..experts.index import CacheIndex, Counts
 from ..experts.lookup import find_policy, find_predictor, policy_name
 from ..experts.policy import Key, NewPolicy
 from ..kernels.reuse import reuse_distances
-from .oracles import Belady, BeladyLedger, Static
+from .oracles import Belady, BeladyIndex, Static
 from .trace import Start, Trace
 from .trace_files import TraceLike, read_trace
 
@@ -23,6 +23,8 @@ PolicyLike = str | NewPolicy
 
 @dataclass(frozen=True, eq=False)
 class Replay:
+    """How one policy, with one size of cache, fared on a trace."""
+
     policy: str
     slots: int
     hits: int
@@ -94,19 +96,19 @@ def simulate(
     for event, (request, candidates) in enumerate(trace.requests()):
         if start := starts.get(event):
             make = new_policy or functools.partial(Belady, trace=trace, first_event=event)
-            books = Ledger if new_policy else BeladyLedger
-            ledger = books(sizes, start.capacity, start.routing_ema, make, predictor, start.pinned)
-            ledger.counts = counts
-            ledger.preload(start.cached)
-        if capacities[event] != ledger.capacity:
-            ledger.resize(capacities[event])
-        guesses = ledger.guess(request.layer, candidates)[0] if candidates and predictor else []
-        hits, foreseen, missing, _ = ledger.request(request)
-        outcomes.append((len(hits), len(foreseen) + len(missing)))
+            books = CacheIndex if new_policy else BeladyIndex
+            index = books(sizes, start.capacity, start.routing_ema, make, predictor, start.pinned)
+            index.counts = counts
+            index.preload(start.cached)
+        if capacities[event] != index.capacity:
+            index.resize(capacities[event])
+        guesses = index.prefetch(request.layer, candidates)[0] if candidates and predictor else []
+        hits, prefetched, missing, _ = index.request(request)
+        outcomes.append((len(hits), len(prefetched) + len(missing)))
         if known and not request.prefill:
             size = known[request.layer]
             nbytes += size * (len(missing) + len(guesses))
-            seconds += compute + _stall(guesses, foreseen, len(missing), size / disk, compute)
+            seconds += compute + _stall(guesses, prefetched, len(missing), size / disk, compute)
 
     tokens = len(np.unique(trace["first_token"][~trace["prefill"]]))
     return Replay(
@@ -120,9 +122,9 @@ def simulate(
     )
 
 
-def _stall(guesses: list[Key], right: list[Key], unforeseen: int, read_seconds: float, compute_seconds: float) -> float:
+def _stall(guesses: list[Key], right: list[Key], on_demand: int, read_seconds: float, compute_seconds: float) -> float:
     """One disk, one read at a time. Guesses are read while a layer computes; wrong ones not yet begun are cancelled."""
-    backlog, reads = -compute_seconds, unforeseen
+    backlog, reads = -compute_seconds, on_demand
     for key in guesses:
         if backlog < 0:
             backlog += read_seconds

@@ -11,7 +11,7 @@ from ..errors import LagunaError, real_number, whole_number
 from ..experts.policy import Key, Request
 
 MAX_LAYERS, MAX_EXPERTS, MAX_KEYS = 1024, 1 << 14, 1 << 20
-HIT, FORESEEN, MISS = range(3)  # outcomes
+HIT, PREFETCHED, MISS = range(3)  # outcomes
 STALL, LAYER = 3, 4  # kinds of timeline rows, after the reader's three priorities
 
 # Each array's type, and the shape of one row.

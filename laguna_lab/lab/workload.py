@@ -17,6 +17,8 @@ RANDOM_PROMPT_TOKENS = 32
 
 
 class Turn(NamedTuple):
+    """A prompt and the answer that a model gave, to be fed again."""
+
     topic: str
     tokens: list[int]  # the prompt, then the answer
     prompt_tokens: int
@@ -35,7 +37,7 @@ def read_prompts(source: str) -> dict[str, str]:
 def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) -> Turn:
     """Let the model answer, at temperature 0.8. One with no tokenizer gets random ids, as its own would loop."""
     whole_number("new-tokens", new_tokens, 2)
-    model.session.forget()
+    model.forget()
     if model.tokenizer is None:
         random = np.random.default_rng([whole_number("seed", seed, 0), *topic.encode(errors="replace")])
         turn = Turn(
@@ -55,7 +57,5 @@ def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) 
 
 def forced_logits(model: Model, turn: Turn) -> Iterator[np.ndarray]:
     """Prefill a turn's prompt from nothing, then decode its answer, whatever the model would have said."""
-    model.session.forget()
-    yield model.session.prompt_logits(turn.tokens[: turn.prompt_tokens])
-    for length in range(turn.prompt_tokens + 1, len(turn.tokens) + 1):
-        yield model.session.next_logits(turn.tokens[:length])
+    model.forget()
+    return model.forced_logits(turn.tokens[: turn.prompt_tokens], turn.tokens[turn.prompt_tokens :])

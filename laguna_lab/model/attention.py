@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..backend import Batch
 from ..kernels.pointwise import norm_heads, rotate_heads, softplus
 from ..probes import Probes
 from ..spec import AttentionSpec
@@ -12,24 +13,47 @@ from .weights import BLOCK, Weights
 
 
 class Attention:
+    """The mixer of global and sliding layers: each token takes a weighted mean of earlier tokens' values."""
+
+    State = KVCache
+
     def __init__(self, layer: int, spec: AttentionSpec, weights: Weights, eps: float, probes: Probes) -> None:
         self.layer, self.spec, self.eps, self.probes = layer, spec, eps, probes
         self.qkv, self.out = weights.linear("qkv"), weights.linear("out")
         self.gate = weights.linear("gate") if spec.gate else None
         if spec.qk_norm:
             self.q_norm, self.k_norm = weights.vector("q_norm"), weights.vector("k_norm")
+        self._rope = repr(spec.rope)  # layers with equal ropes share their tables
 
-    def __call__(self, x: np.ndarray, cache: KVCache, start: int) -> np.ndarray:  # x: [T, D], from position `start`
+    def new_state(self, context: int, precision: str) -> KVCache:
+        return KVCache(self.spec, context, precision)
+
+    def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [T, D] -> [T, D]
         spec, tokens, hooked = self.spec, len(x), self.probes.hooks
         if tokens > BLOCK:
-            return np.concatenate([self(x[t : t + BLOCK], cache, start + t) for t in range(0, tokens, BLOCK)])
+            return np.concatenate([self(x[t : t + BLOCK], batch.part(t, t + BLOCK)) for t in range(0, tokens, BLOCK)])
         qkv = self.qkv(x).reshape(tokens, -1, spec.head_dim)  # [T, H + 2G, d]: queries, keys, values
         if spec.qk_norm:
-            norm_heads(qkv, 0, spec.heads, self.q_norm, self.eps)
-            norm_heads(qkv, spec.heads, spec.kv_heads, self.k_norm, self.eps)
-        rotate_heads(qkv, spec.heads + spec.kv_heads, *cos_sin(spec.rope, start, tokens))
-        heads = probed_attention(self.probes, self.layer, qkv, cache, start) if hooked else cache.attend(qkv, start)
+            norm_heads(qkv, spec.kv_heads, self.q_norm, self.k_norm, self.eps)
+        rotate_heads(qkv, spec.heads + spec.kv_heads, *(batch.shared.get(self._rope) or self._rope_tables(batch)))
+        heads = np.empty((tokens, spec.heads, spec.head_dim), np.float32)  # [T, H, d]
+        for span, rows in zip(batch.spans, batch.rows, strict=True):  # only here are sequences told apart
+            cache = span.state.layers[self.layer]
+            if hooked:
+                probed_attention(self.probes, self.layer, cache, qkv[rows], span.start, heads[rows])
+            else:
+                cache.attend(qkv[rows], span.start, heads[rows])
         if self.gate:
             gate = softplus(self.gate(x)).reshape(tokens, spec.heads, -1)  # [T, H, 1] or [T, H, d]
-            heads *= self.probes.tap(self.layer, "gate", gate, start) if hooked else gate  # [T, H, d]
+            heads *= self.probes.tap(self.layer, "gate", gate, batch.spans[0].start) if hooked else gate
         return self.out(heads.reshape(tokens, -1))
+
+    def _rope_tables(self, batch: Batch) -> tuple[np.ndarray, ...]:
+        """cos and sin for each row's position, both [T, pairs]."""
+        first, *others = batch.spans
+        tables: tuple[np.ndarray, ...] = cos_sin(self.spec.rope, first.start, len(first.ids))
+        if others:
+            more = [cos_sin(self.spec.rope, span.start, len(span.ids)) for span in others]
+            tables = tuple(map(np.concatenate, zip(tables, *more, strict=True)))
+        batch.shared[self._rope] = tables
+        return tables

@@ -1,59 +1,64 @@
 """The forward pass: embed, run the layers, project to logits. This is the numba backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
 
-from ..backend import check_ids, check_logits
+from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
-from ..kernels.jit import using_threads
 from ..kernels.pointwise import rms_norm
-from ..probes import Probes
 from ..store.manifest import Manifest
-from .attention import Attention
-from .kv_cache import KVCache, State
+from .kv_cache import attended_bytes
+from .mixer import MIXERS, Mixer
 from .moe import Mlp, Moe, Router, link_layers
+from .state import State
 from .weights import BLOCK, Weights
+
+HEAD_ROWS = BLOCK // 8  # that pass the head at once, as logits are wide
 
 
 class Layer:
+    """One transformer block: a mixer, then an MLP or experts. Each adds to the residual stream."""
+
     def __init__(self, manifest: Manifest, index: int, weights: Weights, experts: ExpertCache) -> None:
         spec = manifest.spec.layers[index]
         self.eps, self.scale = float(manifest.spec.norm_eps), np.float32(manifest.spec.residual_scale)
-        self.attention_norm, self.mlp_norm = weights.vector("attention_norm"), weights.vector("mlp_norm")
-        self.attention = Attention(index, spec.attention, weights.under("attention"), self.eps, experts.probes)
-        self.mlp: Callable[[np.ndarray], np.ndarray]
+        self.mixer_norm, self.mlp_norm = weights.vector("attention_norm"), weights.vector("mlp_norm")
+        new_mixer = MIXERS[type(spec.attention)]
+        self.mixer: Mixer = new_mixer(index, spec.attention, weights.under("attention"), self.eps, experts.probes)
+        self.mlp: Mlp | Moe
         if spec.moe:
             shared = Mlp(weights.under("mlp")) if spec.mlp_width else None
             self.mlp = Moe(index, Router(spec.moe, weights), manifest.records[index], experts, shared)
         else:
             self.mlp = Mlp(weights.under("mlp"))
 
-    def __call__(self, x: np.ndarray, cache: KVCache, start: int) -> np.ndarray:  # x: [T, D]
-        x = x + self.scale * self.attention(rms_norm(x, self.attention_norm, self.eps), cache, start)
-        return x + self.scale * self.mlp(rms_norm(x, self.mlp_norm, self.eps))
+    def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [T, D] -> [T, D]
+        x = x + self.scale * self.mixer(rms_norm(x, self.mixer_norm, self.eps), batch)
+        return x + self.scale * self.mlp(rms_norm(x, self.mlp_norm, self.eps), batch)
 
 
 class Decoder:
+    """The whole model, on the CPU. It is a backend.Backend."""
+
+    batch_invariant = True
+
     def __init__(
         self,
         manifest: Manifest,
         weights: Weights,
         experts: ExpertCache,
-        probes: Probes,
         *,
-        make_room: Callable[[int, int], None],
         context: int,
         chunk: int,
         kv: str,
         threads: int,
     ) -> None:
-        """`make_room` is told, before each chunk, how many tokens the KV cache and the chunk will hold."""
         self.spec = spec = manifest.spec
         self.vocab_size, self.context, self.chunk, self.threads = spec.vocab_size, context, chunk, threads
-        self.kv, self.probes, self.make_room = kv, probes, make_room
-        self.token_bytes = manifest.token_bytes
+        self.kv, self.probes = kv, experts.probes
+        self.token_bytes, self.attended_bytes = manifest.token_bytes, attended_bytes(spec, kv)
         self.embedding = weights.linear("embedding")
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
         self.norm = weights.vector("norm")
@@ -61,46 +66,26 @@ class Decoder:
         link_layers([(cast(Moe, self.layers[i].mlp), self.layers[i].mlp_norm) for i in spec.moe_layers])
 
     def new_state(self) -> State:
-        return State(self.spec, self.context, self.kv)
+        return State([layer.mixer.new_state(self.context, self.kv) for layer in self.layers])
 
-    def forward(self, ids: Sequence[int], state: State, all_logits: bool = False) -> np.ndarray:
-        """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
-        check_ids(self, ids, state)
-        logits = np.empty((len(ids) if all_logits else 1, self.vocab_size), np.float32)
-        for first in range(0, len(ids), self.chunk):
-            with using_threads(self.threads), np.errstate(all="ignore"):  # an overflow is reported once, below
-                x = self._run_layers(np.array(ids[first : first + self.chunk]), state)
-                if all_logits:
-                    for t in range(0, len(x), BLOCK // 8):
-                        part = x[t : t + BLOCK // 8]  # a few at a time, as logits are wide
-                        logits[first + t :][: len(part)] = self._logits(part)
-                elif first + len(x) == len(ids):
-                    logits[:] = self._logits(x[-1:])
-        return logits
-
-    def _run_layers(self, ids: np.ndarray, state: State) -> np.ndarray:
-        room = state.room_for(state.length + len(ids))
-        if room < state.room:
-            state.resize(room)
-        self.make_room(room, len(ids))
-        if room > state.room:
-            state.resize(room)
-        x = self.embedding.rows(ids) * np.float32(self.spec.embedding_scale)  # [T, D]
-        probes = self.probes
-        probes.start = state.length
-        if probes.listeners:
-            probes.emit("chunk", ids=ids, start=state.length)
+    def forward(self, batch: Batch) -> Iterator[float]:
+        """Append each span to its state, and fill `batch.logits`. With prefill, it pauses after each layer."""
+        check_batch(self, batch)
+        spec, probes = self.spec, self.probes
+        x = self.embedding.rows(np.array(batch.ids)) * np.float32(spec.embedding_scale)  # [T, D]
         if probes.hooks:
             x = probes.tap(None, "embedding", x)
-        for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
-            x = layer(x, cache, state.length)
+        for index, layer in enumerate(self.layers):
+            if batch.has_prefill and index:
+                yield index / len(self.layers)
+            x = layer(x, batch)
             if probes.hooks:
                 x = probes.tap(index, "residual", x)
-        state.length += len(ids)
-        probes.memory_bytes += self.token_bytes + state.attended_bytes()
-        return x
+        for t in range(0, len(batch.outputs), HEAD_ROWS):
+            rows = rms_norm(x[batch.outputs[t : t + HEAD_ROWS]], self.norm, float(spec.norm_eps))
+            np.divide(self.head(rows), np.float32(spec.logit_divisor), out=batch.logits[t : t + HEAD_ROWS])
 
-    def _logits(self, x: np.ndarray) -> np.ndarray:
-        logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))
-        logits /= np.float32(self.spec.logit_divisor)
-        return check_logits(logits)
+        probes.memory_bytes += self.token_bytes
+        for span in batch.spans:
+            span.state.length += len(span.ids)
+            probes.memory_bytes += self.attended_bytes(span.state.length)

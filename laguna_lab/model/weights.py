@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..kernels.matmul import matmul
+from ..kernels.jit import Launch
+from ..kernels.matmul import multiply
 from ..kernels.tiles import Layout, unpack_rows
 
 BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
@@ -18,8 +19,9 @@ class Linear:
         self.tiles, self.layout, self.bias = tiles, layout, bias
         self._bytes = tiles.reshape(-1)
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        y = matmul(self._bytes, self.layout, x)
+    def __call__(self, x: np.ndarray) -> np.ndarray:  # [T, columns] -> [T, rows]
+        y = np.empty((len(x), self.layout.rows), np.float32)
+        multiply(self._bytes, self.layout.format_number, x, y, Launch.workers)
         return y if self.bias is None else y + self.bias
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
@@ -28,6 +30,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class Weights:
+    """The arrays whose names begin with `prefix`."""
+
     arrays: Mapping[str, np.ndarray]
     layouts: Mapping[str, Layout]
     prefix: str = ""

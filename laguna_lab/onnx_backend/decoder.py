@@ -1,12 +1,11 @@
 """The forward pass on onnxruntime: the same backend as model/decoder.py, with a graph for each layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from ..backend import check_ids, check_logits
+from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
-from ..kernels.jit import using_threads
 from ..model.kv_cache import attended_bytes
 from ..model.moe import Moe, Router, link_layers
 from ..model.weights import Weights
@@ -21,6 +20,10 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 
 
 class OnnxDecoder:
+    """The whole model, as an export's graphs on their devices. It is a backend.Backend."""
+
+    batch_invariant = False  # onnxruntime picks its kernels by the number of rows
+
     def __init__(
         self,
         export: Export,
@@ -28,14 +31,14 @@ class OnnxDecoder:
         routers: Weights | None,
         experts: ExpertCache,
         *,
-        make_room: Callable[[int, int], None],
         context: int,
         chunk: int,
         threads: int,
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for a `host` export."""
         self.spec = spec = export.model.spec
-        self.export, self.target, self.probes, self.make_room = export, export.target, experts.probes, make_room
+        self.export, self.target, self.probes = export, export.target, experts.probes
+        self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
         in_graphs = export.model.records.values() if export.experts == "device" else ()
         self.step = safe_step(self.target, has_qmoe=any(record.down.precision != "f32" for record in in_graphs))
@@ -61,38 +64,25 @@ class OnnxDecoder:
         return [self.embedding, *(layer.graph for layer in self.layers), self.head]
 
     def new_state(self) -> State:
-        return State([KVCache(layer.spec, self.movers[layer.graph.device]) for layer in self.layers], self.context)
+        return State([KVCache(layer.spec, self.movers[layer.graph.device]) for layer in self.layers])
 
-    def forward(self, ids: Sequence[int], state: State, all_logits: bool = False) -> np.ndarray:
-        """Append `ids` to the state. Returns the last token's logits [1, V], or all of them [T, V]."""
-        check_ids(self, ids, state)
-        logits = np.empty((len(ids) if all_logits else 1, self.vocab_size), np.float32)
-        # Idle threads spin. If numba's and onnxruntime's take turns on the same cores, decode is three times slower.
-        threads = 1 if self.target.name == "cpu" and len(ids) == 1 else self.threads
-        for first in range(0, len(ids), self.chunk):
-            with using_threads(threads), np.errstate(all="ignore"):
-                x = self._run_layers(np.array(ids[first : first + self.chunk]), state)
-            if all_logits:
-                for t in range(0, len(x), LOGIT_ROWS):
-                    part = x[t : t + LOGIT_ROWS]
-                    logits[first + t :][: len(part)] = self._logits(part)
-        if not all_logits:
-            logits[:] = self._logits(x[-1:])
-        return logits
+    def forward(self, batch: Batch) -> Iterator[float]:
+        """Append each span to its state, and fill `batch.logits`. A graph takes one cache, so spans run in turn."""
+        check_batch(self, batch)
+        filled = 0
+        for span, rows in zip(batch.spans, batch.rows, strict=True):
+            alone = Batch([span], batch.logits[filled : filled + span.outputs])
+            alone.routes, filled = batch.routes, filled + span.outputs
+            for share in self._forward_alone(alone):
+                yield (rows.start + share * len(span.ids)) / len(batch.ids)
 
-    def _run_layers(self, ids: np.ndarray, state: State) -> np.ndarray:
-        room = state.room_for(state.length + len(ids))
-        self.make_room(max(room, state.room), len(ids))
-        if room != state.room:
-            state.resize(room)
+    def _forward_alone(self, batch: Batch) -> Iterator[float]:
+        ids, state = np.array(batch.ids), batch.spans[0].state
         counts = {t: min(self.step, len(ids) - t) for t in range(0, len(ids), self.step)}
         steps = [Step(state.length + t, count, self._width(count, self.step)) for t, count in counts.items()]
         shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
         probes, hooked = self.probes, bool(self.probes.hooks)
-        probes.start = state.length
-        if probes.listeners:
-            probes.emit("chunk", ids=ids, start=state.length)
         x: Value = np.empty(shape, np.float32)
         padded = np.pad(ids, (0, shape[1] - len(ids))).astype(np.int32)[None]
         for t, step in zip(counts, steps, strict=True):
@@ -101,23 +91,26 @@ class OnnxDecoder:
         if hooked:
             x[0, : len(ids)] = probes.tap(None, "embedding", x[0, : len(ids)])
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
+            if batch.has_prefill and index:
+                yield index / len(self.layers)
             if self._stays[index] and not hooked and len(steps) == 1:
                 x = layer.on_device(x, cache, steps[0])
             else:
-                x = layer(x, cache, steps, shape)
+                x = layer(x, batch, cache, steps, shape)
             if hooked:
                 x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)])
+        for t in range(0, len(batch.outputs), LOGIT_ROWS):
+            batch.logits[t : t + LOGIT_ROWS] = self._logits(x[0, batch.outputs[t : t + LOGIT_ROWS]])
         state.length += len(ids)
         if self.target.name == "cpu":
             probes.memory_bytes += self._token_bytes(state.length)
-        return x[0, : len(ids)]
 
     def _logits(self, x: np.ndarray) -> np.ndarray:
         width = self._width(len(x), LOGIT_ROWS)
         padded, logits = np.zeros((1, width, x.shape[1]), np.float32), np.empty((1, width, self.vocab_size), np.float32)
         padded[0, : len(x)] = x
         self.head({"x": padded}, {"logits": logits}, tokens=width)
-        return check_logits(logits[0, : len(x)])
+        return logits[0, : len(x)]
 
     def _width(self, count: int, most: int) -> int:
         """Where each shape is compiled there are two: one token, and a full step."""
@@ -127,4 +120,4 @@ class OnnxDecoder:
         """What one token passes over in RAM, as the container counts it. The cache counts the host's experts."""
         model, moes = self.export.model, {} if self.export.streams else self.spec.moe_layers
         experts = sum(moe.top_k * model.records[index].nbytes for index, moe in moes.items())
-        return model.token_bytes + experts + attended_bytes(self.spec, depth, "f32")
+        return model.token_bytes + experts + self.attended_bytes(depth)

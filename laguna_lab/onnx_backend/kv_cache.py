@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..kernels.tiles import round_up
-from ..model.kv_cache import MARGIN, room_for
+from ..model.kv_cache import MARGIN
 from ..spec import AttentionSpec
 from .device import Tensor
 from .graph import Graph
@@ -39,7 +39,7 @@ def slots_for(target: Target, spec: AttentionSpec, tokens: int) -> int:
 
 
 class Rows(NamedTuple):
-    """Replaced as a whole, so that an interruption never leaves the keys of one layout with the values of another."""
+    """A cache's tensors. They are replaced together, so that an interruption never mixes two layouts."""
 
     first: int  # the position in row 0
     slots: int
@@ -78,13 +78,13 @@ class Mover:
 
 
 class KVCache:
-    """One layer's."""
+    """One layer's keys and values."""
 
     def __init__(self, spec: AttentionSpec, mover: Mover) -> None:
         self.spec, self.mover, self.rows = spec, mover, Rows(0, 0, None, None)
 
-    def resize(self, room: int, length: int) -> None:
-        slots = slots_for(self.mover.device.target, self.spec, room)
+    def resize(self, kv_capacity: int, length: int) -> None:
+        slots = slots_for(self.mover.device.target, self.spec, kv_capacity)
         if not length:
             self.rows = Rows(0, 0, None, None)  # freed first
             self.rows = self.mover.zeros(self.spec, slots)
@@ -110,6 +110,8 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What a State needs in order to return to `length`."""
+
     length: int
     sliding: dict[int, Rows]
 
@@ -117,18 +119,15 @@ class Snapshot:
 class State:
     """The ONNX decoder's side of backend.State."""
 
-    def __init__(self, layers: list[KVCache], context: int) -> None:
-        self.layers, self.context, self.length = layers, context, 0
-        self.room = 0  # the tokens that the caches can hold
+    def __init__(self, layers: list[KVCache]) -> None:
+        self.layers, self.length = layers, 0
+        self.kv_capacity = 0  # the tokens that the caches can hold
 
-    def room_for(self, tokens: int) -> int:
-        return room_for(tokens, self.room, self.context)
-
-    def resize(self, room: int) -> None:
-        self.room = 0  # so that an interrupted resize is done again
+    def resize(self, kv_capacity: int) -> None:
+        self.kv_capacity = 0  # so that an interrupted resize is done again
         for cache in self.layers:
-            cache.resize(room, self.length)
-        self.room = room
+            cache.resize(kv_capacity, self.length)
+        self.kv_capacity = kv_capacity
 
     def cut_back(self, length: int) -> bool:
         if not 0 <= length <= self.length or not all(cache.can_continue_from(length) for cache in self.layers):
@@ -140,10 +139,10 @@ class State:
         return True
 
     def copy(self) -> "State":
-        twin = State([KVCache(cache.spec, cache.mover) for cache in self.layers], self.context)
+        twin = State([KVCache(cache.spec, cache.mover) for cache in self.layers])
         for ours, theirs in zip(self.layers, twin.layers, strict=True):
             theirs.rows = ours.mover.move(ours.spec, ours.rows, ours.rows.first, ours.rows.slots)
-        twin.length, twin.room = self.length, self.room
+        twin.length, twin.kv_capacity = self.length, self.kv_capacity
         return twin
 
     def save(self) -> Snapshot:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..backend import Batch
+from ..kernels.jit import Launch, using_threads
 from ..model.moe import Moe
 from ..model.rope import cos_sin
 from ..spec import AttentionSpec, ModelSpec
@@ -48,6 +50,8 @@ class Step:
 
 
 class Layer:
+    """A layer's graph, and its routed experts if the host runs those."""
+
     def __init__(self, model: ModelSpec, index: int, graph: Graph, moe: Moe | None) -> None:
         self.spec, self.graph, self.moe = model.layers[index].attention, graph, moe
         self.scale = np.float32(model.residual_scale)
@@ -56,7 +60,7 @@ class Layer:
         """One step, whose result stays where it is."""
         return self._run(x, cache, step, {"residual": None})
 
-    def __call__(self, x: Value, cache: KVCache, steps: list[Step], shape: tuple[int, ...]) -> np.ndarray:
+    def __call__(self, x: Value, batch: Batch, cache: KVCache, steps: list[Step], shape: tuple[int, ...]) -> np.ndarray:
         """A chunk [1, T, D], with its result in RAM. The routed experts take it whole, so each is read once."""
         outputs = {"residual": np.empty(shape, np.float32)}
         if self.moe:
@@ -68,7 +72,9 @@ class Layer:
             self._run(x[part] if len(steps) > 1 else x, cache, step, {name: y[part] for name, y in outputs.items()})
         if self.moe:
             residual, expert_input, logits = (y[0, : first + step.count] for y in outputs.values())
-            residual += self.scale * self.moe(expert_input, logits)
+            # Idle threads spin. If numba's and onnxruntime's take turns on the same cores, decode takes 3x as long.
+            with using_threads(1 if self.graph.device.target.name == "cpu" and len(logits) == 1 else Launch.workers):
+                residual += self.scale * self.moe(expert_input, batch, logits)
         return outputs["residual"]
 
     def _run(self, x: Value, cache: KVCache, step: Step, outputs: dict[str, Value | None]) -> Value:

@@ -4,13 +4,15 @@ import bisect
 import math
 import re
 import reprlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ..errors import LagunaError, whole_number
-from ..experts.cache import BATCH_PICKS, WINDOW
+from ..experts.cache import GROUP_PICKS, WINDOW
 from ..kernels.attention import KV_TYPES
-from ..model.kv_cache import kv_bytes, ring_bytes
+from ..model.state import kv_bytes, snapshot_bytes
 from ..model.weights import BLOCK
 from ..onnx_backend.memory import Needs
 from ..spec import ModelSpec
@@ -21,6 +23,8 @@ RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a
 GPU_RUNTIME_BYTES = 1_000_000_000  # an allowance for a GPU's libraries, in the host's memory
 REPACKED = 1.5  # onnxruntime's CPU kernels keep the weights in a layout of their own
 CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if experts have to be read
+REQUEST_TOKEN_BYTES = 300  # a request's lists and tables in Python, for each token. Most is the drafter's
+REQUEST_LOGITS = 40  # rows of logits that may wait for a request's reader: a draft's, and those of running ahead
 MIN_CONTEXT = 512  # the least that is chosen unasked
 
 
@@ -45,9 +49,23 @@ def check_kv(kv: object) -> None:
         raise LagunaError(f"kv must be one of {', '.join(KV_TYPES)}, not {reprlib.repr(kv)}.")
 
 
+class Shares(NamedTuple):
+    """Every byte of `ram`, by what it is for."""
+
+    runtime: int  # Python and its libraries, with one request
+    weights: int  # all but the routed experts'
+    scratch: int  # the activations of a short batch, and the slots that misses pass through
+    chunk: int  # the activations of a long one, beyond that
+    kv: int  # the states of the sequences that are running
+    idle_kv: int  # those that are kept for reuse, and spare snapshots
+    requests: int  # the Python objects of each running sequence but the first
+    expert_cache: int
+    free: int
+
+
 @dataclass(frozen=True)
 class Plan:
-    """The expert cache has all the memory that is not fixed, and lends it to the KV cache and to long chunks."""
+    """The sizes that are fixed when a model is loaded, and the arithmetic for those that change as it runs."""
 
     manifest: Manifest = field(repr=False)
     ram: int
@@ -57,7 +75,7 @@ class Plan:
     most_slots: int
     onnx: Needs | None = None  # for an export
     on_gpu: bool = False  # its weights and KV cache take none of `ram`
-    kv_budget: int = 0  # for all the conversations that are kept, in the measure of `state_bytes`
+    kv_budget: int = 0  # for all sequences, running or kept, in the measure of `state_bytes`
 
     @property
     def records(self) -> dict[int, Record]:
@@ -97,25 +115,36 @@ class Plan:
     def snapshot_bytes(self) -> int:
         """The sliding layers, once more."""
         spec = self.manifest.spec
-        sizes = (
-            self.onnx.kv(self.context)
-            if self.onnx
-            else [2 * ring_bytes(each.attention, self.kv) for each in spec.layers]
-        )
+        if not self.onnx:
+            return snapshot_bytes(spec, self.context, self.kv)
+        sizes = self.onnx.kv(self.context)
         return sum(size // 2 for size, layer in zip(sizes, spec.layers, strict=True) if layer.attention.window)
+
+    def request_bytes(self, tokens: int) -> int:
+        return REQUEST_TOKEN_BYTES * tokens + REQUEST_LOGITS * 4 * self.manifest.spec.vocab_size
 
     def chunk_bytes(self, tokens: int) -> int:
         """What a chunk borrows, beyond the fixed scratch."""
         return activation_bytes(self.manifest.spec, max(tokens, BLOCK)) - activation_bytes(self.manifest.spec, BLOCK)
 
-    def slots(self, kv_tokens: int, chunk: int = 1, parked: int = 0) -> int:
-        """The expert cache's size while the KV cache has room for `kv_tokens`, and a chunk is being computed.
+    def shares(self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0) -> Shares:
+        """While sequences of these capacities run, and a batch has `chunk` rows. The expert cache gets the rest."""
+        taken = (
+            RUNTIME_BYTES,
+            self.weight_bytes,
+            self.scratch_bytes,
+            self.chunk_bytes(chunk),
+            sum(map(self.kv_bytes, kv_capacities)),
+            0 if self.on_gpu else idle_kv_bytes,
+            sum(map(self.request_bytes, kv_capacities[1:])),
+        )
+        rest = self.ram - sum(taken)
+        cache = min(max(rest // max(self.slot_bytes, 1), 1), self.most_slots) * self.slot_bytes
+        return Shares(*taken, expert_cache=cache, free=rest - cache)
 
-        `parked` is the bytes of other conversations.
-        """
-        free = self.ram - self.fixed_bytes - self.kv_bytes(kv_tokens) - self.chunk_bytes(chunk)
-        free -= 0 if self.on_gpu else parked
-        return min(max(free // max(self.slot_bytes, 1), 1), self.most_slots)
+    def slots(self, kv_capacity: int, chunk: int = 1) -> int:
+        """The expert cache's size beside one sequence."""
+        return self.shares([kv_capacity], chunk).expert_cache // max(self.slot_bytes, 1)
 
 
 def make_plan(
@@ -172,6 +201,6 @@ def activation_bytes(spec: ModelSpec, tokens: int) -> int:
         attention = 5 * (layer.attention.heads + layer.attention.kv_heads) * layer.attention.head_dim
         floats = BLOCK * max(attention, 4 * layer.mlp_width)
         if moe := layer.moe:
-            floats += tokens * (moe.top_k * spec.hidden_size + moe.experts) + max(tokens, BATCH_PICKS) * 6 * moe.width
+            floats += tokens * (moe.top_k * spec.hidden_size + moe.experts) + max(tokens, GROUP_PICKS) * 6 * moe.width
         widest = max(widest, floats)
     return 4 * (widest + 8 * tokens * spec.hidden_size)

@@ -19,7 +19,7 @@ class Forecast:
         manifest = self.plan.manifest
         moe_layers = manifest.spec.moe_layers.items()
         experts = sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in moe_layers)
-        moved = manifest.token_bytes + experts + attended_bytes(manifest.spec, depth, self.plan.kv)
+        moved = manifest.token_bytes + experts + attended_bytes(manifest.spec, self.plan.kv)(depth)
         disk, memory = (1 - hit_rate) * experts / self.disk, moved / self.memory
         return 1 / (disk + memory), 1 / max(disk, memory)
 

@@ -128,8 +128,9 @@ def product_speed(precision: str, threads: int) -> float:
 def attention_speed(kv: str, threads: int) -> float:
     """The same for attention: 64 tokens of 32 heads against 2,048 keys and values."""
     qkv, cache = np.ones((64, 48, 128), np.float32), empty_cache(8, 128, 2048 + 64, kv)
+    out = np.empty((64, 32, 128), np.float32)
     with using_threads(threads):
-        return 64 * 32 * 2048 * 2 * 128 / _best_seconds(lambda: attend(qkv, cache, 2048, 1 << 20, 0.1))
+        return 64 * 32 * 2048 * 2 * 128 / _best_seconds(lambda: attend(qkv, *cache, 2048, 1 << 20, 0.1, out, threads))
 
 
 def _best_seconds(work: Callable[[], object]) -> float:

@@ -10,36 +10,28 @@ import numpy as np
 
 from ..api import Model
 from ..errors import LagunaError
-from ..generation.loop import Token
-from ..generation.steering import JsonSchema, Opening, Rule
-from ..lab.hooks import after_each_layer
 from ..lab.quality import log_softmax
+from ..loaded import JsonSchema, Opening, Rule, Sequence, Token
 from ..text.tool_calls import declared
 from .requests import ChatRequest, CompletionRequest, Request
-from .worker import Job
 
 Json = dict[str, Any]
 
 
 class Answer:
+    """A request's sequence, and the wire format of its tokens."""
+
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(
-        self, model: Model, request: Request, prompt_tokens: int, tokens: Iterator[Token], top: int | None
-    ) -> None:
-        self.model, self.request, self._prompt_tokens, self._source, self._top = (
-            model,
-            request,
-            prompt_tokens,
-            tokens,
-            top,
-        )
+    def __init__(self, model: Model, request: Request, sequence: Sequence, top: int | None) -> None:
+        """`top` is how many alternatives each token's logprobs list, or None for no logprobs."""
+        self.model, self.request, self.sequence, self._top = model, request, sequence, top
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model.name}
-        self._count = self._reused = 0
+        self._count = 0  # of the tokens that were sent. The sequence may have run further
         self._logprobs: list[Json] = []  # of the tokens since the last piece
 
-    def choices(self, job: Job) -> Iterator[Json]:
-        """The `choices[0]` of each chunk. This runs on the model's thread."""
+    def choices(self, tokens: Iterator[Token]) -> Iterator[Json]:
+        """The `choices[0]` of each chunk, from the sequence's tokens."""
         raise NotImplementedError
 
     def joined(self, choices: list[Json]) -> Json:
@@ -57,25 +49,19 @@ class Answer:
         return {**self._head, "object": self.whole_object, "choices": [choice], "usage": self._usage()}
 
     def _usage(self) -> Json:
-        counts = {"prompt_tokens": self._prompt_tokens, "completion_tokens": self._count}
+        counts = {"prompt_tokens": self.sequence.prompt_length, "completion_tokens": self._count}
         return {
             **counts,
             "total_tokens": sum(counts.values()),
-            "prompt_tokens_details": {"cached_tokens": self._reused},
+            "prompt_tokens_details": {"cached_tokens": self.sequence.counts.reused_tokens},
         }
 
-    def _tokens(self, job: Job) -> Iterator[Token]:
-        before = self.model.session.reused_tokens
-        with after_each_layer(self.model, lambda position: job.check()):
-            token = next(self._source, None)
-        self._reused = self.model.session.reused_tokens - before
-        while token:
+    def _counted(self, tokens: Iterator[Token]) -> Iterator[Token]:
+        for token in tokens:
             self._count += 1
             if self._top is not None and token.logits is not None:
                 self._logprobs.append(self._describe(token.id, log_softmax(token.logits), self._top))
             yield token
-            job.check()
-            token = next(self._source, None)
 
     def _describe(self, token: int, logprobs: np.ndarray, top: int | None = None) -> Json:
         text = self.model.require_tokenizer().decode([token])
@@ -101,16 +87,17 @@ def _finish(reason: str | None) -> str | None:
 
 
 class Completion(Answer):
+    """An answer of /v1/completions."""
+
     def __init__(self, model: Model, request: CompletionRequest, defaults: Json) -> None:
         model.require_tokenizer()
-        ids, options = model.prompt_ids(request.only_prompt), defaults | request.options()
-        settings = model.defaults.updated({k: v for k, v in options.items() if "thinking" not in k}, model.vocab_size)
-        tokens = model.run(ids, settings, with_logits=request.logprobs is not None)
-        super().__init__(model, request, len(ids), tokens, request.logprobs)
+        options = {name: value for name, value in (defaults | request.options()).items() if "thinking" not in name}
+        sequence = model.sequence(request.only_prompt, options, with_logits=request.logprobs is not None)
+        super().__init__(model, request, sequence, request.logprobs)
 
-    def choices(self, job: Job) -> Iterator[Json]:
+    def choices(self, tokens: Iterator[Token]) -> Iterator[Json]:
         offset = 0
-        for token in self._tokens(job):
+        for token in self._counted(tokens):
             logprobs = None
             for entry in self._take_logprobs():
                 top = {each["token"]: each["logprob"] for each in reversed(entry["top_logprobs"])}
@@ -126,6 +113,8 @@ class Completion(Answer):
 
 
 class Chat(Answer):
+    """An answer of /v1/chat/completions."""
+
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: Model, request: ChatRequest, defaults: Json) -> None:
@@ -133,11 +122,9 @@ class Chat(Answer):
         if request.top_logprobs and not request.logprobs:
             raise LagunaError("top_logprobs needs logprobs: true.")
         thinking, rule = options.pop("thinking", None), self._rule(model, request, tools)
-        self._turn, tokens = model.chat_turn(request.messages, tools, thinking, options, rule, request.logprobs)
+        self._turn, sequence = model.chat_turn(request.messages, tools, thinking, options, rule, request.logprobs)
         self._one_call = not request.parallel_tool_calls or isinstance(request.tool_choice, dict)
-        super().__init__(
-            model, request, len(self._turn.ids), tokens, request.top_logprobs if request.logprobs else None
-        )
+        super().__init__(model, request, sequence, request.top_logprobs if request.logprobs else None)
 
     @staticmethod
     def _rule(model: Model, request: ChatRequest, tools: list[Json] | None) -> Rule | None:
@@ -153,14 +140,14 @@ class Chat(Answer):
             return Opening([tokenizer.encode(syntax.opening(name)) for name in required])
         return None if schema is None else JsonSchema(schema, tokenizer, model.vocab_size, model.turn_ends)
 
-    def choices(self, job: Job) -> Iterator[Json]:
+    def choices(self, tokens: Iterator[Token]) -> Iterator[Json]:
         def choice(delta: Json, reason: str | None = None) -> Json:
             logprobs = None if self._top is None else {"content": self._take_logprobs()}
             return {"delta": delta, "logprobs": logprobs, "finish_reason": _finish(reason)}
 
         yield choice({"role": "assistant", "content": ""})
         calls = 0
-        for event in self._turn.events(self._tokens(job), self._one_call):
+        for event in self._turn.events(self._counted(tokens), self._one_call):
             if call := event.tool_call:
                 function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
                 yield choice(

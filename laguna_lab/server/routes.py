@@ -19,15 +19,20 @@ from .answers import Answer, Chat, Completion, Json
 from .errors import Refusal, as_refusal, error_body, error_response
 from .guard import Guard, read_body
 from .requests import ChatRequest, CompletionRequest
-from .worker import Job, Worker
+from .workers import Job, Workers
 
 KEEP_ALIVE_SECONDS = 10.0  # agents give up on a silent connection, and a prefill can take minutes
 
 
 def build_app(
-    model: Model, worker: Worker, defaults: Json, api_key: str | None, hosts: Collection[str], origins: Collection[str]
+    model: Model,
+    workers: Workers,
+    defaults: Json,
+    api_key: str | None,
+    hosts: Collection[str],
+    origins: Collection[str],
 ) -> FastAPI:
-    app, engine = FastAPI(openapi_url=None), model.engine
+    app = FastAPI(openapi_url=None)
     app.add_middleware(Guard, api_key=api_key, hosts=hosts, origins=origins)
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"])
@@ -42,10 +47,10 @@ def build_app(
 
     async def answer(request: Request, prepare: Callable[[Json], Answer]) -> Response:
         made = await run_in_threadpool(prepare, await read_body(request))  # first, so that errors keep their status
-        job = Job(f"{request.client and request.client.host} {made.request.user}", made.choices)
-        worker.submit(job)
+        job = Job(f"{request.client and request.client.host} {made.request.user}", made)
+        workers.submit(job)
         if made.request.stream:
-            return _Stream(_events(made, job), lambda: worker.cancel(job))
+            return _Stream(_events(made, job), lambda: workers.cancel(job))
         gone = asyncio.ensure_future(request.receive())  # all that can still arrive is a disconnect
         gone.add_done_callback(lambda _: job.results.put_nowait(Refusal(400, "The client has gone.")))
         try:
@@ -59,7 +64,7 @@ def build_app(
             )
         finally:
             gone.cancel()
-            worker.cancel(job)
+            workers.cancel(job)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
@@ -80,7 +85,7 @@ def build_app(
 
     @app.get("/props")
     async def props() -> Json:
-        manifest = engine.plan.manifest
+        manifest = model.plan.manifest
         kinds = {name: ".experts." in name for name in manifest.precision if not name.endswith(".router")}
         experts, dense = ({manifest.precision[name] for name in kinds if kinds[name] == kind} for kind in (True, False))
         return {
@@ -88,24 +93,25 @@ def build_app(
             "revision": manifest.source.get("revision"),
             "synthetic": manifest.synthetic,
             "checksum": manifest.identity,
-            "precision": {"experts": sorted(experts), "dense": sorted(dense), "kv": engine.plan.kv},
-            "backend": engine.backend,
+            "precision": {"experts": sorted(experts), "dense": sorted(dense), "kv": model.plan.kv},
+            "backend": model.backend,
             "context": model.context,
         }
 
     @app.get("/experts")
     async def experts() -> Json:
-        cache = engine.cache
-        figures = {"uses": cache.uses.tolist(), "routing_ema": cache.ledger.routing_ema.round(4).tolist()}
-        return {"slots": model.expert_slots, "cached": sorted(cache.ledger.cached.copy()), **figures}
+        cache = model.cache
+        figures = {"uses": cache.uses.tolist(), "routing_ema": cache.routing_ema().round(4).tolist()}
+        return {"slots": model.expert_slots, "cached": sorted(cache.cached()), **figures}
 
     @app.get("/profile")
     async def profile() -> Json:
         stats = model.stats
         names = [*(each.name for each in fields(stats) if each.repr), "prefill_tok_s", "decode_tok_s", "hit_rate"]
         return {name: getattr(stats, name) for name in names} | {
-            "busy": bool(worker.running),
-            "waiting": worker.waiting,
+            "busy": bool(workers.running),
+            "running": len(workers.running),
+            "waiting": workers.waiting,
         }
 
     return app

@@ -11,7 +11,7 @@ from ..errors import LagunaError
 from .answers import Json
 from .guard import ImpatientProtocol, is_loopback
 from .routes import build_app
-from .worker import Worker
+from .workers import Workers
 
 
 def open_port(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -36,18 +36,19 @@ def server_for(
     hosts: Collection[str] = (),
     origins: Collection[str] = (),
     queue: int = 32,
+    parallel: int = 4,
 ) -> Iterator[uvicorn.Server]:
     """`defaults` are the options of `chat` for requests that leave them unset."""
     model.require_tokenizer()
     if model.template.exists:
         model.chat([{"role": "user", "content": "?"}], **defaults)  # not run: finds a bad default now
-    worker = Worker(queue)
-    app = build_app(model, worker, {"speculate": True} | defaults, api_key, hosts, origins)
+    workers = Workers(model, parallel, queue)
+    app = build_app(model, workers, {"speculate": True} | defaults, api_key, hosts, origins)
     config = uvicorn.Config(
         app, http=ImpatientProtocol, ws="none", log_level="warning", proxy_headers=False, timeout_graceful_shutdown=2
     )
-    worker.start()
+    workers.start()
     try:
         yield uvicorn.Server(config)
     finally:
-        worker.close()
+        workers.close()

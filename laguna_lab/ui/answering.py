@@ -7,8 +7,7 @@ from typing import Any
 
 from ..api import Model
 from ..errors import LagunaError
-from ..generation.loop import Token
-from ..lab.hooks import after_each_layer
+from ..loaded import Sequence, Token
 from .conversation import Conversation
 from .host import Host, Stop, Stopped, time_left
 from .shelf import size
@@ -26,7 +25,7 @@ def thinks_by_default(model: Model) -> bool | None:
 
 
 class Answering(threading.Thread):
-    """Fills in the conversation's last exchange."""
+    """A thread that fills in the conversation's last exchange."""
 
     def __init__(
         self, host: Host, conversation: Conversation, thinking: bool, options: dict[str, Any], stop: Stop
@@ -51,10 +50,10 @@ class Answering(threading.Thread):
         exchange, before = self.exchange, model.stats
         messages = self.conversation.messages(len(self.conversation.exchanges) - 1)
         thinking = None if thinks_by_default(model) is None else self.thinking
-        turn, tokens = model.chat_turn(messages, None, thinking, self.options)
+        turn, sequence = model.chat_turn(messages, None, thinking, self.options)
         ending, prompt_tokens = None, len(turn.ids)
         try:
-            for event in turn.events(self._tokens(model, tokens, prompt_tokens)):
+            for event in turn.events(self._tokens(model, sequence)):
                 if event.kind == "reasoning":
                     exchange.reasoning += event.text
                 else:
@@ -65,43 +64,40 @@ class Answering(threading.Thread):
                 raise
             ending = "Stopped"
         finally:
-            self.host.live.after_pass(model, prompt_tokens + self.new_tokens, last=True)
+            self.host.live.after_pass(model, last=True)
 
         stats, used = model.stats - before, min(prompt_tokens + self.new_tokens, model.context)
         parts = [
             ending,
             f"{self.new_tokens:,} tokens" if self.new_tokens > 1 else "1 token",
             self.speed and f"{self.speed:,.1f} tokens/s",
-            f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {stats.reused_tokens:,} reused",
+            f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {sequence.counts.reused_tokens:,} reused",
             f"context {used:,} of {model.context:,}",
             stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
         ]
         exchange.note = " · ".join(str(part) for part in parts if part)
 
-    def _tokens(self, model: Model, tokens: Iterator[Token], total: int) -> Iterator[Token]:
-        live = self.host.live
-        began, reused = time.monotonic(), None
+    def _tokens(self, model: Model, sequence: Sequence) -> Iterator[Token]:
+        live, began = self.host.live, time.monotonic()
 
-        def prefilled(position: float) -> None:
-            nonlocal reused
+        def on_prefill(position: float) -> None:
             self.stop.check()
-            reused = position if reused is None else reused
-            share = (position - reused) / (total - reused)
+            reused = sequence.counts.reused_tokens
+            new = sequence.prompt_length - reused
+            share = max(position - reused, 0) / new
             left = f", {time_left((time.monotonic() - began) * (1 - share) / share)}" if share else ""
-            self.exchange.note = f"Reading {total - reused:,.0f} tokens of the prompt: {share:.0%}{left}"
-            live.during_prefill(model, int(position))
+            self.exchange.note = f"Reading {new:,} tokens of the prompt: {share:.0%}{left}"
+            live.during_prefill(model)
 
         live.before_pass(model)
-        with after_each_layer(model, prefilled):
-            token = next(tokens, None)
-        began = time.monotonic()
-        while token:
+        for token in model.read(sequence, on_prefill):
+            if not self.new_tokens:
+                began = time.monotonic()
             self.new_tokens += 1
             self.speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
             self.exchange.note = f"Writing: {self.new_tokens:,} tokens · {self.speed:,.1f} tokens/s"
-            live.after_pass(model, total + self.new_tokens)
+            live.after_pass(model)
             yield token
             if not token.finish_reason:
                 self.stop.check()
                 live.before_pass(model)
-            token = next(tokens, None)

@@ -115,17 +115,17 @@ class ChatTab:
         """The controls, as the loaded model would have them."""
         if not (model := self.host.model):
             return {self.slots: gr.update(interactive=False), self.policy: gr.update(interactive=False)}
-        engine, thinks = model.engine, thinks_by_default(model)
+        thinks = thinks_by_default(model)
         values: Values = {self.numbers["max_tokens"]: str(model.defaults.max_tokens or "")}
         for name, slider in self.sliders.items():
             value, (_, least, most, _) = getattr(model.defaults, name), SLIDERS[name]
             values[slider] = gr.update(value=value, minimum=min(least, value), maximum=max(most, value))
         info = "This model has no such switch." if thinks is None else ""
         values[self.thinking] = gr.update(value=bool(thinks), interactive=thinks is not None, info=info)
-        most, cached = max(engine.plan.slots(0), 1), bool(engine.plan.records)
-        slots = max(min(engine.slot_limit, most), 1)
+        most, cached = max(model.plan.slots(0), 1), bool(model.plan.records)
+        slots = max(model.cache.slot_limit, 1)
         values[self.slots] = gr.update(value=slots, maximum=max(most, 2), interactive=cached)
-        values[self.policy] = gr.update(value=policy_name(engine.cache.new_policy), interactive=cached)
+        values[self.policy] = gr.update(value=policy_name(model.cache.policy), interactive=cached)
         return values
 
     def _retune(self, slots: int, policy: str) -> None:

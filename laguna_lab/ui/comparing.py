@@ -9,7 +9,7 @@ from ..api import Model
 from ..errors import LagunaError
 from ..experts.lookup import POLICIES
 from ..text.reasoning import CLOSE
-from .answering import after_each_layer, thinks_by_default
+from .answering import thinks_by_default
 from .conversation import Conversation
 
 COMPARABLE = [*POLICIES, "belady"]
@@ -25,20 +25,15 @@ def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> 
         raise LagunaError("This conversation is empty. Chat first, or choose another trace.")
     tokenizer, has_switch = model.require_tokenizer(), thinks_by_default(model) is not None
     with lab.record(model) as recording:
-        model.session.forget()
+        model.forget()
         for number, each in enumerate(conversation.exchanges):
             step = f"Recording turn {number + 1} of {len(conversation.exchanges)}"
-            prompt = model.template.render(conversation.messages(number), None, has_switch and bool(each.reasoning))
+            prompt = model.turn(conversation.messages(number), None, has_switch and bool(each.reasoning)).ids
             said = each.reasoning + CLOSE + each.answer if each.reasoning else each.answer
-            tokens = model.prompt_ids(tokenizer.encode(prompt, model.context))
-            answer = tokenizer.encode(said, model.context)[: model.context - len(tokens)]  # the last was never fed
+            answer = tokenizer.encode(said, model.context)[: model.context - len(prompt)]  # the last was never fed
             recording.topic(f"turn {number + 1}")
-            with after_each_layer(model, lambda _, step=step: tell(step)):  # type: ignore[misc]
-                model.session.prompt_logits(tokens)
-            for count, token in enumerate(answer):
+            for count, _ in enumerate(model.forced_logits(prompt, answer, lambda _, step=step: tell(step))):  # type: ignore[misc]
                 tell(f"{step}: {count:,} of {len(answer):,} tokens")
-                tokens.append(token)
-                model.session.next_logits(tokens)
     return recording.trace
 
 

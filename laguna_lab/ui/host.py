@@ -91,10 +91,9 @@ class Host:
         if policy not in self.policies:
             raise LagunaError(f"Choose one of these policies: {', '.join(self.policies)}.")
         with self.using() as model:
-            engine = model.engine
-            if (slots, policy) == (min(engine.slot_limit, engine.plan.slots(0)), policy_name(engine.cache.new_policy)):
+            if (slots, policy) == (model.cache.slot_limit, policy_name(model.cache.policy)):
                 return
-            engine.retune(slots, self.policies[policy])
+            model.cache.retune(slots, self.policies[policy])
             self.live.mark(f"{policy}, {slots:,}")
             self.live.draw(model)
 
@@ -219,8 +218,8 @@ class Host:
         options = {key: value for key, value in self._options.items() if name == self.first or key in OF_THE_MACHINE}
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
         self.model = model = load(name, **options)
-        if slots is not None and model.engine.plan.manifest.records:
-            model.engine.retune(min(slots, max(model.engine.plan.most_slots, 1)), model.engine.cache.new_policy)
+        if slots is not None and model.plan.manifest.records:
+            model.cache.retune(min(slots, max(model.plan.most_slots, 1)), model.cache.policy)
         self.name = name
         self._opened.append(name)
         self.live.start(model)

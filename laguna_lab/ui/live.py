@@ -14,7 +14,6 @@ import numpy as np
 
 from ..api import Model
 from ..experts.lookup import policy_name
-from ..plan.budget import RUNTIME_BYTES
 
 FRAME_SECONDS = 0.2
 POINTS = 240  # of the hit rate's curve
@@ -23,7 +22,7 @@ LEVELS = 32
 
 
 class LiveView:
-    """All but `look` is called by the thread that has the model."""
+    """The latest frame of the cache and the memory. All but `look` is called by the thread that has the model."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count(1)
@@ -33,7 +32,7 @@ class LiveView:
     def start(self, model: Model | None) -> None:
         self._points: deque[tuple[float, str]] = deque(maxlen=POINTS)  # a hit rate, and what changed before it
         self._used: dict[int, dict[str, Any]] = {}  # by layer, the last "experts" event
-        self._mark, self._counted, self._tokens = "", (0, 0), 0
+        self._mark, self._counted, self._listening = "", (0, 0), False
         self._frame = next(self._numbers), "null"
         if model:
             self.draw(model)
@@ -47,19 +46,19 @@ class LiveView:
         self._mark = change
 
     def before_pass(self, model: Model) -> None:
-        if self._due() and self._hear not in model.probes.listeners:
-            model.probes.listeners.append(self._hear)
+        if self._due() and not self._listening:
+            model.probes.listen(self._hear)
+            self._listening = True
 
-    def during_prefill(self, model: Model, tokens: int) -> None:
-        self._tokens, self._counted = tokens, _counts(model)  # the curve is of decode alone
+    def during_prefill(self, model: Model) -> None:
+        self._counted = _counts(model)  # the curve is of decode alone
         if self._due():
             self.draw(model)
 
-    def after_pass(self, model: Model, tokens: int, last: bool = False) -> None:
-        """`tokens` is the length of the sequence."""
-        self._tokens, heard = tokens, self._hear in model.probes.listeners
+    def after_pass(self, model: Model, last: bool = False) -> None:
+        heard, self._listening = self._listening, False
         if heard:
-            model.probes.listeners.remove(self._hear)
+            model.probes.stop_listening(self._hear)
         if heard or last:
             hits, misses = np.subtract(counts := _counts(model), self._counted).tolist()
             if hits + misses:
@@ -68,42 +67,41 @@ class LiveView:
             self.draw(model)
 
     def draw(self, model: Model) -> None:
-        engine, stats = model.engine, model.stats
-        plan, ledger = engine.plan, engine.cache.ledger
+        plan, shares = model.plan, model.memory
         frame: dict[str, Any] = {
             "ram": plan.ram,
             "memory": {
-                "Runtime": RUNTIME_BYTES + plan.scratch_bytes,
-                "Weights": plan.weight_bytes,
-                "KV cache": plan.kv_bytes(self._tokens),
-                "Expert cache": ledger.capacity,
+                "Runtime": shares.runtime + shares.scratch + shares.chunk + shares.requests,
+                "Weights": shares.weights,
+                "KV cache": shares.kv + shares.idle_kv,
+                "Expert cache": shares.expert_cache,
             },
         }
         if plan.records:
             frame |= {
                 "layers": list(plan.records),
                 "cells": base64.b64encode(self._cells(model).tobytes()).decode(),
-                "cached": len(ledger.cached),
-                "slots": engine.expert_slots,
+                "cached": len(model.cache.cached()),
+                "slots": model.expert_slots,
                 "experts": plan.most_slots,
-                "policy": policy_name(engine.cache.new_policy),
+                "policy": policy_name(model.cache.policy),
                 "points": list(self._points),
-                "bytesRead": stats.bytes_read,
+                "bytesRead": model.stats.bytes_read,
             }
         self._frame, self._drawn = (next(self._numbers), json.dumps(frame)), time.monotonic()
 
     def _cells(self, model: Model) -> np.ndarray:
-        ledger, moes = model.engine.cache.ledger, model.engine.plan.manifest.spec.moe_layers
-        states = np.full(ledger.routing_ema.shape, ON_DISK, np.uint8)
-        cached = np.fromiter(itertools.chain.from_iterable(ledger.cached), np.intp)
+        ema, moes = model.cache.routing_ema(), model.spec.moe_layers
+        states = np.full(ema.shape, ON_DISK, np.uint8)
+        cached = np.fromiter(itertools.chain.from_iterable(model.cache.cached()), np.intp)
         states[cached[::2], cached[1::2]] = CACHED
         for layer, event in self._used.items():
-            for state, field in ((HIT, "experts"), (PREFETCHED, "foreseen"), (MISSED, "misses")):
+            for state, field in ((HIT, "experts"), (PREFETCHED, "prefetched"), (MISSED, "misses")):
                 states[layer, event[field]] = state
         for layer, moe in moes.items():
             states[layer, moe.experts :] = ABSENT
         even = max(moe.top_k / moe.experts for moe in moes.values())  # an expert's EMA, were all used alike
-        brightness = np.sqrt((ledger.routing_ema / min(4 * even, 1)).clip(0, 1)) * (LEVELS - 1)
+        brightness = np.sqrt((ema / min(4 * even, 1)).clip(0, 1)) * (LEVELS - 1)
         return (states * LEVELS + brightness.astype(np.uint8))[list(moes)]
 
     def _due(self) -> bool:
@@ -112,9 +110,9 @@ class LiveView:
 
     def _hear(self, event: str, fields: dict[str, Any]) -> None:
         if event == "experts":
-            self._used[fields["layer"]] = {name: list(fields[name]) for name in ("experts", "foreseen", "misses")}
+            self._used[fields["layer"]] = {name: list(fields[name]) for name in ("experts", "prefetched", "misses")}
 
 
 def _counts(model: Model) -> tuple[int, int]:
-    counts = model.engine.cache.ledger.counts
-    return counts.hits, counts.misses
+    stats = model.stats
+    return stats.hits, stats.misses

@@ -19,7 +19,7 @@ def news(host: Host, seen: str | None) -> str:
     """What static/status.js polls for: the status, and the live view's frame unless the page has seen that one."""
     number, frame = host.live.look()
     model = host.model
-    about = model and f"{model.name} · {model.engine.backend} · context of {model.context:,} tokens"
+    about = model and f"{model.name} · {model.backend} · context of {model.context:,} tokens"
     status = {**asdict(host.status), "model": about, "loads": host.loads, "number": number}
     return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')
 

@@ -10,6 +10,7 @@ import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.shapes import shape_spec
+from laguna_lab.onnx_backend.decoder import OnnxDecoder
 from laguna_lab.onnx_backend.device import node_providers
 from laguna_lab.onnx_backend.memory import DRIVER_BYTES
 from laguna_lab.store.synth import synthesize
@@ -25,21 +26,22 @@ MAJOR = ctypes.c_int.in_dll(RUNTIME, "dry_major")
 @pytest.fixture(autouse=True)
 def as_it_was(monkeypatch):
     # With kernels that do nothing, logits are whatever lay in memory.
-    monkeypatch.setattr("laguna_lab.onnx_backend.decoder.check_logits", lambda logits: 0 * (logits > 0))
+    logits = OnnxDecoder._logits
+    monkeypatch.setattr(OnnxDecoder, "_logits", lambda *arguments: 0 * (logits(*arguments) > 0))
     yield
     CAPACITY.value, MAJOR.value = 24 << 30, 8
     gc.collect()
 
 
 def assert_runs_on_both_devices(model, prompt):
-    graphs, before = model.session._backend.graphs, list(LAUNCHES)
+    graphs, before = tiny.backend_of(model).graphs, list(LAUNCHES)
     assert {where for graph in graphs for _, _, where in node_providers(graph.session)} == {"CUDAExecutionProvider"}
     assert [graphs[0].device.name, graphs[-1].device.name] == ["cuda:0", "cuda:1"]
     assert len(list(model.generate(prompt, max_tokens=3, temperature=1, stop_ids=[]))) == 3
-    model.session.latest.state.restore(model.session.latest.snapshots[-1][1])
-    model.session.next_logits([*prompt, 5])
+    tiny.latest(model).state.restore(tiny.latest(model).snapshots[-1][1])
+    tiny.prompt_logits(model, [*prompt, 5])
     assert all(now > then for now, then in zip(LAUNCHES, before, strict=True))
-    assert {cache.rows.keys.device_name() for cache in model.session.latest.state.layers} == {"cuda"}
+    assert {cache.rows.keys.device_name() for cache in tiny.latest(model).state.layers} == {"cuda"}
 
 
 @pytest.mark.parametrize("place", ["device", "host"])
@@ -75,9 +77,9 @@ def test_layers_of_laguna_s_fit_the_plan_and_are_freed(tmp_path):
 
 def test_decode_copies_only_the_last_residual_and_the_logits_back(container, tmp_path):
     with laguna_lab.load(laguna_export.export(container(), tmp_path / "x", "cuda")) as model:
-        model.session.prompt_logits(tiny.PROMPT[:40])
+        next(steps := model.forced_logits(tiny.PROMPT[:40], tiny.PROMPT[40:41]))
         before = TO_HOST.value
-        model.session.next_logits(tiny.PROMPT[:41])
+        next(steps)
     assert TO_HOST.value - before == 4 * (64 + 64 + tiny.VOCAB)  # and the embedding
 
 

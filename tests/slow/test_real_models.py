@@ -42,12 +42,12 @@ def test_granite_gives_the_same_bits_however_it_is_placed(real):
     runs = []
     for slots, threads, chunk in ((None, 2, 256), (5, 1, 37), (200, 3, 100)):
         with laguna_lab.load(real("granite"), expert_slots=slots, threads=threads) as model:
-            model.session._backend.chunk = chunk
+            tiny.backend_of(model).chunk = chunk
             ids = model.tokenizer.encode(PROSE)[:300]
             if slots is None:
                 runs.append(model.logits(ids)[-9:])
             else:
-                runs.append(np.stack([model.session.next_logits(ids[:n]) for n in range(292, 301)]))
+                runs.append(np.stack(list(model.forced_logits(ids[:292], ids[292:]))))
     assert runs[0].tobytes() == runs[1].tobytes() == runs[2].tobytes()
 
 

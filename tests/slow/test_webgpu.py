@@ -23,11 +23,11 @@ from laguna_lab.onnx_backend import kv_cache
 kv_cache.MARGIN = 0
 ids, rows = json.loads(sys.argv[2]), []
 with laguna_lab.load(sys.argv[1]) as model:
-    rows = [model.session.prompt_logits(ids[:n]) for n in (32, len(ids) - 4)]
-    rows += [model.session.next_logits(ids[:n]) for n in range(len(ids) - 3, len(ids) + 1)]
-    model.session.latest.state.restore(model.session.latest.snapshots[-1][1])
-    rows += [model.session.next_logits(ids[:-3])]
-    assert all(cache.rows.keys._is_webgpu_buffer for cache in model.session.latest.state.layers)
+    rows = [next(model.forced_logits(ids[:32])), *model.forced_logits(ids[:-4], ids[-4:])]
+    prefix = model.engine.scheduler.prefixes.kept[-1]
+    prefix.state.restore(prefix.snapshots[-1][1])
+    rows += [next(model.forced_logits(ids[:-3]))]
+    assert all(cache.rows.keys._is_webgpu_buffer for cache in prefix.state.layers)
 np.save(sys.argv[3], rows)
 """
 

@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import AutoLocator, LogLocator, StrMethodFormatter
 
 from ...errors import LagunaError, whole_number
-from ...experts.reader import DEMAND, GUESS, WARMING
+from ...experts.reader import DEMAND, PREFETCH, WARMING
 from ..simulator import Replay, decode_distances
 from ..trace import LAYER, STALL
 from ..trace_files import TraceLike, read_trace
@@ -106,7 +106,7 @@ def timeline(trace: TraceLike, layers: int = 16) -> Figure:
     first, last = marks[0], marks[-1]
     figure, axes = new_plot("Compute against disk", "Milliseconds", "Who is busy", trace.name, 3.6)
     axes.broken_barh([(0, last - first)], (-0.4, 0.8), color=BLUE)
-    colours, lanes = {DEMAND: ORANGE, GUESS: GREEN, WARMING: GREY, STALL: RED}, [first]  # when each lane is free
+    colours, lanes = {DEMAND: ORANGE, PREFETCH: GREEN, WARMING: GREY, STALL: RED}, [first]  # when each lane is free
     for row in np.argsort(began):
         if kind[row] in colours and began[row] < last and ended[row] > first:
             lane = -1

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ...errors import LagunaError, real_number, whole_number
-from ...experts.ledger import EMA_RATE
+from ...experts.index import EMA_RATE
 from ..routing_stats import gini, recall_by_layer, repeats_by_layer
 from ..trace import Trace
 from ..trace_files import TraceLike, read_trace

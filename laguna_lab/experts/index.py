@@ -1,12 +1,13 @@
 """Which experts are in the cache: every decision, and no I/O. Nothing here depends on when a read finishes."""
 
 import functools
+import itertools
 import reprlib
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,19 +18,19 @@ from .prefetch import NewPredictor
 EMA_RATE = 0.05  # per token
 
 
-class Decision(NamedTuple):
-    hits: list[Key]
-    foreseen: list[Key]  # misses that a guess has already asked for
-    missing: list[Key]  # in file order. Those that were not admitted only pass through
-    dropped: list[Key]  # evicted, or guessed wrongly
+# What a request comes to: its hits; the misses that prefetch has asked for already; the other misses, in file order, of
+# which those that were not admitted only pass through; and what was evicted, or prefetched in vain.
+Decision = tuple[list[Key], list[Key], list[Key], list[Key]]
 
 
 @dataclass
 class Counts:
+    """How requests have fared, with one count for each distinct expert of each."""
+
     hits: int = 0
     misses: int = 0
-    prefetch_hits: int = 0  # misses that a guess had foreseen
-    wasted_guesses: int = 0
+    prefetch_hits: int = 0  # misses that had been prefetched
+    wasted_guesses: int = 0  # prefetched, and then not asked for
 
 
 P = ParamSpec("P")
@@ -53,7 +54,11 @@ def _blaming_the_policy(method: Callable[P, R]) -> Callable[P, R]:
     return guarded
 
 
-class Ledger:
+class CacheIndex:
+    """The cache's books: which experts it holds, and the bytes that they take. The simulator uses it too."""
+
+    reuses_hits = False  # may a prefill's miss take the slot of one of its hits? Not where reads overlap their use
+
     @_blaming_the_policy
     def __init__(
         self,
@@ -76,11 +81,11 @@ class Ledger:
         self.cached: set[Key] = set()
         self._evictable: set[Key] = set()  # cached and not pinned: all that the policy knows of
         self._in_use: set[Key] = set()  # the evictable experts of the request at hand
-        self._guessed: set[Key] = set()  # these hold room, but are cached only once they are asked for
+        self._prefetched: set[Key] = set()  # these hold room, but are cached only once they are asked for
 
     @_blaming_the_policy
     def preload(self, hottest_first: Iterable[Key]) -> list[Key]:
-        """Admit to a new ledger as many as fit."""
+        """Admit to a new index as many as fit."""
         keys = []
         for key in hottest_first:
             if self.used + self.sizes[key[0]] <= self.capacity:
@@ -99,21 +104,21 @@ class Ledger:
         if self.predictor:
             self.predictor.requested(request)
 
-        keys = [(layer, expert) for expert in request.experts]
-        hits = [key for key in keys if key in self.cached]
+        keys = list(zip(itertools.repeat(layer), request.experts))
+        hits = list(filter(self.cached.__contains__, keys))
         counts.hits += len(hits)
         counts.misses += len(keys) - len(hits)
-        self._in_use = self._evictable.intersection(self._held(request, hits))
-        if len(hits) == len(keys) and not self._guessed:
-            return Decision(hits, [], [], [])
+        self._in_use = set() if request.prefill and self.reuses_hits else self._evictable.intersection(hits)
+        if len(hits) == len(keys) and not self._prefetched:
+            return hits, [], [], []
 
-        dropped = sorted(self._guessed.difference(keys))
+        dropped = sorted(self._prefetched.difference(keys))
         self.used -= sum(self.sizes[key[0]] for key in dropped)
-        foreseen, self._guessed = sorted(self._guessed.intersection(keys)), set()
+        prefetched, self._prefetched = sorted(self._prefetched.intersection(keys)), set()
         counts.wasted_guesses += len(dropped)
-        counts.prefetch_hits += len(foreseen)
-        missing = [key for key in keys if key not in self.cached and key not in foreseen]
-        for key in foreseen:
+        counts.prefetch_hits += len(prefetched)
+        missing = [key for key in keys if key not in self.cached and key not in prefetched]
+        for key in prefetched:
             self._admit(key)
 
         # A prompt touches most experts once. So that it cannot flush the cache, they displace only colder ones.
@@ -122,10 +127,10 @@ class Ledger:
             if not self._take_room(key, dropped, worth, worth(key) if worth else 0):
                 break
             self._admit(key)
-        return Decision(hits, foreseen, sorted(missing), dropped)
+        return hits, prefetched, sorted(missing), dropped
 
     @_blaming_the_policy
-    def guess(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:
+    def prefetch(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:
         """Hold room for the likely ones among a layer's candidates. Returns them, and what was evicted."""
         guesses: list[Key] = []
         evicted: list[Key] = []
@@ -133,15 +138,15 @@ class Ledger:
             self._in_use |= self._evictable.intersection((layer, expert) for expert in candidates)
             for key, chance in self.predictor.guess(layer, candidates, self.cached):
                 # The eviction guard: a guess never displaces an expert that is likelier to be used than itself.
-                if key not in self._guessed and self._take_room(key, evicted, self.routing_ema.item, chance):
-                    self._guessed.add(key)
+                if key not in self._prefetched and self._take_room(key, evicted, self.routing_ema.item, chance):
+                    self._prefetched.add(key)
                     guesses.append(key)
         return guesses, evicted
 
     @_blaming_the_policy
     def resize(self, capacity: int) -> list[Key]:
-        """Between requests. Returns what was dropped: guesses first, and pinned experts only as a last resort."""
-        dropped, self._guessed, self._in_use = sorted(self._guessed), set(), set()
+        """Between requests. Returns what was dropped: prefetched experts first, and pinned ones last."""
+        dropped, self._prefetched, self._in_use = sorted(self._prefetched), set(), set()
         self.used -= sum(self.sizes[key[0]] for key in dropped)
         self.capacity = capacity
         while self.used > capacity:
@@ -149,10 +154,6 @@ class Ledger:
             self._evict(key)
             dropped.append(key)
         return dropped
-
-    def _held(self, request: Request, hits: list[Key]) -> list[Key]:
-        """The hits that must stay while the request's misses are admitted: all, since reads overlap their use."""
-        return hits
 
     def _take_room(self, key: Key, evicted: list[Key], worth: Callable[[Key], float] | None, limit: float) -> bool:
         """Take room for `key` from experts that are idle and, if `worth` is given, worth less than `limit`."""

@@ -13,6 +13,8 @@ from ..text.tokenizer import Tokenizer
 
 
 class Rule(Protocol):
+    """A limit on the tokens of a text, which follows that text as it grows."""
+
     def allowed(self) -> np.ndarray | None:
         """The ids that may come next, or None for all."""
 
@@ -20,7 +22,7 @@ class Rule(Protocol):
 
 
 class Opening:
-    """The text must begin in one of these ways, and is free after that."""
+    """A rule that the text must begin in one of these ways, and is free after that."""
 
     def __init__(self, ways: Sequence[Sequence[int]]) -> None:
         self._ways = list(ways)
@@ -33,7 +35,7 @@ class Opening:
 
 
 class JsonSchema:
-    """The text must be JSON that fits a schema, and then end."""
+    """A rule that the text must be JSON that fits a schema, and then end."""
 
     def __init__(self, schema: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int, ends: frozenset[int]) -> None:
         import llguidance
@@ -72,18 +74,14 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, end: int) -> Any:
     return llguidance.LLTokenizer(tokenizer.to_json(), n_vocab=vocab_size, eos_token=end)
 
 
-class Steering:
-    """A turn's reasoning is free until its budget is spent, and is then closed. The answer follows its rule."""
+class Constraints:
+    """What a turn may say. Its reasoning is free until its budget is spent, and its answer follows a rule."""
 
     def __init__(
         self, prompt: str = "", budget: int | None = None, closing: Sequence[int] = (), answer: Rule | None = None
     ) -> None:
-        self._parser, self._left, self._closing, self._answer = (
-            ReasoningParser(prompt),
-            budget,
-            Opening([closing]),
-            answer,
-        )
+        self._parser, self._left = ReasoningParser(prompt), budget
+        self._closing, self._answer = Opening([closing]), answer
 
     def allowed(self) -> np.ndarray | None:
         return rule.allowed() if (rule := self._rule()) else None

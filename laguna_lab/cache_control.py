@@ -1,0 +1,82 @@
+"""What the app, the server and the lab may see of a model's expert cache, and do to it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .engine import Engine
+from .errors import LagunaError, whole_number
+from .experts.policy import Key, NewPolicy
+from .runner import Runner
+
+
+class CacheControl:
+    """A model's expert cache, from outside. Looking never waits for the model; a change waits for its next step."""
+
+    def __init__(self, engine: Engine, runner: Runner) -> None:
+        self._cache, self._plan, self._memory, self._runner = engine.cache, engine.plan, engine.memory, runner
+        self.shape = engine.cache.shape  # layers, E
+        self.uses = engine.profile.uses  # [layers, E]: the tokens that chose each expert, kept current
+        self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
+        self.prefetches = engine.cache.new_predictor is not None
+
+    @property
+    def slots(self) -> int:
+        return self._cache.index.capacity // max(self._plan.slot_bytes, 1)
+
+    @property
+    def slot_limit(self) -> int:
+        """The most that `slots` can grow to."""
+        return min(self._memory.slot_limit, self._plan.slots(0))
+
+    @property
+    def policy(self) -> NewPolicy:
+        return self._cache.new_policy
+
+    def cached(self) -> set[Key]:
+        return self._cache.index.cached.copy()
+
+    def routing_ema(self) -> np.ndarray:
+        return self._cache.index.routing_ema.copy()
+
+    def reads(self) -> list[tuple[int, float, float]]:
+        """The latest reads' priorities, and when they began and ended."""
+        return self._cache.reader.history()
+
+    def stalls(self) -> list[tuple[float, float]]:
+        """When the latest waits for a read began and ended."""
+        return list(self._cache.stalls)
+
+    def require(self, otherwise: str) -> None:
+        """Raise if the model has no such cache."""
+        if not self._plan.manifest.records:
+            raise LagunaError(f"{self._plan.manifest.name} has no routed experts, so {otherwise}.")
+        if not self._plan.records:
+            raise LagunaError(f"This export's experts are in its graphs, so {otherwise}. Export with --experts host.")
+
+    def retune(self, slots: int, policy: NewPolicy) -> None:
+        """Change its size, within the plan's, and its policy. The experts that still fit stay."""
+        self.require("there is no cache to change")
+        least = max(len(self._cache.index.pinned), 1)
+        slots = whole_number("The cache's size, in experts,", slots, least, self._plan.slots(0))
+
+        def change() -> None:
+            self._runner.require_open()
+            self._memory.limit_slots(slots)
+            if policy is not self._cache.new_policy:
+                self._cache.new_policy = policy
+                self._cache.renew()
+
+        self._runner.between_steps(change)
+
+    def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray) -> None:
+        """Start over with as many of these experts as fit, and return once they have been read."""
+        self._runner.between_steps(self._cache.restart, hottest_first, routing_ema)
+        self._runner.between_steps(self._cache.finish_warming)
+
+    def read_all_if_they_fit(self) -> None:
+        moes = self._plan.manifest.spec.moe_layers
+        keys = [(layer, expert) for layer in self._plan.records for expert in range(moes[layer].experts)]
+        if keys and len(keys) <= self.slots:
+            self._runner.between_steps(self._cache.renew, keys)
+            self._runner.between_steps(self._cache.finish_warming)

@@ -1,0 +1,198 @@
+"""`Model`: what `load` returns, and all of a running engine that the fronts and the lab use."""
+
+import reprlib
+from collections import abc
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from .cache_control import CacheControl
+from .engine import Engine
+from .errors import ContextError, LagunaError, whole_number
+from .generation.chat import Turn
+from .generation.constraints import Constraints, JsonSchema, Opening, Rule
+from .generation.sequence import Cancelled, Sequence, Token
+from .generation.settings import Settings
+from .kernels.isa import ISA
+from .plan.budget import Shares
+from .probe_control import ProbeControl
+from .runner import OnPrefill, Runner
+from .stats import Stats
+from .text.events import ChatEvent
+from .text.reasoning import CLOSE
+from .text.remembered import RememberedReasoning
+from .text.template import ChatTemplate, special_tokens
+from .text.tokenizer import Tokenizer
+
+__all__ = ["Cancelled", "JsonSchema", "Model", "Opening", "Rule", "Sequence", "Token"]  # what its methods take and give
+
+Prompt = str | abc.Sequence[int] | np.ndarray
+
+
+class Model:
+    """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
+
+    def __init__(
+        self, engine: Engine, folder: Path, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings
+    ) -> None:
+        self.engine, self._runner = engine, Runner(engine)  # `engine` is for tests and benchmarks, not for fronts
+        self.cache, self.probes = CacheControl(engine, self._runner), ProbeControl(engine, self._runner)
+        self.folder, self.plan, self.spec = folder, engine.plan, engine.plan.manifest.spec
+        self.name, self.vocab_size, self.context = engine.plan.manifest.name, self.spec.vocab_size, engine.plan.context
+        self.threads, self.instructions, self.direct_io = engine.threads, ISA, engine.direct_io
+        onnx = engine.plan.onnx
+        self.backend = f"onnx {onnx.target.name}, {onnx.experts} experts" if onnx else "numba"
+        self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
+        self._end_of_turn = special_tokens(folder).get("eos_token")
+        self._remembered = RememberedReasoning()
+
+    def logits(self, prompt: Prompt) -> np.ndarray:
+        """The logits after each token: float32 [tokens, vocabulary]."""
+        ids = self.prompt_ids(prompt)
+        logits = np.empty((len(ids), self.vocab_size), np.float32)
+        list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, prompt_logits=logits)))
+        return logits
+
+    def generate(self, prompt: Prompt, **options: Any) -> Iterator[Token]:
+        """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's own."""
+        return self.read(self.sequence(prompt, options))
+
+    def chat(
+        self,
+        messages: abc.Sequence[Mapping[str, Any]],
+        tools: abc.Sequence[dict[str, Any]] | None = None,
+        *,
+        thinking: bool | None = None,
+        thinking_budget: int | None = None,
+        **options: Any,
+    ) -> Iterator[ChatEvent]:
+        """Stream the next turn, as events of reasoning, text and tool calls, and a last one that says why it ended."""
+        turn, sequence = self.chat_turn(messages, tools, thinking, {**options, "thinking_budget": thinking_budget})
+        return turn.events(self.read(sequence))
+
+    def sequence(self, prompt: Prompt, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
+        """What `generate` reads, for a front that cancels it or wants its counts."""
+        ids, settings = self.prompt_ids(prompt), self._defaults.updated(options, self.vocab_size)
+        tokenizer = self.require_tokenizer() if settings.stop else self.tokenizer
+        return Sequence(ids, settings, self.context, tokenizer, with_logits=with_logits)
+
+    def chat_turn(
+        self,
+        messages: abc.Sequence[Mapping[str, Any]],
+        tools: abc.Sequence[dict[str, Any]] | None,
+        thinking: bool | None,
+        options: Mapping[str, Any],
+        answer: Rule | None = None,
+        with_logits: bool = False,
+    ) -> tuple[Turn, Sequence]:
+        """What `chat` is made of, for a front that acts between tokens."""
+        budget = (options := dict(options)).pop("thinking_budget", None)
+        budget = None if budget is None else whole_number("thinking_budget", budget, 0)
+        settings, tokenizer = self._defaults.updated(options, self.vocab_size), self.require_tokenizer()
+        settings = replace(
+            settings, stop_ids=settings.stop_ids | self.turn_ends, speculate=settings.speculate is not False
+        )
+        turn = self.turn(messages, tools, thinking)
+        return turn, Sequence(
+            self.prompt_ids(turn.ids),
+            settings,
+            self.context,
+            tokenizer,
+            end_markers=tokenizer.plain_markers(settings.stop_ids),  # a model may spell one out in ordinary tokens
+            constraints=Constraints(turn.prompt, budget, tokenizer.encode(CLOSE), answer),
+            with_logits=with_logits,
+        )
+
+    def turn(
+        self,
+        messages: abc.Sequence[Mapping[str, Any]],
+        tools: abc.Sequence[dict[str, Any]] | None = None,
+        thinking: bool | None = None,
+    ) -> Turn:
+        """The prompt that `chat` makes of these messages."""
+        return Turn(messages, tools, thinking, self.template, self.require_tokenizer(), self._remembered, self.context)
+
+    def read(
+        self, sequence: Sequence, on_prefill: OnPrefill | None = None, in_background: bool = False
+    ) -> Iterator[Token]:
+        """Run a sequence, once its first token is asked for. `on_prefill` is called on the reader's thread.
+
+        `in_background` is for a server's many threads: none of them then computes, even while it is alone.
+        """
+        return self._runner.read(sequence, on_prefill, in_background)
+
+    def forced_logits(
+        self, prompt: Prompt, answer: abc.Sequence[int] = (), on_prefill: OnPrefill | None = None
+    ) -> Iterator[np.ndarray]:
+        """Prefill a prompt, then decode `answer`, whatever the model would have said: logits [V] after each."""
+        ids = self.prompt_ids(prompt)
+        forced = self.prompt_ids([*ids, *answer])[len(ids) :]
+        sequence = Sequence(ids, Settings(max_tokens=len(forced) + 1), self.context, forced=forced, with_logits=True)
+        return (token.logits for token in self.read(sequence, on_prefill) if token.logits is not None)
+
+    def forget(self) -> None:
+        """Let later prompts reuse nothing that was computed until now, in memory or on the disk."""
+
+        def forget() -> None:
+            scheduler.suspend_all()
+            scheduler.prefixes.forget()
+            if scheduler.prefixes.saved:
+                scheduler.prefixes.saved.forget()
+
+        scheduler = self.engine.scheduler
+        self._runner.between_steps(forget)
+
+    @property
+    def turn_ends(self) -> frozenset[int]:
+        end = self.require_tokenizer().token_id(self._end_of_turn) if self._end_of_turn else None
+        return self._defaults.stop_ids | (set() if end is None else {end})
+
+    @property
+    def defaults(self) -> Settings:
+        return self._defaults
+
+    @property
+    def expert_slots(self) -> int:
+        """The cache's size now. It gives way as the KV cache grows."""
+        return self.cache.slots
+
+    @property
+    def memory(self) -> Shares:
+        """What each part has of `ram` now."""
+        return self.engine.memory.shares
+
+    @property
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    def close(self) -> None:
+        """Save the usage profile, and free the model's memory and files."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise LagunaError(f"{self.name} came with no tokenizer.json, so it works on token ids only, not on text.")
+        return self.tokenizer
+
+    def prompt_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple | range):
+            raise LagunaError(f"A prompt is text or a list of token ids, not {reprlib.repr(prompt)}.")
+        if isinstance(prompt, str) and prompt:
+            tokenizer = self.require_tokenizer()
+            prompt = tokenizer.with_start(tokenizer.encode(prompt, self.context))
+        if not prompt:
+            raise LagunaError("The prompt is empty. Give some text, or at least one token id.")
+        if len(prompt) > self.context:
+            raise ContextError(len(prompt), self.context)
+        return [whole_number("A token id", token, 0, self.vocab_size - 1) for token in prompt]

@@ -1,0 +1,89 @@
+"""All that the numba decoder keeps of one sequence: a state from each layer's mixer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..kernels.tiles import round_up
+from ..spec import ModelSpec
+from .mixer import MIXERS, MixerState
+
+
+def capacity_for(tokens: int, kv_capacity: int, context: int) -> int:
+    """The capacity that a state should have. It grows by about an eighth, and shrinks once over half would be empty."""
+    needed = min(round_up(tokens, max(256, 1 << max(tokens.bit_length() - 4, 0))), context)
+    return kv_capacity if tokens <= kv_capacity <= 2 * needed else needed
+
+
+def kv_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
+    """The most that a State of `tokens` and one snapshot of it hold, counting the copy made while a layer grows."""
+    mixers = [layer.attention for layer in spec.layers]
+    sizes = [MIXERS[type(mixer)].State.nbytes(mixer, tokens, precision) for mixer in mixers]
+    return sum(sizes) + max(sizes) + snapshot_bytes(spec, tokens, precision)
+
+
+def snapshot_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
+    mixers = [layer.attention for layer in spec.layers]
+    return sum(MIXERS[type(mixer)].State.snapshot_bytes(mixer, tokens, precision) for mixer in mixers)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a State needs in order to return to `length`."""
+
+    length: int
+    layers: list[Any]
+
+
+class State:
+    """The numba decoder's side of backend.State."""
+
+    def __init__(self, layers: list[MixerState], length: int = 0, kv_capacity: int = 0) -> None:
+        self.layers, self.length, self.kv_capacity = layers, length, kv_capacity
+
+    def resize(self, kv_capacity: int) -> None:
+        self.kv_capacity = 0  # so that an interrupted resize is done again
+        for layer in self.layers:
+            layer.resize(kv_capacity)
+        self.kv_capacity = kv_capacity
+
+    @property
+    def earliest(self) -> int:
+        """The least length, but for 0, that it can be cut back to."""
+        return max(layer.earliest for layer in self.layers)
+
+    def cut_back(self, length: int) -> bool:
+        if length and not self.earliest <= length <= self.length:
+            return False
+        self.length = length
+        for layer in self.layers:
+            layer.oldest = min(layer.oldest, length)
+        return True
+
+    def copy(self) -> "State":
+        return State([layer.copy() for layer in self.layers], self.length, self.kv_capacity)
+
+    def save(self) -> Snapshot:
+        return Snapshot(self.length, [layer.snapshot() for layer in self.layers])
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.length = 0  # so that an interruption leaves an empty state, not a mixed one
+        for layer, saved in zip(self.layers, snapshot.layers, strict=True):
+            if saved is not None:
+                layer.restore(saved)
+        self.length = snapshot.length
+
+    def arrays(self) -> list[np.ndarray]:
+        """Its memory, to write to a file or to read a file into."""
+        return [array for layer in self.layers for array in layer.arrays if array.size]
+
+    def oldest(self) -> list[int]:
+        """What a file needs besides the arrays: each layer's oldest position."""
+        return [layer.oldest for layer in self.layers]
+
+    def resume(self, length: int, oldest: list[int]) -> None:
+        """Take up the arrays, once a file has been read into them."""
+        for layer, position in zip(self.layers, oldest, strict=True):
+            layer.oldest = position
+        self.length = length
