@@ -150,7 +150,8 @@ def parrot(root, work):
         tensors["lm_head.weight"][following, column] = 10
     source = tiny.write_checkpoint(work / "parrot", config, tensors)
     tokenizer.save(str(source / "tokenizer.json"))
-    (source / "chat_template.jinja").write_text("{# Calls have <arg_key>. #}" + tiny.TEMPLATE)
+    calls = "{% for call in message.tool_calls or [] %}" + CALL + "{% endfor %}</assistant>"
+    (source / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("</assistant>", calls))
     laguna_lab.convert(source, root / "parrot")
 
 
