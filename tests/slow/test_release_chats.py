@@ -17,6 +17,8 @@ def open_and_check(page, chat, later_questions=()):
     page.get_by_label("Saved chats").select_option(label=questions[0])
     expect(page.get_by_test_id("user")).to_have_text([*questions, *later_questions])
     expect(page.get_by_label("System prompt", exact=True)).to_have_value(chat["system"])
+    for thought in page.locator("#chat").get_by_role("button", name="Thinking").all():  # folded ones hold no text
+        thought.click()
     for exchange in chat["exchanges"]:
         code = exchange["answer"].removeprefix("```python").removesuffix("```")
         for text in filter(None, (exchange["reasoning"], code, exchange["note"])):
