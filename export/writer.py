@@ -5,7 +5,6 @@ A journal lists the files that are whole. It becomes the manifest, by a rename, 
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,12 +22,12 @@ from laguna_lab.store.container import Container, folder_list
 from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export
 from laguna_lab.store.manifest import MANIFEST, Manifest
 from laguna_lab.store.progress import progress_bar
-from laguna_lab.store.writer import sync_folder, write_file
+from laguna_lab.store.writer import write_file
+from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes, rename
 
 from .builder import Builder
 from .graphs import build_graphs
 
-_NEW_JOURNAL = f"{EXPORT_JOURNAL}.new"
 _GRAPH_FILES = re.compile(rf"(layer-\d+|embedding|head|{MOVE})\.(onnx|safetensors)")
 
 
@@ -94,7 +93,7 @@ def _check_formats(model: Manifest, experts: str) -> None:
 def _check_free(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise LagunaError(f"{folder} is a file. An export is a folder: give a new or an empty one.")
-    names = occupants(folder) - {_NEW_JOURNAL} if folder.exists() else set()
+    names = occupants(folder) - {EXPORT_JOURNAL + DRAFT_SUFFIX} if folder.exists() else set()
     if names and EXPORT_JOURNAL not in names and not is_export(folder):
         raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")
 
@@ -109,7 +108,7 @@ def _write(export: Export, container: Container) -> None:
     texts = {name: container.folder / name for name in SIDE_FILES if (container.folder / name).exists()}
     weights = sum(graph.weight_bytes for graph in graphs.values())
     needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
-    if needed > (free := shutil.disk_usage(folder).free):
+    if needed > (free := free_disk_bytes(folder)):
         smaller = " With --experts host, the experts are not copied." * (
             bool(export.model.records) and not export.streams
         )
@@ -127,8 +126,7 @@ def _write(export: Export, container: Container) -> None:
     for name, path in (texts | {MODEL_FILE: container.folder / MANIFEST}).items():
         files[name] = write_file(folder / name, [path.read_bytes()])
     _record(export)
-    os.replace(folder / EXPORT_JOURNAL, folder / EXPORT_MANIFEST)
-    sync_folder(folder)
+    rename(folder / EXPORT_JOURNAL, folder / EXPORT_MANIFEST)
 
 
 def _counted(graph: Builder, advance: Callable[[int], None]) -> Iterator[Any]:
@@ -140,9 +138,8 @@ def _counted(graph: Builder, advance: Callable[[int], None]) -> Iterator[Any]:
 
 
 def _record(export: Export) -> None:
-    write_file(export.folder / _NEW_JOURNAL, [export.to_json().encode()])
-    os.replace(export.folder / _NEW_JOURNAL, export.folder / EXPORT_JOURNAL)
-    sync_folder(export.folder)
+    with atomic_write(export.folder / EXPORT_JOURNAL, sole_writer=True) as file:
+        file.write(export.to_json().encode())
 
 
 def _whole_files(export: Export) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.safetensors_file import read_header
-from laguna_lab.store import jobs, output, writer
+from laguna_lab.store import jobs, output
 from laguna_lab.store.verify import verify
 
 from . import tiny
@@ -231,7 +231,7 @@ def test_every_file_reaches_the_disk_before_the_manifest_appears(tmp_path, check
         if not (dest / "manifest.json").exists():
             synced.add((os.fstat(descriptor).st_ino, os.fstat(descriptor).st_size))
 
-    monkeypatch.setattr(writer.os, "fsync", record)
+    monkeypatch.setattr(os, "fsync", record)
     laguna_lab.convert(checkpoint("laguna-s"), dest)
     assert {(path.stat().st_ino, path.stat().st_size) for path in dest.iterdir()} <= synced
 

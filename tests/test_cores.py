@@ -1,6 +1,6 @@
 import pytest
 
-from laguna_lab.kernels.cores import linux_cores
+from laguna_lab.system.cores import linux_cores
 
 CPU = "sys/devices/system/cpu/cpu"
 PAIRS = {f"{CPU}{n}/topology/thread_siblings_list": f"{n // 2 * 2}-{n // 2 * 2 + 1}\n" for n in range(12)}

@@ -76,16 +76,19 @@ def test_rocm_graphs_use_only_what_migraphx_has(container, tmp_path):
 @pytest.mark.parametrize("writes", [0, 1, 8, 9, 10, 25])
 def test_an_interrupted_export_does_not_load_and_is_resumed(container, tmp_path, monkeypatch, writes):
     expected, written = contents(laguna_export.export(container(), tmp_path / "whole")), []
-    write_file = writer.write_file
 
-    def stopping(path, pieces):
-        written.append(path.name)
-        if len(written) == writes + 1:
-            path.write_bytes(b"half")
-            raise KeyboardInterrupt
-        return write_file(path, pieces)
+    def stopping(write, suffix):
+        def run(path, *args, **options):
+            written.append(path.name)
+            if len(written) == writes + 1:
+                path.with_name(path.name + suffix).write_bytes(b"half")
+                raise KeyboardInterrupt
+            return write(path, *args, **options)
 
-    monkeypatch.setattr(writer, "write_file", stopping)
+        return run
+
+    monkeypatch.setattr(writer, "write_file", stopping(writer.write_file, ""))
+    monkeypatch.setattr(writer, "atomic_write", stopping(writer.atomic_write, ".new"))
     with pytest.raises(KeyboardInterrupt):
         laguna_export.export(container(), tmp_path / "x")
     with pytest.raises(LagunaError, match="did not finish" if writes else "not a model"):

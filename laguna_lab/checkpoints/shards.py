@@ -5,7 +5,6 @@ is carried over in a file of its own, so that its shard can be deleted.
 """
 
 import hashlib
-import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -16,6 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ..errors import LagunaError
+from ..system.files import DRAFT_SUFFIX, atomic_write, sync_file
 from .checkpoint import Checkpoint
 from .files import SIDE_FILES, read_json
 from .hub import Repository
@@ -123,7 +123,7 @@ class HubShards(Shards):
 
     def _sweep(self, needed: Collection[Path]) -> None:
         for path in self._folder.iterdir():
-            if path.suffix in (".shard", ".carried", ".new") and path not in needed:
+            if path.suffix in (".shard", ".carried", DRAFT_SUFFIX) and path not in needed:
                 path.unlink()
 
     def _header(self, name: str) -> dict[str, TensorInfo]:
@@ -165,7 +165,7 @@ class HubShards(Shards):
                     file.write(piece)
                     file.flush()
                     progress(file.tell())
-            os.fsync(file.fileno())
+            sync_file(file)
             sound = file.tell() == listed.nbytes and listed.sha256 in (None, digest.hexdigest())
             if not sound:
                 file.truncate(0)
@@ -182,9 +182,5 @@ class HubShards(Shards):
 
 
 def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
-    new = path.with_name(f"{path.name}.new")
-    with new.open("wb") as file:
+    with atomic_write(path, sole_writer=True) as file:
         file.writelines(pieces)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(new, path)

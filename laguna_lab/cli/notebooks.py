@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument
 
 from ..errors import LagunaError
+from ..system.files import atomic_write
 from .terminal import note
 
 
@@ -21,9 +22,9 @@ def notebooks(folder: Annotated[Path, Argument(help="Where to put them.")] = Pat
         for source in sources:
             if (folder / source.name).exists():
                 kept += 1
-            else:  # by a rename, so that a file that is there is whole
-                (partial := folder / f".{source.name}.new").write_bytes(source.read_bytes())
-                partial.replace(folder / source.name)
+            else:
+                with atomic_write(folder / source.name) as file:  # a half-written one would be kept the next time
+                    file.write(source.read_bytes())
     except OSError as error:
         raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
     note(

@@ -5,18 +5,14 @@ import ctypes
 import functools
 import io
 import os
-import sys
 from typing import Any
 
 from ..errors import LagunaError
+from ..system.gpu_runtimes import GPU_RUNTIMES, call_gpu_runtime
 from .targets import Target
 
 OLDEST = 1, 32
 OLDEST_COMPILED = 1, 27  # AMD's builds follow later, and the rocm graphs need nothing new
-_GPU_LIBRARIES = {
-    "cuda": ("cuda", "cudart64_13.dll" if sys.platform == "win32" else "libcudart.so.13"),
-    "rocm": ("hip", "libamdhip64.so.7", "libamdhip64.so"),
-}
 _MAJOR = 75  # cudaDevAttrComputeCapabilityMajor
 
 
@@ -81,7 +77,7 @@ def safe_step(target: Target, has_qmoe: bool) -> int:
 def device_count(target: Target) -> int:
     """WebGPU picks one adapter by itself."""
     runtime(target)
-    if target.name not in _GPU_LIBRARIES:
+    if target.name not in GPU_RUNTIMES:
         return 1
     count = ctypes.c_int()
     if (status := _call(target, "GetDeviceCount", ctypes.byref(count))) or not count.value:
@@ -94,7 +90,7 @@ def device_count(target: Target) -> int:
 
 def free_memory(target: Target, device: int) -> int | None:
     """Bytes; or None where the provider cannot tell."""
-    if target.name not in _GPU_LIBRARIES:
+    if target.name not in GPU_RUNTIMES:
         return None
     free, total, major = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
     status = _call(target, "SetDevice", device) or _call(target, "MemGetInfo", ctypes.byref(free), ctypes.byref(total))
@@ -110,8 +106,7 @@ def free_memory(target: Target, device: int) -> int | None:
 
 def _call(target: Target, function: str, *arguments: Any) -> int:
     """onnxruntime tells nothing of a GPU's memory. CUDA's and HIP's runtimes do, under the same names."""
-    prefix, *libraries = _GPU_LIBRARIES[target.name]
-    for library in libraries:
-        with contextlib.suppress(OSError):
-            return getattr(ctypes.CDLL(library), prefix + function)(*arguments)
-    raise unavailable(target, f"{libraries[0]} cannot be loaded")
+    try:
+        return call_gpu_runtime(target.name, function, *arguments)
+    except OSError as error:
+        raise unavailable(target, str(error)) from error

@@ -18,13 +18,13 @@ from ..experts.reader import THREADS
 from ..kernels.attention import attend, empty_cache
 from ..kernels.jit import using_threads
 from ..kernels.matmul import matmul
-from ..kernels.memory import mapped_zeros
 from ..kernels.tiles import Layout
 from ..stats import Speeds
 from ..store.container import Container
-from ..store.disk import DiskFile
 from ..store.expert_files import ExpertFiles
 from ..store.writer import write_file
+from ..system.direct_io import DiskFile
+from ..system.memory import mapped_zeros
 
 DISK_SECONDS = 1.0
 TRIAL_FILE_BYTES = 512 << 20

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ..checkpoints.files import SIDE_FILES
 from ..errors import LagunaError
-from .journal import NEW_JOURNAL, Journal
+from ..system.files import DRAFT_SUFFIX, sync_folder
+from ..system.locks import file_lock
+from .journal import Journal
 from .manifest import DENSE_FILE, MANIFEST, UNFINISHED, is_container
-from .writer import NEW_MANIFEST, sync_folder, write_file
+from .writer import write_file
 
 log = logging.getLogger(__name__)
 
@@ -81,20 +81,15 @@ def discard(folder: Path, keep_downloads: bool = False) -> None:
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    lock = FileLock(folder / LOCK)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout as error:
+    """Be the only process that writes into a folder. If another is at it, wait, or raise."""
+
+    def on_wait() -> None:
         if not wait:
-            raise LagunaError(f"Another process is writing into {folder}. Stop that first.") from error
+            raise LagunaError(f"Another process is writing into {folder}. Stop that first.")
         log.warning("Another process is writing into %s; waiting for it.", folder)
-        lock.acquire()
-    try:
+
+    with file_lock(folder / LOCK, on_wait=on_wait, remove=True):
         yield
-    finally:
-        with suppress(OSError):  # while we hold it, so that a waiter sees it is gone and makes a new one
-            (folder / LOCK).unlink()
-        lock.release()
 
 
 def tidy(folder: Path) -> None:
@@ -128,7 +123,7 @@ def _check_free(folder: Path, first: Path) -> None:
 
 
 def _remove_our_files(folder: Path, keep_downloads: bool = False) -> None:
-    ours = DENSE_FILE, NEW_MANIFEST, NEW_JOURNAL, *SIDE_FILES
+    ours = DENSE_FILE, MANIFEST + DRAFT_SUFFIX, UNFINISHED + DRAFT_SUFFIX, *SIDE_FILES
     for path in list(folder.iterdir()):
         if path.name in ours or re.fullmatch(r"experts-\d+\.safetensors", path.name):
             path.unlink()

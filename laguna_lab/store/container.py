@@ -14,9 +14,9 @@ from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.safetensors_file import read_header
 from ..checkpoints.tensors import TensorInfo
 from ..errors import LagunaError
-from ..kernels.memory import mapped_zeros
 from ..kernels.tiles import round_up
-from .disk import DiskFile
+from ..system.direct_io import DiskFile
+from ..system.memory import mapped_zeros
 from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, experts_file
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from ..checkpoints.checkpoint import UNROUNDED, Fetch
 from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.shards import LastUses, Shards
 from ..kernels.jit import default_threads
-from ..kernels.memory import keep_scratch_memory
 from ..kernels.weight_format import Rounded
 from ..probes import Report
+from ..system.memory import keep_scratch_memory
 from .claims import WORK, claim_all, discard
 from .jobs import BadWeights, Job, list_jobs
 from .journal import Journal

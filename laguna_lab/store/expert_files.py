@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import LagunaError
+from ..system.direct_io import DiskFile
 from .container import Container
-from .disk import DiskFile
 from .manifest import experts_file
 
 log = logging.getLogger(__name__)

@@ -1,18 +1,16 @@
 """How far a conversion has come. It never claims more than has reached the disk."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.files import read_json
 from ..errors import LagunaError
+from ..system.files import atomic_write
 from .manifest import UNFINISHED
-from .writer import sync_folder, write_file
 
 VERSION = 1
-NEW_JOURNAL = f"{UNFINISHED}.new"
 
 
 @dataclass
@@ -51,6 +49,5 @@ class Journal:
     def save(self, folders: list[Path]) -> None:
         text = json.dumps({"version": VERSION, **asdict(self)}).encode()
         for folder in reversed(folders):
-            write_file(folder / NEW_JOURNAL, [text])
-            os.replace(folder / NEW_JOURNAL, folder / UNFINISHED)
-            sync_folder(folder)
+            with atomic_write(folder / UNFINISHED, sole_writer=True) as file:
+                file.write(text)

@@ -2,16 +2,16 @@
 
 import copy
 import hashlib
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..system.files import drop_page_cache, preallocate, sync_file, sync_folder
 from .journal import Journal
 from .manifest import Entries, data_bytes
-from .writer import leave_page_cache, safetensors_header, sync_folder
+from .writer import safetensors_header
 
 SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is about twice this
 
@@ -34,13 +34,10 @@ class Output:
         return self.path(name).is_file() and self.path(name).stat().st_size == self.sizes[name]
 
     def create(self, name: str) -> None:
-        """All zeros after the header. The room is taken at once, so that the file lies in one piece."""
+        """Make a file of its full size, with all zeros after the header."""
         with self.path(name).open("wb") as file:
             file.write(self._headers[name])
-            file.flush()
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, self.sizes[name])
-            file.truncate(self.sizes[name])
+            preallocate(file, self.sizes[name])
 
     def write(self, name: str, offset: int, data: np.ndarray, is_last: bool) -> None:
         with self.path(name).open("r+b") as file:
@@ -66,7 +63,7 @@ class Output:
     def _save(self, journal: Journal, touched: set[str], finished: list[str]) -> None:
         for name in touched:
             with self.path(name).open("r+b") as file:
-                os.fsync(file.fileno())
+                sync_file(file)
         for folder in self._folders:
             sync_folder(folder)
         self.journal.files.update({name: self._entry(name) for name in finished})
@@ -76,5 +73,5 @@ class Output:
     def _entry(self, name: str) -> dict[str, Any]:
         with self.path(name).open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
-            leave_page_cache(file)
+            drop_page_cache(file)
         return {"bytes": self.sizes[name], "sha256": digest.hexdigest()}

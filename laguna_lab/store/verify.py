@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..checkpoints.files import SIDE_FILES
 from ..errors import LagunaError
+from ..system.direct_io import DiskFile
 from .container import all_folders
-from .disk import DiskFile
 from .manifest import DENSE_FILE, MANIFEST, Manifest
 from .progress import progress_bar
 

@@ -5,22 +5,18 @@ Every file is flushed to the disk before the manifest appears, by a rename. A fo
 
 import hashlib
 import json
-import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from ..errors import LagunaError
+from ..system.files import atomic_write, drop_page_cache, free_disk_bytes, sync_file, sync_folder
 from .manifest import DENSE_FILE, MANIFEST, PAGE, VERSION, Entries, Manifest, data_bytes
 from .progress import progress_bar
-
-NEW_MANIFEST = f"{MANIFEST}.new"
 
 Contents = Mapping[str, Iterator[np.ndarray]]  # each weights file's data, piece by piece
 
@@ -57,7 +53,7 @@ def write_weights(folders: list[Path], manifest: Manifest, contents: Contents) -
 def place(folders: list[Path], sizes: dict[str, int], download_bytes: int = 0) -> dict[str, Path]:
     """A folder for each file: the first one for the dense weights, then in turns, passing over a full drive."""
     drive = {folder: folder.stat().st_dev for folder in folders}
-    free = {drive[folder]: shutil.disk_usage(folder).free for folder in folders}
+    free = {drive[folder]: free_disk_bytes(folder) for folder in folders}
     had, places = sum(free.values()), {}
     free[drive[folders[0]]] -= download_bytes
     for turn, (name, size) in enumerate(sizes.items()):
@@ -79,7 +75,7 @@ def check_room(files: list[tuple[Path, int]]) -> None:
     """For files whose folders are already chosen."""
     for folder in {folder for folder, _ in files}:
         needed = sum(size for other, size in files if other.stat().st_dev == folder.stat().st_dev)
-        if needed > (free := shutil.disk_usage(folder).free):
+        if needed > (free := free_disk_bytes(folder)):
             raise LagunaError(f"The rest needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")
 
 
@@ -94,34 +90,17 @@ def write_file(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
             file.write(piece)
             if file.tell() - flushed > 32 << 20:
                 flushed = file.tell()
-                leave_page_cache(file)  # which also sets the disk to work
+                drop_page_cache(file)  # which also sets the disk to work
         hashed.result()
-        file.flush()
-        os.fsync(file.fileno())
-        leave_page_cache(file)
+        sync_file(file)
+        drop_page_cache(file)
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
-
-
-def leave_page_cache(file: BinaryIO) -> None:
-    with suppress(AttributeError, OSError):
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def publish_all(folders: list[Path], manifest: Manifest) -> None:
     """The last step, which makes the first folder a model."""
     manifest = replace(manifest, drives=tuple(str(folder.resolve()) for folder in folders[1:]))
     for folder in reversed(folders):
-        write_file(folder / NEW_MANIFEST, [manifest.to_json().encode()])
-        sync_folder(folder)
-        os.replace(folder / NEW_MANIFEST, folder / MANIFEST)
-        sync_folder(folder)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the folder's list of names durable. Windows, and some network disks, have no way to."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync_folder(folder)  # the other files' names must reach the disk first
+        with atomic_write(folder / MANIFEST, sole_writer=True) as file:
+            file.write(manifest.to_json().encode())

@@ -1,0 +1,49 @@
+"""How many threads are worth running.
+
+A second thread on a core adds no memory bandwidth, a slow core holds up the others at the end of each kernel, and
+threads beyond a container's quota get the whole process paused.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .cgroups import cgroup_folders, setting
+
+
+def fast_cores() -> int:
+    """The physical performance cores that this process may use. On Windows, all physical cores."""
+    if sys.platform == "linux":
+        return linux_cores(os.sched_getaffinity(0))
+    if sys.platform == "darwin":
+        with suppress(OSError, ValueError):
+            return int(subprocess.run(["sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout)
+    return psutil.cpu_count(logical=False) or 1
+
+
+def linux_cores(allowed: Iterable[int], root: Path = Path("/")) -> int:
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in allowed}
+    power = {cpu: int(setting(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}  # Arm states this
+    fast = {cpu for cpu in folders if 2 * power[cpu] >= max(power.values())}
+    fast = fast - _numbers(setting(root / "sys/devices/cpu_atom/cpus")) or fast  # Intel's efficiency cores
+    cores = {setting(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast}
+    return max(min([len(cores), *_quotas(root)]), 1)
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    for _, folder in cgroup_folders(root):
+        older = [setting(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = setting(folder / "cpu.max").split() or older
+        if quota.isdigit() and period.isdigit():  # or else it is "max", -1 or absent
+            yield round(int(quota) / int(period))
+
+
+def _numbers(ranges: str) -> set[int]:
+    """From a list such as 0-3,8."""
+    ends = [part.split("-") for part in ranges.split(",") if part]
+    return {number for each in ends for number in range(int(each[0]), int(each[-1]) + 1)}

@@ -1,0 +1,91 @@
+"""Reading files past the page cache, which would hold a second copy of all that we keep."""
+
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import LagunaError, reading
+from .files import drop_page_cache
+from .memory import mapped_zeros
+
+ALIGNMENT = 4096  # of the offsets, lengths and buffers of direct I/O
+
+
+class DiskFile:
+    """A file that is open for positioned reads: by direct I/O where there is that, or else through the page cache.
+
+    Threads may share one. Offsets and buffers must be multiples of ALIGNMENT.
+    """
+
+    def __init__(self, path: Path, direct: bool = True) -> None:
+        self.path = path
+        self._seek_lock = threading.Lock()
+        with reading(path):
+            file = _open_direct(path) if direct else None
+            self.direct, self._file = file is not None, file or FileIO(path)
+        with suppress(AttributeError, OSError):  # reading ahead would leave pages that we never drop
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+    def stamp(self) -> tuple[int, int, int]:
+        """Changes when the file is written to."""
+        with reading(self.path):
+            status = os.fstat(self._file.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, buffer: np.ndarray, needed: int | None = None) -> None:
+        """Fill a flat uint8 array, or raise. At the end of the file, its first `needed` bytes are enough."""
+        done, needed = 0, len(buffer) if needed is None else needed
+        with reading(self.path):
+            while done < needed:
+                start = done - done % ALIGNMENT if self.direct else done
+                end = start + self._read_some(offset + start, buffer[start : start + (1 << 30)])  # macOS: under 2 GiB
+                if end <= done:
+                    raise LagunaError(f"{self.path} is truncated: a read ended before byte {offset + needed}.")
+                done = end
+        if not self.direct:
+            drop_page_cache(self._file, offset, len(buffer))
+
+    def sha256(self, progress: Callable[[int], object] = lambda _: None) -> str:
+        digest, buffer, size = hashlib.sha256(), mapped_zeros((8 << 20,)), self.stamp()[1]
+        for offset in range(0, size, len(buffer)):
+            count = min(len(buffer), size - offset)
+            self.read(offset, buffer, count)
+            digest.update(buffer[:count].data)
+            progress(count)
+        return digest.hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read_some(self, offset: int, buffer: np.ndarray) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer.data], offset)
+        with self._seek_lock:  # Windows
+            self._file.seek(offset)
+            return self._file.readinto(buffer.data) or 0
+
+
+def _open_direct(path: Path) -> FileIO | None:
+    """None where the system or the file system has no direct I/O. Some refuse it only at the first read."""
+    file = None
+    try:
+        if sys.platform == "darwin":
+            import fcntl
+
+            file = FileIO(path)
+            fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+        else:
+            file = FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_DIRECT))
+        os.preadv(file.fileno(), [mapped_zeros((ALIGNMENT,)).data], 0)
+        return file
+    except (AttributeError, OSError):
+        if file:
+            file.close()
+        return None

@@ -1,0 +1,88 @@
+"""Writing files that survive a kill or a power cut. A failure is an OSError, which the caller puts into words."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+DRAFT_SUFFIX = ".new"  # of every file that `atomic_write` has not yet renamed
+
+
+@contextmanager
+def atomic_write(
+    path: Path, *, sole_writer: bool = False, durable: bool = True, private: bool = False
+) -> Iterator[BinaryIO]:
+    """Write a draft beside `path`, and rename it at the end. So `path` is the old file or the whole new one.
+
+    An error removes the draft; a kill leaves it. Its name is random, so several processes may write one path at once.
+
+    sole_writer: the caller holds a lock, so the draft is the name plus DRAFT_SUFFIX, and overwrites what a kill left.
+    durable: wait until the file and its name are on the disk. Without this, a power cut may leave it damaged.
+    private: only this user may read it.
+    """
+    draft = path.with_name((path.name if sole_writer else f".laguna-lab-{secrets.token_hex(6)}") + DRAFT_SUFFIX)
+    mode = 0o600 if private else 0o666
+    try:
+        if sole_writer:
+            draft.unlink(missing_ok=True)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            if durable:
+                sync_file(file)
+        rename(draft, path, durable)
+    except BaseException as error:
+        with suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError) and str(error.filename) == str(draft):
+            error.filename = str(path)  # the user has never heard of the draft
+        raise
+
+
+def rename(old: Path, new: Path, durable: bool = True) -> None:
+    """Rename a file within its folder in one step, over any that has the new name."""
+    os.replace(old, new)
+    if durable:
+        sync_folder(new.parent)
+
+
+def sync_file(file: BinaryIO) -> None:
+    """Wait until all that was written to a file is on the disk."""
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's list of names durable. Windows, and some network disks, have no way to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def preallocate(file: BinaryIO, nbytes: int) -> None:
+    """Extend a file with zeros. Where the system can, it takes the space at once, so the file lies in one piece."""
+    file.flush()
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, nbytes)
+    file.truncate(nbytes)
+
+
+def drop_page_cache(file: BinaryIO, offset: int = 0, length: int = 0) -> None:
+    """Ask the system to forget its copy of a file's bytes: by default, all. It starts writing any that are unsaved."""
+    with suppress(AttributeError, OSError):  # only Linux takes advice
+        os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def free_disk_bytes(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
+
+
+def check_can_write(folder: Path) -> None:
+    """Raise unless a file can be made in the folder. Permissions alone would not show a read-only disk."""
+    tempfile.TemporaryFile(dir=folder).close()

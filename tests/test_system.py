@@ -1,0 +1,139 @@
+"""Atomic writes, locks, reads and memory, as the operating system gives them."""
+
+import errno
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from laguna_lab import LagunaError
+from laguna_lab.system.direct_io import ALIGNMENT, DiskFile
+from laguna_lab.system.files import atomic_write, preallocate
+from laguna_lab.system.gpu_runtimes import GPU_RUNTIMES, call_gpu_runtime
+from laguna_lab.system.locks import file_lock
+from laguna_lab.system.memory import mapped_zeros
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("sole_writer", [False, True])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "Disk full")])
+def test_a_file_is_the_old_one_or_the_whole_new_one(tmp_path, sole_writer, fault):
+    (path := tmp_path / "a").write_bytes(b"old")
+
+    def write(fails):
+        with atomic_write(path, sole_writer=sole_writer) as file:
+            file.write(b"new")
+            file.flush()
+            assert path.read_bytes() == b"old"
+            if fails:
+                raise fault
+
+    with pytest.raises(type(fault)):
+        write(fails=True)
+    assert contents(tmp_path) == {"a": b"old"}
+    write(fails=False)
+    assert contents(tmp_path) == {"a": b"new"}
+
+
+def test_two_writers_of_one_path_do_not_mix(tmp_path):
+    path = tmp_path / ("a" * 255)  # the longest name, so a draft's cannot be made from it
+    with atomic_write(path) as first, atomic_write(path) as second:
+        first.write(b"first")
+        second.write(b"the second")
+    assert contents(tmp_path) == {path.name: b"first"}
+
+
+def test_a_sole_writer_clears_the_draft_that_a_kill_left(tmp_path):
+    (tmp_path / "a.new").write_bytes(b"half of a longer one")
+    with atomic_write(tmp_path / "a", sole_writer=True) as file:
+        file.write(b"new")
+    assert contents(tmp_path) == {"a": b"new"}
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_the_bytes_reach_the_disk_before_the_name(tmp_path, monkeypatch, durable):
+    path, synced = tmp_path / "a", []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append((os.fstat(descriptor), path.exists())))
+    with atomic_write(path, durable=durable) as file:
+        file.write(b"new")
+    assert [(status.st_size, named) for status, named in synced[:1]] == [(3, False)] * durable
+    if os.name == "posix":
+        assert [(status.st_ino, named) for status, named in synced[1:]] == [(tmp_path.stat().st_ino, True)] * durable
+
+
+@pytest.mark.parametrize("private", [True, False])
+def test_who_may_read_what_is_written(tmp_path, private):
+    (tmp_path / "plain").touch()
+    with atomic_write(tmp_path / "a", private=private):
+        pass
+    usual = (tmp_path / "plain").stat().st_mode
+    assert (tmp_path / "a").stat().st_mode == (usual & ~0o077 if private and os.name == "posix" else usual)
+
+
+def test_an_error_names_the_file_and_not_its_draft(tmp_path):
+    with pytest.raises(FileNotFoundError) as raised, atomic_write(path := tmp_path / "absent" / "a"):
+        pass
+    assert raised.value.filename == str(path)
+    assert str(raised.value).endswith(repr(str(path)))
+
+
+@pytest.mark.parametrize("can_reserve", [True, False])
+def test_preallocating_keeps_what_was_written(tmp_path, monkeypatch, can_reserve):
+    if not can_reserve:
+        monkeypatch.delattr(os, "posix_fallocate", raising=False)
+    with (tmp_path / "a").open("wb") as file:
+        file.write(b"head")
+        preallocate(file, 10)
+    assert contents(tmp_path) == {"a": b"head" + bytes(6)}
+
+
+def test_a_lock_is_waited_for_and_then_removed(tmp_path):
+    path, waiting, order = tmp_path / "lock", threading.Event(), []
+
+    def second():
+        with file_lock(path, on_wait=waiting.set, remove=True):
+            order.append("second")
+
+    with file_lock(path, on_wait=lambda: order.append("waited"), remove=True):
+        with pytest.raises(TimeoutError), file_lock(path, 0.01):
+            pass
+        (thread := threading.Thread(target=second)).start()
+        assert waiting.wait(10)
+        order.append("first")
+    thread.join()
+    assert (order, path.exists()) == (["first", "second"], False)
+
+
+def test_a_lock_ends_with_its_process(tmp_path):
+    hold = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); print(flush=True); input()"
+    command, pipe = [sys.executable, "-c", hold, tmp_path / "lock"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe) as holder:
+        holder.stdout.readline()
+        with pytest.raises(TimeoutError), file_lock(tmp_path / "lock", 0):
+            pass
+        holder.kill()
+    with file_lock(tmp_path / "lock", 10):
+        pass
+
+
+@pytest.mark.parametrize("direct", [True, False])
+def test_reading_to_the_end_of_a_file_and_beyond(tmp_path, direct):
+    (tmp_path / "a").write_bytes(data := np.random.default_rng(0).bytes(2 * ALIGNMENT + 5))
+    file, buffer = DiskFile(tmp_path / "a", direct), mapped_zeros((2 * ALIGNMENT,))
+    file.read(ALIGNMENT, buffer, ALIGNMENT + 5)
+    assert buffer[: ALIGNMENT + 5].tobytes() == data[ALIGNMENT:]
+    with pytest.raises(LagunaError, match="truncated"):
+        file.read(ALIGNMENT, buffer)
+    file.close()
+
+
+def test_a_gpu_runtime_that_is_not_installed(monkeypatch):
+    monkeypatch.setitem(GPU_RUNTIMES, "cuda", ("cuda", "libabsent.so.1", "libabsent.so"))
+    with pytest.raises(OSError, match="libabsent.so.1 cannot be loaded"):
+        call_gpu_runtime("cuda", "GetDeviceCount")
