@@ -7,15 +7,15 @@ from laguna_lab.spec import AttentionSpec
 
 from .builder import Builder
 from .parts import linear, rms_norm, softplus
-from .source import Source
+from .source import ContainerTensors
 
 
-def attention(graph: Builder, source: Source, spec: AttentionSpec, x: str) -> str:
+def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x: str) -> str:
     d, names = spec.head_dim, ["attention.q", "attention.k", "attention.v"]
     widths = graph.constant([spec.heads * d, spec.kv_heads * d, spec.kv_heads * d])
-    graph.node("Split", "attention.split", linear(graph, source, "attention.qkv", x), widths, outputs=names, axis=-1)
-    q = _positioned(graph, source, spec, names[0], spec.heads)
-    k = _positioned(graph, source, spec, names[1], spec.kv_heads)
+    graph.node("Split", "attention.split", linear(graph, tensors, "attention.qkv", x), widths, outputs=names, axis=-1)
+    q = _positioned(graph, tensors, spec, names[0], spec.heads)
+    k = _positioned(graph, tensors, spec, names[1], spec.kv_heads)
     q, k, v = (_resize_heads(graph, each, d, head_size(spec)) for each in (q, k, names[2]))
 
     shape = 1, spec.kv_heads, "slots", head_size(spec)
@@ -26,19 +26,19 @@ def attention(graph: Builder, source: Source, spec: AttentionSpec, x: str) -> st
 
     heads = _resize_heads(graph, heads, head_size(spec), d)
     if spec.gate:
-        gate = graph.reshape(softplus(graph, linear(graph, source, "attention.gate", x)), 0, 0, spec.heads, -1)
+        gate = graph.reshape(softplus(graph, linear(graph, tensors, "attention.gate", x)), 0, 0, spec.heads, -1)
         gated = graph.node("Mul", "attention.gated", graph.reshape(heads, 0, 0, spec.heads, d), gate)
         heads = graph.reshape(gated, 0, 0, -1)
-    return linear(graph, source, "attention.out", heads)
+    return linear(graph, tensors, "attention.out", heads)
 
 
-def _positioned(graph: Builder, source: Source, spec: AttentionSpec, name: str, heads: int) -> str:
+def _positioned(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, name: str, heads: int) -> str:
     """The norm and rope of queries or keys. The tables hold only these tokens' rows, computed in float64."""
     x, pairs = name, -(-spec.rope.dims // 2)
     if spec.qk_norm and spec.norm_across_heads:
-        x = rms_norm(graph, source, f"{name}_norm", x)
+        x = rms_norm(graph, tensors, f"{name}_norm", x)
     elif spec.qk_norm:
-        normed = rms_norm(graph, source, f"{name}_norm", graph.reshape(x, 0, 0, heads, spec.head_dim))
+        normed = rms_norm(graph, tensors, f"{name}_norm", graph.reshape(x, 0, 0, heads, spec.head_dim))
         x = graph.reshape(normed, 0, 0, -1)
     if not pairs:
         return x

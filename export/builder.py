@@ -24,6 +24,8 @@ Shape = Sequence[int | str]
 
 @dataclass(frozen=True)
 class Weight:
+    """A tensor of a graph's weights file, whose values are made piece by piece as the file is written."""
+
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -35,6 +37,8 @@ class Weight:
 
 
 class Builder:
+    """An ONNX graph under construction, for one target. It yields the graph's file and its weights file."""
+
     def __init__(self, target: Target, accuracy_level: int) -> None:
         self.target, self.accuracy_level = target, accuracy_level
         self.compute: Any = ml_dtypes.bfloat16 if target.bf16 else np.float32  # of products and attention

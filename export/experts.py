@@ -12,16 +12,16 @@ from laguna_lab.spec import MoeSpec
 from .builder import Builder
 from .packing import SM80_COLUMNS, pack, pack_sm80
 from .parts import softplus, swiglu, vector
-from .source import Matrix, Source
+from .source import ContainerTensors, Matrix
 
 NOT_CHOSEN = -1e4
 CHOSEN = "router.chosen"  # [T, K]
 
 
-def routed_experts(graph: Builder, source: Source, spec: MoeSpec, x: str, logits: str) -> str:
+def routed_experts(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, x: str, logits: str) -> str:
     logits = graph.reshape(logits, -1, spec.experts)
-    log_weights = _route(graph, source, spec, logits)
-    gate_up, down = source.experts("gate_up"), source.experts("down")
+    log_weights = _route(graph, tensors, spec, logits)
+    gate_up, down = tensors.experts("gate_up"), tensors.experts("down")
     build = _all_experts if 32 in (gate_up[0].bits, down[0].bits) else _qmoe
     y = build(graph, spec, gate_up, down, x, log_weights)
     if not spec.normalize:
@@ -36,7 +36,7 @@ def _share_of_chosen(graph: Builder, spec: MoeSpec, logits: str) -> str:
     return graph.node("MatMul", "router.total share", picked, graph.constant([[1]] * spec.top_k, np.float32))
 
 
-def _route(graph: Builder, source: Source, spec: MoeSpec, logits: str) -> str:
+def _route(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, logits: str) -> str:
     """[T, E], whose softmax is the routing weights: the log of a chosen expert's affinity, and NOT_CHOSEN elsewhere.
 
     QMoE knows only a softmax over the top k, and on CUDA it ignores `router_weights`.
@@ -46,7 +46,7 @@ def _route(graph: Builder, source: Source, spec: MoeSpec, logits: str) -> str:
         if spec.logit_cap:
             capped = graph.node("Tanh", "router.tanh", graph.scale(logits, 1 / spec.logit_cap))
             logits = graph.scale(capped, spec.logit_cap)
-        bias = vector(graph, source, "router.selection_bias")
+        bias = vector(graph, tensors, "router.selection_bias")
         scores = graph.node("Add", "router.scores", graph.node("Sigmoid", "router.sigmoid", logits), bias)
         # log(sigmoid(x)) = -softplus(-x), which holds below -18 too, where the CPU's Sigmoid gives 0.
         affinity = graph.node("Neg", "router.log sigmoid", softplus(graph, graph.node("Neg", "router.negated", logits)))

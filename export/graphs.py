@@ -12,7 +12,7 @@ from .builder import Builder
 from .experts import routed_experts
 from .packing import pack
 from .parts import linear, product, rms_norm, swiglu
-from .source import Source
+from .source import ContainerTensors
 
 
 def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
@@ -21,30 +21,32 @@ def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
     def new() -> Builder:
         return Builder(export.target, export.accuracy_level)
 
-    graphs = {MOVE: _move_rows(new()), "embedding": _embedding(new(), Source(container))}
+    graphs = {MOVE: _move_rows(new()), "embedding": _embedding(new(), ContainerTensors(container))}
     for index in range(len(export.model.spec.layers)):
-        graphs[layer_name(index)] = _layer(new(), Source(container, index), export.experts)
-    return graphs | {"head": _head(new(), Source(container))}
+        graphs[layer_name(index)] = _layer(new(), ContainerTensors(container, index), export.experts)
+    return graphs | {"head": _head(new(), ContainerTensors(container))}
 
 
-def _layer(graph: Builder, source: Source, experts: str) -> Builder:
-    assert source.layer is not None
-    model = source.container.manifest.spec
-    spec, shape = model.layers[source.layer], (1, "tokens", model.hidden_size)
+def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
+    assert tensors.layer is not None
+    model = tensors.container.manifest.spec
+    spec, shape = model.layers[tensors.layer], (1, "tokens", model.hidden_size)
 
     def add(name: str, x: str, y: str) -> str:
         return graph.node("Add", name, x, graph.scale(y, model.residual_scale))
 
     x = graph.input("x", np.float32, shape)
-    x = add("plus attention", x, attention(graph, source, spec.attention, rms_norm(graph, source, "attention_norm", x)))
-    normed = rms_norm(graph, source, "mlp_norm", x)
+    x = add(
+        "plus attention", x, attention(graph, tensors, spec.attention, rms_norm(graph, tensors, "attention_norm", x))
+    )
+    normed = rms_norm(graph, tensors, "mlp_norm", x)
     if spec.mlp_width:
-        hidden = swiglu(graph, linear(graph, source, "mlp.gate_up", normed))
-        x = add("plus mlp", x, linear(graph, source, "mlp.down", hidden))
+        hidden = swiglu(graph, linear(graph, tensors, "mlp.gate_up", normed))
+        x = add("plus mlp", x, linear(graph, tensors, "mlp.down", hidden))
     if spec.moe:
-        logits = linear(graph, source, "router", normed)
+        logits = linear(graph, tensors, "router", normed)
         if experts == "device":
-            x = add("plus experts", x, routed_experts(graph, source, spec.moe, normed, logits))
+            x = add("plus experts", x, routed_experts(graph, tensors, spec.moe, normed, logits))
         else:
             graph.output("expert_input", normed, np.float32, shape)
             graph.output("router_logits", logits, np.float32, [1, "tokens", spec.moe.experts])
@@ -52,8 +54,8 @@ def _layer(graph: Builder, source: Source, experts: str) -> Builder:
     return graph
 
 
-def _embedding(graph: Builder, source: Source) -> Builder:
-    model, matrix = source.container.manifest.spec, source.matrix("embedding")
+def _embedding(graph: Builder, tensors: ContainerTensors) -> Builder:
+    model, matrix = tensors.container.manifest.spec, tensors.matrix("embedding")
     ids, bits, groups = graph.input("ids", np.int32, [1, "tokens"]), matrix.bits, matrix.layout.shape[1]
     if bits == 32 or (bits == 4 and graph.target.compiled):
         table = graph.weight("embedding.values", np.float32, (model.vocab_size, model.hidden_size), matrix.floats)
@@ -78,10 +80,10 @@ def _embedding(graph: Builder, source: Source) -> Builder:
     return graph
 
 
-def _head(graph: Builder, source: Source) -> Builder:
-    model = source.container.manifest.spec
-    x = rms_norm(graph, source, "norm", graph.input("x", np.float32, [1, "tokens", model.hidden_size]))
-    logits = product(graph, source.matrix("embedding" if model.tied_head else "head"), "head", x)
+def _head(graph: Builder, tensors: ContainerTensors) -> Builder:
+    model = tensors.container.manifest.spec
+    x = rms_norm(graph, tensors, "norm", graph.input("x", np.float32, [1, "tokens", model.hidden_size]))
+    logits = product(graph, tensors.matrix("embedding" if model.tied_head else "head"), "head", x)
     graph.output("logits", graph.scale(logits, 1 / model.logit_divisor), np.float32, [1, "tokens", model.vocab_size])
     return graph
 

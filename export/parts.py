@@ -6,23 +6,23 @@ from laguna_lab.kernels.weight_format import GROUP
 
 from .builder import Builder
 from .packing import pack
-from .source import Matrix, Source
+from .source import ContainerTensors, Matrix
 
 
-def vector(graph: Builder, source: Source, name: str) -> str:
-    values = source.vector(name)
+def vector(graph: Builder, tensors: ContainerTensors, name: str) -> str:
+    values = tensors.vector(name)
     return graph.weight(f"{name}.values", np.float32, values.shape, lambda: [values])
 
 
-def rms_norm(graph: Builder, source: Source, name: str, x: str) -> str:
-    eps = float(source.container.manifest.spec.norm_eps)
-    return graph.node("SimplifiedLayerNormalization", name, x, vector(graph, source, name), axis=-1, epsilon=eps)
+def rms_norm(graph: Builder, tensors: ContainerTensors, name: str, x: str) -> str:
+    eps = float(tensors.container.manifest.spec.norm_eps)
+    return graph.node("SimplifiedLayerNormalization", name, x, vector(graph, tensors, name), axis=-1, epsilon=eps)
 
 
-def linear(graph: Builder, source: Source, name: str, x: str) -> str:
-    y = product(graph, source.matrix(name), name, x)
+def linear(graph: Builder, tensors: ContainerTensors, name: str, x: str) -> str:
+    y = product(graph, tensors.matrix(name), name, x)
     bias = f"{name}.bias"
-    return graph.node("Add", bias, y, vector(graph, source, bias)) if source.has(bias) else y
+    return graph.node("Add", bias, y, vector(graph, tensors, bias)) if tensors.has(bias) else y
 
 
 def product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:

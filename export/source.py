@@ -26,6 +26,8 @@ def _read(path: Path, offset: int, nbytes: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight matrix in a container's file, which is read in pieces as codes, scales or floats."""
+
     path: Path
     offset: int
     layout: Layout
@@ -61,8 +63,8 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Source:
-    """The tensors of one layer, or those outside the layers, by their short names."""
+class ContainerTensors:
+    """A container's tensors by their short names: those of one layer, or those outside the layers."""
 
     container: Container
     layer: int | None = None

@@ -17,8 +17,8 @@ from laguna_lab.kernels.format_int import INT4_OFFSET
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
 from laguna_lab.onnx_backend.memory import GRAPH_FORMATS
 from laguna_lab.onnx_backend.targets import check_placement, find_target
-from laguna_lab.store.claims import locked, occupants
 from laguna_lab.store.container import Container, folder_list
+from laguna_lab.store.folder_lock import lock_folder, occupants
 from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export
 from laguna_lab.store.manifest import MANIFEST, Manifest
 from laguna_lab.store.progress import progress_bar
@@ -60,7 +60,7 @@ def export(
         level = levels[0] if accuracy_level is None else accuracy_level
         wanted = Export(folder, container.manifest, chosen, experts, level, paths, {})
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with lock_folder(folder):
             _check_free(folder)  # again: another process may have written while we waited
             if not is_export(folder):
                 _write(wanted, container)

@@ -15,7 +15,7 @@ from laguna_lab.ui import live
 from laguna_lab.ui.answering import Answering
 from laguna_lab.ui.comparing import check_policies, conversation_trace, parse_sizes, uploaded_trace
 from laguna_lab.ui.conversation import Conversation, Exchange
-from laguna_lab.ui.guard import Guard
+from laguna_lab.ui.guard import AppAccessMiddleware
 from laguna_lab.ui.host import Host, Stop
 from laguna_lab.ui.markup import as_markdown, fenced, unfenced
 
@@ -176,7 +176,7 @@ def test_the_guard(password, path, headers, status):
         sent.append(message)
 
     scope = {"type": "http", "path": path, "headers": [(k.encode(), v.encode()) for k, v in headers.items()]}
-    asyncio.run(Guard(page, password)(scope, None, send))
+    asyncio.run(AppAccessMiddleware(page, password)(scope, None, send))
     assert sent[0]["status"] == status
     assert b"default-src 'self'" in dict(sent[0]["headers"])[b"content-security-policy"]
 

@@ -16,14 +16,14 @@ UNROUNDED = ("F32", "F16", "BF16")
 
 
 class Fetch(Protocol):
-    """tensors.read_rows, wherever the tensor is by now."""
+    """A function that reads a tensor's rows as bytes, like tensors.read_rows, from wherever its shard is by now."""
 
     def __call__(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
 class Part:
-    """One of their matrices or vectors, in whatever form it is stored."""
+    """A checkpoint's matrix or vector, in whatever encoding it has. One or more of these make up a tensor of ours."""
 
     name: str  # theirs
     kind: str  # such as BF16, INT4 or Q4_K
@@ -36,7 +36,11 @@ class Part:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`parts` has the names of spec.dense_shapes(), and layers.L.experts.E.{gate_up,down}. Rows follow one another."""
+    """A model as any reader yields it: its spec, and the parts that make up each of our tensors.
+
+    `parts` has the names of spec.dense_shapes(), and layers.L.experts.E.{gate_up,down}. A tensor's rows are those of
+    its parts, one after another.
+    """
 
     spec: ModelSpec
     parts: dict[str, list[Part]]
@@ -45,7 +49,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Wanted:
-    """One of our tensors, for a reader to find."""
+    """One of our tensors, by layer, name and shape, for a reader to find in a checkpoint."""
 
     layer: int | None
     name: str  # within the layer
@@ -76,7 +80,10 @@ def floats(data: np.ndarray, dtype: str) -> np.ndarray:
 
 
 class Inventory:
-    """A checkpoint's tensors, each of which must be used. `described_by` is what gives their shapes."""
+    """The list of a checkpoint's tensors, which checks each one's shape as it is taken, and that none is left over.
+
+    `described_by` names what gives their shapes, for error messages.
+    """
 
     def __init__(self, tensors: Mapping[str, TensorInfo], where: Path, described_by: str) -> None:
         self.tensors, self._where, self._described_by = tensors, where, described_by

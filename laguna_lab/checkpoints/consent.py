@@ -10,7 +10,7 @@ LARGE_BYTES = 10 * 10**9
 
 
 class LargeDownload(LagunaError):
-    """Nobody could be asked. The one argument says what it would take."""
+    """The error for a download that needs consent, with no terminal to ask at. Its one argument states the sizes."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} To go ahead, add --yes (in Python, yes=True)."

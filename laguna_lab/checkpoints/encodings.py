@@ -18,7 +18,7 @@ from ..errors import LagunaError
 from ..kernels.repack import Codes, unpack_nibbles
 from ..kernels.weight_format import GROUP
 from .checkpoint import UNROUNDED, Fetch, Inventory, Part, floats
-from .names import Source
+from .names import SourceTensor
 from .quantization import SUPPORTED, Quantization
 from .tensors import TensorInfo
 
@@ -35,6 +35,8 @@ Rows = Callable[[Fetch, int, int], np.ndarray]
 
 @dataclass(frozen=True)
 class Scales:
+    """The scales of a quantized matrix: one for each block of so many rows and columns."""
+
     tensor: TensorInfo  # [row blocks, column groups]
     rows: int  # how many share a scale
     columns: int
@@ -49,10 +51,12 @@ class Scales:
 
 
 class Encodings:
+    """The decoders for safetensors weights: floats, FP8, NVFP4 and integers. It picks one by the tensors present."""
+
     def __init__(self, inventory: Inventory, declared: Quantization) -> None:
         self.inventory, self.declared = inventory, declared
 
-    def part(self, source: Source) -> Part:
+    def part(self, source: SourceTensor) -> Part:
         name, present = source.name, self.inventory.tensors
         if len(source.shape) > 1:
             if packed := present.get(f"{name}_packed"):
@@ -67,14 +71,14 @@ class Encodings:
             name, tensor.dtype, tensor.shape[0], (tensor,), lambda f, *rows: floats(f(tensor, *rows), tensor.dtype)
         )
 
-    def _take(self, source: Source, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorInfo:
+    def _take(self, source: SourceTensor, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorInfo:
         """The tensor, or this expert's slice of it. `shapes` leave out the axis of the experts."""
         if (dtype := self.inventory.take(name).dtype) not in dtypes:
             raise self.inventory.misfit(name, f"is {dtype}, not {' or '.join(dtypes)}. {SUPPORTED[:-1]}")
         stack = () if source.expert is None else source.shape[:1]
         return self.inventory.take(name, *((*stack, *shape) for shape in shapes)).item(source.expert)
 
-    def _scales(self, source: Source, name: str, blocks: frozenset[tuple[int, int]]) -> Scales:
+    def _scales(self, source: SourceTensor, name: str, blocks: frozenset[tuple[int, int]]) -> Scales:
         rows, columns = source.shape[-2:]
         shape = self.inventory.take(name).shape[source.expert is not None :]
         grid = (1, 1) if math.prod(shape) == 1 else (*shape, 1) if len(shape) == 1 else shape
@@ -89,7 +93,7 @@ class Encodings:
             raise self.inventory.misfit(name, f"has shape {list(shape)}, which fits {why} that config.json declares")
         return Scales(tensor, *found.pop())
 
-    def _fp8(self, source: Source, scale_name: str) -> Part:
+    def _fp8(self, source: SourceTensor, scale_name: str) -> Part:
         rows, columns = source.shape[-2:]
         weights = self._take(source, source.name, _FP8, (rows, columns))
         scales = self._scales(source, scale_name, self.declared.blocks or frozenset([(128, 128)]))
@@ -100,7 +104,7 @@ class Encodings:
 
         return Part(source.name, "FP8", rows, (weights, scales.tensor), read, to_int4=True)
 
-    def _nvfp4(self, source: Source) -> Part:
+    def _nvfp4(self, source: SourceTensor) -> Part:
         name, (rows, columns) = source.name, source.shape[-2:]
         weights = self._take(source, f"{name}_packed", ("U8",), (rows, -(-columns // 2)))
         scales = self._scales(source, f"{name}_scale", frozenset([(1, 16)]))
@@ -114,18 +118,18 @@ class Encodings:
 
         return Part(name, "NVFP4", rows, (weights, scales.tensor, divisor), read, to_int4=True)
 
-    def _packed(self, source: Source) -> Part:
+    def _packed(self, source: SourceTensor) -> Part:
         rows, columns = source.shape[-2:]
         shapes = {(rows, -(-columns * bits // 32)): bits for bits in sorted(self.declared.integer_bits or (4, 8))}
         weights = self._take(source, f"{source.name}_packed", ("I32",), *shapes)
         bits = shapes[weights.shape[0], weights.shape[1]]
         return self._integers(source, weights, bits, lambda f, *span: _signed(f(weights, *span), bits)[:, :columns])
 
-    def _int8(self, source: Source) -> Part:
+    def _int8(self, source: SourceTensor) -> Part:
         weights = self._take(source, source.name, ("I8",), source.shape[-2:])
         return self._integers(source, weights, 8, lambda fetch, *span: fetch(weights, *span).view(np.int8))
 
-    def _integers(self, source: Source, weights: TensorInfo, bits: int, values: Rows) -> Part:
+    def _integers(self, source: SourceTensor, weights: TensorInfo, bits: int, values: Rows) -> Part:
         name, (rows, columns), present = source.name, source.shape[-2:], self.inventory.tensors
         scales = self._scales(source, f"{name}_scale", self.declared.blocks)
         zeros = order = None
@@ -140,7 +144,7 @@ class Encodings:
             order = self._take(source, f"{name}_g_idx", ("I32",), (columns,))
         return _integer_part(name, (rows, columns), bits, weights, values, scales, zeros, order)
 
-    def _guppy(self, source: Source) -> Part:
+    def _guppy(self, source: SourceTensor) -> Part:
         name, (rows, columns) = source.name, source.shape[-2:]
         sizes: dict[tuple[int, ...], int] = {(rows * -(-columns * bits // 8),): bits for bits in (2, 4, 8)}
         flat = self._take(source, name, ("U8", "I8"), *sizes)

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class Unreachable(LagunaError):
-    """No answer came, as opposed to a refusal."""
+    """The error for a hub that does not answer, as opposed to one that refuses."""
 
 
 def hub_id(name: str) -> str:
@@ -58,11 +58,15 @@ def cached_snapshot(repo: str) -> Path | None:
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file's size and checksum, as the hub lists them. Only LFS files have a checksum."""
+
     nbytes: int
     sha256: str | None
 
 
 class Repository:
+    """One revision of a model on the Hugging Face hub: its list of files, and reads of them that retry."""
+
     def __init__(self, name: str, revision: str | None = None) -> None:
         """With no revision, the latest one. All later requests name it, so a new upload cannot mix in."""
         from huggingface_hub import HfApi, RepoFile

@@ -8,8 +8,11 @@ from .checkpoint import Wanted
 
 
 @dataclass(frozen=True)
-class Source:
-    """One of their tensors and the shape that it must have. With `expert`, only that slice of its first axis."""
+class SourceTensor:
+    """A tensor to look for in a checkpoint: its name there, and the shape that it must have.
+
+    With `expert`, only that slice of its first axis is meant.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -42,13 +45,13 @@ def split_rows(layer: LayerSpec, name: str, rows: int) -> dict[str, int]:
     return {"o" if name == "attention.out" else "down": rows}
 
 
-def sources_of(spec: ModelSpec, wanted: Wanted, present: Container[str]) -> list[Source]:
+def sources_of(spec: ModelSpec, wanted: Wanted, present: Container[str]) -> list[SourceTensor]:
     """Their tensors whose rows, one after another, make up ours."""
     name, shape, prefix = wanted.name, wanted.shape, f"model.layers.{wanted.layer}."
     if wanted.layer is None:
-        return [Source(_MODEL[name], shape)]
+        return [SourceTensor(_MODEL[name], shape)]
     if name in _LAYER:
-        return [Source(_first_present([prefix + theirs for theirs in _LAYER[name]], present), shape)]
+        return [SourceTensor(_first_present([prefix + theirs for theirs in _LAYER[name]], present), shape)]
 
     layer = spec.layers[wanted.layer]
     if wanted.expert is not None:
@@ -56,7 +59,7 @@ def sources_of(spec: ModelSpec, wanted: Wanted, present: Container[str]) -> list
         # Granite's own router tells that its experts are stacked, so a missing one is named as Granite would.
         granite = spellings[1] if f"{prefix}block_sparse_moe.router.layer.weight" in present else None
         if stacked := next((each for each in spellings if _is_present(each, present)), granite):
-            return [Source(stacked, (spec.moe_layers[wanted.layer].experts, *shape), wanted.expert)]
+            return [SourceTensor(stacked, (spec.moe_layers[wanted.layer].experts, *shape), wanted.expert)]
         modules = [f"mlp.experts.{wanted.expert}"]
     elif name.startswith("attention"):
         modules = ["self_attn"]
@@ -64,7 +67,7 @@ def sources_of(spec: ModelSpec, wanted: Wanted, present: Container[str]) -> list
         modules = ["mlp.shared_expert", "mlp.shared_experts"] if layer.moe else ["mlp"]
     suffix = "bias" if name.endswith(".bias") else "weight"
     return [
-        Source(
+        SourceTensor(
             _first_present([f"{prefix}{each}.{part}_proj.{suffix}" for each in modules], present), (rows, *shape[1:])
         )
         for part, rows in split_rows(layer, name.removesuffix(".bias"), shape[0]).items()

@@ -16,7 +16,10 @@ _FORMATS = (
 
 @dataclass(frozen=True)
 class Quantization:
-    """A tensor's shape tells how many scales it has, but not always how far each one reaches."""
+    """The block sizes and integer widths that a checkpoint's config declares.
+
+    A tensor's shape tells how many scales it has, but not always how far each one reaches.
+    """
 
     blocks: frozenset[tuple[int, int]] = frozenset()  # rows and columns that share a scale
     integer_bits: frozenset[int] = frozenset()

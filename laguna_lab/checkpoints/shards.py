@@ -27,7 +27,10 @@ LastUses = Mapping[TensorInfo, int]  # the tensors that outlive their shard, and
 
 
 class Shards:
-    """Files that are all on disk: one stage, and nothing to fetch or delete."""
+    """A checkpoint's weights files, as a conversion reads them in stages.
+
+    This base class is for files that are all on disk: one stage, and nothing to fetch or delete.
+    """
 
     stages = 1
 
@@ -52,6 +55,8 @@ class Shards:
 
 
 class HubShards(Shards):
+    """Shards that are downloaded from the hub one stage ahead of the conversion, and deleted once converted."""
+
     def __init__(self, repository: Repository, folder: Path) -> None:
         """Fetches the small files and each shard's header into `folder`, so that all is checked before any weight."""
         self._repository, self._folder, where = repository, folder, Path(repository.name)

@@ -11,6 +11,8 @@ from ..errors import LagunaError, reading
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's type and shape, and where in which file its bytes lie."""
+
     path: Path
     dtype: str
     shape: tuple[int, ...]

@@ -23,7 +23,10 @@ Devices = Sequence[int] | Mapping[int, int]
 
 @dataclass(frozen=True)
 class Needs:
-    """Estimates, in bytes. They follow from the container's manifest alone, so `plan` can give them beforehand."""
+    """Estimates of the device memory that an export needs, in bytes.
+
+    They follow from the container's manifest alone, so `plan` can give them before there is an export.
+    """
 
     model: Manifest
     target: Target

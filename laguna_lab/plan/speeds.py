@@ -31,7 +31,10 @@ TRIAL_FILE_BYTES = 512 << 20
 
 
 class Speedometer:
-    """The speeds for a loaded model, measured when they are first asked for. It does not keep the model alive."""
+    """A callable that gives a loaded model's disk and memory speeds, measured on its first call.
+
+    It does not keep the model's weights alive.
+    """
 
     def __init__(self, container: Container | None, dense: np.ndarray | None, threads: int, direct: bool) -> None:
         self._container, self._threads, self._direct = container, threads, direct

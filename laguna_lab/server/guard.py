@@ -27,7 +27,9 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-class Guard:
+class ServerAccessMiddleware:
+    """ASGI middleware that checks each request's Host, Origin and API key before any route of the server sees it."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> None:
         self.app, self.api_key, self.origins = app, api_key, origins
         self.hosts = {"localhost", *(host.lower() for host in hosts)}
@@ -54,6 +56,9 @@ class Guard:
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), self.api_key.encode()):
                 return Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
         return None
+
+
+Guard = ServerAccessMiddleware  # TEMPORARY: for server/routes.py
 
 
 async def read_body(request: Request) -> dict[str, Any]:
@@ -86,7 +91,10 @@ async def read_body(request: Request) -> dict[str, Any]:
 
 
 class ImpatientProtocol(H11Protocol):
-    """uvicorn would wait for ever for a client that stops halfway through its headers, or stops reading."""
+    """uvicorn's HTTP protocol, with a limit on connections and a timeout for stalled ones.
+
+    uvicorn itself would wait for ever for a client that stops halfway through its headers, or stops reading.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

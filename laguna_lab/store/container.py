@@ -39,6 +39,8 @@ def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> lis
 
 
 class Container:
+    """A converted model on disk, whose files' headers have been checked against its manifest."""
+
     def __init__(self, folder: Path, drives: Sequence[Path] = ()) -> None:
         """A file of experts may lie in the container's folder, in any of `drives`, or in several of them."""
         self.folder = folder

@@ -19,7 +19,7 @@ from ..kernels.jit import default_threads
 from ..kernels.weight_format import Rounded
 from ..probes import Report
 from ..system.memory import keep_scratch_memory
-from .claims import WORK, claim_all, discard
+from .folder_lock import WORK, discard, lock_destinations
 from .jobs import BadWeights, Job, list_jobs
 from .journal import Journal
 from .library import stamps
@@ -27,7 +27,7 @@ from .manifest import Manifest, data_bytes
 from .output import Output
 from .precision import Choice, choose_precision
 from .progress import progress_bars
-from .sources import Source, open_source
+from .sources import ModelSource, open_source
 from .writer import check_room, place, publish_all, write_file
 
 log = logging.getLogger(__name__)
@@ -40,13 +40,13 @@ def convert_source(
     folders: list[Path],
     choice: Choice,
     *,
-    texts_of: Callable[[Source], dict[str, bytes]],
+    texts_of: Callable[[ModelSource], dict[str, bytes]],
     confirm: Callable[[int, int], None],
     report: Report | None = None,
 ) -> None:
     """`texts_of` checks the text files, and gives any to replace. `confirm` gets the bytes to fetch and to keep."""
     identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
-    with claim_all(folders, identity):
+    with lock_destinations(folders, identity):
         earlier = Journal.read(folders[0])
         work.mkdir(exist_ok=True)
         source = open_source(found, work, earlier.revision if earlier else None)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Copy:
-    """One file of experts. No bytes of it are handed on unless it is still the file that was loaded."""
+    """One copy of a layer's experts file. No bytes of it are handed on unless it is still the file that was loaded."""
 
     def __init__(self, path: Path, offset: int, sha256: str | None, direct: bool) -> None:
         self.path, self.drive, self.failed = path, path.parent, False
@@ -63,6 +63,8 @@ class Copy:
 
 
 class ExpertFiles:
+    """A container's open experts files, from which any thread can read one expert into a slot."""
+
     def __init__(self, container: Container | None, direct: bool = True) -> None:
         self._copies: dict[int, list[Copy]] = {}
         with ExitStack() as opened:

@@ -23,7 +23,7 @@ Rows = tuple[Part, int, int]  # a part's rows, from start to stop
 
 
 class BadWeights(LagunaError):
-    """The checkpoint's own numbers are at fault, so trying again cannot help."""
+    """The error for a checkpoint whose own numbers are at fault, such as NaN, so that trying again cannot help."""
 
 
 @dataclass(frozen=True, slots=True)

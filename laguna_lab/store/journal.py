@@ -15,6 +15,8 @@ VERSION = 1
 
 @dataclass
 class Journal:
+    """The saved progress of a conversion, from which an interrupted one goes on."""
+
     source: str  # a hub id, or a resolved path
     revision: str | None
     key: str  # a hash of all that the bytes depend on

@@ -39,7 +39,7 @@ def _sha256(fields: object) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """One routed expert: the tiles of gate_up, then those of down, then zeros up to a whole page."""
+    """The layout of one routed expert: the tiles of gate_up, then those of down, then zeros up to a whole page."""
 
     gate_up: Layout
     down: Layout
@@ -51,6 +51,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A container's manifest.json: the model's spec, each matrix's precision, its origin and its files' checksums."""
+
     spec: ModelSpec
     precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
     source: dict[str, Any]  # name, revision, what was rounded again, and whether the weights are synthetic

@@ -17,6 +17,8 @@ SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is abou
 
 
 class Output:
+    """The writer of a conversion's weights files. It saves the journal only once the bytes that it counts are safe."""
+
     def __init__(self, folders: list[Path], entries: dict[str, Entries], journal: Journal) -> None:
         self._folders, self.journal = folders, journal
         self._headers = {name: safetensors_header(tensors) for name, tensors in entries.items()}

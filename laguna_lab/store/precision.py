@@ -17,7 +17,7 @@ CHOICES = tuple(name for name, each in FORMATS.items() if each.pack)
 
 @dataclass(frozen=True)
 class Choice:
-    """What a user asked for. None leaves it to the checkpoint."""
+    """The precisions that a user asked for, checked. None leaves one to the checkpoint."""
 
     experts: str | None = None
     dense: str | None = None

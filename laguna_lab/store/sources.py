@@ -18,22 +18,27 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
+    """A model that is open for conversion: its checkpoint, its text files, and the shards that hold its bytes."""
+
     checkpoint: Checkpoint
     texts: Path  # the folder with its tokenizer, chat template and generation defaults
     revision: str | None = None
     shards: Shards = field(default_factory=Shards)
 
 
-def open_source(found: Path | str, work: Path, revision: str | None = None) -> Source:
+Source = ModelSource  # TEMPORARY: for api.py
+
+
+def open_source(found: Path | str, work: Path, revision: str | None = None) -> ModelSource:
     """`work` is a folder of our own, for what is downloaded or rebuilt."""
     if isinstance(found, Path):
         with reading(found):
             if found.is_dir():
-                return Source(open_folder(found), found)
+                return ModelSource(open_folder(found), found)
             checkpoint = open_gguf(header := read_header(found))
         write_text_files(header, work)
-        return Source(checkpoint, work)
+        return ModelSource(checkpoint, work)
     try:
         repository = Repository(found, revision)
     except Unreachable:
@@ -41,7 +46,7 @@ def open_source(found: Path | str, work: Path, revision: str | None = None) -> S
             with suppress(LagunaError, OSError):  # it may hold the config alone
                 checkpoint = replace(open_folder(snapshot), name=found)
                 log.warning("The hub cannot be reached, so %s is taken from %s.", found, snapshot)
-                return Source(checkpoint, snapshot, snapshot.name)
+                return ModelSource(checkpoint, snapshot, snapshot.name)
         raise
     shards = HubShards(repository, work)
-    return Source(shards.checkpoint, work, repository.revision, shards)
+    return ModelSource(shards.checkpoint, work, repository.revision, shards)

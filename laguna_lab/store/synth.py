@@ -23,7 +23,7 @@ from ..kernels.quantize import quantize
 from ..kernels.tiles import Layout
 from ..kernels.weight_format import GROUP, SCALE_BYTES
 from ..spec import AttentionSpec, ModelSpec
-from .claims import claim_all
+from .folder_lock import lock_destinations
 from .manifest import DENSE_FILE, Manifest, experts_file
 from .precision import Choice, choose_precision
 from .writer import write_weights
@@ -41,7 +41,7 @@ def synthesize(spec: ModelSpec, name: str, folders: list[Path], choice: Choice, 
     manifest = Manifest(spec, choose_precision(spec, choice), source, files={})
     contents = {DENSE_FILE: _dense(manifest, _generator(seed, 0))}
     contents |= {experts_file(i): _experts(manifest, i, _generator(seed, 1 + i)) for i in manifest.records}
-    with claim_all(folders):
+    with lock_destinations(folders):
         write_weights(folders, manifest, contents)
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A model's call of a tool, with its arguments parsed."""
+
     id: str
     name: str
     arguments: dict[str, Any]
@@ -13,6 +15,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ChatEvent:
+    """One item of a chat's stream: a piece of reasoning or of text, a whole tool call, or the end."""
+
     kind: Literal["reasoning", "text", "tool_call", "done"]
     text: str = ""
     finish_reason: str | None = None  # of the "done" event, which is always the last

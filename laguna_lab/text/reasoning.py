@@ -7,7 +7,10 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 class ReasoningParser:
-    """Reasoning is opened by the prompt, or by the first thing that the model says. Later, the tags are just text."""
+    """A streaming parser that splits a model's output into reasoning and answer, at <think> and </think>.
+
+    Reasoning is opened by the prompt, or by the first thing that the model says. Later, the tags are just text.
+    """
 
     def __init__(self, prompt: str) -> None:
         self._state = "reasoning" if prompt.rstrip().endswith(OPEN) else "start"

@@ -15,7 +15,10 @@ Messages = Sequence[dict[str, Any]]  # as `clean_messages` gives them
 
 
 class RememberedReasoning:
-    """An answer's reasoning is kept under the whole conversation up to it, so it never appears in another."""
+    """An LRU cache of the reasoning behind recent answers, for clients that send a history back without it.
+
+    The key is the whole conversation up to the answer, so reasoning never appears in another conversation.
+    """
 
     def __init__(self) -> None:
         self._kept: OrderedDict[bytes, str] = OrderedDict()

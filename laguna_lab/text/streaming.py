@@ -6,7 +6,7 @@ INCOMPLETE = "\ufffd"  # what a decoder gives for a part of a character
 
 
 class Detokenizer:
-    """Gives each token's new text, in whole characters.
+    """An incremental decoder, which gives each token's new text in whole characters.
 
     A token's text can depend on the one before (a leading space is dropped at the start), so tokens are decoded
     behind a few that are already out.
@@ -32,7 +32,7 @@ class Detokenizer:
 
 
 class MarkerSearch:
-    """Finds the first of some markers in a stream, however the stream is cut into pieces."""
+    """A search for the first of some strings in streamed text, however the stream is cut into pieces."""
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers

@@ -60,6 +60,8 @@ def _environment(sources: dict[str, Any]) -> jinja2.Environment:
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, which turns messages and tools into a prompt. It runs in a sandbox."""
+
     def __init__(self, folder: Path, defaults: Mapping[str, Any], instead: str | None = None) -> None:
         """`defaults` are the template's variables from generation_config.json."""
         self._variables = {**special_tokens(folder), **defaults}
@@ -168,7 +170,7 @@ def _message(number: int, message: Any) -> dict[str, Any]:
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
+    """The Jinja tag {% generation %}, which marks the assistant's text for training. Here it only renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -21,20 +21,28 @@ def check_text(name: str, text: str) -> None:
         raise LagunaError(f"{name} holds a lone surrogate ({where}), which is not valid text. Remove it.") from None
 
 
-class Guard:
-    """Takes added tokens through a template under names that no text can foresee, so that they end up as text."""
+class TokenEscaper:
+    """An escape for control tokens, such as </assistant>, that a user or a tool has written as text.
+
+    They pass through the chat template under random names that no text can foresee. `Tokenizer.encode_escaped` then
+    spells them in ordinary tokens, so that a message cannot end its own turn.
+    """
 
     def __init__(self, added: re.Pattern[str]) -> None:
         self._added, self._mark = added, secrets.token_hex(8)
 
-    def hide(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         return self._added.sub(lambda match: f"{self._mark}{match[0].encode().hex()}z", text)
 
-    def show(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return re.sub(f"{self._mark}([0-9a-f]+)z", lambda match: bytes.fromhex(match[1]).decode(), text)
+
+    hide = escape  # TEMPORARY: for generation/chat.py
 
 
 class Tokenizer:
+    """A model's tokenizer: text to token ids and back, with no truncation or padding."""
+
     def __init__(self, path: Path) -> None:
         source = read_text(path)
         try:
@@ -57,13 +65,13 @@ class Tokenizer:
                 size *= 2
         return self._encode(text)
 
-    def guard(self) -> Guard:
-        return Guard(self._added)
+    def escaper(self) -> TokenEscaper:
+        return TokenEscaper(self._added)
 
-    def encode_guarded(self, text: str, guard: Guard, limit: int) -> list[int]:
-        """As `encode`, but what `guard` hid is spelled in ordinary tokens."""
-        ids = self.encode(shown := guard.show(text), limit)
-        if shown == text:
+    def encode_escaped(self, text: str, escaper: TokenEscaper, limit: int) -> list[int]:
+        """As `encode`, but what `escaper` escaped is spelled in ordinary tokens."""
+        ids = self.encode(plain := escaper.unescape(text), limit)
+        if plain == text:
             return ids
         encoding, added = (
             self._tokenizer.encode(text, add_special_tokens=False),
@@ -72,10 +80,12 @@ class Tokenizer:
         ids, start = [], 0
         controls = [(i, span) for i, span in zip(encoding.ids, encoding.offsets, strict=True) if i in added]
         for token, (first, end) in controls:
-            ids += [*self._spell(guard.show(text[start:first])), token]
+            ids += [*self._spell(escaper.unescape(text[start:first])), token]
             start = end
-        ids += self._spell(guard.show(text[start:]))
+        ids += self._spell(escaper.unescape(text[start:]))
         return ids
+
+    guard, encode_guarded = escaper, encode_escaped  # TEMPORARY: for generation/chat.py
 
     @cached_property
     def _added(self) -> re.Pattern[str]:

@@ -23,6 +23,8 @@ def declared(tools: Sequence[dict[str, Any]]) -> Tools:
 
 
 class ToolCallParser:
+    """A streaming parser that splits an answer into text and tool calls. It holds back what may become a call."""
+
     def __init__(self, syntax: Syntax, tools: Tools) -> None:
         self._syntax, self._tools = syntax, tools
         self._search = MarkerSearch(syntax.markers)

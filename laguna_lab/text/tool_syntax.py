@@ -12,11 +12,15 @@ Calls = list[tuple[str, dict[str, Any]]]
 
 
 class Found(NamedTuple):
+    """The result of reading the text after a tool call's marker."""
+
     calls: Calls  # none, if the marker was only mentioned
     length: int = 0  # of the text that they took up
 
 
 class Syntax(NamedTuple):
+    """One model family's way of writing tool calls: the markers that open one, its parser, and how one begins."""
+
     markers: tuple[str, ...]
     read: Callable[[str, Tools, bool], Found | None]  # the text, the tools, and whether the turn is over; None waits
     opening: Callable[[str], str]  # how a call of this tool begins

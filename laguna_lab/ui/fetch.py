@@ -16,7 +16,7 @@ from ..api import convert_and_report
 from ..checkpoints.consent import LargeDownload
 from ..errors import LagunaError
 from ..probes import Report
-from ..store.claims import ContainerExists, tidy
+from ..store.folder_lock import ContainerExists, tidy
 from ..store.manifest import is_container
 from ..store.precision import Choice
 

@@ -27,8 +27,11 @@ def check_address(address: str, password: str | None) -> None:
         raise LagunaError(f"Other machines could reach {address!r}. Give --password, or set LAGUNA_LAB_PASSWORD.")
 
 
-class Guard:
-    """Stands before every route. Gradio's own login leaves some of them open."""
+class AppAccessMiddleware:
+    """ASGI middleware that checks the app's password or Host, and sets the page's content security policy.
+
+    It stands before every route, because Gradio's own login leaves some of them open.
+    """
 
     def __init__(self, app: ASGIApp, password: str | None) -> None:
         self.app, self.password = app, password

@@ -8,7 +8,7 @@ import gradio as gr
 
 from ..checkpoints.hub import SHORT_NAMES
 from ..errors import LagunaError
-from ..store.shelf import find_kept
+from ..store.catalog import find_entry
 from .host import Host
 from .markup import problem, table
 from .parts import QUIET
@@ -20,6 +20,8 @@ EXPORTS = (
 
 
 class ModelsTab:
+    """The app's Models tab: the widgets that list, plan, fetch, load and remove models, and their handlers."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         kinds = "a short name, a hub id, a folder or a GGUF file" if host.allow_paths else "a short name or a hub id"
@@ -73,10 +75,10 @@ class ModelsTab:
 
     def _ask_to_remove(self, name: str | None) -> tuple[str, Any, str]:
         try:
-            kept = find_kept(name := self.host.permitted(name))
+            entry = find_entry(name := self.host.permitted(name))
         except LagunaError as error:
             return problem(self.host.explain(error)), gr.update(visible=False), ""
-        return "", gr.update(value=f"Delete {kept.name} ({size(kept.nbytes)}) from this disk", visible=True), name
+        return "", gr.update(value=f"Delete {entry.name} ({size(entry.nbytes)}) from this disk", visible=True), name
 
     def _remove(self, name: str) -> dict[Any, Any]:
         try:

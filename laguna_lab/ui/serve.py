@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..errors import LagunaError
-from .guard import Guard, check_address, is_loopback
+from .guard import AppAccessMiddleware, check_address, is_loopback
 from .host import Host
 from .page import Page, news
 from .parts import static
@@ -44,7 +44,10 @@ def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, passw
             max_file_size=LARGEST_UPLOAD,
             theme=gr.themes.Default(primary_hue="sky", neutral_hue="slate", **fonts),  # type: ignore[arg-type]
             css=static("app.css"),
-            app_kwargs={"middleware": [Middleware(Guard, password)], "routes": [Route("/news/poll", poll)]},
+            app_kwargs={
+                "middleware": [Middleware(AppAccessMiddleware, password)],
+                "routes": [Route("/news/poll", poll)],
+            },
         )
     except OSError as error:
         where = f"{address}, port {port or '7860 or those after it'}"

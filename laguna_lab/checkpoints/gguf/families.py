@@ -16,7 +16,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 
 @dataclass(frozen=True)
 class Family:
-    """What llama.cpp knows of an architecture, and so does not write down."""
+    """The traits of an architecture that llama.cpp has in its code, and that a GGUF file therefore leaves out."""
 
     interleaved: bool = False  # the rows of q and k are reordered, so that rope pairs neighbours
     qk_norm: bool = False
@@ -36,7 +36,7 @@ FAMILIES = {
 
 
 class Metadata:
-    """The keys under a file's own architecture."""
+    """A GGUF file's metadata, with checked access to the keys under its architecture's name."""
 
     def __init__(self, header: Header) -> None:
         self.all, self.tensors = header.metadata, header.tensors

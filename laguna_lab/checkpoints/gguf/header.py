@@ -25,6 +25,8 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 
 @dataclass(frozen=True)
 class Header:
+    """A GGUF model's metadata and where its tensors lie, over all the files that it is split into."""
+
     path: Path  # of the first part
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]  # shapes are in numpy's order, rows first
@@ -103,6 +105,8 @@ def _read_part(path: Path) -> Header:
 
 
 class _Cursor:
+    """A reader of a GGUF header's values. It bounds every count and length, since the file is untrusted."""
+
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path, self.file_bytes = file, path, path.stat().st_size
         self._bytes_left, self._values_left = min(self.file_bytes, MAX_HEADER_BYTES), MAX_VALUES

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import laguna_lab
-from laguna_lab.store.claims import locked
+from laguna_lab.store.folder_lock import lock_folder
 from laguna_lab.store.journal import Journal
 
 
@@ -25,7 +25,7 @@ def test_what_is_listed_loads_and_is_removed_by_that_name(cli, checkpoint, model
     assert cli("run", name, "Hi", "--max-tokens", 1)[0] == 0
     assert list(models_folder.glob(".profiles/*.json"))
 
-    with locked(unfinished):
+    with lock_folder(unfinished):
         assert "Another process is writing" in cli("remove", "laguna-s")[2]
     assert cli("remove", source, "laguna-s", "broken")[0] == 0
     assert (listed(cli), list(models_folder.glob(".profiles/*.json")), sorted(source.iterdir())) == ({}, [], before)
