@@ -14,9 +14,9 @@ from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.safetensors_file import read_header
 from ..checkpoints.tensors import TensorInfo
 from ..errors import LagunaError
-from ..kernels.memory import mapped_zeros
 from ..kernels.tiles import round_up
-from .disk import DiskFile
+from ..system.direct_io import DiskFile
+from ..system.memory import mapped_zeros
 from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, experts_file
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> lis
 
 
 class Container:
+    """A converted model on disk, whose files' headers have been checked against its manifest."""
+
     def __init__(self, folder: Path, drives: Sequence[Path] = ()) -> None:
         """A file of experts may lie in the container's folder, in any of `drives`, or in several of them."""
         self.folder = folder
