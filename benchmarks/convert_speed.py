@@ -16,7 +16,7 @@ from synthetic import drop_from_page_cache, write_gguf, write_safetensors
 MOST_BYTES = 2e9
 CONVERT = """
 import sys, time, laguna_lab
-from laguna_lab.plan.available import peak_rss_bytes
+from laguna_lab.system.available import peak_rss_bytes
 began = time.perf_counter()
 folder = laguna_lab.convert(*sys.argv[1:])
 print([time.perf_counter() - began, peak_rss_bytes()])

@@ -24,13 +24,13 @@ from .onnx_backend.memory import Devices
 from .plan.budget import check_kv, make_plan, parse_ram, parse_size
 from .plan.placement import plan_export
 from .probes import Report
-from .store.claims import ContainerExists
 from .store.container import Container, folder_list
 from .store.convert import convert_source
+from .store.folder_lock import ContainerExists
 from .store.library import container_for, is_export, locate
 from .store.manifest import is_container
 from .store.precision import Choice
-from .store.sources import Source
+from .store.sources import ModelSource
 from .text.template import ChatTemplate, read_template
 from .text.tokenizer import Tokenizer
 
@@ -78,7 +78,7 @@ def convert_and_report(
     if dest is None and len(folders) > 1:
         raise LagunaError("To spread a model over drives, give its own folder too.")
 
-    def texts_of(opened: Source) -> dict[str, bytes]:
+    def texts_of(opened: ModelSource) -> dict[str, bytes]:
         tokenizer, own, _ = _read_text_files(opened.texts, opened.checkpoint.spec.vocab_size)
         if tokenizer and not own.exists and template is None:
             log.warning("%s has no usable chat template. To chat with it, give one with --chat-template.", found)

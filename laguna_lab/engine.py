@@ -18,13 +18,11 @@ from .generation.saved_prefixes import SavedPrefixes
 from .generation.scheduler import Scheduler
 from .kernels.isa import ISA
 from .kernels.jit import compile_kernels
-from .kernels.memory import keep_scratch_memory
 from .model.decoder import Decoder
 from .model.kv_cache import slots_for
 from .model.weights import Weights
 from .onnx_backend.decoder import OnnxDecoder
 from .onnx_backend.export_folder import Export
-from .plan.available import peak_rss_bytes
 from .plan.budget import Plan
 from .plan.memory_budget import MemoryBudget
 from .plan.speeds import Speedometer
@@ -33,6 +31,8 @@ from .stats import Stats
 from .store.container import Container
 from .store.expert_files import ExpertFiles
 from .store.library import prefixes_folder, profile_path
+from .system.available import peak_rss_bytes
+from .system.memory import keep_scratch_memory
 
 log = logging.getLogger(__name__)
 

@@ -207,7 +207,7 @@ def test_dropped_reasoning_is_put_back_in_its_own_conversation_only(laguna, monk
         call = {"id": "theirs", "function": {"name": "read", "arguments": '{"count": 1, "path": "a"}'}}
         answer = {"role": "assistant", "content": "So.", "tool_calls": [call], **answer}
         next(script(laguna, "x").chat([*first, answer, {"role": "tool", "content": "3"}], TOOLS))
-        return laguna.tokenizer.decode(tiny.latest(laguna).tokens)
+        return laguna.tokenizer.decode(tiny.latest(laguna).tokens[: tiny.latest(laguna).prompt_length])
 
     list(
         script(laguna, "Hm.", END_THINK, f"So.\n<tool_call>read{arg('path', 'a')}{arg('count', 1)}").chat(HELLO, TOOLS)
@@ -224,7 +224,7 @@ def test_dropped_reasoning_is_put_back_in_its_own_conversation_only(laguna, monk
 def test_an_added_token_in_a_message_stays_text(model, role):
     def sent(content):
         next(script(model, "x").chat([{"role": role, "content": content}]))
-        return tiny.latest(model).tokens
+        return tiny.latest(model).tokens[: tiny.latest(model).prompt_length]
 
     plain = sent("é")
     before, after = plain[: plain.index(spelled("é")[0])], plain[plain.index(spelled("é")[1]) + 1 :]

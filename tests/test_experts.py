@@ -141,9 +141,9 @@ def test_hits_are_multiplied_while_a_miss_is_being_read(container, monkeypatch):
         cache = model.engine.cache
         list(cache.fetch(1, np.array([[0, 1, 2]]), False))
         batches = cache.fetch(1, np.array([[9, 1, 2]]), False)
-        first = next(batches).experts.tolist()
+        first = next(batches)[0].tolist()
         gate.set()
-        assert (first, [batch.experts.tolist() for batch in batches]) == ([1, 2], [[9]])
+        assert (first, [batch[0].tolist() for batch in batches]) == ([1, 2], [[9]])
 
 
 def test_a_policy_that_evicts_what_is_in_use_gets_an_error(container):

@@ -13,8 +13,8 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.store.disk import DiskFile
 from laguna_lab.store.expert_files import ExpertFiles
+from laguna_lab.system.direct_io import DiskFile
 
 from .tiny import forced_logits
 

@@ -12,11 +12,11 @@ from laguna_lab import LagunaError
 from laguna_lab.checkpoints.safetensors_folder import read_shape
 from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.plan import speeds
-from laguna_lab.plan.available import available_memory
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.forecast import Forecast
 from laguna_lab.plan.report import find_model
 from laguna_lab.store.precision import Choice
+from laguna_lab.system.available import available_memory
 
 from . import tiny
 

@@ -126,7 +126,7 @@ def test_a_switch_frees_the_old_model_and_a_failed_one_keeps_it(host, own_contai
     old = weakref.ref(host.model.engine)
     host.switch(str(own_container)).join()
     assert (old(), host.name, host.model.expert_slots) == (None, str(own_container), 48)
-    assert [each.name for each in host.shelf()] == ["nano", host.first, str(own_container)]
+    assert [each.name for each in host.catalog()] == ["nano", host.first, str(own_container)]
 
 
 def test_visitors_cannot_name_paths(own_container, monkeypatch):
@@ -235,4 +235,4 @@ def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
     host.allow_paths = False
     with pytest.raises(LagunaError, match="Visitors cannot remove"):
         host.remove("laguna-s")
-    assert "laguna-s" in [each.name for each in host.shelf()]
+    assert "laguna-s" in [each.name for each in host.catalog()]

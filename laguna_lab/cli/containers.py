@@ -15,12 +15,12 @@ from ..onnx_backend.export_folder import Export
 from ..plan.budget import make_plan, parse_ram, parse_size
 from ..plan.placement import recommend
 from ..plan.report import find_model, plan_report
+from ..store import catalog
 from ..store import verify as checksums
 from ..store.container import folder_list
 from ..store.library import container_for, is_export, locate, models_folder
 from ..store.manifest import is_container
 from ..store.precision import Choice
-from ..store.shelf import find_kept, kept_models, remove_model
 from ..store.synth import synthesize
 from .flags import LOADING, Drives, Json, Options, only, with_flags
 from .terminal import note, show, show_table
@@ -69,7 +69,7 @@ def convert(
 
 def list_models(as_json: Json = False) -> None:
     """List the models folder. LAGUNA_LAB_MODELS puts that on another drive."""
-    kept = kept_models()
+    kept = catalog.list_models()
     if as_json:
         fields = "name", "folder", "source", "state", "bytes"
         print(json.dumps([dict(zip(fields, each, strict=True)) for each in kept], default=str))
@@ -81,8 +81,8 @@ def list_models(as_json: Json = False) -> None:
 
 def remove(models: Annotated[list[str], Argument(help="Names from `laguna-lab list`.")]) -> None:
     """Delete models from the models folder. What they were converted from is never touched."""
-    for model in dict.fromkeys(map(find_kept, models)):
-        remove_model(model)
+    for model in dict.fromkeys(map(find_entry, models)):
+        catalog.remove_model(model)
         note(f"Removed {model.folder} ({model.nbytes / 1e9:.2f} GB).")
 
 

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,13 @@ from .prefetch import NewPredictor
 EMA_RATE = 0.05  # per token
 
 
-# What a request comes to: its hits; the misses that prefetch has asked for already; the other misses, in file order, of
-# which those that were not admitted only pass through; and what was evicted, or prefetched in vain.
-Decision = tuple[list[Key], list[Key], list[Key], list[Key]]
+class Decision(NamedTuple):
+    """What a request comes to."""
+
+    hits: list[Key]
+    prefetched: list[Key]  # misses whose reads have been started already
+    missing: list[Key]  # the other misses, in file order. Those that were not admitted only pass through
+    dropped: list[Key]  # evicted, or prefetched in vain
 
 
 @dataclass
@@ -110,7 +114,7 @@ class CacheIndex:
         counts.misses += len(keys) - len(hits)
         self._in_use = set() if request.prefill and self.reuses_hits else self._evictable.intersection(hits)
         if len(hits) == len(keys) and not self._prefetched:
-            return hits, [], [], []
+            return Decision(hits, [], [], [])
 
         dropped = sorted(self._prefetched.difference(keys))
         self.used -= sum(self.sizes[key[0]] for key in dropped)
@@ -127,7 +131,7 @@ class CacheIndex:
             if not self._take_room(key, dropped, worth, worth(key) if worth else 0):
                 break
             self._admit(key)
-        return hits, prefetched, sorted(missing), dropped
+        return Decision(hits, prefetched, sorted(missing), dropped)
 
     @_blaming_the_policy
     def prefetch(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:

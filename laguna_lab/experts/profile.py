@@ -5,15 +5,15 @@ It is only a hint, so no trouble with it ever stops a model.
 
 import json
 import logging
-import os
 import time
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from ..checkpoints.files import read_json
 from ..errors import LagunaError
+from ..system.files import atomic_write, rename
+from ..system.locks import file_lock
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +58,13 @@ class Profile:
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock"), timeout=2):
+            with file_lock(self.path.with_suffix(".lock"), 2):
                 total = self._read(self.path) + (uses - self._saved)
                 total *= MEMORY / np.maximum(total.sum(axis=1, keepdims=True), MEMORY)
-                new = self.path.with_suffix(".new")
-                new.write_text(json.dumps({"format": FORMAT, "version": VERSION, "uses": total.round(2).tolist()}))
-                os.replace(new, self.path)
+                with atomic_write(self.path, sole_writer=True, durable=False) as file:
+                    file.write(
+                        json.dumps({"format": FORMAT, "version": VERSION, "uses": total.round(2).tolist()}).encode()
+                    )
             self._saved = uses
         except (OSError, NewerProfile) as error:
             self._warn(error)
@@ -85,7 +86,7 @@ class Profile:
             if isinstance(error.__cause__, OSError):  # unreadable, which is not damaged
                 raise error.__cause__ from None
             aside = path.with_suffix(".damaged")
-            os.replace(path, aside)
+            rename(path, aside)
             log.warning("The usage profile is damaged (%s). It is set aside as %s, and a new one begins.", error, aside)
             return np.zeros(self.shape)
 

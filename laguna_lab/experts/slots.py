@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..kernels.memory import give_back, map_memory
+from ..system.memory import give_back, map_memory
 
 
 class Pool:

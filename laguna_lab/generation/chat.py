@@ -28,14 +28,15 @@ class Turn:
     ) -> None:
         self._messages, self._remembered = remembered.put_back(clean_messages(messages)), remembered
         # What a user or a tool says must not be able to end its turn, or to begin another.
-        guard = tokenizer.guard()
-        guarded = [
-            m | {"content": guard.hide(m["content"])} if m["role"] in ("user", "tool") else m for m in self._messages
+        escaper = tokenizer.escaper()
+        escaped = [
+            m | {"content": escaper.escape(m["content"])} if m["role"] in ("user", "tool") else m
+            for m in self._messages
         ]
-        self.prompt = template.render(guarded, tools, thinking)
+        self.prompt = template.render(escaped, tools, thinking)
         if not any(message["content"] for message in self._messages):
             raise LagunaError("The prompt is empty: no message has any content.")
-        self.ids = tokenizer.encode_guarded(self.prompt, guard, context)  # BOS is the template's to write
+        self.ids = tokenizer.encode_escaped(self.prompt, escaper, context)  # BOS is the template's to write
         self._tools, self._syntax = declared(tools or ()), template.tool_syntax
 
     def events(self, tokens: Iterator[Token], one_call: bool = False) -> Iterator[ChatEvent]:

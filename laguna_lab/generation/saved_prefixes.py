@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ import numpy as np
 
 from ..errors import LagunaError, whole_number
 from ..model.state import State
+from ..system.files import DRAFT_SUFFIX, atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ class SavedPrefixes:
         fields |= {"room": state.kv_capacity, "oldest": state.oldest(), "earliest": state.earliest}
         header = json.dumps(fields).encode()
         pieces: list[Any] = [len(header).to_bytes(8, "little") + header, np.array(tokens, "<i4"), *state.arrays()]
-        size, digest, partial = sum(memoryview(piece).nbytes for piece in pieces), hashlib.sha256(), None
+        size, digest = sum(memoryview(piece).nbytes for piece in pieces), hashlib.sha256()
         if size > self._most_bytes:
             log.warning("A prefix of %.2f GB is not saved, as prefix_cache is smaller.", size / 1e9)
             return None
@@ -115,20 +115,16 @@ class SavedPrefixes:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             if not self._clear(size, replaced):
                 return None
-            with tempfile.NamedTemporaryFile(suffix=".new", dir=self.folder, delete=False) as file:  # mode 600
-                partial = Path(file.name)
-                for piece in pieces:
-                    file.write(piece)
-                    digest.update(piece)
-            path = partial.replace(self.folder / f"{self._key}-{digest.hexdigest()}.prefix")
-            self._forgotten.discard(path)
-            return path
+            for piece in pieces:
+                digest.update(piece)
+            path = self.folder / f"{self._key}-{digest.hexdigest()}.prefix"
+            with atomic_write(path, private=True, durable=False) as file:  # the checksum would show a power cut
+                file.writelines(pieces)
         except OSError as error:
             log.warning("Cannot save a prefix in %s: %s.", self.folder, error.strerror)
             return None
-        finally:
-            if partial:
-                partial.unlink(missing_ok=True)
+        self._forgotten.discard(path)
+        return path
 
     def _paths(self) -> set[Path]:
         return set(self.folder.glob(f"{self._key}-*.prefix"))
@@ -141,7 +137,7 @@ class SavedPrefixes:
                 status = path.stat()
                 if path == self._spared:
                     needed += status.st_size
-                elif path in replaced or (path.suffix == ".new" and time.time() - status.st_mtime > 3600):
+                elif path in replaced or (path.suffix == DRAFT_SUFFIX and time.time() - status.st_mtime > 3600):
                     path.unlink()
                 elif path.suffix == ".prefix":
                     files.append((status.st_mtime_ns, status.st_size, path))

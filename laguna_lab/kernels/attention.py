@@ -15,10 +15,10 @@ import math
 import numpy as np
 from numba import prange
 
+from ..system.memory import mapped_zeros
 from .blocks import WIDE, block_product
 from .isa import LANES
 from .jit import inline, kernel
-from .memory import mapped_zeros
 from .tiles import round_up
 from .vectors import (
     element,

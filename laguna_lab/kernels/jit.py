@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import logging
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,8 @@ from numba.core import event, sigutils
 from numba.extending import register_jitable
 
 from ..errors import LagunaError, whole_number
-from .cores import fast_cores
+from ..system.cores import fast_cores
+from ..system.files import check_can_write
 from .isa import ISA
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def _cache_folder() -> Path | None:
     folder = root / "kernels" / f"{ISA}-{hashlib.sha256(source).hexdigest()[:16]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        check_can_write(folder)
     except OSError as error:
         log.warning("Cannot keep compiled kernels (%s), so each run compiles them. Set NUMBA_CACHE_DIR.", error)
         return None

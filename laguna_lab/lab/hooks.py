@@ -10,9 +10,9 @@ import numpy as np
 
 from ..api import Model
 from ..errors import LagunaError, whole_number
-from ..plan.available import available_memory
 from ..probes import Hook, Where
 from ..spec import MoeSpec
+from ..system.available import available_memory
 
 Names = str | Sequence[str]
 

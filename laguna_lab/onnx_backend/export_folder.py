@@ -13,9 +13,9 @@ from ..checkpoints.files import SIDE_FILES, read_json
 from ..errors import LagunaError
 from ..spec import ModelSpec
 from ..store.container import Container
-from ..store.disk import DiskFile
 from ..store.library import EXPORT_MANIFEST
 from ..store.manifest import DENSE_FILE, Manifest, is_container
+from ..system.direct_io import DiskFile
 from .targets import Target, check_placement, find_target
 
 FORMAT, VERSION = "laguna-lab export", 1

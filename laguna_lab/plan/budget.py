@@ -17,7 +17,7 @@ from ..model.weights import BLOCK
 from ..onnx_backend.memory import Needs
 from ..spec import ModelSpec
 from ..store.manifest import Manifest, Record
-from .available import available_memory
+from ..system.available import available_memory
 
 RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a front end
 GPU_RUNTIME_BYTES = 1_000_000_000  # an allowance for a GPU's libraries, in the host's memory

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from ..experts.cache import ExpertCache
-from ..kernels.memory import return_scratch_memory
 from ..model.weights import BLOCK
+from ..system.memory import return_scratch_memory
 from .budget import Plan, Shares
 
 

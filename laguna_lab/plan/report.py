@@ -1,7 +1,6 @@
 """The figures of `laguna-lab plan`, for a container or from a config alone."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +16,9 @@ from ..store.library import container_for, locate, models_folder
 from ..store.manifest import Manifest, data_bytes, is_container
 from ..store.precision import AS_FOUND, Choice, choose_precision
 from ..store.sources import open_source
+from ..system.available import available_memory
+from ..system.files import free_disk_bytes
 from . import speeds
-from .available import available_memory
 from .budget import RUNTIME_BYTES, Plan
 from .forecast import Forecast
 
@@ -91,7 +91,7 @@ def plan_report(
         "synthetic": manifest.synthetic,
         "on_disk": container is not None,
         "disk_bytes": sum(map(data_bytes, manifest.entries().values())),
-        "disk_free_bytes": shutil.disk_usage(folder).free,
+        "disk_free_bytes": free_disk_bytes(folder),
         "ram_bytes": plan.ram,
         "runtime_bytes": RUNTIME_BYTES,
         "dense_bytes": manifest.dense_bytes,

@@ -58,9 +58,6 @@ class ServerAccessMiddleware:
         return None
 
 
-Guard = ServerAccessMiddleware  # TEMPORARY: for server/routes.py
-
-
 async def read_body(request: Request) -> dict[str, Any]:
     too_large, body = Refusal(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB."), bytearray()
     if float(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:

@@ -17,7 +17,7 @@ from ..api import Model
 from ..errors import LagunaError
 from .answers import Answer, Chat, Completion, Json
 from .errors import Refusal, as_refusal, error_body, error_response
-from .guard import Guard, read_body
+from .guard import ServerAccessMiddleware, read_body
 from .requests import ChatRequest, CompletionRequest
 from .workers import Job, Workers
 
@@ -33,7 +33,7 @@ def build_app(
     origins: Collection[str],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.add_middleware(Guard, api_key=api_key, hosts=hosts, origins=origins)
+    app.add_middleware(ServerAccessMiddleware, api_key=api_key, hosts=hosts, origins=origins)
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"])
 

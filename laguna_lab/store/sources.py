@@ -27,9 +27,6 @@ class ModelSource:
     shards: Shards = field(default_factory=Shards)
 
 
-Source = ModelSource  # TEMPORARY: for api.py
-
-
 def open_source(found: Path | str, work: Path, revision: str | None = None) -> ModelSource:
     """`work` is a folder of our own, for what is downloaded or rebuilt."""
     if isinstance(found, Path):

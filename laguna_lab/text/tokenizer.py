@@ -37,8 +37,6 @@ class TokenEscaper:
     def unescape(self, text: str) -> str:
         return re.sub(f"{self._mark}([0-9a-f]+)z", lambda match: bytes.fromhex(match[1]).decode(), text)
 
-    hide = escape  # TEMPORARY: for generation/chat.py
-
 
 class Tokenizer:
     """A model's tokenizer: text to token ids and back, with no truncation or padding."""
@@ -84,8 +82,6 @@ class Tokenizer:
             start = end
         ids += self._spell(escaper.unescape(text[start:]))
         return ids
-
-    guard, encode_guarded = escaper, encode_escaped  # TEMPORARY: for generation/chat.py
 
     @cached_property
     def _added(self) -> re.Pattern[str]:

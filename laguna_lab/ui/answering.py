@@ -8,9 +8,9 @@ from typing import Any
 from ..api import Model
 from ..errors import LagunaError
 from ..loaded import Sequence, Token
+from .catalog import size
 from .conversation import Conversation
 from .host import Host, Stop, Stopped, time_left
-from .shelf import size
 
 ENDINGS = {"length": "Reached the limit of new tokens", "context": "The context is full: start a new chat"}
 

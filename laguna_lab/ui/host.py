@@ -17,13 +17,13 @@ from ..checkpoints.hub import NANO, hub_id
 from ..errors import LagunaError, reading, whole_number
 from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from ..plan.budget import parse_ram
+from ..store.catalog import find_entry, remove_model
 from ..store.library import container_for, is_export, locate, models_folder
 from ..store.manifest import is_container
-from ..store.shelf import find_kept, remove_model
 from ..text.template import ChatTemplate
+from .catalog import ListedModel, catalog, size
 from .fetch import fetch
 from .live import LiveView
-from .shelf import Shelved, shelf, size
 
 log = logging.getLogger(__name__)
 
@@ -97,15 +97,15 @@ class Host:
             self.live.mark(f"{policy}, {slots:,}")
             self.live.draw(model)
 
-    def shelf(self) -> list[Shelved]:
-        return shelf(self._opened)
+    def catalog(self) -> list[ListedModel]:
+        return catalog(self._opened)
 
     def permitted(self, name: str | None) -> str:
         """The name that a visitor typed, if they may."""
         name = (name or "").strip()
         if not name or "\0" in name:
             raise LagunaError("Name a model first.")
-        if self.allow_paths or name in (NANO, self.first) or any(name == each.name for each in self.shelf()):
+        if self.allow_paths or name in (NANO, self.first) or any(name == each.name for each in self.catalog()):
             return name
         with suppress(LagunaError):
             hub_id(name)
@@ -143,7 +143,7 @@ class Host:
         """Delete a model from the models folder, and say what was done."""
         if not self.allow_paths:
             raise LagunaError("Visitors cannot remove models.")
-        kept = find_kept(name)
+        kept = find_entry(name)
         if self.model and self.model.folder.resolve() == kept.folder.resolve():
             raise LagunaError(f"{name} is in use. Load another model first.")
         remove_model(kept)

@@ -9,10 +9,10 @@ import gradio as gr
 from ..checkpoints.hub import SHORT_NAMES
 from ..errors import LagunaError
 from ..store.catalog import find_entry
+from .catalog import plan_rows, size
 from .host import Host
 from .markup import problem, table
 from .parts import QUIET
-from .shelf import plan_rows, size
 
 EXPORTS = (
     "To change the backend, load an ONNX export. `laguna-export` makes one; those in the models folder are listed."
@@ -28,7 +28,7 @@ class ModelsTab:
         with gr.Row():
             with gr.Column(min_width=340):
                 gr.Markdown("### On disk")
-                self.listing = gr.HTML(elem_id="shelf")
+                self.listing = gr.HTML(elem_id="catalog")
                 gr.Markdown(EXPORTS)
             with gr.Column(min_width=340):
                 gr.Markdown("### Switch")
@@ -50,7 +50,7 @@ class ModelsTab:
         )
 
     def refreshed(self) -> dict[Any, Any]:
-        models = self.host.shelf()
+        models = self.host.catalog()
         rows = [[m.title, m.backend, size(m.nbytes), "in use" if m.name == self.host.name else ""] for m in models]
         names = [m.name for m in models]
         choices = [*names, *(name for name in SHORT_NAMES if name not in names)]

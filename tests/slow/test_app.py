@@ -109,7 +109,7 @@ def load(page, name, shown):
     press(page, "Fetch and load")
     expect(page.locator("#status .model")).to_contain_text(shown, timeout=240_000)  # kernels may have to be compiled
     expect(page.locator("#status .banner")).to_be_hidden()
-    expect(page.locator("#shelf")).to_contain_text("in use")
+    expect(page.locator("#catalog")).to_contain_text("in use")
     tab(page, "Chat")
 
 
@@ -275,7 +275,7 @@ def test_plan_download_cancel_and_an_export(visit, app, tmp_path):
     expect(page.locator("#status .banner")).to_contain_text("Cancelled")
     tab(page, "Chat")
     tab(page, "Models")
-    expect(page.locator("#shelf")).to_contain_text("unfinished")
+    expect(page.locator("#catalog")).to_contain_text("unfinished")
     expect(page.locator("#status .model")).to_contain_text("nano")
     app.hub.go_on.set()
     load(page, "owner/copy", "owner/copy · numba")

@@ -11,22 +11,22 @@ from ..onnx_backend.export_folder import Export
 from ..plan.budget import RUNTIME_BYTES, Plan, make_plan
 from ..plan.placement import plan_export
 from ..plan.report import find_model, plan_report
+from ..store.catalog import folder_bytes, list_models
 from ..store.library import container_for, is_export, locate
 from ..store.manifest import Manifest, is_container
-from ..store.shelf import folder_bytes, kept_models
 
 
-class Shelved(NamedTuple):
+class ListedModel(NamedTuple):
     name: str  # what `load` opens it by
     title: str
     backend: str  # or why it does not load
     nbytes: int
 
 
-def shelf(also: Iterable[str] = ()) -> list[Shelved]:
+def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
     """nano, the models folder, and those of `also` that are ready to load."""
-    found: dict[Path, Shelved] = {}
-    kept = kept_models()
+    found: dict[Path, ListedModel] = {}
+    kept = list_models()
     for name in (NANO, *SHORT_NAMES, *also, *(each.name for each in kept)):  # a model is listed by its first name
         with suppress(LagunaError, OSError):
             source = locate(name)
@@ -42,9 +42,9 @@ def shelf(also: Iterable[str] = ()) -> list[Shelved]:
             else:
                 continue
             nbytes = folder_bytes(folder)
-            found.setdefault(folder.resolve(), Shelved(name, title, backend, nbytes))
+            found.setdefault(folder.resolve(), ListedModel(name, title, backend, nbytes))
     rest = (each for each in kept if each.state in ("unfinished", "damaged"))
-    return [*found.values(), *(Shelved(each.name, each.name, each.state, each.nbytes) for each in rest)]
+    return [*found.values(), *(ListedModel(each.name, each.name, each.state, each.nbytes) for each in rest)]
 
 
 def size(nbytes: float) -> str:
