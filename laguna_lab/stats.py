@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
+DEMAND, PREFETCH, WARMING = range(3)  # why an expert is read, which is the read's priority
 HISTORY = 2048  # reads, stalls and layers whose times are remembered, for a timeline
 
 

@@ -16,7 +16,8 @@ from laguna_lab import LagunaError
 from laguna_lab.experts import reader
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.experts.policies import LRU
-from laguna_lab.experts.reader import DEMAND, PREFETCH, WARMING, Read, Reader
+from laguna_lab.experts.reader import Read, Reader
+from laguna_lab.stats import DEMAND, PREFETCH, WARMING
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny

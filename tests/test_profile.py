@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import laguna_lab
-from laguna_lab import engine
 from laguna_lab.experts.profile import MEMORY, Profile
 from laguna_lab.store.library import profile_path
 
@@ -78,12 +77,14 @@ def test_a_profile_that_cannot_be_written_is_a_warning(container, models_folder,
 
 
 def test_a_long_run_saves_as_it_goes(model, monkeypatch):
-    monkeypatch.setattr(engine, "SAVE_SECONDS", -1)
+    monkeypatch.setattr("laguna_lab.experts.profile.SAVE_SECONDS", -1)
     forced_logits(model)
-    assert model.engine.profile.read().sum() == 49 * 12
+    assert model.engine.profile.read().sum() == 50 * 12
 
 
 def test_old_habits_fade(tmp_path):
     for uses in ([[MEMORY, 0]], [[0, MEMORY]], [[0, MEMORY]]):
-        Profile(tmp_path / "p.json", (1, 2)).save(np.array(uses))
+        profile = Profile(tmp_path / "p.json", (1, 2))
+        profile.uses += uses
+        profile.save()
     assert Profile(tmp_path / "p.json", (1, 2)).read().tolist() == [[MEMORY / 4, MEMORY * 3 / 4]]

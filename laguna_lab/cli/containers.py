@@ -81,7 +81,7 @@ def list_models(as_json: Json = False) -> None:
 
 def remove(models: Annotated[list[str], Argument(help="Names from `laguna-lab list`.")]) -> None:
     """Delete models from the models folder. What they were converted from is never touched."""
-    for model in dict.fromkeys(map(find_entry, models)):
+    for model in dict.fromkeys(map(catalog.find_entry, models)):
         catalog.remove_model(model)
         note(f"Removed {model.folder} ({model.nbytes / 1e9:.2f} GB).")
 

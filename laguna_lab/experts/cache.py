@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ..probes import Probes
-from ..stats import HISTORY
+from ..stats import DEMAND, HISTORY, PREFETCH, WARMING
 from .index import CacheIndex
 from .policy import Key, NewPolicy, Request
 from .prefetch import NewPredictor
-from .reader import DEMAND, DONE, FAILED, PREFETCH, RUNNING, WARMING, Read, Reader
+from .reader import DONE, FAILED, RUNNING, Read, Reader
 from .slots import Slots
 
 WINDOW = 16  # a request's misses that are being read or await their turn. So many slots lie beside the cache

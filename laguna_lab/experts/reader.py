@@ -14,10 +14,9 @@ from queue import SimpleQueue
 import numpy as np
 
 from ..errors import LagunaError
-from ..stats import HISTORY
+from ..stats import DEMAND, HISTORY
 from .policy import Key
 
-DEMAND, PREFETCH, WARMING = range(3)  # priorities
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
 
 THREADS = 4  # for each drive

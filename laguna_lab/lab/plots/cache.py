@@ -9,7 +9,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import AutoLocator, LogLocator, StrMethodFormatter
 
 from ...errors import LagunaError, whole_number
-from ...experts.reader import DEMAND, PREFETCH, WARMING
+from ...stats import DEMAND, PREFETCH, WARMING
 from ..simulator import Replay, decode_distances
 from ..trace import LAYER, STALL
 from ..trace_files import TraceLike, read_trace
@@ -124,7 +124,7 @@ def timeline(trace: TraceLike, layers: int = 16) -> Figure:
     axes.set_yticks(range(len(lanes) + 1), ["model", *(f"read {n + 1}" for n in range(len(lanes)))])
     axes.xaxis.set_major_locator(AutoLocator())
     axes.set(xlim=(0, last - first), ylim=(len(lanes) + 0.6, -0.6))
-    names = {"computing": BLUE, "stalled": RED, "reading a miss": ORANGE, "reading a guess": GREEN, "warming": GREY}
+    names = {"computing": BLUE, "stalled": RED, "reading a miss": ORANGE, "prefetching": GREEN, "warming": GREY}
     legend(axes, [Patch(color=colour) for colour in names.values()], list(names))
     return figure
 
