@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import laguna_lab
+from laguna_lab.kernels.jit import release_workers
 from laguna_lab.lab.live import confidence_interval
 from laguna_lab.lab.workload import Turn, read_prompts, run_turn
 from laguna_lab.runner import IDLE_SECONDS
@@ -90,11 +91,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with laguna_lab.load(args.model, ram=args.ram, profile=False) as model:
-        print(f"{model.name}{' (synthetic)' * model.plan.manifest.synthetic}, with {model.expert_slots:,} slots")
+        print(f"{model.name}, with {model.expert_slots:,} slots")
         model.cache.read_all_if_they_fit()
         prompts = list(read_prompts("test").items())[: args.requests]
-        with ThreadPoolExecutor(1) as pool:  # the main thread would keep its pool of workers, and slow the others
-            turns = list(pool.map(lambda pair: run_turn(model, *pair, args.new_tokens, seed=0), prompts))
+        turns = [run_turn(model, topic, prompt, args.new_tokens, seed=0) for topic, prompt in prompts]
+        release_workers()  # the main thread computes no more
         print("Prompts and answers:", *(f"{t.prompt_tokens} + {len(t.tokens) - t.prompt_tokens}," for t in turns))
         throughput(model, turns, args.rounds)
         overtaking(model, turns[0], args.long_tokens)

@@ -12,7 +12,7 @@ from .backend import Backend
 from .engine import Engine
 from .errors import LagunaError
 from .generation.sequence import Cancelled, Sequence, Status, Token
-from .kernels.jit import LAUNCH_LOCK
+from .kernels.jit import LAUNCH_LOCK, release_workers
 
 RUN_AHEAD = 4  # unread tokens at which a sequence leaves the batch. With none, it would miss passes while it is read
 IDLE_SECONDS = 1.0  # after which a sequence counts as unread, and a background thread with no work ends
@@ -22,6 +22,7 @@ R = TypeVar("R")
 OnPrefill = Callable[[float], None]  # is told how many of the prompt's tokens are done, in fractions of a chunk too
 
 _wanting_the_lock: set[int] = set()  # threads
+_with_workers: set[int] = set()  # threads that have stepped since they last released their workers
 
 
 @dataclass
@@ -38,8 +39,8 @@ class Subscriber:
 class Runner:
     """Steps the scheduler on the caller's thread while only one thread reads, and else on a background thread.
 
-    One thread does all the computing in either case. Each thread that launches kernels gets a pool of workers, and
-    OpenMP lets workers sleep between launches once there are more than cores. Nor can Ctrl-C strike a shared pass.
+    So one thread does all the computing, with one pool of workers. And Ctrl-C, which strikes the main thread, does
+    not interrupt the work for other threads.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -108,6 +109,7 @@ class Runner:
             self.between_steps(self._step, [sequence], list(others))
             return
         self.require_open()
+        self._stop_stepping()
         with self._starting:
             if not (self._background and self._background.is_alive()):
                 self._background = threading.Thread(target=self._step_in_background, name="model", daemon=True)
@@ -119,7 +121,13 @@ class Runner:
 
     def _step(self, ready: list[Sequence], unread: list[Sequence]) -> bool:
         self.require_open()
+        _with_workers.add(threading.get_ident())
         return self._scheduler.step(ready, unread)
+
+    def _stop_stepping(self) -> None:
+        if threading.get_ident() in _with_workers:
+            _with_workers.discard(threading.get_ident())
+            self.between_steps(release_workers)
 
     def _is_shared(self) -> bool:
         now = time.monotonic()
@@ -131,9 +139,11 @@ class Runner:
             while self._work.get(timeout=IDLE_SECONDS):
                 while self._is_shared() and self._step_for_all():
                     pass
-                if not self._is_shared():  # the one that is left steps for itself
+                if self._subscribers and not self._is_shared():  # the one that is left steps for itself
+                    self._stop_stepping()
                     for subscriber in self._subscribers.copy().values():
                         subscriber.wake.put(None)
+        self._stop_stepping()
 
     def _step_for_all(self) -> bool:
         now, subscribers = time.monotonic(), self._subscribers.copy()

@@ -1,9 +1,12 @@
 """Several conversations, prefixes on the disk, and speculation: none may change a bit."""
 
+import errno
+import itertools
 import random
 import stat
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -197,3 +200,50 @@ def test_drafting_backs_off_when_it_does_not_pay(seconds_a_token, least, most):
         drafter.learn(len(draft), len(draft), 1 + len(draft) * seconds_a_token)
         drafted += len(draft)
     assert least <= drafted <= most
+
+
+def saved_files(models_folder):
+    return sorted((models_folder / ".prefixes").iterdir(), key=lambda path: path.stat().st_mtime_ns)
+
+
+@pytest.mark.parametrize("failing_open", [0, 1], ids=["header", "contents"])
+def test_a_passing_read_error_keeps_the_file(container, computed, models_folder, monkeypatch, caplog, failing_open):
+    with laguna_lab.load(container(), prefix_cache="50MB") as model:
+        computed(model, text(0, 300))
+    (first_chunk, path), opens, real_open = saved_files(models_folder), itertools.count(), Path.open
+    first_chunk.unlink()
+
+    def troubled(file, *arguments, **options):
+        if file == path and next(opens) == failing_open:
+            raise OSError(errno.EIO, "Input/output error")
+        return real_open(file, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", troubled)
+    with laguna_lab.load(container(), prefix_cache="50MB") as model:
+        assert computed(model, text(0, 300) + text(1, 40)) == 340
+        assert path.exists()
+    assert ("Input/output error" in caplog.text, "damaged" in caplog.text) == (True, False)
+    with laguna_lab.load(container(), prefix_cache="50MB") as model:
+        assert computed(model, text(0, 300)) == 1
+
+
+def test_a_wanted_file_is_read_before_others_evict_it(container, computed, models_folder, caplog):
+    with laguna_lab.load(container(), context=512, prefix_cache="50MB") as model:
+        plan = model.plan
+        computed(model, text(0, 300))
+    size = saved_files(models_folder)[0].stat().st_size
+    tight = {"context": 512, "ram": plan.fixed_bytes + plan.kv_bytes(512) + plan.slot_bytes}
+    with laguna_lab.load(container(), prefix_cache=int(2.5 * size), **tight) as model:
+        computed(model, text(1, 300), text(2, 5))  # its answer is written when it gives way, to a folder that is full
+        assert computed(model, text(0, 300)) == 1
+    assert "damaged" not in caplog.text
+    assert sum(path.stat().st_size for path in saved_files(models_folder)) <= 2.5 * size
+
+
+def test_after_forget_nothing_is_reused_from_the_disk(container, computed):
+    with laguna_lab.load(container(), prefix_cache="50MB") as model:
+        computed(model, text(0, 300))
+        model.forget()
+        assert computed(model, text(0, 300)) == 300
+    with laguna_lab.load(container(), prefix_cache="50MB") as model:
+        assert computed(model, text(0, 300)) == 1

@@ -15,11 +15,13 @@ import pytest
 
 import laguna_lab
 from laguna_lab.lab.quality import log_softmax
+from laguna_lab.model import moe
 from laguna_lab.server import guard, routes
 from laguna_lab.server.serving import open_port, server_for
 
 from . import tiny
 from .scripted import script, spelled
+from .test_batching import watch_batches
 from .test_chat import HELLO, TEMPLATES, TOOLS, arg
 from .tiny import END_THINK
 
@@ -263,3 +265,43 @@ def test_the_queue_and_a_disconnect_during_prefill(model, monkeypatch, stream):
         assert [answer.result()[0] for answer in answers] == [200] * 3
         assert order == [9, 3, 1, 2]
         assert served.ask("/v1/completions", long)[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 512
+
+
+def test_requests_share_passes_and_each_has_its_own_answer_and_usage(model, monkeypatch):
+    def body(number):
+        return {"prompt": [number + 1] * (40 + number), "max_tokens": 20 + number, "seed": number, "temperature": 1}
+
+    def ask(number):
+        reply = served.ask("/v1/completions", body(number))[1]
+        return reply["choices"], reply["usage"]
+
+    with serving(model, {"stop_ids": []}, parallel=1) as served:
+        ask(0)
+        expected = list(map(ask, range(6)))
+    model.forget()
+    monkeypatch.setattr(moe, "probed_route", None)  # no request needs a probe, which would slow it
+    with serving(model, {"stop_ids": []}) as served, ThreadPoolExecutor(6) as pool:
+        ask(0)
+        batches = watch_batches(model)
+
+        def all_arrive():
+            answers = [pool.submit(ask, number) for number in range(6)]
+            until(lambda: [served.ask("/profile")[1][key] for key in ("running", "waiting")] == [4, 2])
+            return answers
+
+        assert [answer.result() for answer in model.probes.while_quiet(all_arrive)] == expected
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for _, usage in expected] == [39, 0, 0, 0, 0, 0]
+    assert max(len(batch.spans) for batch in batches) == 4
+
+
+def test_a_client_that_leaves_frees_its_place_and_disturbs_no_other(model):
+    endless = {"prompt": [1], "max_tokens": 2000, "stream": True}
+    short = {"prompt": [2], "max_tokens": 30, "temperature": 0}
+    with serving(model, {"stop_ids": []}, parallel=2) as served:
+        expected = served.ask("/v1/completions", short)[1]["choices"]
+        with contextlib.closing(served.send("/v1/completions", endless)) as leaving, leaving.getresponse() as response:
+            response.readline()
+            assert served.ask("/v1/completions", short)[1]["choices"] == expected  # it overtakes
+        until(lambda: not served.ask("/profile")[1]["busy"])
+        assert served.ask("/v1/completions", short)[1]["choices"] == expected
+    assert model.stats.decode_tokens < 1500

@@ -113,6 +113,14 @@ def test_a_conversations_trace_has_a_topic_for_each_turn(host):
     )
 
 
+def test_a_conversations_trace_has_the_tokens_of_its_chat(host):
+    question = "Is <think> a token?"
+    chat_ids = host.model.chat_turn([{"role": "user", "content": question}], None, False, {})[1].tokens
+    trace = conversation_trace(host.model, Conversation(exchanges=[Exchange(question, answer="a")]), lambda step: None)
+    assert trace["tokens"][:-1].tolist() == chat_ids
+    assert chat_ids.count(host.model.tokenizer.token_id("<think>")) == 0
+
+
 def test_a_switch_frees_the_old_model_and_a_failed_one_keeps_it(host, own_container, tmp_path):
     broken = shutil.copytree(own_container, tmp_path / "broken")
     (broken / "dense.safetensors").write_bytes(b"cut")

@@ -140,9 +140,9 @@ class Scheduler:
     def _waits_for_a_shared_start(self, sequence: Sequence) -> bool:
         """Is another sequence about to compute much of this one's prompt? Then it leaves a snapshot where they part."""
         for other in self._sequences if sequence.prompt_logits is None else ():
-            if other.prefix and not other.ending and other.to_prefill >= FORK_TOKENS:
+            if other.prefix and not other.ending and other.to_prefill:
                 shared = min(common_length(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
-                if shared - other.prefix.state.length >= FORK_TOKENS:
+                if shared - other.prefix.state.length >= (1 if shared in other.snapshot_at else FORK_TOKENS):
                     other.snapshot_at.add(shared)
                     return True
         return False

@@ -1,11 +1,12 @@
 """How kernels are compiled, cached between runs, and given threads."""
 
+import ctypes
 import functools
 import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -135,3 +136,16 @@ def using_threads(count: int) -> Iterator[None]:
             Launch.workers = ours
             if count != theirs:
                 numba.set_num_threads(theirs)
+
+
+def release_workers() -> None:
+    """End the workers that this thread's launches have started, so that another thread's run at full speed.
+
+    OpenMP keeps a pool for each thread that launches. Once there are more workers than cores, they sleep between
+    launches instead of spinning, which halves a small model's speed. The next launch starts a new pool.
+    """
+    with LAUNCH_LOCK, suppress(ValueError, AttributeError, OSError):  # no launch yet; or OpenMP is older than 5.0
+        if numba.threading_layer() == "omp":
+            from numba.np.ufunc import omppool
+
+            ctypes.CDLL(omppool.__file__).omp_pause_resource_all(1)  # omp_pause_soft
