@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def server(*arguments: str) -> Iterator[tuple[int, int]]:
+def server(*arguments: str, program: str = "laguna-lab") -> Iterator[tuple[int, int]]:
     """Its port and its process id."""
-    command = ["laguna-lab", "serve", *arguments, "--port", "0"]
+    command = [program, "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:

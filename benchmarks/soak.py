@@ -61,7 +61,7 @@ def main() -> None:
             assert "".join(part.get("content", "") for part in parts) == expected[number]
         return f"{kind} {response.status}"
 
-    with server("nano") as (port, pid), ThreadPoolExecutor(CLIENTS) as pool:
+    with server("nano", "--parallel", "4") as (port, pid), ThreadPoolExecutor(CLIENTS) as pool:
         print(dict(sorted(Counter(pool.map(request, range(REQUESTS))).items())))
     early, late = max(memory[: len(memory) // 3]), max(memory)
     print(f"Memory: {early / 1e6:.0f} MB in the first third, {late / 1e6:.0f} MB in all")

@@ -27,6 +27,8 @@ def _one_of(name: str, value: object, choices: tuple) -> None:
 
 @dataclass(frozen=True)
 class RopeSpec:
+    """Rotary position embedding: which dimensions of a head turn, and how fast."""
+
     theta: float
     dims: int  # how many of a head's leading dimensions turn
     kind: str = "default"
@@ -58,6 +60,8 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """One layer's attention: its heads, how far back they see, and what is done to them."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -88,6 +92,8 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class MoeSpec:
+    """One layer's routed experts, and how its router chooses among them."""
+
     experts: int
     top_k: int
     width: int
@@ -108,6 +114,8 @@ class MoeSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """One transformer block."""
+
     attention: AttentionSpec
     mlp_width: int  # of the MLP that every token passes: a dense layer's only one, or the shared expert. 0 is none
     moe: MoeSpec | None = None
@@ -120,6 +128,8 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The shape of a model, layer by layer, whatever its family. It holds no weights."""
+
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]

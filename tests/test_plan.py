@@ -11,6 +11,7 @@ import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.safetensors_folder import read_shape
 from laguna_lab.checkpoints.shapes import shape_spec
+from laguna_lab.cli.containers import SHARE_TITLES
 from laguna_lab.plan import speeds
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.forecast import Forecast
@@ -142,3 +143,17 @@ def test_plan_from_a_config_alone_is_that_of_the_converted_model(cli, checkpoint
     assert min(early["disk_bytes_s"], real["disk_bytes_s"], real["first_answer_seconds"], real["follow_up_seconds"]) > 0
     assert [path.name for path in tmp_path.iterdir()] == ["alone"]  # the trial file is gone
     assert "the disk reads 3.00 GB/s (as given)" in cli("plan", config, *flags, "--disk-speed", 3)[1]
+
+
+@pytest.mark.parametrize(("ram", "tokens", "running"), [(20, 2048, 4), (6, 2048, 4), (20, 100_000, 1)])
+def test_plan_names_every_byte_of_ram(cli, monkeypatch, ram, tokens, running):
+    monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))
+    flags = "--ram", f"{ram}GB", "--prompt-tokens", tokens, "--disk-speed", 1
+    decode, prefill, busiest = json.loads(cli("plan", "laguna-s", *flags, "--json")[1])["memory"].values()
+    for shares in decode, prefill, busiest:
+        assert list(shares) == list(SHARE_TITLES)
+        assert sum(shares.values()) == ram * 10**9
+        assert min(shares.values()) >= 0
+    assert decode["expert_cache"] > prefill["expert_cache"] > busiest["expert_cache"]
+    assert busiest["kv"] == running * decode["kv"]
+    assert re.search(rf"Dense weights( +{decode['weights'] / 1e9:.2f} GB){{3}}\n", cli("plan", "laguna-s", *flags)[1])

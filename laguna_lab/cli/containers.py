@@ -40,6 +40,18 @@ Spread = Annotated[
     list[Path] | None, Option("--drive", help="Spread the layers over this new folder too. May be repeated.")
 ]
 
+SHARE_TITLES = {
+    "runtime": "Runtime",
+    "weights": "Dense weights",
+    "scratch": "Scratch",
+    "chunk": "A long chunk",
+    "kv": "KV cache, running",
+    "idle_kv": "KV cache, kept",
+    "requests": "Further requests",
+    "expert_cache": "Expert cache",
+    "free": "Free",
+}
+
 
 def _choice(experts: str | None, dense: str | None, precision: list[str] | None) -> Choice:
     patterns: dict[str, str] = {}
@@ -168,16 +180,15 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         f"Disk: the container {'takes' if plan['on_disk'] else 'needs'} {gb(plan['disk_bytes'])}; "
         f"{gb(plan['disk_free_bytes'])} is free{', which is too little' if too_little else ''}.",
         "",
-        f"Memory: {gb(plan['ram_bytes'])}",
+        f"Memory: {gb(plan['ram_bytes'])}, for prompts of {plan['prompt_tokens']:,} tokens",
+        f"  {'':22}" + "".join(f"{moment.capitalize():>11}" for moment in plan["memory"]),
         *(
-            f"  {title:14}{gb(plan[key]):>10}"
-            for title, key in (
-                ("Runtime", "runtime_bytes"),
-                ("Dense weights", "dense_bytes"),
-                ("Scratch", "scratch_bytes"),
-            )
+            f"  {title:22}" + "".join(f"{gb(shares[name]):>11}" for shares in plan["memory"].values())
+            for name, title in SHARE_TITLES.items()
         ),
-        f"  The expert cache has the rest, and gives way as the KV cache ({plan['kv']}) grows:",
+        "  At the busiest, up to four requests run, and kept conversations fill the KV cache's share.",
+        "",
+        f"  The expert cache gives way as the KV cache ({plan['kv']}) grows:",
         f"  {'Tokens':>9}{'KV cache':>11}{'Expert cache':>14}  Experts, of {plan['experts']:,}",
         *(
             f"  {at['tokens']:9,}{gb(at['kv_bytes']):>11}{gb(at['cache_bytes']):>14}  {at['expert_slots']:,}"

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -146,6 +147,4 @@ def release_workers() -> None:
     """
     with LAUNCH_LOCK, suppress(ValueError, AttributeError, OSError):  # no launch yet; or OpenMP is older than 5.0
         if numba.threading_layer() == "omp":
-            from numba.np.ufunc import omppool
-
-            ctypes.CDLL(omppool.__file__).omp_pause_resource_all(1)  # omp_pause_soft
+            ctypes.CDLL(sys.modules["numba.np.ufunc.omppool"].__file__).omp_pause_resource_all(1)  # omp_pause_soft

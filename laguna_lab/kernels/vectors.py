@@ -23,12 +23,16 @@ from .jit import inline
 
 
 class Vector(types.Type):
+    """numba's type for a SIMD vector of float32."""
+
     def __init__(self) -> None:
         super().__init__("laguna_lab.Vector")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
+    """Tells numba which LLVM type a Vector has."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, FLOATS)
 

@@ -49,6 +49,8 @@ def _share_arena(target: Target, number: int) -> None:
 
 
 class Device:
+    """One GPU, or the CPU, as onnxruntime sees it: it opens graphs, and holds arrays."""
+
     def __init__(self, target: Target, number: int, first_graph: Path) -> None:
         """Opening `first_graph`, a tiny one, shows whether the provider works at all."""
         self.target, self.number, self.ort = target, number, runtime(target)

@@ -35,6 +35,8 @@ def graph_names(spec: ModelSpec) -> list[str]:
 
 @dataclass(frozen=True)
 class Export:
+    """A folder of ONNX graphs, as its manifest describes it."""
+
     folder: Path
     model: Manifest
     target: Target

@@ -14,6 +14,8 @@ _DTYPES = {"F32": np.float32, "U8": np.uint8}
 
 
 class Graph:
+    """One of an export's ONNX files, opened on a device."""
+
     def __init__(self, export: Export, name: str, device: Device) -> None:
         self.name, self.device, self.path = name, device, export.folder / f"{name}.onnx"
         self._checksum = export.files[self.path.name]["sha256"]

@@ -10,6 +10,8 @@ PLACEMENTS = "device", "host"
 
 @dataclass(frozen=True)
 class Target:
+    """A kind of device that graphs are exported for, with its onnxruntime provider and what that can run."""
+
     name: str
     provider: str
     install: str

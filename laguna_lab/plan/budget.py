@@ -127,6 +127,11 @@ class Plan:
         """What a chunk borrows, beyond the fixed scratch."""
         return activation_bytes(self.manifest.spec, max(tokens, BLOCK)) - activation_bytes(self.manifest.spec, BLOCK)
 
+    def spare_kv_bytes(self, kv_capacities: Sequence[int]) -> int:
+        """What running sequences of these capacities leave of the KV cache's share. Below 0, they do not fit."""
+        requests = sum(map(self.request_bytes, kv_capacities[1:]))
+        return self.kv_budget - sum(map(self.state_bytes, kv_capacities)) - requests
+
     def shares(self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0) -> Shares:
         """While sequences of these capacities run, and a batch has `chunk` rows. The expert cache gets the rest."""
         taken = (

@@ -8,6 +8,8 @@ from .budget import Plan
 
 @dataclass(frozen=True)
 class Forecast:
+    """The speeds and waits to expect, from a memory plan and what was measured on this machine."""
+
     plan: Plan
     disk: float  # bytes per second
     memory: float

@@ -21,6 +21,7 @@ class MemoryBudget:
         self.state_bytes = functools.lru_cache(256)(plan.state_bytes)  # by capacity, with one snapshot
         self.snapshot_bytes = plan.snapshot_bytes
         self._plan_shares = functools.lru_cache(64)(plan.shares)
+        self._plan_spare = functools.lru_cache(64)(plan.spare_kv_bytes)
         self._kv_capacities: tuple[int, ...] = (0,)
         self._idle_kv_bytes, self._chunk, self._stale = 0, BLOCK, False
 
@@ -31,9 +32,8 @@ class MemoryBudget:
         return shares._replace(expert_cache=shares.expert_cache - unused, free=shares.free + unused)
 
     def spare_kv_bytes(self, kv_capacities: Sequence[int]) -> int:
-        """What running sequences of these capacities leave of the KV cache's share. Below 0, they do not fit."""
-        requests = sum(map(self.plan.request_bytes, kv_capacities[1:]))
-        return self.plan.kv_budget - sum(map(self.state_bytes, kv_capacities)) - requests
+        """As in the plan, but remembered: a waiting sequence asks at every step."""
+        return self._plan_spare(tuple(kv_capacities))
 
     def hold_states(self, kv_capacities: Sequence[int], idle_kv_bytes: int) -> None:
         self._kv_capacities, self._idle_kv_bytes = tuple(kv_capacities), idle_kv_bytes

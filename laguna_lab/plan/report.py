@@ -19,7 +19,7 @@ from ..store.sources import open_source
 from ..system.available import available_memory
 from ..system.files import free_disk_bytes
 from . import speeds
-from .budget import RUNTIME_BYTES, Plan
+from .budget import RUNTIME_BYTES, Plan, Shares
 from .forecast import Forecast
 
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
@@ -103,6 +103,7 @@ def plan_report(
         "chunk": plan.chunk,
         "chunk_bytes": plan.chunk_bytes(min(plan.chunk, plan.context)),
         "growth": [at(tokens) for tokens in sorted({min(256, plan.context), prompt, plan.context})],
+        "memory": {name: shares._asdict() for name, shares in _moments(plan, prompt).items()},
         "threads": threads,
         "disk_bytes_s": disk,
         "memory_bytes_s": memory,
@@ -115,4 +116,19 @@ def plan_report(
         "load_seconds": manifest.dense_bytes / disk,
         "first_answer_seconds": forecast.prefill_seconds(0, prompt, warm=False),
         "follow_up_seconds": forecast.prefill_seconds(min(prompt, plan.context - follow_up), follow_up, warm=True),
+    }
+
+
+def _moments(plan: Plan, tokens: int) -> dict[str, Shares]:
+    """Who has `ram` when one request of so many tokens decodes; when it is prefilled; and at the busiest.
+
+    That is with up to four such requests in a prefill, and the rest of the KV cache's share kept for reuse.
+    """
+    several = [tokens] * 4
+    while len(several) > 1 and plan.spare_kv_bytes(several) < 0:
+        several.pop()
+    return {
+        "decode": plan.shares([tokens]),
+        "prefill": plan.shares([tokens], min(plan.chunk, tokens)),
+        "busiest": plan.shares(several, min(plan.chunk, sum(several)), plan.spare_kv_bytes(several)),
     }

@@ -13,7 +13,7 @@ from ..errors import LagunaError
 from ..lab.quality import log_softmax
 from ..loaded import JsonSchema, Opening, Rule, Sequence, Token
 from ..text.tool_calls import declared
-from .requests import ChatRequest, CompletionRequest, Request
+from .requests import BaseRequest, ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ class Answer:
 
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: Model, request: Request, sequence: Sequence, top: int | None) -> None:
+    def __init__(self, model: Model, request: BaseRequest, sequence: Sequence, top: int | None) -> None:
         """`top` is how many alternatives each token's logprobs list, or None for no logprobs."""
         self.model, self.request, self.sequence, self._top = model, request, sequence, top
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model.name}

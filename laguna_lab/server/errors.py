@@ -8,6 +8,8 @@ from ..errors import ContextError, LagunaError
 
 
 class Refusal(LagunaError):
+    """An error that has its own HTTP status, and may name OpenAI's error code and the field at fault."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param

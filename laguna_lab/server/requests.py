@@ -20,6 +20,8 @@ TopCount = Annotated[int, Field(ge=0, le=20)]
 
 
 class Strict(BaseModel):
+    """A part of a request's body, in which an unknown field or a wrong type is an error."""
+
     model_config = ConfigDict(strict=True, extra="forbid")
 
     @model_validator(mode="before")
@@ -44,11 +46,15 @@ class Strict(BaseModel):
 
 
 class StreamOptions(Strict):
+    """What a stream carries besides the answer."""
+
     include_usage: bool = False
     include_obfuscation: bool = False
 
 
-class Request(Strict):
+class BaseRequest(Strict):
+    """The fields that both kinds of completion share."""
+
     model: str = ""  # there is only one
     user: str = ""
     stream: bool = False
@@ -75,7 +81,9 @@ class Request(Strict):
         return options | ({} if self.seed is None else {"seed": self.seed % (1 << 64)})
 
 
-class CompletionRequest(Request):
+class CompletionRequest(BaseRequest):
+    """The body of POST /v1/completions."""
+
     prompt: str | list[int] | Annotated[list[str] | list[list[int]], Field(min_length=1, max_length=1)]
     logprobs: TopCount | None = None
 
@@ -86,15 +94,21 @@ class CompletionRequest(Request):
 
 
 class TemplateSwitches(Strict):
+    """The variables of the chat template that a request may set."""
+
     enable_thinking: bool | None = None
 
 
 class ResponseFormat(Strict):
+    """The form that the answer must take: any text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] = {}
 
 
-class ChatRequest(Request):
+class ChatRequest(BaseRequest):
+    """The body of POST /v1/chat/completions."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: Count | None = None
     tools: list[dict[str, Any]] = []

@@ -17,6 +17,8 @@ from ..store.manifest import Manifest, is_container
 
 
 class ListedModel(NamedTuple):
+    """A row of the Models tab."""
+
     name: str  # what `load` opens it by
     title: str
     backend: str  # or why it does not load

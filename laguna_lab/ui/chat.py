@@ -61,6 +61,8 @@ def _whole(label: str, text: str | None) -> int | None:
 
 
 class ChatTab:
+    """The tab with the conversation, its settings, and the live map of the experts."""
+
     def __init__(self, page: gr.Blocks, host: Host) -> None:
         self.host, self.jobs = host, Jobs("An answer is still being written. Stop it, or wait for it.")
         with gr.Row():

@@ -9,6 +9,8 @@ from ..errors import LagunaError
 
 @dataclass
 class Exchange:
+    """A question, and the model's reasoning and answer."""
+
     question: str
     reasoning: str = ""
     answer: str = ""
@@ -17,6 +19,8 @@ class Exchange:
 
 @dataclass
 class Conversation:
+    """A chat, as the browser keeps it."""
+
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     system: str = ""
     exchanges: list[Exchange] = field(default_factory=list)

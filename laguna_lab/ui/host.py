@@ -35,13 +35,17 @@ class Stopped(Exception):
 
 
 class Stop(threading.Event):
+    """A flag by which a visitor ends a job, and which the job checks as it goes."""
+
     def check(self) -> None:
         if self.is_set():
             raise Stopped
 
 
 @dataclass(frozen=True)
-class Status:
+class LoadStatus:
+    """What the page shows of a model that is being fetched, converted or loaded."""
+
     text: str = ""
     share: float | None = None  # of the work, where that is known
     busy: bool = False
@@ -50,6 +54,8 @@ class Status:
 
 
 class Host:
+    """The owner of the app's one loaded model. It switches models, and lends the model to one job at a time."""
+
     def __init__(self, first: str, options: dict[str, Any], allow_paths: bool = True) -> None:
         """`options` are the keywords of `load`. Nothing is loaded until `switch` is called."""
         with reading(first):
@@ -65,7 +71,7 @@ class Host:
         self.allow_paths, self.ram, self.threads = allow_paths, self._options["ram"], options.get("threads")
         self.model: Model | None = None
         self.name, self.loads = "", 0  # what the model was opened by; how many have been
-        self.status, self.live = Status(), LiveView()
+        self.status, self.live = LoadStatus(), LiveView()
         self._opened = [first]
         self._turn, self._switching, self._cancel = threading.Lock(), threading.Lock(), Stop()
 
@@ -125,7 +131,7 @@ class Host:
         if not self._switching.acquire(blocking=False):
             raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
         self._cancel.clear()
-        self.status = Status(f"Looking for {name}", busy=True)
+        self.status = LoadStatus(f"Looking for {name}", busy=True)
         thread = threading.Thread(
             target=self._switch,
             args=[name, yes or (name == self.first and self._options.get("yes", False))],
@@ -159,22 +165,22 @@ class Host:
             self._turn.release()
 
     def _switch(self, name: str, yes: bool) -> None:
-        outcome = Status()
+        outcome = LoadStatus()
         try:
             folder = self._fetch(name, yes)
             given = name == self.first and self._options.get("chat_template")
             if not (folder / "tokenizer.json").exists() or not (given or ChatTemplate(folder, {}).exists):
                 raise LagunaError(f"{name} cannot chat: it lacks a tokenizer, or a chat template (--chat-template).")
-            self.status = Status(f"{name} is next, once the model at work has finished", busy=True)
+            self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
             with self.alone(self._cancel.check):
-                self.status = Status(f"Loading {name}. The first time, compiling takes about a minute", busy=True)
+                self.status = LoadStatus(f"Loading {name}. The first time, compiling takes about a minute", busy=True)
                 self._replace(name)
         except Stopped:
-            outcome = Status(f"Cancelled: {name} was not loaded.")
+            outcome = LoadStatus(f"Cancelled: {name} was not loaded.")
         except LargeDownload as question:
-            outcome = Status(self.explain(LagunaError(question.args[0])), asks=name)
+            outcome = LoadStatus(self.explain(LagunaError(question.args[0])), asks=name)
         except Exception as error:
-            outcome = Status(self.explain(error), failed=True)
+            outcome = LoadStatus(self.explain(error), failed=True)
             log.warning("%s", outcome.text)
         finally:
             self.status = outcome
@@ -193,7 +199,7 @@ class Host:
             seconds, text = time.monotonic() - since, f"{verb} {name}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
             if seconds > 1 and done > first:
                 text += f", {time_left(seconds * (total - done) / (done - first))}"
-            self.status = Status(text, done / max(total, 1), busy=True)
+            self.status = LoadStatus(text, done / max(total, 1), busy=True)
 
         if not is_container(folder):
             fetch(name, folder, yes, report, self._cancel.check)

@@ -24,6 +24,8 @@ Values = dict[Any, Any]  # by component
 
 
 class LabTab:
+    """The tab that compares cache policies on a trace: of the conversation, bundled, or uploaded."""
+
     def __init__(self, host: Host, saved: gr.HTML) -> None:
         """`saved` holds the conversation."""
         self.host, self.saved, self.jobs = host, saved, Jobs("A comparison is still running. Stop it, or wait for it.")

@@ -25,6 +25,8 @@ def news(host: Host, seen: str | None) -> str:
 
 
 class Page:
+    """The app's one page: its tabs, and the status of the model above them."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         # Uploads and downloads are deleted after an hour, and when the app ends.
