@@ -18,6 +18,7 @@ from laguna_lab.generation.speculation import PromptLookup
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny
+from .marks import thorough
 from .test_prefixes import text
 
 CONTEXT = 900
@@ -75,7 +76,7 @@ def cold(container):
         yield model
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(4), *thorough(range(4, 24))])
 def test_any_mix_of_sequences_gives_the_bits_of_each_alone(container, monkeypatch, seed):
     """Arrivals, lengths, seeds, cancellations, drafts, shared starts, readers that pause, and sizes of memory."""
     chance, folder = random.Random(seed), container("granite" if seed % 4 == 3 else "laguna-s")

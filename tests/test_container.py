@@ -43,6 +43,7 @@ def test_a_damaged_container_is_refused(own_container, file, damage, message):
         laguna_lab.load(own_container)
 
 
+@pytest.mark.thorough
 def test_mutated_manifests_and_headers_run_or_give_a_laguna_error(own_container):
     choose, refused = random.Random(0).choice, 0
     for _ in range(400):

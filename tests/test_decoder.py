@@ -16,6 +16,7 @@ from laguna_lab.model.state import kv_bytes
 from laguna_lab.spec import RopeSpec
 
 from . import tiny
+from .marks import thorough
 from .tiny import PROMPT
 
 
@@ -42,7 +43,10 @@ def test_rounded_models_survive_a_residual_of_a_million(container, name):
 
 @pytest.mark.parametrize(
     "which",
-    [("laguna-s",), ("laguna-m.1", "f32", "f32"), ("laguna-odd-sizes", "int8", "int4"), ("granite",), ("llama-yarn",)],
+    [
+        ("laguna-s",),
+        *thorough([("laguna-m.1", "f32", "f32"), ("laguna-odd-sizes", "int8", "int4"), ("granite",), ("llama-yarn",)]),
+    ],
 )
 def test_placement_never_changes_a_bit(container, which):
     with laguna_lab.load(container(*which), threads=1) as model:

@@ -21,6 +21,7 @@ from laguna_lab.stats import DEMAND, PREFETCH, WARMING
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny
+from .marks import thorough
 from .tiny import PROMPT, forced_logits
 
 
@@ -33,7 +34,7 @@ def mixed(tmp_path_factory):
     return laguna_lab.convert(source, folder / "mixed", precision=precision)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(6), *thorough(range(6, 30))])
 def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatch, seed):
     chance, read, kv = random.Random(seed), ExpertFiles.read, ["f16", "int8"][seed % 2]
     with laguna_lab.load(mixed, kv=kv, profile=False) as model:

@@ -132,6 +132,7 @@ def test_where_there_is_no_direct_io(container, expected, monkeypatch, system):
         assert (model.engine.direct_io, forced_logits(model)) == (False, expected)
 
 
+@pytest.mark.thorough
 def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch):
     chance, read = random.Random(0), ExpertFiles.read
     with laguna_lab.load(container(), profile=False) as model:

@@ -107,6 +107,7 @@ laguna_lab.convert(*sys.argv[2:])
 
 
 @pytest.mark.parametrize(("from_hub", "most_steps"), [(False, 200), (True, 400)])
+@pytest.mark.thorough
 def test_a_conversion_killed_at_random_points_gives_the_same_bytes(hub, tmp_path, from_hub, most_steps):
     source, dest, chance = NAME if from_hub else hub.source, tmp_path / "out", random.Random(1)
     for kills in range(30):  # noqa: B007

@@ -15,6 +15,8 @@ from . import tiny
 from .gguf_files import metadata_of, write_gguf
 from .test_quantized import FP8_CONFIG, fp8, guppy, write_quantized
 
+pytestmark = pytest.mark.thorough
+
 ODD = [None, True, -1, 0, 1, 3, 64, 2**31, 10**30, 0.5, 1e39, float("nan"), "", "x", "I32", [], [1], [0, 0], [[]], {}]
 INTEGERS = {
     "quant_method": "compressed-tensors",

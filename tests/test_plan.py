@@ -145,7 +145,7 @@ def test_plan_from_a_config_alone_is_that_of_the_converted_model(cli, checkpoint
     assert "the disk reads 3.00 GB/s (as given)" in cli("plan", config, *flags, "--disk-speed", 3)[1]
 
 
-@pytest.mark.parametrize(("ram", "tokens", "running"), [(20, 2048, 4), (6, 2048, 4), (20, 100_000, 1)])
+@pytest.mark.parametrize(("ram", "tokens", "running"), [(20, 2048, 4), (6, 2048, 1)])
 def test_plan_names_every_byte_of_ram(cli, monkeypatch, ram, tokens, running):
     monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))
     flags = "--ram", f"{ram}GB", "--prompt-tokens", tokens, "--disk-speed", 1

@@ -32,6 +32,7 @@ def lean(name, layers):
 @pytest.mark.parametrize(
     ("shape", "reported"), [("laguna-s", {"repeat": 0.31, "recall": 0.70}), ("laguna-xs", {"gini": 0.53, "lru": 0.46})]
 )
+@pytest.mark.thorough
 def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reported):
     synthesize(lean(shape, 7), shape, [tmp_path], Choice(), 0)
     slots = round(0.08 * 6 * 256)
