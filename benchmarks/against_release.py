@@ -76,7 +76,7 @@ def ask(worker: subprocess.Popen[str], line: object) -> Speeds:
 
 
 def post(port: int, number: int) -> Speeds:
-    body = {"prompt": prompt(number)[:16], "max_tokens": NEW_TOKENS, "seed": number}
+    body = {"prompt": f"Chapter {number}. A long story about the sea:\n", "max_tokens": NEW_TOKENS, "seed": number}
     began = time.perf_counter()
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode()) as response:
         return {"Served": json.load(response)["usage"]["completion_tokens"] / (time.perf_counter() - began)}
@@ -112,7 +112,10 @@ def main() -> None:
         for name, worker in zip(("in the release", "now"), workers, strict=True):
             print(f"Calls a token, {name}:", ", ".join(f"{n:.0f} {kind}" for kind, n in ask(worker, "calls").items()))
     with ExitStack() as stack:
-        servers = (server(args.model, "--no-profile", program=str(folder / "laguna-lab")) for folder in folders)
+        servers = (
+            server(args.model, "--no-profile", "--no-speculate", program=str(folder / "laguna-lab"))
+            for folder in folders
+        )
         compare([partial(post, stack.enter_context(each)[0]) for each in servers], args.rounds)
 
 
