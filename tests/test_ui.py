@@ -11,6 +11,7 @@ import pytest
 
 from laguna_lab import LagunaError, lab
 from laguna_lab.checkpoints.consent import LargeDownload
+from laguna_lab.generation.settings import Settings
 from laguna_lab.ui import live
 from laguna_lab.ui.answering import Answering
 from laguna_lab.ui.comparing import check_policies, conversation_trace, parse_sizes, uploaded_trace
@@ -18,6 +19,7 @@ from laguna_lab.ui.conversation import Conversation, Exchange
 from laguna_lab.ui.guard import AppAccessMiddleware
 from laguna_lab.ui.host import Host, Stop
 from laguna_lab.ui.markup import as_markdown, fenced, unfenced
+from laguna_lab.ui.page import Page
 
 SAMPLING = {"max_tokens": 12, "temperature": 0}
 
@@ -244,3 +246,8 @@ def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
     with pytest.raises(LagunaError, match="Visitors cannot remove"):
         host.remove("laguna-s")
     assert "laguna-s" in [each.name for each in host.catalog()]
+
+
+def test_sampling_is_neutral_until_the_models_defaults_arrive():
+    sliders = Page(Host("nano", {})).chat.sliders
+    assert Settings(**{name: slider.value for name, slider in sliders.items()}) == Settings()

@@ -8,6 +8,7 @@ import gradio as gr
 
 from ..errors import LagunaError
 from ..experts.lookup import policy_name
+from ..loaded import Settings
 from ..text.tokenizer import check_text
 from .answering import Answering, thinks_by_default
 from .conversation import Conversation, Exchange
@@ -107,8 +108,10 @@ class ChatTab:
             self.system = gr.Textbox(label="System prompt", placeholder="The model's own", lines=2)
             self.thinking = gr.Checkbox(label="Think before answering")
             with gr.Row():
-                self.sliders = {
-                    name: gr.Slider(least, most, step=step, label=label, min_width=220, buttons=[])
+                self.sliders = {  # a message may be sent before the model's own defaults arrive
+                    name: gr.Slider(
+                        least, most, getattr(Settings(), name), step=step, label=label, min_width=220, buttons=[]
+                    )
                     for name, (label, least, most, step) in SLIDERS.items()
                 }
                 self.numbers = {name: gr.Textbox(label=label, min_width=220) for name, label in NUMBERS.items()}
