@@ -7,7 +7,6 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 
 import laguna_lab
 from laguna_lab.checkpoints.shapes import shape_spec
+from laguna_lab.model.decoder import Layer
 from laguna_lab.store.precision import AS_FOUND
 from laguna_lab.store.synth import synthesize
 
@@ -29,13 +29,16 @@ def main() -> None:
     args = parser.parse_args()
     seconds = np.zeros(LAYERS)
 
-    def timed(index: int, layer: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*inputs: Any) -> Any:
-            began, result = time.perf_counter(), layer(*inputs)
-            seconds[index] += time.perf_counter() - began
-            return result
+    class Timed:
+        """A layer that adds up its time."""
 
-        return run
+        def __init__(self, index: int, layer: Layer) -> None:
+            self.index, self.layer, self.mixer = index, layer, layer.mixer
+
+        def __call__(self, *inputs: Any) -> np.ndarray:
+            began, result = time.perf_counter(), self.layer(*inputs)
+            seconds[self.index] += time.perf_counter() - began
+            return result
 
     def milliseconds(tokens: int) -> str:
         """For one token, since the last call: the global layer, and a sliding one."""
@@ -46,7 +49,7 @@ def main() -> None:
         synthesize(shape_spec("laguna-s", LAYERS), "laguna-s", [Path(folder)], AS_FOUND, 0)
         with laguna_lab.load(folder, ram=args.ram, context=args.tokens, profile=False) as model:
             decoder: Any = model.engine.scheduler.backend
-            decoder.layers = [timed(*each) for each in enumerate(decoder.layers)]
+            decoder.layers = [Timed(*each) for each in enumerate(decoder.layers)]
             tokens, step = (
                 np.random.default_rng(0).integers(model.vocab_size, size=args.tokens).tolist(),
                 args.tokens // 4,

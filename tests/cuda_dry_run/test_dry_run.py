@@ -13,6 +13,7 @@ from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.onnx_backend.decoder import OnnxDecoder
 from laguna_lab.onnx_backend.device import node_providers
 from laguna_lab.onnx_backend.memory import DRIVER_BYTES
+from laguna_lab.store.precision import Choice
 from laguna_lab.store.synth import synthesize
 
 from .. import exports, tiny
@@ -57,24 +58,6 @@ def test_every_node_runs_on_cuda(container, tmp_path, which, place):
         assert_runs_on_both_devices(model, tiny.PROMPT * 2)
 
 
-def test_layers_of_laguna_s_fit_the_plan_and_are_freed(tmp_path):
-    synthesize(shape_spec("laguna-s", 3), "s", [tmp_path / "s"], "int4", "int8", 0)
-    for place in ("host", "device"):
-        folder, before = laguna_export.export(tmp_path / "s", tmp_path / place, "cuda", place), sum(USED)
-        PEAK[:] = USED[:]
-        with laguna_lab.load(folder, devices="0:2,1:1", context=2048) as model:
-            needs = model.engine.plan.onnx
-            assert_runs_on_both_devices(model, tiny.PROMPT * 4)
-            for count in (2, 3, 5, 9, 17, 33, 64, 65):
-                model.logits(tiny.PROMPT[:count])
-        gc.collect()
-        planned = needs.total(2048) + needs.scratch(2048)
-        print(f"{place}: peak {sum(PEAK) - before:,}, planned {planned:,}, left {sum(USED) - before:,}")
-        assert sum(needs.weights) <= sum(PEAK) - before <= planned
-        assert sum(USED) - before <= 2 * needs.scratch(2048)
-        shutil.rmtree(folder)
-
-
 def test_decode_copies_only_the_last_residual_and_the_logits_back(container, tmp_path):
     with laguna_lab.load(laguna_export.export(container(), tmp_path / "x", "cuda")) as model:
         next(steps := model.forced_logits(tiny.PROMPT[:40], tiny.PROMPT[40:41]))
@@ -109,3 +92,22 @@ def test_a_node_that_cuda_lacks_is_an_error(container, tmp_path):
     exports.edit_graphs(folder := laguna_export.export(container(), tmp_path / "x", "cuda"), edit)
     with pytest.raises(LagunaError, match=r"\(Hardmax\) in layer-000.onnx would run on the CPU"):
         laguna_lab.load(folder)
+
+
+def test_layers_of_laguna_s_fit_the_plan_and_are_freed(tmp_path):
+    """Last, since it leaves the process's arena so large that a tiny model could not run out of memory."""
+    synthesize(shape_spec("laguna-s", 3), "s", [tmp_path / "s"], Choice(), 0)
+    for place in ("host", "device"):
+        folder, before = laguna_export.export(tmp_path / "s", tmp_path / place, "cuda", place), sum(USED)
+        PEAK[:] = USED[:]
+        with laguna_lab.load(folder, devices="0:2,1:1", context=2048) as model:
+            needs = model.engine.plan.onnx
+            assert_runs_on_both_devices(model, tiny.PROMPT * 4)
+            for count in (2, 3, 5, 9, 17, 33, 64, 65):
+                model.logits(tiny.PROMPT[:count])
+        gc.collect()
+        planned = needs.total(2048) + needs.scratch(2048)
+        print(f"{place}: peak {sum(PEAK) - before:,}, planned {planned:,}, left {sum(USED) - before:,}")
+        assert sum(needs.weights) <= sum(PEAK) - before <= planned
+        assert sum(USED) - before <= 2 * needs.scratch(2048)
+        shutil.rmtree(folder)
