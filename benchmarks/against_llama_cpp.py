@@ -25,7 +25,7 @@ from synthetic import drop_from_page_cache, write_gguf
 
 import laguna_lab
 from laguna_lab.kernels.jit import default_threads
-from laguna_lab.store.claims import ContainerExists
+from laguna_lab.store.folder_lock import ContainerExists
 from laguna_lab.store.manifest import Manifest
 from laguna_lab.system.memory import mapped_zeros
 
