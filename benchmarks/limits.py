@@ -21,7 +21,7 @@ def _loop(integers: bool) -> Any:
     def step(builder: ir.IRBuilder, sums: isa.Value) -> isa.Value:  # it feeds on itself, so nothing can be hoisted
         if integers:
             operand = builder.bitcast(sums, isa.BYTES)
-            return isa.STEPS[isa.ISA](builder, sums, operand, operand, 4)
+            return isa.STEPS[isa.ISA](builder, sums, operand, operand, False)
         return isa.multiply_add(builder, sums, sums, sums)
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> isa.Value:

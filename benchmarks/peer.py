@@ -1,5 +1,6 @@
 """A host-built llama.cpp, and the GGUF files that it makes. .ci/full shows how to build it."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,11 @@ from huggingface_hub import snapshot_download
 
 from laguna_lab.checkpoints.hub import hub_id
 
+# Mixes of types, as llama-quantize's --tensor-type takes them. The first is that of Unsloth's Laguna S file.
+MIXES = {
+    "UD-Q2_K_XL": "ffn_(gate|up)_exps=iq2_xs ffn_down_exps=iq3_xxs attn_[kv]=q6_k attn_(q|output)=q5_k token_embd=q4_k",
+    "grids": "ffn_gate_exps=iq2_s ffn_up_exps=iq2_xxs ffn_down_exps=iq3_s attn_(q|k|v|output)=iq4_nl",
+}
 PROSE = Path(__file__).parents[1] / "tests" / "data" / "prose.txt"
 
 
@@ -31,7 +37,21 @@ def gguf_of(binaries: Path, work: Path, model: str, kind: str) -> Path:
         if kind == "F16":
             converter = binaries.resolve().parents[1] / "convert_hf_to_gguf.py"
             output_of(sys.executable, converter, checkpoint_of(model), "--outtype", "f16", "--outfile", part)
+        elif kind in MIXES:
+            types = [word for each in MIXES[kind].split() for word in ("--tensor-type", each)]
+            source, importance = gguf_of(binaries, work, model, "F16"), imatrix_of(binaries, work, model)
+            output_of(binaries / "llama-quantize", "--imatrix", importance, *types, source, part, "Q5_K_S")
         else:
             output_of(binaries / "llama-quantize", gguf_of(binaries, work, model, "F16"), part, kind)
         part.rename(path)
+    return path
+
+
+def imatrix_of(binaries: Path, work: Path, model: str) -> Path:
+    """llama.cpp's importance matrix, from the documents in our calibration text."""
+    path, text = work / f"{model}-imatrix.gguf", work / "calibration.txt"
+    if not path.exists():
+        items = json.loads((PROSE.parents[2] / "data" / "calibration.json").read_text("utf-8"))
+        text.write_text("\n\n".join(item["text"] for item in items if "text" in item), "utf-8")
+        output_of(binaries / "llama-imatrix", "-m", gguf_of(binaries, work, model, "F16"), "-f", text, "-o", path)
     return path

@@ -22,7 +22,7 @@ def routed_experts(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, x: 
     logits = graph.reshape(logits, -1, spec.experts)
     log_weights = _route(graph, tensors, spec, logits)
     gate_up, down = tensors.experts("gate_up"), tensors.experts("down")
-    build = _all_experts if 32 in (gate_up[0].bits, down[0].bits) else _qmoe
+    build = _all_experts if 32 in (gate_up[0].form.bits, down[0].form.bits) else _qmoe
     y = build(graph, spec, gate_up, down, x, log_weights)
     if not spec.normalize:
         y = graph.node("Mul", "experts.unnormalized", y, _share_of_chosen(graph, spec, logits))
@@ -65,8 +65,8 @@ def _qmoe(graph: Builder, spec: MoeSpec, gate_up: list[Matrix], down: list[Matri
     more: dict[str, Any] = {"weights_prepacked": 1} if graph.target.sm80 else {}
     if graph.accuracy_level:
         more["accuracy_level"] = graph.accuracy_level
-    if down[0].bits != gate_up[0].bits:
-        more["fc2_expert_weight_bits"] = down[0].bits
+    if down[0].form.bits != gate_up[0].form.bits:
+        more["fc2_expert_weight_bits"] = down[0].form.bits
     y = graph.node(
         "QMoE",
         "experts",
@@ -81,8 +81,8 @@ def _qmoe(graph: Builder, spec: MoeSpec, gate_up: list[Matrix], down: list[Matri
         swiglu_fusion=1,
         activation_alpha=1.0,
         activation_beta=0.0,
-        expert_weight_bits=gate_up[0].bits,
-        block_size=GROUP,
+        expert_weight_bits=gate_up[0].form.bits,
+        block_size=down[0].form.group,
         **more,
     )
     return graph.resize(graph.widen(y), hidden, size)
@@ -92,7 +92,7 @@ def _stacked(
     graph: Builder, name: str, matrices: list[Matrix], order: np.ndarray, rows: int, columns: int
 ) -> list[str]:
     """All experts' codes and scales, with their rows in `order`, and padded with zeros to [rows, columns]."""
-    bits, packer = matrices[0].bits, pack_sm80 if graph.target.sm80 else pack
+    (bits, group, _), packer = matrices[0].form, pack_sm80 if graph.target.sm80 else pack
 
     def padded(pieces: Iterator[np.ndarray], width: int, zero: int) -> np.ndarray:
         whole = np.concatenate(list(pieces))[order]
@@ -102,11 +102,11 @@ def _stacked(
         return (packer(padded(matrix.codes(), columns, 1 << bits - 1), bits) for matrix in matrices)
 
     def scales() -> Iterator[np.ndarray]:
-        return (padded(matrix.scales(), columns // GROUP, 0) for matrix in matrices)
+        return (padded(matrix.scales(), columns // group, 0) for matrix in matrices)
 
     return [
         graph.weight(f"{name}.codes", np.uint8, (len(matrices), rows, columns * bits // 8), codes),
-        graph.weight(f"{name}.scales", graph.compute, (len(matrices), rows, columns // GROUP), scales),
+        graph.weight(f"{name}.scales", graph.compute, (len(matrices), rows, columns // group), scales),
     ]
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 
-from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.onnx_backend.export_folder import MOVE, Export, layer_name
 from laguna_lab.store.container import Container
 
@@ -56,12 +55,12 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
 
 def _embedding(graph: Builder, tensors: ContainerTensors) -> Builder:
     model, matrix = tensors.container.manifest.spec, tensors.matrix("embedding")
-    ids, bits, groups = graph.input("ids", np.int32, [1, "tokens"]), matrix.bits, matrix.layout.shape[1]
+    ids, groups, (bits, group, minimums) = graph.input("ids", np.int32, [1, "tokens"]), matrix.groups, matrix.form
     if bits == 32 or (bits == 4 and graph.target.compiled):
         table = graph.weight("embedding.values", np.float32, (model.vocab_size, model.hidden_size), matrix.floats)
         x = graph.node("Gather", "embedding", table, ids)
     else:
-        shape = model.vocab_size, groups * GROUP * bits // 8
+        shape = model.vocab_size, groups * group * bits // 8
         codes = graph.weight("embedding.codes", np.uint8, shape, lambda: (pack(c, bits) for c in matrix.codes()))
         scales = graph.weight("embedding.scales", np.float32, (model.vocab_size, groups), matrix.scales)
         if graph.target.compiled:
@@ -69,13 +68,18 @@ def _embedding(graph: Builder, tensors: ContainerTensors) -> Builder:
                 "Cast", "embedding.floats", graph.node("Gather", "codes", codes, ids), to=onnx.TensorProto.FLOAT
             )
             x = graph.reshape(
-                graph.node("Sub", "embedding.signed", x, graph.constant(128, np.float32)), 0, 0, -1, GROUP
+                graph.node("Sub", "embedding.signed", x, graph.constant(128, np.float32)), 0, 0, -1, group
             )
             factors = graph.reshape(graph.node("Gather", "scales", scales, ids), 0, 0, -1, 1)
             x = graph.reshape(graph.node("Mul", "embedding", x, factors), 0, 0, -1)
         else:
-            x = graph.node("GatherBlockQuantized", "embedding", codes, ids, scales, bits=bits, block_size=GROUP)
-        x = graph.resize(x, groups * GROUP, model.hidden_size)
+            x = graph.node("GatherBlockQuantized", "embedding", codes, ids, scales, bits=bits, block_size=group)
+        if minimums:
+            table = graph.weight("embedding.minimums", np.float32, (model.vocab_size, groups), matrix.minimums)
+            less = graph.reshape(graph.node("Gather", "minimums", table, ids), 0, 0, -1, 1)
+            x = graph.node("Sub", "embedding.with minimums", graph.reshape(x, 0, 0, -1, group), less)
+            x = graph.reshape(x, 0, 0, -1)
+        x = graph.resize(x, groups * group, model.hidden_size)
     graph.output("x", graph.scale(x, model.embedding_scale), np.float32, [1, "tokens", model.hidden_size])
     return graph
 

@@ -1,16 +1,52 @@
 """From the container's tiles to onnxruntime's layouts. Codes are only moved, never rounded again."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from laguna_lab.kernels.block_types import from_tiles
+from laguna_lab.kernels.format_block import BLOCK_TYPES
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.tiles import Layout
 from laguna_lab.kernels.weight_format import GROUP, SCALE_BYTES
+from laguna_lab.onnx_backend.graph_forms import GraphForm
 
 SM80_COLUMNS = 64  # the tensor cores' tile
 
 
-def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
-    """One unsigned code for each weight of an int4 or int8 matrix: [rows, padded columns]. Zero is 8, or 128."""
+class Widened(NamedTuple):
+    """Rows of a matrix in a GraphForm."""
+
+    codes: np.ndarray  # uint8 [rows, padded columns]. Zero is 8, or 128
+    scales: np.ndarray  # float32 [rows, groups]
+    minimums: np.ndarray
+
+
+def widen(tiles: np.ndarray, layout: Layout, form: GraphForm) -> Widened:
+    """All rows of these tiles, in a form that is at least as wide as their own."""
+    if kind := BLOCK_TYPES.get(layout.precision):
+        parts = from_tiles(kind, tiles, *np.divmod(np.arange(len(tiles) * LANES), LANES))
+        codes, zero, scales, minimums = parts.values().view(np.uint8), 0, parts.scales(), parts.minimums()
+        if minimums is not None:  # such codes have no sign, so they are centred
+            zero = 1 << kind.code_bits - 1
+            minimums = minimums - zero * scales
+    else:
+        codes, zero, scales, minimums = (
+            _tile_codes(tiles, layout),
+            1 << layout.format.bits - 1,
+            _tile_scales(tiles),
+            None,
+        )
+    groups = -(-layout.columns // form.group)
+    own = np.arange(groups) * form.group // (codes.shape[1] // scales.shape[1])  # each group's scale
+    codes = codes[:, : groups * form.group] + np.uint8(((1 << form.bits - 1) - zero) % 256)
+    return Widened(
+        codes, scales[:, own], np.zeros((len(codes), groups), np.float32) if minimums is None else minimums[:, own]
+    )
+
+
+def _tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
+    """One unsigned code for each weight of an int4 or int8 matrix: [rows, padded columns]."""
     blocks, groups, _ = tiles.shape
     # Four bytes always stay together, so they are moved as one word.
     words: np.ndarray = (
@@ -23,7 +59,7 @@ def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
     return np.ascontiguousarray(words).view(np.uint8).reshape(blocks * LANES, groups * GROUP)
 
 
-def tile_scales(tiles: np.ndarray) -> np.ndarray:
+def _tile_scales(tiles: np.ndarray) -> np.ndarray:
     """float32 [rows, groups]."""
     return tiles.view(np.float16)[:, :, :LANES].transpose(0, 2, 1).astype(np.float32).reshape(-1, tiles.shape[1])
 

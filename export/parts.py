@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from laguna_lab.kernels.weight_format import GROUP
-
 from .builder import Builder
 from .packing import pack
 from .source import ContainerTensors, Matrix
@@ -27,21 +25,35 @@ def linear(graph: Builder, tensors: ContainerTensors, name: str, x: str) -> str:
 
 def product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:
     """x @ W.T"""
-    rows, columns, groups, bits = matrix.layout.rows, matrix.layout.columns, matrix.layout.shape[1], matrix.bits
+    y = _scaled_product(graph, matrix, name, x)
+    if not matrix.form.minimums:
+        return y
+    # A group's minimum meets the sum of its activations. A product adds those up, as a reduction needs cuDNN.
+    group, groups = matrix.form.group, matrix.groups
+    by_group = graph.reshape(graph.resize(x, matrix.layout.columns, groups * group), 0, -1, group)
+    sums = graph.node("MatMul", f"{name}.sums", by_group, graph.constant([[1]] * group, np.float32))
+    shape = groups, matrix.layout.rows
+    minimums = graph.weight(f"{name}.minimums", np.float32, shape, lambda: [np.concatenate([*matrix.minimums()]).T])
+    less = graph.node("MatMul", f"{name}.less", graph.reshape(sums, 0, -1, groups), minimums)
+    return graph.node("Sub", f"{name}.with minimums", y, less)
+
+
+def _scaled_product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:
+    rows, columns, groups, (bits, group, _) = matrix.layout.rows, matrix.layout.columns, matrix.groups, matrix.form
     if bits == 32:
         weights = graph.weight(f"{name}.values", np.float32, (columns, rows), matrix.transposed)
         return graph.node("MatMul", name, x, weights)
     if bits == 8 and graph.target.compiled:  # MIGraphX's MatMulNBits takes only 4 bits
-        codes = graph.weight(f"{name}.codes", np.uint8, (rows * groups, GROUP), matrix.codes)
+        codes = graph.weight(f"{name}.codes", np.uint8, (rows * groups, group), matrix.codes)
         scales = graph.weight(f"{name}.scales", np.float32, (rows * groups,), matrix.scales)
         zeros = graph.weight(f"{name}.zeros", np.uint8, (rows * groups,), lambda: [np.full(rows * groups, 128, "u1")])
         weights = graph.node("DequantizeLinear", f"{name}.weights", codes, scales, zeros, axis=0)
-        weights = graph.resize(graph.reshape(weights, rows, groups * GROUP), groups * GROUP, columns)
+        weights = graph.resize(graph.reshape(weights, rows, groups * group), groups * group, columns)
         return graph.node("MatMul", name, x, graph.node("Transpose", f"{name}.transposed", weights, perm=[1, 0]))
-    shape = rows, groups, GROUP * bits // 8
+    shape = rows, groups, group * bits // 8
     codes = graph.weight(f"{name}.codes", np.uint8, shape, lambda: (pack(each, bits) for each in matrix.codes()))
     scales = graph.weight(f"{name}.scales", graph.compute, (rows, groups), matrix.scales)
-    sizes = {"K": columns, "N": rows, "bits": bits, "block_size": GROUP, "accuracy_level": graph.accuracy_level}
+    sizes = {"K": columns, "N": rows, "bits": bits, "block_size": group, "accuracy_level": graph.accuracy_level}
     return graph.widen(graph.node("MatMulNBits", name, graph.narrow(x), codes, scales, **sizes))  # type: ignore[arg-type]
 
 

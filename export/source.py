@@ -8,10 +8,11 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.tiles import Layout, unpack_rows
+from laguna_lab.kernels.tiles import Layout, Stack, round_up, unpack_rows
+from laguna_lab.onnx_backend.graph_forms import GraphForm, graph_form
 from laguna_lab.store.container import Container
 
-from .packing import tile_codes, tile_scales
+from .packing import widen
 
 PIECE = 1 << 22  # weights that are read at once
 
@@ -30,21 +31,25 @@ class Matrix:
 
     path: Path
     offset: int
-    layout: Layout
+    layout: Layout | Stack
+    form: GraphForm
 
     @property
-    def bits(self) -> int:
-        return self.layout.format.bits
+    def groups(self) -> int:
+        """In a row."""
+        return -(-self.layout.columns // self.form.group)
 
     def codes(self) -> Iterator[np.ndarray]:
-        return (tile_codes(tiles, self.layout)[:rows] for tiles, rows in self._pieces())
+        return (widen(tiles, layout, self.form).codes[: layout.rows] for tiles, layout in self._pieces())
 
     def scales(self) -> Iterator[np.ndarray]:
-        return (tile_scales(tiles)[:rows] for tiles, rows in self._pieces())
+        return (widen(tiles, layout, self.form).scales[: layout.rows] for tiles, layout in self._pieces())
+
+    def minimums(self) -> Iterator[np.ndarray]:
+        return (widen(tiles, layout, self.form).minimums[: layout.rows] for tiles, layout in self._pieces())
 
     def floats(self) -> Iterator[np.ndarray]:
-        for tiles, rows in self._pieces():
-            yield unpack_rows(tiles, replace(self.layout, rows=rows), np.arange(rows))
+        return (unpack_rows(tiles, layout, np.arange(layout.rows)) for tiles, layout in self._pieces())
 
     def transposed(self) -> Iterator[np.ndarray]:
         """float32 [columns, rows], as MatMul wants it. A large matrix is read once for each band of columns."""
@@ -52,14 +57,14 @@ class Matrix:
         for first in range(0, self.layout.columns, band):
             yield np.concatenate([piece[:, first : first + band].copy() for piece in self.floats()]).T
 
-    def _pieces(self) -> Iterator[tuple[np.ndarray, int]]:
-        """Tiles, and how many of their rows are not padding."""
-        blocks, groups, tile_bytes = self.layout.shape
-        step = max(PIECE // (LANES * groups * self.layout.format.tile_columns), 1)
-        for first in range(0, blocks, step):
-            count = min(step, blocks - first)
-            data = _read(self.path, self.offset + first * groups * tile_bytes, count * groups * tile_bytes)
-            yield data.reshape(count, groups, tile_bytes), min(count * LANES, self.layout.rows - first * LANES)
+    def _pieces(self) -> Iterator[tuple[np.ndarray, Layout]]:
+        """Some rows' tiles, and their layout."""
+        for layout, start, _ in self.layout.sections:
+            step, offset = round_up(max(PIECE // layout.columns, 1), LANES), self.offset + start
+            for first in range(0, layout.rows, step):
+                piece = replace(layout, rows=min(step, layout.rows - first))
+                yield _read(self.path, offset, piece.nbytes).reshape(piece.shape), piece
+                offset += piece.nbytes
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ class ContainerTensors:
 
     def matrix(self, name: str) -> Matrix:
         tensor = self.container.dense[self._full(name)]
-        return Matrix(tensor.path, tensor.offset, self.container.manifest.matrices[self._full(name)])
+        layout = self.container.manifest.matrices[self._full(name)]
+        return Matrix(tensor.path, tensor.offset, layout, graph_form(layout))
 
     def vector(self, name: str) -> np.ndarray:
         tensor = self.container.dense[self._full(name)]
@@ -85,7 +91,9 @@ class ContainerTensors:
         assert self.layer is not None
         tensor, record = self.container.experts(self.layer)[0], self.container.manifest.records[self.layer]
         start = tensor.offset + (record.gate_up.nbytes if name == "down" else 0)
-        return [Matrix(tensor.path, start + e * record.nbytes, getattr(record, name)) for e in range(tensor.shape[0])]
+        layout, group = getattr(record, name), min(graph_form(each).group for each in (record.gate_up, record.down))
+        form = graph_form(layout)._replace(group=group)  # QMoE has one size of group
+        return [Matrix(tensor.path, start + e * record.nbytes, layout, form) for e in range(tensor.shape[0])]
 
     def _full(self, name: str) -> str:
         return name if self.layer is None else f"layers.{self.layer}.{name}"

@@ -10,17 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.api import PathLike, open_container
+from laguna_lab.api import PathLike, convert_and_report, open_container
 from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
-from laguna_lab.kernels.format_int import INT4_OFFSET
+from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
-from laguna_lab.onnx_backend.memory import GRAPH_FORMATS
-from laguna_lab.onnx_backend.targets import check_placement, find_target
+from laguna_lab.onnx_backend.graph_forms import graph_form
+from laguna_lab.onnx_backend.targets import Target, check_placement, find_target
 from laguna_lab.store.container import Container, folder_list
 from laguna_lab.store.folder_lock import lock_folder, occupants
-from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export
-from laguna_lab.store.manifest import MANIFEST, Manifest
+from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export, locate
+from laguna_lab.store.manifest import MANIFEST, Manifest, is_container
+from laguna_lab.store.precision import Choice
 from laguna_lab.store.progress import progress_bar
 from laguna_lab.store.writer import write_file
 from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes, rename
@@ -52,8 +53,7 @@ def export(
     folder = folder_list([dest])[0]
     try:
         _check_free(folder)  # before what may be a long download
-        container = open_container(model, folder_list(drives), yes)
-        _check_formats(container.manifest, experts)
+        container = _open(model, folder_list(drives), yes, chosen, experts)
         paths = [str(container.folder.resolve())]
         with suppress(ValueError):  # Windows has no relative path to another drive
             paths.insert(0, Path(os.path.relpath(paths[0], folder.resolve())).as_posix())
@@ -73,21 +73,29 @@ def export(
     return folder
 
 
-def _check_formats(model: Manifest, experts: str) -> None:
-    """Refuse weights that would go into a graph, in a format that no graph can hold."""
-    for name, layout in model.matrices.items():
-        if layout.precision not in GRAPH_FORMATS:
+def _open(model: PathLike, drives: list[Path], yes: bool, target: Target, experts: str) -> Container:
+    """A checkpoint whose block types QMoE cannot hold gets a second container, in which they are rounded again."""
+    container = open_container(model, drives, yes)
+    if experts == "device" and _misfit(container.manifest, target):
+        if container.manifest.version > 1 and locate(model) != container.folder:
+            if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
+                convert_and_report(model, plain, Choice(keep_blocks=False), yes=yes)
+            container = Container(plain)
+        if what := _misfit(container.manifest, target):
             raise LagunaError(
-                f"{name} is {layout.precision}, which an ONNX graph cannot hold. Convert with --dense int8 first."
+                f"These experts are {what}, and QMoE has no place for that. "
+                "Export with --experts host, or convert with --experts int8 first."
             )
-    for record in model.records.values() if experts == "device" else ():
-        for precision in (record.gate_up.precision, record.down.precision):
-            if precision not in GRAPH_FORMATS:
-                what = "int4 with an offset for each group, as in Q4_K" if precision == INT4_OFFSET.name else precision
-                raise LagunaError(
-                    f"These experts are {what}, and QMoE has no place for that. "
-                    "Export with --experts host, or convert with --experts int8 first."
-                )
+    return container
+
+
+def _misfit(model: Manifest, target: Target) -> str | None:
+    for layout in (each for record in model.records.values() for each in (record.gate_up, record.down)):
+        if (form := graph_form(layout)).minimums:
+            return f"{layout.precision}, with an offset for each group"
+        if target.sm80 and form.group != GROUP:
+            return f"{layout.precision}, with groups of {form.group} weights on {target.name}"
+    return None
 
 
 def _check_free(folder: Path) -> None:

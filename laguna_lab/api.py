@@ -6,9 +6,12 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from .calibration.layerwise import LayerwiseCalibrator
+from .calibration.text import FIXED_CLOCK, CalibrationText
 from .checkpoints.consent import confirm_download
 from .engine import Engine
 from .errors import LagunaError, reading, whole_number
@@ -28,7 +31,7 @@ from .store.container import Container, folder_list
 from .store.convert import convert_source
 from .store.folder_lock import ContainerExists
 from .store.library import container_for, is_export, locate
-from .store.manifest import is_container
+from .store.manifest import Manifest, is_container
 from .store.precision import Choice
 from .store.sources import ModelSource
 from .text.template import ChatTemplate, read_template
@@ -49,14 +52,21 @@ def convert(
     chat_template: PathLike | None = None,
     drives: Sequence[PathLike] = (),
     yes: bool = False,
+    calibrate: bool = False,
+    calibration_text: PathLike | None = None,
+    ram: str | int | None = None,
 ) -> Path:
     """Convert a checkpoint (a folder, a GGUF file, a hub id or a short name) into a container, or go on with that.
 
     `dest` is a new or empty folder; without it, the container goes where `load(source)` finds it. With `drives`, more
     such folders, the layers' experts are spread over them all. `yes` agrees to a large download.
+
+    `calibrate` rounds int3 and int4 experts for the activations of a bundled text, or of the file `calibration_text`.
+    That takes up to `ram`.
     """
     choice = Choice(experts, dense, {} if precision is None else precision)
-    return convert_and_report(source, dest, choice, chat_template, drives, yes)
+    calibration = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
+    return convert_and_report(source, dest, choice, chat_template, drives, yes, **calibration)  # type: ignore[arg-type]
 
 
 def convert_and_report(
@@ -67,8 +77,19 @@ def convert_and_report(
     drives: Sequence[PathLike] = (),
     yes: bool = False,
     report: Report | None = None,
+    *,
+    calibrate: bool = False,
+    calibration_text: PathLike | None = None,
+    ram: str | int | None = None,
 ) -> Path:
     template = None if chat_template is None else read_template(chat_template)
+    if not isinstance(calibrate, bool | np.bool_):
+        raise LagunaError(
+            f"calibrate must be True or False, not {reprlib.repr(calibrate)}. A file is calibration_text."
+        )
+    text = CalibrationText.read(calibration_text) if calibrate or calibration_text is not None else None
+    _refuse("only calibration takes much memory", ram=ram is not None and not text)
+    ram_bytes = parse_ram(ram)
     with reading(source):
         found = locate(source)
         if isinstance(found, Path) and (is_container(found) or is_export(found)):
@@ -88,7 +109,17 @@ def convert_and_report(
         if not yes:
             confirm_download(str(found), download_bytes, container_bytes, folders[0])
 
-    convert_source(found, folders, choice, texts_of=texts_of, confirm=confirm, report=report)
+    def new_calibrator(opened: ModelSource, manifest: Manifest) -> LayerwiseCalibrator:
+        tokenizer, chat, _ = _read_text_files(opened.texts, manifest.spec.vocab_size, template, FIXED_CLOCK)
+        if not (tokenizer and text):
+            raise LagunaError(f"{found} has no tokenizer, so it cannot be calibrated on a text.")
+        sequences = text.sequences(tokenizer, chat, manifest.spec.max_positions)
+        return LayerwiseCalibrator(manifest, sequences, text.name, ram_bytes)
+
+    calibration = new_calibrator if text else None
+    convert_source(
+        found, folders, choice, texts_of=texts_of, confirm=confirm, report=report, new_calibrator=calibration
+    )
     return folders[0]
 
 
@@ -185,8 +216,8 @@ def _refuse(why: str, **given: object) -> None:
 
 
 def _read_text_files(
-    folder: Path, vocab_size: int, template: str | None = None
+    folder: Path, vocab_size: int, template: str | None = None, more_variables: Mapping[str, Any] | None = None
 ) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
     settings, variables = read_defaults(folder, vocab_size)
     tokenizer = Tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else None
-    return tokenizer, ChatTemplate(folder, variables, template), settings
+    return tokenizer, ChatTemplate(folder, {**variables, **(more_variables or {})}, template), settings

@@ -18,6 +18,7 @@ from .generation.saved_prefixes import SavedPrefixes
 from .generation.scheduler import Scheduler
 from .kernels.isa import ISA
 from .kernels.jit import compile_kernels
+from .kernels.products import handle_of
 from .model.decoder import Decoder
 from .model.kv_cache import slots_for
 from .model.weights import Weights
@@ -75,6 +76,8 @@ class Engine:
             opened.callback(self.profile.save)
             if container:
                 compile_kernels()  # while the cache warms
+                for name in manifest.formats:
+                    handle_of(name)
             keep_scratch_memory()
 
             backend: Backend

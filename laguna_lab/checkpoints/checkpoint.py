@@ -8,11 +8,14 @@ from typing import Protocol
 import numpy as np
 
 from ..errors import LagunaError
+from ..kernels.block_types import BlockCodes
 from ..kernels.repack import Codes
 from ..spec import ModelSpec
 from .tensors import TensorInfo
 
 UNROUNDED = ("F32", "F16", "BF16")
+
+Piece = np.ndarray | Codes | BlockCodes
 
 
 class Fetch(Protocol):
@@ -29,9 +32,9 @@ class Part:
     kind: str  # such as BF16, INT4 or Q4_K
     rows: int
     tensors: tuple[TensorInfo, ...]  # all that `read` touches: the weights, then any scales
-    read: Callable[[Fetch, int, int], np.ndarray | Codes]  # rows start..stop: Codes if `holds` is set, else float32
+    read: Callable[[Fetch, int, int], Piece]  # rows start..stop: codes if `holds` is set, else float32
     holds: str | None = None  # the name of the narrowest of our formats that holds its codes as they are
-    to_int4: bool = False  # as an expert, it is rounded to int4 unless the user asks for more
+    to_int4: bool = False  # if an expert of this kind has to be rounded, int4 is enough
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..errors import LagunaError
+from ..kernels.block_types import BlockCodes
+from ..kernels.format_block import BLOCK_TYPES
 from ..kernels.repack import Codes, unpack_nibbles
 from ..kernels.weight_format import GROUP
-from .checkpoint import UNROUNDED, Fetch, Inventory, Part, floats
+from .checkpoint import UNROUNDED, Fetch, Inventory, Part, Piece, floats
 from .names import SourceTensor
 from .quantization import SUPPORTED, Quantization
 from .tensors import TensorInfo
@@ -110,13 +112,15 @@ class Encodings:
         scales = self._scales(source, f"{name}_scale", frozenset([(1, 16)]))
         divisor = replace(self._take(source, f"{name}_global_scale", UNROUNDED, (), (1,)), shape=(1,))
 
-        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
-            factors = scales.read(fetch, start, stop) / floats(fetch(divisor), divisor.dtype)
-            return _E2M1.take(unpack_nibbles(fetch(weights, start, stop), 1)[:, :columns]) * scales.spread(
-                factors, columns
-            )
+        kept = scales.tensor.dtype == "F8_E4M3" and (scales.rows, scales.columns) == (1, min(16, columns))
 
-        return Part(name, "NVFP4", rows, (weights, scales.tensor, divisor), read, to_int4=True)
+        def read(fetch: Fetch, start: int, stop: int) -> Piece:
+            codes, whole = unpack_nibbles(fetch(weights, start, stop), 1), floats(fetch(divisor), divisor.dtype)
+            if kept:
+                return _nvfp4_codes(codes.view(np.uint8)[:, :columns], fetch(scales.tensor, start, stop), 1 / whole)
+            return _E2M1.take(codes[:, :columns]) * scales.spread(scales.read(fetch, start, stop) / whole, columns)
+
+        return Part(name, "NVFP4", rows, (weights, scales.tensor, divisor), read, "nvfp4" if kept else None, True)
 
     def _packed(self, source: SourceTensor) -> Part:
         rows, columns = source.shape[-2:]
@@ -166,6 +170,15 @@ class Encodings:
             return data.view(np.int8) if bits == 8 else _signed(data, bits)[:, :columns]
 
         return _integer_part(name, (rows, columns), bits, weights, values, Scales(tensor, 1, min(fitting[0], columns)))
+
+
+def _nvfp4_codes(codes: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> BlockCodes:
+    """Our scales have no sign and no NaN, so a sign moves to the codes, and a NaN to the unit."""
+    kind, (rows, columns) = BLOCK_TYPES["nvfp4"], codes.shape
+    if scales.max() > 127:
+        codes = codes ^ (scales >> 7 << 3).repeat(16, axis=1)[:, :columns]
+    units = np.full((rows, -(-columns // kind.columns)), np.nan if (scales & 127).max() == 127 else unit, np.float32)
+    return BlockCodes.of(kind, columns, {"units": units, "scales": scales & 127, "codes": codes})
 
 
 def _signed(data: np.ndarray, bits: int) -> np.ndarray:

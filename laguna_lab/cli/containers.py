@@ -27,10 +27,12 @@ from .terminal import note, show, show_table
 
 Dest = Annotated[Path, Argument(help="A new or empty folder.")]
 Experts = Annotated[
-    str | None, Option(help="Precision of the routed experts: int4, int8 or f32. Default: as quantized, or int4.")
+    str | None,
+    Option(help="Precision of the routed experts: int3, int4, int6, int8 or f32. Default: as quantized, or int4."),
 ]
 Dense = Annotated[
-    str | None, Option(help="Precision of the other matrices: int4, int8 or f32. Default: as quantized, or int8.")
+    str | None,
+    Option(help="Precision of the other matrices: int3, int4, int6, int8 or f32. Default: as quantized, or int8."),
 ]
 Patterns = Annotated[
     list[str] | None,
@@ -73,9 +75,13 @@ def convert(
     dense: Dense = None,
     precision: Patterns = None,
     drives: Spread = None,
+    calibrate: Annotated[bool, Option("--calibrate", help="Round int3 or int4 experts for real activations.")] = False,
+    calibration_text: Annotated[Path | None, Option(help="Calibrate on this text file, not the bundled one.")] = None,
+    ram: Annotated[str | None, Option(help="Memory for calibration. Default: 80% of what is available.")] = None,
 ) -> None:
     """Convert a checkpoint into a container, or go on with a conversion that was interrupted."""
     choice = _choice(experts, dense, precision)
+    loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
     note(f"Wrote {api.convert_and_report(source, dest, choice, drives=drives or (), **loading)}")
 
 
@@ -208,6 +214,17 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         f"  {wait(plan['first_answer_seconds']):>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
         f"  {wait(plan['follow_up_seconds']):>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
     ]
+    if plan["choices"]:
+        lines += [
+            "",
+            "Choices for convert. Hits are a guess from the share that is cached; KL was measured on Granite:",
+        ]
+        lines.append(f"  --experts  --dense{'Disk':>11}  Cached  Hits  Tokens/s     KL  with --calibrate")
+        lines += [
+            f"  {row['experts']:11}{row['dense']:7}{gb(row['disk_bytes']):>11}{row['cached_share']:8.0%}"
+            f"{row['hit_rate']:6.0%}{row['tok_s']:10.1f}{row['granite_kl']:7.3f}{row['granite_kl_calibrated']:7.3f}"
+            for row in plan["choices"]
+        ]
     if onnx := plan.get("onnx"):
         lines += ["", f"Exported for {onnx['target']}, on {' + '.join(map(gb, onnx['vram_bytes']))} (estimates):"]
         for row in onnx["placements"]:

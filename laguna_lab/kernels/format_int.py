@@ -16,17 +16,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from . import isa
-from .activations import Activations
+from .activations import WHOLE, Activations, GroupInputs
 from .isa import LANES, Value
 from .jit import inline
 from .repack import repack_codes
 from .rounding import round_to_codes
 from .vectors import Vector, address, full, load_halves, prefetch, vector
-from .weight_format import AHEAD, GROUP, SCALE_BYTES, Format, Product
+from .weight_format import AHEAD, GROUP, SCALE_BYTES, Format, Product, Rounded
 
 
 def _format(name: str, bits: int, offsets: bool, holds: tuple[str, ...]) -> Format:
@@ -38,10 +37,18 @@ def _format(name: str, bits: int, offsets: bool, holds: tuple[str, ...]) -> Form
         tile_bytes=tile_bytes,
         product=_product(bits, offsets, tile_bytes),
         unpack=partial(_unpack, bits=bits, offsets=offsets),
-        pack=None if offsets else partial(round_to_codes, bits=bits, tile_bytes=tile_bytes),
+        pack=partial(_round_with_offsets if offsets else round_to_codes, bits=bits, tile_bytes=tile_bytes),
         repack=partial(repack_codes, bits=bits, offsets=offsets, tile_bytes=tile_bytes),
         holds=holds,
     )
+
+
+def _round_with_offsets(matrix: np.ndarray, bits: int, tile_bytes: int) -> Rounded:
+    """As int4, for rows that have no codes of their own in a matrix whose other rows do."""
+    rounded = round_to_codes(matrix, bits, tile_bytes)
+    halves = rounded.tiles.view(np.float16)
+    halves[:, :, -LANES:] = halves[:, :, :LANES] * -8
+    return rounded
 
 
 def _unpack(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray, bits: int, offsets: bool) -> np.ndarray:
@@ -125,7 +132,7 @@ def _offsets(memory: np.ndarray, at: int, tile_bytes: int) -> Vector:
 
 @inline
 def _group_sum(x: Activations, t: int, group: int) -> np.float32:
-    return np.float32(x.sums[t, group]) * x.scales[t, group]
+    return np.float32(x.sums[t, group, WHOLE]) * x.scales[t, group]
 
 
 def _tile_dot(bits: int) -> Any:
@@ -136,12 +143,7 @@ def _tile_dot(bits: int) -> Any:
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
         first = address(context, builder, signature, args, isa.BYTES)
-        tokens, zero = cgutils.unpack_tuple(builder, args[4]), args[5].type(0)
-
-        def int32_at(argument: int, *index: Value) -> Value:
-            array = context.make_array(signature.args[argument])(context, builder, args[argument])
-            place = cgutils.get_item_pointer(context, builder, signature.args[argument], array, index)
-            return builder.bitcast(place, isa.I32.as_pointer())
+        x, stored = GroupInputs(context, builder, signature, args), isa.SIGNED if bits == 8 else isa.Stored(8, 15)
 
         def weights(i: int) -> Value:
             packed = builder.load(builder.gep(first, [isa.I32(i * bits // 8)]), align=1)
@@ -150,10 +152,7 @@ def _tile_dot(bits: int) -> Any:
             high = i % 2 == 1
             return (builder.lshr if high else builder.and_)(packed, isa.constant(isa.BYTES, 4 if high else 15))
 
-        def x(token: int, i: int) -> Value:
-            return builder.load(builder.gep(int32_at(2, tokens[token], args[5], zero), [isa.I32(i)]), align=1)
-
-        dots = isa.dot(builder, bits, weights, x, [builder.load(int32_at(3, token, args[5])) for token in tokens])
+        dots = isa.dot(builder, stored, weights, x.four_codes, x.sums(range(GROUP)), range(GROUP))
         return context.make_tuple(builder, signature.return_type, [builder.sitofp(dot, isa.FLOATS) for dot in dots])
 
     def typer(_: Any, memory: Any, at: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
@@ -163,5 +162,5 @@ def _tile_dot(bits: int) -> Any:
 
 
 INT4 = _format("int4", bits=4, offsets=False, holds=("int4",))
-INT4_OFFSET = _format("int4+offset", bits=4, offsets=True, holds=("int4", "int4+offset"))  # keeps the codes of Q4_K
+INT4_OFFSET = _format("int4+offset", bits=4, offsets=True, holds=("int4", "int4+offset", "q4_k"))
 INT8 = _format("int8", bits=8, offsets=False, holds=("int4", "int8"))

@@ -5,9 +5,11 @@ four columns of sixteen rows. An instruction multiplies those by four activation
 own 32-bit lane, so nothing is ever summed across lanes. The sums are integers, and so the same in every form.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -15,6 +17,7 @@ from numba.core.registry import cpu_target
 LANES = 16
 I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 BYTES, INTS, FLOATS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
+SHORTS = ir.VectorType(I16, LANES)
 
 Value = Any  # an LLVM value
 
@@ -31,6 +34,7 @@ def choose(triple: str, cpu: str, features: str) -> str:
 
 
 ISA = choose(*cpu_target.target_context.codegen().magic_tuple())
+REGISTER_TABLE = 256 if ISA == "vnni" else 0  # the most entries that `look_up` finds without a load for each
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
@@ -40,6 +44,10 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Val
 
 def constant(vector: ir.VectorType, value: float) -> Value:
     return ir.Constant(vector, [value] * vector.count)
+
+
+def ints(value: int) -> Value:
+    return constant(INTS, value)
 
 
 def pick(builder: ir.IRBuilder, vector: Value, lanes: Iterable[int], more: Value = None) -> Value:
@@ -67,29 +75,41 @@ def _by_register(builder: ir.IRBuilder, name: str, result: ir.VectorType, *args:
     return parts[0]
 
 
-def _step_vnni(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, bits: int) -> Value:
-    if bits == 8:  # the instruction wants unsigned weights, so add 128
+class Stored(NamedTuple):
+    """How the bytes that `dot` takes stand for weights."""
+
+    zero: int  # byte = weight + zero
+    top: int  # the largest byte, up to 127; or 0 if the bytes are signed
+
+
+SIGNED = Stored(0, 0)
+
+
+def stored_as(values: Sequence[int]) -> Stored:
+    """x86 multiplies unsigned weights, so those of a narrow range are shifted up to begin at 0."""
+    low, high = min(values), max(values)
+    return Stored(-low, high - low) if high - low <= 127 else SIGNED
+
+
+def _step_vnni(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, signed: bool) -> Value:
+    if signed:  # the instruction wants unsigned weights, so add 128
         w = builder.xor(w, constant(BYTES, -128))
     w, x = builder.bitcast(w, INTS), builder.bitcast(x, INTS)
     return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, w, x)
 
 
-def _widen_avx2(builder: ir.IRBuilder, pairs: Value) -> Value:
-    return _by_register(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, constant(pairs.type, 1))
-
-
-def _step_avx2(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, bits: int) -> Value:
-    if bits == 8:  # unsigned weights again, but 2 x 255 x 127 would saturate int16: move w's sign over to x
+def _step_avx2(builder: ir.IRBuilder, pairs: Value, w: Value, x: Value, signed: bool) -> Value:
+    """This form's sums are int16, two for each row."""
+    if signed:  # unsigned weights again, but 2 x 255 x 127 would saturate int16: move w's sign over to x
         w, x = (_by_register(builder, "llvm.x86.avx2.psign.b", ir.VectorType(I8, 32), v, w) for v in (w, x))
-    pairs = _by_register(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), w, x)
-    return builder.add(sums, _widen_avx2(builder, pairs) if bits == 8 else pairs)
+    return builder.add(pairs, _by_register(builder, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, w, x))
 
 
-def _step_sdot(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, bits: int) -> Value:
+def _step_sdot(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, signed: bool) -> Value:
     return _by_register(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(I32, 4), sums, w, x)
 
 
-def _step_portable(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, bits: int) -> Value:
+def _step_portable(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, signed: bool) -> Value:
     shorts = ir.VectorType(I16, BYTES.count)
     products = builder.mul(builder.sext(w, shorts), builder.sext(x, shorts))
     for column in range(4):
@@ -101,28 +121,81 @@ STEPS = {"vnni": _step_vnni, "avx2": _step_avx2, "sdot": _step_sdot, "portable":
 
 
 def dot(
-    builder: ir.IRBuilder, bits: int, weights: Callable[[int], Value], x: Callable[[int, int], Value], x_sums: list
+    builder: ir.IRBuilder,
+    stored: Stored,
+    weights: Callable[[int], Value],
+    x: Callable[[int, int], Value],
+    x_sums: list,
+    columns: range,
 ) -> list:
-    """For each token, sixteen rows' exact sums over one group of 32 columns.
+    """For each token, sixteen rows' exact sums over some of a group's 32 columns.
 
     `weights(i)` loads columns 4i to 4i + 3, `x(token, i)` loads their activations as one int32, and `x_sums[token]`
-    is the sum of the token's 32 activations. Weights that are stored or used with an offset need it:
+    is the sum of the token's activations in `columns`. Weights that are stored or used with an offset need it:
     sum((w - offset) * x) = sum(w * x) - offset * sum(x).
     """
-    offset = 8 if bits == 4 else 128 if ISA == "vnni" else 0
-    in_int16 = ISA == "avx2" and bits == 4  # 8 x (2 x 15 x 127) < 2**15, so the whole group is widened only once
-    sums = [constant(ir.VectorType(I16, 2 * LANES) if in_int16 else INTS, 0)] * len(x_sums)
-    for i in range(8):
-        w = weights(i)
-        for token in range(len(sums)):
-            spread = builder.bitcast(splat(builder, x(token, i)), BYTES)
-            sums[token] = STEPS[ISA](builder, sums[token], w, spread, bits)
-    if in_int16:
-        sums = [_widen_avx2(builder, pairs) for pairs in sums]
-    return [
-        builder.sub(total, builder.mul(splat(builder, x_sum), constant(INTS, offset)))
-        for total, x_sum in zip(sums, x_sums, strict=True)
-    ]
+    signed, steps = stored == SIGNED, range(columns.start // 4, columns.stop // 4)
+    offset = 128 if signed and ISA == "vnni" else stored.zero
+    totals = [splat(builder, builder.mul(x_sum, I32(-offset))) for x_sum in x_sums]
+
+    def add(sums: list, some_steps: range) -> list:
+        for i in some_steps:
+            w, spread = weights(i), (builder.bitcast(splat(builder, x(t, i)), BYTES) for t in range(len(sums)))
+            sums = [STEPS[ISA](builder, each, w, four, signed) for each, four in zip(sums, spread, strict=True)]
+        return sums
+
+    if ISA != "avx2":
+        return add(totals, steps)
+    pairs, fit = ir.VectorType(I16, 2 * LANES), 32767 // (2 * (stored.top or 128) * 127)  # steps before int16 is full
+    for first in range(0, len(steps), fit):
+        for token, sums in enumerate(add([constant(pairs, 0)] * len(totals), steps[first : first + fit])):
+            wide = _by_register(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), sums, constant(pairs, 1))
+            totals[token] = builder.add(totals[token], wide)
+    return totals
+
+
+def has_bit(builder: ir.IRBuilder, vector: Value, bit: int) -> Value:
+    return builder.icmp_unsigned("!=", builder.and_(vector, constant(vector.type, bit)), constant(vector.type, 0))
+
+
+def _choose(builder: ir.IRBuilder, choices: list, numbers: Value, bit: int) -> Value:
+    """In each lane, choices[number // bit % len(choices)]: a tree that halves them, one bit at a time."""
+    while len(choices) > 1:
+        is_set, bit = has_bit(builder, numbers, bit), 2 * bit
+        choices = [builder.select(is_set, b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
+def shuffle(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
+    """table[code] for 64 bytes, from a table of sixteen bytes."""
+    if ISA == "portable":
+        return _choose(builder, [constant(BYTES, value) for value in table], codes, 1)
+    name, width = {
+        "vnni": ("llvm.x86.avx512.pshuf.b.512", 64),
+        "avx2": ("llvm.x86.avx2.pshuf.b", 32),
+        "sdot": ("llvm.aarch64.neon.tbl1.v16i8", 16),
+    }[ISA]
+    return _by_register(builder, name, ir.VectorType(I8, width), ir.Constant(BYTES, [*table] * 4), codes)
+
+
+def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value) -> Value:
+    """table[index % len(table)] for sixteen int32 indices, from an int32 table whose length is a power of two.
+
+    No form uses a gather instruction: where we could measure one, separate loads were as fast or faster.
+    """
+    if len(table) <= REGISTER_TABLE:  # one instruction picks from 32 entries
+        rows, name = [ir.Constant(INTS, row) for row in table.reshape(-1, LANES).tolist()], "vpermi2var.d.512"
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        return _choose(
+            builder, [call(builder, f"llvm.x86.avx512.{name}", INTS, a, indices, b) for a, b in pairs], indices, 32
+        )
+    name, entries = f"table_{zlib.crc32(table.tobytes())}", ir.Constant(ir.ArrayType(I32, len(table)), table.tolist())
+    in_memory = builder.module.globals.get(name) or cgutils.global_constant(builder.module, name, entries)
+    found, indices = ints(0), builder.and_(indices, ints(len(table) - 1))
+    for lane in map(I32, range(LANES)):
+        entry = builder.load(builder.gep(in_memory, [I32(0), builder.extract_element(indices, lane)]))
+        found = builder.insert_element(found, entry, lane)
+    return found
 
 
 def multiply_add(builder: ir.IRBuilder, a: Value, b: Value, c: Value) -> Value:
@@ -132,11 +205,6 @@ def multiply_add(builder: ir.IRBuilder, a: Value, b: Value, c: Value) -> Value:
 
 
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
-_SHORTS = ir.VectorType(I16, LANES)
-
-
-def _ints(value: int) -> Value:
-    return constant(INTS, value)
 
 
 def from_half(builder: ir.IRBuilder, halves: Value) -> Value:
@@ -144,24 +212,24 @@ def from_half(builder: ir.IRBuilder, halves: Value) -> Value:
     if ISA != "portable":
         return builder.fpext(builder.bitcast(halves, _HALVES), FLOATS)
     bits = builder.zext(halves, INTS)
-    size = builder.shl(builder.and_(bits, _ints(0x7FFF)), _ints(13))
+    size = builder.shl(builder.and_(bits, ints(0x7FFF)), ints(13))
     finite = builder.fmul(builder.bitcast(size, FLOATS), constant(FLOATS, 2.0**112))  # exponent bias 15 -> 127
-    special = builder.icmp_unsigned(">=", size, _ints(0x7C00 << 13))
-    size = builder.select(special, builder.or_(size, _ints(0x7F800000)), builder.bitcast(finite, INTS))
-    return builder.bitcast(builder.or_(size, builder.shl(builder.and_(bits, _ints(0x8000)), _ints(16))), FLOATS)
+    special = builder.icmp_unsigned(">=", size, ints(0x7C00 << 13))
+    size = builder.select(special, builder.or_(size, ints(0x7F800000)), builder.bitcast(finite, INTS))
+    return builder.bitcast(builder.or_(size, builder.shl(builder.and_(bits, ints(0x8000)), ints(16))), FLOATS)
 
 
 def to_half(builder: ir.IRBuilder, floats: Value) -> Value:
     """float32 to float16 bits, rounding to nearest, ties to even."""
     if ISA != "portable":
-        return builder.bitcast(builder.fptrunc(floats, _HALVES), _SHORTS)
+        return builder.bitcast(builder.fptrunc(floats, _HALVES), SHORTS)
     bits = builder.bitcast(floats, INTS)
-    size = builder.and_(bits, _ints(0x7FFFFFFF))
-    odd = builder.and_(builder.lshr(size, _ints(13)), _ints(1))
-    half = builder.lshr(builder.add(builder.add(size, odd), _ints(0xFFF - (112 << 23))), _ints(13))
+    size = builder.and_(bits, ints(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(size, ints(13)), ints(1))
+    half = builder.lshr(builder.add(builder.add(size, odd), ints(0xFFF - (112 << 23))), ints(13))
     # Below 2**-14 a half is a multiple of 2**-24, which is the last bit of 0.5: adding 0.5 rounds to it.
     tiny = builder.bitcast(builder.fadd(builder.bitcast(size, FLOATS), constant(FLOATS, 0.5)), INTS)
-    half = builder.select(builder.icmp_unsigned("<", size, _ints(113 << 23)), builder.and_(tiny, _ints(0x7FF)), half)
-    half = builder.select(builder.icmp_unsigned(">=", size, _ints(143 << 23)), _ints(0x7C00), half)  # infinity
-    half = builder.select(builder.icmp_unsigned(">", size, _ints(0x7F800000)), _ints(0x7E00), half)  # NaN
-    return builder.trunc(builder.or_(half, builder.and_(builder.lshr(bits, _ints(16)), _ints(0x8000))), _SHORTS)
+    half = builder.select(builder.icmp_unsigned("<", size, ints(113 << 23)), builder.and_(tiny, ints(0x7FF)), half)
+    half = builder.select(builder.icmp_unsigned(">=", size, ints(143 << 23)), ints(0x7C00), half)  # infinity
+    half = builder.select(builder.icmp_unsigned(">", size, ints(0x7F800000)), ints(0x7E00), half)  # NaN
+    return builder.trunc(builder.or_(half, builder.and_(builder.lshr(bits, ints(16)), ints(0x8000))), SHORTS)

@@ -101,7 +101,7 @@ event.register("numba:compile", _CompileNotice())
 
 def compile_kernels() -> None:
     """Compile or load every kernel now, so that the wait is not part of the first token."""
-    for compiled, signatures in KERNELS.items():
+    for compiled, signatures in list(KERNELS.items()):  # another thread may add a format's product
         for signature in signatures:
             compiled.compile(sigutils.normalize_signature(f"({signature},)")[0])  # a call's own cache key
 

@@ -8,30 +8,32 @@ import numpy as np
 from numba import prange
 
 from .activations import Activations, quantize_token, room_for_codes
-from .formats import QUANTIZED, TILE_COLUMNS, four_rows, is_format, one_row, row_block_bytes, two_rows
 from .isa import LANES
 from .jit import FEW_ROWS, Launch, inline, kernel
-from .tiles import Layout
-from .vectors import store_upto, take_ticket
+from .products import ADDRESS, QUANTIZED, TILE_COLUMNS, call_product, row_block_bytes
+from .tiles import Layout, Stack
+from .vectors import take_ticket
 
 BATCH = 64  # rows of x that stay in the CPU's cache while the weights pass by
 SHARE_BYTES = 256 << 10  # the least weights that are worth a share of their own
 
 
-def matmul(memory: np.ndarray, layout: Layout, x: np.ndarray) -> np.ndarray:
+def matmul(memory: np.ndarray, layout: Layout | Stack, x: np.ndarray) -> np.ndarray:
     """x [T, columns] @ W.T -> [T, rows], where `memory` holds W's tiles as flat bytes."""
     if x.shape[1] != layout.columns:
         raise ValueError(f"Shape {x.shape} does not fit {layout}.")
+    if isinstance(layout, Stack):
+        return np.concatenate([matmul(memory[start:], each, x) for each, start, _ in layout.sections], axis=1)
     out = np.empty((len(x), layout.rows), np.float32)
-    multiply(memory, layout.format_number, x, out, Launch.workers)
+    multiply(memory, layout.handle, x, out, Launch.workers)
     return out
 
 
-@kernel("u1[::1], i8[::1], i8, i8[::1], f4[:, ::1], i8[::1], f4[:, ::1], i8[::1], i8", parallel=True)
+@kernel("u1[::1], i8[::1], i8[::1], i8[::1], f4[:, ::1], i8[::1], f4[:, ::1], i8[::1], i8", parallel=True)
 def multiply_groups(
     memory: np.ndarray,
     starts: np.ndarray,
-    format_number: int,
+    handle: np.ndarray,
     bounds: np.ndarray,
     x: np.ndarray,
     sources: np.ndarray,
@@ -40,16 +42,14 @@ def multiply_groups(
     workers: int,
 ) -> None:
     """out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]; W[m] is at memory[starts[m]:]."""
-    if not is_format(format_number):
-        raise ValueError("No format has this number.")
-    tokens, blocks, block_bytes = len(x), -(-out.shape[1] // LANES), row_block_bytes(format_number, x.shape[1])
+    tokens, blocks, block_bytes = len(x), -(-out.shape[1] // LANES), row_block_bytes(handle, x.shape[1])
     if not (within(starts, len(memory) - blocks * block_bytes + 1) and within(bounds, len(sources) + 1)):
         raise ValueError("A matrix lies outside its memory.")
     if not (within(sources, tokens) and within(targets, len(out)) and len(sources) == len(targets)):
         raise ValueError("A row lies outside its array.")
 
-    codes, scales, sums = room_for_codes(tokens, x.shape[1], TILE_COLUMNS[format_number])
-    if QUANTIZED[format_number]:
+    codes, scales, sums = room_for_codes(tokens, x.shape[1], handle[TILE_COLUMNS])
+    if handle[QUANTIZED]:
         used = np.zeros(tokens, np.int64)  # a few experts of a long chunk use only a few of its tokens
         count = _distinct(sources, used)
         if count < FEW_ROWS:
@@ -66,26 +66,29 @@ def multiply_groups(
         inputs = Activations(x, codes, scales, sums)
         share = take_ticket(tickets, 0)
         while share < shares:
-            _work(share, shares, memory, starts, format_number, bounds, inputs, sources, out, targets)
+            _work(share, shares, memory, starts, handle, bounds, inputs, sources, out, targets)
             share = take_ticket(tickets, 0)
 
 
-@kernel("u1[::1], i8, f4[:, ::1], f4[:, ::1], i8")
-def multiply(memory: np.ndarray, format_number: int, x: np.ndarray, out: np.ndarray, workers: int) -> None:
+@kernel("u1[::1], i8[::1], f4[:, ::1], f4[:, ::1], i8")
+def multiply(memory: np.ndarray, handle: np.ndarray, x: np.ndarray, out: np.ndarray, workers: int) -> None:
     """out = x @ W.T, for one matrix."""
     rows, bounds = np.arange(len(x)), np.arange(2) * len(x)
-    multiply_groups(memory, bounds[:1], format_number, bounds, x, rows, out, rows, workers)
+    multiply_groups(memory, bounds[:1], handle, bounds, x, rows, out, rows, workers)
 
 
 @inline
-def multiply_row(
-    memory: np.ndarray, at: int, format_number: int, x: Activations, t: int, out: np.ndarray, target: int
+def multiply_alone(
+    memory: np.ndarray,
+    at: int,
+    handle: np.ndarray,
+    x: Activations,
+    sources: np.ndarray,
+    out: np.ndarray,
+    targets: np.ndarray,
 ) -> None:
-    """out[target] = x[t] @ W.T, on this thread alone. W is at memory[at:]."""
-    block_bytes = row_block_bytes(format_number, x.floats.shape[1])
-    for row in range(0, out.shape[1], LANES):
-        store_upto(out, (target, row), one_row(format_number, memory, at, x, t), out.shape[1] - row)
-        at += block_bytes
+    """out[targets[i]] = x[sources[i]] @ W.T, on this thread alone. W is at memory[at:]."""
+    call_product(handle[ADDRESS], (memory, at, 0, -(-out.shape[1] // LANES), x, sources, out, targets))
 
 
 @inline
@@ -121,7 +124,7 @@ def _work(
     shares: int,
     memory: np.ndarray,
     starts: np.ndarray,
-    format_number: int,
+    handle: np.ndarray,
     bounds: np.ndarray,
     x: Activations,
     sources: np.ndarray,
@@ -129,9 +132,7 @@ def _work(
     targets: np.ndarray,
 ) -> None:
     """Lay all the matrices' row blocks end to end, and do one of `shares` equal parts of their cost."""
-    rows = out.shape[1]
-    blocks, block_bytes = -(-rows // LANES), row_block_bytes(format_number, x.floats.shape[1])
-    matrices = min(len(starts), len(bounds) - 1)
+    blocks, matrices = -(-out.shape[1] // LANES), min(len(starts), len(bounds) - 1)
     total = 0
     for m in range(matrices):
         total += blocks * _cost(bounds[m + 1] - bounds[m])
@@ -140,21 +141,8 @@ def _work(
     for m in range(matrices):
         cost = _cost(bounds[m + 1] - bounds[m])
         for batch in range(bounds[m], bounds[m + 1], BATCH):
-            last = min(batch + BATCH, bounds[m + 1]) - 1
-            for block in range(max(-(-begin // cost), 0), min(-(-end // cost), blocks)):
-                at, row = starts[m] + block * block_bytes, block * LANES
-                for i in range(batch, last + 1, 4):
-                    if i == last:
-                        a = one_row(format_number, memory, at, x, sources[i])
-                    elif i + 1 == last:
-                        a, b = two_rows(format_number, memory, at, x, (sources[i], sources[last]))
-                        store_upto(out, (targets[last], row), b, rows - row)
-                    else:
-                        j, k, n = i + 1, i + 2, min(i + 3, last)  # of three rows, the last is taken twice
-                        four = sources[i], sources[j], sources[k], sources[n]
-                        a, b, c, d = four_rows(format_number, memory, at, x, four)
-                        store_upto(out, (targets[j], row), b, rows - row)
-                        store_upto(out, (targets[k], row), c, rows - row)
-                        store_upto(out, (targets[n], row), d, rows - row)
-                    store_upto(out, (targets[i], row), a, rows - row)
+            first, last = max(-(-begin // cost), 0), min(-(-end // cost), blocks)
+            if first < last:
+                rows = slice(batch, min(batch + BATCH, bounds[m + 1]))
+                call_product(handle[ADDRESS], (memory, starts[m], first, last, x, sources[rows], out, targets[rows]))
         begin, end = begin - blocks * cost, end - blocks * cost

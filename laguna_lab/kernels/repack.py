@@ -18,6 +18,9 @@ class Codes:
     scales: np.ndarray  # float32 [rows, groups]
     offsets: np.ndarray | None = None
 
+    def in_groups(self) -> "Codes":
+        return self
+
     def floats(self) -> np.ndarray:
         group = np.arange(self.values.shape[1]) // GROUP
         weights = self.values * self.scales[:, group]
@@ -26,7 +29,7 @@ class Codes:
 
 def repack_codes(pieces: list[Codes], bits: int, offsets: bool, tile_bytes: int) -> Rounded:
     """The pieces' rows, in order, as tiles of format_int.py that can hold their codes. Runs on the calling thread."""
-    arrays = [_arrays(piece, offsets) for piece in pieces]
+    arrays = [_arrays(piece.in_groups(), offsets) for piece in pieces]
     values, *numbers = arrays[0] if len(arrays) == 1 else map(np.concatenate, zip(*arrays, strict=True))
     blocks, groups = -(-values.shape[0] // LANES), -(-values.shape[1] // GROUP)
     if any(each.shape != (len(values), groups) for each in numbers):

@@ -35,10 +35,10 @@ def _quantize(weights: np.ndarray, bits: int, tiles: np.ndarray, scales: np.ndar
     for tile in range(len(tiles)):
         scale = _quantize_tile(weights, tile, bits, tiles, scales)
         low, high = (-8, 7) if bits == 4 else (-127, 127)
-        errors, squares, inverse = full(0), full(0), _inverse(scale)
+        errors, squares, inverse = full(0), full(0), inverse_of(scale)
         for column in range(GROUP):
             w = load(weights, (tile, column, 0))
-            change = _code(w * inverse, low, high) * scale - w
+            change = nearest_code(w * inverse, low, high) * scale - w
             errors, squares = errors + change * change, squares + w * w
         error, size = error + sum_lanes(errors), size + sum_lanes(squares)
     return error, size
@@ -58,15 +58,15 @@ def _quantize_tile(weights: np.ndarray, tile: int, bits: int, tiles: np.ndarray,
         scale = where_negative(scale * 127.5 - abs(peak), scale + 2.0**-24, scale)
     store(scales, (tile, 0), scale)
 
-    inverse = _inverse(scale)
+    inverse = inverse_of(scale)
     for i in range(bits):
         for j in range(4):
             if bits == 4:
-                low = _code(load(weights, (tile, 8 * i + j, 0)) * inverse, -8, 7) + 8
-                high = _code(load(weights, (tile, 8 * i + 4 + j, 0)) * inverse, -8, 7) + 8
+                low = nearest_code(load(weights, (tile, 8 * i + j, 0)) * inverse, -8, 7) + 8
+                high = nearest_code(load(weights, (tile, 8 * i + 4 + j, 0)) * inverse, -8, 7) + 8
                 byte = low + high * 16
             else:
-                byte = _code(load(weights, (tile, 4 * i + j, 0)) * inverse, -127, 127)
+                byte = nearest_code(load(weights, (tile, 4 * i + j, 0)) * inverse, -127, 127)
             store_strided(tiles, (tile, SCALE_BYTES + 4 * LANES * i + j), byte, 4, LANES)
     return scale
 
@@ -76,11 +76,11 @@ def _search_scale(weights: np.ndarray, tile: int, peak: Vector) -> Vector:
     """Try sending the peak to -7, -7.25, ... -9. Fit each set of codes by least squares, and keep the best fit."""
     best_scale, best_gain = full(0), full(0)
     for attempt in range(9):
-        inverse = _inverse(peak) * (-7 - attempt / 4)
+        inverse = inverse_of(peak) * (-7 - attempt / 4)
         cross, squares = full(0), full(0)
         for column in range(GROUP):
             w = load(weights, (tile, column, 0))
-            code = _code(w * inverse, -8, 7)
+            code = nearest_code(w * inverse, -8, 7)
             cross += w * code
             squares += code * code
         scale = cross / maximum(squares, 1)
@@ -91,10 +91,10 @@ def _search_scale(weights: np.ndarray, tile: int, peak: Vector) -> Vector:
 
 
 @inline
-def _inverse(scale: Vector) -> Vector:
+def inverse_of(scale: Vector) -> Vector:
     return where_negative(abs(scale) - 1e-30, 0, 1 / scale)
 
 
 @inline
-def _code(value: Vector, low: int, high: int) -> Vector:
+def nearest_code(value: Vector, low: int, high: int) -> Vector:
     return rint(minimum(maximum(value, low), high))

@@ -36,6 +36,9 @@ class Product:
     one_row: Callable[..., Any]  # (memory, at, x, t) -> the sixteen outputs for row t, as a vector
     two_rows: Callable[..., Any]  # (memory, at, x, two rows) -> two vectors, which share each load of the weights
     four_rows: Callable[..., Any]  # the same for four
+    # (memory, at, groups, scratch) decodes a row block once for a whole batch. The last two then read that scratch.
+    expand: Callable[..., Any] | None = None
+    expanded_bytes: int = 0  # for each group of 32 columns
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Format:
     product: Product
     # (tiles, blocks [n], lanes [n]) -> those n rows as float32 [n, tiles in a row block, tile_columns]
     unpack: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
-    # Rounds finite float32 [rows, columns]. A user can ask only for a format that has this.
+    # Rounds finite float32 [rows, columns].
     pack: Callable[[np.ndarray], Rounded] | None = None
     # Moves a checkpoint's own codes into tiles, from pieces whose rows follow one another.
     repack: Callable[[list[Any]], Rounded] | None = None

@@ -84,8 +84,9 @@ def simulate(
     compute = real_number("compute_seconds", compute, 0) / len(trace.layers)
 
     sizes = trace.sizes or dict.fromkeys(trace.layers, 1)
+    slot_bytes = -(-sum(sizes.values()) // len(sizes))  # the mean, as in a live cache
     if slots is not None:
-        capacity = whole_number("slots", slots, 1) * max(sizes.values())
+        capacity = whole_number("slots", slots, 1) * slot_bytes
         starts, capacities = {0: Start(0, capacity, [], [], np.zeros(trace.shape))}, [capacity] * len(trace)
     elif trace.starts:
         starts, capacities = {start.event: start for start in trace.starts}, trace["capacity"].tolist()
@@ -113,7 +114,7 @@ def simulate(
     tokens = len(np.unique(trace["first_token"][~trace["prefill"]]))
     return Replay(
         policy_name(policy),
-        max(capacities) // max(sizes.values()),
+        max(capacities) // slot_bytes,
         *(counts.hits, counts.misses, counts.prefetch_hits, counts.wasted_guesses),
         nbytes / tokens if known and tokens else None,
         tokens / seconds if disk_speed is not None and seconds else None,

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..kernels.jit import Launch
-from ..kernels.matmul import multiply
-from ..kernels.tiles import Layout, unpack_rows
+from ..kernels.matmul import matmul
+from ..kernels.tiles import Layout, Stack, unpack_rows
 
 BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
 
@@ -15,13 +14,12 @@ BLOCK = 256  # tokens that pass the dense weights at once. Only the routed exper
 class Linear:
     """y = x @ W.T + bias, with W in any precision."""
 
-    def __init__(self, tiles: np.ndarray, layout: Layout, bias: np.ndarray | None) -> None:
+    def __init__(self, tiles: np.ndarray, layout: Layout | Stack, bias: np.ndarray | None) -> None:
         self.tiles, self.layout, self.bias = tiles, layout, bias
         self._bytes = tiles.reshape(-1)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:  # [T, columns] -> [T, rows]
-        y = np.empty((len(x), self.layout.rows), np.float32)
-        multiply(self._bytes, self.layout.format_number, x, y, Launch.workers)
+        y = matmul(self._bytes, self.layout, x)
         return y if self.bias is None else y + self.bias
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
@@ -33,7 +31,7 @@ class Weights:
     """The arrays whose names begin with `prefix`."""
 
     arrays: Mapping[str, np.ndarray]
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, Layout | Stack]
     prefix: str = ""
 
     def under(self, name: str) -> "Weights":

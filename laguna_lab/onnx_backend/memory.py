@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import LagunaError, whole_number
-from ..kernels.tiles import Layout, round_up
-from ..kernels.weight_format import GROUP
+from ..kernels.tiles import Layout, Stack, round_up
 from ..store.manifest import Manifest
+from .graph_forms import graph_form
 from .kv_cache import head_size, slots_for
 from .targets import Target
 
 DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
-GRAPH_FORMATS = "int4", "int8", "f32"  # the weight formats that a graph can hold
 WHOLE = 1 << 30  # a share of a device's memory is so many parts
 Devices = Sequence[int] | Mapping[int, int]
 
@@ -77,13 +76,11 @@ class Needs:
         record, moe = self.model.records[layer], self.model.spec.layers[layer].moe
         return (moe.experts if moe else 0) * (self._matrix(record.gate_up) + self._matrix(record.down))
 
-    def _matrix(self, layout: Layout, scale_bytes: int | None = None) -> int:
-        weights = layout.rows * round_up(layout.columns, GROUP)
-        if not layout.format.quantized:
-            return 4 * weights
-        scales = weights // GROUP * (scale_bytes or (2 if self.target.bf16 else 4))
-        bits = layout.format.bits if layout.precision in GRAPH_FORMATS else 8  # others are converted to int8 first
-        return weights * bits // 8 + scales
+    def _matrix(self, layout: Layout | Stack, scale_bytes: int | None = None) -> int:
+        bits, group, minimums = graph_form(layout)
+        weights = layout.rows * round_up(layout.columns, group)
+        group_bytes = 0 if bits == 32 else (scale_bytes or (2 if self.target.bf16 else 4)) + 4 * minimums
+        return weights * bits // 8 + weights // group * group_bytes
 
 
 def read_devices(devices: Any) -> dict[int, int | None] | None:

@@ -91,12 +91,16 @@ class Plan:
 
     @cached_property
     def slot_bytes(self) -> int:
-        return max((record.nbytes for record in self.records.values()), default=0)
+        """The mean size of an expert. The cache counts bytes, so a slot is only the unit in which its size is given."""
+        moes = self.manifest.spec.moe_layers
+        total = sum(moes[layer].experts * record.nbytes for layer, record in self.records.items())
+        return -(-total // max(sum(moes[layer].experts for layer in self.records), 1))
 
     @cached_property
     def scratch_bytes(self) -> int:
         """What is always set aside: activations for one block of tokens, and the slots that misses pass through."""
-        return activation_bytes(self.manifest.spec, BLOCK) + WINDOW * self.slot_bytes
+        largest = max((record.nbytes for record in self.records.values()), default=0)
+        return activation_bytes(self.manifest.spec, BLOCK) + WINDOW * largest
 
     @property
     def fixed_bytes(self) -> int:

@@ -11,15 +11,17 @@ from ..checkpoints.safetensors_folder import read_shape
 from ..checkpoints.shapes import SHAPES, shape_spec
 from ..errors import LagunaError, reading, real_number, whole_number
 from ..kernels.jit import thread_count
+from ..kernels.tiles import round_up
 from ..store.container import Container
 from ..store.library import container_for, locate, models_folder
-from ..store.manifest import Manifest, data_bytes, is_container
+from ..store.manifest import PAGE, Manifest, data_bytes, is_container
 from ..store.precision import AS_FOUND, Choice, choose_precision
 from ..store.sources import open_source
 from ..system.available import available_memory
 from ..system.files import free_disk_bytes
 from . import speeds
 from .budget import RUNTIME_BYTES, Plan, Shares
+from .choices import GRANITE_KL, compare_choices
 from .forecast import Forecast
 
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
@@ -72,10 +74,11 @@ def plan_report(
     elif container and manifest.records:
         disk = speeds.disk_speed(container)
     else:
-        disk = speeds.folder_speed(folder, plan.slot_bytes or 1 << 20)
+        disk = speeds.folder_speed(folder, round_up(plan.slot_bytes, PAGE) or 1 << 20)
     memory = speeds.memory_speed(speeds.filled_memory(min(1 << 29, available_memory() // 4 + 4096)), threads)
-    products = {name: speeds.product_speed(name, threads) for name in set(manifest.precision.values())}
-    forecast = Forecast(plan, disk, memory, products, speeds.attention_speed(plan.kv, threads))
+    products = {name: speeds.product_speed(name, threads) for name in manifest.formats}
+    one_token = {name: speeds.one_token_speed(name, threads) for name in manifest.formats.union(*GRANITE_KL)}
+    forecast = Forecast(plan, disk, memory, products, speeds.attention_speed(plan.kv, threads), one_token)
 
     def at(tokens: int) -> dict[str, int]:
         slots = plan.slots(tokens)
@@ -113,6 +116,7 @@ def plan_report(
             dict(zip(("hit_rate", "tok_s", "limit_tok_s"), (rate, *forecast.decode_tok_s(rate, prompt)), strict=True))
             for rate in (HIT_RATES if manifest.records else [1.0])
         ],
+        "choices": list(compare_choices(forecast, prompt)),
         "load_seconds": manifest.dense_bytes / disk,
         "first_answer_seconds": forecast.prefill_seconds(0, prompt, warm=False),
         "follow_up_seconds": forecast.prefill_seconds(min(prompt, plan.context - follow_up), follow_up, warm=True),

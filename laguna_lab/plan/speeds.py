@@ -17,7 +17,7 @@ from ..errors import LagunaError
 from ..experts.reader import THREADS
 from ..kernels.attention import attend, empty_cache
 from ..kernels.jit import using_threads
-from ..kernels.matmul import matmul
+from ..kernels.matmul import matmul, multiply_groups
 from ..kernels.tiles import Layout
 from ..stats import Speeds
 from ..store.container import Container
@@ -126,6 +126,18 @@ def product_speed(precision: str, threads: int) -> float:
     tiles = np.full(layout.nbytes, 0x31, np.uint8)
     with using_threads(threads):
         return 256 * x.size / _best_seconds(lambda: matmul(tiles, layout, x[:256]))
+
+
+def one_token_speed(precision: str, threads: int) -> float:
+    """The same for one token, on weights that stay in the CPU's cache: what decode would do if memory cost nothing."""
+    layout, x = Layout(128, 2048, precision), np.ones((1, 2048), np.float32)
+    tiles, turns = np.full(layout.nbytes, 0x31, np.uint8), np.arange(64 * threads + 1)  # one matrix, again and again
+    zeros, out = np.zeros_like(turns[1:]), np.empty((len(turns), layout.rows), np.float32)
+    with using_threads(threads):
+        seconds = _best_seconds(
+            lambda: multiply_groups(tiles, zeros, layout.handle, turns, x, zeros, out, turns[1:], threads)
+        )
+    return len(zeros) * layout.rows * layout.columns / seconds
 
 
 def attention_speed(kv: str, threads: int) -> float:

@@ -1,26 +1,30 @@
 """Checkpoint -> container, a few rows at a time, going on from wherever an earlier attempt stopped."""
 
 import hashlib
+import itertools
 import logging
 import math
 import shutil
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from ..checkpoints.checkpoint import UNROUNDED, Fetch
 from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.shards import LastUses, Shards
+from ..errors import LagunaError
 from ..kernels.jit import default_threads
 from ..kernels.weight_format import Rounded
 from ..probes import Report
 from ..system.memory import keep_scratch_memory
 from .folder_lock import WORK, discard, lock_destinations
-from .jobs import BadWeights, Job, list_jobs
+from .jobs import BadWeights, ExpertMatrix, Job, list_jobs
 from .journal import Journal
 from .library import stamps
 from .manifest import Manifest, data_bytes
@@ -33,6 +37,20 @@ from .writer import check_room, place, publish_all, write_file
 log = logging.getLogger(__name__)
 
 MOST_THREADS = 8  # more than any disk keeps up with
+CALIBRATED = "int3", "int4"  # the formats of experts that calibration can round to
+
+
+class Calibrator(Protocol):
+    """Rounds experts for the inputs that they get from a text. It runs the model, so it stands above this package."""
+
+    about: dict[str, Any]  # for the manifest: all that the bytes depend on
+    threads: int  # that may call `round` at once
+
+    def at(self, index: int, output: Output) -> AbstractContextManager[None]: ...
+
+    def round(self, which: ExpertMatrix, matrix: np.ndarray, gate_up: np.ndarray | None, precision: str) -> Rounded: ...
+
+    def report(self) -> None: ...
 
 
 def convert_source(
@@ -43,6 +61,7 @@ def convert_source(
     texts_of: Callable[[ModelSource], dict[str, bytes]],
     confirm: Callable[[int, int], None],
     report: Report | None = None,
+    new_calibrator: Callable[[ModelSource, Manifest], Calibrator] | None = None,
 ) -> None:
     """`texts_of` checks the text files, and gives any to replace. `confirm` gets the bytes to fetch and to keep."""
     identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
@@ -50,22 +69,23 @@ def convert_source(
         earlier = Journal.read(folders[0])
         work.mkdir(exist_ok=True)
         source = open_source(found, work, earlier.revision if earlier else None)
-        checkpoint, shards = source.checkpoint, source.shards
+        shards = source.shards
         texts = {name: (source.texts / name).read_bytes() for name in SIDE_FILES if (source.texts / name).exists()}
         texts |= texts_of(source)
-        origin = {"name": checkpoint.name, "revision": source.revision}
-        manifest = Manifest(checkpoint.spec, choose_precision(checkpoint.spec, choice, checkpoint.parts), origin, {})
-        jobs = list_jobs(checkpoint, manifest, shards.stage_of)
-
-        recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
-        key = hashlib.sha256(ascii(recipe).encode()).hexdigest()
+        # Conversions that were begun before block types could be kept go on as they began.
+        for each in (replace(choice, keep_blocks=False), choice) if earlier and not new_calibrator else (choice,):
+            manifest, jobs, calibrator = _plan(source, each, new_calibrator)
+            recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
+            key = hashlib.sha256(ascii(recipe).encode()).hexdigest()
+            if earlier and earlier.key == key:
+                break
         journal = _journal(Journal(identity, source.revision, key, {}), earlier, folders, manifest, jobs, shards)
         if not earlier:
             confirm(shards.needs(0, {})[0], sum(map(data_bytes, manifest.entries().values())))
         try:
             with closing(shards), closing(Output(folders, manifest.entries(), journal)) as output:
                 journal.save(folders)
-                _run(jobs, shards, output, report)
+                _run(jobs, shards, output, report, calibrator)
             _finish(folders, manifest, journal, texts)
         except BadWeights:
             for folder in folders:
@@ -74,6 +94,31 @@ def convert_source(
         except BaseException:
             log.warning("What is done so far stays in %s. The same command goes on from there.", folders[0])
             raise
+
+
+def _plan(
+    source: ModelSource,
+    choice: Choice,
+    new_calibrator: Callable[[ModelSource, Manifest], Calibrator] | None,
+) -> tuple[Manifest, list[Job], Calibrator | None]:
+    checkpoint, origin = source.checkpoint, {"name": source.checkpoint.name, "revision": source.revision}
+    manifest = Manifest(checkpoint.spec, choose_precision(checkpoint.spec, choice, checkpoint.parts), origin, {})
+    jobs = list_jobs(checkpoint, manifest, source.shards.stage_of, CALIBRATED if new_calibrator else ())
+    if not new_calibrator:
+        return manifest, jobs, None
+    kinds = {part.kind for job in jobs if job.calibrated for part, _, _ in job.rows}
+    if not kinds:
+        why = "its experts keep their codes, or get a wider format. Ask for --experts int3, or leave it out"
+        raise LagunaError(
+            f"Calibration rounds experts to int3 or int4, and has nothing to do in {checkpoint.name}: "
+            f"{why if manifest.records else 'it has no experts'}."
+        )
+    calibrator = new_calibrator(source, manifest)
+    if rounded := sorted(kinds - {*UNROUNDED}):
+        log.warning(
+            "These experts are %s already, so they lose twice. Unrounded ones do better.", " and ".join(rounded)
+        )
+    return replace(manifest, source=origin | {"calibration": calibrator.about}), jobs, calibrator
 
 
 def _journal(
@@ -100,20 +145,21 @@ def _journal(
 
 
 def _carried(jobs: list[Job], shards: Shards) -> LastUses:
-    tensors = ((tensor, job.stage) for job in jobs for part, _, _ in job.rows for tensor in part.tensors)
+    tensors = ((tensor, job.stage) for job in jobs for tensor in job.tensors)
     return {tensor: stage for tensor, stage in tensors if shards.stage_of(tensor) < stage}
 
 
-def _run(jobs: list[Job], shards: Shards, output: Output, report: Report | None) -> None:
+def _run(jobs: list[Job], shards: Shards, output: Output, report: Report | None, calibrator: Calibrator | None) -> None:
     journal, carried = output.journal, _carried(jobs, shards)
     last_jobs, begun = {job.file: job for job in jobs}, {job.file for job in jobs[: journal.done]}
     written, total = sum(job.nbytes for job in jobs[: journal.done]), sum(job.nbytes for job in jobs)
+    verb = "Calibrating" if calibrator else "Converting"
     with progress_bars(report) as show:
         while journal.stage < shards.stages:
             shards.enter(journal.stage, carried, lambda done, whole: show("Downloading", done, whole))
-            show("Converting", written, total)
+            show(verb, written, total)
             todo = [job for job in jobs[journal.done :] if job.stage == journal.stage]
-            with closing(_results(todo, shards.fetch)) as results:
+            with closing(_results(todo, shards.fetch, output, calibrator)) as results:
                 for job, rounded in zip(todo, results, strict=True):
                     if job.file not in begun:
                         output.create(job.file)
@@ -122,24 +168,36 @@ def _run(jobs: list[Job], shards: Shards, output: Output, report: Report | None)
                     _count_rounding(journal, job, rounded)
                     journal.done += 1
                     output.save()
-                    show("Converting", written := written + job.nbytes, total)
+                    show(verb, written := written + job.nbytes, total)
             shards.leave(carried)
             journal.stage += 1
             output.save(now=True)  # only then may the shard go
+    if calibrator:
+        calibrator.report()
 
 
-def _results(jobs: list[Job], fetch: Fetch) -> Generator[Rounded, None, None]:
-    """In order, with a few under way at once."""
+def _results(
+    jobs: list[Job], fetch: Fetch, output: Output, calibrator: Calibrator | None
+) -> Generator[Rounded, None, None]:
+    """In order, with a few under way at once. A calibrated layer begins only once all before it has been written."""
     keep_scratch_memory()
-    threads = min(2 * default_threads(), MOST_THREADS)  # half of them may be waiting for the disk
-    running: deque[Future[Rounded]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for job in jobs:
-            running.append(pool.submit(job.run, fetch))
-            if len(running) > 4 * threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+    threads = (
+        calibrator.threads if calibrator else min(2 * default_threads(), MOST_THREADS)
+    )  # half may wait for the disk
+    for _, group in itertools.groupby(jobs, lambda job: calibrator and job.file):
+        some, running = list(group), deque[Future[Rounded]]()
+        which = next((job.calibrated for job in some if job.calibrated), None)
+        with calibrator.at(which.layer, output) if calibrator and which else nullcontext():
+            pool = ThreadPoolExecutor(threads)
+            try:
+                for job in some:
+                    running.append(pool.submit(job.run, fetch, calibrator.round if calibrator else None))
+                    if len(running) > 4 * threads:
+                        yield running.popleft().result()
+                while running:
+                    yield running.popleft().result()
+            finally:
+                pool.shutdown(cancel_futures=True)
 
 
 def _count_rounding(journal: Journal, job: Job, rounded: Rounded) -> None:

@@ -2,28 +2,39 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ..checkpoints.checkpoint import Checkpoint, Fetch, Part
+from ..checkpoints.checkpoint import Checkpoint, Fetch, Part, Piece
 from ..checkpoints.tensors import TensorInfo
 from ..errors import LagunaError
 from ..kernels.format_f32 import F32
 from ..kernels.isa import LANES
 from ..kernels.quantize import LARGEST_WEIGHT, round_matrix
-from ..kernels.tiles import Layout, round_up
+from ..kernels.tiles import Layout, Stack, round_up
 from ..kernels.weight_format import Format, Rounded
 from .manifest import DENSE_FILE, Manifest, experts_file
 
 PIECE = 1 << 20  # weights that are read and rounded at once
+
+LAST = 1 << 30  # as the layer of what follows all layers
 
 Rows = tuple[Part, int, int]  # a part's rows, from start to stop
 
 
 class BadWeights(LagunaError):
     """The error for a checkpoint whose own numbers are at fault, such as NaN, so that trying again cannot help."""
+
+
+class ExpertMatrix(NamedTuple):
+    """The matrix of a job that is calibrated."""
+
+    layer: int
+    expert: int
+    gate_up: tuple[Rows, ...]  # for a `down`, whose inputs come from these rows; else empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +46,13 @@ class Job:
     offset: int  # within the file's data
     rows: tuple[Rows, ...]
     layout: Layout | None  # of these rows; None for a vector
+    calibrated: ExpertMatrix | None = None
+
+    @property
+    def tensors(self) -> Iterator[TensorInfo]:
+        """All that it reads."""
+        rows = self.rows + self.calibrated.gate_up if self.calibrated else self.rows
+        return (tensor for part, _, _ in rows for tensor in part.tensors)
 
     @property
     def nbytes(self) -> int:
@@ -48,38 +66,64 @@ class Job:
     def keeps_codes(self) -> bool:
         return all(part.holds in self.format.holds for part, _, _ in self.rows)
 
-    def run(self, fetch: Fetch) -> Rounded:
+    def run(self, fetch: Fetch, calibrate: Callable[..., Rounded] | None = None) -> Rounded:
         with np.errstate(all="ignore"):  # what overflows is refused below
-            pieces = [part.read(fetch, start, stop) for part, start, stop in self.rows]
+            pieces = _read(fetch, self.rows)
             if self.keeps_codes and self.format.repack:
                 rounded = self.format.repack(pieces)
                 if np.isfinite(rounded.error + rounded.size):
                     return rounded
-            floats = [piece if isinstance(piece, np.ndarray) else piece.floats() for piece in pieces]
-            for (part, _, _), weights in zip(self.rows, floats, strict=True):
-                _check(part, weights, self.format)
+            weights = _checked_floats(self.rows, pieces, self.format)
             if self.keeps_codes:
                 raise _bad(self.rows[0][0], "has a scale that is too large for float16. Use f32")
-        weights = floats[0] if len(floats) == 1 else np.concatenate(floats)
+            if (which := self.calibrated) and calibrate:
+                gate_up = _checked_floats(which.gate_up, _read(fetch, which.gate_up), F32) if which.gate_up else None
+                return calibrate(which, weights, gate_up, self.format.name)
         return round_matrix(weights, self.format.name) if self.layout else Rounded(weights.view(np.uint8))
 
 
-def list_jobs(checkpoint: Checkpoint, manifest: Manifest, stage_of: Callable[[TensorInfo], int]) -> list[Job]:
-    """In the order of the shards, and then of the bytes that they write."""
-    jobs = []
-    for name, file, offset, layout in _places(manifest):
-        for rows in _cut(checkpoint.parts[name], layout):
-            stage = max(stage_of(tensor) for part, _, _ in rows for tensor in part.tensors)
-            count = sum(stop - start for _, start, stop in rows)
-            jobs.append(Job(stage, file, offset, rows, layout and _layout(count, layout.columns, layout.precision)))
-            offset += jobs[-1].nbytes
-    return sorted(jobs, key=lambda job: job.stage)
+def list_jobs(
+    checkpoint: Checkpoint, manifest: Manifest, stage_of: Callable[[TensorInfo], int], calibrated: Container[str] = ()
+) -> list[Job]:
+    """In the order of the shards, and then of the bytes that they write. Experts in these formats are `calibrated`."""
+    jobs, layers = [], []
+    for name, file, start, whole in _places(manifest):
+        words, parts = name.split("."), checkpoint.parts[name]
+        sections = whole.sections if whole else [(None, 0, 0)]
+        for number, (layout, skipped, _) in enumerate(sections):
+            own, offset = parts if len(sections) == 1 else [parts[number]], start + skipped
+            job = Job(0, file, offset, _all_rows(own), layout)
+            if file != DENSE_FILE and job.format.name in calibrated and not job.keeps_codes:
+                gate_up = checkpoint.parts[name.replace("down", "gate_up")] if words[-1] == "down" else []
+                some = [replace(job, calibrated=ExpertMatrix(int(words[1]), int(words[3]), _all_rows(gate_up)))]
+            else:
+                some = list(_pieces(job, own))
+            jobs += [replace(each, stage=max(map(stage_of, each.tensors))) for each in some]
+            layers += [int(words[1]) if words[0] == "layers" else 0 if name == "embedding" else LAST] * len(some)
+    return sorted(_waiting(jobs, layers) if calibrated else jobs, key=lambda job: job.stage)
+
+
+def _pieces(job: Job, parts: list[Part]) -> Iterator[Job]:
+    offset, layout = job.offset, job.layout
+    for rows in _cut(parts, layout):
+        count = sum(stop - start for _, start, stop in rows)
+        yield (piece := Job(0, job.file, offset, rows, layout and _layout(count, layout.columns, layout.precision)))
+        offset += piece.nbytes
+
+
+def _waiting(jobs: list[Job], layers: list[int]) -> Iterator[Job]:
+    """A calibrated job needs the model up to its own layer, so it waits for the last shard of any of that."""
+    last: dict[int, int] = {}
+    for job, layer in zip(jobs, layers, strict=True):
+        last[layer] = max(last.get(layer, 0), job.stage)
+    ready = {layer: max(stage for other, stage in last.items() if other <= layer) for layer in last}
+    return (replace(job, stage=ready[job.calibrated.layer]) if job.calibrated else job for job in jobs)
 
 
 _layout = functools.lru_cache(256)(Layout)  # a large model has 100,000 jobs, and a few dozen layouts
 
 
-def _places(manifest: Manifest) -> Iterator[tuple[str, str, int, Layout | None]]:
+def _places(manifest: Manifest) -> Iterator[tuple[str, str, int, Layout | Stack | None]]:
     offset = 0
     for name, (_, shape) in manifest.entries()[DENSE_FILE].items():
         layout = manifest.matrices.get(name)
@@ -106,12 +150,23 @@ def _cut(parts: list[Part], layout: Layout | None) -> Iterator[tuple[Rows, ...]]
             )
 
 
-def _check(part: Part, weights: np.ndarray, wanted: Format) -> None:
-    peak = np.maximum(weights.max(), -weights.min())
-    if not np.isfinite(peak):
-        raise _bad(part, "holds NaN or infinity: the checkpoint is damaged")
-    if wanted.quantized and peak > LARGEST_WEIGHT:
-        raise _bad(part, f"holds {peak:g}, too large for {wanted.name}. Use f32")
+def _all_rows(parts: list[Part]) -> tuple[Rows, ...]:
+    return tuple((part, 0, part.rows) for part in parts)
+
+
+def _read(fetch: Fetch, rows: tuple[Rows, ...]) -> list[Piece]:
+    return [part.read(fetch, start, stop) for part, start, stop in rows]
+
+
+def _checked_floats(rows: tuple[Rows, ...], pieces: list[Piece], wanted: Format) -> np.ndarray:
+    floats = [piece if isinstance(piece, np.ndarray) else piece.floats() for piece in pieces]
+    for (part, _, _), weights in zip(rows, floats, strict=True):
+        peak = np.maximum(weights.max(), -weights.min())
+        if not np.isfinite(peak):
+            raise _bad(part, "holds NaN or infinity: the checkpoint is damaged")
+        if wanted.quantized and peak > LARGEST_WEIGHT:
+            raise _bad(part, f"holds {peak:g}, too large for {wanted.name}. Use f32")
+    return floats[0] if len(floats) == 1 else np.concatenate(floats)
 
 
 def _bad(part: Part, why: str) -> BadWeights:

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.files import read_json
+from ..checkpoints.names import split_rows
 from ..checkpoints.safetensors_file import ITEM_BYTES
 from ..errors import LagunaError
 from ..kernels.format_f32 import F32
-from ..kernels.formats import FORMATS
-from ..kernels.tiles import Layout, round_up
+from ..kernels.formats import FORMATS, PLAIN_FORMATS
+from ..kernels.tiles import Layout, Stack, round_up
 from ..spec import ModelSpec
 
-FORMAT, VERSION = "laguna-lab container", 1
+FORMAT, VERSION = "laguna-lab container", 2
 MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
 UNFINISHED = ".converting"  # marks a folder that is being written, and holds the journal of a conversion
 PAGE = 4096  # expert records start and end on a page, as direct I/O needs
@@ -41,7 +42,7 @@ def _sha256(fields: object) -> str:
 class Record:
     """The layout of one routed expert: the tiles of gate_up, then those of down, then zeros up to a whole page."""
 
-    gate_up: Layout
+    gate_up: Layout | Stack
     down: Layout
 
     @cached_property
@@ -55,28 +56,46 @@ class Manifest:
 
     spec: ModelSpec
     precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
-    source: dict[str, Any]  # name, revision, what was rounded again, and whether the weights are synthetic
+    source: dict[str, Any]  # name, revision, how the weights were rounded, and whether they are synthetic
     files: dict[str, Any]  # name -> bytes and sha256
     drives: tuple[str, ...] = ()  # other folders that the experts were spread over
 
     @cached_property
-    def matrices(self) -> dict[str, Layout]:
+    def matrices(self) -> dict[str, Layout | Stack]:
         return {name: self._layout(name, shape) for name, shape in self.spec.dense_shapes() if len(shape) == 2}
 
     @cached_property
     def records(self) -> dict[int, Record]:
         records = {}
         for layer in self.spec.moe_layers:
-            shapes = self.spec.expert_shapes(layer).items()
-            records[layer] = Record(*(self._layout(f"layers.{layer}.experts.{name}", shape) for name, shape in shapes))
+            shapes, name = self.spec.expert_shapes(layer), f"layers.{layer}.experts"
+            down = self._layout(f"{name}.down", shapes["down"]).sections[0].layout
+            records[layer] = Record(self._layout(f"{name}.gate_up", shapes["gate_up"]), down)
         return records
 
-    def _layout(self, name: str, shape: tuple[int, ...]) -> Layout:
-        if not isinstance(precision := self.precision.get(name), str) or precision not in FORMATS:
+    def _layout(self, name: str, shape: tuple[int, ...]) -> Layout | Stack:
+        """A precision names one format; or one each for q, k and v, or for gate and up, with commas between."""
+        precision, rows = self.precision.get(name), [shape[0]]
+        formats = precision.split(",") if isinstance(precision, str) else []
+        if len(formats) > 1 and name.startswith("layers."):
+            _, layer, short = name.split(".", 2)
+            rows = list(split_rows(self.spec.layers[int(layer)], short, shape[0]).values())
+        if len(formats) != len(rows) or not FORMATS.keys() >= set(formats):
             raise LagunaError(
                 f"The precision of {name} must be one of {', '.join(FORMATS)}, not {reprlib.repr(precision)}"
             )
-        return Layout(shape[0], shape[1], precision)
+        layouts = tuple(Layout(count, shape[1], each) for count, each in zip(rows, formats, strict=True))
+        return Stack(layouts) if len(layouts) > 1 else layouts[0]
+
+    @property
+    def formats(self) -> set[str]:
+        layouts = *self.matrices.values(), *(each for r in self.records.values() for each in (r.gate_up, r.down))
+        return {section.layout.precision for layout in layouts for section in layout.sections}
+
+    @property
+    def version(self) -> int:
+        """The oldest that can describe it, so that an older release opens all that it is able to."""
+        return 1 if {each.name for each in PLAIN_FORMATS}.issuperset(self.precision.values()) else VERSION
 
     @property
     def exact(self) -> bool:
@@ -127,7 +146,7 @@ class Manifest:
         return files
 
     def to_json(self) -> str:
-        fields = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        fields = {"format": FORMAT, "version": self.version, **asdict(self)}
         return json.dumps({**fields, "sha256": _sha256(fields)}, indent=1) + "\n"
 
     @staticmethod
@@ -144,9 +163,9 @@ class Manifest:
         fields = read_json(path)
         if fields.get("format") != FORMAT:
             raise LagunaError(f"{path} is not the manifest of a laguna-lab container.")
-        if fields.get("version") != VERSION:
+        if fields.get("version") not in range(1, VERSION + 1):
             found = reprlib.repr(fields.get("version"))
-            raise LagunaError(f"{path} has format version {found}; this release reads {VERSION}. Upgrade laguna-lab.")
+            raise LagunaError(f"{path} has format version {found}; this release reads 1 and 2. Upgrade laguna-lab.")
         try:
             spec = ModelSpec.from_dict(fields["spec"])
             drives = fields.get("drives", [])

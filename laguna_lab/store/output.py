@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..system.files import drop_page_cache, preallocate, sync_file, sync_folder
 from .journal import Journal
-from .manifest import Entries, data_bytes
+from .manifest import DENSE_FILE, Entries, data_bytes, experts_file
 from .writer import safetensors_header
 
 SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is about twice this
@@ -20,7 +21,7 @@ class Output:
     """The writer of a conversion's weights files. It saves the journal only once the bytes that it counts are safe."""
 
     def __init__(self, folders: list[Path], entries: dict[str, Entries], journal: Journal) -> None:
-        self._folders, self.journal = folders, journal
+        self._folders, self._entries, self.journal = folders, entries, journal
         self._headers = {name: safetensors_header(tensors) for name, tensors in entries.items()}
         self.sizes = {name: len(self._headers[name]) + data_bytes(tensors) for name, tensors in entries.items()}
         self._touched: set[str] = set()
@@ -48,6 +49,22 @@ class Output:
         self._touched.add(name)
         self._finished += [name] * is_last
         self._unsaved += data.nbytes
+
+    def read_dense(self, prefix: str) -> dict[str, np.ndarray]:
+        """The dense tensors whose names begin so, as they have been written."""
+        arrays, offset = {}, len(self._headers[DENSE_FILE])
+        for name, (dtype, shape) in self._entries[DENSE_FILE].items():
+            kind = np.dtype(np.float32 if dtype == "F32" else np.uint8)
+            if name.startswith(prefix):
+                arrays[name] = np.fromfile(self.path(DENSE_FILE), kind, math.prod(shape), offset=offset).reshape(shape)
+            offset += math.prod(shape) * kind.itemsize
+        return arrays
+
+    def read_expert(self, key: tuple[int, int], slot: np.ndarray) -> None:
+        """The same for the record of one expert, by layer and number."""
+        with self.path(name := experts_file(key[0])).open("rb") as file:
+            file.seek(len(self._headers[name]) + key[1] * len(slot))
+            file.readinto(slot.data)
 
     def save(self, now: bool = False) -> None:
         """Record the journal as it stands, once all that it counts is on the disk. With `now`, wait for that."""

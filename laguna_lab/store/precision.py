@@ -1,18 +1,20 @@
 """Which precision each matrix gets: the user's choice, or else the narrowest that does not round it again."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from re import fullmatch
 
 from ..checkpoints.checkpoint import UNROUNDED, Part
 from ..errors import LagunaError
+from ..kernels.format_block import BLOCK_TYPES
 from ..kernels.format_int import INT4_OFFSET
-from ..kernels.formats import FORMATS
+from ..kernels.formats import PLAIN_FORMATS
 from ..spec import ModelSpec
 
-CHOICES = tuple(name for name, each in FORMATS.items() if each.pack)
+CHOICES = "int3", "int4", "int6", "int8", "f32"
+_PLAIN = [each.name for each in PLAIN_FORMATS]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Choice:
     experts: str | None = None
     dense: str | None = None
     patterns: Mapping[str, str] = field(default_factory=dict)  # a later one wins
+    keep_blocks: bool = True  # if not, block types are rounded again, to plain formats
 
     def __post_init__(self) -> None:
         if not isinstance(self.patterns, Mapping) or not all(isinstance(key, str) for key in self.patterns):
@@ -43,27 +46,44 @@ AS_FOUND = Choice()
 def choose_precision(spec: ModelSpec, choice: Choice, parts: Mapping[str, list[Part]] | None = None) -> dict[str, str]:
     """With no `parts`, as if nothing were quantized."""
     found, precision = parts or {}, {}
+
+    def kept(copies: list[list[Part]], plain: Callable[[list[Part]], str], blocks: Container[str | None]) -> str:
+        """`copies` is one matrix's parts, or those of each expert. With a block type, each part has its own format."""
+        pieces = [list(piece) for piece in zip(*copies, strict=True)] if len(set(map(len, copies))) == 1 else []
+        own = [piece[0].holds if len({part.holds for part in piece}) == 1 else None for piece in pieces]
+        if not choice.keep_blocks or not any(name in blocks for name in own):
+            return plain([part for copy in copies for part in copy])
+        names = [name if name and name in blocks else plain(piece) for name, piece in zip(own, pieces, strict=True)]
+        return ",".join(names) if len(set(names)) > 1 else names[0]
+
+    def plain_dense(parts: list[Part]) -> str:
+        return "int4" if parts and all(part.holds == "int4" for part in parts) else "int8"
+
     for name in (name for name, shape in spec.dense_shapes() if len(shape) == 2):
-        kept = "int4" if found and all(part.holds == "int4" for part in found[name]) else "int8"
+        outer = choice.dense in ("int3", "int4") and name in ("embedding", "head")  # these suffer most from few bits
         if name.endswith(".router"):  # rounding would flip its near ties
             precision[name] = "f32"
-        elif choice.dense == "int4" and name in ("embedding", "head"):  # these suffer most from int4
-            precision[name] = kept
+        elif choice.dense and not outer:
+            precision[name] = choice.dense
         else:
-            precision[name] = choice.dense or kept
+            precision[name] = kept([found.get(name, [])], plain_dense, BLOCK_TYPES)
 
     experts = {
         f"layers.{layer}.experts.{name}": [
-            part for expert in range(moe.experts) for part in found.get(f"layers.{layer}.experts.{expert}.{name}", ())
+            found.get(f"layers.{layer}.experts.{expert}.{name}", []) for expert in range(moe.experts)
         ]
         for layer, moe in spec.moe_layers.items()
         for name in spec.expert_shapes(layer)
     }
     # Where a maker quantized some experts and left others wide, those are the ones that int4 harms.
-    mixed = any(part.kind not in UNROUNDED for each in experts.values() for part in each)
-    for name, each in experts.items():
-        needs = {part.holds or ("int8" if mixed and not part.to_int4 else "int4") for part in each}
-        precision[name] = choice.experts or max(needs, key=list(FORMATS).index, default="int4")
+    mixed = any(part.kind not in UNROUNDED for copies in experts.values() for copy in copies for part in copy)
+
+    def plain_experts(parts: list[Part]) -> str:
+        needs = {_plain_holder(part) or ("int8" if mixed and not part.to_int4 else "int4") for part in parts}
+        return max(needs, key=_PLAIN.index, default="int4")
+
+    for name, copies in experts.items():
+        precision[name] = choice.experts or kept(copies, plain_experts, BLOCK_TYPES.keys() - INT4_OFFSET.holds)
 
     for pattern, value in choice.patterns.items():
         matched = [name for name in precision if not name.endswith(".router") and _matches(name, pattern)]
@@ -72,10 +92,15 @@ def choose_precision(spec: ModelSpec, choice: Choice, parts: Mapping[str, list[P
             raise LagunaError(f"No matrix matches {pattern!r}. They have names such as embedding, {examples}.")
         precision |= dict.fromkeys(matched, value)
 
-    for name, each in experts.items():  # asking for int4 never costs codes their offsets
-        if precision[name] == "int4" and any(part.holds == INT4_OFFSET.name for part in each):
+    for name, copies in experts.items():  # asking for int4 never costs codes their offsets
+        if precision[name] == "int4" and any(_plain_holder(p) == INT4_OFFSET.name for copy in copies for p in copy):
             precision[name] = INT4_OFFSET.name
     return precision
+
+
+def _plain_holder(part: Part) -> str | None:
+    """The narrowest plain format that holds its codes."""
+    return next((each.name for each in PLAIN_FORMATS if part.holds in each.holds), None)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -13,19 +13,16 @@ A router's logit is a random mix of these, in the shares below, which were fitte
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from ..kernels.isa import LANES
-from ..kernels.quantize import quantize
-from ..kernels.tiles import Layout
-from ..kernels.weight_format import GROUP, SCALE_BYTES
 from ..spec import AttentionSpec, ModelSpec
 from .folder_lock import lock_destinations
 from .manifest import DENSE_FILE, Manifest, experts_file
 from .precision import Choice, choose_precision
+from .random_tiles import flips, noise, plant
 from .writer import write_weights
 
 CONSTANT, TOKEN, SOURCE, TOPIC = slice(0, 32), slice(32, 160), slice(160, 288), slice(288, 416)
@@ -33,12 +30,14 @@ SHARES = {"constant": 0.17, "token": 0.30, "topic": 0.43, "own": 0.10}  # of the
 FADE = 2.0  # attention falls with about this power of the distance,
 SPAN = 7.0  # beyond so many tokens
 NOISE = 0.05  # the gain of a matrix of noise
-CODE_SPREAD = {"int4": 4.6, "int8": 74}  # the standard deviation of random codes
 
 
-def synthesize(spec: ModelSpec, name: str, folders: list[Path], choice: Choice, seed: int) -> None:
+def synthesize(
+    spec: ModelSpec, name: str, folders: list[Path], choice: Choice, seed: int, types: Mapping[str, str] | None = None
+) -> None:
+    """`types` overrides the precision of some matrices, with any format: a benchmark can so imitate a GGUF file."""
     source = {"name": f"{name} (synthetic)", "revision": None, "synthetic": True}
-    manifest = Manifest(spec, choose_precision(spec, choice), source, files={})
+    manifest = Manifest(spec, {**choose_precision(spec, choice), **(types or {})}, source, files={})
     contents = {DENSE_FILE: _dense(manifest, _generator(seed, 0))}
     contents |= {experts_file(i): _experts(manifest, i, _generator(seed, 1 + i)) for i in manifest.records}
     with lock_destinations(folders):
@@ -53,30 +52,13 @@ def _own(layer: int) -> slice:
     return slice(TOPIC.stop + 32 * (layer - 1), TOPIC.stop + 32 * layer) if layer else TOPIC
 
 
-def _noise(layout: Layout, random: np.random.Generator, gain: float = NOISE) -> np.ndarray:
-    """Tiles of random codes under one scale, which need no rounding."""
-    spread = gain / math.sqrt(layout.columns)
-    if not layout.format.quantized:
-        return (random.standard_normal(layout.nbytes // 4, np.float32) * spread).view(np.uint8).reshape(layout.shape)
-    tiles = random.bit_generator.random_raw(layout.nbytes // 8).view(np.uint8).reshape(layout.shape)
-    scale = spread / CODE_SPREAD[layout.precision]
-    signs = np.resize([1, -1], (layout.shape[1], 1))  # codes average -0.5, and that must not add up along a row
-    tiles[:, :, :SCALE_BYTES] = (signs * np.full(LANES, scale)).astype(np.float16).view(np.uint8)
-    return tiles
-
-
 def _experts(manifest: Manifest, layer: int, random: np.random.Generator) -> Iterator[np.ndarray]:
     """Drawing every expert would be slower than the disk. Each is one shared draw, with its own bits flipped."""
     record = manifest.records[layer]
-    shared = (record.gate_up, _noise(record.gate_up, random, 1)), (record.down, _noise(record.down, random))
+    gains = [*((each.layout, 1.0) for each in record.gate_up.sections), (record.down, NOISE)]
+    shared = [(layout, noise(layout, random, gain)) for layout, gain in gains]
     for _ in range(manifest.spec.moe_layers[layer].experts):
-        for layout, tiles in shared:
-            flips = random.integers(256, size=tiles.shape[1:], dtype=np.uint8)
-            if not layout.format.quantized:
-                flips.view(np.uint32)[:] &= 1 << 31  # only signs
-            else:
-                flips[:, :SCALE_BYTES] = 0
-            yield tiles ^ flips
+        yield from (tiles ^ flips(layout, random) for layout, tiles in shared)
         yield np.zeros(record.nbytes - record.gate_up.nbytes - record.down.nbytes, np.uint8)
 
 
@@ -85,12 +67,12 @@ def _dense(manifest: Manifest, random: np.random.Generator) -> Iterator[np.ndarr
     for name, (_, shape) in manifest.entries()[DENSE_FILE].items():
         layer, part = (int(name.split(".")[1]), name.split(".", 2)[2]) if "." in name else (0, name)
         if name in manifest.matrices:
-            layout = manifest.matrices[name]
-            tiles = _noise(layout, random, 1 if part in ("head", "mlp.gate_up") else NOISE)
+            gain, sections = 1 if part in ("head", "mlp.gate_up") else NOISE, manifest.matrices[name].sections
+            drawn = {section: noise(section.layout, random, gain) for section in sections}
             for row, column, block in _circuit(spec, layer, part, random):
-                planted = quantize(block.astype(np.float32), layout.precision)
-                tiles[row // LANES :, column // GROUP :][: planted.shape[0], : planted.shape[1]] = planted
-            yield tiles
+                section = next(each for each in reversed(sections) if each.first_row <= row)
+                plant(drawn[section], section.layout, row - section.first_row, column, block.astype(np.float32))
+            yield from drawn.values()
         else:
             yield np.broadcast_to(_vector(spec, layer, part), shape).astype(np.float32)
 

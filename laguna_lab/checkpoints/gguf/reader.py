@@ -1,11 +1,13 @@
 """A GGUF file as a Checkpoint: where each of our tensors is found in it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ...errors import LagunaError, naming
 from ...spec import ModelSpec
-from ..checkpoint import Checkpoint, Inventory, Part, Wanted, wanted_tensors
+from ..checkpoint import UNROUNDED, Checkpoint, Inventory, Part, Wanted, wanted_tensors
 from ..names import split_rows
+from ..tensors import TensorInfo
 from .blocks import gguf_part
 from .families import ROPE_DIVISORS, Metadata, spec_from_metadata
 from .header import Header, parts_of, stem_of
@@ -37,7 +39,7 @@ def open_gguf(header: Header) -> Checkpoint:
         spec = spec_from_metadata(meta)
     inventory = Inventory(header.tensors, header.path, "its metadata")
     parts = {name: _parts(meta, spec, wanted, inventory) for name, wanted in wanted_tensors(spec)}
-    inventory.check_all_used((ROPE_DIVISORS,))
+    inventory.check_all_used((ROPE_DIVISORS, ".input_scale"))  # we round activations in our own way
 
     name, stated = stem_of(header.path), header.metadata.get("general.name")
     if header.path.suffix.lower() != ".gguf" and isinstance(stated, str) and stated.isprintable():
@@ -50,7 +52,7 @@ def _parts(meta: Metadata, spec: ModelSpec, wanted: Wanted, inventory: Inventory
     if wanted.layer is None or name in _LAYER:
         spellings = [_MODEL[name]] if wanted.layer is None else [prefix + each for each in _LAYER[name]]
         theirs = next((each for each in spellings if each in inventory.tensors), spellings[0])
-        return [gguf_part(theirs, inventory.take(theirs, shape))]
+        return [gguf_part(theirs, inventory.take(theirs, shape), factor=_factor(inventory, theirs, (), None))]
 
     layer, parts = spec.layers[wanted.layer], []
     stack = () if wanted.expert is None else (spec.moe_layers[wanted.layer].experts,)
@@ -65,5 +67,16 @@ def _parts(meta: Metadata, spec: ModelSpec, wanted: Wanted, inventory: Inventory
         theirs = f"{prefix}{module}.{'bias' if name.endswith('.bias') else 'weight'}"
         tensor = inventory.take(theirs, (*stack, rows, *shape[1:])).item(wanted.expert)
         interleaved = meta.family.interleaved and piece in ("q", "k")
-        parts.append(gguf_part(theirs, tensor, layer.attention.head_dim if interleaved else 0))
+        factor = _factor(inventory, theirs, stack, wanted.expert)
+        parts.append(gguf_part(theirs, tensor, layer.attention.head_dim if interleaved else 0, factor))
     return parts
+
+
+def _factor(inventory: Inventory, matrix: str, stack: tuple[int, ...], expert: int | None) -> TensorInfo | None:
+    """An NVFP4 matrix is multiplied by its `.scale`, which has one number, or one for each expert."""
+    name = f"{matrix.removesuffix('.weight')}.scale"
+    if inventory.tensors[matrix].dtype != "NVFP4" or name not in inventory.tensors:
+        return None
+    if (tensor := inventory.take(name, stack or (1,))).dtype not in UNROUNDED:
+        raise inventory.misfit(name, f"is {tensor.dtype}, but a factor must be a float")
+    return replace(tensor.item(expert), shape=(1,))

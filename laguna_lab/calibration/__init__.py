@@ -1,0 +1,1 @@
+"""Rounding experts with knowledge of real activations: `convert --calibrate`."""

@@ -1,0 +1,159 @@
+"""Runs the calibration text through a container that is still being written, one layer at a time.
+
+Each layer's experts are rounded for the inputs that the rounded layers before them really give. Only the residual
+stream of the text and one layer's dense weights are in memory. Nothing is saved: a conversion that goes on runs the
+text through its finished layers again.
+"""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from ..backend import Batch, Phase, Span
+from ..errors import LagunaError
+from ..experts.cache import WINDOW, ExpertCache
+from ..experts.policies import LRU
+from ..experts.reader import Reader
+from ..kernels.jit import default_threads, using_threads
+from ..kernels.pointwise import rms_norm
+from ..kernels.weight_format import Rounded
+from ..model.decoder import Layer
+from ..model.moe import Moe
+from ..model.state import State
+from ..model.weights import Weights
+from ..plan.budget import RUNTIME_BYTES, activation_bytes
+from ..probes import Probes
+from ..store.jobs import ExpertMatrix
+from ..store.manifest import Manifest
+from ..store.output import Output
+from ..system.memory import return_scratch_memory
+from .feedback import round_with_feedback
+from .moments import LayerInputs
+
+log = logging.getLogger(__name__)
+
+CHUNK = 2048  # tokens that pass the experts at once
+FEW_TOKENS = 32
+
+
+class LayerwiseCalibrator:
+    """A store.convert.Calibrator."""
+
+    def __init__(self, manifest: Manifest, sequences: list[list[int]], text_name: str, ram: int) -> None:
+        self.manifest, self.sequences, self.ids = manifest, sequences, np.concatenate(sequences)
+        if self.ids.max() >= manifest.spec.vocab_size:
+            raise LagunaError(f"The tokenizer gives the id {self.ids.max()}, which the model's vocabulary lacks.")
+        digest = hashlib.sha256(repr(sequences).encode()).hexdigest()
+        self.about: dict[str, Any] = {"method": "error feedback", "text": text_name, "tokens": len(self.ids)}
+        self.about["tokens_sha256"] = digest
+        self.threads = _threads_within(ram, manifest, len(self.ids))
+        self._x = np.empty((0, 0), np.float32)  # [N, D]: the residual stream,
+        self._halves = 0  # after so many mixers and MLPs
+        self._inputs: LayerInputs | None = None
+        self._counts: dict[int, np.ndarray] = {}  # by layer: the tokens of each expert
+
+    @contextmanager
+    def at(self, index: int, output: Output) -> Iterator[None]:
+        """Within this, the experts of layer `index` can be rounded. All that comes before them must be in `output`."""
+        return_scratch_memory()
+        with using_threads(default_threads()), np.errstate(all="ignore"):
+            self._inputs = self._run_up_to(index, output)
+        self._counts[index] = np.bincount(
+            self._inputs.chosen.ravel(), minlength=self.manifest.spec.moe_layers[index].experts
+        )
+        try:
+            with threadpool_limits(1, "blas"):  # each of our threads takes a matrix of its own
+                yield
+        finally:
+            self._inputs = None
+
+    def round(self, which: ExpertMatrix, matrix: np.ndarray, gate_up: np.ndarray | None, precision: str) -> Rounded:
+        assert self._inputs
+        inputs, expert = self._inputs, which.expert
+        with np.errstate(all="ignore"):
+            moment = inputs.into_gate_up(expert) if gate_up is None else inputs.into_down(expert, gate_up)
+            return round_with_feedback(matrix, moment, precision)
+
+    def report(self) -> None:
+        counts = np.concatenate([[], *self._counts.values()])
+        if rare := np.count_nonzero(counts < FEW_TOKENS):
+            said = "%d of %d experts saw fewer than %d tokens, so they were rounded for their layer's typical input."
+            log.warning(said, rare, len(counts), FEW_TOKENS)
+
+    def _run_up_to(self, last: int, output: Output) -> LayerInputs:
+        manifest, spec = self.manifest, self.manifest.spec
+        if not self._halves:
+            self._x = self._embedded(output)
+        sizes = {index: record.nbytes for index, record in manifest.records.items()}
+        shape = len(spec.layers), max(moe.experts for moe in spec.moe_layers.values())
+        with (
+            closing(Reader(output.read_expert, 1)) as reader,
+            closing(ExpertCache(reader, sizes, shape, max(sizes.values()), LRU, None, Probes())) as experts,
+        ):
+            for index in range(min(self._halves // 2, last), last + 1):
+                weights = Weights(output.read_dense(f"layers.{index}."), manifest.matrices, f"layers.{index}.")
+                layer = Layer(manifest, index, weights, experts)
+                if self._halves == 2 * index:
+                    self._mix(layer)
+                if index < last:
+                    self._feed_forward(layer)
+        if not np.isfinite(self._x.sum()):
+            raise LagunaError(f"The calibration text gives NaN or infinity by layer {last}. Convert without it.")
+        assert isinstance(layer.mlp, Moe)
+        x, router = rms_norm(self._x, layer.mlp_norm, layer.eps), layer.mlp.router
+        routes = [router.route(router.logits(x[t : t + CHUNK])) for t in range(0, len(x), CHUNK)]
+        return LayerInputs(x, *map(np.concatenate, zip(*routes, strict=True)))
+
+    def _embedded(self, output: Output) -> np.ndarray:
+        table = Weights(output.read_dense("embedding"), self.manifest.matrices).linear("embedding")
+        x = np.empty((len(self.ids), table.layout.columns), np.float32)
+        for t in range(0, len(x), CHUNK):
+            x[t : t + CHUNK] = table.rows(self.ids[t : t + CHUNK]) * np.float32(self.manifest.spec.embedding_scale)
+        return x
+
+    def _mix(self, layer: Layer) -> None:
+        """The first half of Layer.__call__, a sequence at a time."""
+        ends = np.cumsum([len(ids) for ids in self.sequences])
+        for ids, x in zip(self.sequences, np.split(self._x, ends[:-1]), strict=True):
+            own = layer.mixer.new_state(len(ids), "f32")
+            own.resize(len(ids))
+            state = State([own] * len(self.manifest.spec.layers))  # only this layer looks at it
+            x += layer.scale * layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), _batch(ids, state))
+        self._halves += 1
+
+    def _feed_forward(self, layer: Layer) -> None:
+        """The second half, which does not tell sequences apart."""
+        for t in range(0, len(self._x), CHUNK):
+            x, batch = self._x[t : t + CHUNK], _batch(self.ids[t : t + CHUNK].tolist(), None)
+            x += layer.scale * layer.mlp(rms_norm(x, layer.mlp_norm, layer.eps), batch)
+        self._halves += 1
+
+
+def _batch(ids: list[int], state: State | None) -> Batch:
+    return Batch([Span(state, 0, ids, Phase.PREFILL, 0)], np.empty((0, 0), np.float32))
+
+
+def _threads_within(ram: int, manifest: Manifest, tokens: int) -> int:
+    """How many experts can be rounded at once."""
+    spec, size = manifest.spec, manifest.spec.hidden_size
+    by_layer = [
+        sum(layout.nbytes for name, layout in manifest.matrices.items() if name.startswith(f"layers.{index}."))
+        for index in range(len(spec.layers))
+    ]
+    slots = (WINDOW + 8) * max(record.nbytes for record in manifest.records.values())
+    running = max(2 * max(by_layer), manifest.matrices["embedding"].nbytes) + slots + activation_bytes(spec, CHUNK)
+    held = RUNTIME_BYTES + 4 * (2 * tokens * size + 2 * size * size)  # the stream, its norm, and the prior
+    width = max(moe.width for moe in spec.moe_layers.values())
+    # Two moments and some copies of the matrix; and at worst, every token goes to this one expert.
+    each = 4 * (2 * max(size, width) ** 2 + 12 * size * width + tokens * (size + 4 * width))
+    if ram < (least := held + max(running, each)):
+        raise LagunaError(
+            f"{ram / 1e9:.2f}GB of memory is too little to calibrate on {tokens:,} tokens. "
+            f"Set ram to {-(-least // 10**7) / 100:.2f}GB, or give a shorter text."
+        )
+    return min((ram - held) // each, default_threads())

@@ -1,0 +1,60 @@
+"""The calibration text, as sequences of tokens."""
+
+import json
+import os
+import reprlib
+from dataclasses import dataclass
+from datetime import datetime
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.files import read_text, refuse_stand_in
+from ..errors import LagunaError, reading
+from ..text.template import ChatTemplate
+from ..text.tokenizer import Tokenizer
+
+WINDOW = 1024  # the most tokens of one sequence
+LEAST_TOKENS = 512
+MOST_BYTES = 2_000_000
+# Some templates write today's date, and a conversion that goes on tomorrow must see the same tokens.
+FIXED_CLOCK = {"strftime_now": datetime(2025, 1, 15).strftime}
+
+
+@dataclass(frozen=True)
+class CalibrationText:
+    """Documents, each with a `text`, and chats, each with `messages` and perhaps `tools`."""
+
+    name: str
+    items: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, file: object) -> "CalibrationText":
+        """A user's file of plain text; or for None, the bundled mix of prose, code, chat and tool calls."""
+        if file is None:
+            return cls("bundled", json.loads((resources.files("laguna_lab.data") / "calibration.json").read_bytes()))
+        if not isinstance(file, str | os.PathLike):
+            raise LagunaError(f"calibration_text must be the path of a text file, not {reprlib.repr(file)}.")
+        with reading(path := Path(os.path.expanduser(file))):
+            if (size := path.stat().st_size) > MOST_BYTES:
+                raise LagunaError(f"{path} has {size:,} bytes, and a calibration text may have {MOST_BYTES:,}. Cut it.")
+        text = read_text(path)
+        refuse_stand_in(path, text[:64].encode())
+        return cls(path.name, [{"text": text}])
+
+    def sequences(self, tokenizer: Tokenizer, template: ChatTemplate, max_positions: int) -> list[list[int]]:
+        step, sequences = max(min(WINDOW, max_positions) - 1, 1), []  # one place is for the start token
+        for item in self.items:
+            ids = tokenizer.encode(item["text"] if "text" in item else _chat_text(item, template))
+            sequences += [tokenizer.with_start(ids[first : first + step]) for first in range(0, len(ids), step)]
+        if (count := sum(map(len, sequences))) < LEAST_TOKENS:
+            raise LagunaError(f"{self.name} has {count} tokens, and calibration needs {LEAST_TOKENS} or more.")
+        return sequences
+
+
+def _chat_text(chat: dict[str, Any], template: ChatTemplate) -> str:
+    """In the model's own markup, so that the experts for that are calibrated too; or plain, if it has none for this."""
+    try:
+        return template.render(chat["messages"], chat.get("tools"))
+    except LagunaError:
+        return "\n\n".join(f"{message['role']}: {message['content']}" for message in chat["messages"])

@@ -1,0 +1,29 @@
+"""How a graph holds a matrix of each weight format. Codes are widened to 4 or 8 bits, and never rounded again."""
+
+from typing import NamedTuple
+
+from ..kernels.format_block import BLOCK_TYPES
+from ..kernels.format_int import INT4_OFFSET
+from ..kernels.tiles import Layout, Stack
+from ..kernels.weight_format import GROUP
+
+
+class GraphForm(NamedTuple):
+    """weight = value * scale - minimum, with a scale and any minimum for each group of columns."""
+
+    bits: int  # of a value: 4 or 8; or 32 for plain floats
+    group: int
+    minimums: bool  # no operator has them, so they take a small product of their own
+
+
+def graph_form(matrix: Layout | Stack) -> GraphForm:
+    """The narrowest that holds all of the matrix's sections."""
+    bits, groups, minimums = zip(*(_form(section.layout) for section in matrix.sections), strict=True)
+    return GraphForm(max(bits), min(groups), any(minimums))
+
+
+def _form(layout: Layout) -> GraphForm:
+    if kind := BLOCK_TYPES.get(layout.precision):
+        linear = not kind.levels and not kind.grid
+        return GraphForm(4 if linear and kind.code_bits <= 4 else 8, kind.sub_block, kind.minimum_bits > 0)
+    return GraphForm(layout.format.bits, GROUP, layout.format is INT4_OFFSET)

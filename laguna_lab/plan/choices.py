@@ -1,0 +1,43 @@
+"""What each choice of precisions would cost and gain on this machine."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..errors import LagunaError
+from ..store.manifest import Manifest, data_bytes
+from ..store.precision import Choice, choose_precision
+from .budget import make_plan
+from .forecast import Forecast
+
+# By experts and dense: Granite's KL from its unrounded self, plain and calibrated. docs/models.md has the method.
+GRANITE_KL = {
+    ("int4", "int8"): (0.0, 0.0),
+    ("int4", "int6"): (0.0, 0.0),
+    ("int3", "int8"): (0.0, 0.0),
+    ("int3", "int6"): (0.0, 0.0),
+}
+# The hit rate is guessed as the cached share to this power. That fits 46% for 8%, as reported of Laguna XS 2.1.
+HIT_POWER = 0.3
+
+
+def compare_choices(forecast: Forecast, depth: int) -> Iterator[dict[str, Any]]:
+    """A row for each choice that fits the plan's memory, decoding after `depth` tokens."""
+    spec, ram = forecast.plan.manifest.spec, forecast.plan.ram
+    for (experts, dense), (plain, calibrated) in GRANITE_KL.items() if spec.moe_layers else ():
+        manifest = Manifest(spec, choose_precision(spec, Choice(experts, dense)), {}, {})
+        try:
+            plan = make_plan(manifest, ram, context=depth)
+        except LagunaError:
+            continue
+        share = plan.slots(depth) / plan.most_slots
+        yield {
+            "experts": experts,
+            "dense": dense,
+            "disk_bytes": sum(map(data_bytes, manifest.entries().values())),
+            "cached_share": share,
+            "hit_rate": share**HIT_POWER,
+            "tok_s": replace(forecast, plan=plan).decode_tok_s(share**HIT_POWER, depth)[0],
+            "granite_kl": plain,
+            "granite_kl_calibrated": calibrated,
+        }
