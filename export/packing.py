@@ -32,9 +32,9 @@ def widen(tiles: np.ndarray, layout: Layout, form: GraphForm) -> Widened:
             minimums = minimums - zero * scales
     else:
         codes, zero, scales, minimums = (
-            _tile_codes(tiles, layout),
+            tile_codes(tiles, layout),
             1 << layout.format.bits - 1,
-            _tile_scales(tiles),
+            tile_scales(tiles),
             None,
         )
     groups = -(-layout.columns // form.group)
@@ -45,7 +45,7 @@ def widen(tiles: np.ndarray, layout: Layout, form: GraphForm) -> Widened:
     )
 
 
-def _tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
+def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
     """One unsigned code for each weight of an int4 or int8 matrix: [rows, padded columns]."""
     blocks, groups, _ = tiles.shape
     # Four bytes always stay together, so they are moved as one word.
@@ -59,7 +59,7 @@ def _tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
     return np.ascontiguousarray(words).view(np.uint8).reshape(blocks * LANES, groups * GROUP)
 
 
-def _tile_scales(tiles: np.ndarray) -> np.ndarray:
+def tile_scales(tiles: np.ndarray) -> np.ndarray:
     """float32 [rows, groups]."""
     return tiles.view(np.float16)[:, :, :LANES].transpose(0, 2, 1).astype(np.float32).reshape(-1, tiles.shape[1])
 

@@ -67,6 +67,7 @@ def on_the_cpu(monkeypatch, name):
 
 def load_exactly(container, dest, target, place, monkeypatch, **options):
     """Export with no rounding of activations, and load on the CPU provider."""
+    monkeypatch.setenv("ORT_QMOE_CPU_QNBIT_GEMM", "fp32")  # or 8-bit experts would round theirs at any level
     laguna_export.export(container, dest, target, place, accuracy_level=0)
     if target == "cuda":
         widen(dest)

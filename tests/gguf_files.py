@@ -94,14 +94,17 @@ def encode(name, weights, kind):
         data = np.random.RandomState(zlib.crc32(name.encode())).randint(256, size=(weights.size // block, size))
         data = data.astype(np.uint8)
         halves = {"Q6_K": slice(-1, None), "Q3_K": slice(-1, None), "Q2_K": slice(-2, None)}.get(kind.name, slice(2))
-        data.view(np.float16)[:, halves] = np.float16(1.37e-4)
+        if kind.name == "NVFP4":
+            data[:, :4] = data[:, :4] % 32 + 40  # scales near 1
+        else:
+            data.view(np.float16)[:, halves] = np.float16(1.37e-4)
         data = data.reshape(*weights.shape[:-1], -1)
     return data, gguf.dequantize(data, kind)
 
 
 def write_gguf(path, config, kind_of=lambda name: "F32", changes=None, rename=None, **options):
     """Returns the weights that the file holds, under Hugging Face's names. None in `changes` leaves a key out."""
-    family, tensors, stacks = config["model_type"], tiny.random_tensors(config), {}
+    family, tensors, stacks, factors = config["model_type"], tiny.random_tensors(config), {}, {}
     writer = gguf.GGUFWriter(path, ARCHITECTURES.get(family, family), **options)
     for key, value in (metadata_of(config) | (changes or {})).items():
         if value is not None:
@@ -112,12 +115,18 @@ def write_gguf(path, config, kind_of=lambda name: "F32", changes=None, rename=No
             name = re.sub(old, new, name)
         kind = gguf.GGMLQuantizationType[kind_of(name) if weights.ndim > 1 and "_inp" not in name else "F32"]
         data, tensors[theirs] = encode(theirs, weights, kind)
+        if kind.name == "NVFP4":  # a factor for each matrix or expert
+            factor = np.float32(0.01 + zlib.crc32(theirs.encode()) % 97 / 1e4)
+            tensors[theirs] = tensors[theirs] * factor
+            factors.setdefault(name.replace(".weight", ".scale"), []).append(factor)
         if family in ("llama", "granitemoe") and re.search(r"attn_[qk]\.", name):
             heads = config["num_attention_heads" if "_q" in name else "num_key_value_heads"]
             data = data.reshape(heads, 2, -1, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
         stacks.setdefault((name, kind), []).append(data)
     for (name, kind), stack in stacks.items():
         writer.add_tensor(name, np.stack(stack) if len(stack) > 1 else stack[0], raw_dtype=kind)
+    for name, each in factors.items():
+        writer.add_tensor(name, np.array(each))
     if (rope := spec_from_config(config).layers[0].attention.rope).kind == "llama3":
         plain = rope.theta ** -(np.arange(0, rope.dims, 2) / rope.dims)
         writer.add_tensor("rope_freqs.weight", (plain / frequencies(rope)).astype(np.float32))

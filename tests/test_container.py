@@ -30,7 +30,7 @@ def test_a_version_1_container_still_opens(tmp_path):
         ("dense.safetensors", lambda data: data.replace(b'"norm"', b'"morn"'), "Tensor norm is missing"),
         ("dense.safetensors", None, "dense.safetensors: No such file"),
         ("tokenizer.json", None, "tokenizer.json is missing"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2.*Upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 3'), "version 3.*Upgrade"),
         ("manifest.json", lambda data: data.replace(b'"experts": 12', b'"experts": 13'), "the manifest calls for"),
         ("manifest.json", lambda data: data.replace(b'"int4"', b'"int8"'), "the manifest calls for"),
         ("manifest.json", lambda data: data[:50], "not valid JSON"),

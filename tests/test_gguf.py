@@ -58,9 +58,8 @@ def test_a_split_file_opens_by_any_part_or_its_folder(tmp_path, container, model
         ("Q8_0", "int8", "int8", 0, []),
         ("Q5_0", "int8", "int8", 0, []),
         ("Q4_1", "int4+offset", "int8", 0, ["Q4_1 to int8"]),
-        ("Q4_K", "int4+offset", "int8", 1e-3, ["Q4_K to int4+offset, codes kept", "Q4_K to int8"]),
-        ("Q6_K", "int8", "int8", 0.01, ["Q6_K to int8"]),
-        ("IQ4_NL", "int4", "int8", 0.12, ["IQ4_NL to int4"]),  # its levels are whole numbers, which int8 holds
+        ("Q4_K", "int4+offset", "q4_k", 1e-3, ["Q4_K to int4+offset, codes kept"]),
+        ("Q5_1", "int8", "int8", 0.01, ["Q5_1 to int8"]),
         ("BF16", "int4", "int8", 0.12, []),
     ],
 )
@@ -91,7 +90,7 @@ def test_types_that_change_by_layer_and_within_a_matrix(tmp_path):
     write_gguf(path := tmp_path / "model.gguf", WIDE, kind_of)
     folder, exact = laguna_lab.convert(path, tmp_path / "out"), laguna_lab.convert(path, tmp_path / "f32", "f32", "f32")
     precision = manifest_of(folder)["precision"]
-    assert [value for name, value in precision.items() if "experts" in name] == [*["int4+offset"] * 3, "int8"]
+    assert [value for name, value in precision.items() if "experts" in name] == [*["int4+offset"] * 3, "int6"]
     assert max(tiny.weight_errors(folder, exact).values()) < 0.01
     assert manifest_of(laguna_lab.convert(path, tmp_path / "narrow", "int4"))["precision"] == precision | {
         "layers.2.experts.down": "int4"

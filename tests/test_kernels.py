@@ -110,20 +110,17 @@ def test_grouped_products_equal_separate_ones(precision):
     sources, targets = np.arange(74) % 9, np.random.RandomState(0).permutation(74)
     out = np.full((74, 40), np.nan, F32)
     memory, starts = np.concatenate(matrices), order * layout.nbytes
-    multiply_groups(memory, starts, layout.format_number, bounds, x, sources, out, targets, 3)
+    multiply_groups(memory, starts, layout.handle, bounds, x, sources, out, targets, 3)
     for m, low, high in zip(order, bounds, bounds[1:], strict=False):
         np.testing.assert_array_equal(out[targets[low:high]], matmul(matrices[m], layout, x)[sources[low:high]])
 
 
 def test_a_product_never_leaves_its_arrays():
     layout, rows, x = Layout(16, 32, "int4"), np.arange(2), normal(2, 32)
-    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "format_number": layout.format_number}
+    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "handle": layout.handle}
     good |= {"bounds": np.array([0, 2]), "x": x, "sources": rows, "out": np.empty((2, 16), F32), "targets": rows}
     good |= {"workers": 2}
     multiply_groups(**good)
-    for number in (-1, len(FORMATS)):
-        with pytest.raises(ValueError, match="No format"):
-            multiply_groups(**{**good, "format_number": number})
     for name in ("starts", "bounds", "sources", "targets"):
         for shift in (-1, 1):
             with pytest.raises(ValueError, match="outside"):

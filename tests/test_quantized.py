@@ -101,5 +101,9 @@ def test_precision_by_layer_and_by_pattern(tmp_path, checkpoint, container, cli)
         **{f"layers.1.attention.{name}": "int4" for name in ("qkv", "gate", "out")},
         **{f"layers.1.mlp.{name}": "int4" for name in ("gate_up", "down")},
     }
-    for bad, message in (("layers.9=int8", "No matrix matches"), ("head", "PATTERN="), ("head=q4", "int4, int8, f32")):
+    for bad, message in (
+        ("layers.9=int8", "No matrix matches"),
+        ("head", "PATTERN="),
+        ("head=q4", "int4, int6, int8, f32"),
+    ):
         assert message in cli("convert", checkpoint("laguna-s"), tmp_path / "bad", "--precision", bad)[2]

@@ -44,7 +44,7 @@ def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reporte
     assert {name: measured[name] for name in reported} == pytest.approx(reported, abs=0.03)
 
 
-@pytest.mark.parametrize("precision", ["int4", "int8", "f32"])
+@pytest.mark.parametrize("precision", ["int3", "int4", "int6", "int8", "f32"])
 def test_a_synthetic_model_is_sound_and_says_what_it_is(cli, tmp_path, monkeypatch, precision):
     monkeypatch.setattr(containers, "shape_spec", lean)
     flags = "--layers", 2, "--experts", precision, "--dense", precision
@@ -52,7 +52,7 @@ def test_a_synthetic_model_is_sound_and_says_what_it_is(cli, tmp_path, monkeypat
         assert cli("synth", "laguna-xs", tmp_path / name, *flags, "--seed", seed)[0] == 0
     a, b, c = ((tmp_path / name / "experts-001.safetensors").read_bytes() for name in "abc")
     assert a == b != c
-    assert len({a[at : at + 64] for at in range(4096, len(a), (len(a) - 4096) // 256)}) == 256  # no two experts alike
+    assert len({a[at : at + 512] for at in range(4096, len(a), (len(a) - 4096) // 256)}) == 256  # no two experts alike
     assert cli("verify", tmp_path / "a")[0] == 0
     result = json.loads(cli("bench", tmp_path / "a", "--prompt-tokens", 8, "--new-tokens", 2, "--json")[1])
     assert (result["model"], result["synthetic"]) == ("laguna-xs, 2 layers (synthetic)", True)

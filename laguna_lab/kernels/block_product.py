@@ -1,6 +1,6 @@
 """Products of block types with int8 activations.
 
-One token decodes the weights in registers as it goes. Several would each pay for that, so for a batch a row block is
+A few tokens decode the weights in registers as they go. Many would pay for that again and again, so a row block is
 first expanded to a byte for each weight, with float scales. Both ways do the same arithmetic, and nothing is rounded.
 """
 
@@ -39,32 +39,39 @@ def block_product(kind: BlockType) -> Product:
         return a
 
     @inline
+    def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
+        a = b = full(0)
+        for g in range(x.codes.shape[1]):
+            prefetch_group(memory, at, g)
+            dots = packed(memory, at, x.codes, x.sums, two, g)
+            a += dots[0] * element(x.scales, (two[0], g))
+            b += dots[1] * element(x.scales, (two[1], g))
+        return a, b
+
+    def four_rows_by(group_dots: Any, from_memory: bool) -> Any:
+        @inline
+        def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
+            a = b = c = d = full(0)
+            for g in range(x.codes.shape[1]):
+                if from_memory:
+                    prefetch_group(memory, at, g)
+                dots = group_dots(memory, at, x.codes, x.sums, four, g)
+                a += dots[0] * element(x.scales, (four[0], g))
+                b += dots[1] * element(x.scales, (four[1], g))
+                c += dots[2] * element(x.scales, (four[2], g))
+                d += dots[3] * element(x.scales, (four[3], g))
+            return a, b, c, d
+
+        return four_rows
+
+    @inline
     def expand(memory: np.ndarray, at: int, groups: int, scratch: np.ndarray) -> None:
         for g in range(groups):
             prefetch_group(memory, at, g)
             expand_group(memory, at, scratch, 0, g)
 
-    @inline
-    def two_rows(scratch: np.ndarray, at: int, x: Activations, two: Any) -> Any:
-        a = b = full(0)
-        for g in range(x.codes.shape[1]):
-            dots = expanded(scratch, at, x.codes, x.sums, two, g)
-            a += dots[0] * element(x.scales, (two[0], g))
-            b += dots[1] * element(x.scales, (two[1], g))
-        return a, b
-
-    @inline
-    def four_rows(scratch: np.ndarray, at: int, x: Activations, four: Any) -> Any:
-        a = b = c = d = full(0)
-        for g in range(x.codes.shape[1]):
-            dots = expanded(scratch, at, x.codes, x.sums, four, g)
-            a += dots[0] * element(x.scales, (four[0], g))
-            b += dots[1] * element(x.scales, (four[1], g))
-            c += dots[2] * element(x.scales, (four[2], g))
-            d += dots[3] * element(x.scales, (four[3], g))
-        return a, b, c, d
-
-    return Product(one_row, two_rows, four_rows, expand, ExpandedGroup.nbytes(kind))
+    expansion = expand, four_rows_by(expanded, False), ExpandedGroup.nbytes(kind), 3 if kind.grid else 15
+    return Product(one_row, two_rows, four_rows_by(packed, True), *expansion)
 
 
 def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:

@@ -199,7 +199,9 @@ def to_planes(entries: np.ndarray, field: Field) -> Iterator[np.ndarray]:
 
 def from_planes(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray, field: Field) -> np.ndarray:
     """The inverse, for some rows: [rows, tiles * count]."""
-    entries: np.ndarray = np.zeros((len(blocks), tiles.shape[1] * field.length), np.uint8 if field.bits <= 8 else np.uint16)
+    entries: np.ndarray = np.zeros(
+        (len(blocks), tiles.shape[1] * field.length), np.uint8 if field.bits <= 8 else np.uint16
+    )
     for start, width, lowest in field.planes():
         plane = tiles[:, :, start : start + LANES * field.length * width // 8].view(np.uint32)
         words = plane.reshape(*tiles.shape[:2], -1, LANES)[blocks, :, :, lanes]  # [rows, tiles, n]

@@ -15,7 +15,7 @@ from .activations import ACTIVATIONS, Activations
 from .formats import FORMATS
 from .isa import LANES, Value
 from .jit import inline, kernel
-from .vectors import store_upto
+from .vectors import full, store_upto
 from .weight_format import GROUP
 
 ADDRESS, TILE_COLUMNS, TILE_BYTES, QUANTIZED = range(4)  # the places in a handle
@@ -60,6 +60,7 @@ def _compile(name: str) -> Any:
     """What this closure holds is part of its key on the disk, so it holds the format's name and not its functions."""
     form = FORMATS[name]
     tile_columns, tile_bytes, expanded_bytes = form.tile_columns, form.tile_bytes, form.product.expanded_bytes
+    expand_from = form.product.expand_from
 
     def product(
         memory: np.ndarray,
@@ -73,30 +74,32 @@ def _compile(name: str) -> Any:
     ) -> None:
         """out[targets[i]] = x[sources[i]] @ W.T, for some row blocks of the W that is at memory[start:]."""
         tiles, rows, last = -(-x.floats.shape[1] // tile_columns), out.shape[1], len(sources) - 1
-        groups, expands = tiles * tile_columns // GROUP, expanded_bytes > 0 and last > 0
-        weights = memory
+        groups, expands = tiles * tile_columns // GROUP, len(sources) >= expand_from
+        scratch = memory
         if expands:
-            weights = np.empty(groups * expanded_bytes + 64, np.uint8)
-            weights = weights[-np.int64(weights.ctypes.data) % 64 :]  # from the start of a cache line
+            scratch = np.empty(groups * expanded_bytes + 64, np.uint8)
+            scratch = scratch[-np.int64(scratch.ctypes.data) % 64 :]  # from the start of a cache line
         for block in range(first_block, end_block):
             at, row = start + block * tiles * tile_bytes, block * LANES
             if expands:
-                _step(name, "expand", (memory, at, groups, weights))
-                at = 0
+                _step(name, "expand", (memory, at, groups, scratch))
             for i in range(0, last + 1, 4):
-                j, k, n = min(i + 1, last), i + 2, min(i + 3, last)  # the last row may be taken twice
-                if i == last and not expands:
-                    a = _step(name, "one_row", (memory, at, x, sources[i]))
+                j, k, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)  # the last row may be taken again
+                four = sources[i], sources[j], sources[k], sources[n]
+                if expands:
+                    a, b, c, d = _step(name, "four_expanded", (scratch, 0, x, four))
+                elif i == last:
+                    a = b = c = d = _step(name, "one_row", (memory, at, x, four[0]))
                 elif j == last:
-                    a, b = _step(name, "two_rows", (weights, at, x, (sources[i], sources[j])))
-                    store_upto(out, (targets[j], row), b, rows - row)
+                    a, b = _step(name, "two_rows", (memory, at, x, four[:2]))
+                    c = d = b
                 else:
-                    four = sources[i], sources[j], sources[k], sources[n]
-                    a, b, c, d = _step(name, "four_rows", (weights, at, x, four))
+                    a, b, c, d = _step(name, "four_rows", (memory, at, x, four))
+                store_upto(out, (targets[i], row), a, rows - row)
+                if i < last:
                     store_upto(out, (targets[j], row), b, rows - row)
                     store_upto(out, (targets[k], row), c, rows - row)
                     store_upto(out, (targets[n], row), d, rows - row)
-                store_upto(out, (targets[i], row), a, rows - row)
 
     product.__qualname__ = f"product_{name.replace('+', '_')}"  # a file of its own, as two processes may add to one
     return kernel()(product)
@@ -109,5 +112,6 @@ def _step(name: str, step: str, arguments: tuple) -> Any:
 
 @overload(_step, prefer_literal=True, jit_options={"forceinline": True, "_nrt": False})
 def _step_in_a_kernel(name, step, arguments):  # type: ignore[no-untyped-def]  # numba compares the two signatures
-    function = getattr(FORMATS[name.literal_value].product, step.literal_value)
-    return (lambda name, step, arguments: function(*arguments)) if function else (lambda name, step, arguments: None)
+    if function := getattr(FORMATS[name.literal_value].product, step.literal_value):
+        return lambda name, step, arguments: function(*arguments)
+    return lambda name, step, arguments: (full(0), full(0), full(0), full(0))  # a format that never expands

@@ -36,9 +36,11 @@ class Product:
     one_row: Callable[..., Any]  # (memory, at, x, t) -> the sixteen outputs for row t, as a vector
     two_rows: Callable[..., Any]  # (memory, at, x, two rows) -> two vectors, which share each load of the weights
     four_rows: Callable[..., Any]  # the same for four
-    # (memory, at, groups, scratch) decodes a row block once for a whole batch. The last two then read that scratch.
-    expand: Callable[..., Any] | None = None
-    expanded_bytes: int = 0  # for each group of 32 columns
+    # Where decoding is dear, a batch of `expand_from` rows or more does it only once for each row block:
+    expand: Callable[..., Any] | None = None  # (memory, at, groups, scratch)
+    four_expanded: Callable[..., Any] | None = None  # as four_rows, from that scratch
+    expanded_bytes: int = 0  # of scratch, for each group of 32 columns
+    expand_from: int = 1 << 30
 
 
 @dataclass(frozen=True)

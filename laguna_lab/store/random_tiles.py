@@ -7,12 +7,13 @@ import numpy as np
 
 from ..kernels.block_types import BlockCodes, BlockType, to_tiles
 from ..kernels.format_block import BLOCK_TYPES
+from ..kernels.format_int import INT4_OFFSET
 from ..kernels.isa import LANES
 from ..kernels.quantize import quantize
 from ..kernels.tiles import Layout, round_up, unpack_rows
 from ..kernels.weight_format import SCALE_BYTES
 
-CODE_SPREAD = {"int4": 4.6, "int8": 74}  # the standard deviation of random codes
+CODE_SPREAD = {"int4": 4.6, "int4+offset": 4.6, "int8": 74}  # the standard deviation of random codes
 
 
 def noise(layout: Layout, random: np.random.Generator, gain: float) -> np.ndarray:
@@ -30,6 +31,8 @@ def flips(layout: Layout, random: np.random.Generator) -> np.ndarray:
         bits.view(np.uint32)[:] &= 1 << 31  # only signs
     else:
         bits[:, : kind.fields["codes"].start if (kind := BLOCK_TYPES.get(layout.precision)) else SCALE_BYTES] = 0
+        if layout.format is INT4_OFFSET:
+            bits[:, -SCALE_BYTES:] = 0
     return bits
 
 
@@ -53,6 +56,8 @@ def _under_one_scale(layout: Layout, random: np.random.Generator, scale: float) 
     scales = signs * np.full(LANES, scale)
     if not (kind := BLOCK_TYPES.get(layout.precision)):
         tiles[:, :, :SCALE_BYTES] = scales.astype(np.float16).view(np.uint8)
+        if layout.format is INT4_OFFSET:
+            tiles[:, :, -SCALE_BYTES:] = (-8 * scales).astype(np.float16).view(np.uint8)
         return tiles
     for name, factor in (("units", 1), ("minimum_units", 2 ** (kind.code_bits - 1))):
         if field := kind.fields.get(name):

@@ -94,8 +94,8 @@ CASES = {
     ),
     "NVFP4": (
         [scheme(kind="float", strategy="tensor_group", group_size=16, scale_dtype=torch.float8_e4m3fn)],
-        ["int4"] * 2,
-        [0.1] * 2,
+        ["nvfp4"] * 2,
+        [1e-7] * 2,  # it divides by its global scale, and we multiply by the inverse
     ),
 }
 
@@ -110,4 +110,4 @@ def test_each_format(tmp_path, schemes, precision, most_error):
     names, errors = ["layers.1.experts.gate_up", "layers.2.experts.gate_up"], tiny.weight_errors(folder, exact)
     assert [manifest["precision"][name] for name in names] == precision
     assert np.less_equal([errors[name] for name in names], most_error).all()
-    assert ("rounding" in manifest["source"]) == (most_error[0] > 0)
+    assert ("rounding" in manifest["source"]) == (most_error[0] > 1e-7)

@@ -1,0 +1,72 @@
+"""Decode of a synthetic Laguna S in smaller formats, against the release with its defaults.
+
+python benchmarks/fewer_bytes.py RELEASE_VENV WORK_FOLDER
+
+The three models take turns. Each is written anew for its turn and then deleted, so 70 GB of disk is enough.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from laguna_lab.checkpoints.shapes import shape_spec
+from laguna_lab.lab.live import confidence_interval
+from laguna_lab.store.precision import AS_FOUND, Choice, choose_precision
+from laguna_lab.store.synth import synthesize
+
+# The types of Unsloth's UD-Q2_K_XL, by the end of a matrix's name. Those of the embedding and mlp.down are our guess.
+UNSLOTH = {"experts.gate_up": "iq2_xs", "experts.down": "iq3_xxs", "attention.qkv": "q5_k,int6,int6"}
+UNSLOTH |= {"attention.out": "q5_k", "attention.gate": "q5_k", "mlp.gate_up": "q5_k", "mlp.down": "int6"}
+UNSLOTH |= {"head": "q4_k", "embedding": "q4_k"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", type=Path, help="a virtual environment in which it is installed")
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--ram", default="20GB")
+    args = parser.parse_args()
+    spec, folder, ours = shape_spec("laguna-s", args.layers), args.work / "fewer-bytes", Path(sys.executable).parent
+    names = choose_precision(spec, AS_FOUND)
+    unsloth = {name: kind for name in names for end, kind in UNSLOTH.items() if name.endswith(end)}
+    sides = {
+        "The release": (args.release / "bin", AS_FOUND, {}),
+        "int3 and int6": (ours, Choice("int3", "int6"), {}),
+        "UD-Q2_K_XL's types": (ours, AS_FOUND, unsloth),
+    }
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
+    for number in range(args.rounds):
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            programs, choice, types = sides[name]
+            synthesize(spec, "laguna-s", [folder], choice, 0, types)
+            flags = "--ram", args.ram, "--prompt-tokens", "64", "--new-tokens", "96", "--no-warm-up", "--json"
+            try:
+                runs[name].append(
+                    json.loads(subprocess.check_output([programs / "laguna-lab", "bench", folder, *flags]))
+                )
+                runs[name][-1]["bytes"] = sum(path.stat().st_size for path in folder.iterdir())
+            finally:
+                shutil.rmtree(folder)
+            print(name, json.dumps(runs[name][-1]), file=sys.stderr, flush=True)
+
+    print(
+        "| Weights | Size | Hits | Read a token | Prefill | Decode | Over the release |\n|---|---|---|---|---|---|---|"
+    )
+    speeds = {name: np.log([run["decode_tok_s"] for run in each]) for name, each in runs.items()}
+    for name, each in runs.items():
+        keys = "bytes", "decode_hit_rate", "bytes_per_token", "prefill_tok_s", "decode_tok_s"
+        size, hits, read, prefill, decode = (np.mean([run[key] for run in each]) for key in keys)
+        ratio, low, high = np.exp(confidence_interval(speeds[name] - speeds["The release"]))
+        figures = f"{size / 1e9:.0f} GB | {hits:.0%} | {read / 1e9:.2f} GB | {prefill:.1f} | {decode:.2f}"
+        print(f"| {name} | {figures} | {ratio:.2f}x ({low:.2f}-{high:.2f}) |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""The block formats against the gguf package and a numpy twin. .ci/run also runs this for AVX2, Arm and portable."""
+
+import hashlib
+
+import gguf
+import numpy as np
+import pytest
+
+from laguna_lab.checkpoints.gguf.block_types import BLOCK_READERS
+from laguna_lab.kernels import pointwise
+from laguna_lab.kernels.block_types import BlockCodes, to_tiles
+from laguna_lab.kernels.experts import run_experts
+from laguna_lab.kernels.format_block import BLOCK_TYPES
+from laguna_lab.kernels.matmul import matmul
+from laguna_lab.kernels.quantize import quantize, round_matrix
+from laguna_lab.kernels.tiles import Layout, Stack, unpack_rows
+
+from .test_kernels import F32, normal, threads  # noqa: F401
+
+
+def random_blocks(theirs, rows, columns):
+    """Random bytes with finite units: as the package dequantizes them, and as we take them apart."""
+    (name, take_apart), kind = BLOCK_READERS[theirs], gguf.GGMLQuantizationType[theirs]
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    data = np.random.RandomState(0).randint(256, size=(rows, columns // block, size)).astype(np.uint8)
+    for at in {"Q2_K": (81, 83), "Q3_K": (109,), "Q6_K": (209,), "Q4_K": (1, 3), "Q5_K": (1, 3), "NVFP4": ()}.get(
+        theirs, (1,)
+    ):
+        data[:, :, at] &= 0xBF  # the top bit of a float16's exponent
+    fields = {"units": np.ones((rows, -(-columns // 256)), F32)} | take_apart(data)
+    return gguf.dequantize(data.reshape(rows, -1), kind), BlockCodes.of(BLOCK_TYPES[name], columns, fields), data.size
+
+
+def twin(codes, x):
+    """The product, step for step."""
+    values, scales, minimums, n = (
+        codes.values().astype(np.int64),
+        codes.scales(),
+        codes.minimums(),
+        codes.type.sub_block,
+    )
+    x = np.pad(x, ((0, 0), (0, values.shape[1] - x.shape[1]))).reshape(len(x), -1, 32)
+    x_scales = np.maximum(np.abs(x).max(-1), F32(1e-30)) / F32(127)
+    x_codes = np.rint(x * (F32(1) / x_scales)[..., None]).astype(np.int64).reshape(len(x), -1, n)
+    parts = np.einsum("tsc,rsc->trs", x_codes, values.reshape(len(values), -1, n)).astype(F32) * scales
+    if minimums is not None:
+        parts -= x_codes.sum(-1).astype(F32)[:, None] * minimums
+    total = np.zeros(parts.shape[:2], F32)
+    for g, group in enumerate(np.split(parts, x.shape[1], axis=2)):
+        total += group.sum(-1) * x_scales[:, g, None]
+    return total
+
+
+@pytest.mark.parametrize("theirs", BLOCK_READERS)
+def test_unpacking_equals_the_packages_dequantization(theirs):
+    expected, codes, source_bytes = random_blocks(theirs, 48, 512)
+    tiles, layout = to_tiles([codes]).tiles, Layout(48, 512, BLOCK_READERS[theirs][0])
+    order = np.random.RandomState(0).permutation(48)
+    np.testing.assert_array_equal(unpack_rows(tiles, layout, order), expected[order])
+    assert tiles.shape == layout.shape
+    assert layout.nbytes <= 1.07 * source_bytes
+
+
+@pytest.mark.parametrize("theirs", BLOCK_READERS)
+def test_products_equal_the_twin_bit_for_bit(theirs):
+    columns = {"IQ4_NL": 480, "NVFP4": 448}.get(theirs, 512)
+    _, codes, _ = random_blocks(theirs, 131, columns)  # enough rows to meet every entry of a grid
+    x = normal(71, columns)
+    x[0, :256], x[1, :256], x[2, 64:] = 3e6, -3e6, 0
+    if not codes.type.grid:  # with those, the largest sums there are
+        codes.fields["codes"][:2] = [[np.argmax(codes.type.values)], [np.argmin(codes.type.values)]]
+    else:
+        codes.fields["codes"][:2], codes.fields["indices"][:2] = [[0], [1]], codes.type.codebook.sum(1).argmax()
+        assert len(np.unique(codes.fields["indices"])) == len(codes.type.codebook)
+    tiles, layout = to_tiles([codes]).tiles.ravel(), Layout(131, columns, BLOCK_READERS[theirs][0])
+    expected = twin(codes, x)
+    for tokens in (1, 2, 3, 4, 5, 6, 17, 71):
+        np.testing.assert_array_equal(matmul(tiles, layout, x[:tokens]), expected[:tokens])
+    exact = np.einsum("tc,rc->tr", x[3:], codes.floats(), dtype=np.float64)
+    assert np.linalg.norm(expected[3:] - exact) < 0.01 * np.linalg.norm(exact)
+
+
+def test_the_layouts_and_codebooks_never_change():
+    """Containers hold these bytes, and their meaning."""
+    digest = hashlib.sha256()
+    for theirs in BLOCK_READERS:
+        _, codes, _ = random_blocks(theirs, 16, 256)
+        digest.update(to_tiles([codes]).tiles.tobytes() + (codes.type.codebook.tobytes() if codes.type.grid else b""))
+    assert digest.hexdigest()[:16] == "398d165cf13c85ef"
+
+
+@pytest.mark.parametrize(("precision", "most_error"), [("int3", 0.15), ("int6", 0.018)])
+@pytest.mark.parametrize(("rows", "columns"), [(32, 512), (35, 277), (9, 17)])
+def test_any_shape_is_rounded_and_multiplied(precision, most_error, rows, columns):
+    w, x, layout = normal(rows, columns), normal(6, columns, seed=1), Layout(rows, columns, precision)
+    w[3] = 0
+    tiles, count, error, size = round_matrix(w, precision)
+    rounded = unpack_rows(tiles, layout, np.arange(rows))
+    assert (count, error, size) == pytest.approx((w.size, np.square(rounded - w).sum(), np.square(w).sum()), rel=1e-4)
+    assert error < most_error**2 * size
+    assert not rounded[3].any()
+    exact = np.einsum("tc,rc->tr", x, rounded)
+    assert np.linalg.norm(matmul(tiles.ravel(), layout, x) - exact) < 0.01 * np.linalg.norm(exact)
+
+
+def test_rounding_gives_the_same_bytes_on_every_cpu_and_at_any_size():
+    w = normal(32, 256) * (2.0 ** np.arange(-18, 14)[:, None]).astype(F32)
+    tiles = {precision: quantize(w, precision) for precision in ("int3", "int6")}
+    assert hashlib.sha256(b"".join(each.tobytes() for each in tiles.values())).hexdigest()[:16] == "9cc9ac77dece2694"
+    for precision, each in tiles.items():
+        change = unpack_rows(each, Layout(32, 256, precision), np.arange(32)) - w
+        assert (np.linalg.norm(change, axis=1) < 0.2 * np.linalg.norm(w, axis=1)).all()
+
+
+@pytest.mark.parametrize("chosen", [[[0, 1]], [[0, 1], [1, 0], [1, 0]]])
+def test_gate_and_up_may_differ_in_format(chosen):
+    gate_up, down = Stack((Layout(37, 40, "int3"), Layout(37, 40, "int8"))), Layout(40, 37, "int6")
+    layouts, x, chosen = (*gate_up.layouts, down), normal(len(chosen), 40), np.array(chosen)
+    experts = [[quantize(normal(m.rows, m.columns, seed=e), m.precision).ravel() for m in layouts] for e in range(2)]
+    memory, outputs = np.concatenate(experts[0] + experts[1]), np.zeros((chosen.size, 40), F32)
+    run_experts(x, chosen, np.arange(2), memory, np.arange(2) * len(memory) // 2, gate_up, down, outputs)
+    for pick, expert in enumerate(chosen.ravel()):
+        hidden = np.hstack(
+            [matmul(tiles, layout, x) for tiles, layout in zip(experts[expert], layouts[:2], strict=False)]
+        )
+        np.testing.assert_array_equal(
+            outputs[pick], matmul(experts[expert][2], down, pointwise.swiglu(hidden))[pick // 2]
+        )
