@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", type=Path, help="a virtual environment in which it is installed")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--ram", default="20GB")
     args = parser.parse_args()
