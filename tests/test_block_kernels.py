@@ -1,6 +1,7 @@
 """The block formats against the gguf package and a numpy twin. .ci/run also runs this for AVX2, Arm and portable."""
 
 import hashlib
+import pickle
 
 import gguf
 import numpy as np
@@ -126,3 +127,9 @@ def test_gate_and_up_may_differ_in_format(chosen):
         np.testing.assert_array_equal(
             outputs[pick], matmul(experts[expert][2], down, pointwise.swiglu(hidden))[pick // 2]
         )
+
+
+def test_a_pickled_layout_carries_no_address_of_this_process():
+    layout = Layout(16, 32, "int4")
+    assert layout.handle[0]
+    assert pickle.dumps(layout) == pickle.dumps(Layout(16, 32, "int4"))

@@ -33,10 +33,14 @@ class Layout:
     def format(self) -> Format:
         return FORMATS[self.precision]
 
-    @property
+    @cached_property
     def handle(self) -> np.ndarray:
         """The format, as kernels take it. The first use compiles its product."""
         return handle_of(self.precision)
+
+    def __reduce__(self) -> tuple:
+        """Pickle without the handle, whose address means nothing in another process."""
+        return Layout, (self.rows, self.columns, self.precision)
 
     @cached_property
     def shape(self) -> tuple[int, int, int]:
