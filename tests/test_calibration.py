@@ -98,7 +98,7 @@ def test_a_trained_model_comes_closer_to_its_unrounded_self(tmp_path, experts):
         for calibrate in (False, True):
             folder = laguna_lab.convert("nano", tmp_path / str(calibrate), experts, "f32", calibrate=calibrate)
             with laguna_lab.load(folder) as model:
-                divergences.append(evaluate(model, sample, exact, max_windows=4)["kl"])
+                divergences.append(evaluate(model, sample + PROSE, exact)["kl"])
     assert divergences[1] < 0.8 * divergences[0]
 
 
