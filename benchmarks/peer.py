@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_tree
 
 from laguna_lab.checkpoints.hub import hub_id
 
@@ -26,7 +26,9 @@ def output_of(*command: Any) -> str:
 
 
 def checkpoint_of(model: str) -> Path:
-    return Path(snapshot_download(hub_id(model), allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    names = [each.path for each in list_repo_tree(hub_id(model))]
+    files = [hf_hub_download(hub_id(model), name) for name in names if name.endswith((".json", ".txt", ".safetensors"))]
+    return Path(files[0]).parent
 
 
 def gguf_of(binaries: Path, work: Path, model: str, kind: str) -> Path:
