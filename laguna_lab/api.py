@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .cache_control import check_route_bias, route_bias_note
 from .calibration.layerwise import LayerwiseCalibrator
 from .calibration.text import FIXED_CLOCK, CalibrationText
 from .checkpoints.consent import confirm_download
@@ -17,7 +18,7 @@ from .engine import Engine
 from .errors import LagunaError, reading, whole_number
 from .experts.lookup import DEFAULT_POLICY, find_policy, find_predictor
 from .experts.policy import NewPolicy
-from .experts.prefetch import Lookahead
+from .experts.prefetch import NewPredictor
 from .generation.settings import Settings, read_defaults
 from .kernels.jit import thread_count
 from .loaded import Model
@@ -129,7 +130,8 @@ def load(
     ram: str | int | None = None,
     expert_slots: int | None = None,
     policy: str | NewPolicy = DEFAULT_POLICY,
-    prefetch: bool | float | type[Lookahead] = True,
+    prefetch: bool | float | str | NewPredictor = True,
+    route_bias: float = 0.0,
     threads: int | None = None,
     context: int | None = None,
     kv: str | None = None,
@@ -154,6 +156,7 @@ def load(
     if whole_number("pin", pin, 0) and not profile:
         raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
     check_kv(kv)
+    check_route_bias(route_bias)
     template = None if chat_template is None else read_template(chat_template)
     prefix_bytes = None if prefix_cache is None else parse_size("prefix_cache", prefix_cache)
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
@@ -181,8 +184,10 @@ def load(
         folder, plan = container.folder, make_plan(container.manifest, parse_ram(ram), expert_slots, context, kv)
     if pin > plan.slots(0):
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
+    if not plan.records:
+        _refuse("this model has no expert cache to prefer", route_bias=route_bias)
     text = _read_text_files(folder, plan.manifest.spec.vocab_size, template)
-    return Model(
+    model = Model(
         Engine(
             container,
             plan,
@@ -198,6 +203,10 @@ def load(
         folder,
         *text,
     )
+    if route_bias:
+        model.cache.set_route_bias(route_bias)
+        log.warning("%s Speculation is off.", route_bias_note(route_bias))
+    return model
 
 
 def open_container(name_or_path: PathLike, drives: Sequence[Path], yes: bool = False) -> Container:

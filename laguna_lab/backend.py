@@ -97,6 +97,9 @@ class Backend(Protocol):
         caller may then run other batches, or drop this one.
         """
 
+    def unembed(self, x: np.ndarray) -> np.ndarray:
+        """The final norm and the head alone, for a few rows of the residual stream: [T, D] -> logits [T, V]."""
+
 
 def check_batch(backend: Backend, batch: Batch) -> None:
     """Kernels check no bounds."""

@@ -5,9 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from .engine import Engine
-from .errors import LagunaError, whole_number
+from .errors import LagunaError, real_number, whole_number
 from .experts.policy import Key, NewPolicy
+from .experts.prefetch import NewPredictor
 from .runner import Runner
+
+
+def check_route_bias(route_bias: object) -> float:
+    return real_number("route_bias", route_bias, 0, 1)
+
+
+def route_bias_note(route_bias: float) -> str:
+    """What is said wherever a bias is on; or nothing."""
+    return f"Route bias {route_bias:g}: the output depends on what the cache holds." if route_bias else ""
 
 
 class CacheControl:
@@ -18,7 +28,7 @@ class CacheControl:
         self.shape = engine.cache.shape  # layers, E
         self.uses = engine.profile.uses  # [layers, E]: the tokens that chose each expert, kept current
         self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
-        self.prefetches = engine.cache.new_predictor is not None
+        self._scheduler = engine.scheduler
 
     @property
     def slots(self) -> int:
@@ -33,8 +43,20 @@ class CacheControl:
     def policy(self) -> NewPolicy:
         return self._cache.new_policy
 
+    @property
+    def predictor(self) -> NewPredictor | None:
+        return self._cache.new_predictor
+
+    @property
+    def route_bias(self) -> float:
+        return self._cache.route_bias
+
     def cached(self) -> set[Key]:
         return self._cache.index.cached.copy()
+
+    def cached_mask(self) -> np.ndarray:
+        """Which experts are in the cache now: bool [layers, E]. A hook may ask."""
+        return self._cache.index.cached_mask.copy()
 
     def routing_ema(self) -> np.ndarray:
         return self._cache.index.routing_ema.copy()
@@ -66,6 +88,24 @@ class CacheControl:
             if policy is not self._cache.new_policy:
                 self._cache.new_policy = policy
                 self._cache.renew()
+
+        self._runner.between_steps(change)
+
+    def set_route_bias(self, route_bias: float) -> None:
+        """No state that was computed under the old bias is reused under the new."""
+        route_bias = check_route_bias(route_bias)
+        if route_bias:
+            self.require("route_bias has no cache to prefer")
+
+        def change() -> None:
+            self._runner.require_open()
+            if route_bias != self._cache.route_bias:
+                self._scheduler.suspend_all()
+                self._scheduler.prefixes.forget()
+                if saved := self._scheduler.prefixes.saved:
+                    saved.set_route_bias(route_bias)
+                self._cache.route_bias = route_bias
+                self._cache.probes.emit("route_bias", route_bias=route_bias)
 
         self._runner.between_steps(change)
 

@@ -6,6 +6,7 @@
     "prefetch" layer, candidates, keys, dropped: lookahead for the layer that comes next, and what is read for it
     "resize"   capacity, dropped
     "restart"  cached, pinned, routing_ema, capacity: the cache starts over from these
+    "route_bias" route_bias: it has been changed
 
 Arrays are lent for the length of the call; a listener that keeps one copies it. While anything listens or is hooked,
 each batch holds one sequence, and none holds a draft.

@@ -279,7 +279,7 @@ def test_requests_share_passes_and_each_has_its_own_answer_and_usage(model, monk
         ask(0)
         expected = list(map(ask, range(6)))
     model.forget()
-    monkeypatch.setattr(moe, "probed_route", None)  # no request needs a probe, which would slow it
+    monkeypatch.setattr(moe.ProbedRouter, "route", None)  # no request needs a probe, which would slow it
     with serving(model, {"stop_ids": []}) as served, ThreadPoolExecutor(6) as pool:
         ask(0)
         batches = watch_batches(model)

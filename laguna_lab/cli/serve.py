@@ -39,5 +39,6 @@ def serve(
     ):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the model is closed, and saves its prefixes
         address = f"[{host}]" if ":" in host else host
-        note(f"Serving {loaded.name} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
+        biased = f" with a route bias of {loaded.cache.route_bias:g}" if loaded.cache.route_bias else ""
+        note(f"Serving {loaded.name}{biased} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
         server.run([listener])

@@ -40,6 +40,7 @@ class ExpertCache:
         self.new_policy, self.new_predictor = new_policy, new_predictor
         self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor)
         self.shape = shape
+        self.route_bias = 0.0  # how much decode's routers prefer what is here
         self.stall_seconds = 0.0
         self.stalls: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # when the latest began and ended
         self._spare = WINDOW * max(sizes.values(), default=0)
@@ -85,7 +86,7 @@ class ExpertCache:
     def wants_lookahead(self) -> bool:
         """A listener always does, so that a trace can be replayed with any cache."""
         some_missing = len(self.index.cached) < len(self.index.sizes) * self.shape[1]
-        return bool(self.probes.listeners or (self.index.predictor and some_missing))
+        return bool(self.probes.listeners or (some_missing and self.index.prefetches))
 
     def prefetch(self, layer: int, candidates: list[int]) -> None:
         """After `fetch`, and before its groups: `layer` comes next, and a token may choose these, best first."""
@@ -163,7 +164,7 @@ class ExpertCache:
 
             done = set(reads)
             for read in arrived:
-                if read in done and read.key not in self._reads:  # it only passed through
+                if read in done and self._reads.get(read.key) is not read:  # it only passed through
                     self._slots.release(size, read.start)
             ready = [read for read in ready if read not in done]
             reading = [read for read in reading if read not in done]

@@ -4,7 +4,7 @@ import functools
 import itertools
 import reprlib
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import LagunaError
 from .policy import Key, NewPolicy, Policy, Request, follow_routing
-from .prefetch import NewPredictor
+from .prefetch import Lookahead, NewPredictor, PausingLookahead, Payoff
 
 EMA_RATE = 0.05  # per token
 
@@ -42,17 +42,20 @@ R = TypeVar("R")
 
 
 def _blaming_the_policy(method: Callable[P, R]) -> Callable[P, R]:
-    """A user's policy that raises gets a LagunaError that names its line."""
+    """A user's policy or predictor that raises gets a LagunaError that names its line."""
 
     @functools.wraps(method)
     def guarded(*args: P.args, **options: P.kwargs) -> R:
         try:
             return method(*args, **options)
+        except LagunaError:
+            raise
         except Exception as error:
             for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-                if isinstance(policy := frame.f_locals.get("self"), Policy):
-                    where = f"{type(policy).__name__} failed at {frame.f_code.co_filename}, line {line}"
-                    raise LagunaError(f"The cache policy {where}: {type(error).__name__}: {error}") from error
+                if isinstance(culprit := frame.f_locals.get("self"), Policy | Lookahead):
+                    kind = "cache policy" if isinstance(culprit, Policy) else "predictor"
+                    where = f"{type(culprit).__name__} failed at {frame.f_code.co_filename}, line {line}"
+                    raise LagunaError(f"The {kind} {where}: {type(error).__name__}: {error}") from error
             raise
 
     return guarded
@@ -77,15 +80,27 @@ class CacheIndex:
         self.sizes, self.capacity, self.used = sizes, capacity, 0
         self.counts = Counts()
         self.routing_ema = routing_ema.astype(np.float64)  # [layers, E]
-        view = self.routing_ema.view()
-        view.flags.writeable = False
-        self.policy = new_policy(view)
-        self.predictor = new_predictor(view) if new_predictor else None
+        self.cached_mask = np.zeros(routing_ema.shape, bool)  # `cached`, as [layers, E]
+        self.policy = new_policy(_read_only(self.routing_ema))
+        self.policy._cached_mask = _read_only(self.cached_mask)
+        self.predictor = new_predictor(_read_only(self.routing_ema)) if new_predictor else None
+        self._payoff = Payoff(len(sizes)) if isinstance(self.predictor, PausingLookahead) else None
         self.pinned = set(pinned)  # these stay, once they are in
         self.cached: set[Key] = set()
         self._evictable: set[Key] = set()  # cached and not pinned: all that the policy knows of
         self._in_use: set[Key] = set()  # the evictable experts of the request at hand
-        self._prefetched: set[Key] = set()  # these hold room, but are cached only once they are asked for
+        self._prefetched: set[Key] = set()  # these hold room until their layer runs, and are cached if it asks for them
+
+    @property
+    def prefetches(self) -> bool:
+        return self.predictor is not None and not (self._payoff and self._payoff.paused)
+
+    def at_hand(self, layer: int) -> np.ndarray:
+        """Which of a layer's experts [E] would cause no further read: the cached ones, and the prefetched."""
+        mask = self.cached_mask[layer].copy()
+        for key in self._prefetched:
+            mask[key[1]] |= key[0] == layer
+        return mask
 
     @_blaming_the_policy
     def preload(self, hottest_first: Iterable[Key]) -> list[Key]:
@@ -113,14 +128,12 @@ class CacheIndex:
         counts.hits += len(hits)
         counts.misses += len(keys) - len(hits)
         self._in_use = set() if request.prefill and self.reuses_hits else self._evictable.intersection(hits)
-        if len(hits) == len(keys) and not self._prefetched:
-            return Decision(hits, [], [], [])
+        prefetched, dropped = self._settle_guesses(layer, keys) if self._prefetched else ([], [])
+        if self._payoff and not request.prefill:
+            self._payoff.count(len(prefetched), len(dropped), self.sizes[layer])
+        if len(hits) == len(keys):
+            return Decision(hits, [], [], dropped)
 
-        dropped = sorted(self._prefetched.difference(keys))
-        self.used -= sum(self.sizes[key[0]] for key in dropped)
-        prefetched, self._prefetched = sorted(self._prefetched.intersection(keys)), set()
-        counts.wasted_guesses += len(dropped)
-        counts.prefetch_hits += len(prefetched)
         missing = [key for key in keys if key not in self.cached and key not in prefetched]
         for key in prefetched:
             self._admit(key)
@@ -135,14 +148,16 @@ class CacheIndex:
 
     @_blaming_the_policy
     def prefetch(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:
-        """Hold room for the likely ones among a layer's candidates. Returns them, and what was evicted."""
+        """Hold room for the predictor's guesses, given a layer's candidates. Returns them, and what was evicted."""
         guesses: list[Key] = []
         evicted: list[Key] = []
-        if self.predictor:
+        if self.predictor and self.prefetches:
             self._in_use |= self._evictable.intersection((layer, expert) for expert in candidates)
-            for key, chance in self.predictor.guess(layer, candidates, self.cached):
+            for key, chance in self._checked(self.predictor.guess(layer, candidates, self.cached)):
+                if key in self.cached or key in self._prefetched or key in evicted:
+                    continue
                 # The eviction guard: a guess never displaces an expert that is likelier to be used than itself.
-                if key not in self._prefetched and self._take_room(key, evicted, self.routing_ema.item, chance):
+                if self._take_room(key, evicted, self.routing_ema.item, chance):
                     self._prefetched.add(key)
                     guesses.append(key)
         return guesses, evicted
@@ -158,6 +173,28 @@ class CacheIndex:
             self._evict(key)
             dropped.append(key)
         return dropped
+
+    def _settle_guesses(self, layer: int, keys: list[Key]) -> tuple[list[Key], list[Key]]:
+        """The right and the wrong ones of a layer's prefetched experts, now that it asks for `keys`."""
+        due = {key for key in self._prefetched if key[0] == layer}
+        right, wrong = sorted(due.intersection(keys)), sorted(due.difference(keys))
+        self._prefetched -= due
+        self.used -= len(wrong) * self.sizes[layer]
+        self.counts.prefetch_hits += len(right)
+        self.counts.wasted_guesses += len(wrong)
+        return right, wrong
+
+    def _checked(self, guesses: Iterable[tuple[Key, float]]) -> list[tuple[Key, float]]:
+        experts = range(self.routing_ema.shape[1])
+        guesses = list(guesses) if isinstance(guesses, Iterator) else guesses  # so that its own errors show
+        with suppress(TypeError, ValueError):  # not even such pairs
+            guesses = [((int(layer), int(expert)), float(chance)) for (layer, expert), chance in guesses]
+            if all(layer in self.sizes and expert in experts for (layer, expert), _ in guesses):
+                return guesses
+        raise LagunaError(
+            f"The predictor {type(self.predictor).__name__} guessed {reprlib.repr(guesses)}. A guess is "
+            "((layer, expert), chance), for an expert that the model has."
+        )
 
     def _take_room(self, key: Key, evicted: list[Key], worth: Callable[[Key], float] | None, limit: float) -> bool:
         """Take room for `key` from experts that are idle and, if `worth` is given, worth less than `limit`."""
@@ -185,6 +222,7 @@ class CacheIndex:
 
     def _admit(self, key: Key) -> None:
         self.cached.add(key)
+        self.cached_mask[key] = True
         if key not in self.pinned:
             self._evictable.add(key)
             self._in_use.add(key)
@@ -192,7 +230,14 @@ class CacheIndex:
 
     def _evict(self, key: Key) -> None:
         self.cached.remove(key)
+        self.cached_mask[key] = False
         self.used -= self.sizes[key[0]]
         if key in self._evictable:
             self._evictable.remove(key)
             self.policy.evicted(key)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view

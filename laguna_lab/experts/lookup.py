@@ -13,7 +13,7 @@ from ..checkpoints.files import read_text
 from ..errors import LagunaError, real_number
 from .policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, Random, RoutingEMA
 from .policy import NewPolicy, Policy
-from .prefetch import Lookahead, NewPredictor
+from .prefetch import Lookahead, NewPredictor, PausingLookahead
 
 POLICIES: dict[str, NewPolicy] = {
     "lru": LRU,
@@ -71,9 +71,13 @@ def _defined_in(path: Path, name: str) -> object:
 
 
 def find_predictor(prefetch: object) -> NewPredictor | None:
-    """True or False, a confidence limit, or a subclass of Lookahead."""
+    """True, False or "always"; a confidence limit; or a subclass of Lookahead, perhaps with arguments bound."""
     if isinstance(prefetch, bool | np.bool_):
-        return Lookahead if prefetch else None
-    if isinstance(prefetch, type) and issubclass(prefetch, Lookahead):
+        return PausingLookahead if prefetch else None
+    if isinstance(prefetch, str) and prefetch == "always":
+        return Lookahead
+    kind = prefetch.func if isinstance(prefetch, functools.partial) else prefetch
+    if isinstance(kind, type) and issubclass(kind, Lookahead) and callable(prefetch):
         return prefetch
-    return functools.partial(Lookahead, confidence=real_number("prefetch, if not True or False,", prefetch, 0.01, 0.99))
+    confidence = real_number('prefetch, if not True, False, "always" or a predictor,', prefetch, 0.01, 0.99)
+    return functools.partial(Lookahead, confidence=confidence)

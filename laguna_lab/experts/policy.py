@@ -30,8 +30,14 @@ class Request(NamedTuple):
 class Policy:
     """Chooses which expert to evict. It hears of every request, and of each expert that is not pinned or prefetched."""
 
+    _cached_mask: np.ndarray | None = None  # the index sets it, once the policy is made
+
     def __init__(self, routing_ema: np.ndarray) -> None:
         self.routing_ema = routing_ema  # [layers, E]: each expert's recent uses per token. Read-only, and kept current
+
+    def cached_mask(self) -> np.ndarray:
+        """Which experts are in the cache, pinned ones too: read-only bool [layers, E]."""
+        return np.zeros(self.routing_ema.shape, bool) if self._cached_mask is None else self._cached_mask
 
     def requested(self, request: Request) -> None:
         """Called before any of the request's experts is admitted."""

@@ -41,4 +41,28 @@ class Lookahead:
         self._judged = []
 
 
+class PausingLookahead(Lookahead):
+    """Lookahead that the cache pauses while its `Payoff` is poor. This is `prefetch=True`."""
+
+
+class Payoff:
+    """Whether prefetch is worth its cost. It goes by counts, never by a clock, so a replay pauses at the same events."""
+
+    TRIAL, PAUSE = 16, 496  # tokens
+    READ_COST = 1 << 20
+    LOOK_COST = 100 << 10
+
+    def __init__(self, layers: int) -> None:
+        self.paused, self._layers = False, layers
+        self._left, self._gain = self.TRIAL * layers, 0  # events of this trial or pause; bytes
+
+    def count(self, right: int, wrong: int, size: int) -> None:
+        """One event of decode: its guesses, and the bytes of each."""
+        self._gain += right * (size - self.READ_COST) - wrong * size - self.LOOK_COST
+        self._left -= 1
+        if not self._left:
+            self.paused = not self.paused and self._gain < 0
+            self._left, self._gain = (self.PAUSE if self.paused else self.TRIAL) * self._layers, 0
+
+
 NewPredictor = Callable[[np.ndarray], Lookahead]

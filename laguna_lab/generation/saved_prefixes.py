@@ -48,12 +48,17 @@ class SavedPrefixes:
 
     def __init__(self, folder: Path, most_bytes: int, context: int, owner: dict[str, Any]) -> None:
         """`owner` is all that the keys and values depend on. `most_bytes` is for all models' files together."""
-        self.folder, self._most_bytes, self._context, self._owner = folder, most_bytes, context, owner
-        self._key = hashlib.sha256(json.dumps(owner, sort_keys=True).encode()).hexdigest()[:16]
+        self.folder, self._most_bytes, self._context, self._exact = folder, most_bytes, context, owner
+        self.set_route_bias(0)
         self._known: dict[Path, Saved | None] = {}
         self.paused = False  # while a hook is in place, which may change what is computed
         self._spared: Path | None = None
         self._forgotten: set[Path] = set()
+
+    def set_route_bias(self, route_bias: float) -> None:
+        """States that were decoded under a bias have another owner, so no run with another, or none, reads them."""
+        self._owner = self._exact | ({"route_bias": route_bias} if route_bias else {})
+        self._key = hashlib.sha256(json.dumps(self._owner, sort_keys=True).encode()).hexdigest()[:16]
 
     def find(self, tokens: Sequence[int], beyond: int) -> Saved | None:
         """The file that holds the most of `tokens`, if that is more than `beyond`."""

@@ -153,10 +153,12 @@ class Scheduler:
         probes, chunk = self._experts.probes, self.backend.chunk
         if probed := bool(probes.hooks or probes.listeners):  # a probe follows one sequence, in one pass at a time
             sequences = [] if any(self._passes) else sorted(sequences, key=lambda each: each.last_pass)[:1]
+        # A draft's length depends on timing, and under a route bias the output would follow.
+        may_draft = self.backend.batch_invariant and not probed and not self._experts.route_bias
         for lane, waiting in enumerate(sort_into_lanes(sequences, chunk, not self._passes[LONG])):
             if waiting and not self._passes[lane]:
                 rows = chunk if lane == LONG else min(BLOCK, chunk)
-                spans = spans_of(waiting, rows, may_draft=self.backend.batch_invariant and not probed)
+                spans = spans_of(waiting, rows, may_draft)
                 self._passes[lane] = ForwardPass(self.backend, self._experts, spans)
                 self._pass_number += 1
                 for sequence in spans:

@@ -12,6 +12,8 @@ from .isa import LANES
 from .jit import FEW_ROWS, inline, kernel
 from .vectors import full, load_upto, store_upto
 
+ALWAYS_KEPT = 2  # of a token's best experts, whatever the route bias
+
 Route = tuple[np.ndarray, np.ndarray]  # each token's experts [T, K], best first, and their weights [T, K]
 
 
@@ -73,6 +75,11 @@ def _route_token(
     for e in range(len(logits)):
         biased[e] = _sigmoid(logits[e], cap) + bias[e]
     _top_k(biased, chosen)
+    _weigh_by_sigmoid(logits, cap, scale, chosen, weights)
+
+
+@inline
+def _weigh_by_sigmoid(logits: np.ndarray, cap: float, scale: float, chosen: np.ndarray, weights: np.ndarray) -> None:
     for i in range(len(chosen)):
         weights[i] = _sigmoid(logits[chosen[i]], cap)
     _normalize(weights, scale, logits)
@@ -94,14 +101,64 @@ def route_softmax(logits: np.ndarray, k: int, scale: float, normalize: bool) -> 
 def _route_softmax(logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray) -> None:
     for t in range(len(logits)):
         _top_k(logits[t], chosen[t])
-        best, of_chosen, of_all = logits[t, chosen[t, 0]], 0.0, 0.0
-        for i in range(chosen.shape[1]):
-            weights[t, i] = math.exp(logits[t, chosen[t, i]] - best)
-            of_chosen += weights[t, i]
-        if not normalize:
-            for logit in logits[t]:
-                of_all += math.exp(logit - best)
-        _normalize(weights[t], scale if normalize else scale * of_chosen / of_all, logits[t])
+        _weigh_by_softmax(logits[t], scale, normalize, chosen[t], weights[t])
+
+
+@inline
+def _weigh_by_softmax(
+    logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray
+) -> None:
+    best, of_chosen, of_all = logits[chosen[0]], 0.0, 0.0
+    for i in range(len(chosen)):
+        weights[i] = math.exp(logits[chosen[i]] - best)
+        of_chosen += weights[i]
+    if not normalize:
+        for logit in logits:
+            of_all += math.exp(logit - best)
+    _normalize(weights, scale if normalize else scale * of_chosen / of_all, logits)
+
+
+@kernel()  # compiled on first use, since the route bias is off by default
+def prefer_cached(
+    logits: np.ndarray,
+    cached: np.ndarray,
+    strength: float,
+    bias: np.ndarray | None,
+    cap: float,
+    scale: float,
+    normalize: bool,
+    chosen: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """The route bias: `cached` [E] experts replace, in `chosen`, missing ones that only just beat them.
+
+    Their logits gain `strength` times the range of the token's logits, for the ranking alone. `bias` is a sigmoid
+    router's selection bias, and None for a softmax.
+    """
+    plain, raised = np.empty(logits.shape[1], np.float32), np.empty(logits.shape[1], np.float32)
+    for t in range(len(logits)):
+        bonus = strength * (logits[t].max() - logits[t].min())
+        for e in range(len(plain)):
+            plain[e] = _score(logits[t, e], bias, e, cap)
+            raised[e] = _score(logits[t, e] + bonus, bias, e, cap) if cached[e] else plain[e]
+        for rank in range(chosen.shape[1]):
+            if rank < ALWAYS_KEPT or cached[chosen[t, rank]]:
+                raised[chosen[t, rank]] = np.inf
+        _top_k(raised, chosen[t])
+
+        raised[:] = -np.inf  # now into the router's own order
+        for e in chosen[t]:
+            raised[e] = plain[e]
+        _top_k(raised, chosen[t])
+        if bias is None:
+            _weigh_by_softmax(logits[t], scale, normalize, chosen[t], weights[t])
+        else:
+            _weigh_by_sigmoid(logits[t], cap, scale, chosen[t], weights[t])
+
+
+@inline
+def _score(logit: float, bias: np.ndarray | None, expert: int, cap: float) -> float:
+    return logit if bias is None else _sigmoid(logit, cap) + bias[expert]
 
 
 @kernel("i8[:, ::1], i8[::1]")

@@ -72,6 +72,7 @@ def bench(
         "peak_rss_bytes": model.stats.peak_rss_bytes,
         "ram_bytes": model.plan.ram,
         "expert_slots": slots,
+        "route_bias": model.cache.route_bias,
         "direct_io": model.direct_io,
         "warmed_up": warm_up,
         "threads": model.threads,

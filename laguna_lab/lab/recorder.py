@@ -12,6 +12,7 @@ import numpy as np
 from ..api import Model
 from ..errors import LagunaError
 from ..experts.lookup import policy_name
+from ..experts.prefetch import PausingLookahead
 from ..stats import HISTORY
 from .trace import COLUMNS, LAYER, MISS, PREFETCHED, STALL, Start, Trace
 
@@ -32,6 +33,7 @@ class Recording:
         self._candidates: tuple[int, list[int]] = -1, []
         self._route: dict[str, Any] = {}
         self._first_token = 0
+        self._route_bias = model.cache.route_bias  # the largest so far
         self._trace: Trace | None = None
 
     def topic(self, name: str) -> None:
@@ -58,6 +60,8 @@ class Recording:
             self._add_event(fields)
         elif event == "prefetch":
             self._candidates = fields["layer"], fields["candidates"]
+        elif event == "route_bias":
+            self._route_bias = max(self._route_bias, fields["route_bias"])
         elif event == "restart":
             cache = fields["capacity"], list(fields["cached"]), list(fields["pinned"]), fields["routing_ema"].copy()
             self._starts.append(Start(events, *cache))
@@ -110,7 +114,9 @@ class Recording:
         texts = {token: model.tokenizer.decode([token]) for token in ids} if model.tokenizer else {}
         live = {
             "policy": policy_name(cache.policy),
-            "prefetch": cache.prefetches,
+            "prefetch": cache.predictor is not None,
+            "prefetch_pauses": cache.predictor in (None, PausingLookahead),
+            "route_bias": self._route_bias,
             "synthetic": model.plan.manifest.synthetic,
             **{
                 name: getattr(stats, name)

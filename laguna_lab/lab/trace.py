@@ -103,6 +103,7 @@ class Trace:
                 whole_number("A cached expert", expert, 0, self.shape[1] - 1)
         _require(all(0 <= first <= len(self["tokens"]) for first in self.topics), "a topic lies beyond the tokens")
         real_number("compute_seconds", self.live.get("compute_seconds", 0), 0)
+        real_number("route_bias", self.live.get("route_bias", 0), 0, 1)
 
     def __len__(self) -> int:
         return len(self["layer"])
@@ -113,6 +114,11 @@ class Trace:
     @property
     def synthetic(self) -> bool:
         return self.live.get("synthetic") is True
+
+    @property
+    def route_bias(self) -> float:
+        """If it is not 0, the routing followed the recorded cache, and another cache would have changed it."""
+        return float(self.live.get("route_bias", 0))
 
     @cached_property
     def layers(self) -> list[int]:
@@ -161,7 +167,8 @@ class Trace:
         picks = kept.repeat(self["pick_count"])
         columns |= {name: self[name][picks] for name in ("experts", "weights", "scores") if len(self[name])}
         columns |= {"guesses": self["guesses"][kept.repeat(self["guess_count"])], "tokens": self["tokens"]}
-        live: dict[str, Any] = {name: self.live[name] for name in ("synthetic", "compute_seconds") if name in self.live}
+        of_the_run = "synthetic", "compute_seconds", "route_bias", "prefetch_pauses"
+        live = {name: self.live[name] for name in of_the_run if name in self.live}
         return Trace(self.name, self.shape, columns, self.sizes, [], self.topics, self.texts, live)
 
 

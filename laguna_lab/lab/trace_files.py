@@ -16,9 +16,9 @@ from .saving import replacing
 from .trace import COLUMNS, Start, Trace
 from .trace_csv import read_csv, write_csv
 
-FORMAT, VERSION = "laguna-lab trace", 1
+FORMAT, VERSION = "laguna-lab trace", 2  # version 1 only lacks two keys of `live`
 MAX_BYTES = 2 << 30  # unpacked
-BUNDLED = "granite-train", "granite-test"
+BUNDLED = "granite-train", "granite-test", "granite-long-train", "granite-long-test"
 
 TraceLike = Trace | str | os.PathLike[str]
 
@@ -63,9 +63,9 @@ def _read_arrays(file: BinaryIO, path: Path) -> Trace:
             if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
                 raise LagunaError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
             about = json.loads(archive["about"].tobytes())
-            if (about["format"], about["version"]) != (FORMAT, VERSION):
+            if about["format"] != FORMAT or about["version"] not in (1, VERSION):
                 raise LagunaError(
-                    f"it has version {about['version']!r:.20}, and this release reads {VERSION}; upgrade laguna-lab"
+                    f"it has version {about['version']!r:.20}, and this release reads 1 and 2; upgrade laguna-lab"
                 )
             starts = [
                 Start(event, capacity, [(a, b) for a, b in cached], [(a, b) for a, b in pinned], ema.astype(np.float64))

@@ -12,7 +12,7 @@ from ..api import Model
 from ..checkpoints.files import read_json
 from ..errors import LagunaError, whole_number
 
-BUNDLED = "train", "test"
+BUNDLED = "train", "test", "long-train", "long-test"
 RANDOM_PROMPT_TOKENS = 32
 
 

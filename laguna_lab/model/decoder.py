@@ -11,7 +11,8 @@ from ..kernels.pointwise import rms_norm
 from ..store.manifest import Manifest
 from .kv_cache import attended_bytes
 from .mixer import MIXERS, Mixer
-from .moe import Mlp, Moe, Router, link_layers
+from .moe import Mlp, Moe, link_layers
+from .router import Router
 from .state import State
 from .weights import BLOCK, Weights
 
@@ -82,10 +83,13 @@ class Decoder:
             if probes.hooks:
                 x = probes.tap(index, "residual", x)
         for t in range(0, len(batch.outputs), HEAD_ROWS):
-            rows = rms_norm(x[batch.outputs[t : t + HEAD_ROWS]], self.norm, float(spec.norm_eps))
-            np.divide(self.head(rows), np.float32(spec.logit_divisor), out=batch.logits[t : t + HEAD_ROWS])
+            batch.logits[t : t + HEAD_ROWS] = self.unembed(x[batch.outputs[t : t + HEAD_ROWS]])
 
         probes.memory_bytes += self.token_bytes
         for span in batch.spans:
             span.state.length += len(span.ids)
             probes.memory_bytes += self.attended_bytes(span.state.length)
+
+    def unembed(self, x: np.ndarray) -> np.ndarray:  # [T, D] -> [T, V]
+        logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))
+        return np.divide(logits, np.float32(self.spec.logit_divisor), out=logits)

@@ -8,10 +8,10 @@ from ..backend import Batch
 from ..experts.cache import ExpertCache
 from ..kernels.experts import run_experts
 from ..kernels.pointwise import swiglu
-from ..kernels.routing import Route, mix, route_sigmoid, route_softmax
-from ..spec import MoeSpec
+from ..kernels.routing import mix
 from ..store.manifest import Record
-from .probing import probed_outputs, probed_route
+from .probing import probed_outputs
+from .router import Preference, ProbedRouter, Router
 from .weights import BLOCK, Weights
 
 
@@ -27,35 +27,20 @@ class Mlp:
         return self.down(swiglu(self.gate_up(x)))
 
 
-class Router:
-    """Scores a layer's experts for each token, and chooses the best K."""
-
-    def __init__(self, spec: MoeSpec, weights: Weights) -> None:
-        self.spec, self.logits = spec, weights.linear("router")
-        self.bias = weights.vector("router.selection_bias") if spec.router == "sigmoid" else None
-
-    def route(self, logits: np.ndarray) -> Route:  # [T, E] -> chosen [T, K], weights [T, K]
-        spec = self.spec
-        if self.bias is not None:
-            return route_sigmoid(logits, self.bias, float(spec.logit_cap), spec.top_k, float(spec.scale))
-        return route_softmax(logits, spec.top_k, float(spec.scale), spec.normalize)
-
-
 class Moe:
     """A mixture of experts: each token passes K of them, which come from the cache, and any shared one."""
 
     def __init__(self, layer: int, router: Router, record: Record, cache: ExpertCache, shared: Mlp | None) -> None:
         self.layer, self.router, self.record, self.cache, self.shared = layer, router, record, cache, shared
+        self.probed = ProbedRouter(router, layer, cache.probes)
         self.following: tuple[Moe, np.ndarray] | None = None  # the next such block, and its norm's weights over ours
 
     def __call__(self, x: np.ndarray, batch: Batch, logits: np.ndarray | None = None) -> np.ndarray:
         """[T, D] -> [T, D]. An ONNX graph brings the router's logits [T, E] with it."""
-        router, record, probes = self.router, self.record, self.cache.probes
-        logits = router.logits(x) if logits is None else logits
-        if probes.hooks or probes.listeners:
-            chosen, weights = probed_route(probes, self.layer, router.spec, logits, router.bias, router.route)
-        else:
-            chosen, weights = router.route(logits)  # both [T, K]
+        record, probes = self.record, self.cache.probes
+        logits = self.router.logits(x) if logits is None else logits
+        router = self.probed if probes.hooks or probes.listeners else self.router
+        chosen, weights = router.route(logits, self.preference(batch.decode_rows))  # both [T, K]
         batch.routes.append((self.layer, chosen))
 
         groups = self.cache.fetch(self.layer, chosen, batch.has_prefill)  # reads start now, and all below overlaps them
@@ -69,10 +54,21 @@ class Moe:
         routed = mix(probed_outputs(probes, self.layer, outputs, chosen) if probes.hooks else outputs, weights)
         return routed if shared is None else routed + shared
 
+    def preference(self, decode_rows: int) -> Preference | None:
+        """The route bias, if it is on. Only decode gets it."""
+        cache = self.cache
+        if cache.route_bias and decode_rows:
+            return cache.index.at_hand(self.layer), cache.route_bias, decode_rows
+        return None
+
     def look_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> None:
         """Prefetch for the next layer. One layer changes the residual stream little, so its router can already tell."""
-        router = following.router
-        for candidates in router.route(router.logits(x * renorm))[0].tolist():
+        logits, preference = following.router.logits(x * renorm), following.preference(len(x))
+        if self.cache.probes.hooks:
+            rows = following.probed.candidates(logits, preference)
+        else:
+            rows = following.router.route(logits, preference)[0]
+        for candidates in rows.tolist():
             self.cache.prefetch(following.layer, candidates)
 
 

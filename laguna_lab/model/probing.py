@@ -1,15 +1,13 @@
-"""Attention and routing in plain numpy, for the activations that the kernels never build. Only probes come here.
+"""Attention in plain numpy, for the activations that the kernels never build. Only probes come here.
 
 Where no hook changes anything, the kernels' own results go on, so looking never changes a bit.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
 from ..errors import LagunaError
 from ..probes import Probes
-from ..spec import ModelSpec, MoeSpec
+from ..spec import ModelSpec
 from .kv_cache import MARGIN, KVCache
 
 
@@ -52,7 +50,7 @@ def _with_weights(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, s
     visible = (age >= 0) & (age < cache.window)
     scores = np.einsum("thd,hsd->ths", qkv[:, : spec.heads], keys) * spec.scale
     weights = np.zeros((len(qkv), spec.heads, end), np.float32)  # by the key's position
-    weights[:, :, first:] = _softmax(np.where(visible, scores, -np.inf))
+    weights[:, :, first:] = softmax(np.where(visible, scores, -np.inf))
     changed = probes.tap(layer, "attention_weights", weights, start)
     rows = (changed != weights).any(axis=2)
     if rows.any():
@@ -61,51 +59,11 @@ def _with_weights(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, s
         heads[rows] = np.einsum("ths,hsd->thd", changed[:, :, first:], values)[rows]
 
 
-def probed_route(
-    probes: Probes,
-    layer: int,
-    spec: MoeSpec,
-    logits: np.ndarray,
-    bias: np.ndarray | None,
-    route: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
-) -> tuple[np.ndarray, np.ndarray]:
-    """A change to one step carries on to the later ones: logits, scores, chosen experts, their weights."""
-    logits = probes.tap(layer, "router_logits", logits)
-    usual, weights = route(logits)
-    exact = logits.astype(np.float64)
-    if bias is None:
-        log_affinity, scores = exact, _softmax(exact).astype(np.float32)
-    else:
-        capped = np.tanh(exact / spec.logit_cap) * spec.logit_cap if spec.logit_cap else exact
-        log_affinity = -np.logaddexp(0, -capped)  # of the sigmoid
-        scores = np.exp(log_affinity).astype(np.float32) + bias
-
-    changed = probes.tap(layer, "router_scores", scores)
-    chosen = usual.copy()
-    rows = (changed != scores).any(axis=1)
-    chosen[rows] = np.argsort(-changed[rows], axis=1, kind="stable")[:, : spec.top_k]
-    chosen = probes.tap(layer, "chosen", chosen)
-    if chosen.shape[1] > spec.experts or not 0 <= chosen.min() <= chosen.max() < spec.experts:
-        raise LagunaError(f"A hook on layers.{layer}.chosen must give experts from 0 to {spec.experts - 1}.")
-
-    if spec.normalize:
-        shares = _softmax(np.take_along_axis(log_affinity, chosen, axis=1))
-    else:
-        shares = np.take_along_axis(_softmax(log_affinity), chosen, axis=1)
-    anew = (spec.scale * shares).astype(np.float32)
-    weights = (
-        np.where((chosen == usual).all(axis=1, keepdims=True), weights, anew) if chosen.shape == usual.shape else anew
-    )
-    weights = probes.tap(layer, "routing_weights", weights)
-    probes.emit("route", layer=layer, chosen=chosen, weights=weights, scores=changed)
-    return chosen, weights
-
-
 def probed_outputs(probes: Probes, layer: int, outputs: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """Hooks see the experts' outputs [T * K, D] as [T, K, D]."""
     return probes.tap(layer, "expert_outputs", outputs.reshape(*chosen.shape, -1)).reshape(outputs.shape)
 
 
-def _softmax(scores: np.ndarray) -> np.ndarray:
+def softmax(scores: np.ndarray) -> np.ndarray:
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)

@@ -7,7 +7,8 @@ import numpy as np
 from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
 from ..model.kv_cache import attended_bytes
-from ..model.moe import Moe, Router, link_layers
+from ..model.moe import Moe, link_layers
+from ..model.router import Router
 from ..model.weights import Weights
 from .device import Device
 from .export_folder import MOVE, Export, layer_name
@@ -100,12 +101,12 @@ class OnnxDecoder:
             if hooked:
                 x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)])
         for t in range(0, len(batch.outputs), LOGIT_ROWS):
-            batch.logits[t : t + LOGIT_ROWS] = self._logits(x[0, batch.outputs[t : t + LOGIT_ROWS]])
+            batch.logits[t : t + LOGIT_ROWS] = self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]])
         state.length += len(ids)
         if self.target.name == "cpu":
             probes.memory_bytes += self._token_bytes(state.length)
 
-    def _logits(self, x: np.ndarray) -> np.ndarray:
+    def unembed(self, x: np.ndarray) -> np.ndarray:
         width = self._width(len(x), LOGIT_ROWS)
         padded, logits = np.zeros((1, width, x.shape[1]), np.float32), np.empty((1, width, self.vocab_size), np.float32)
         padded[0, : len(x)] = x

@@ -96,6 +96,7 @@ def build_app(
             "precision": {"experts": sorted(experts), "dense": sorted(dense), "kv": model.plan.kv},
             "backend": model.backend,
             "context": model.context,
+            "route_bias": model.cache.route_bias,
         }
 
     @app.get("/experts")
