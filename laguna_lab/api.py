@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .cache_control import check_route_bias, route_bias_note
+from .cache_control import check_route_bias
 from .calibration.layerwise import LayerwiseCalibrator
 from .calibration.text import FIXED_CLOCK, CalibrationText
 from .checkpoints.consent import confirm_download
@@ -205,7 +205,7 @@ def load(
     )
     if route_bias:
         model.cache.set_route_bias(route_bias)
-        log.warning("%s Speculation is off.", route_bias_note(route_bias))
+        log.warning("Route bias %g: the output depends on what the cache holds, and speculation is off.", route_bias)
     return model
 
 

@@ -15,11 +15,6 @@ def check_route_bias(route_bias: object) -> float:
     return real_number("route_bias", route_bias, 0, 1)
 
 
-def route_bias_note(route_bias: float) -> str:
-    """What is said wherever a bias is on; or nothing."""
-    return f"Route bias {route_bias:g}: the output depends on what the cache holds." if route_bias else ""
-
-
 class CacheControl:
     """A model's expert cache, from outside. Looking never waits for the model; a change waits for its next step."""
 

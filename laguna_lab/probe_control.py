@@ -4,7 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
+
 from .engine import Engine
+from .kernels.jit import using_threads
+from .model.decoder import HEAD_ROWS
 from .model.probing import activation_shapes
 from .probes import Hook, Listener
 from .runner import Runner
@@ -64,6 +68,17 @@ class ProbeControl:
 
     def stop_listening(self, listener: Listener) -> None:
         self._runner.between_steps(self._probes.listeners.remove, listener)
+
+    def unembed(self, residual: np.ndarray) -> Iterator[np.ndarray]:
+        """The logits [V] of each row of a residual stream [T, D], by the final norm and the head."""
+
+        def logits_of(rows: np.ndarray) -> np.ndarray:
+            backend = self._runner.require_open()
+            with using_threads(backend.threads):
+                return backend.unembed(rows)
+
+        for t in range(0, len(residual), HEAD_ROWS):
+            yield from self._runner.between_steps(logits_of, residual[t : t + HEAD_ROWS])
 
     def while_quiet(self, work: Callable[[], R]) -> R:
         """Call `work` while no event can come."""

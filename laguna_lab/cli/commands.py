@@ -18,7 +18,7 @@ from ..lab.quality import evaluate
 from ..plan.budget import parse_ram
 from . import containers, lab, notebooks
 from .app import app
-from .flags import LOADING, SAMPLING, Json, ModelName, Options, only, with_flags, without
+from .flags import LOADING, SAMPLING, Json, ModelName, Options, with_flags, without
 from .loading import load
 from .serve import serve
 from .terminal import chat_loop, note_error, note_finish, plain_errors, report, show
@@ -99,7 +99,7 @@ def bench_command(
         report(bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up), as_json)
 
 
-@with_flags(loading=only(LOADING, "ram", "threads", "kv", "drives", "devices", "vram", "yes"))
+@with_flags(loading=without(LOADING, "context", "pin", "profile", "prefix_cache", "chat_template"))
 def eval_command(
     model: ModelName,
     text: Annotated[Path, Argument(help="A text file.")],
@@ -107,6 +107,7 @@ def eval_command(
     reference: Annotated[str | None, Option(help="A second model, for KL and top-token agreement.")] = None,
     window: Annotated[int, Option(help="Tokens in a window; its second half is scored.")] = 512,
     max_windows: Annotated[int | None, Option(help="Score only this many. Default: all.")] = None,
+    decode: Annotated[bool, Option("--decode", help="Feed tokens one by one, and give the hit rate too.")] = False,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads."""
@@ -116,7 +117,7 @@ def eval_command(
     with ExitStack() as stack:
         first = stack.enter_context(load(model, loading | both, profile=False))
         second = None if reference is None else stack.enter_context(load(reference, both, profile=False))
-        report(evaluate(first, content, second, window, max_windows), as_json)
+        report(evaluate(first, content, second, window, max_windows, decode=decode), as_json)
 
 
 # In the order of --help: using a model, keeping models, measuring, and the lab.

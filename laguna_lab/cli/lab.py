@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -17,14 +18,16 @@ from .. import lab
 from ..errors import LagunaError, whole_number
 from ..experts.lookup import POLICIES
 from ..lab.saving import check_writable, replacing
-from ..lab.tables import SYNTHETIC, ab_table, ab_verdicts, sweep_table
+from ..lab.tables import ab_table, ab_verdicts, sweep_table, trace_notes
 from ..lab.workload import read_prompts, run_turn
 from ..plan.budget import parse_size
 from .flags import LOADING, Json, ModelName, Options, with_flags, without
 from .loading import load, load_options
 from .terminal import note, show, show_table
 
-Prompts = Annotated[str, Option(help="A bundled set, train or test; or a JSON file that maps topics to prompts.")]
+Prompts = Annotated[
+    str, Option(help="A bundled set (train, test, long-train, long-test), or a JSON file that maps topics to prompts.")
+]
 NewTokens = Annotated[int, Option(help="The most tokens in an answer.")]
 SIZES = 1 / 16, 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
 
@@ -54,7 +57,7 @@ def trace(
 
 
 def simulate(
-    trace: Annotated[str, Argument(help="A trace, a CSV file, or the bundled granite-train or granite-test.")],
+    trace: Annotated[str, Argument(help="A trace, a CSV file, or a bundled name such as granite-test.")],
     policy: Annotated[
         list[str] | None, Option(help="A policy, belady, static:TRACE or file.py:Class. May be repeated. Default: all.")
     ] = None,
@@ -64,6 +67,7 @@ def simulate(
     phase: Annotated[str | None, Option(help="Replay only prefill, or only decode.")] = None,
     prefetch: Annotated[bool, Option(help="Replay lookahead too.")] = False,
     confidence: Annotated[float | None, Option(help="Prefetch guesses that are at least this likely.")] = None,
+    learn_from: Annotated[str | None, Option(help="Prefetch by a predictor that is trained on this trace.")] = None,
     disk_speed: Annotated[float | None, Option(help="Predict tokens/s for a disk of so many GB/s.")] = None,
     compute_ms: Annotated[
         float | None, Option(help="A token's time without stalls. Default: as recorded, or 0.")
@@ -91,14 +95,16 @@ def simulate(
         "compute_seconds": None if compute_ms is None else compute_ms / 1000,
         "expert_bytes": None if expert_size is None else parse_size("--expert-size", expert_size),
     }
+    if learn_from:
+        options["prefetch"] = lab.train_predictor(learn_from, confidence=0.5 if confidence is None else confidence)
     with ProcessPoolExecutor(jobs, get_context("spawn")) if jobs > 1 else nullcontext() as executor:
         rows = lab.sweep(found, policies, sizes, executor=executor, **options)
     if as_json:
         print(json.dumps(rows))
     else:
         show_table(sweep_table(rows))
-        if found.synthetic:
-            note(SYNTHETIC)
+    for line in trace_notes(found):
+        note(line)
     if html:
         from ..lab.report import trace_report  # imports matplotlib
 
@@ -107,7 +113,8 @@ def simulate(
             zip(rows[len(sizes) // 2 * len(policies) :], policies, strict=False), key=lambda pair: pair[0]["misses"]
         )
         drawn = dict.fromkeys(["lru", *[name for _, name in ranked if name != "belady"][:2], "belady"])
-        _write(html, trace_report(found, rows, [lab.simulate(found, name, middle, **options) for name in drawn]))
+        replays = [lab.simulate(found, name, middle, **options) for name in drawn]
+        _write(html, trace_report(found, rows, replays, _command()))
 
 
 def _slots(word: str) -> int | None:
@@ -121,7 +128,9 @@ def _slots(word: str) -> int | None:
 @with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
 def ab(
     model: ModelName,
-    settings: Annotated[list[str], Argument(help="Two or more, such as: lru ema,prefetch=off mine.py:Mine")],
+    settings: Annotated[
+        list[str], Argument(help="Two or more, such as: lru ema,prefetch=off route-bias=0.1 mine.py:Mine")
+    ],
     loading: Options,
     rounds: Annotated[int, Option(help="Runs of each setting.")] = 5,
     prompts: Prompts = "test",
@@ -137,6 +146,7 @@ def ab(
     check_writable(data)
     work: dict[str, Any] = {"rounds": rounds, "prompts": prompts, "new_tokens": new_tokens, "seed": seed}
     result = lab.ab(model, [_setting(each) for each in settings], **work, **load_options(loading))
+    result["command"] = _command()
     if as_json:
         print(json.dumps(result))
     else:
@@ -168,6 +178,10 @@ def _setting(text: str) -> dict[str, Any]:
         )
         setting[name] = value if name == "policy" else words.get(value.lower(), number)
     return setting
+
+
+def _command() -> str:
+    return shlex.join(["laguna-lab", *sys.argv[1:]])
 
 
 def _write(path: Path, text: str) -> None:

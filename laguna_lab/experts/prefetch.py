@@ -46,7 +46,7 @@ class PausingLookahead(Lookahead):
 
 
 class Payoff:
-    """Whether prefetch is worth its cost. It goes by counts, never by a clock, so a replay pauses at the same events."""
+    """Whether prefetch is worth its cost. It goes by counts and no clock, so a replay pauses at the same events."""
 
     TRIAL, PAUSE = 16, 496  # tokens
     READ_COST = 1 << 20

@@ -6,9 +6,13 @@ The plots are in `laguna_lab.lab.plots`, which imports matplotlib.
 from ..experts.policy import Policy, ScoredPolicy
 from ..experts.prefetch import Lookahead
 from .hooks import activations, force_route, hook, lower_top_k, switch_off
+from .learned import recall, train_predictor
 from .live import ab
+from .quality import evaluate
 from .recorder import record
 from .simulator import lru_curve, simulate, sweep
+from .table import Table
+from .tokens import logit_lens, token_losses, tokens, top_tokens
 from .trace import Trace
 from .trace_files import read_trace, write_trace
 
@@ -16,17 +20,25 @@ __all__ = [
     "Lookahead",
     "Policy",
     "ScoredPolicy",
+    "Table",
     "Trace",
     "ab",
     "activations",
+    "evaluate",
     "force_route",
     "hook",
+    "logit_lens",
     "lower_top_k",
     "lru_curve",
     "read_trace",
+    "recall",
     "record",
     "simulate",
     "sweep",
     "switch_off",
+    "token_losses",
+    "tokens",
+    "top_tokens",
+    "train_predictor",
     "write_trace",
 ]

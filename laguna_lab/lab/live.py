@@ -1,10 +1,10 @@
 """A/B runs on the real engine: the same tokens, the same starting cache, and the settings in turns."""
 
 import hashlib
-import math
 import os
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,22 @@ from rich.console import Console
 from rich.progress import track
 
 from .. import api
+from ..cache_control import check_route_bias
 from ..errors import LagunaError, whole_number
-from ..experts.lookup import DEFAULT_POLICY, find_predictor, policy_name
+from ..experts.lookup import DEFAULT_POLICY, policy_name
 from ..experts.policy import Key
+from ..plan.budget import check_kv
 from ..stats import Stats
-from .simulator import lab_policy
+from ..system.available import available_memory
+from .intervals import confidence_interval, mean_interval
+from .provenance import machine, python_call
+from .quality import divergence, log_softmax
+from .simulator import lab_policy, lab_predictor
+from .table import Table
 from .workload import Turn, forced_logits, read_prompts, run_turn
 
-SETTINGS = "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io"
+LOSSY = "route_bias", "kv", "hook"  # these change the logits
+SETTINGS = "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io", *LOSSY
 FORMAT, VERSION = "laguna-lab ab", 1
 
 
@@ -39,19 +47,26 @@ def ab(
         raise LagunaError("Give two or more settings to compare.")
     if "profile" in loading or "pin" in loading:
         raise LagunaError("A comparison runs without the usage profile, so it takes neither profile nor pin.")
+    work = {"rounds": rounds, "prompts": prompts, "new_tokens": new_tokens, "seed": seed}
+    command = python_call("lab.ab", model, settings, **work, **loading)
     settings = [each if isinstance(each, Mapping) else {"policy": each} for each in settings]
     options = [_options(each, loading) for each in settings]
     topics = read_prompts(prompts) if isinstance(prompts, str) else prompts
     if not topics:
         raise LagunaError("There are no prompts.")
 
-    with api.load(model, **options[0]) as loaded:
+    exact = options[0] | {"route_bias": 0, "kv": loading.get("kv"), "hook": None}
+    lossy = [any((each.get(name) or None) != (exact[name] or None) for name in LOSSY) for each in options]
+    with _loaded(model, exact) as loaded:
         loaded.cache.require("there is no cache to compare")
         # The routing EMA after another prompt picks the starting cache. It depends on no policy.
         run_turn(loaded, *next(iter(read_prompts("train").items())), min(new_tokens, 32), seed)
         ema = loaded.cache.routing_ema()
         turns = [run_turn(loaded, topic, prompt, new_tokens, seed) for topic, prompt in topics.items()]
-        name, synthetic = loaded.name, loaded.plan.manifest.synthetic
+        expected = _exact_logits(loaded, turns) if any(lossy) else None
+        manifest = loaded.plan.manifest
+        about = {"model": loaded.name, "synthetic": manifest.synthetic, "checksum": manifest.identity}
+        about |= {"precision": sorted(set(manifest.precision.values())), "backend": loaded.backend}
     if all(len(turn.tokens) == turn.prompt_tokens for turn in turns):
         raise LagunaError("The model ended every answer at once, so there is no decode to measure. Give other prompts.")
     hottest_first = sorted(map(tuple, np.argwhere(ema).tolist()), key=ema.item, reverse=True)
@@ -60,22 +75,47 @@ def ab(
     forward = list(range(len(settings)))
     order = [index for number in range(rounds) for index in (forward[::-1] if number % 2 else forward)]
     for index in track(order, "Comparing", console=Console(stderr=True), transient=True):
-        with api.load(model, **options[index]) as loaded:
-            runs[index].append(_run(loaded, turns, hottest_first, ema))  # type: ignore[arg-type]
+        with _loaded(model, options[index]) as loaded:
+            runs[index].append(_run(loaded, turns, hottest_first, ema, expected))  # type: ignore[arg-type]
 
+    # All exact settings must agree. A lossy one need only agree with itself.
+    digests = [{run["logits_sha256"] for run in each} for each in runs]
+    of_exact = set().union(*(each for each, loses in zip(digests, lossy, strict=True) if not loses))
+    rows = zip(settings, lossy, runs, strict=True)
     return {
         "format": FORMAT,
         "version": VERSION,
-        "model": name,
-        "synthetic": synthetic,
+        **about,
+        "machine": machine(),
+        "command": command,
         "rounds": rounds,
         "order": order,
         "topics": [turn.topic for turn in turns],
         "prompt_tokens": sum(turn.prompt_tokens for turn in turns),
         "decode_tokens": sum(len(turn.tokens) - turn.prompt_tokens for turn in turns),
-        "logits_identical": len({run["logits_sha256"] for each in runs for run in each}) == 1,
-        "settings": [_summary(_label(setting), each, runs[0]) for setting, each in zip(settings, runs, strict=True)],
+        "logits_identical": all(len(each) <= 1 for each in (of_exact, *digests)),
+        "settings": Table(_summary(_label(setting), loses, each, runs[0]) for setting, loses, each in rows),
     }
+
+
+@contextmanager
+def _loaded(model: str | os.PathLike[str], options: dict[str, Any]) -> Iterator[api.Model]:
+    """The setting `hook` is a function of the model that returns a context manager, such as `lab.hook`'s."""
+    hook = (options := dict(options)).pop("hook", None) or nullcontext
+    route_bias = options.pop("route_bias", 0)  # set afterwards, since `load` would warn of it in every round
+    with api.load(model, **options) as loaded:
+        loaded.cache.set_route_bias(route_bias)
+        if not hasattr(hooked := hook(loaded), "__enter__"):
+            raise LagunaError(f"The setting hook must return what lab.hook does, not {reprlib.repr(hooked)}.")
+        with hooked:
+            yield loaded
+
+
+def _exact_logits(model: api.Model, turns: list[Turn]) -> list[np.ndarray]:
+    nbytes = 4 * model.vocab_size * sum(len(turn.tokens) - turn.prompt_tokens + 1 for turn in turns)
+    if nbytes > available_memory() / 2:
+        raise LagunaError(f"The exact logits, for KL, would take {nbytes / 1e9:.1f} GB. Ask for fewer new tokens.")
+    return [logits for turn in turns for logits in forced_logits(model, turn)]
 
 
 def _options(setting: Mapping[str, Any], loading: dict[str, Any]) -> dict[str, Any]:
@@ -83,8 +123,12 @@ def _options(setting: Mapping[str, Any], loading: dict[str, Any]) -> dict[str, A
         if name not in SETTINGS:
             raise LagunaError(f"Unknown setting {reprlib.repr(name)}; supported: {', '.join(SETTINGS)}.")
     options = {**loading, **setting, "profile": False}
-    find_predictor(options.get("prefetch", True))
-    return options | {"policy": lab_policy(options.get("policy", DEFAULT_POLICY))}
+    check_route_bias(options.get("route_bias", 0))
+    check_kv(options.get("kv"))
+    if options.get("hook") is not None and not callable(options["hook"]):
+        raise LagunaError("The setting hook is a function of the model, such as lambda m: lab.lower_top_k(m, 6).")
+    predictor = lab_predictor(options.get("prefetch", True))
+    return options | {"policy": lab_policy(options.get("policy", DEFAULT_POLICY)), "prefetch": predictor or False}
 
 
 def _label(setting: Mapping[str, Any]) -> str:
@@ -95,12 +139,16 @@ def _label(setting: Mapping[str, Any]) -> str:
     return ", ".join(parts) or "default"
 
 
-def _run(model: api.Model, turns: list[Turn], hottest_first: list[Key], ema: np.ndarray) -> dict[str, Any]:
+def _run(
+    model: api.Model, turns: list[Turn], hottest_first: list[Key], ema: np.ndarray, expected: list[np.ndarray] | None
+) -> dict[str, Any]:
     model.cache.restart(hottest_first, ema)
-    digest, before = hashlib.sha256(), model.stats
+    digest, before, divergences = hashlib.sha256(), model.stats, list[float]()
     for turn in turns:
         for logits in forced_logits(model, turn):
             digest.update(logits.data)  # between forward passes, so it is not timed
+            if expected:
+                divergences.append(divergence(log_softmax(expected[len(divergences)]), log_softmax(logits)))
     stats: Stats = model.stats - before
     names = (
         "decode_tok_s",
@@ -114,33 +162,28 @@ def _run(model: api.Model, turns: list[Turn], hottest_first: list[Key], ema: np.
     return {
         **{name: getattr(stats, name) for name in names},
         "expert_slots": model.expert_slots,
+        "threads": model.threads,
+        "route_bias": model.cache.route_bias,
+        "kl": float(np.mean(divergences or 0)),
+        "kl_interval": mean_interval(np.array(divergences)) if divergences else [0.0, 0.0],
         "logits_sha256": digest.hexdigest(),
     }
 
 
-def _summary(name: str, runs: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> dict[str, Any]:
+def _summary(name: str, lossy: bool, runs: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> dict[str, Any]:
     """Speeds are geometric means. A ratio pairs each run with the first setting's of the same round."""
     speeds, first = (np.log([run["decode_tok_s"] for run in each]) for each in (runs, baseline))
-    means = {key: float(np.mean([run[key] for run in runs])) for key in runs[0] if key != "logits_sha256"}
+    alike = {key: runs[0][key] for key in ("expert_slots", "threads", "route_bias", "kl", "kl_interval")}
+    means = {key: float(np.mean([run[key] for run in runs])) for key in runs[0] if key not in (*alike, "logits_sha256")}
     speed, *speed_interval = np.exp(confidence_interval(speeds)).tolist()
     ratio, *ratio_interval = np.exp(confidence_interval(speeds - first)).tolist()
     intervals = {"decode_tok_s_interval": speed_interval, "ratio": ratio, "ratio_interval": ratio_interval}
     return {
         "name": name,
         **means,
-        "expert_slots": runs[0]["expert_slots"],
+        **alike,
+        "lossy": lossy,
         "decode_tok_s": speed,
         **intervals,
         "runs": runs,
     }
-
-
-def confidence_interval(samples: np.ndarray) -> tuple[float, float, float]:
-    """The mean, and its 95% interval by Student's t."""
-    freedom, mean = len(samples) - 1, float(samples.mean())
-    # With t = sqrt(freedom) * tan(angle), the density of t becomes cos(angle) ** (freedom - 1).
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.append(0, np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
-    t = math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges))
-    margin = t * float(samples.std(ddof=1)) / math.sqrt(len(samples))
-    return mean, mean - margin, mean + margin

@@ -1,6 +1,8 @@
 """Perplexity on a text, and how far a model's predictions lie from those of a reference."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,20 @@ from ..errors import ContextError, LagunaError, whole_number
 
 
 def evaluate(
-    model: Model, text: str, reference: Model | None = None, window: int = 512, max_windows: int | None = None
+    model: Model,
+    text: str,
+    reference: Model | None = None,
+    window: int = 512,
+    max_windows: int | None = None,
+    *,
+    decode: bool = False,
 ) -> dict[str, Any]:
-    """Cut the text into windows, and score the second half of each, so that every prediction has some context."""
+    """Cut the text into windows, and score the second half of each, so that every prediction has some context.
+
+    With `decode`, the model gets its tokens one by one. So the route bias and hooks meet the cache as in an answer.
+    """
+    if model.cache.route_bias and not decode:
+        raise LagunaError("The route bias acts only in decode, so this would not score it. Add decode=True (--decode).")
     whole_number("window", window, 4)
     tokenizer = model.require_tokenizer()
     ids = tokenizer.encode(text)
@@ -28,25 +41,39 @@ def evaluate(
         starts = starts[: whole_number("max-windows", max_windows, 1)]
 
     rows = []  # for each token: loss, and with a reference its loss, the KL and whether their top tokens agree
+    hits = misses = 0
     for start in track(starts, "Scoring", console=Console(stderr=True), transient=True):
         tokens = tokenizer.with_start(ids[start : start + step])
         if len(tokens) > (context := min(model.context, (reference or model).context)):
             raise ContextError(len(tokens), context)
-        logits = model.logits(tokens[:-1])
-        reference_logits = reference.logits(tokens[:-1]) if reference else None
-        for position in range(len(tokens) // 2, len(tokens)):
-            ours, token = log_softmax(logits[position - 1]), tokens[position]
-            row = [-ours[token]]
-            if reference_logits is not None:
-                theirs = log_softmax(reference_logits[position - 1])
-                row += [-theirs[token], (np.exp(theirs) * (theirs - ours)).sum(), ours.argmax() == theirs.argmax()]
-            rows.append(row)
+        half = len(tokens) // 2
+        expected = reference.logits(tokens[:-1])[half - 1 :] if reference else None
+        logits: Iterator[np.ndarray]
+        logits = model.forced_logits(tokens[:1], tokens[1:-1]) if decode else iter(model.logits(tokens[:-1]))
+        list(itertools.islice(logits, half - 1, half - 1))  # passes the first half
+        before = model.stats
+        for place, (row, token) in enumerate(zip(logits, tokens[half:], strict=True)):
+            ours = log_softmax(row)
+            rows.append([-ours[token]])
+            if expected is not None:
+                theirs = log_softmax(expected[place])
+                rows[-1] += [-theirs[token], divergence(theirs, ours), ours.argmax() == theirs.argmax()]
+        scored = model.stats - before
+        hits, misses = hits + scored.hits, misses + scored.misses
 
     means = np.mean(rows, axis=0).tolist()
     result = {"model": model.name, "windows": len(starts), "scored_tokens": len(rows), "perplexity": _exp(means[0])}
     if reference:
         result |= {"reference_perplexity": _exp(means[1]), "kl": means[2], "top_token_agreement": means[3]}
+    if decode:
+        cache = {"expert_slots": model.expert_slots, "route_bias": model.cache.route_bias}
+        result |= {"hit_rate": hits / (hits + misses) if hits + misses else None, **cache}
     return result
+
+
+def divergence(expected: np.ndarray, ours: np.ndarray) -> float:
+    """The KL divergence from `expected`, in nats. Both are log-probabilities [V]."""
+    return float((np.exp(expected) * (expected - ours)).sum())
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

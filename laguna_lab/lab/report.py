@@ -11,13 +11,14 @@ from matplotlib.figure import Figure
 
 from ..errors import LagunaError
 from . import plots
+from .provenance import machine
 from .simulator import Replay
-from .tables import SYNTHETIC, Table, ab_table, ab_verdicts, sweep_table
+from .tables import Cells, ab_table, ab_verdicts, sweep_table, trace_notes
 from .trace import Trace
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 64em; margin: 2em auto; padding: 0 1em; color: #222 }
-h1 { font-size: 1.4em } img { max-width: 100%; margin-top: 1.5em } .note { color: #666 }
+h1 { font-size: 1.4em } img { max-width: 100%; margin-top: 1.5em } .note { color: #666; overflow-wrap: anywhere }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #ddd }
 td { white-space: nowrap } th:first-child, td:first-child { text-align: left; padding-left: 0 }
@@ -32,15 +33,27 @@ def ab_report(result: dict[str, Any]) -> str:
         "Student's t on their logarithms; a ratio pairs the runs of one round."
     )
     figures = [partial(plots.speeds, result)]
-    return _page(f"Live comparison on {result['model']}", ab_verdicts(result), ab_table(result), method, figures)
+    if any(row["lossy"] for row in result["settings"]):
+        figures.append(partial(plots.speed_against_kl, result))
+    sizes = ("{name}: {expert_slots:,} slots, {threads} threads".format_map(row) for row in result["settings"])
+    facts = {
+        "Model": "{model} in {0} on {backend}, checksum {checksum:.12}".format(
+            ", ".join(result["precision"]), **result
+        ),
+        "Settings": "; ".join(sizes),
+        "Machine": result["machine"],
+        "To repeat it": result["command"],
+    }
+    return _page(f"Live comparison on {result['model']}", ab_verdicts(result), ab_table(result), method, facts, figures)
 
 
-def trace_report(trace: Trace, rows: Sequence[dict[str, Any]], replays: Sequence[Replay]) -> str:
-    """`rows` come from `sweep`, and `replays` from `simulate`."""
+def trace_report(trace: Trace, rows: Sequence[dict[str, Any]], replays: Sequence[Replay], command: str = "") -> str:
+    """`rows` come from `sweep`, and `replays` from `simulate`. `command` would make them again."""
     about = f"{len(trace['tokens']):,} tokens, through {len(trace.layers)} layers of {trace.shape[1]} experts."
     method = (
         "These are replays, not runs. Gap closed is the share of LRU's misses beyond Belady's that a policy avoids. "
-        "MB a token is of decode, and counts every wrong guess as read."
+        "MB a token is of decode, and counts every wrong guess as read. Intervals are from leaving out each tenth of "
+        "the trace in turn."
     )
     of_cache = [partial(plot, *replays) for plot in (plots.hit_rate, plots.hit_rate_by_layer)]
     of_trace = (
@@ -48,11 +61,25 @@ def trace_report(trace: Trace, rows: Sequence[dict[str, Any]], replays: Sequence
         *(plots.experts_by_topic, plots.experts_by_token, plots.lookahead_recall, plots.timeline),
     )
     figures = [partial(plots.miss_curves, rows, trace.name), *of_cache, *(partial(plot, trace) for plot in of_trace)]
-    lead = [about, SYNTHETIC] if trace.synthetic else [about]
-    return _page(f"Cache policies on {trace.name}", lead, sweep_table(rows), method, figures)
+    recorded = (f"{name}={trace.live[name]}" for name in ("policy", "prefetch", "route_bias") if name in trace.live)
+    facts = {
+        "Model": trace.name,
+        "Recorded with": ", ".join(recorded),
+        "Replayed on": machine(),
+        "To repeat it": command,
+    }
+    lead = [about, *trace_notes(trace)]
+    return _page(f"Cache policies on {trace.name}", lead, sweep_table(rows), method, facts, figures)
 
 
-def _page(title: str, lead: list[str], table: Table, method: str, figures: Sequence[Callable[[], Figure]]) -> str:
+def _page(
+    title: str,
+    lead: list[str],
+    table: Cells,
+    method: str,
+    facts: dict[str, str],
+    figures: Sequence[Callable[[], Figure]],
+) -> str:
     def tag(name: str, text: str, attributes: str = "") -> str:
         return f"<{name}{attributes}>{html.escape(text)}</{name}>"
 
@@ -63,6 +90,7 @@ def _page(title: str, lead: list[str], table: Table, method: str, figures: Seque
         tag("p", " ".join(lead)),
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>",
         tag("p", method, ' class="note"'),
+        *(f'<p class="note">{tag("b", name)}: {tag("code", text)}</p>' for name, text in facts.items() if text),
     ]
     for draw in figures:
         try:

@@ -13,12 +13,17 @@ from ..errors import LagunaError, real_number, whole_number
 from ..experts.index import CacheIndex, Counts
 from ..experts.lookup import find_policy, find_predictor, policy_name
 from ..experts.policy import Key, NewPolicy
+from ..experts.prefetch import NewPredictor
 from ..kernels.reuse import reuse_distances
+from .intervals import block_sums, ratio_interval
+from .learned import train_predictor
 from .oracles import Belady, BeladyIndex, Static
+from .table import Table
 from .trace import Start, Trace
 from .trace_files import TraceLike, read_trace
 
 PolicyLike = str | NewPolicy
+Summary = tuple[dict[str, Any], np.ndarray]  # a replay's row, and the misses of each block of its events
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +54,13 @@ class Replay:
             "policy": self.policy,
             "slots": self.slots,
             "hit_rate": self.hit_rate,
+            "hit_rate_interval": ratio_interval(
+                *map(block_sums, (self.event_hits, self.event_hits + self.event_misses))
+            ),
             "decode_hit_rate": hits / (hits + misses) if decode.any() else None,
             **{name: getattr(self, name) for name in names},
             "synthetic": self.trace.synthetic,
+            "route_bias": self.trace.route_bias,
         }
 
 
@@ -66,7 +75,10 @@ def simulate(
     expert_bytes: int | None = None,
 ) -> Replay:
     """With `slots`, the cache starts empty at that size. Without, it starts and is resized as it was when recorded."""
-    trace, predictor = read_trace(trace), find_predictor(prefetch)
+    trace = read_trace(trace)
+    if prefetch is True and not trace.live.get("prefetch_pauses"):  # so that the replay equals the recorded run
+        prefetch = "always"
+    predictor = lab_predictor(prefetch)
     new_policy = None if policy == "belady" else lab_policy(policy)
     if predictor and not len(trace["guesses"]):
         raise LagunaError(f"The trace {trace.name} holds no lookahead, so prefetch cannot be replayed on it.")
@@ -94,6 +106,7 @@ def simulate(
         raise LagunaError(f"The trace {trace.name} does not say how large its cache was. Give slots.")
 
     counts, outcomes, nbytes, seconds = Counts(), [], 0, 0.0
+    queue: list[Key] = []  # guesses that the disk has not begun
     for event, (request, candidates) in enumerate(trace.requests()):
         if start := starts.get(event):
             make = new_policy or functools.partial(Belady, trace=trace, first_event=event)
@@ -107,9 +120,10 @@ def simulate(
         hits, prefetched, missing, _ = index.request(request)
         outcomes.append((len(hits), len(prefetched) + len(missing)))
         if known and not request.prefill:
-            size = known[request.layer]
-            nbytes += size * (len(missing) + len(guesses))
-            seconds += compute + _stall(guesses, prefetched, len(missing), size / disk, compute)
+            nbytes += sum(known[layer] for layer, _ in missing + guesses)
+            queue += guesses
+            seconds += compute + _stall(queue, prefetched, len(missing), known[request.layer] / disk, compute)
+            queue = [key for key in queue if key[0] != request.layer]
 
     tokens = len(np.unique(trace["first_token"][~trace["prefill"]]))
     return Replay(
@@ -123,15 +137,20 @@ def simulate(
     )
 
 
-def _stall(guesses: list[Key], right: list[Key], on_demand: int, read_seconds: float, compute_seconds: float) -> float:
-    """One disk, one read at a time. Guesses are read while a layer computes; wrong ones not yet begun are cancelled."""
-    backlog, reads = -compute_seconds, on_demand
-    for key in guesses:
-        if backlog < 0:
-            backlog += read_seconds
-        else:
-            reads += key in right
-    return max(backlog, 0) + reads * read_seconds
+def _stall(queue: list[Key], right: list[Key], on_demand: int, read_seconds: float, compute_seconds: float) -> float:
+    """One disk, one read at a time. Guesses leave the queue while a layer computes; wrong ones left are cancelled."""
+    backlog = -compute_seconds
+    while queue and backlog < 0:
+        backlog += read_seconds
+        del queue[0]
+    return max(backlog, 0) + (on_demand + sum(key in right for key in queue)) * read_seconds
+
+
+def lab_predictor(prefetch: Any) -> NewPredictor | None:
+    """Also `learned:TRACE`, which only the lab can make."""
+    if isinstance(prefetch, str) and prefetch.startswith("learned:"):
+        return train_predictor(prefetch.removeprefix("learned:"))
+    return find_predictor(prefetch)
 
 
 def lab_policy(policy: PolicyLike) -> NewPolicy:
@@ -152,7 +171,7 @@ def sweep(
     *,
     executor: Executor | None = None,
     **options: Any,
-) -> list[dict[str, Any]]:
+) -> Table:
     """A summary for each size and policy, with the share of the gap from LRU to Belady that the policy closes."""
     trace = read_trace(trace)
     policies = list(policies) if isinstance(policies, list | tuple) else [policies]  # type: ignore[list-item]
@@ -160,25 +179,29 @@ def sweep(
     for policy in policies:
         if policy != "belady":
             lab_policy(policy)  # a mistake should not wait for its turn
+    if isinstance(options.get("prefetch"), str):
+        options["prefetch"] = lab_predictor(options["prefetch"])  # trained once
     plain = {**options, "prefetch": False}  # the two ends of the gap
     shared = not options.get("prefetch")
     ends = [name for name in ("lru", "belady") if not (shared and name in policies)]
     jobs = [(p, n, how) for n in sizes for names, how in ((policies, options), (ends, plain)) for p in names]
     done = _results([functools.partial(_summary, trace, *job) for job in jobs], executor)
 
-    rows = []
+    rows = Table()
     for _ in sizes:
         asked, extra = list(itertools.islice(done, len(policies))), list(itertools.islice(done, len(ends)))
-        misses = {row["policy"]: row["misses"] for row in (*asked, *extra)}
-        gap = misses["lru"] - misses["belady"]
-        for row in asked:
-            row["gap_closed"] = (misses["lru"] - row["misses"]) / gap if gap > 0 else None
-            row["belady_hit_rate"] = 1 - misses["belady"] / (row["hits"] + row["misses"])
-        rows += asked
+        by_name = {row["policy"]: misses for row, misses in (*asked, *extra)}
+        lru, belady = by_name["lru"], by_name["belady"]
+        for row, misses in asked:
+            gap = (lru - belady).sum()
+            row["gap_closed"] = float((lru - misses).sum() / gap) if gap > 0 else None
+            row["gap_closed_interval"] = ratio_interval(lru - misses, lru - belady)
+            row["belady_hit_rate"] = 1 - float(belady.sum()) / (row["hits"] + row["misses"])
+            rows.append(row)
     return rows
 
 
-def _results(jobs: Sequence[Callable[[], dict[str, Any]]], executor: Executor | None) -> Iterator[dict[str, Any]]:
+def _results(jobs: Sequence[Callable[[], Summary]], executor: Executor | None) -> Iterator[Summary]:
     """Only `submit` is the same in every executor: Dask's `map` looks inside its arguments."""
     if executor is None:
         return iter([job() for job in jobs])
@@ -190,8 +213,9 @@ def _results(jobs: Sequence[Callable[[], dict[str, Any]]], executor: Executor | 
             future.cancel()
 
 
-def _summary(trace: Trace, policy: PolicyLike, slots: int | None, options: dict[str, Any]) -> dict[str, Any]:
-    return simulate(trace, policy, slots, **options).summary()
+def _summary(trace: Trace, policy: PolicyLike, slots: int | None, options: dict[str, Any]) -> Summary:
+    replay = simulate(trace, policy, slots, **options)
+    return replay.summary(), block_sums(replay.event_misses)
 
 
 def decode_distances(trace: Trace) -> np.ndarray:

@@ -3,16 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-Table = list[list[str]]  # the first row is the header
+from .trace import Trace
+
+Cells = list[list[str]]  # the first row is the header
 
 
-def sweep_table(rows: Sequence[dict[str, Any]]) -> Table:
+def sweep_table(rows: Sequence[dict[str, Any]]) -> Cells:
     columns = {
         "policy": ("Policy", "{}"),
         "slots": ("Slots", "{:,}"),
         "hit_rate": ("Hit rate", "{:.2%}"),
+        "hit_rate_interval": ("(95%)", "{0[0]:.1%} to {0[1]:.1%}"),
         "decode_hit_rate": ("In decode", "{:.2%}"),
         "gap_closed": ("Gap closed", "{:z.0%}"),
+        "gap_closed_interval": ("(95%)", "{0[0]:z.0%} to {0[1]:z.0%}"),
         "megabytes": ("MB a token", "{:.1f}"),
         "prefetch_hits": ("Right guesses", "{:,}"),
         "wasted_guesses": ("Wasted guesses", "{:,}"),
@@ -24,7 +28,7 @@ def sweep_table(rows: Sequence[dict[str, Any]]) -> Table:
     return [[columns[key][0] for key in shown], *cells]
 
 
-def ab_table(result: dict[str, Any]) -> Table:
+def ab_table(result: dict[str, Any]) -> Cells:
     table = [
         ["Setting", "Tokens/s (95%)", "Against the first (95%)", "Hit rate", "MB a token", "Stall, s", "Wasted guesses"]
     ]
@@ -33,6 +37,10 @@ def ab_table(result: dict[str, Any]) -> Table:
         ratio = "{:.3f} ({:.3f}-{:.3f})".format(row["ratio"], *row["ratio_interval"]) if number else ""
         counts = f"{row['hit_rate']:.2%}", f"{row['bytes_per_token'] / 1e6:.1f}", f"{row['stall_seconds']:.2f}"
         table.append([row["name"], speed, ratio, *counts, f"{row['wasted_guesses']:,.0f}"])
+    if any(row["lossy"] for row in result["settings"]):
+        table[0].insert(3, "KL (95%)")
+        for cells, row in zip(table[1:], result["settings"], strict=True):
+            cells.insert(3, "{:.4f} ({:.4f}-{:.4f})".format(row["kl"], *row["kl_interval"]) if row["lossy"] else "0")
     return table
 
 
@@ -45,11 +53,21 @@ def ab_verdicts(result: dict[str, Any]) -> list[str]:
             "is faster than" if low > 1 else "is slower than" if high < 1 else "cannot be told apart in speed from"
         )
         lines.append(f"{row['name']} {verdict} {first['name']}.")
-    same = result["logits_identical"]
-    lines.append(
-        "The logits of all runs were identical." if same else "THE LOGITS DIFFERED between runs, which is a bug."
-    )
+    if not result["logits_identical"]:
+        lines.append("THE LOGITS DIFFERED between runs that should agree. That is a bug, or a hook that is random.")
+    elif any(row["lossy"] for row in result["settings"]):
+        lines.append("Each setting gave the same logits in every round. KL is from exact routing.")
+    else:
+        lines.append("The logits of all runs were identical.")
+    if any(row["route_bias"] for row in result["settings"]):
+        lines.append("With a route bias, the output depends on what the cache holds.")
     return [*lines, SYNTHETIC] if result["synthetic"] else lines
+
+
+def trace_notes(trace: Trace) -> list[str]:
+    """What a reader of its replays must know."""
+    biased = f"Recorded with a route bias of {trace.route_bias:g}: the routing followed that run's cache, not these."
+    return [note for note, holds in ((biased, trace.route_bias), (SYNTHETIC, trace.synthetic)) if holds]
 
 
 SYNTHETIC = "These figures are synthetic: the model's weights are random."

@@ -42,6 +42,8 @@ def write_csv(trace: Trace, file: Any, compress: bool) -> None:
         columns["token"] = trace["tokens"][trace.pick_tokens]
     columns = {name: column for name, column in columns.items() if len(column)}
     with gzip.open(file, "wb", 6) if compress else nullcontext(file) as out:
+        if trace.route_bias:
+            out.write(f"# Recorded with a route bias of {trace.route_bias:g}\n".encode())
         out.write(",".join(columns).encode() + b"\n")
         for first in range(0, len(trace["experts"]), 100_000):
             rows = zip(

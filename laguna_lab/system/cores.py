@@ -5,6 +5,8 @@ threads beyond a container's quota get the whole process paused.
 """
 
 import os
+import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -24,6 +26,12 @@ def fast_cores() -> int:
         with suppress(OSError, ValueError):
             return int(subprocess.run(["sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True).stdout)
     return psutil.cpu_count(logical=False) or 1
+
+
+def cpu_name() -> str:
+    with suppress(OSError, IndexError):
+        return re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
+    return platform.processor() or platform.machine()
 
 
 def linux_cores(allowed: Iterable[int], root: Path = Path("/")) -> int:

@@ -74,8 +74,10 @@ class ChatTab:
                 with gr.Row(elem_id="cache"):
                     self.slots = gr.Slider(1, 2, 1, step=1, label="Cache size, in experts", scale=2, buttons=[])
                     self.policy = gr.Dropdown(list(host.policies), label="Policy", min_width=110, filterable=False)
+                about = "Prefers cached experts: faster, but the answers then depend on what the cache holds."
+                self.route_bias = gr.Slider(0, 0.5, 0, step=0.01, label="Route bias (0 is off)", info=about, buttons=[])
         self.settings = [self.thinking, *self.sliders.values(), *self.numbers.values()]
-        self.of_the_model = [*self.settings, self.slots, self.policy]
+        self.of_the_model = [*self.settings, self.slots, self.policy, self.route_bias]
 
         inputs: set[Any] = {self.saved, self.box, self.system, *self.settings}
         outputs = [self.chat, self.saved, self.box, self.problem]
@@ -87,6 +89,7 @@ class ChatTab:
         gr.on([page.load, self.saved.select], self._open, self.saved, opened, js=OPEN_CHAT, **QUIET)
         latest: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}
         gr.on([self.slots.release, self.policy.input], self._retune, [self.slots, self.policy], **latest)
+        self.route_bias.release(self._set_route_bias, self.route_bias, **latest)
 
     def _lay_out_chat(self) -> None:
         self.saved = widget("history")  # its value is the conversation
@@ -119,7 +122,7 @@ class ChatTab:
     def defaults(self) -> Values:
         """The controls, as the loaded model would have them."""
         if not (model := self.host.model):
-            return {self.slots: gr.update(interactive=False), self.policy: gr.update(interactive=False)}
+            return {control: gr.update(interactive=False) for control in (self.slots, self.policy, self.route_bias)}
         thinks = thinks_by_default(model)
         values: Values = {self.numbers["max_tokens"]: str(model.defaults.max_tokens or "")}
         for name, slider in self.sliders.items():
@@ -131,11 +134,19 @@ class ChatTab:
         slots = max(model.cache.slot_limit, 1)
         values[self.slots] = gr.update(value=slots, maximum=max(most, 2), interactive=cached)
         values[self.policy] = gr.update(value=policy_name(model.cache.policy), interactive=cached)
+        route_bias = model.cache.route_bias
+        values[self.route_bias] = gr.update(value=route_bias, maximum=max(route_bias, 0.5), interactive=cached)
         return values
 
     def _retune(self, slots: int, policy: str) -> None:
         try:
             self.host.retune(slots, policy)
+        except LagunaError as error:
+            warn(self.host.explain(error))
+
+    def _set_route_bias(self, route_bias: float) -> None:
+        try:
+            self.host.set_route_bias(route_bias)
         except LagunaError as error:
             warn(self.host.explain(error))
 

@@ -1,6 +1,7 @@
 """The Lab tab's work: a conversation's trace, and a comparison of policies on any trace."""
 
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -62,13 +63,15 @@ def check_policies(policies: Sequence[str]) -> None:
         raise LagunaError(f"Choose one or more of these policies: {', '.join(COMPARABLE)}.")
 
 
-def compare(trace: lab.Trace, policies: Sequence[str], sizes: Sequence[int], prefetch: bool, tell: Tell) -> str:
-    """The report, as a page of HTML."""
+def compare(
+    trace: lab.Trace, policies: Sequence[str], sizes: Sequence[int], prefetch: bool, tell: Tell, file: str = "run.trace"
+) -> str:
+    """The report, as a page of HTML. `file` is the name under which the visitor can download the trace."""
     from ..lab.report import trace_report  # imports matplotlib
 
     check_policies(policies)
     sizes = sizes or sorted({max(round(share * len(trace.layers) * trace.shape[1]), 1) for share in SHARES})
-    rows, replays, middle = [], [], sizes[len(sizes) // 2]
+    rows, replays, middle = lab.Table(), [], sizes[len(sizes) // 2]
     for slots in sizes:
         tell(f"Replaying with {slots:,} slots")
         rows += lab.sweep(trace, policies, [slots], prefetch=prefetch)
@@ -76,4 +79,7 @@ def compare(trace: lab.Trace, policies: Sequence[str], sizes: Sequence[int], pre
         tell(f"Following {policy} over time")
         replays.append(lab.simulate(trace, policy, middle, prefetch=prefetch))
     tell("Drawing the plots")
-    return trace_report(trace, rows, replays)
+    flags = ["--policy", ",".join(policies), "--slots", ",".join(map(str, sizes)), *["--prefetch"] * prefetch]
+    return trace_report(
+        trace, rows, replays, shlex.join(["laguna-lab", "simulate", file, *flags, "--html", "report.html"])
+    )

@@ -103,6 +103,12 @@ class Host:
             self.live.mark(f"{policy}, {slots:,}")
             self.live.draw(model)
 
+    def set_route_bias(self, route_bias: float) -> None:
+        with self.using() as model:
+            if route_bias != model.cache.route_bias:
+                model.cache.set_route_bias(route_bias)
+                self.live.mark(f"bias {route_bias:g}")
+
     def catalog(self) -> list[ListedModel]:
         return catalog(self._opened)
 

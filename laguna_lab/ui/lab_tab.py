@@ -89,7 +89,7 @@ class LabTab:
             with self.host.using(stop.check) as model:
                 trace = conversation_trace(model, Conversation.from_json(values[self.saved]), tell)
                 self.host.live.draw(model)
-        report = compare(trace, values[self.policies], sizes, values[self.prefetch], tell)
+        report = compare(trace, values[self.policies], sizes, values[self.prefetch], tell, files[0].name)
         lab.write_trace(trace, files[0])
         files[1].write_text(report, encoding="utf-8")
         return report

@@ -20,6 +20,8 @@ def news(host: Host, seen: str | None) -> str:
     number, frame = host.live.look()
     model = host.model
     about = model and f"{model.name} · {model.backend} · context of {model.context:,} tokens"
+    if model and model.cache.route_bias:
+        about = f"{about} · route bias {model.cache.route_bias:g}"
     status = {**asdict(host.status), "model": about, "loads": host.loads, "number": number}
     return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')
 
