@@ -67,7 +67,9 @@ def test_the_command_writes_both_reports_and_checks_the_logits(cli, container, t
     [
         (["lru"], {}, "two or more"),
         (["lru", "belady"], {}, "only be simulated"),
-        (["lru", {"kv": "int8"}], {}, "Unknown setting"),
+        (["lru", {"context": 9}], {}, "Unknown setting"),
+        (["lru", {"route_bias": 2}], {}, "route_bias"),
+        (["lru", {"hook": "mine"}], {}, "a function of the model"),
         (["lru", {"prefetch": "maybe"}], {}, "prefetch"),
         (["lru", "ema"], {"rounds": 1}, "rounds"),
         (["lru", "ema"], {"profile": True}, "without the usage profile"),

@@ -17,10 +17,13 @@ def test_every_plot_has_labelled_axes_and_leaves_text_as_text(recorded):
     replay = replace(lab.simulate(trace, "lru"), policy="_" + NASTY)
     rows = [{**row, "policy": NASTY} for row in lab.sweep(trace, ["ema"], [9, 20])]
     setting = {"name": NASTY, "runs": [{"decode_tok_s": 2}], "decode_tok_s": 2, "decode_tok_s_interval": [1, 3]}
+    lossy = {"kl": 0.1, "kl_interval": [0, 0.2], "ratio": 1, "ratio_interval": [1, 1], "hit_rate": 0.5}
     given = {
         "hit_rate": replay,
         "hit_rate_by_layer": replay,
         "miss_curves": rows,
+        "logit_lens": [{"layer": 0, "position": 0, "id": 1, "text": NASTY, "top_id": 2, "top": None, "probability": 1}],
+        "speed_against_kl": {"model": NASTY, "settings": [setting | lossy]},
         "speeds": {"model": NASTY, "settings": [setting]},
     }
     for name in plots.__all__:
@@ -28,7 +31,7 @@ def test_every_plot_has_labelled_axes_and_leaves_text_as_text(recorded):
         with np.errstate(all="raise", under="ignore"):
             assert figure._repr_png_().startswith(b"\x89PNG")  # as mathtext, NASTY cannot be drawn
         assert all((figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel())), name
-        assert any("$\\oops{$ \\u" in text.get_text() for text in figure.findobj(Text)), name
+        assert any("$\\oops{$ \\u" in text.get_text().replace("␣", " ") for text in figure.findobj(Text)), name
 
 
 def test_plots_show_the_traces_numbers(recorded):
@@ -57,4 +60,4 @@ def test_the_report_draws_what_the_trace_has(cli, recorded, tmp_path, name, draw
     code, out, _ = cli("simulate", tmp_path / name, "--html", tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text()
     assert (code, page.count("<img"), page.count("left out")) == (0, drawn, 11 - drawn)
-    assert len(out.splitlines()) == page.count("<tr>") == 1 + 4 * 10
+    assert len(out.splitlines()) == page.count("<tr>") == 1 + 4 * 11

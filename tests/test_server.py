@@ -206,6 +206,8 @@ def test_who_may_ask(model, cli):
         assert [served.ask("/health", Origin=page)[0] for page in ("http://page", "http://other")] == [200, 403]
         assert served.client.models.list().data[0].context_length == model.context
         assert served.ask("/props", **key)[1]["precision"] == {"experts": ["int4"], "dense": ["int8"], "kv": "f16"}
+        model.cache.set_route_bias(0.2)
+        assert served.ask("/props", **key)[1]["route_bias"] == 0.2
         served.chat(max_tokens=2)
         assert len(served.ask("/experts", **key)[1]["cached"]) == served.ask("/profile", **key)[1]["misses"] > 0
         assert "Give another --port" in cli("serve", "nano", "--port", served.port)[2]

@@ -161,7 +161,7 @@ def test_prefetch_pays_only_where_there_is_compute_to_hide_behind(recorded):
     def gain(compute):
         off, on = (
             lab.simulate(recorded, "ema", 20, prefetch=p, disk_speed=0.004, compute_seconds=compute)
-            for p in (False, True)
+            for p in (False, "always")
         )
         return on.tok_s / off.tok_s
 

@@ -19,7 +19,7 @@ from laguna_lab.ui.conversation import Conversation, Exchange
 from laguna_lab.ui.guard import AppAccessMiddleware
 from laguna_lab.ui.host import Host, Stop
 from laguna_lab.ui.markup import as_markdown, fenced, unfenced
-from laguna_lab.ui.page import Page
+from laguna_lab.ui.page import Page, news
 
 SAMPLING = {"max_tokens": 12, "temperature": 0}
 
@@ -67,6 +67,13 @@ def test_watching_and_retuning_change_no_word(host, monkeypatch):
         assert len(host.model.engine.cache.index.cached) <= slots
     assert not host.model.engine.probes.listeners
     assert not host.model.engine.probes.hooks
+
+
+def test_the_route_bias_shows_wherever_it_is_on(host):
+    for route_bias in (0.2, 0):
+        host.set_route_bias(route_bias)
+        shown = answer(host).exchange.note, news(host, None)
+        assert ["route bias 0.2" in text for text in shown] == [bool(route_bias)] * 2
 
 
 @pytest.mark.parametrize(("slots", "policy"), [(0, "lru"), (49, "lru"), (None, "lru"), (5, "mine.py:Mine")])

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..checkpoints.files import read_text
 from ..errors import LagunaError, real_number
+from .neighbours import Neighbours
 from .policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, Random, RoutingEMA
 from .policy import NewPolicy, Policy
 from .prefetch import Lookahead, NewPredictor, PausingLookahead
@@ -22,6 +23,7 @@ POLICIES: dict[str, NewPolicy] = {
     "lfru": LFRU,
     "ema": RoutingEMA,
     "due": Due,
+    "knn": Neighbours,
     "fifo": FIFO,
     "random": Random,
     "s3-fifo": S3FIFO,

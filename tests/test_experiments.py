@@ -1,0 +1,122 @@
+"""The lab's short calls, its tables and intervals, and the experiments of docs/lab.md."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import laguna_export
+import laguna_lab
+from laguna_lab import LagunaError, lab
+from laguna_lab.experts import neighbours
+from laguna_lab.experts.policies import LRU
+from laguna_lab.lab.intervals import block_sums, confidence_interval, mean_interval, ratio_interval
+from laguna_lab.lab.provenance import machine
+from laguna_lab.lab.quality import log_softmax
+
+from . import tiny
+from .test_simulator import random_events, trace_of
+
+PAGE = (Path(__file__).parents[1] / "docs" / "lab.md").read_text("utf-8")
+
+
+def test_tokens_and_their_losses(model):
+    ids, rows = model.prompt_ids("Hi there"), lab.token_losses(model, "Hi there")
+    assert [row["id"] for row in lab.tokens(model, "Hi there")] == ids
+    assert "".join(row["text"] for row in rows) == "Hi there"
+    logits = model.logits(ids)
+    assert [row["loss"] for row in rows] == [-log_softmax(logits[t - 1])[ids[t]] for t in range(1, len(ids))]
+    with pytest.raises(LagunaError, match="two tokens"):
+        lab.token_losses(model, [5])
+
+
+@pytest.mark.parametrize(("name", "exported"), [("laguna-s", False), ("granite", False), ("granite", True)])
+def test_the_lens_ends_at_the_models_own_prediction(container, tmp_path, name, exported):
+    with laguna_lab.load(
+        laguna_export.export(container(name), tmp_path / "x") if exported else container(name)
+    ) as model:
+        lens, logits = lab.logit_lens(model, tiny.PROMPT[:40]).to_pandas(), model.logits(tiny.PROMPT[:40])
+    first, last = lens[lens.layer == 0], lens[lens.layer == len(model.spec.layers) - 1]
+    assert last.top_id.tolist() == logits.argmax(axis=1).tolist()
+    np.testing.assert_allclose(last.probability, [np.exp(log_softmax(row).max()) for row in logits], rtol=1e-5)
+    assert first.probability.tolist() != last.probability.tolist()
+
+
+def test_an_experts_top_tokens_are_not_the_merely_common_ones():
+    trace = trace_of([(0, [[expert]]) for expert in [1, 1, 1, 0, 0, 0, 0, 0, 1, 1, 0]], (1, 2))
+    with pytest.raises(LagunaError, match="does not say which tokens"):
+        lab.top_tokens(trace, 0, 1)
+    trace["tokens"][:] = [7] * 8 + [8, 8, 9]
+    assert [(row["id"], row["routed"], row["seen"]) for row in lab.top_tokens(trace, 0, 1)] == [(8, 2, 2), (7, 3, 8)]
+
+
+def test_a_table_is_a_list_a_frame_and_safe_html(recorded):
+    rows = lab.sweep(recorded, ["lru", "due"], [9])
+    assert json.loads(json.dumps(rows)) == rows
+    assert rows.to_pandas().policy.tolist() == ["lru", "due"]
+    page = lab.Table([{"text": " <b>$", "interval": [0.12345, 0.5]}])._repr_html_()
+    assert ("␣&lt;b&gt;$" in page, "0.1235 to 0.5" in page, "mathjax_ignore" in page) == (True, True, True)
+
+
+def test_a_policy_can_ask_what_is_cached(container):
+    agreed = []
+
+    class Asking(LRU):
+        def requested(self, request):
+            self.cached = "a name of its own"
+            agreed.append(set(map(tuple, np.argwhere(self.cached_mask()).tolist())) == model.cache.cached())
+            assert not self.cached_mask().flags.writeable
+            super().requested(request)
+
+    with laguna_lab.load(container(), expert_slots=9, policy=Asking) as model:
+        tiny.forced_logits(model)
+        assert (model.cache.cached_mask().sum(), set(agreed)) == (9, {True})
+
+
+def test_the_jackknife_is_students_interval_for_a_mean_and_covers_a_ratio():
+    chance = np.random.default_rng(0)
+    values = chance.random(100)
+    assert mean_interval(values) == pytest.approx(confidence_interval(block_sums(values) / 10)[1:])
+    totals = chance.integers(50, 150, (200, 10))
+    intervals = [ratio_interval(chance.binomial(each, 0.3), each) for each in totals]
+    assert np.mean([low < 0.3 < high for low, high in intervals]) == pytest.approx(0.95, abs=0.04)
+    assert mean_interval(values[:1]) is None
+
+
+def test_a_sweep_gives_intervals_and_its_report_the_way_to_repeat_it(cli, recorded, tmp_path):
+    lru, due = lab.sweep(recorded, ["lru", "due"], [20])
+    assert lru["gap_closed_interval"] == [0, 0]
+    for key in ("hit_rate", "gap_closed"):
+        assert due[f"{key}_interval"][0] < due[key] < due[f"{key}_interval"][1]
+    lab.write_trace(recorded.only("decode"), path := tmp_path / "a b.csv")
+    cli("simulate", path, "--policy", "lru", "--slots", 9, "--html", tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert f"laguna-lab simulate &#x27;{path}&#x27; --policy lru --slots 9" in page
+    assert machine() in page
+
+
+def test_knn_learns_a_text_that_repeats(monkeypatch):
+    monkeypatch.setattr(neighbours, "HISTORY", 256)  # so that the ring wraps
+    phrase = random_events(random.Random(0), 4 * 23, 4, 32, 4)
+    due, knn = lab.sweep(trace_of(phrase * 40, (4, 32)), ["due", "knn"], [24])
+    assert knn["gap_closed"] > due["gap_closed"] + 0.2
+
+
+@pytest.mark.parametrize("heading", ["Score your own hook", "Train a predictor", "The logit lens"])
+def test_an_experiment_of_the_manual(heading, container, tmp_path, monkeypatch, capsys):
+    code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", PAGE, re.S)[1]
+    assert len(code.splitlines()) < 20
+    assert not re.search(r"\._|\.engine|laguna_lab\.(?!lab\b|load\b)", code)
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text((tiny.DATA / "prose.txt").read_text("utf-8")[:60])
+    for real, small in {
+        '"granite"': repr(str(container())),
+        "=288": "=20",
+        "rounds=5": "rounds=2, new_tokens=3",
+    }.items():
+        code = code.replace(real, small)
+    exec(code.replace("max_tokens=256", "max_tokens=40, stop_ids=[]"), {})
+    assert capsys.readouterr().out or Path("lens.png").stat().st_size
