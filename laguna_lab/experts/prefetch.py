@@ -46,11 +46,14 @@ class PausingLookahead(Lookahead):
 
 
 class Payoff:
-    """Whether prefetch is worth its cost. It goes by counts and no clock, so a replay pauses at the same events."""
+    """Whether prefetch is worth its cost. It goes by counts and no clock, so a replay pauses at the same events.
 
-    TRIAL, PAUSE = 16, 496  # tokens
-    READ_COST = 1 << 20
-    LOOK_COST = 100 << 10
+    A right guess is a read that starts early, and a wrong one a read too many. If a trial leaves less than the cost of
+    looking ahead, prefetch pauses, and is then tried again.
+    """
+
+    TRIAL, PAUSE = 32, 224  # tokens
+    COST = 200_000  # bytes that a disk reads in the time of one layer's lookahead. docs/policies.md has the measurement
 
     def __init__(self, layers: int) -> None:
         self.paused, self._layers = False, layers
@@ -58,7 +61,7 @@ class Payoff:
 
     def count(self, right: int, wrong: int, size: int) -> None:
         """One event of decode: its guesses, and the bytes of each."""
-        self._gain += right * (size - self.READ_COST) - wrong * size - self.LOOK_COST
+        self._gain += (right - wrong) * size - self.COST
         self._left -= 1
         if not self._left:
             self.paused = not self.paused and self._gain < 0
