@@ -1,4 +1,4 @@
-"""Records the long bundled traces, and keeps only what a replay needs, which is a quarter of the size.
+"""Records the long bundled traces, and keeps only what a replay needs, which is under a third of the size.
 
 python data/record_traces.py FOLDER
 """

@@ -253,6 +253,12 @@ def test_a_mistake_is_one_line(cli, tmp_path, line, message):
     assert message in err
 
 
+def test_the_long_traces_are_long_and_share_no_topic():
+    train, test = map(lab.read_trace, ["granite-long-train", "granite-long-test"])
+    assert min(len(each.only("decode")) // 24 for each in (train, test)) > 8000
+    assert len({*train.topics.values(), *test.topics.values()}) == 48
+
+
 @pytest.mark.parametrize("name", ["granite-train", "granite-test"])
 def test_the_bundled_traces_replay_as_they_ran(name):
     trace = lab.read_trace(name)
