@@ -17,7 +17,7 @@ from .tables import Cells, ab_table, ab_verdicts, sweep_table, trace_notes
 from .trace import Trace
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 64em; margin: 2em auto; padding: 0 1em; color: #222 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; color: #222 }
 h1 { font-size: 1.4em } img { max-width: 100%; margin-top: 1.5em } .note { color: #666; overflow-wrap: anywhere }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #ddd }

@@ -229,6 +229,10 @@ def test_a_policy_change_and_the_lab(visit, tmp_path):
     say(page, "Return the sum of a list.")
     assert int(re.search(r"(\d+)% hits", answered(page, 0))[1]) < 10  # a token needs 16 experts
     expect(page.locator("#live .rate")).to_contain_text("0% now")
+    for value, shown in (("0.2", "route bias 0.2$"), ("0", "tokens$")):
+        page.get_by_label("number input for Route bias").fill(value)
+        page.keyboard.press("Enter")
+        expect(page.locator("#status .model")).to_contain_text(re.compile(shown))
 
     tab(page, "Lab")
     page.get_by_label("Cache sizes").fill("16, 48")
