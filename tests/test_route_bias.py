@@ -12,7 +12,7 @@ import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.lab.report import ab_report
-from laguna_lab.model.router import Router
+from laguna_lab.model.moe import Router
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny

@@ -11,8 +11,7 @@ from ..kernels.pointwise import rms_norm
 from ..store.manifest import Manifest
 from .kv_cache import attended_bytes
 from .mixer import MIXERS, Mixer
-from .moe import Mlp, Moe, link_layers
-from .router import Router
+from .moe import Mlp, Moe, Router, link_layers
 from .state import State
 from .weights import BLOCK, Weights
 

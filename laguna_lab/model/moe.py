@@ -8,10 +8,11 @@ from ..backend import Batch
 from ..experts.cache import ExpertCache
 from ..kernels.experts import run_experts
 from ..kernels.pointwise import swiglu
-from ..kernels.routing import mix
+from ..kernels.routing import Route, mix, prefer_cached, route_sigmoid, route_softmax
+from ..spec import MoeSpec
 from ..store.manifest import Record
+from .probed_router import Preference, ProbedRouter
 from .probing import probed_outputs
-from .router import Preference, ProbedRouter, Router
 from .weights import BLOCK, Weights
 
 
@@ -27,12 +28,32 @@ class Mlp:
         return self.down(swiglu(self.gate_up(x)))
 
 
+class Router:
+    """Scores a layer's experts for each token, and chooses the best K."""
+
+    def __init__(self, spec: MoeSpec, weights: Weights) -> None:
+        self.spec, self.logits = spec, weights.linear("router")
+        self.bias = weights.vector("router.selection_bias") if spec.router == "sigmoid" else None
+
+    def route(self, logits: np.ndarray, preference: Preference | None = None) -> Route:
+        """[T, E] -> chosen [T, K], weights [T, K]"""
+        spec, cap, scale = self.spec, float(self.spec.logit_cap), float(self.spec.scale)
+        if self.bias is not None:
+            chosen, weights = route_sigmoid(logits, self.bias, cap, spec.top_k, scale)
+        else:
+            chosen, weights = route_softmax(logits, spec.top_k, scale, spec.normalize)
+        if preference:
+            cached, strength, rows = preference
+            prefer_cached(logits[:rows], cached, strength, self.bias, cap, scale, spec.normalize, chosen, weights)
+        return chosen, weights
+
+
 class Moe:
     """A mixture of experts: each token passes K of them, which come from the cache, and any shared one."""
 
     def __init__(self, layer: int, router: Router, record: Record, cache: ExpertCache, shared: Mlp | None) -> None:
         self.layer, self.router, self.record, self.cache, self.shared = layer, router, record, cache, shared
-        self.probed = ProbedRouter(router, layer, cache.probes)
+        self.probed = ProbedRouter(layer, router.spec, router.bias, router.route, cache.probes)
         self.following: tuple[Moe, np.ndarray] | None = None  # the next such block, and its norm's weights over ours
 
     def __call__(self, x: np.ndarray, batch: Batch, logits: np.ndarray | None = None) -> np.ndarray:

@@ -7,8 +7,7 @@ import numpy as np
 from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
 from ..model.kv_cache import attended_bytes
-from ..model.moe import Moe, link_layers
-from ..model.router import Router
+from ..model.moe import Moe, Router, link_layers
 from ..model.weights import Weights
 from .device import Device
 from .export_folder import MOVE, Export, layer_name

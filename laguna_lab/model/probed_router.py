@@ -1,37 +1,17 @@
-"""Choosing each token's experts: by the router alone, with the route bias, or with hooks on the way."""
+"""Routing with hooks on the way. Only probes come here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..errors import LagunaError
-from ..kernels.routing import Route, prefer_cached, route_sigmoid, route_softmax
+from ..kernels.routing import Route
 from ..probes import Probes
 from ..spec import MoeSpec
 from .probing import softmax
-from .weights import Weights
 
 Preference = tuple[np.ndarray, float, int]  # which experts are cached [E], the route bias, and the rows that get it
-
-
-class Router:
-    """Scores a layer's experts for each token, and chooses the best K."""
-
-    def __init__(self, spec: MoeSpec, weights: Weights) -> None:
-        self.spec, self.logits = spec, weights.linear("router")
-        self.bias = weights.vector("router.selection_bias") if spec.router == "sigmoid" else None
-
-    def route(self, logits: np.ndarray, preference: Preference | None = None) -> Route:
-        """[T, E] -> chosen [T, K], weights [T, K]"""
-        spec, cap, scale = self.spec, float(self.spec.logit_cap), float(self.spec.scale)
-        if self.bias is not None:
-            chosen, weights = route_sigmoid(logits, self.bias, cap, spec.top_k, scale)
-        else:
-            chosen, weights = route_softmax(logits, spec.top_k, scale, spec.normalize)
-        if preference:
-            cached, strength, rows = preference
-            prefer_cached(logits[:rows], cached, strength, self.bias, cap, scale, spec.normalize, chosen, weights)
-        return chosen, weights
 
 
 @dataclass
@@ -50,15 +30,18 @@ class ProbedRouter:
     Where no hook changes anything, the kernels' own results go on, so looking never changes a bit.
     """
 
-    def __init__(self, router: Router, layer: int, probes: Probes) -> None:
-        self._router, self._layer, self._probes = router, layer, probes
+    def __init__(
+        self, layer: int, spec: MoeSpec, bias: np.ndarray | None, route: Callable[..., Route], probes: Probes
+    ) -> None:
+        """`spec`, `bias` and `route` are those of the layer's Router."""
+        self._layer, self._spec, self._bias, self._route, self._probes = layer, spec, bias, route, probes
         self._edits: Edits | None = None
 
     def route(self, given: np.ndarray, preference: Preference | None) -> Route:
         """A change to one step carries on to the later ones: logits, scores, chosen experts, their weights."""
-        spec, probes, layer = self._router.spec, self._probes, self._layer
+        spec, probes, layer = self._spec, self._probes, self._layer
         logits = probes.tap(layer, "router_logits", given)
-        usual, weights = self._router.route(logits, preference)
+        usual, weights = self._route(logits, preference)
         log_affinity, scores = self._scores(logits)
         changed = probes.tap(layer, "router_scores", scores)
         ranked = _ranked_anew(usual, scores, changed)
@@ -82,16 +65,16 @@ class ProbedRouter:
     def candidates(self, logits: np.ndarray, preference: Preference | None) -> np.ndarray:
         """The experts [T, K] that these logits would get, if the hooks did to them what they did last."""
         if not (edits := self._edits):
-            return self._router.route(logits, preference)[0]
+            return self._route(logits, preference)[0]
         if edits.chosen is not None:
             return np.tile(edits.chosen, (len(logits), 1))
-        usual = self._router.route(logits := logits + edits.logits, preference)[0]
+        usual = self._route(logits := logits + edits.logits, preference)[0]
         scores = self._scores(logits)[1]
         return _ranked_anew(usual, scores, scores + edits.scores)[:, : edits.width]
 
     def _scores(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The logarithm of what experts are weighted by, and what they are ranked by: both [T, E]."""
-        exact, cap, bias = logits.astype(np.float64), self._router.spec.logit_cap, self._router.bias
+        exact, cap, bias = logits.astype(np.float64), self._spec.logit_cap, self._bias
         if bias is None:
             return exact, softmax(exact).astype(np.float32)
         log_sigmoid = -np.logaddexp(0, -(np.tanh(exact / cap) * cap if cap else exact))
