@@ -48,8 +48,6 @@ def _blaming_the_policy(method: Callable[P, R]) -> Callable[P, R]:
     def guarded(*args: P.args, **options: P.kwargs) -> R:
         try:
             return method(*args, **options)
-        except LagunaError:
-            raise
         except Exception as error:
             for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
                 if isinstance(culprit := frame.f_locals.get("self"), Policy | Lookahead):

@@ -75,7 +75,9 @@ class ChatTab:
                     self.slots = gr.Slider(1, 2, 1, step=1, label="Cache size, in experts", scale=2, buttons=[])
                     self.policy = gr.Dropdown(list(host.policies), label="Policy", min_width=110, filterable=False)
                 about = "Prefers cached experts: faster, but the answers then depend on what the cache holds."
-                self.route_bias = gr.Slider(0, 0.5, 0, step=0.01, label="Route bias (0 is off)", info=about, buttons=[])
+                self.route_bias = gr.Slider(
+                    0, 0.5, 0, step=0.01, label="Route bias (0 is off)", info=about, buttons=[], elem_id="route-bias"
+                )
         self.settings = [self.thinking, *self.sliders.values(), *self.numbers.values()]
         self.of_the_model = [*self.settings, self.slots, self.policy, self.route_bias]
 

@@ -131,6 +131,6 @@ new MutationObserver(draw).observe(document.body, { attributeFilter: ["class"] }
 
 // The cache is resized when its slider is let go, not at each size on the way. A keyboard should do that too.
 document.addEventListener("keyup", ({ key, target }) => {
-  if (target.matches("#cache [type=range]") || (target.matches("#cache [type=number]") && key === "Enter"))
+  if (target.closest("#cache, #route-bias") && (target.type === "range" || (target.type === "number" && key === "Enter")))
     target.dispatchEvent(new Event("pointerup", { bubbles: true }));
 });
