@@ -50,6 +50,7 @@ def main() -> None:
         with laguna_lab.load(folder, ram=args.ram, context=args.tokens, profile=False) as model:
             decoder: Any = model.engine.scheduler.backend
             decoder.layers = [Timed(*each) for each in enumerate(decoder.layers)]
+            decoder.replays.of = lambda *_: None  # a replay would not pass the timers
             tokens, step = (
                 np.random.default_rng(0).integers(model.vocab_size, size=args.tokens).tolist(),
                 args.tokens // 4,

@@ -16,7 +16,7 @@ from .experts.reader import Reader
 from .generation.prefix_cache import PrefixCache
 from .generation.saved_prefixes import SavedPrefixes
 from .generation.scheduler import Scheduler
-from .kernels.isa import ISA
+from .kernels.isa import BASE_ISA
 from .model.decoder import Decoder
 from .model.kv_cache import slots_for
 from .model.needs import decoder_kernels, moe_kernels
@@ -138,5 +138,5 @@ def _saved_prefixes(plan: Plan, most_bytes: int) -> SavedPrefixes:
     """A ring's size, and the last bit of attention, are part of what a saved state means."""
     spec = plan.manifest.spec
     rings = [slots_for(layer.attention, plan.context) for layer in spec.layers if layer.attention.window]
-    owner = {"model": plan.manifest.identity, "spec": spec.fingerprint, "kv": plan.kv, "rings": rings, "isa": ISA}
+    owner = {"model": plan.manifest.identity, "spec": spec.fingerprint, "kv": plan.kv, "rings": rings, "isa": BASE_ISA}
     return SavedPrefixes(prefixes_folder(), most_bytes, plan.context, owner)

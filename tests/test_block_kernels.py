@@ -9,6 +9,7 @@ import pytest
 
 from laguna_lab.checkpoints.gguf.block_types import BLOCK_READERS
 from laguna_lab.kernels import pointwise
+from laguna_lab.kernels.activations import quantize_rows
 from laguna_lab.kernels.block_types import BlockCodes, to_tiles
 from laguna_lab.kernels.experts import run_experts
 from laguna_lab.kernels.format_block import BLOCK_TYPES
@@ -119,7 +120,8 @@ def test_gate_and_up_may_differ_in_format(chosen):
     layouts, x, chosen = (*gate_up.layouts, down), normal(len(chosen), 40), np.array(chosen)
     experts = [[quantize(normal(m.rows, m.columns, seed=e), m.precision).ravel() for m in layouts] for e in range(2)]
     memory, outputs = np.concatenate(experts[0] + experts[1]), np.zeros((chosen.size, 40), F32)
-    run_experts(x, chosen, np.arange(2), memory, np.arange(2) * len(memory) // 2, gate_up, down, outputs)
+    inputs = quantize_rows(x, gate_up.code_columns)
+    run_experts(inputs, chosen, np.arange(2), memory, np.arange(2) * len(memory) // 2, gate_up, down, outputs)
     for pick, expert in enumerate(chosen.ravel()):
         hidden = np.hstack(
             [matmul(tiles, layout, x) for tiles, layout in zip(experts[expert], layouts[:2], strict=False)]

@@ -21,6 +21,7 @@ from laguna_lab import api, lab, load
 from laguna_lab.cli import main
 from laguna_lab.cli.chat import chat_loop
 from laguna_lab.cli.terminal import show
+from laguna_lab.system.cores import cpu_name
 from laguna_lab.text import tokenizer
 
 from .marks import WINDOWS
@@ -84,6 +85,17 @@ def test_bench(cli, container, models_folder):
     assert (tight["bytes_per_token"], tight["follow_up_tokens"], tight["synthetic"]) == (12 * 4096, 7, False)
     assert tight["limit_tok_s"] <= 1.000001 * tight["disk_bytes_s"] / tight["bytes_per_token"]
     assert not models_folder.exists()  # no usage profile
+
+
+def test_bench_prints_a_block_for_a_report(cli, container):
+    flags = "--prompt-tokens", 8, "--new-tokens", 2, "--ram", "2GB", "--policy", "lru", "--threads", 1
+    first, machine, settings, speeds, blank, *rest, last = cli("bench", container(), *flags)[1].splitlines()
+    figures = dict(line.split(maxsplit=1) for line in rest)
+    assert (first, blank, last) == ("```", "", "```")
+    assert machine.startswith(cpu_name())
+    assert settings.endswith("in 2.0 GB, with threads=1")
+    assert float(speeds.split("%")[0].split()[-1]) == pytest.approx(100 * float(figures["share_of_limit"]), abs=0.51)
+    assert [figures[name] for name in ("policy", "kv", "formats")] == ["lru", "f16", "f32, int4, int8"]
 
 
 TEXT = "Café au lait,\ns’il vous plaît. " * 4

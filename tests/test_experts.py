@@ -14,6 +14,7 @@ import pytest
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.experts import reader
+from laguna_lab.experts.cache import WINDOW
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.reader import Read, Reader
@@ -91,10 +92,28 @@ def test_a_long_prompt_reads_each_expert_once_in_file_order_through_one_slot(mix
     order, read = [], ExpertFiles.read
     monkeypatch.setattr(reader, "THREADS", 1)
     monkeypatch.setattr(ExpertFiles, "read", lambda files, key, slot: (order.append(key), read(files, key, slot)))
-    with laguna_lab.load(mixed, expert_slots=1, ram="2GB") as model:
+    with laguna_lab.load(mixed, expert_slots=1, ram="2GB", prefetch=False) as model:
         model.logits((PROMPT * 5)[:2048])
     assert len(order) > 140
     assert order == sorted(set(order))
+
+
+def test_prefill_reads_for_the_next_layer_before_that_asks_and_reads_nothing_twice(mixed, monkeypatch):
+    events, start = [], Reader.submit
+    monkeypatch.setattr(Reader, "submit", lambda pool, read: (events.append(read), start(pool, read)))
+
+    def note(event, data):
+        if event == "experts":
+            events.append(data["layer"])
+
+    with laguna_lab.load(mixed, expert_slots=1, ram="2GB") as model, tiny.listening(model, note):
+        model.logits(PROMPT[:200])
+        stats = model.stats
+    for layer in (2, 3, 4):
+        early = [each for each in events[: events.index(layer)] if isinstance(each, Read) and each.key[0] == layer]
+        assert len(early) == WINDOW
+    reads = {each for each in events if isinstance(each, Read)}
+    assert len(reads) == len({read.key for read in reads}) == stats.misses
 
 
 def test_lookahead_foresees_misses_and_the_limit_follows_from_the_bytes(container):

@@ -163,7 +163,8 @@ def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch):
             assert forced_logits(model, 4, 7) == expected
         cache = model.engine.cache
         (pool,) = cache._slots.pools.values()
-        starts = [*pool.free, *pool.untouched, *(r.start for r in (*cache._reads.values(), *cache._abandoned))]
+        held = *cache._reads.values(), *cache._ahead.values(), *cache._abandoned
+        starts = [*pool.free, *pool.untouched, *(read.start for read in held)]
         assert sorted(starts) == list(range(0, len(pool.memory), pool.size))  # no slot is lost, or held twice
 
 

@@ -168,26 +168,18 @@ def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, model):
 
 
 @pytest.mark.parametrize("name", ["laguna-s", "granite"])
-def test_ctrl_c_inside_a_kernels_call_is_a_keyboard_interrupt(container, name):
-    """numba runs Python code of its own while it hands back an array, and a signal's handler may run there."""
-
-    def trace(frame, event, arg):
-        nonlocal calls_left
-        if frame.f_code.co_name == "_numba_unpickle":
-            calls_left -= 1
-            if not calls_left:
-                raise KeyboardInterrupt
-
+def test_no_kernel_of_an_answer_runs_python_code_in_which_ctrl_c_could_be_lost(container, name):
+    """numba does so while it hands back an array, and a signal's handler may run there."""
+    entered = set()
     with laguna_lab.load(container(name)) as model:
-        expected = ids_of(model, [1, 2], 9)
-        for calls_left in range(1, 40):  # noqa: B007
-            sys.settrace(trace)
-            try:
-                with pytest.raises(KeyboardInterrupt):
-                    ids_of(model, [1, 2], 9)
-            finally:
-                sys.settrace(None)
-        assert ids_of(model, [1, 2], 9) == expected
+        ids_of(model, [1, 2], 9)
+        sys.settrace(lambda frame, *_: entered.add(frame.f_code.co_name))
+        try:
+            ids_of(model, [1, 2], 9)
+        finally:
+            sys.settrace(None)
+    assert "forward" in entered
+    assert not entered & {"_numba_unpickle", "__del__"}
 
 
 def test_a_model_with_no_tokenizer_runs_on_ids(tmp_path):

@@ -6,11 +6,12 @@ import os
 import numpy as np
 import pytest
 
-from laguna_lab.kernels import attention, isa, pointwise, routing
-from laguna_lab.kernels.experts import run_experts
+from laguna_lab.kernels import attention, isa, pointwise, routing, steps
+from laguna_lab.kernels.activations import quantize_rows
+from laguna_lab.kernels.experts import group_picks, run_experts
 from laguna_lab.kernels.formats import FORMATS
 from laguna_lab.kernels.jit import Launch, max_threads, using_threads
-from laguna_lab.kernels.matmul import matmul, multiply_groups
+from laguna_lab.kernels.matmul import Groups, matmul, multiply_groups
 from laguna_lab.kernels.quantize import quantize
 from laguna_lab.kernels.repack import Codes
 from laguna_lab.kernels.tiles import Layout, unpack_rows
@@ -33,6 +34,8 @@ def test_the_instructions_are_the_ones_asked_for():
     assert isa.choose("arm64-apple-darwin23", "apple-m2", "") == "sdot"
     assert isa.choose("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,-dotprod") == "portable"
     assert isa.choose("x86_64-pc-windows-msvc", "znver3", "+avx2,+fma,+f16c,-avx512f,-avx512vnni") == "avx2"
+    assert isa.choose("x86_64-pc-windows-msvc", "alderlake", "+avx2,+fma,+f16c,+avxvnni,-avx512f") == "avxvnni"
+    assert isa.choose("aarch64-unknown-linux-gnu", "neoverse-v2", "+neon,+dotprod,+i8mm") == "i8mm"
     assert isa.choose("x86_64-unknown-linux-gnu", "sandybridge", "+avx,-avx2,-f16c") == "portable"
 
 
@@ -110,23 +113,24 @@ def test_grouped_products_equal_separate_ones(precision):
     sources, targets = np.arange(74) % 9, np.random.RandomState(0).permutation(np.arange(74))
     out = np.full((74, 40), np.nan, F32)
     memory, starts = np.concatenate(matrices), order * layout.nbytes
-    multiply_groups(memory, starts, layout.handle, bounds, x, sources, out, targets, 3)
+    groups = Groups(starts, bounds, sources, targets)
+    multiply_groups(memory, 0, layout, groups, quantize_rows(x, layout.code_columns), out)
     for m, low, high in zip(order, bounds, bounds[1:], strict=False):
         np.testing.assert_array_equal(out[targets[low:high]], matmul(matrices[m], layout, x)[sources[low:high]])
 
 
-def test_a_product_never_leaves_its_arrays():
-    layout, rows, x = Layout(16, 32, "int4"), np.arange(2), normal(2, 32)
-    good = {"memory": np.zeros(layout.nbytes, np.uint8), "starts": np.array([0]), "handle": layout.handle}
-    good |= {"bounds": np.array([0, 2]), "x": x, "sources": rows, "out": np.empty((2, 16), F32), "targets": rows}
-    good |= {"workers": 2}
-    multiply_groups(**good)
-    for name in ("starts", "bounds", "sources", "targets"):
+@pytest.mark.parametrize("tokens", [2, 4000])  # as one task, and as several
+def test_a_product_never_leaves_its_arrays(tokens):
+    layout, rows, x = Layout(32, 32, "int4"), np.arange(tokens), quantize_rows(normal(tokens, 32), 32)
+    memory, out = np.zeros(layout.nbytes, np.uint8), np.empty((tokens, 32), F32)
+    good = Groups(np.array([0]), np.array([0, tokens]), rows, rows)
+    multiply_groups(memory, 0, layout, good, x, out)
+    for name, value in good._asdict().items():
         for shift in (-1, 1):
             with pytest.raises(ValueError, match="outside"):
-                multiply_groups(**{**good, name: good[name] + shift})
+                multiply_groups(memory, 0, layout, good._replace(**{name: value + shift}), x, out)
     with pytest.raises(ValueError, match="does not fit"):
-        matmul(good["memory"], layout, normal(2, 64))
+        matmul(memory, layout, normal(2, 64))
 
 
 @pytest.mark.parametrize("precisions", [("int4", "int8"), ("int8", "int4"), ("int4", "f32"), ("f32", "f32")])
@@ -141,15 +145,15 @@ def test_a_batch_of_experts_equals_its_steps(precisions, chosen, experts):
     ]
     chosen, experts = np.array(chosen), np.array(experts)
     memory, outputs = np.concatenate([tiles for pair in pairs for tiles in pair]), np.zeros((chosen.size, 40), F32)
-    starts = experts * (gate_up.nbytes + down.nbytes)
-    run_experts(x, chosen, experts, memory, starts, gate_up, down, outputs)
+    starts, inputs = experts * (gate_up.nbytes + down.nbytes), quantize_rows(x, gate_up.code_columns)
+    run_experts(inputs, chosen, experts, memory, starts, gate_up, down, outputs)
     for pick, expert in enumerate(chosen.ravel()):
         expected = matmul(pairs[expert][1], down, pointwise.swiglu(matmul(pairs[expert][0], gate_up, x)))
         np.testing.assert_array_equal(outputs[pick], expected[pick // chosen.shape[1]] * (expert in experts))
     with pytest.raises(ValueError, match="outside its memory"):
-        run_experts(x, chosen, experts, memory[: starts.max() + gate_up.nbytes], starts, gate_up, down, outputs)
+        run_experts(inputs, chosen, experts, memory[: starts.max() + gate_up.nbytes], starts, gate_up, down, outputs)
     with pytest.raises(ValueError, match="outside its array"):
-        run_experts(x, chosen, experts, memory, starts, gate_up, down, outputs[:1])
+        run_experts(inputs, chosen, experts, memory, starts, gate_up, down, outputs[:1])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -226,6 +230,20 @@ def test_attention_equals_the_twin_in_any_chunks_and_any_ring(kv, heads, kv_head
         np.testing.assert_array_equal(run(chunk, min(200, window + chunk)), whole)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "window"), [(4, 2, 9999), (9, 1, 300)])
+def test_attention_gives_the_same_bits_however_threads_share_a_long_context(monkeypatch, heads, kv_heads, window):
+    qkv = normal(800, heads + 2 * kv_heads, 32)
+    cache = attention.empty_cache(kv_heads, 32, 800, "f16")
+    whole = attend(qkv, cache, 0, window, 0.5)
+    np.testing.assert_allclose(whole, attention_twin(qkv, kv_heads, window, 0.5, "f16"), atol=3e-5)
+    monkeypatch.setattr(steps, "LEAST_ALONE", 1)
+    for workers in (1, 2, 16):
+        monkeypatch.setattr(Launch, "workers", workers)
+        for first, count in (0, 1), (255, 1), (256, 1), (254, 3), (553, 3), (555, 1), (799, 1):
+            rows = slice(first, first + count)
+            np.testing.assert_array_equal(attend(qkv[rows], cache, first, window, 0.5), whole[rows])
+
+
 def test_an_int8_cache_holds_zeros_and_passes_on_nan():
     qkv = np.zeros((3, 3, 20), F32)
     qkv[1, 2, 0], qkv[2, 1, 17] = 1e6, np.nan
@@ -254,9 +272,7 @@ def test_the_cache_rounds_to_float16_as_numpy_does():
 
 
 def attend(qkv, cache, start, window, scale):
-    out = np.empty((len(qkv), qkv.shape[1] - 2 * len(cache[0]), qkv.shape[2]), F32)
-    attention.attend(qkv, *cache, start, window, scale, out, Launch.workers)
-    return out
+    return attention.attend(qkv, cache, np.array([start]), window, scale)
 
 
 def rms_twin(x, weight):
@@ -278,6 +294,18 @@ def test_norms_and_rope(width):
     a, b, c, s = x[:, :4, :pairs], x[:, :4, pairs : 2 * pairs], cos[:, None], sin[:, None]
     twin[:, :4, : 2 * pairs] = np.concatenate([a * c - b * s, b * c + a * s], -1)
     np.testing.assert_array_equal(turned, twin)
+
+
+@pytest.mark.parametrize("width", [6, 38])
+def test_sums_and_gates(width):
+    x, y = normal(3, width), normal(3, width, seed=1)
+    np.testing.assert_array_equal(pointwise.add(x, y, 0.22), x + F32(0.22) * y)
+    np.testing.assert_array_equal(pointwise.add(x, y[:1]), x + y[:1])
+    for gate in normal(3, 5, 1), normal(3, 5, width):
+        pointwise.gate_heads(heads := normal(3, 5, width, seed=2), gate)
+        np.testing.assert_array_equal(heads, normal(3, 5, width, seed=2) * gate)
+    with pytest.raises(ValueError, match="Cannot add"):
+        pointwise.add(x, y[:2])
 
 
 def test_a_norm_that_overflows_gives_nan_not_zeros():
@@ -323,7 +351,7 @@ def test_a_nan_in_the_router_picks_real_experts_and_shows_in_the_weights():
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_picks_are_grouped_and_mixed(tokens):
     chosen = np.argsort(normal(tokens, 6))[:, :2].copy()
-    picks, owners, bounds = routing.group_picks(chosen, np.array([4, 1]))
+    picks, owners, bounds = group_picks(chosen, np.array([4, 1]))
     assert [part.tolist() for part in np.split(picks, bounds[1:-1])] == [
         np.flatnonzero(chosen == e).tolist() for e in (4, 1)
     ]

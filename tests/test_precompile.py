@@ -15,6 +15,7 @@ import laguna_lab
 from laguna_lab import precompile
 from laguna_lab.kernels import code_cache, tiles
 from laguna_lab.kernels.jit import KERNELS, inline
+from laguna_lab.kernels.steps import Step
 from laguna_lab.kernels.variants import VARIANTS
 from laguna_lab.model.needs import decoder_kernels
 from laguna_lab.store.manifest import Manifest
@@ -40,8 +41,11 @@ def test_a_model_asks_for_just_the_kernels_that_it_runs(container, tmp_path, mon
     folder = container(*which) if isinstance(which, tuple) else laguna_lab.convert(write_mix(tmp_path / "mix.gguf"))
     kernels, called = {(each.__code__.co_filename, each.__name__): each for each in KERNELS}, set()
 
-    def watch(frame, event, _):  # numba reports a call of a kernel as one of its function
-        called.add(kernels.get((frame.f_code.co_filename, frame.f_code.co_name)))
+    def watch(frame, event, _):  # numba reports a call of a kernel as one of its function, which all steps share
+        if frame.f_code is Step.__call__.__code__:
+            called.add(frame.f_locals["self"].kernel)
+        elif frame.f_code.co_name != "bind":
+            called.add(kernels.get((frame.f_code.co_filename, frame.f_code.co_name)))
 
     def handle_of(name, real=tiles.handle_of):
         called.add(VARIANTS[f"product {name}"].kernel)
@@ -51,6 +55,8 @@ def test_a_model_asks_for_just_the_kernels_that_it_runs(container, tmp_path, mon
     with laguna_lab.load(folder, kv=kv, threads=1, profile=False) as model:
         sys.setprofile(watch)
         try:
+            list(model.generate([1, 2, 3], max_tokens=2, stop_ids=[]))
+            model.cache.read_all_if_they_fit()  # so that decode finds its experts by itself
             list(model.generate([1, 2, 3], max_tokens=2, stop_ids=[]))
         finally:
             sys.setprofile(None)
@@ -76,8 +82,9 @@ def test_loading_brings_a_models_own_kernels_and_an_answer_adds_none(container):
     loaded, answered = map(json.loads, python(LOADED, container("granite")).stdout.splitlines())
     assert loaded == answered
     assert loaded == [
-        *("_route_softmax", "_run_shared", "_run_whole", "attend", "follow_routing", "mix", "multiply"),
-        *("product_f32", "product_int4", "product_int8", "rms_norm", "rotate_heads"),
+        *("_add", "_attend", "_find_experts", "_finish", "_group_picks", "_mix", "_multiply", "_quantize_rows"),
+        *("_rms_norm", "_rotate_heads", "_route_softmax", "_store_keys", "_swiglu", "follow_layers", "follow_routing"),
+        *("product_f32", "product_int4", "product_int8", "run_steps"),
     ]
 
 
@@ -135,7 +142,7 @@ UNTIL_COMPILED = "while not softplus.is_compiled(): assert children()[0].status(
     ids=["a child compiles", "the child dies", "the download fails"],
 )
 def test_compiling_beside_a_download(container, lacking, download, outcome):
-    done = python(BESIDE, container(), download, NUMBA_CACHE_DIR=lacking("softplus"))
+    done = python(BESIDE, container(), download, NUMBA_CACHE_DIR=lacking("_softplus"))
     assert done.stdout == outcome
     assert done.stderr.startswith("Compiling kernels for this CPU")
 
@@ -151,7 +158,7 @@ print(sum(sum(each.kernel.stats.cache_misses.values()) for each in precompile.VA
 
 @pytest.mark.thorough
 def test_a_converted_model_compiles_in_children_and_says_how_far_it_is(container, lacking):
-    done = python(SEVERAL, container(), NUMBA_CACHE_DIR=lacking("softplus", "follow_routing"))
+    done = python(SEVERAL, container(), NUMBA_CACHE_DIR=lacking("_softplus", "follow_routing"))
     assert done.stdout == "0\n"
     assert "Compiling kernels: 0 of 2 done, now follow_routing, softplus." in done.stderr
 

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from ..checkpoints.files import read_text
 from ..errors import LagunaError, user_path
-from ..lab.bench import bench
+from ..lab.bench import bench, summary
 from ..lab.quality import evaluate
 from ..plan.budget import parse_ram
 from . import containers, lab, notebooks
@@ -97,9 +97,15 @@ def bench_command(
     warm_up: Annotated[bool, Option(help="Run once before measuring, on other tokens.")] = True,
     as_json: Json = False,
 ) -> None:
-    """Measure prefill and decode speed. The usage profile is neither read nor written."""
+    """Measure prefill and decode speed, as a block for a report. The usage profile is neither read nor written."""
     with load(model, loading, profile=False) as loaded:
-        report(bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up), as_json)
+        result = bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up)
+    if as_json:
+        report(result, as_json)
+    else:  # fenced, so that Markdown keeps its columns
+        show(f"```\n{summary(result)}\n", sys.stdout)
+        report({name: value for name, value in result.items() if name != "machine"}, as_json)
+        show("```\n", sys.stdout)
 
 
 @with_flags(loading=without(LOADING, "context", "pin", "profile", "prefix_cache", "chat_template"))

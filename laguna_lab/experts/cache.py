@@ -49,7 +49,13 @@ class ExpertCache:
         self._slots = Slots(slots, capacity + self._spare)
         # Each cached or prefetched expert's read. It is removed before its slot is reused, so a DONE one is good.
         self._reads: dict[Key, Read] = {}
+        # Reads for a prefill's next layer, and those still to start. They use the window, so the index never knows.
+        self._ahead: dict[Key, Read] = {}
+        self._wanted_ahead: deque[Key] = deque()
         self._abandoned: list[Read] = []  # no longer wanted, but still writing to their slots
+        # For a graph, which finds hits without asking: where each expert lies that is known to be whole, or else -1.
+        self.places = np.full(shape, -1, np.int64)
+        self.skips_fetch = np.zeros(1, np.int64)  # whether the graph that is running may do so
         self._interrupted = False  # set while the books are changing, so it stays set after an error or Ctrl-C
 
     def fetch(self, layer: int, chosen: np.ndarray, prefill: bool) -> Iterable[Group]:
@@ -68,7 +74,7 @@ class ExpertCache:
                 "experts", layer=layer, experts=experts, prefill=prefill, capacity=self.index.capacity, **keys
             )
 
-        ready, reading, waiting = [], [], deque(missing)
+        ready, (reading, waiting) = [], self._take_over(missing)
         for key in hits + prefetched:
             read = self._reads[key]
             if read.state == DONE:
@@ -82,11 +88,25 @@ class ExpertCache:
         self._read_on(waiting, reading)
         return self._groups(size, np.bincount(chosen.ravel()), ready, reading, waiting)
 
+    def memory(self, layer: int) -> np.ndarray:
+        """The block in which this layer's experts lie."""
+        return self._slots.pools[self.index.sizes[layer]].memory
+
+    @property
+    def hits_can_wait(self) -> bool:
+        """May the next token use `places`, and report its hits afterwards? Only if no decision comes of that."""
+        return not (self._interrupted or self.index.may_prefetch_soon)
+
+    def count_hits(self, layers: np.ndarray, chosen: np.ndarray) -> None:
+        """In place of `fetch`, for layers in which one token found all of its experts: chosen [len(layers), K]."""
+        self._interrupted = True
+        self.probes.memory_bytes += self.index.count_hits(layers, chosen)
+        self._interrupted = False
+
     @property
     def wants_lookahead(self) -> bool:
         """A listener always does, so that a trace can be replayed with any cache."""
-        some_missing = len(self.index.cached) < len(self.index.sizes) * self.shape[1]
-        return bool(self.probes.listeners or (some_missing and self.index.prefetches))
+        return bool(self.probes.listeners or (self.index.prefetches and not self.index.holds_all))
 
     def prefetch(self, layer: int, candidates: list[int]) -> None:
         """After `fetch`, and before its groups: `layer` comes next, and a token may choose these, best first."""
@@ -99,12 +119,26 @@ class ExpertCache:
         if self.probes.listeners:
             self.probes.emit("prefetch", layer=layer, candidates=candidates, keys=keys, dropped=evicted)
 
+    @property
+    def wants_read_ahead(self) -> bool:
+        return self.index.predictor is not None and not self.index.holds_all
+
+    def read_ahead(self, layer: int, likeliest_first: list[int]) -> None:
+        """After a prefill's `fetch`: `layer` comes next. Its reads follow these, so the disk works during attention."""
+        at_hand = self.index.at_hand(layer)
+        self._wanted_ahead.extend([(layer, expert) for expert in likeliest_first if not at_hand[expert]][:WINDOW])
+        if not self._interrupted:  # this layer has nothing to read
+            self._interrupted = True
+            self._read_on(deque(), [])
+            self._interrupted = False
+
     def resize(self, capacity: int) -> None:
         """Give way to the KV cache, or take back what it has left."""
         if capacity != self.index.capacity:
             if self._interrupted:
                 self._recover()
             self._interrupted = True
+            self._take_over([])
             self._drop(dropped := self.index.resize(capacity))
             for read in self._abandoned:
                 read.wait()
@@ -121,7 +155,8 @@ class ExpertCache:
         index = CacheIndex(old.sizes, old.capacity, routing_ema, self.new_policy, self.new_predictor, pinned)
         index.counts, keys = old.counts, index.preload(hottest_first)
         self._reads = {key: read for key in keys if (read := self._reads.get(key)) and read.state == DONE}
-        self.index, self._abandoned = index, []
+        self.index, self._abandoned, self.places[:] = index, [], -1
+        self._ahead, self._wanted_ahead = {}, deque()
         self._slots.limit = index.capacity + self._spare
         self._slots.release_all_but((len(read.slot), read.start) for read in self._reads.values())
         for key in keys:
@@ -138,10 +173,12 @@ class ExpertCache:
     def finish_warming(self) -> None:
         for read in list(self._reads.values()):
             read.wait()
+            if read.state == DONE and read.key in self.index.cached:
+                self.places[read.key] = read.start
 
     def close(self) -> None:
         self.reader.settle()
-        self._reads, self._abandoned, self._slots = {}, [], Slots({}, 0)
+        self._reads, self._ahead, self._abandoned, self._slots = {}, {}, [], Slots({}, 0)
 
     def _recover(self) -> None:
         """After an error or Ctrl-C: keep the experts that arrived whole, and trust nothing else."""
@@ -176,6 +213,8 @@ class ExpertCache:
         for read in reads:
             experts.append(read.key[1])
             starts.append(read.start)
+            if read.key in self.index.cached:
+                self.places[read.key] = read.start
         return np.array(experts), self._slots.pools[size].memory, np.array(starts)
 
     def _wait(self, reading: list[Read]) -> None:
@@ -186,7 +225,9 @@ class ExpertCache:
         if read.state == FAILED:
             if read.error and read.priority == DEMAND:
                 raise read.error
-            reading[0] = self._reads[read.key] = Read(read.key, read.start, read.slot, DEMAND)  # it was a prefetch
+            reading[0] = Read(read.key, read.start, read.slot, DEMAND)  # it was a prefetch
+            if read.key in self._reads:
+                self._reads[read.key] = reading[0]
             self.reader.submit(reading[0])
 
     def _read_on(self, waiting: deque[Key], reading: list[Read]) -> None:
@@ -194,6 +235,24 @@ class ExpertCache:
             reading.append(read := self._start(waiting.popleft(), DEMAND))
             if read.key in self.index.cached:
                 self._reads[read.key] = read
+        while self._wanted_ahead and len(reading) + len(self._ahead) < WINDOW:
+            key = self._wanted_ahead.popleft()
+            self._ahead[key] = self._start(key, PREFETCH)
+
+    def _take_over(self, missing: list[Key]) -> tuple[list[Read], deque[Key]]:
+        """Of these experts, the reads that were started ahead, and the rest. Any other such reads are dropped."""
+        self._wanted_ahead.clear()
+        if not self._ahead:
+            return [], deque(missing)
+        waiting = deque(key for key in missing if key not in self._ahead)
+        reading = [self._ahead.pop(key) for key in missing if key in self._ahead]
+        for read in reading:
+            self.reader.hurry(read)
+            if read.key in self.index.cached:
+                self._reads[read.key] = read
+        self._abandoned, self._ahead = [*self._abandoned, *self._ahead.values()], {}
+        self._drop([])
+        return reading, waiting
 
     def _start(self, key: Key, priority: int) -> Read:
         size = self.index.sizes[key[0]]
@@ -205,6 +264,8 @@ class ExpertCache:
     def _drop(self, keys: list[Key]) -> None:
         """Free these experts' slots, and those of abandoned reads that have ended."""
         if keys or self._abandoned:
+            for key in keys:
+                self.places[key] = -1
             reads, self._abandoned = [*self._abandoned, *map(self._reads.pop, keys)], []
             for read in reads:
                 if read.state != RUNNING and self.reader.cancel(read):

@@ -7,11 +7,13 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from ..errors import LagunaError
+from ..kernels.routing import follow_layers
+from .policies import Due
 from .policy import Key, NewPolicy, Policy, Request, follow_routing
 from .prefetch import Lookahead, NewPredictor, PausingLookahead, Payoff
 
@@ -93,6 +95,16 @@ class CacheIndex:
     def prefetches(self) -> bool:
         return self.predictor is not None and not (self._payoff and self._payoff.paused)
 
+    @property
+    def holds_all(self) -> bool:
+        return len(self.cached) == len(self.sizes) * self.routing_ema.shape[1]
+
+    @property
+    def may_prefetch_soon(self) -> bool:
+        """Could anything be prefetched, or found to have been, within the next token?"""
+        paused = self.predictor is None or (self._payoff is not None and self._payoff.stays_paused)
+        return bool(self._prefetched) or not (paused or self.holds_all)
+
     def at_hand(self, layer: int) -> np.ndarray:
         """Which of a layer's experts [E] would cause no further read: the cached ones, and the prefetched."""
         mask = self.cached_mask[layer].copy()
@@ -143,6 +155,24 @@ class CacheIndex:
                 break
             self._admit(key)
         return Decision(hits, prefetched, sorted(missing), dropped)
+
+    @_blaming_the_policy
+    def count_hits(self, layers: np.ndarray, chosen: np.ndarray) -> int:
+        """One token's requests in several layers, all of them hits: chosen [len(layers), K]. Returns their bytes.
+
+        The books come out as after each `request`, for a fraction of the time, since the usual ones are kept on arrays.
+        """
+        numbers = layers.tolist()
+        if type(self.policy).requested is Due.requested and not (self.predictor and self.predictor._listens()):
+            follow_layers(self.routing_ema, layers, chosen, EMA_RATE)
+            cast(Due, self.policy)._all_requested(layers, chosen)
+            self.counts.hits += chosen.size
+            for _ in numbers if self._payoff else ():
+                cast(Payoff, self._payoff).count(0, 0, 0)
+        else:
+            for layer, row in zip(numbers, chosen, strict=True):
+                self.request(Request.of(layer, row[None]))
+        return sum(map(self.sizes.__getitem__, numbers)) * chosen.shape[1]
 
     @_blaming_the_policy
     def prefetch(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:

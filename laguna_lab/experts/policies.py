@@ -6,6 +6,7 @@ from collections.abc import Container
 
 import numpy as np
 
+from ..kernels.routing import follow_layers
 from .policy import Key, Policy, Request, ScoredPolicy, follow_routing
 
 HEAD_START = 20  # a new count of uses starts from the routing EMA, as if this many tokens had passed
@@ -122,11 +123,21 @@ class Due(ScoredPolicy):
         self.turns: dict[int, float] = {}  # of the layers whose nearness is out of date. With no miss, it stays so
 
     def requested(self, request: Request) -> None:
-        layer, layers = request.layer, len(self.nearness)
-        self.now += ((layer - self.layer - 1) % layers + 1) / layers
-        self.layer, self.turns[layer] = layer, self.now
+        self._take_turn(layer := request.layer)
         follow_routing(self.fast[layer], request.chosen, self.rates[0])
         follow_routing(self.slow[layer], request.chosen, self.rates[1])
+
+    def _all_requested(self, layers: np.ndarray, chosen: np.ndarray) -> None:
+        """The same for one token in several layers: chosen [len(layers), K]."""
+        for layer in layers.tolist():
+            self._take_turn(layer)
+        follow_layers(self.fast, layers, chosen, self.rates[0])
+        follow_layers(self.slow, layers, chosen, self.rates[1])
+
+    def _take_turn(self, layer: int) -> None:
+        layers = len(self.nearness)
+        self.now += ((layer - self.layer - 1) % layers + 1) / layers
+        self.layer, self.turns[layer] = layer, self.now
 
     def scores(self) -> np.ndarray:
         while self.turns:

@@ -40,6 +40,10 @@ class Lookahead:
                 self.right[layer, rank] += self.RATE * ((expert in request.experts) - self.right[layer, rank])
         self._judged = []
 
+    def _listens(self) -> bool:
+        """Would `requested` do anything now?"""
+        return bool(self._judged) or type(self).requested is not Lookahead.requested
+
 
 class PausingLookahead(Lookahead):
     """Lookahead that the cache pauses while its `Payoff` is poor. This is `prefetch=True`."""
@@ -58,6 +62,11 @@ class Payoff:
     def __init__(self, layers: int) -> None:
         self.paused, self._layers = False, layers
         self._left, self._gain = self.TRIAL * layers, 0  # events of this trial or pause; bytes
+
+    @property
+    def stays_paused(self) -> bool:
+        """For all of the next token."""
+        return self.paused and self._left > self._layers
 
     def count(self, right: int, wrong: int, size: int) -> None:
         """One event of decode: its guesses, and the bytes of each."""

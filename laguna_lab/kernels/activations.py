@@ -7,27 +7,28 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from .graph import empty
 from .isa import I32, LANES, Value
-from .jit import inline, kernel
+from .jit import inline
+from .steps import share, step, tasks_for
 from .vectors import load_upto, max_lane, maximum, rint, store, sum_lanes
 from .weight_format import GROUP
 
 
 class Activations(NamedTuple):
-    """The input of a product, as it came and rounded. A format reads the one that suits it.
-
-    numba cannot pass a named tuple into a `prange` loop, so kernels put this together inside the loop.
-    """
+    """The input of a product, as it came and rounded. A format reads the one that suits it."""
 
     floats: np.ndarray  # float32 [T, columns]
     codes: np.ndarray  # int8 [T, groups, 32], padded with zeros to whole tiles
     scales: np.ndarray  # float32 [T, groups]
     sums: np.ndarray  # int32 [T, groups, 3]: the sums of a group's first sixteen codes, of its last, and of all
+    groups: int  # that the product at hand reads. Another format's tiles may need more padding
 
 
 WHOLE = 2
 ACTIVATIONS = types.NamedTuple(
-    (types.float32[:, ::1], types.int8[:, :, ::1], types.float32[:, ::1], types.int32[:, :, ::1]), Activations
+    (types.float32[:, ::1], types.int8[:, :, ::1], types.float32[:, ::1], types.int32[:, :, ::1], types.int64),
+    Activations,
 )
 
 
@@ -56,28 +57,38 @@ class GroupInputs:
         return [self.builder.load(self.builder.gep(place, [I32(which)])) for place in self._sums]
 
 
-@kernel()
-def room_for_codes(tokens: int, columns: int, tile_columns: int) -> tuple:
-    """The codes, scales and sums of `Activations`, not yet filled."""
-    groups = -(-columns // tile_columns) * tile_columns // GROUP
-    codes = np.empty((tokens, groups, GROUP), np.int8)
-    return codes, np.empty((tokens, groups), np.float32), np.empty((tokens, groups, 3), np.int32)
+def quantize_rows(x: np.ndarray, columns: int) -> Activations:
+    """x [T, D] with codes for so many `columns`, which are a matrix's `code_columns`."""
+    tokens, groups = len(x), columns // GROUP
+    rounded = empty((tokens, groups, GROUP), np.int8), empty((tokens, groups)), empty((tokens, groups, 3), np.int32)
+    if groups:
+        _quantize_rows(tasks_for(tokens, 2 * x.size), x, *rounded)
+    return Activations(x, *rounded, groups)
+
+
+@step("f4[:, ::1], i1[:, :, ::1], f4[:, ::1], i4[:, :, ::1]")
+def _quantize_rows(
+    task: int, tasks: int, x: np.ndarray, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray
+) -> None:
+    """Each group of 32 activations becomes int8 codes within +-127 and a float32 scale."""
+    for t in share(len(x), task, tasks):
+        for group in range(codes.shape[1]):  # in two loops, since short ones let the CPU work on many groups at once
+            a, b = _load_group(x, t, group)
+            peak = max(max_lane(maximum(abs(a), abs(b))), np.float32(1e-30))  # zeros need a scale too
+            scales[t, group] = peak / np.float32(127)
+        for group in range(codes.shape[1]):
+            a, b = _load_group(x, t, group)
+            inverse = np.float32(1) / scales[t, group]
+            a, b = rint(a * inverse), rint(b * inverse)
+            store(codes, (t, group, 0), a)
+            store(codes, (t, group, LANES), b)
+            first, last = sum_lanes(a), sum_lanes(b)
+            if first + last != first + last:  # codes cannot hold a NaN, so the scale carries it on to the logits
+                scales[t, group], first, last = first + last, np.float32(0), np.float32(0)
+            sums[t, group, 0], sums[t, group, 1], sums[t, group, WHOLE] = first, last, first + last
 
 
 @inline
-def quantize_token(x: np.ndarray, token: int, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray) -> None:
-    """Each group of 32 activations becomes int8 codes within +-127 and a float32 scale."""
-    for group in range(codes.shape[1]):
-        column = group * GROUP
-        a = load_upto(x, (token, column), x.shape[1] - column)
-        b = load_upto(x, (token, column + LANES), x.shape[1] - column - LANES)
-        scale = max(max_lane(maximum(abs(a), abs(b))), np.float32(1e-30)) / np.float32(127)  # zeros need a scale too
-        inverse = np.float32(1) / scale
-        a, b = rint(a * inverse), rint(b * inverse)
-        store(codes, (token, group, 0), a)
-        store(codes, (token, group, LANES), b)
-        first, last = sum_lanes(a), sum_lanes(b)
-        if first + last != first + last:  # codes cannot hold a NaN, so the scale carries it on to the logits
-            scale, first, last = first + last, np.float32(0), np.float32(0)
-        scales[token, group] = scale
-        sums[token, group, 0], sums[token, group, 1], sums[token, group, WHOLE] = first, last, first + last
+def _load_group(x: np.ndarray, t: int, group: int) -> tuple:
+    column, left = group * GROUP, x.shape[1] - group * GROUP
+    return load_upto(x, (t, column), left), load_upto(x, (t, column + LANES), left - LANES)

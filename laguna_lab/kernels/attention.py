@@ -6,19 +6,27 @@
     scales  float32 [kv_heads, slots / 16, 2, 16]: of each int8 key, and of each value. Empty for other types
 
 The cache is float32, float16 stored as uint16, or int8. Position p lives in slot p % slots, and `slots` is a multiple
-of the tile. Tiles are cut by position, and a key that a query cannot see adds an exact zero. So a query's result does
-not depend on which others are computed with it, or on where the ring has put its keys.
+of the tile.
+
+Each segment of 256 positions has a softmax of its own, and those are merged in order. So several threads can share one
+query, as in flash decoding. Tiles and segments are cut by position, and a key that a query cannot see adds an exact
+zero. So a query's result does not depend on which others are computed with it, on who computes it, or on where the ring
+has put its keys.
+
+A query's *sums* are one row of float32: its mix of values, then sixteen times its largest score, then sixteen parts of
+the sum of its weights.
 """
 
 import math
 
 import numpy as np
-from numba import prange
 
 from ..system.memory import mapped_zeros
 from .blocks import WIDE, block_product
+from .graph import empty
 from .isa import LANES
-from .jit import inline, kernel
+from .jit import inline
+from .steps import share, step, tasks_for
 from .tiles import round_up
 from .vectors import (
     element,
@@ -33,11 +41,10 @@ from .vectors import (
     store_strided,
     store_upto,
     sum_lanes,
-    take_ticket,
     where_negative,
 )
 
-TILE = 64  # keys
+TILE, SEGMENT = 64, 256  # keys
 QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
 KV_TYPES = {"f16": "u2", "f32": "f4", "int8": "i1"}
 _CACHES = [f"f4[:, :, ::1], {t}[:, :, :, ::1], {t}[:, :, ::1], f4[:, :, :, ::1]" for t in KV_TYPES.values()]
@@ -59,54 +66,122 @@ def empty_cache(kv_heads: int, head_dim: int, slots: int, precision: str) -> lis
     return [mapped_zeros(shape, dtype) for shape, dtype in cache_shapes(kv_heads, head_dim, slots, precision)]
 
 
-@kernel(*(f"{cache}, i8, i8, f8, f4[:, :, ::1], i8" for cache in _CACHES), parallel=True)
-def attend(
+def attend(qkv: np.ndarray, cache: list[np.ndarray], start: np.ndarray, window: int, scale: float) -> np.ndarray:
+    """Store the keys and values of T positions from start[0] on, then attend: -> [T, heads, head_dim].
+
+    A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
+    """
+    kv_heads, slots, width = cache[1].shape
+    tokens, all_heads, head_dim = qkv.shape
+    heads = all_heads - 2 * kv_heads
+    if heads <= 0 or heads % kv_heads or head_dim != cache[0].shape[2]:
+        raise ValueError("The heads of qkv do not fit those of the cache.")
+    _store_keys(tasks_for(kv_heads, 16 * tokens * kv_heads * head_dim), qkv, *cache, start, window)
+
+    # A task is a block of one KV head's queries. If those are too few for the threads, it takes a part of the segments.
+    blocks, segments = kv_heads * -(-tokens * heads // kv_heads // QUERIES), min(slots, window + tokens) // SEGMENT + 2
+    wanted = tasks_for(blocks * segments, tokens * heads * slots * head_dim // 16)
+    parts = -(-wanted // blocks) if tokens * heads // kv_heads <= QUERIES else 1
+    sums = empty((segments if parts > 1 else 1, tokens, heads, width + 2 * LANES))
+    _attend(blocks * parts if wanted > 1 else 1, qkv, *cache, start, window, scale, parts, sums)
+    _finish(tasks_for(tokens * heads, sums.size), sums, start, window, out := empty((tokens, heads, head_dim)))
+    return out
+
+
+@step(*(f"{cache}, i8[::1], i8" for cache in _CACHES))
+def _store_keys(
+    task: int,
+    tasks: int,
     qkv: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     scales: np.ndarray,
-    start: int,
+    start: np.ndarray,
+    window: int,
+) -> None:
+    if start[0] < 0 or min(start[0], window - 1) + len(qkv) > values.shape[1]:
+        raise ValueError("These tokens do not fit the cache.")
+    for head in share(len(values), task, tasks):
+        for t in range(len(qkv)):
+            _store(qkv, t, head, start[0] + t, keys, values, scales)
+
+
+@step(*(f"{cache}, i8[::1], i8, f8, i8, f4[:, :, :, ::1]" for cache in _CACHES))
+def _attend(
+    task: int,
+    tasks: int,
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    scales: np.ndarray,
+    start: np.ndarray,
     window: int,
     scale: float,
-    out: np.ndarray,
-    workers: int,
+    parts: int,
+    sums: np.ndarray,
 ) -> None:
-    """Store the keys and values of positions start..start + T, then attend, into out [T, heads, head_dim].
+    """Fill sums [segments, T, heads]: of each segment in sight, or with one part, of all of them merged.
 
-    A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
+    Query n of a KV head is token n // group, and head n % group of its group.
     """
-    kv_heads, slots, width = values.shape
-    tokens, heads, head_dim = out.shape
-    if qkv.shape != (tokens, heads + 2 * kv_heads, head_dim) or not heads or heads % kv_heads:
-        raise ValueError("The heads of qkv do not fit those of the cache.")
-    if head_dim != keys.shape[2] or start < 0 or min(start, window - 1) + tokens > slots:
-        raise ValueError("These tokens do not fit the cache.")
-    for worker in prange(workers):
-        for head in range(np.int64(worker), kv_heads, workers):
-            for t in range(tokens):
-                _store(qkv, t, head, start + t, keys, values, scales)
+    kv_heads, _, width = values.shape
+    group, head_dim = sums.shape[2] // kv_heads, qkv.shape[2]
+    queries, blocks = len(qkv) * group, -(-len(qkv) * group // QUERIES)
+    q, weights = np.empty((QUERIES, width), np.float32), np.empty((4, TILE), np.float32)
+    ours = np.empty((QUERIES, width + 2 * LANES), np.float32)  # the sums of the segment at hand
+    for piece in share(kv_heads * blocks * parts, task, tasks):
+        head, part = piece % kv_heads, piece // kv_heads % parts
+        first = (blocks - 1 - piece // kv_heads // parts) * QUERIES  # later ones see more keys, so they go first
+        last = min(first + QUERIES, queries) - 1
+        for row in range((last - first) // 4 * 4 + 4):
+            t, h = divmod(min(first + row, last), group)  # queries go in fours: repeat the last to fill up
+            for c in range(0, head_dim, LANES):
+                store(q, (row, c), load_upto(qkv, (t, head * group + h, c), head_dim - c) * scale)
 
-    q = np.empty((workers, QUERIES, width), np.float32)
-    mixed = np.empty((workers, QUERIES, width), np.float32)  # sum of weight * value, so far
-    running = np.empty((workers, QUERIES, 2, LANES), np.float32)  # largest score, and sum of weights, so far
-    weights = np.empty((workers, 4, TILE), np.float32)
-    queries = tokens * (heads // kv_heads)  # of one KV head
-    size = QUERIES  # of a block. With more threads than blocks, they shrink
-    while size > 2 and -(-queries // size) * kv_heads < workers:
-        size //= 2
-    blocks = -(-queries // size)
-    tickets = np.zeros(1, np.int64)
-    for worker in prange(workers):
-        scratch = q[worker], mixed[worker], running[worker], weights[worker]
-        task = np.int64(worker)  # in decode, a head whose key this thread has just stored
-        while task < blocks * kv_heads:
-            head, first = (
-                task % kv_heads,
-                (blocks - 1 - task // kv_heads) * size,
-            )  # later ones see more keys: they go first
-            span = first, min(first + size, queries) - 1
-            _attend_block(qkv, keys, values, scales, start, window, scale, head, span, scratch, out)
-            task = workers + take_ticket(tickets, 0)
+        lowest, count = _segments(start[0] + first // group, start[0] + last // group, window)
+        for number in share(count, part, parts):
+            block = start[0], first, last, group
+            _attend_segment(q, keys, values, scales, head, (lowest + number) * SEGMENT, window, block, weights, ours)
+            for n in range(first, last + 1):
+                theirs = sums[number if parts > 1 else 0, n // group, head * group + n % group]
+                _merge(theirs, ours[n - first], parts > 1 or number == 0)
+
+
+@step("f4[:, :, :, ::1], i8[::1], i8, f4[:, :, ::1]")
+def _finish(task: int, tasks: int, sums: np.ndarray, start: np.ndarray, window: int, out: np.ndarray) -> None:
+    """Merge any segments that are still apart, and divide each query's mix by the sum of its weights."""
+    tokens, heads, head_dim = out.shape
+    count = _segments(start[0], start[0] + tokens - 1, window)[1] if len(sums) > 1 else 1
+    for n in share(tokens * heads, task, tasks):
+        t, h = divmod(n, heads)
+        merged = sums[0, t, h]
+        for number in range(1, count):
+            _merge(merged, sums[number, t, h], False)
+        total = sum_lanes(load(merged, len(merged) - LANES))
+        for c in range(0, head_dim, LANES):
+            store_upto(out, (t, h, c), load(merged, c) / total, head_dim - c)
+
+
+@inline
+def _segments(first: int, last: int, window: int) -> tuple[int, int]:
+    """Those that the queries at these positions see between them: the number of the lowest, and how many."""
+    lowest = max(first - window + 1, 0) // SEGMENT
+    return lowest, last // SEGMENT + 1 - lowest
+
+
+@inline
+def _merge(sums: np.ndarray, more: np.ndarray, is_first: bool) -> None:
+    """Add a segment's sums to those so far. The ones with the lower peak shrink, to be measured from the higher."""
+    if is_first:
+        for c in range(0, len(sums), LANES):
+            store(sums, c, load(more, c))
+        return
+    at = len(sums) - 2 * LANES
+    peak = maximum(load(sums, at), load(more, at))
+    old, new = exp(load(sums, at) - peak), exp(load(more, at) - peak)
+    for c in range(0, len(sums), LANES):
+        store(sums, c, load(sums, c) * old + load(more, c) * new)
+    store(sums, at, peak)
 
 
 @inline
@@ -137,35 +212,29 @@ def _int8_scale(qkv: np.ndarray, t: int, head: int) -> np.float32:
 
 
 @inline
-def _attend_block(
-    qkv: np.ndarray,
+def _attend_segment(
+    q: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     scales: np.ndarray,
-    start: int,
-    window: int,
-    scale: float,
     head: int,
-    span: tuple[int, int],
-    scratch: tuple,
-    out: np.ndarray,
+    segment: int,
+    window: int,
+    block: tuple[int, int, int, int],
+    weights: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
-    """Up to 32 queries that share KV head `head`. Query n is token n // group, and head n % group of its group."""
-    q, mixed, running, weights = scratch
-    _, heads, head_dim = out.shape
-    group, slots = heads // len(values), values.shape[1]
-    first, last = span
-
+    """The sums of up to 32 queries that share KV head `head`, over the segment that begins at position `segment`."""
+    start, first, last, group = block
+    slots, width = values.shape[1:]
     for row in range((last - first) // 4 * 4 + 4):
-        n = min(first + row, last)  # queries go in fours: repeat the last to fill up
-        for c in range(0, head_dim, LANES):
-            store(q, (row, c), load_upto(qkv, (n // group, head * group + n % group, c), head_dim - c) * scale)
-            store(mixed, (row, c), full(0))
-        store(running, (row, 0, 0), full(-3e38))  # finite, so that a tile with nothing in sight changes nothing
-        store(running, (row, 1, 0), full(0))
+        for c in range(0, sums.shape[1], LANES):
+            store(sums, (row, c), full(0))
+        store(sums, (row, width), full(-3e38))  # finite, so that a tile with nothing in sight changes nothing
 
-    oldest, newest = max(start + first // group - window + 1, 0), start + last // group
-    for tile in range(oldest // TILE * TILE, newest + 1, TILE):
+    oldest, newest = max(start + first // group - window + 1, segment), start + last // group
+    for tile in range(oldest // TILE * TILE, min(newest + 1, segment + SEGMENT), TILE):
+        slot = tile % slots
         for row in range(0, last - first + 1, 4):
             # These four queries see keys low..high of the tile, between them.
             low = max(start + (first + row) // group - window + 1 - tile, 0)
@@ -173,21 +242,15 @@ def _attend_block(
             if low > high:
                 continue
             count = 4 if first + row + 2 <= last else 2
-            _score(q, row, count, keys, head, tile % slots, low, high, weights)
+            _score(q, row, count, keys, head, slot, low, high, weights)
             if keys.itemsize == 1:
-                _rescale(weights, scales, head, tile % slots, 0)
+                _rescale(weights, scales, head, slot, 0)
             for i in range(count):
                 own = start + min(first + row + i, last) // group - tile
-                _softmax_step(weights, i, max(own - window + 1, -1), min(own, TILE), running, mixed, row + i)
+                _softmax_step(weights, i, max(own - window + 1, -1), min(own, TILE), sums, row + i)
             if values.itemsize == 1:
-                _rescale(weights, scales, head, tile % slots, 1)
-            _mix_values(weights, values, head, tile % slots, low, high, mixed, row, count)
-
-    for n in range(first, last + 1):
-        total = sum_lanes(load(running, (n - first, 1, 0)))
-        for c in range(0, head_dim, LANES):
-            result = load(mixed, (n - first, c)) / total
-            store_upto(out, (n // group, head * group + n % group, c), result, head_dim - c)
+                _rescale(weights, scales, head, slot, 1)
+            _mix_values(weights, values, head, slot, low, high, sums, row, count)
 
 
 @inline
@@ -218,11 +281,10 @@ def _rescale(weights: np.ndarray, scales: np.ndarray, head: int, slot: int, whic
 
 
 @inline
-def _softmax_step(
-    weights: np.ndarray, i: int, low: int, high: int, running: np.ndarray, mixed: np.ndarray, row: int
-) -> None:
+def _softmax_step(weights: np.ndarray, i: int, low: int, high: int, sums: np.ndarray, row: int) -> None:
     """Turn scores low..high into weights, and the rest into zeros. A new largest score shrinks the sums so far."""
-    old_peak = peak = load(running, (row, 0, 0))
+    width = sums.shape[1] - 2 * LANES
+    old_peak = peak = load(sums, (row, width))
     for j in range(0, TILE, LANES):
         score = load(weights, (i, j))
         if low > 0 or high < TILE - 1:
@@ -230,19 +292,19 @@ def _softmax_step(
             score = where_negative(key - low, -math.inf, where_negative(high - key, -math.inf, score))
             store(weights, (i, j), score)
         peak = maximum(peak, score)
-    largest, total = max_lane(peak), load(running, (row, 1, 0))
+    largest, total = max_lane(peak), load(sums, (row, width + LANES))
     peak = full(largest)
-    if largest != element(running, (row, 0, 0)):
+    if largest != element(sums, (row, width)):
         shrink = exp(old_peak - peak)
         total = total * shrink
-        for c in range(0, mixed.shape[1], LANES):
-            store(mixed, (row, c), load(mixed, (row, c)) * shrink)
+        for c in range(0, width, LANES):
+            store(sums, (row, c), load(sums, (row, c)) * shrink)
     for j in range(0, TILE, LANES):
         weight = exp(load(weights, (i, j)) - peak)
         store(weights, (i, j), weight)
         total += weight
-    store(running, (row, 0, 0), peak)
-    store(running, (row, 1, 0), total)
+    store(sums, (row, width), peak)
+    store(sums, (row, width + LANES), total)
 
 
 @inline
@@ -258,7 +320,7 @@ def _mix_values(
     count: int,
 ) -> None:
     """mixed[row + i] += sum over j of weights[i, j] * value j of the tile at `slot`, for `count` queries."""
-    width, wide = mixed.shape[1], (_FOUR if count == 4 else _TWO) * LANES
+    width, wide = values.shape[2], (_FOUR if count == 4 else _TWO) * LANES
     walk = high + 1 - low, width, LANES, width * TILE
     for dim in range(0, width - wide + 1, wide):
         if count == 4:

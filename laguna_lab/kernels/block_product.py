@@ -33,7 +33,7 @@ def block_product(kind: BlockType) -> Product:
     @inline
     def one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
         a = full(0)
-        for g in range(x.codes.shape[1]):
+        for g in range(x.groups):
             prefetch_group(memory, at, g)
             a += packed(memory, at, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
         return a
@@ -41,7 +41,7 @@ def block_product(kind: BlockType) -> Product:
     @inline
     def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
         a = b = full(0)
-        for g in range(x.codes.shape[1]):
+        for g in range(x.groups):
             prefetch_group(memory, at, g)
             dots = packed(memory, at, x.codes, x.sums, two, g)
             a += dots[0] * element(x.scales, (two[0], g))
@@ -52,7 +52,7 @@ def block_product(kind: BlockType) -> Product:
         @inline
         def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
             a = b = c = d = full(0)
-            for g in range(x.codes.shape[1]):
+            for g in range(x.groups):
                 if from_memory:
                     prefetch_group(memory, at, g)
                 dots = group_dots(memory, at, x.codes, x.sums, four, g)

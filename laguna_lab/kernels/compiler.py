@@ -64,8 +64,8 @@ _OPTIONS = {"nopython": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 class Helper(_Function):
     """A function that is compiled into its callers. It has no machine code of its own, so Python runs its source."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        options = _OPTIONS | {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True}
+    def __init__(self, function: Callable[..., Any], allocates: bool = False) -> None:
+        options = _OPTIONS | {"forceinline": True, "_nrt": allocates, "no_cpython_wrapper": True}
         super().__init__(function, targetoptions=options, pipeline_class=_HelperCompiler)
 
     def __call__(self, *args: Any) -> Any:

@@ -70,7 +70,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     @inline
     def one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
         a = full(0)
-        for g in range(x.codes.shape[1]):
+        for g in range(x.groups):
             _prefetch_tile(memory, at + AHEAD, tile_bytes)
             (dot,) = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, (t,), g)
             a += dot * (load_halves(memory, at) * x.scales[t, g])
@@ -82,7 +82,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     @inline
     def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
         a = b = full(0)
-        for g in range(x.codes.shape[1]):
+        for g in range(x.groups):
             _prefetch_tile(memory, at + AHEAD, tile_bytes)
             dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, two, g)
             weight_scales = load_halves(memory, at)
@@ -98,7 +98,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     @inline
     def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
         a = b = c = d = full(0)
-        for g in range(x.codes.shape[1]):
+        for g in range(x.groups):
             _prefetch_tile(memory, at + AHEAD, tile_bytes)
             dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, four, g)
             weight_scales = load_halves(memory, at)

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 LANES = 16
-I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 BYTES, INTS, FLOATS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
 SHORTS = ir.VectorType(I16, LANES)
 
@@ -27,13 +27,19 @@ def choose(triple: str, cpu: str, features: str) -> str:
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):
         # LLVM may list no features on Apple silicon, all of which has sdot.
+        if has >= {"dotprod", "i8mm"} and not cpu.startswith("apple"):
+            return "i8mm"
         return "sdot" if "dotprod" in has or cpu.startswith("apple-m") else "portable"
     if not has >= {"avx2", "fma", "f16c"}:
         return "portable"
-    return "vnni" if has >= {"avx512f", "avx512bw", "avx512vnni"} else "avx2"
+    if has >= {"avx512f", "avx512bw", "avx512vnni"}:
+        return "vnni"
+    return "avxvnni" if "avxvnni" in has else "avx2"
 
 
-ISA = choose(*cpu_target.target_context.codegen().magic_tuple())
+_TARGET = cpu_target.target_context.codegen().magic_tuple()
+ISA = choose(*_TARGET)
+BASE_ISA = {"avxvnni": "avx2", "i8mm": "sdot"}.get(ISA, ISA)  # the form that it follows in all but `dot`
 REGISTER_TABLE = 256 if ISA == "vnni" else 0  # the most entries that `look_up` finds without a load for each
 
 
@@ -95,7 +101,8 @@ def _step_vnni(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, signed: b
     if signed:  # the instruction wants unsigned weights, so add 128
         w = builder.xor(w, constant(BYTES, -128))
     w, x = builder.bitcast(w, INTS), builder.bitcast(x, INTS)
-    return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, sums, w, x)
+    register = INTS if ISA == "vnni" else ir.VectorType(I32, 8)  # LLVM gives AVX-VNNI's instruction the same name
+    return _by_register(builder, f"llvm.x86.avx512.vpdpbusd.{32 * register.count}", register, sums, w, x)
 
 
 def _step_avx2(builder: ir.IRBuilder, pairs: Value, w: Value, x: Value, signed: bool) -> Value:
@@ -117,7 +124,35 @@ def _step_portable(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, signe
     return sums
 
 
-STEPS = {"vnni": _step_vnni, "avx2": _step_avx2, "sdot": _step_sdot, "portable": _step_portable}
+STEPS = {"vnni": _step_vnni, "avxvnni": _step_vnni, "avx2": _step_avx2}
+STEPS |= {"sdot": _step_sdot, "i8mm": _step_sdot, "portable": _step_portable}
+
+
+def _dot_i8mm(
+    builder: ir.IRBuilder, totals: list, weights: Callable[[int], Value], x: Callable[[int, int], Value], steps: range
+) -> list:
+    """`dot` for pairs of tokens. An instruction multiplies eight columns of two rows by those of two tokens.
+
+    So two vectors of weights are interleaved first, and the 2 x 2 sums are sorted by token at the end.
+    """
+
+    def by_register(a: Value, b: Value, lanes: tuple[int, ...]) -> Value:
+        """In each register, these lanes of a's four and b's four."""
+        return pick(builder, a, [r + lane % 4 + lane // 4 * LANES for r in range(0, LANES, 4) for lane in lanes], b)
+
+    sums = [[ints(0), ints(0)] for _ in totals[::2]]  # for each pair: of a register's first two rows, and its last two
+    for i in steps[::2]:
+        a, b = (builder.bitcast(weights(each), INTS) for each in (i, i + 1))
+        halves = [builder.bitcast(by_register(a, b, lanes), BYTES) for lanes in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        for pair, both in enumerate(sums):
+            codes = ir.Constant(ir.VectorType(I32, 4), None)
+            for lane in range(4):
+                codes = builder.insert_element(codes, x(2 * pair + lane // 2, i + lane % 2), I32(lane))
+            codes = builder.bitcast(pick(builder, codes, [0, 1, 2, 3] * 4), BYTES)
+            name, register = "llvm.aarch64.neon.smmla.v4i32.v16i8", ir.VectorType(I32, 4)
+            both[:] = [_by_register(builder, name, register, s, codes, w) for s, w in zip(both, halves, strict=True)]
+    by_token = [by_register(*both, lanes) for both in sums for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return list(map(builder.add, totals, by_token))
 
 
 def dot(
@@ -135,7 +170,7 @@ def dot(
     sum((w - offset) * x) = sum(w * x) - offset * sum(x).
     """
     signed, steps = stored == SIGNED, range(columns.start // 4, columns.stop // 4)
-    offset = 128 if signed and ISA == "vnni" else stored.zero
+    offset = 128 if signed and ISA.endswith("vnni") else stored.zero
     totals = [splat(builder, builder.mul(x_sum, I32(-offset))) for x_sum in x_sums]
 
     def add(sums: list, some_steps: range) -> list:
@@ -144,6 +179,8 @@ def dot(
             sums = [STEPS[ISA](builder, each, w, four, signed) for each, four in zip(sums, spread, strict=True)]
         return sums
 
+    if ISA == "i8mm" and len(totals) == 4:  # fewer tokens would not repay the interleaving
+        return _dot_i8mm(builder, totals, weights, x, steps)
     if ISA != "avx2":
         return add(totals, steps)
     pairs, fit = ir.VectorType(I16, 2 * LANES), 32767 // (2 * (stored.top or 128) * 127)  # steps before int16 is full
@@ -174,7 +211,7 @@ def shuffle(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
         "vnni": ("llvm.x86.avx512.pshuf.b.512", 64),
         "avx2": ("llvm.x86.avx2.pshuf.b", 32),
         "sdot": ("llvm.aarch64.neon.tbl1.v16i8", 16),
-    }[ISA]
+    }[BASE_ISA]
     return _by_register(builder, name, ir.VectorType(I8, width), ir.Constant(BYTES, [*table] * 4), codes)
 
 
@@ -196,6 +233,12 @@ def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value) -> Value:
         entry = builder.load(builder.gep(in_memory, [I32(0), builder.extract_element(indices, lane)]))
         found = builder.insert_element(found, entry, lane)
     return found
+
+
+def relax(builder: ir.IRBuilder) -> None:
+    """Tell the core that this thread is only waiting."""
+    if _TARGET[0].startswith("x86"):
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 def multiply_add(builder: ir.IRBuilder, a: Value, b: Value, c: Value) -> Value:

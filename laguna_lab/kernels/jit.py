@@ -19,9 +19,6 @@ from .isa import ISA
 
 log = logging.getLogger(__name__)
 
-# Work on fewer rows than this stays on the calling thread: waking the others would cost more than it saves.
-FEW_ROWS = 32
-
 KERNELS: dict[Any, tuple[str, ...]] = {}  # each kernel, and the argument types that it is compiled for
 
 # numba's fallback threading layer aborts the process when two threads enter it, even on behalf of two models.

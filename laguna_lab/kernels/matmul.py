@@ -1,115 +1,103 @@
 """Matrix products in any weight format. This file shares out the work; the arithmetic belongs to the format.
 
-One kernel serves a dense matrix and a whole layer of experts. It takes several matrices of one layout, each with the
-rows of x that it is to multiply, and shares all of that work among the threads in a single launch.
+One step serves a dense matrix and a whole layer of experts. It takes several matrices of one layout, each with the
+rows of x that it is to multiply, and shares all of that work among the threads.
 """
 
-import numpy as np
-from numba import prange
+import functools
+from typing import NamedTuple
 
-from .activations import Activations, quantize_token, room_for_codes
+import numpy as np
+
+from .activations import Activations, quantize_rows
+from .graph import empty
 from .isa import LANES
-from .jit import FEW_ROWS, Launch, inline, kernel
-from .products import ADDRESS, QUANTIZED, TILE_COLUMNS, call_product, row_block_bytes
+from .jit import inline
+from .products import ADDRESS, TILE_BYTES, TILE_COLUMNS, call_product
+from .steps import step, tasks_for
 from .tiles import Layout, Stack
-from .vectors import take_ticket
+from .weight_format import GROUP
 
 BATCH = 64  # rows of x that stay in the CPU's cache while the weights pass by
-SHARE_BYTES = 256 << 10  # the least weights that are worth a share of their own
+
+
+class Groups(NamedTuple):
+    """Matrices and their rows: out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]."""
+
+    starts: np.ndarray  # [matrices]: where each lies in memory
+    bounds: np.ndarray  # [matrices + 1]
+    sources: np.ndarray
+    targets: np.ndarray
 
 
 def matmul(memory: np.ndarray, layout: Layout | Stack, x: np.ndarray) -> np.ndarray:
     """x [T, columns] @ W.T -> [T, rows], where `memory` holds W's tiles as flat bytes."""
-    if x.shape[1] != layout.columns:
-        raise ValueError(f"Shape {x.shape} does not fit {layout}.")
-    if isinstance(layout, Stack):
-        return np.concatenate([matmul(memory[start:], each, x) for each, start, _ in layout.sections], axis=1)
-    out = np.empty((len(x), layout.rows), np.float32)
-    multiply(memory, layout.handle, x, out, Launch.workers)
+    out = empty((len(x), layout.rows))
+    multiply_groups(memory, 0, layout, _all_rows(len(x)), quantize_rows(x, layout.code_columns), out)
     return out
 
 
-@kernel("u1[::1], i8[::1], i8[::1], i8[::1], f4[:, ::1], i8[::1], f4[:, ::1], i8[::1], i8", parallel=True)
+@functools.lru_cache(maxsize=16)
+def _all_rows(count: int) -> Groups:
+    return Groups(np.zeros(1, np.int64), np.array([0, count]), np.arange(count), np.arange(count))
+
+
 def multiply_groups(
+    memory: np.ndarray, offset: int, layout: Layout | Stack, groups: Groups, x: Activations, out: np.ndarray
+) -> None:
+    """The products of `groups`, where each matrix lies `offset` bytes after its start."""
+    if (x.floats.shape[1], out.shape[1]) != (layout.columns, layout.rows) or x.groups * GROUP < layout.code_columns:
+        raise ValueError(f"Shape {x.floats.shape} -> {out.shape} does not fit {layout}.")
+    for each, start, first_row in layout.sections:  # several, if its parts differ in format
+        tasks = tasks_for(len(groups.starts) * each.shape[0], len(groups.sources) * each.nbytes // 16)
+        _multiply(tasks, memory, offset + start, each.handle, *groups, *x[:4], out, first_row, each.rows)
+
+
+@step(
+    "u1[::1], i8, i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], "
+    "f4[:, ::1], i1[:, :, ::1], f4[:, ::1], i4[:, :, ::1], f4[:, ::1], i8, i8"
+)
+def _multiply(
+    task: int,
+    tasks: int,
     memory: np.ndarray,
+    offset: int,
+    handle: np.ndarray,
     starts: np.ndarray,
-    handle: np.ndarray,
     bounds: np.ndarray,
-    x: np.ndarray,
     sources: np.ndarray,
-    out: np.ndarray,
     targets: np.ndarray,
-    workers: int,
-) -> None:
-    """out[targets[i]] = x[sources[i]] @ W[m].T for bounds[m] <= i < bounds[m + 1]; W[m] is at memory[starts[m]:]."""
-    tokens, blocks, block_bytes = len(x), -(-out.shape[1] // LANES), row_block_bytes(handle, x.shape[1])
-    if not (within(starts, len(memory) - blocks * block_bytes + 1) and within(bounds, len(sources) + 1)):
-        raise ValueError("A matrix lies outside its memory.")
-    if not (within(sources, tokens) and within(targets, len(out)) and len(sources) == len(targets)):
-        raise ValueError("A row lies outside its array.")
-
-    codes, scales, sums = room_for_codes(tokens, x.shape[1], handle[TILE_COLUMNS])
-    if handle[QUANTIZED]:
-        used = np.zeros(tokens, np.int64)  # a few experts of a long chunk use only a few of its tokens
-        count = _distinct(sources, used)
-        if count < FEW_ROWS:
-            for i in range(count):
-                quantize_token(x, used[i], codes, scales, sums)
-        else:
-            for i in prange(count):
-                quantize_token(x, used[i], codes, scales, sums)
-
-    # Threads take shares as they become free, since one of them may lose its core to a disk read for a while.
-    shares = max(min(len(starts) * blocks * block_bytes // SHARE_BYTES, 16 * workers) // workers, 1) * workers
-    tickets = np.zeros(1, np.int64)
-    for _ in prange(workers):
-        inputs = Activations(x, codes, scales, sums)
-        share = take_ticket(tickets, 0)
-        while share < shares:
-            _work(share, shares, memory, starts, handle, bounds, inputs, sources, out, targets)
-            share = take_ticket(tickets, 0)
-
-
-@kernel("u1[::1], i8[::1], f4[:, ::1], f4[:, ::1], i8")
-def multiply(memory: np.ndarray, handle: np.ndarray, x: np.ndarray, out: np.ndarray, workers: int) -> None:
-    """out = x @ W.T, for one matrix."""
-    rows, bounds = np.arange(len(x)), np.arange(2) * len(x)
-    multiply_groups(memory, bounds[:1], handle, bounds, x, rows, out, rows, workers)
-
-
-@inline
-def multiply_alone(
-    memory: np.ndarray,
-    at: int,
-    handle: np.ndarray,
-    x: Activations,
-    sources: np.ndarray,
+    floats: np.ndarray,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    sums: np.ndarray,
     out: np.ndarray,
-    targets: np.ndarray,
+    first_row: int,
+    rows: int,
 ) -> None:
-    """out[targets[i]] = x[sources[i]] @ W.T, on this thread alone. W is at memory[at:]."""
-    call_product(handle[ADDRESS], (memory, at, 0, -(-out.shape[1] // LANES), x, sources, out, targets))
+    """Lay all the matrices' row blocks end to end, and do one part of their cost."""
+    tiles, blocks = -(-floats.shape[1] // handle[TILE_COLUMNS]), -(-rows // LANES)
+    x = Activations(floats, codes, scales, sums, tiles * handle[TILE_COLUMNS] // GROUP)
+    matrices, total, cheapest = min(len(starts), len(bounds) - 1), 0, 1 << 62
+    for m in range(matrices):
+        cost = _cost(bounds[m + 1] - bounds[m])
+        total, cheapest = total + blocks * cost, min(cheapest, cost or cheapest)
+    begin, end = _cost_before(task, tasks, total, cheapest), _cost_before(task + 1, tasks, total, cheapest)
 
-
-@inline
-def within(indices: np.ndarray, limit: int) -> bool:
-    good = True
-    for i in range(len(indices)):
-        good &= 0 <= indices[i] < limit
-    return good
-
-
-@inline
-def _distinct(indices: np.ndarray, zeros: np.ndarray) -> int:
-    """Move the distinct indices, in order, to the front of `zeros`, and count them."""
-    for i in range(len(indices)):
-        zeros[indices[i]] = 1
-    count = 0
-    for index in range(len(zeros)):
-        if zeros[index]:
-            zeros[count] = index
-            count += 1
-    return count
+    for m in range(matrices):
+        cost, at = _cost(bounds[m + 1] - bounds[m]), starts[m] + offset
+        for batch in range(bounds[m], bounds[m + 1], BATCH):
+            first, last = max(-(-begin // cost), 0), min(-(-end // cost), blocks)
+            if first >= last:
+                break
+            if not 0 <= at <= len(memory) - blocks * tiles * handle[TILE_BYTES]:
+                raise ValueError("A matrix lies outside its memory.")
+            stop = min(batch + BATCH, bounds[m + 1])
+            if not (_within(sources, batch, stop, len(floats)) and _within(targets, batch, stop, len(out))):
+                raise ValueError("A row lies outside its array.")
+            where = sources[batch:stop], out, targets[batch:stop], first_row, rows
+            call_product(handle[ADDRESS], (memory, at, first, last, x, *where))
+        begin, end = begin - blocks * cost, end - blocks * cost
 
 
 @inline
@@ -119,30 +107,15 @@ def _cost(tokens: int) -> int:
 
 
 @inline
-def _work(
-    share: int,
-    shares: int,
-    memory: np.ndarray,
-    starts: np.ndarray,
-    handle: np.ndarray,
-    bounds: np.ndarray,
-    x: Activations,
-    sources: np.ndarray,
-    out: np.ndarray,
-    targets: np.ndarray,
-) -> None:
-    """Lay all the matrices' row blocks end to end, and do one of `shares` equal parts of their cost."""
-    blocks, matrices = -(-out.shape[1] // LANES), min(len(starts), len(bounds) - 1)
-    total = 0
-    for m in range(matrices):
-        total += blocks * _cost(bounds[m + 1] - bounds[m])
-    begin, end = total * share // shares, total * (share + 1) // shares
+def _cost_before(task: int, tasks: int, total: int, one_block: int) -> int:
+    """Tasks shrink down to one block. So the first are long runs through memory, and all threads end together."""
+    least, left = min(one_block, total // tasks), tasks - task
+    return total - left * least - (total - tasks * least) * left * left // (tasks * tasks)
 
-    for m in range(matrices):
-        cost = _cost(bounds[m + 1] - bounds[m])
-        for batch in range(bounds[m], bounds[m + 1], BATCH):
-            first, last = max(-(-begin // cost), 0), min(-(-end // cost), blocks)
-            if first < last:
-                rows = slice(batch, min(batch + BATCH, bounds[m + 1]))
-                call_product(handle[ADDRESS], (memory, starts[m], first, last, x, sources[rows], out, targets[rows]))
-        begin, end = begin - blocks * cost, end - blocks * cost
+
+@inline
+def _within(indices: np.ndarray, first: int, end: int, limit: int) -> bool:
+    good = first >= 0 and end <= len(indices)
+    for i in range(first, end if good else first):
+        good &= 0 <= indices[i] < limit
+    return good

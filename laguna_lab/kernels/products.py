@@ -14,30 +14,24 @@ from numba.extending import intrinsic
 from .activations import ACTIVATIONS, Activations
 from .formats import FORMATS
 from .isa import LANES, Value
-from .jit import inline, kernel
+from .jit import kernel
 from .vectors import store_upto
 from .weight_format import GROUP
 
-ADDRESS, TILE_COLUMNS, TILE_BYTES, QUANTIZED = range(4)  # the places in a handle
+ADDRESS, TILE_COLUMNS, TILE_BYTES = range(3)  # the places in a handle
 
-_INDICES, _FLOATS = types.int64[::1], types.float32[:, ::1]
-ARGUMENTS = types.uint8[::1], types.int64, types.int64, types.int64, ACTIVATIONS, _INDICES, _FLOATS, _INDICES
+_INT, _INDICES, _FLOATS = types.int64, types.int64[::1], types.float32[:, ::1]
+ARGUMENTS = types.uint8[::1], _INT, _INT, _INT, ACTIVATIONS, _INDICES, _FLOATS, _INDICES, _INT, _INT
 
 
 @functools.cache
 def handle_of(name: str) -> np.ndarray:
-    """int64 [4]: all that a kernel has to know of a format."""
+    """int64 [3]: all that a kernel has to know of a format."""
     form, compiled = FORMATS[name], product_of(name)
     compiled.compile(ARGUMENTS)
     code = compiled.overloads[ARGUMENTS]
     address = code.library.get_pointer_to_function(code.fndesc.llvm_func_name)
-    return np.array([address, form.tile_columns, form.tile_bytes, form.quantized], np.int64)
-
-
-@inline
-def row_block_bytes(handle: np.ndarray, columns: int) -> int:
-    """The size of sixteen rows of a matrix."""
-    return -(-columns // handle[TILE_COLUMNS]) * handle[TILE_BYTES]
+    return np.array([address, form.tile_columns, form.tile_bytes], np.int64)
 
 
 @intrinsic
@@ -73,10 +67,12 @@ def product_of(name: str) -> Any:
         sources: np.ndarray,
         out: np.ndarray,
         targets: np.ndarray,
+        first_row: int,
+        rows: int,
     ) -> None:
-        """out[targets[i]] = x[sources[i]] @ W.T, for some row blocks of the W that is at memory[start:]."""
-        tiles, rows, last = -(-x.floats.shape[1] // tile_columns), out.shape[1], len(sources) - 1
-        groups, expands = tiles * tile_columns // GROUP, len(sources) >= expand_from
+        """out[targets[i], first_row:] = x[sources[i]] @ W.T, for some row blocks of the W that is at memory[start:]."""
+        groups, tiles, last = x.groups, x.groups * GROUP // tile_columns, len(sources) - 1
+        expands = len(sources) >= expand_from
         scratch = memory
         if expand is not None and expands:
             scratch = np.empty(groups * expanded_bytes + 64, np.uint8)
@@ -97,11 +93,11 @@ def product_of(name: str) -> Any:
                     c = d = b
                 else:
                     a, b, c, d = four_rows(memory, at, x, four)
-                store_upto(out, (targets[i], row), a, rows - row)
+                store_upto(out, (targets[i], first_row + row), a, rows - row)
                 if i < last:
-                    store_upto(out, (targets[j], row), b, rows - row)
-                    store_upto(out, (targets[k], row), c, rows - row)
-                    store_upto(out, (targets[n], row), d, rows - row)
+                    store_upto(out, (targets[j], first_row + row), b, rows - row)
+                    store_upto(out, (targets[k], first_row + row), c, rows - row)
+                    store_upto(out, (targets[n], first_row + row), d, rows - row)
 
     product.__qualname__ = f"product_{name.replace('+', '_')}"  # the name of its file on disk
     return kernel()(product)

@@ -1,15 +1,13 @@
-"""Kernels for choosing experts and mixing their outputs.
-
-T tokens each choose K of E experts. A *pick* is one such choice, numbered t * K + k.
-"""
+"""Kernels for choosing experts and mixing their outputs. T tokens each choose K of E experts."""
 
 import math
 
 import numpy as np
-from numba import prange
 
+from .graph import empty
 from .isa import LANES
-from .jit import FEW_ROWS, inline, kernel
+from .jit import inline, kernel
+from .steps import share, step, tasks_for
 from .vectors import full, load_upto, store_upto
 
 ALWAYS_KEPT = 2  # of a token's best experts, whatever the route bias
@@ -44,38 +42,28 @@ def _normalize(weights: np.ndarray, scale: float, logits: np.ndarray) -> None:
 
 def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scale: float) -> Route:
     """Choose by sigmoid(logit) + bias, but weigh by the sigmoid alone. logits: [T, E]."""
-    chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
-    _route_sigmoid(logits, bias, cap, scale, chosen, weights)
+    chosen, weights = empty((len(logits), k), np.int64), empty((len(logits), k))
+    _route_sigmoid(tasks_for(len(logits), 16 * logits.size), logits, bias, cap, scale, chosen, weights)
     return chosen, weights
 
 
-@kernel("f4[:, ::1], f4[::1], f8, f8, i8[:, ::1], f4[:, ::1]", parallel=True)
+@step("f4[:, ::1], f4[::1], f8, f8, i8[:, ::1], f4[:, ::1]")
 def _route_sigmoid(
-    logits: np.ndarray, bias: np.ndarray, cap: float, scale: float, chosen: np.ndarray, weights: np.ndarray
-) -> None:
-    biased = np.empty(logits.shape, np.float32)
-    if len(logits) < FEW_ROWS:
-        for t in range(len(logits)):
-            _route_token(logits[t], bias, cap, scale, biased[t], chosen[t], weights[t])
-    else:
-        for t in prange(len(logits)):
-            _route_token(logits[t], bias, cap, scale, biased[t], chosen[t], weights[t])
-
-
-@inline
-def _route_token(
+    task: int,
+    tasks: int,
     logits: np.ndarray,
     bias: np.ndarray,
     cap: float,
     scale: float,
-    biased: np.ndarray,
     chosen: np.ndarray,
     weights: np.ndarray,
 ) -> None:
-    for e in range(len(logits)):
-        biased[e] = _sigmoid(logits[e], cap) + bias[e]
-    _top_k(biased, chosen)
-    _weigh_by_sigmoid(logits, cap, scale, chosen, weights)
+    biased = np.empty(logits.shape[1], np.float32)
+    for t in share(len(logits), task, tasks):
+        for e in range(len(biased)):
+            biased[e] = _sigmoid(logits[t, e], cap) + bias[e]
+        _top_k(biased, chosen[t])
+        _weigh_by_sigmoid(logits[t], cap, scale, chosen[t], weights[t])
 
 
 @inline
@@ -92,14 +80,16 @@ def _sigmoid(logit: float, cap: float) -> np.float32:
 
 def route_softmax(logits: np.ndarray, k: int, scale: float, normalize: bool) -> Route:
     """Choose the largest logits, and weigh by a softmax over those, or else over all. logits: [T, E]."""
-    chosen, weights = np.empty((len(logits), k), np.int64), np.empty((len(logits), k), np.float32)
-    _route_softmax(logits, scale, normalize, chosen, weights)
+    chosen, weights = empty((len(logits), k), np.int64), empty((len(logits), k))
+    _route_softmax(tasks_for(len(logits), 16 * logits.size), logits, scale, normalize, chosen, weights)
     return chosen, weights
 
 
-@kernel("f4[:, ::1], f8, b1, i8[:, ::1], f4[:, ::1]")
-def _route_softmax(logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray) -> None:
-    for t in range(len(logits)):
+@step("f4[:, ::1], f8, b1, i8[:, ::1], f4[:, ::1]")
+def _route_softmax(
+    task: int, tasks: int, logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray
+) -> None:
+    for t in share(len(logits), task, tasks):
         _top_k(logits[t], chosen[t])
         _weigh_by_softmax(logits[t], scale, normalize, chosen[t], weights[t])
 
@@ -161,43 +151,21 @@ def _score(logit: float, bias: np.ndarray | None, expert: int, cap: float) -> fl
     return logit if bias is None else _sigmoid(logit, cap) + bias[expert]
 
 
-@kernel("i8[:, ::1], i8[::1]")
-def group_picks(chosen: np.ndarray, experts: np.ndarray) -> tuple:
-    """Sort out the picks of `experts`: picks[bounds[m] : bounds[m + 1]] chose experts[m]. Also gives their tokens."""
-    picks, tokens = np.empty(chosen.size, np.int64), np.empty(chosen.size, np.int64)
-    bounds = np.zeros(len(experts) + 1, np.int64)
-    count = 0
-    for m in range(len(experts)):
-        for t in range(chosen.shape[0]):
-            for k in range(chosen.shape[1]):
-                if chosen[t, k] == experts[m] and count < len(picks):
-                    picks[count], tokens[count] = t * chosen.shape[1] + k, t
-                    count += 1
-        bounds[m + 1] = count
-    return picks[:count], tokens[:count], bounds
-
-
-@kernel("f4[:, ::1], f4[:, ::1]", parallel=True)
 def mix(outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each token's weighted sum of its picks' outputs [T * K, D], in the router's order, whichever ran first."""
-    out = np.empty((len(weights), outputs.shape[1]), np.float32)
-    if len(out) < FEW_ROWS:
-        for t in range(len(out)):
-            _mix_token(outputs, weights, t, out)
-    else:
-        for t in prange(len(out)):
-            _mix_token(outputs, weights, np.int64(t), out)
+    """Each token's weighted sum of its experts' outputs [T * K, D], in the router's order, whichever ran first."""
+    _mix(tasks_for(len(weights), outputs.size), outputs, weights, out := empty((len(weights), outputs.shape[1])))
     return out
 
 
-@inline
-def _mix_token(outputs: np.ndarray, weights: np.ndarray, t: int, out: np.ndarray) -> None:
+@step("f4[:, ::1], f4[:, ::1], f4[:, ::1]")
+def _mix(task: int, tasks: int, outputs: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     k, width = weights.shape[1], out.shape[1]
-    for c in range(0, width, LANES):
-        total = full(0)
-        for i in range(k):
-            total += load_upto(outputs, (t * k + i, c), width - c) * weights[t, i]
-        store_upto(out, (t, c), total, width - c)
+    for t in share(len(out), task, tasks):
+        for c in range(0, width, LANES):
+            total = full(0)
+            for i in range(k):
+                total += load_upto(outputs, (t * k + i, c), width - c) * weights[t, i]
+            store_upto(out, (t, c), total, width - c)
 
 
 @kernel()  # no signature, so the simulator, which needs no other kernel, does not announce a wait
@@ -214,3 +182,10 @@ def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
     decay = (1 - rate) ** float(tokens)
     for expert in range(len(ema)):
         ema[expert] = ema[expert] * decay + gain[expert]
+
+
+@kernel()
+def follow_layers(ema: np.ndarray, layers: np.ndarray, chosen: np.ndarray, rate: float) -> None:
+    """The same for one token in several layers: ema is [all layers, E], and chosen [len(layers), K]."""
+    for i in range(len(layers)):
+        follow_routing(ema[layers[i]], chosen[i : i + 1], rate)

@@ -51,7 +51,12 @@ class Layout:
         blocks, tiles, tile_bytes = self.shape
         return blocks * tiles * tile_bytes
 
-    @property
+    @cached_property
+    def code_columns(self) -> int:
+        """How many activations its product reads as int8 codes: those of whole tiles, or none."""
+        return self.shape[1] * self.format.tile_columns if self.format.quantized else 0
+
+    @cached_property
     def sections(self) -> tuple["Section", ...]:
         return (Section(self, 0, 0),)
 
@@ -87,6 +92,10 @@ class Stack:
     @property
     def columns(self) -> int:
         return self.layouts[0].columns
+
+    @cached_property
+    def code_columns(self) -> int:
+        return max(layout.code_columns for layout in self.layouts)
 
     @property
     def precision(self) -> str:

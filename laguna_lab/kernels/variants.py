@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from . import attention, experts, matmul, pointwise, routing
+from . import activations, attention, experts, matmul, pointwise, routing, tasks
 from .formats import FORMATS
 from .jit import KERNELS, argument_types
 from .products import ARGUMENTS, product_of
+from .steps import Step
 
 
 class Variant(NamedTuple):
@@ -23,26 +24,32 @@ class Variant(NamedTuple):
         return self.arguments in self.kernel.overloads or self.kernel.code_cache.has(self.arguments)
 
 
-def _declared(kernel: Any, number: int = 0) -> Variant:
-    return Variant(kernel, argument_types(KERNELS[kernel][number]))
+def _declared(step: Step, number: int = 0) -> Variant:
+    return Variant(step.kernel, argument_types(KERNELS[step.kernel][number]))
 
 
 # In the order in which processes take them. The slowest come first, so that all processes end together. Those that
 # call other kernels come last, to find them compiled.
 VARIANTS = {
-    **{f"attend {kv}": _declared(attention.attend, number) for number, kv in enumerate(attention.KV_TYPES)},
-    "multiply": _declared(matmul.multiply),
-    "run_whole": _declared(experts._run_whole),
+    **{f"attend {kv}": _declared(attention._attend, number) for number, kv in enumerate(attention.KV_TYPES)},
     **{f"product {name}": Variant(product_of(name), ARGUMENTS) for name in FORMATS},
-    "swiglu": _declared(pointwise.swiglu),
-    "route_sigmoid": _declared(routing._route_sigmoid),
-    "norm_heads": _declared(pointwise.norm_heads),
-    "run_stacked": _declared(experts._run_stacked),
-    "run_shared": _declared(experts._run_shared),
-    "mix": _declared(routing.mix),
-    "rotate_heads": _declared(pointwise.rotate_heads),
-    "route_softmax": _declared(routing._route_softmax),
-    "rms_norm": _declared(pointwise.rms_norm),
+    "run_steps": Variant(tasks.run_steps, argument_types(KERNELS[tasks.run_steps][0])),
+    "multiply": _declared(matmul._multiply),
+    **{f"store_keys {kv}": _declared(attention._store_keys, number) for number, kv in enumerate(attention.KV_TYPES)},
     "follow_routing": Variant(routing.follow_routing, argument_types("f8[::1], i8[:, ::1], f8")),
-    "softplus": _declared(pointwise.softplus),
+    "route_sigmoid": _declared(routing._route_sigmoid),
+    "route_softmax": _declared(routing._route_softmax),
+    "quantize_rows": _declared(activations._quantize_rows),
+    "finish": _declared(attention._finish),
+    "swiglu": _declared(pointwise._swiglu),
+    "norm_heads": _declared(pointwise._norm_heads),
+    "rms_norm": _declared(pointwise._rms_norm),
+    "rotate_heads": _declared(pointwise._rotate_heads),
+    "gate_heads": _declared(pointwise._gate_heads),
+    "softplus": _declared(pointwise._softplus),
+    "add": _declared(pointwise._add),
+    "mix": _declared(routing._mix),
+    "group_picks": _declared(experts._group_picks),
+    "find_experts": _declared(experts._find_experts),
+    "follow_layers": Variant(routing.follow_layers, argument_types("f8[:, ::1], i8[::1], i8[:, ::1], f8")),
 }

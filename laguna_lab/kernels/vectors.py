@@ -240,17 +240,6 @@ def store_upto(array: np.ndarray, index: Any, value: Vector, count: int) -> None
         _store_masked(array, index, value, count)
 
 
-@intrinsic
-def take_ticket(_: Any, array: Any, index: Any) -> Any:
-    """Add 1 to an int64 and return what it was, in one step, so that no two threads get the same number."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-        one = ir.IntType(64)(1)
-        return builder.atomic_rmw("add", address(context, builder, signature, args, one.type), one, "monotonic")
-
-    return types.int64(array, index), codegen
-
-
 def request_line(builder: ir.IRBuilder, place: Value) -> None:
     isa.call(
         builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, I8.as_pointer()), I32(0), I32(3), I32(1)

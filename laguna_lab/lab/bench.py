@@ -1,12 +1,16 @@
 """Prefill and decode speed, beside the machine's limit."""
 
+from contextlib import suppress
 from typing import Any
 
+import numba
 import numpy as np
 
 from ..api import Model
 from ..errors import ContextError, whole_number
+from ..experts.lookup import policy_name
 from ..stats import Stats
+from .provenance import machine
 
 
 def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, Stats]:
@@ -77,4 +81,28 @@ def bench(
         "warmed_up": warm_up,
         "threads": model.threads,
         "instructions": model.instructions,
+        "threading_layer": _threading_layer(),
+        "machine": machine(),
+        "formats": ", ".join(sorted(model.plan.manifest.formats)),
+        "kv": model.plan.kv,
+        "policy": policy_name(model.cache.policy),
+        "prefetch": model.cache.predictor is not None,
     }
+
+
+def summary(result: dict[str, Any]) -> str:
+    """What `bench` returned, in three lines."""
+    share = result["share_of_limit"]
+    limit = f", which is {share:.0%} of the limit of {result['limit_tok_s']:.1f}" if share else ""
+    return (
+        f"{result['machine']}\n"
+        f"{result['model']}{' (synthetic)' * result['synthetic']} in {result['ram_bytes'] / 1e9:.1f} GB, "
+        f"with threads={result['threads']}\n"
+        f"Prefill {result['prefill_tok_s']:.1f} tokens/s; decode {result['decode_tok_s']:.1f}{limit}\n"
+    )
+
+
+def _threading_layer() -> str | None:
+    with suppress(ValueError):  # no thread has been started
+        return str(numba.threading_layer())
+    return None

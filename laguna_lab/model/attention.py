@@ -1,9 +1,12 @@
 """Grouped-query attention, with Laguna's q/k norm and output gate where the spec has them."""
 
+from functools import partial
+
 import numpy as np
 
 from ..backend import Batch
-from ..kernels.pointwise import norm_heads, rotate_heads, softplus
+from ..kernels.graph import by_position
+from ..kernels.pointwise import gate_heads, norm_heads, rotate_heads, softplus
 from ..probes import Probes
 from ..spec import AttentionSpec
 from .kv_cache import KVCache
@@ -36,22 +39,21 @@ class Attention:
         if spec.qk_norm:
             norm_heads(qkv, spec.kv_heads, self.q_norm, self.k_norm, self.eps)
         rotate_heads(qkv, spec.heads + spec.kv_heads, *(batch.shared.get(self._rope) or self._rope_tables(batch)))
-        heads = np.empty((tokens, spec.heads, spec.head_dim), np.float32)  # [T, H, d]
-        for span, rows in zip(batch.spans, batch.rows, strict=True):  # only here are sequences told apart
-            cache = span.state.layers[self.layer]
-            if hooked:
-                probed_attention(self.probes, self.layer, cache, qkv[rows], span.start, heads[rows])
-            else:
-                cache.attend(qkv[rows], span.start, heads[rows])
+        attend = partial(probed_attention, self.probes, self.layer) if hooked else KVCache.attend
+        spans = [  # only here are sequences told apart
+            attend(span.state.layers[self.layer], qkv[rows], span.start)
+            for span, rows in zip(batch.spans, batch.rows, strict=True)
+        ]
+        heads = spans[0] if len(spans) == 1 else np.concatenate(spans)  # [T, H, d]
         if self.gate:
             gate = softplus(self.gate(x)).reshape(tokens, spec.heads, -1)  # [T, H, 1] or [T, H, d]
-            heads *= self.probes.tap(self.layer, "gate", gate, batch.spans[0].start) if hooked else gate
+            gate_heads(heads, self.probes.tap(self.layer, "gate", gate, batch.spans[0].start) if hooked else gate)
         return self.out(heads.reshape(tokens, -1))
 
     def _rope_tables(self, batch: Batch) -> tuple[np.ndarray, ...]:
         """cos and sin for each row's position, both [T, pairs]."""
         first, *others = batch.spans
-        tables: tuple[np.ndarray, ...] = cos_sin(self.spec.rope, first.start, len(first.ids))
+        tables = by_position(partial(cos_sin, self.spec.rope, count=len(first.ids)), first.start)
         if others:
             more = [cos_sin(self.spec.rope, span.start, len(span.ids)) for span in others]
             tables = tuple(map(np.concatenate, zip(tables, *more, strict=True)))

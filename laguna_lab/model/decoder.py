@@ -7,11 +7,12 @@ import numpy as np
 
 from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
-from ..kernels.pointwise import rms_norm
+from ..kernels.pointwise import add, rms_norm
 from ..store.manifest import Manifest
 from .kv_cache import attended_bytes
 from .mixer import MIXERS, Mixer
 from .moe import Mlp, Moe, Router, link_layers
+from .replay import Replays
 from .state import State
 from .weights import BLOCK, Weights
 
@@ -35,8 +36,8 @@ class Layer:
             self.mlp = Mlp(weights.under("mlp"))
 
     def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [T, D] -> [T, D]
-        x = x + self.scale * self.mixer(rms_norm(x, self.mixer_norm, self.eps), batch)
-        return x + self.scale * self.mlp(rms_norm(x, self.mlp_norm, self.eps), batch)
+        x = add(x, self.mixer(rms_norm(x, self.mixer_norm, self.eps), batch), self.scale)
+        return add(x, self.mlp(rms_norm(x, self.mlp_norm, self.eps), batch), self.scale)
 
 
 class Decoder:
@@ -63,6 +64,7 @@ class Decoder:
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
         self.norm = weights.vector("norm")
         self.head = self.embedding if spec.tied_head else weights.linear("head")
+        self.replays = Replays(self.layers, experts)
         link_layers([(cast(Moe, self.layers[i].mlp), self.layers[i].mlp_norm) for i in spec.moe_layers])
 
     def new_state(self) -> State:
@@ -75,12 +77,15 @@ class Decoder:
         x = self.embedding.rows(np.array(batch.ids)) * np.float32(spec.embedding_scale)  # [T, D]
         if probes.hooks:
             x = probes.tap(None, "embedding", x)
-        for index, layer in enumerate(self.layers):
-            if batch.has_prefill and index:
-                yield index / len(self.layers)
-            x = layer(x, batch)
-            if probes.hooks:
-                x = probes.tap(index, "residual", x)
+        if replay := self.replays.of(x, batch):  # the loop below, as it was recorded for an earlier token
+            x = replay(x, batch)
+        else:
+            for index, layer in enumerate(self.layers):
+                if batch.has_prefill and index:
+                    yield index / len(self.layers)
+                x = layer(x, batch)
+                if probes.hooks:
+                    x = probes.tap(index, "residual", x)
         for t in range(0, len(batch.outputs), HEAD_ROWS):
             batch.logits[t : t + HEAD_ROWS] = self.unembed(x[batch.outputs[t : t + HEAD_ROWS]])
 

@@ -4,12 +4,13 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from ..kernels.attention import TILE, attend, cache_shapes, empty_cache
-from ..kernels.jit import Launch
+from ..kernels.graph import by_position
 from ..kernels.tiles import round_up
 from ..spec import AttentionSpec, ModelSpec
 
@@ -59,14 +60,17 @@ class KVCache:
     def snapshot_bytes(spec: AttentionSpec, kv_capacity: int, precision: str) -> int:
         return KVCache.nbytes(spec, kv_capacity, precision) if spec.window else 0
 
-    def attend(self, qkv: np.ndarray, start: int, out: np.ndarray) -> None:
-        """Add the keys and values in qkv [T, H + 2G, d], from position `start` on, and attend, into out [T, H, d]."""
+    def attend(self, qkv: np.ndarray, start: int) -> np.ndarray:
+        """Add the keys and values in qkv [T, H + 2G, d], from position `start` on, and attend: -> [T, H, d]."""
         if self.wraps and len(qkv) > MARGIN:  # more at once would overwrite keys that the first query needs
-            for t in range(0, len(qkv), MARGIN):
-                self.attend(qkv[t : t + MARGIN], start + t, out[t : t + MARGIN])
-            return
-        self.oldest = max(self.oldest, start + len(qkv) - self.max_slots)
-        attend(qkv, *self.arrays, start, self.window, float(self.spec.scale), out, Launch.workers)
+            return np.concatenate([self.attend(qkv[t : t + MARGIN], start + t) for t in range(0, len(qkv), MARGIN)])
+        (first,) = by_position(partial(self._overwrite, len(qkv)), start)
+        return attend(qkv, self.arrays, first, self.window, float(self.spec.scale))
+
+    def _overwrite(self, count: int, start: int) -> tuple[np.ndarray]:
+        """Note which positions `count` new ones will overwrite. Returns `start`, as a kernel takes it."""
+        self.oldest = max(self.oldest, start + count - self.max_slots)
+        return (np.array([start]),)
 
     def read(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys and values of these positions, as attention sees them: float32 [G, end - first, d]."""

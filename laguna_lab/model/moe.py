@@ -1,19 +1,25 @@
 """The feed-forward blocks: a plain MLP, and a router with its experts."""
 
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
 from ..backend import Batch
-from ..experts.cache import ExpertCache
+from ..experts.cache import ExpertCache, Group
+from ..kernels.activations import quantize_rows
 from ..kernels.experts import run_experts
-from ..kernels.pointwise import swiglu
+from ..kernels.graph import RECORDING, empty
+from ..kernels.pointwise import add, swiglu
 from ..kernels.routing import Route, mix, prefer_cached, route_sigmoid, route_softmax
 from ..spec import MoeSpec
 from ..store.manifest import Record
 from .probed_router import Preference, ProbedRouter
 from .probing import probed_outputs
+from .replay import Detour
 from .weights import BLOCK, Weights
+
+SAMPLE_ROWS = 64  # of a prefill, from which it tells what to read ahead
 
 
 class Mlp:
@@ -64,16 +70,24 @@ class Moe:
         chosen, weights = router.route(logits, self.preference(batch.decode_rows))  # both [T, K]
         batch.routes.append((self.layer, chosen))
 
-        groups = self.cache.fetch(self.layer, chosen, batch.has_prefill)  # reads start now, and all below overlaps them
-        if self.following and batch.decode_rows and self.cache.wants_lookahead:
-            self.look_ahead(x[: batch.decode_rows], *self.following)
+        fetch = Detour(self.layer, self.cache, self.fetch).record if RECORDING.graph else self.fetch
+        groups = fetch(x, chosen, batch.decode_rows)  # reads start now, and all below overlaps them
         shared = self.shared(x, batch) if self.shared else None
-        outputs = np.empty((chosen.size, x.shape[1]), np.float32)  # [T * K, D]
+        inputs, outputs = quantize_rows(x, record.gate_up.code_columns), empty((chosen.size, x.shape[1]))  # [T * K, D]
         for experts, memory, starts in groups:  # an expert is fetched once, for all of its tokens
-            run_experts(x, chosen, experts, memory, starts, record.gate_up, record.down, outputs)
+            run_experts(inputs, chosen, experts, memory, starts, record.gate_up, record.down, outputs)
 
         routed = mix(probed_outputs(probes, self.layer, outputs, chosen) if probes.hooks else outputs, weights)
-        return routed if shared is None else routed + shared
+        return routed if shared is None else add(routed, shared)
+
+    def fetch(self, x: np.ndarray, chosen: np.ndarray, decode_rows: int) -> Iterable[Group]:
+        """Start reading the chosen experts that are missing, and some that the next layer may choose."""
+        groups = self.cache.fetch(self.layer, chosen, prefill=decode_rows < len(x))
+        if self.following and decode_rows and self.cache.wants_lookahead:
+            self.look_ahead(x[:decode_rows], *self.following)
+        if self.following and decode_rows < len(x) and self.cache.wants_read_ahead:
+            self.read_ahead(x[-SAMPLE_ROWS:], *self.following)
+        return groups
 
     def preference(self, decode_rows: int) -> Preference | None:
         """The route bias, if it is on. Only decode gets it."""
@@ -91,6 +105,11 @@ class Moe:
             rows = following.router.route(logits, preference)[0]
         for candidates in rows.tolist():
             self.cache.prefetch(following.layer, candidates)
+
+    def read_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> None:
+        """The same for a prefill, which needs many experts. One that two rows point to is nearly sure."""
+        votes = np.bincount(following.router.route(following.router.logits(x * renorm))[0].ravel())
+        self.cache.read_ahead(following.layer, np.argsort(-votes, kind="stable")[: np.sum(votes > 1)].tolist())
 
 
 def link_layers(blocks: list[tuple[Moe, np.ndarray]]) -> None:

@@ -7,14 +7,16 @@ from ..store.manifest import Manifest
 def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
     """Those of the whole numba backend, with a KV cache of this precision."""
     spec = manifest.spec
-    names = {"rms_norm", "multiply", "rotate_heads", f"attend {kv}"}
+    names = {"run_steps", "multiply", "rms_norm", "rotate_heads", f"store_keys {kv}", f"attend {kv}", "finish", "add"}
     for layer in spec.layers:
         if layer.attention.qk_norm:
             names.add("norm_heads")
         if layer.attention.gate:
-            names.add("softplus")
+            names |= {"softplus", "gate_heads"}
         if layer.mlp_width:
             names.add("swiglu")
+        if layer.moe:
+            names |= {"find_experts", "follow_layers"}
     for name, layout in manifest.matrices.items():
         if name != "embedding" or spec.tied_head:  # or else its rows are only looked up
             names |= _products(layout)
@@ -26,11 +28,11 @@ def moe_kernels(manifest: Manifest) -> set[str]:
     names = set[str]()
     for layer, moe in manifest.spec.moe_layers.items():
         record = manifest.records[layer]
-        names |= {"multiply", f"route_{moe.router}", "follow_routing", "mix"}
-        names |= {"run_stacked"} if isinstance(record.gate_up, Stack) else {"run_whole", "run_shared"}
+        names |= {"run_steps", "multiply", f"route_{moe.router}", "follow_routing", "group_picks", "swiglu", "mix"}
         names |= _products(manifest.matrices[f"layers.{layer}.router"], record.gate_up, record.down)
     return names
 
 
 def _products(*layouts: Layout | Stack) -> set[str]:
-    return {f"product {section.layout.precision}" for layout in layouts for section in layout.sections}
+    names = {f"product {section.layout.precision}" for layout in layouts for section in layout.sections}
+    return names | {"quantize_rows" for layout in layouts if layout.code_columns}

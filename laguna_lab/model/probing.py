@@ -30,21 +30,20 @@ def activation_shapes(spec: ModelSpec, tokens: int) -> dict[str, tuple[int, ...]
     return shapes
 
 
-def probed_attention(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, start: int, out: np.ndarray) -> None:
+def probed_attention(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, start: int) -> np.ndarray:
     """KVCache.attend, with hooks on the way."""
     spec = cache.spec
     for part, heads in zip("qkv", np.split(qkv, [spec.heads, spec.heads + spec.kv_heads], axis=1), strict=True):
         heads[:] = probes.tap(layer, part, heads, start)
     if not probes.wants(layer, "attention_weights"):
-        cache.attend(qkv, start, out)
-        return
-    for t in range(0, len(qkv), MARGIN):  # so that a ring still holds all that each step saw
-        _with_weights(probes, layer, cache, qkv[t : t + MARGIN], start + t, out[t : t + MARGIN])
+        return cache.attend(qkv, start)
+    steps = range(0, len(qkv), MARGIN)  # so that a ring still holds all that each step saw
+    return np.concatenate([_with_weights(probes, layer, cache, qkv[t : t + MARGIN], start + t) for t in steps])
 
 
-def _with_weights(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, start: int, heads: np.ndarray) -> None:
+def _with_weights(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, start: int) -> np.ndarray:
     spec, end, first = cache.spec, start + len(qkv), max(start - cache.window + 1, 0)
-    cache.attend(qkv, start, heads)
+    heads = cache.attend(qkv, start)
     keys, values = (each.repeat(spec.heads // spec.kv_heads, axis=0) for each in cache.read(first, end))  # [H, S, d]
     age = np.arange(start, end)[:, None, None] - np.arange(first, end)
     visible = (age >= 0) & (age < cache.window)
@@ -57,6 +56,7 @@ def _with_weights(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, s
         if changed[:, :, :first].any() or np.where(visible, 0, changed[:, :, first:]).any():
             raise LagunaError(f"A hook on layers.{layer}.attention_weights gave weight to a key that is out of sight.")
         heads[rows] = np.einsum("ths,hsd->thd", changed[:, :, first:], values)[rows]
+    return heads
 
 
 def probed_outputs(probes: Probes, layer: int, outputs: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -41,8 +41,10 @@ class State:
 
     def __init__(self, layers: list[MixerState], length: int = 0, kv_capacity: int = 0) -> None:
         self.layers, self.length, self.kv_capacity = layers, length, kv_capacity
+        self.replay: Any = None  # its pass of decode, once that is recorded. It holds the addresses of the arrays
 
     def resize(self, kv_capacity: int) -> None:
+        self.replay = None
         self.kv_capacity = 0  # so that an interrupted resize is done again
         for layer in self.layers:
             layer.resize(kv_capacity)

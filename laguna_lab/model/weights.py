@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..kernels.matmul import matmul
+from ..kernels.pointwise import add
 from ..kernels.tiles import Layout, Stack, unpack_rows
 
 BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
@@ -20,7 +21,7 @@ class Linear:
 
     def __call__(self, x: np.ndarray) -> np.ndarray:  # [T, columns] -> [T, rows]
         y = matmul(self._bytes, self.layout, x)
-        return y if self.bias is None else y + self.bias
+        return y if self.bias is None else add(y, self.bias[None])
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         return unpack_rows(self.tiles, self.layout, indices)

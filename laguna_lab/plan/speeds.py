@@ -15,9 +15,10 @@ import numpy as np
 
 from ..errors import LagunaError
 from ..experts.reader import THREADS
+from ..kernels.activations import quantize_rows
 from ..kernels.attention import attend, empty_cache
 from ..kernels.jit import using_threads
-from ..kernels.matmul import matmul, multiply_groups
+from ..kernels.matmul import Groups, matmul, multiply_groups
 from ..kernels.tiles import Layout
 from ..stats import Speeds
 from ..store.container import Container
@@ -134,18 +135,17 @@ def one_token_speed(precision: str, threads: int) -> float:
     tiles, turns = np.full(layout.nbytes, 0x31, np.uint8), np.arange(64 * threads + 1)  # one matrix, again and again
     zeros, out = np.zeros_like(turns[1:]), np.empty((len(turns), layout.rows), np.float32)
     with using_threads(threads):
-        seconds = _best_seconds(
-            lambda: multiply_groups(tiles, zeros, layout.handle, turns, x, zeros, out, turns[1:], threads)
-        )
+        groups, inputs = Groups(zeros, turns, zeros, turns[1:]), quantize_rows(x, layout.code_columns)
+        seconds = _best_seconds(lambda: multiply_groups(tiles, 0, layout, groups, inputs, out))
     return len(zeros) * layout.rows * layout.columns / seconds
 
 
 def attention_speed(kv: str, threads: int) -> float:
     """The same for attention: 64 tokens of 32 heads against 2,048 keys and values."""
     qkv, cache = np.ones((64, 48, 128), np.float32), empty_cache(8, 128, 2048 + 64, kv)
-    out = np.empty((64, 32, 128), np.float32)
+    start = np.array([2048])
     with using_threads(threads):
-        return 64 * 32 * 2048 * 2 * 128 / _best_seconds(lambda: attend(qkv, *cache, 2048, 1 << 20, 0.1, out, threads))
+        return 64 * 32 * 2048 * 2 * 128 / _best_seconds(lambda: attend(qkv, cache, start, 1 << 20, 0.1))
 
 
 def _best_seconds(work: Callable[[], object]) -> float:

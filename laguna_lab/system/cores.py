@@ -4,6 +4,7 @@ A second thread on a core adds no memory bandwidth, a slow core holds up the oth
 threads beyond a container's quota get the whole process paused.
 """
 
+import ctypes
 import os
 import platform
 import re
@@ -30,6 +31,12 @@ def fast_cores() -> int:
     if sys.platform == "darwin" and (cores := _sysctl("hw.perflevel0.physicalcpu")):  # since macOS 12
         return int(cores)
     return psutil.cpu_count(logical=False) or 1
+
+
+def yield_address() -> int:
+    """Of the C function by which a thread offers its core to any other that is ready to run."""
+    function = ctypes.WinDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def cpu_name() -> str:

@@ -1,0 +1,121 @@
+"""A graph: the steps that some Python code asks for, recorded once and then run many times without it.
+
+It is what a CUDA graph is to a GPU. A decoded token is hundreds of small steps, and between two of them Python would
+find its own code gone from the CPU's cache, while every other core stood idle.
+
+Nothing is computed during a recording, and `empty` gives placeholders. numpy refuses those, so code that computes
+with anything but steps cannot be recorded by mistake: it raises, and its caller runs it the plain way.
+"""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..system.memory import mapped_zeros
+from .jit import Launch
+from .tasks import TASKS, WORDS, run_steps
+
+ByPosition = Callable[[int], tuple[np.ndarray, ...]]
+
+
+class _Recording(threading.local):
+    """The graph that this thread is recording, if any."""
+
+    graph: "Graph | None" = None
+
+
+RECORDING = _Recording()
+
+
+def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """An array for a step's output."""
+    graph = RECORDING.graph
+    return graph.placeholder(shape, dtype) if graph else np.empty(shape, dtype)
+
+
+def by_position(function: ByPosition, position: int) -> tuple[np.ndarray, ...]:
+    """function(position). A graph calls it again before each run, with the position of that run's token."""
+    graph = RECORDING.graph
+    return graph.add_input(function, position) if graph else function(position)
+
+
+class Placeholder:
+    """An array of a graph that is being recorded. It has a shape and views, and no values yet."""
+
+    def __init__(self, array: np.ndarray, base: "Placeholder | None" = None) -> None:
+        self.array, self._base = array, base  # a view keeps alive what it is a view of
+        self.shape, self.size, self.dtype = array.shape, array.size, array.dtype
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, rows: slice) -> "Placeholder":
+        return Placeholder(self.array[rows], self) if isinstance(rows, slice) else self.__array__()
+
+    def reshape(self, *shape: int) -> "Placeholder":
+        return Placeholder(self.array.reshape(*shape, copy=False), self)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("Only steps can use an array while a graph is recorded.")
+
+
+class Graph:
+    """A table of steps, and all the arrays whose addresses it holds."""
+
+    def __init__(self) -> None:
+        self.pauses: dict[int, Any] = {}  # by step: what its owner does when that one asks for a pause
+        self._rows: list[np.ndarray] = []
+        self._arrays: dict[int, np.ndarray] = {}  # by id
+        self._blocks: defaultdict[int, list[list]] = defaultdict(list)  # by size: [memory, its user, weakly]
+        self._inputs: list[tuple[ByPosition, list[np.ndarray]]] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            RECORDING.graph = self
+            yield
+        finally:
+            RECORDING.graph = None
+        self._table = mapped_zeros((self.steps, WORDS), "i8")  # so that a row begins on a cache line
+        np.concatenate(self._rows, out=self._table)
+        self._workers = Launch.workers if self._table[:, TASKS].max() > 1 else 1
+
+    @property
+    def steps(self) -> int:
+        return len(self._rows)
+
+    def add(self, row: np.ndarray, arguments: tuple) -> tuple:
+        """Append a step. Returns its arguments, with arrays for placeholders."""
+        self._rows.append(row)
+        arguments = tuple([each.array if isinstance(each, Placeholder) else each for each in arguments])
+        self._arrays.update(zip(map(id, arguments), arguments, strict=True))
+        return arguments
+
+    def placeholder(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
+        """It gets the memory of one that Python has dropped, if there is one: steps run in the order of their calls."""
+        blocks = self._blocks[nbytes := math.prod(shape) * np.dtype(dtype).itemsize]
+        block = next((each for each in reversed(blocks) if each[1]() is None), None)
+        if block is None:
+            memory = np.zeros(nbytes + 128, np.uint8)
+            blocks.append(block := [memory[-memory.ctypes.data % 64 :][:nbytes], None])  # no two share a cache line
+        block[1] = weakref.ref(placeholder := Placeholder(block[0].view(dtype).reshape(shape)))
+        return placeholder
+
+    def add_input(self, function: ByPosition, position: int) -> tuple[Any, ...]:
+        self._inputs.append((function, arrays := [array.copy() for array in function(position)]))
+        return tuple(map(Placeholder, arrays))
+
+    def set_position(self, position: int) -> None:
+        for function, arrays in self._inputs:
+            for array, values in zip(arrays, function(position), strict=True):
+                array[...] = values
+
+    def run(self, first: int, end: int) -> int:
+        """Run these steps. Returns the first that asked for a pause, or `end`."""
+        return int(run_steps(self._table, first, end, self._workers))

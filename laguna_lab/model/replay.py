@@ -1,0 +1,118 @@
+"""Decode without Python: a sequence's pass through the layers is recorded as a graph, and replayed for each token.
+
+The recording calls the layers' own code, so there is no second model here. Only the expert cache makes decisions on
+the way. Where it has one to make, the graph pauses for a `Detour`.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from ..backend import Batch
+from ..experts.cache import ExpertCache, Group
+from ..kernels.experts import find_experts
+from ..kernels.graph import RECORDING, Graph
+
+log = logging.getLogger(__name__)
+
+Layers = Sequence[Callable[[np.ndarray, Batch], np.ndarray]]
+
+
+class Detour:
+    """One layer's visit to the expert cache, which a graph skips when it finds all of the chosen experts by itself."""
+
+    def __init__(self, layer: int, cache: ExpertCache, fetch: Callable[..., Iterable[Group]]) -> None:
+        """`fetch` is that of the layer's Moe."""
+        self.layer, self._cache, self._fetch = layer, cache, fetch
+
+    def record(self, x: Any, chosen: Any, decode_rows: int) -> Iterator[Group]:
+        """In place of `fetch`: one group, of placeholders."""
+        graph = cast(Graph, RECORDING.graph)
+        graph.pauses[graph.steps], self._after_fetch = self, graph.steps + 1
+        self._x, self._chosen = x, chosen
+        self._group: Any = find_experts(chosen, self._cache.places[self.layer], self._cache.skips_fetch)
+        return self._one_group(graph)
+
+    def _one_group(self, graph: Graph) -> Iterator[Group]:
+        first = graph.steps
+        yield self._group[0], self._cache.memory(self.layer), self._group[1]
+        self._loop = first, graph.steps
+
+    def take(self, graph: Graph) -> int:
+        """Fetch, and run the loop's steps for each group as it arrives. Returns the step to go on from."""
+        first, (experts, starts) = self._after_fetch, (each.array for each in self._group)
+        groups = self._fetch(self._x.array, self._chosen.array, 1)
+        if isinstance(groups, list):  # all are here after all, so the graph goes on as if it had not paused
+            experts[:], _, starts[:] = groups[0]
+            return first
+        graph.run(first, self._loop[0])
+        for some, _, their_starts in groups:
+            experts[:] = -1
+            experts[: len(some)], starts[: len(some)] = some, their_starts
+            graph.run(*self._loop)
+        return self._loop[1]
+
+
+class Replay:
+    """The layers, as they run for one token of one state."""
+
+    def __init__(self, layers: Layers, cache: ExpertCache, x: np.ndarray, batch: Batch) -> None:
+        self._graph, self._cache = Graph(), cache
+        own = Batch(batch.spans, batch.logits)
+        with self._graph.recording():
+            self._input = y = self._graph.placeholder(x.shape)
+            for layer in layers:
+                y = layer(y, own)
+        self._output: Any = y
+        self._routes = [(layer, cast(Any, chosen).array) for layer, chosen in own.routes]
+        self._layers = np.array([layer for layer, _ in self._routes], np.int64)
+        self._chosen = [chosen for _, chosen in self._routes]
+        if len({chosen.shape for chosen in self._chosen}) > 1:
+            raise TypeError("Its layers choose different numbers of experts.")
+
+    def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [1, D] -> [1, D]
+        graph, cache, step, counted = self._graph, self._cache, 0, 0
+        self._input.array[:] = x
+        graph.set_position(batch.spans[0].start)
+        cache.skips_fetch[0] = cache.hits_can_wait
+        while (step := graph.run(step, graph.steps)) < graph.steps:
+            number = self._layers.searchsorted(graph.pauses[step].layer)
+            self._count_hits(counted, number)
+            step, counted = graph.pauses[step].take(graph), number + 1
+        self._count_hits(counted, len(self._layers))
+        batch.routes += self._routes
+        return cast(np.ndarray, self._output.array)
+
+    def _count_hits(self, first: int, end: int) -> None:
+        """Tell the cache of the layers that went by without a detour."""
+        if first < end:
+            self._cache.count_hits(self._layers[first:end], np.concatenate(self._chosen[first:end]))
+
+
+class Replays:
+    """Decides which passes are replayed, and records them. Only the state that was recorded last keeps its graph."""
+
+    def __init__(self, layers: Layers, cache: ExpertCache) -> None:
+        self._layers, self._cache = layers, cache
+        self._latest: Callable[[], Any] = lambda: None
+
+    def of(self, x: np.ndarray, batch: Batch) -> Replay | None:
+        """None for several rows, which share Python's time, and for a token that probes or a route bias may change."""
+        state, probes = batch.spans[0].state, self._cache.probes
+        if batch.has_prefill:  # a new prompt gets a new recording, in case the model's code has been patched
+            state.replay = None
+        if batch.has_prefill or len(x) > 1 or probes.hooks or probes.listeners or self._cache.route_bias:
+            return None
+        if state.replay is None:
+            if latest := self._latest():
+                latest.replay = None
+            self._latest = weakref.ref(state)
+            try:
+                state.replay = Replay(self._layers, self._cache, x, batch)
+            except Exception as error:  # if the fault is a real one, it shows again in a moment
+                log.info("The layers cannot be recorded, so Python runs them for each token: %s", error)
+                state.replay = False
+        return state.replay or None
