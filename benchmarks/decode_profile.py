@@ -17,7 +17,6 @@ from numba.extending import intrinsic
 
 import laguna_lab
 from laguna_lab.kernels import graph, isa, steps
-from laguna_lab.kernels.tasks import run_steps
 from laguna_lab.lab.provenance import machine
 
 TOKENS = 200
@@ -38,10 +37,10 @@ def _clock(task: int, tasks: int, cycles: np.ndarray, number: int) -> None:
 
 
 class Stopwatch:
-    """Times the steps of the graphs that are recorded from now on, and the launches of kernels."""
+    """Times the steps of the graphs that are recorded from now on."""
 
     def __init__(self) -> None:
-        self.in_graph = self.in_launches = 0.0  # seconds
+        self.in_graph = 0.0  # seconds
         clock, call, run = steps.Step(_clock, ()), steps.Step.__call__, graph.Graph.run
 
         def timed_call(step: steps.Step, tasks: int, *arguments: Any) -> None:
@@ -60,11 +59,7 @@ class Stopwatch:
             self.in_graph += time.perf_counter() - began
             return stop
 
-        def timed_launch(*arguments: Any) -> None:
-            began, _ = time.perf_counter(), run_steps(*arguments)
-            self.in_launches += time.perf_counter() - began
-
-        steps.Step.__call__, graph.Graph.run, steps.run_steps = timed_call, timed_run, timed_launch  # type: ignore
+        steps.Step.__call__, graph.Graph.run = timed_call, timed_run  # type: ignore
 
 
 def main(name: str, depth: int) -> None:
@@ -75,17 +70,17 @@ def main(name: str, depth: int) -> None:
         logits = model.forced_logits(tokens[: depth + 1], tokens[depth + 1 :])
         for _ in range(3):
             next(logits)
-        cycles[1:], watch.in_graph, watch.in_launches, before, began = 0, 0, 0, model.stats, time.perf_counter()
+        cycles[1:], watch.in_graph, before, began = 0, 0, model.stats, time.perf_counter()
         for _ in logits:
             pass
         whole, run, threads = (time.perf_counter() - began) / TOKENS, model.stats - before, model.threads
         memory_speed = run.speeds().memory
 
     seconds = cycles[1 : len(names) + 1] / cycles[1 : len(names) + 1].sum() * watch.in_graph / TOKENS
-    parts: Any = Counter({("head", False): watch.in_launches / TOKENS})
+    parts: Any = Counter()
     for key, each in zip(names, seconds, strict=True):
         parts[key] += each
-    parts["Python, and waking the threads", True] = whole - sum(parts.values())
+    parts["Python", True] = whole - sum(parts.values())
     print(f"{machine()}; {threads} threads; {len(names)} steps")
     for (part, is_serial), each in parts.most_common():
         print(f"{1e3 * each:7.3f} ms  {part}{' (serial)' * is_serial}")

@@ -66,7 +66,8 @@ class Batch:
             self.outputs += range(len(self.ids) - span.outputs, len(self.ids))
             self.decode_rows += len(span.ids) if span.phase is Phase.DECODE else 0
         self.has_prefill = self.decode_rows < len(self.ids)
-        self.routes: list[tuple[int, np.ndarray]] = []  # each layer with experts adds its number, and chosen [T, K]
+        # Each layer with experts adds its number, and chosen [T, K]. A single row's may come as one: [L, 1] and [L, K].
+        self.routes: list[tuple[Any, np.ndarray]] = []
         self.shared: dict[Any, Any] = {}  # what several layers need and the first computes, such as rope's tables
 
     def part(self, first: int, end: int) -> "Batch":

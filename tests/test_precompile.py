@@ -82,9 +82,19 @@ def test_loading_brings_a_models_own_kernels_and_an_answer_adds_none(container):
     loaded, answered = map(json.loads, python(LOADED, container("granite")).stdout.splitlines())
     assert loaded == answered
     assert loaded == [
-        *("_add", "_attend", "_find_experts", "_finish", "_group_picks", "_mix", "_multiply", "_quantize_rows"),
-        *("_rms_norm", "_rotate_heads", "_route_softmax", "_store_keys", "_swiglu", "follow_layers", "follow_routing"),
-        *("product_f32", "product_int4", "product_int8", "run_steps"),
+        *(
+            "_add",
+            "_attend",
+            "_divide",
+            "_find_experts",
+            "_finish",
+            "_group_picks",
+            "_mix",
+            "_multiply",
+            "_quantize_rows",
+        ),
+        *("_rms_norm", "_rotate_heads", "_route_softmax", "_store_keys", "_swiglu", "embed_int8", "follow_layers"),
+        *("follow_routing", "product_f32", "product_int4", "product_int8", "run_steps"),
     ]
 
 

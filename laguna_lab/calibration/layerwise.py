@@ -113,7 +113,7 @@ class LayerwiseCalibrator:
         table = Weights(output.read_dense("embedding"), self.manifest.matrices).linear("embedding")
         x = np.empty((len(self.ids), table.layout.columns), np.float32)
         for t in range(0, len(x), CHUNK):
-            x[t : t + CHUNK] = table.rows(self.ids[t : t + CHUNK]) * np.float32(self.manifest.spec.embedding_scale)
+            x[t : t + CHUNK] = table.rows(self.ids[t : t + CHUNK], self.manifest.spec.embedding_scale)
         return x
 
     def _mix(self, layer: Layer) -> None:

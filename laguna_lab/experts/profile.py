@@ -36,13 +36,10 @@ class Profile:
         self._saved, self._saved_at = self.uses.copy(), time.monotonic()
         self._warned = False
 
-    def count(self, routes: list[tuple[int, np.ndarray]], rejected: list[int]) -> None:
-        """Add a pass: each layer, with its chosen [T, K]. The `rejected` rows were drafts that were never said."""
-        if routes:
-            layers, chosen = zip(*routes, strict=True)
-            picks = np.concatenate(chosen, axis=1)  # [T, the K of each layer]
-            columns = np.repeat(layers, [each.shape[1] for each in chosen])
-            np.add.at(self.uses, (columns, np.delete(picks, rejected, axis=0) if rejected else picks), 1)
+    def count(self, routes: list[tuple[int | np.ndarray, np.ndarray]], rejected: list[int]) -> None:
+        """Add a pass, by its Batch's routes. The `rejected` rows were drafts that were never said."""
+        for layer, chosen in routes:
+            np.add.at(self.uses, (layer, np.delete(chosen, rejected, axis=0) if rejected else chosen), 1)
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self.save()
 

@@ -17,7 +17,7 @@ from .block_decoding import ExpandedGroup, PackedGroup
 from .block_types import BlockType
 from .isa import Value
 from .jit import inline
-from .vectors import Vector, address, element, full, prefetch, vector
+from .vectors import address, element, full, prefetch, vector
 from .weight_format import AHEAD, GROUP, Product
 
 
@@ -31,12 +31,14 @@ def block_product(kind: BlockType) -> Product:
             prefetch(memory, at + g * group_bytes + AHEAD + line)
 
     @inline
-    def one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
-        a = full(0)
+    def one_row(memory: np.ndarray, at: int, other: int, x: Activations, t: int) -> Any:
+        a = b = full(0)
         for g in range(x.groups):
             prefetch_group(memory, at, g)
             a += packed(memory, at, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
-        return a
+            prefetch_group(memory, other, g)
+            b += packed(memory, other, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
+        return a, b
 
     @inline
     def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
@@ -71,7 +73,7 @@ def block_product(kind: BlockType) -> Product:
             expand_group(memory, at, scratch, 0, g)
 
     expansion = expand, four_rows_by(expanded, False), ExpandedGroup.nbytes(kind), 3 if kind.grid else 15
-    return Product(one_row, two_rows, four_rows_by(packed, True), *expansion)
+    return Product(one_row, two_rows, four_rows_by(packed, True), _unpacker(kind), *expansion)
 
 
 def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:
@@ -94,6 +96,29 @@ def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:
 
     def typer(_: Any, memory: Any, at: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
         return types.UniTuple(vector, len(tokens))(memory, types.intp, codes, sums, tokens, types.intp), codegen
+
+    return intrinsic(typer)
+
+
+def _unpacker(kind: BlockType) -> Any:
+    """unpack_group(memory, at, lane, group), as a Product has it."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        group, halves = PackedGroup(builder, kind, address(context, builder, signature, args, isa.I8), args[3]), []
+
+        def own(of_all_rows: Value) -> Value:
+            return isa.splat(builder, builder.extract_element(of_all_rows, args[2]))
+
+        for half, values in enumerate(
+            isa.one_row_of(builder, group.four_columns, isa.stored_as(kind.values).zero, args[2])
+        ):
+            sub_block = half * isa.LANES // kind.sub_block
+            weights = builder.fmul(values, own(group.scale(sub_block)))
+            halves.append(builder.fsub(weights, own(group.minimum(sub_block))) if kind.minimum_bits else weights)
+        return context.make_tuple(builder, signature.return_type, halves)
+
+    def typer(_: Any, memory: Any, at: Any, lane: Any, group: Any) -> Any:
+        return types.UniTuple(vector, 2)(memory, *[types.intp] * 3), codegen
 
     return intrinsic(typer)
 

@@ -7,7 +7,7 @@ import numpy as np
 from .activations import Activations
 from .isa import LANES
 from .jit import inline
-from .vectors import Vector, full, load_floats, multiply_add, prefetch
+from .vectors import full, lane_numbers, lane_of, load_floats, multiply_add, prefetch, where_negative
 from .weight_format import AHEAD, GROUP, Format, Product, Rounded, to_tiles
 
 COLUMN_BYTES = 4 * LANES
@@ -23,12 +23,14 @@ def _unpack(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray) -> np.ndar
 
 
 @inline
-def _one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
-    a = full(0)
+def _one_row(memory: np.ndarray, at: int, other: int, x: Activations, t: int) -> Any:
+    a = b = full(0)
     for column in range(x.floats.shape[1]):
         prefetch(memory, at + COLUMN_BYTES * column + AHEAD)
+        prefetch(memory, other + COLUMN_BYTES * column + AHEAD)
         a = multiply_add(load_floats(memory, at + COLUMN_BYTES * column), x.floats[t, column], a)
-    return a
+        b = multiply_add(load_floats(memory, other + COLUMN_BYTES * column), x.floats[t, column], b)
+    return a, b
 
 
 @inline
@@ -53,12 +55,22 @@ def _four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
     return a, b, c, d
 
 
+@inline
+def _unpack_group(memory: np.ndarray, at: int, lane: int, g: int) -> Any:
+    a = b = full(0)
+    for i in range(LANES):
+        here, elsewhere = at + COLUMN_BYTES * (GROUP * g + i), 0 - abs(lane_numbers() - i)
+        a = where_negative(elsewhere, a, lane_of(load_floats(memory, here), lane))
+        b = where_negative(elsewhere, b, lane_of(load_floats(memory, here + COLUMN_BYTES * LANES), lane))
+    return a, b
+
+
 F32 = Format(
     name="f32",
     bits=32,
     tile_columns=GROUP,
     tile_bytes=GROUP * COLUMN_BYTES,
-    product=Product(_one_row, _two_rows, _four_rows),
+    product=Product(_one_row, _two_rows, _four_rows, _unpack_group),
     unpack=_unpack,
     pack=_pack,
     quantized=False,

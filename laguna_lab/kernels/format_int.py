@@ -24,7 +24,7 @@ from .isa import LANES, Value
 from .jit import inline
 from .repack import repack_codes
 from .rounding import round_to_codes
-from .vectors import Vector, address, full, load_halves, prefetch, vector
+from .vectors import Vector, address, element, full, lane_of, load_halves, prefetch, vector
 from .weight_format import AHEAD, GROUP, SCALE_BYTES, Format, Product, Rounded
 
 
@@ -68,16 +68,19 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     tile_dot = _tile_dot(bits)
 
     @inline
-    def one_row(memory: np.ndarray, at: int, x: Activations, t: int) -> Vector:
-        a = full(0)
+    def add_tile(a: Vector, memory: np.ndarray, at: int, x: Activations, t: int, g: int) -> Vector:
+        _prefetch_tile(memory, at + AHEAD, tile_bytes)
+        (dot,) = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, (t,), g)
+        a += dot * (load_halves(memory, at) * element(x.scales, (t, g)))
+        return a + _offsets(memory, at, tile_bytes) * _group_sum(x, t, g) if offsets else a
+
+    @inline
+    def one_row(memory: np.ndarray, at: int, other: int, x: Activations, t: int) -> Any:
+        a = b = full(0)
         for g in range(x.groups):
-            _prefetch_tile(memory, at + AHEAD, tile_bytes)
-            (dot,) = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, (t,), g)
-            a += dot * (load_halves(memory, at) * x.scales[t, g])
-            if offsets:
-                a += _offsets(memory, at, tile_bytes) * _group_sum(x, t, g)
-            at += tile_bytes
-        return a
+            a = add_tile(a, memory, at + g * tile_bytes, x, t, g)
+            b = add_tile(b, memory, other + g * tile_bytes, x, t, g)
+        return a, b
 
     @inline
     def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
@@ -86,8 +89,8 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
             _prefetch_tile(memory, at + AHEAD, tile_bytes)
             dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, two, g)
             weight_scales = load_halves(memory, at)
-            a += dots[0] * (weight_scales * x.scales[two[0], g])
-            b += dots[1] * (weight_scales * x.scales[two[1], g])
+            a += dots[0] * (weight_scales * element(x.scales, (two[0], g)))
+            b += dots[1] * (weight_scales * element(x.scales, (two[1], g)))
             if offsets:
                 weight_offsets = _offsets(memory, at, tile_bytes)
                 a += weight_offsets * _group_sum(x, two[0], g)
@@ -102,10 +105,10 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
             _prefetch_tile(memory, at + AHEAD, tile_bytes)
             dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, four, g)
             weight_scales = load_halves(memory, at)
-            a += dots[0] * (weight_scales * x.scales[four[0], g])
-            b += dots[1] * (weight_scales * x.scales[four[1], g])
-            c += dots[2] * (weight_scales * x.scales[four[2], g])
-            d += dots[3] * (weight_scales * x.scales[four[3], g])
+            a += dots[0] * (weight_scales * element(x.scales, (four[0], g)))
+            b += dots[1] * (weight_scales * element(x.scales, (four[1], g)))
+            c += dots[2] * (weight_scales * element(x.scales, (four[2], g)))
+            d += dots[3] * (weight_scales * element(x.scales, (four[3], g)))
             if offsets:
                 weight_offsets = _offsets(memory, at, tile_bytes)
                 a += weight_offsets * _group_sum(x, four[0], g)
@@ -115,7 +118,18 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
             at += tile_bytes
         return a, b, c, d
 
-    return Product(one_row, two_rows, four_rows)
+    tile_row = _tile_row(bits, offsets)
+
+    @inline
+    def unpack_group(memory: np.ndarray, at: int, lane: int, g: int) -> Any:
+        at += g * tile_bytes
+        (a, b), scale = tile_row(memory, at + SCALE_BYTES, lane), lane_of(load_halves(memory, at), lane)
+        if offsets:
+            offset = lane_of(load_halves(memory, at + tile_bytes - SCALE_BYTES), lane)
+            return a * scale + offset, b * scale + offset
+        return a * scale, b * scale
+
+    return Product(one_row, two_rows, four_rows, unpack_group)
 
 
 @inline
@@ -135,6 +149,25 @@ def _group_sum(x: Activations, t: int, group: int) -> np.float32:
     return np.float32(x.sums[t, group, WHOLE]) * x.scales[t, group]
 
 
+def _four_columns(builder: ir.IRBuilder, first: Value, bits: int, i: int) -> Value:
+    """Columns 4i to 4i + 3 of a tile's sixteen rows, a byte for each."""
+    packed, high = builder.load(builder.gep(first, [isa.I32(i * bits // 8)]), align=1), i % 2 == 1
+    if bits == 8:
+        return packed
+    return (builder.lshr if high else builder.and_)(packed, isa.constant(isa.BYTES, 4 if high else 15))
+
+
+def _tile_row(bits: int, offsets: bool) -> Any:
+    """tile_row(memory, at, lane): the 32 values of one of a tile's rows, as two vectors."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        weights = partial(_four_columns, builder, address(context, builder, signature, args, isa.BYTES), bits)
+        values = isa.one_row_of(builder, weights, 8 if bits == 4 and not offsets else 0, args[2])
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return intrinsic(lambda _, memory, at, lane: (types.UniTuple(vector, 2)(memory, types.intp, types.intp), codegen))
+
+
 def _tile_dot(bits: int) -> Any:
     """tile_dot(memory, at, codes, sums, tokens, group): a tile's integer products with one group of each token.
 
@@ -145,13 +178,7 @@ def _tile_dot(bits: int) -> Any:
         first = address(context, builder, signature, args, isa.BYTES)
         x, stored = GroupInputs(context, builder, signature, args), isa.SIGNED if bits == 8 else isa.Stored(8, 15)
 
-        def weights(i: int) -> Value:
-            packed = builder.load(builder.gep(first, [isa.I32(i * bits // 8)]), align=1)
-            if bits == 8:
-                return packed
-            high = i % 2 == 1
-            return (builder.lshr if high else builder.and_)(packed, isa.constant(isa.BYTES, 4 if high else 15))
-
+        weights = partial(_four_columns, builder, first, bits)
         dots = isa.dot(builder, stored, weights, x.four_codes, x.sums(range(GROUP)), range(GROUP))
         return context.make_tuple(builder, signature.return_type, [builder.sitofp(dot, isa.FLOATS) for dot in dots])
 

@@ -191,6 +191,19 @@ def dot(
     return totals
 
 
+def one_row_of(builder: ir.IRBuilder, weights: Callable[[int], Value], zero: int, lane: Value) -> list[Value]:
+    """Of the weights that `dot` takes, the 32 of one row, as two vectors of floats."""
+    halves = []
+    for first in (0, 4):
+        words = ir.Constant(ir.VectorType(I32, 4), None)
+        for i in range(4):
+            word = builder.extract_element(builder.bitcast(weights(first + i), INTS), lane)
+            words = builder.insert_element(words, word, I32(i))
+        values = builder.sext(builder.bitcast(words, ir.VectorType(I8, LANES)), INTS)
+        halves.append(builder.sitofp(builder.sub(values, ints(zero)), FLOATS))
+    return halves
+
+
 def has_bit(builder: ir.IRBuilder, vector: Value, bit: int) -> Value:
     return builder.icmp_unsigned("!=", builder.and_(vector, constant(vector.type, bit)), constant(vector.type, 0))
 

@@ -105,6 +105,18 @@ def _add(task: int, tasks: int, x: np.ndarray, y: np.ndarray, scale: float, out:
             )
 
 
+def divide(x: np.ndarray, divisor: float) -> None:
+    """x [T, D] /= divisor."""
+    _divide(tasks_for(len(x), x.size), x, float(divisor))
+
+
+@step("f4[:, ::1], f8")
+def _divide(task: int, tasks: int, x: np.ndarray, divisor: float) -> None:
+    for t in share(len(x), task, tasks):
+        for c in range(0, x.shape[1], LANES):
+            store_upto(x, (t, c), load_upto(x, (t, c), x.shape[1] - c) / divisor, x.shape[1] - c)
+
+
 def gate_heads(heads: np.ndarray, gate: np.ndarray) -> None:
     """heads [T, H, d] *= gate, which is [T, H, 1] or [T, H, d]."""
     if gate.shape != heads.shape and gate.shape != (*heads.shape[:2], 1):

@@ -15,7 +15,7 @@ from .activations import ACTIVATIONS, Activations
 from .formats import FORMATS
 from .isa import LANES, Value
 from .jit import kernel
-from .vectors import store_upto
+from .vectors import store, store_upto
 from .weight_format import GROUP
 
 ADDRESS, TILE_COLUMNS, TILE_BYTES = range(3)  # the places in a handle
@@ -73,6 +73,14 @@ def product_of(name: str) -> Any:
         """out[targets[i], first_row:] = x[sources[i]] @ W.T, for some row blocks of the W that is at memory[start:]."""
         groups, tiles, last = x.groups, x.groups * GROUP // tile_columns, len(sources) - 1
         expands = len(sources) >= expand_from
+        if last == 0:
+            half = (end_block - first_block) // 2
+            for block in range(first_block, first_block + half):
+                at, other = start + block * tiles * tile_bytes, start + (block + half) * tiles * tile_bytes
+                a, b = one_row(memory, at, other, x, sources[0])
+                store(out, (targets[0], first_row + block * LANES), a)
+                store_upto(out, (targets[0], first_row + (block + half) * LANES), b, rows - (block + half) * LANES)
+            first_block += 2 * half
         scratch = memory
         if expand is not None and expands:
             scratch = np.empty(groups * expanded_bytes + 64, np.uint8)
@@ -86,8 +94,6 @@ def product_of(name: str) -> Any:
                 four = sources[i], sources[j], sources[k], sources[n]
                 if four_expanded is not None and expands:
                     a, b, c, d = four_expanded(scratch, 0, x, four)
-                elif i == last:
-                    a = b = c = d = one_row(memory, at, x, four[0])
                 elif j == last:
                     a, b = two_rows(memory, at, x, four[:2])
                     c = d = b

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from . import activations, attention, experts, matmul, pointwise, routing, tasks
+from .embedding import embedder_of
 from .formats import FORMATS
 from .jit import KERNELS, argument_types
 from .products import ARGUMENTS, product_of
@@ -37,6 +38,7 @@ VARIANTS = {
     "multiply": _declared(matmul._multiply),
     **{f"store_keys {kv}": _declared(attention._store_keys, number) for number, kv in enumerate(attention.KV_TYPES)},
     "follow_routing": Variant(routing.follow_routing, argument_types("f8[::1], i8[:, ::1], f8")),
+    **{f"embed {name}": _declared(embedder_of(name)) for name in FORMATS},
     "route_sigmoid": _declared(routing._route_sigmoid),
     "route_softmax": _declared(routing._route_softmax),
     "quantize_rows": _declared(activations._quantize_rows),
@@ -48,6 +50,7 @@ VARIANTS = {
     "gate_heads": _declared(pointwise._gate_heads),
     "softplus": _declared(pointwise._softplus),
     "add": _declared(pointwise._add),
+    "divide": _declared(pointwise._divide),
     "mix": _declared(routing._mix),
     "group_picks": _declared(experts._group_picks),
     "find_experts": _declared(experts._find_experts),

@@ -117,6 +117,11 @@ def full(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def lane_of(_: Any, value: Any, lane: Any) -> Any:
+    return types.float32(vector, types.intp), lambda context, builder, signature, args: builder.extract_element(*args)
+
+
+@intrinsic
 def lane_numbers(_: Any) -> Any:
     return vector(), lambda *_: ir.Constant(FLOATS, list(range(LANES)))
 

@@ -14,7 +14,7 @@ from .isa import LANES
 
 GROUP = 32  # weights, or activations, that share a scale
 SCALE_BYTES = 2 * LANES  # a float16 for each row of a tile
-AHEAD = 4096  # how many bytes ahead of a product the weights are requested from memory
+AHEAD = 1024  # how many bytes ahead of a product the weights are requested from memory
 
 
 class Rounded(NamedTuple):
@@ -33,9 +33,12 @@ class Product:
     They must do the same arithmetic, step for step: that is why every batch size gives the same bits.
     """
 
-    one_row: Callable[..., Any]  # (memory, at, x, t) -> the sixteen outputs for row t, as a vector
+    # (memory, at, other, x, t) -> row t's sixteen outputs as a vector, and those of a second row block, at `other`.
+    # One row waits for memory, which is faster when it is read in two places at once.
+    one_row: Callable[..., Any]
     two_rows: Callable[..., Any]  # (memory, at, x, two rows) -> two vectors, which share each load of the weights
     four_rows: Callable[..., Any]  # the same for four
+    unpack_group: Callable[..., Any]  # (memory, at, lane, group) -> 32 of one row's weights, as two vectors
     # Where decoding is dear, a batch of `expand_from` rows or more does it only once for each row block:
     expand: Callable[..., Any] | None = None  # (memory, at, groups, scratch)
     four_expanded: Callable[..., Any] | None = None  # as four_rows, from that scratch

@@ -11,7 +11,7 @@ from ..probes import Probes
 from ..spec import AttentionSpec
 from .kv_cache import KVCache
 from .probing import probed_attention
-from .rope import cos_sin
+from .rope import tables_at
 from .weights import BLOCK, Weights
 
 
@@ -53,9 +53,9 @@ class Attention:
     def _rope_tables(self, batch: Batch) -> tuple[np.ndarray, ...]:
         """cos and sin for each row's position, both [T, pairs]."""
         first, *others = batch.spans
-        tables = by_position(partial(cos_sin, self.spec.rope, count=len(first.ids)), first.start)
+        tables = by_position(partial(tables_at, self.spec.rope, len(first.ids)), first.start)
         if others:
-            more = [cos_sin(self.spec.rope, span.start, len(span.ids)) for span in others]
+            more = [tables_at(self.spec.rope, len(span.ids), span.start) for span in others]
             tables = tuple(map(np.concatenate, zip(tables, *more, strict=True)))
         batch.shared[self._rope] = tables
         return tables

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
-from ..kernels.pointwise import add, rms_norm
+from ..kernels.pointwise import add, divide, rms_norm
 from ..store.manifest import Manifest
 from .kv_cache import attended_bytes
 from .mixer import MIXERS, Mixer
@@ -64,7 +64,7 @@ class Decoder:
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
         self.norm = weights.vector("norm")
         self.head = self.embedding if spec.tied_head else weights.linear("head")
-        self.replays = Replays(self.layers, experts)
+        self.replays = Replays(experts)
         link_layers([(cast(Moe, self.layers[i].mlp), self.layers[i].mlp_norm) for i in spec.moe_layers])
 
     def new_state(self) -> State:
@@ -73,27 +73,39 @@ class Decoder:
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. With prefill, it pauses after each layer."""
         check_batch(self, batch)
-        spec, probes = self.spec, self.probes
-        x = self.embedding.rows(np.array(batch.ids)) * np.float32(spec.embedding_scale)  # [T, D]
+        if replay := self.replays.of(self._one_token, batch):
+            replay(batch)
+        else:
+            yield from self._layer_by_layer(batch)
+        self.probes.memory_bytes += self.token_bytes
+        for span in batch.spans:
+            span.state.length += len(span.ids)
+            self.probes.memory_bytes += self.attended_bytes(span.state.length)
+
+    def _one_token(self, ids: np.ndarray, batch: Batch) -> np.ndarray:  # [1] -> [1, V]
+        """The whole model. It runs once for a sequence, to be recorded, and replay.py repeats it for each token."""
+        x = self.embedding.rows(ids, self.spec.embedding_scale)  # [1, D]
+        for layer in self.layers:
+            x = layer(x, batch)
+        return self.unembed(x)
+
+    def _layer_by_layer(self, batch: Batch) -> Iterator[float]:
+        """The same for any rows, with hooks and pauses on the way."""
+        probes = self.probes
+        x = self.embedding.rows(np.array(batch.ids), self.spec.embedding_scale)  # [T, D]
         if probes.hooks:
             x = probes.tap(None, "embedding", x)
-        if replay := self.replays.of(x, batch):  # the loop below, as it was recorded for an earlier token
-            x = replay(x, batch)
-        else:
-            for index, layer in enumerate(self.layers):
-                if batch.has_prefill and index:
-                    yield index / len(self.layers)
-                x = layer(x, batch)
-                if probes.hooks:
-                    x = probes.tap(index, "residual", x)
+        for index, layer in enumerate(self.layers):
+            if batch.has_prefill and index:
+                yield index / len(self.layers)
+            x = layer(x, batch)
+            if probes.hooks:
+                x = probes.tap(index, "residual", x)
         for t in range(0, len(batch.outputs), HEAD_ROWS):
             batch.logits[t : t + HEAD_ROWS] = self.unembed(x[batch.outputs[t : t + HEAD_ROWS]])
 
-        probes.memory_bytes += self.token_bytes
-        for span in batch.spans:
-            span.state.length += len(span.ids)
-            probes.memory_bytes += self.attended_bytes(span.state.length)
-
     def unembed(self, x: np.ndarray) -> np.ndarray:  # [T, D] -> [T, V]
         logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))
-        return np.divide(logits, np.float32(self.spec.logit_divisor), out=logits)
+        if self.spec.logit_divisor != 1:
+            divide(logits, self.spec.logit_divisor)
+        return logits

@@ -8,6 +8,9 @@ def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
     """Those of the whole numba backend, with a KV cache of this precision."""
     spec = manifest.spec
     names = {"run_steps", "multiply", "rms_norm", "rotate_heads", f"store_keys {kv}", f"attend {kv}", "finish", "add"}
+    names.add(f"embed {manifest.matrices['embedding'].precision}")
+    if spec.logit_divisor != 1:
+        names.add("divide")
     for layer in spec.layers:
         if layer.attention.qk_norm:
             names.add("norm_heads")

@@ -1,4 +1,4 @@
-"""Decode without Python: a sequence's pass through the layers is recorded as a graph, and replayed for each token.
+"""Decode without Python: a sequence's forward pass is recorded as a graph, and replayed for each token.
 
 The recording calls the layers' own code, so there is no second model here. Only the expert cache makes decisions on
 the way. Where it has one to make, the graph pauses for a `Detour`.
@@ -6,7 +6,7 @@ the way. Where it has one to make, the graph pauses for a `Detour`.
 
 import logging
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..kernels.graph import RECORDING, Graph
 
 log = logging.getLogger(__name__)
 
-Layers = Sequence[Callable[[np.ndarray, Batch], np.ndarray]]
+Forward = Callable[[np.ndarray, Batch], np.ndarray]  # ids [1] -> logits [1, V]
 
 
 class Detour:
@@ -57,61 +57,54 @@ class Detour:
 
 
 class Replay:
-    """The layers, as they run for one token of one state."""
+    """The forward pass of one state's next token."""
 
-    def __init__(self, layers: Layers, cache: ExpertCache, x: np.ndarray, batch: Batch) -> None:
-        self._graph, self._cache = Graph(), cache
-        own = Batch(batch.spans, batch.logits)
+    def __init__(self, forward: Forward, cache: ExpertCache, batch: Batch) -> None:
+        self._graph, self._cache, own = Graph(), cache, Batch(batch.spans, batch.logits)
         with self._graph.recording():
-            self._input = y = self._graph.placeholder(x.shape)
-            for layer in layers:
-                y = layer(y, own)
-        self._output: Any = y
-        self._routes = [(layer, cast(Any, chosen).array) for layer, chosen in own.routes]
-        self._layers = np.array([layer for layer, _ in self._routes], np.int64)
-        self._chosen = [chosen for _, chosen in self._routes]
+            logits: Any = forward(ids := self._graph.placeholder((1,), np.int64), own)
+        self._ids, self._logits = ids.array, logits.array
+        self._layers = np.array([layer for layer, _ in own.routes], np.int64)  # those with experts
+        self._chosen = [cast(Any, chosen).array for _, chosen in own.routes]  # each [1, K]
         if len({chosen.shape for chosen in self._chosen}) > 1:
             raise TypeError("Its layers choose different numbers of experts.")
 
-    def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [1, D] -> [1, D]
+    def __call__(self, batch: Batch) -> None:
         graph, cache, step, counted = self._graph, self._cache, 0, 0
-        self._input.array[:] = x
+        self._ids[0], cache.skips_fetch[0] = batch.ids[0], cache.hits_can_wait
         graph.set_position(batch.spans[0].start)
-        cache.skips_fetch[0] = cache.hits_can_wait
         while (step := graph.run(step, graph.steps)) < graph.steps:
             number = self._layers.searchsorted(graph.pauses[step].layer)
-            self._count_hits(counted, number)
+            if counted < number:  # some layers went by without a detour
+                cache.count_hits(self._layers[counted:number], np.concatenate(self._chosen[counted:number]))
             step, counted = graph.pauses[step].take(graph), number + 1
-        self._count_hits(counted, len(self._layers))
-        batch.routes += self._routes
-        return cast(np.ndarray, self._output.array)
-
-    def _count_hits(self, first: int, end: int) -> None:
-        """Tell the cache of the layers that went by without a detour."""
-        if first < end:
-            self._cache.count_hits(self._layers[first:end], np.concatenate(self._chosen[first:end]))
+        batch.logits[:] = self._logits
+        if self._chosen:
+            chosen = np.concatenate(self._chosen)
+            cache.count_hits(self._layers[counted:], chosen[counted:])
+            batch.routes.append((self._layers[:, None], chosen))
 
 
 class Replays:
     """Decides which passes are replayed, and records them. Only the state that was recorded last keeps its graph."""
 
-    def __init__(self, layers: Layers, cache: ExpertCache) -> None:
-        self._layers, self._cache = layers, cache
+    def __init__(self, cache: ExpertCache) -> None:
+        self._cache = cache
         self._latest: Callable[[], Any] = lambda: None
 
-    def of(self, x: np.ndarray, batch: Batch) -> Replay | None:
+    def of(self, forward: Forward, batch: Batch) -> Replay | None:
         """None for several rows, which share Python's time, and for a token that probes or a route bias may change."""
         state, probes = batch.spans[0].state, self._cache.probes
         if batch.has_prefill:  # a new prompt gets a new recording, in case the model's code has been patched
             state.replay = None
-        if batch.has_prefill or len(x) > 1 or probes.hooks or probes.listeners or self._cache.route_bias:
+        if batch.has_prefill or len(batch.ids) > 1 or probes.hooks or probes.listeners or self._cache.route_bias:
             return None
         if state.replay is None:
             if latest := self._latest():
                 latest.replay = None
             self._latest = weakref.ref(state)
             try:
-                state.replay = Replay(self._layers, self._cache, x, batch)
+                state.replay = Replay(forward, self._cache, batch)
             except Exception as error:  # if the fault is a real one, it shows again in a moment
                 log.info("The layers cannot be recorded, so Python runs them for each token: %s", error)
                 state.replay = False

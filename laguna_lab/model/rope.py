@@ -38,7 +38,15 @@ def _yarn_ramp(rope: RopeSpec) -> np.ndarray:
     return np.clip((np.arange(math.ceil(rope.dims / 2)) - low) / (high - low or 0.001), 0, 1)
 
 
-@functools.lru_cache(maxsize=4)  # layers of a kind share one table
+def tables_at(rope: RopeSpec, count: int, start: int) -> tuple[np.ndarray, np.ndarray]:
+    """cos_sin. A single position's come from a table of 64, which serves the next tokens too."""
+    if count > 1:
+        return cos_sin(rope, start, count)
+    cos, sin = cos_sin(rope, start - (row := start % 64), 64)
+    return cos[row : row + 1], sin[row : row + 1]
+
+
+@functools.lru_cache(maxsize=8)  # layers of a kind share one table
 def cos_sin(rope: RopeSpec, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Two [count, pairs] tables. Angles are float64: in float32 they are off by 0.03 rad at position 500,000."""
     angles = np.arange(start, start + count)[:, None] * frequencies(rope)

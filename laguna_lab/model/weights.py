@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..kernels.embedding import embed
 from ..kernels.matmul import matmul
 from ..kernels.pointwise import add
-from ..kernels.tiles import Layout, Stack, unpack_rows
+from ..kernels.tiles import Layout, Stack
 
 BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
 
@@ -23,8 +24,9 @@ class Linear:
         y = matmul(self._bytes, self.layout, x)
         return y if self.bias is None else add(y, self.bias[None])
 
-    def rows(self, indices: np.ndarray) -> np.ndarray:
-        return unpack_rows(self.tiles, self.layout, indices)
+    def rows(self, indices: np.ndarray, scale: float) -> np.ndarray:  # [T] -> [T, columns]
+        assert isinstance(self.layout, Layout)
+        return embed(self._bytes, self.layout, indices, scale)
 
 
 @dataclass(frozen=True)
