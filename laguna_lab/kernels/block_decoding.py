@@ -93,15 +93,19 @@ class PackedGroup:
     def _look_up(self, run: int) -> Value:
         """The magnitudes' numbers of one run of each row: four in the low nibbles, and any next four in the high.
 
-        They fill half of a word's bits. Where a short table is faster, the codebook's second half takes the rest.
+        They fill half of a word's bits. Where a table of half the length is faster, because it fits the registers or
+        a byte can index it, the codebook's second half takes the rest.
         """
         builder, kind, index = self.builder, self.kind, self._entry(self.kind.fields["indices"], run)
         numbers = np.searchsorted(np.unique(kind.codebook), kind.codebook).astype(np.uint8)  # [entries, run]
         table = (numbers if kind.run == 4 else numbers[:, :4] | numbers[:, 4:] << 4).view("<i4").ravel()
-        half, shift = len(table) // 2, 16 // kind.run
-        if half > isa.REGISTER_TABLE:
-            return isa.look_up(builder, table, index)
-        both = isa.look_up(builder, table[:half] | table[half:] << shift, index)
+        half, shift, field = len(table) // 2, 16 // kind.run, kind.fields["indices"]
+        words = field.length * GROUP // kind.columns // 4  # of a group's low bytes
+        low_bytes = builder.gep(self.tile, [builder.mul(self.group, isa.I32(words * WORD_BYTES))])
+        low_bytes = builder.gep(low_bytes, [isa.I32(field.start + run // 4 * WORD_BYTES + run % 4)])
+        if half > isa.REGISTER_TABLE and half != 256:
+            return isa.look_up(builder, table, index, low_bytes)
+        both = isa.look_up(builder, table[:half] | table[half:] << shift, index, low_bytes)
         return builder.select(isa.has_bit(builder, index, half), builder.lshr(both, ints(shift)), both)
 
 

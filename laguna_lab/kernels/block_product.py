@@ -17,18 +17,18 @@ from .block_decoding import ExpandedGroup, PackedGroup
 from .block_types import BlockType
 from .isa import Value
 from .jit import inline
-from .vectors import address, element, full, prefetch, vector
+from .vectors import address, element, full, prefetcher, vector
 from .weight_format import AHEAD, GROUP, Product
 
 
 def block_product(kind: BlockType) -> Product:
     packed, expanded, expand_group = _dots(kind, PackedGroup), _dots(kind, ExpandedGroup), _expander(kind)
     group_bytes = kind.tile_bytes * GROUP // kind.columns
+    prefetch = prefetcher(group_bytes)
 
     @inline
     def prefetch_group(memory: np.ndarray, at: int, g: int) -> None:
-        for line in range(0, group_bytes, 64):
-            prefetch(memory, at + g * group_bytes + AHEAD + line)
+        prefetch(memory, at + g * group_bytes + AHEAD)
 
     @inline
     def one_row(memory: np.ndarray, at: int, other: int, x: Activations, t: int) -> Any:
@@ -52,11 +52,11 @@ def block_product(kind: BlockType) -> Product:
 
     def four_rows_by(group_dots: Any, from_memory: bool) -> Any:
         @inline
-        def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
+        def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
             a = b = c = d = full(0)
             for g in range(x.groups):
                 if from_memory:
-                    prefetch_group(memory, at, g)
+                    prefetch(memory, ahead + g * pace)
                 dots = group_dots(memory, at, x.codes, x.sums, four, g)
                 a += dots[0] * element(x.scales, (four[0], g))
                 b += dots[1] * element(x.scales, (four[1], g))

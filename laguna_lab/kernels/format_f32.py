@@ -44,7 +44,7 @@ def _two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
 
 
 @inline
-def _four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
+def _four_rows(memory: np.ndarray, at: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
     a = b = c = d = full(0)
     for column in range(x.floats.shape[1]):
         w = load_floats(memory, at + COLUMN_BYTES * column)

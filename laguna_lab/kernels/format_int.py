@@ -24,7 +24,7 @@ from .isa import LANES, Value
 from .jit import inline
 from .repack import repack_codes
 from .rounding import round_to_codes
-from .vectors import Vector, address, element, full, lane_of, load_halves, prefetch, vector
+from .vectors import Vector, address, element, full, lane_of, load_halves, prefetcher, vector
 from .weight_format import AHEAD, GROUP, SCALE_BYTES, Format, Product, Rounded
 
 
@@ -65,11 +65,11 @@ def _unpack(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray, bits: int,
 
 def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     """The arguments are constants to the compiler. There is no fused multiply-add, so every CPU gives the same bits."""
-    tile_dot = _tile_dot(bits)
+    tile_dot, tile_row, prefetch_tile = _tile_dot(bits), _tile_row(bits, offsets), prefetcher(tile_bytes)
 
     @inline
     def add_tile(a: Vector, memory: np.ndarray, at: int, x: Activations, t: int, g: int) -> Vector:
-        _prefetch_tile(memory, at + AHEAD, tile_bytes)
+        prefetch_tile(memory, at + AHEAD)
         (dot,) = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, (t,), g)
         a += dot * (load_halves(memory, at) * element(x.scales, (t, g)))
         return a + _offsets(memory, at, tile_bytes) * _group_sum(x, t, g) if offsets else a
@@ -86,7 +86,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
         a = b = full(0)
         for g in range(x.groups):
-            _prefetch_tile(memory, at + AHEAD, tile_bytes)
+            prefetch_tile(memory, at + AHEAD)
             dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, two, g)
             weight_scales = load_halves(memory, at)
             a += dots[0] * (weight_scales * element(x.scales, (two[0], g)))
@@ -99,10 +99,10 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
         return a, b
 
     @inline
-    def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any) -> Any:
+    def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
         a = b = c = d = full(0)
         for g in range(x.groups):
-            _prefetch_tile(memory, at + AHEAD, tile_bytes)
+            prefetch_tile(memory, ahead + g * pace)
             dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, four, g)
             weight_scales = load_halves(memory, at)
             a += dots[0] * (weight_scales * element(x.scales, (four[0], g)))
@@ -118,8 +118,6 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
             at += tile_bytes
         return a, b, c, d
 
-    tile_row = _tile_row(bits, offsets)
-
     @inline
     def unpack_group(memory: np.ndarray, at: int, lane: int, g: int) -> Any:
         at += g * tile_bytes
@@ -130,12 +128,6 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
         return a * scale, b * scale
 
     return Product(one_row, two_rows, four_rows, unpack_group)
-
-
-@inline
-def _prefetch_tile(memory: np.ndarray, at: int, tile_bytes: int) -> None:
-    for line in range(0, tile_bytes, 64):
-        prefetch(memory, at + line)
 
 
 @inline

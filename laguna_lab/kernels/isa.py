@@ -228,9 +228,10 @@ def shuffle(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
     return _by_register(builder, name, ir.VectorType(I8, width), ir.Constant(BYTES, [*table] * 4), codes)
 
 
-def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value) -> Value:
+def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value, low_bytes: Value) -> Value:
     """table[index % len(table)] for sixteen int32 indices, from an int32 table whose length is a power of two.
 
+    Their low bytes also lie in memory, four bytes apart from `low_bytes` on, which is a faster way to a single one.
     No form uses a gather instruction: where we could measure one, separate loads were as fast or faster.
     """
     if len(table) <= REGISTER_TABLE:  # one instruction picks from 32 entries
@@ -242,9 +243,12 @@ def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value) -> Value:
     name, entries = f"table_{zlib.crc32(table.tobytes())}", ir.Constant(ir.ArrayType(I32, len(table)), table.tolist())
     in_memory = builder.module.globals.get(name) or cgutils.global_constant(builder.module, name, entries)
     found, indices = ints(0), builder.and_(indices, ints(len(table) - 1))
-    for lane in map(I32, range(LANES)):
-        entry = builder.load(builder.gep(in_memory, [I32(0), builder.extract_element(indices, lane)]))
-        found = builder.insert_element(found, entry, lane)
+    for lane in range(LANES):
+        if len(table) == 256:
+            index = builder.zext(builder.load(builder.gep(low_bytes, [I32(4 * lane)])), I32)
+        else:
+            index = builder.extract_element(indices, I32(lane))
+        found = builder.insert_element(found, builder.load(builder.gep(in_memory, [I32(0), index])), I32(lane))
     return found
 
 

@@ -16,7 +16,7 @@ from .formats import FORMATS
 from .isa import LANES, Value
 from .jit import kernel
 from .vectors import store, store_upto
-from .weight_format import GROUP
+from .weight_format import AHEAD, GROUP
 
 ADDRESS, TILE_COLUMNS, TILE_BYTES = range(3)  # the places in a handle
 
@@ -81,7 +81,7 @@ def product_of(name: str) -> Any:
                 store(out, (targets[0], first_row + block * LANES), a)
                 store_upto(out, (targets[0], first_row + (block + half) * LANES), b, rows - (block + half) * LANES)
             first_block += 2 * half
-        scratch = memory
+        scratch, pace = memory, -(-tile_bytes * GROUP // tile_columns // max((last + 2) // 4, 1))
         if expand is not None and expands:
             scratch = np.empty(groups * expanded_bytes + 64, np.uint8)
             scratch = scratch[-np.int64(scratch.ctypes.data) % 64 :]  # from the start of a cache line
@@ -90,15 +90,17 @@ def product_of(name: str) -> Any:
             if expand is not None and expands:
                 expand(memory, at, groups, scratch)
             for i in range(0, last + 1, 4):
+                # Each pass over this block asks for a part of the next, so that memory works all the time.
+                ahead = at + tiles * tile_bytes + i // 4 * groups * pace if last > 3 else at + AHEAD
                 j, k, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)  # the last row may be taken again
                 four = sources[i], sources[j], sources[k], sources[n]
                 if four_expanded is not None and expands:
-                    a, b, c, d = four_expanded(scratch, 0, x, four)
+                    a, b, c, d = four_expanded(scratch, 0, x, four, 0, 0)
                 elif j == last:
                     a, b = two_rows(memory, at, x, four[:2])
                     c = d = b
                 else:
-                    a, b, c, d = four_rows(memory, at, x, four)
+                    a, b, c, d = four_rows(memory, at, x, four, ahead, pace)
                 store_upto(out, (targets[i], first_row + row), a, rows - row)
                 if i < last:
                     store_upto(out, (targets[j], first_row + row), b, rows - row)

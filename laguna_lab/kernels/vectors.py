@@ -261,6 +261,16 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, index), codegen
 
 
+def prefetcher(nbytes: int) -> Any:
+    """prefetch(memory, at), for so many bytes."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        for line in range(0, nbytes, 64):
+            request_line(builder, builder.gep(address(context, builder, signature, args, I8), [I32(line)]))
+
+    return intrinsic(lambda _, memory, at: (types.void(memory, at), codegen))
+
+
 _ROUNDER = 1.5 * 2**23  # floats of this size have no fraction, so adding it rounds to a whole number
 
 

@@ -37,7 +37,7 @@ class Product:
     # One row waits for memory, which is faster when it is read in two places at once.
     one_row: Callable[..., Any]
     two_rows: Callable[..., Any]  # (memory, at, x, two rows) -> two vectors, which share each load of the weights
-    four_rows: Callable[..., Any]  # the same for four
+    four_rows: Callable[..., Any]  # the same for four, and (ahead, pace): group g prefetches from ahead + g * pace
     unpack_group: Callable[..., Any]  # (memory, at, lane, group) -> 32 of one row's weights, as two vectors
     # Where decoding is dear, a batch of `expand_from` rows or more does it only once for each row block:
     expand: Callable[..., Any] | None = None  # (memory, at, groups, scratch)
