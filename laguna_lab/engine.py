@@ -9,10 +9,11 @@ import numpy as np
 
 from .backend import Backend
 from .experts.cache import ExpertCache
+from .experts.native_reader import NativeReader
 from .experts.policy import NewPolicy
 from .experts.prefetch import NewPredictor
 from .experts.profile import Profile
-from .experts.reader import Reader
+from .experts.reader import THREADS, Reader
 from .generation.prefix_cache import PrefixCache
 from .generation.saved_prefixes import SavedPrefixes
 from .generation.scheduler import Scheduler
@@ -33,6 +34,7 @@ from .store.container import Container
 from .store.expert_files import ExpertFiles
 from .store.library import prefixes_folder, profile_path
 from .system.available import peak_rss_bytes
+from .system.events import HAS_EVENTS
 from .system.memory import keep_scratch_memory
 
 log = logging.getLogger(__name__)
@@ -70,7 +72,7 @@ class Engine:
 
         with ExitStack() as opened:
             files = opened.enter_context(closing(ExpertFiles(container, direct_io)))
-            reader = opened.enter_context(closing(Reader(files.read, files.most_copies)))
+            reader = opened.enter_context(closing(_reader(files, plan)))
             self.direct_io = files.direct
             self.cache = opened.enter_context(closing(_expert_cache(plan, reader, policy, predictor, self.probes)))
             self.profile = Profile(profile_path(manifest) if profile and plan.records else None, self.cache.shape)
@@ -125,8 +127,15 @@ class Engine:
         self._release()
 
 
+def _reader(files: ExpertFiles, plan: Plan) -> Reader | NativeReader:
+    if HAS_EVENTS and plan.records and files.direct and files.most_copies == 1:
+        experts = sum(moe.experts for moe in plan.manifest.spec.moe_layers.values())
+        return NativeReader(files, most_reads=2 * experts + THREADS)  # some are still running for nobody
+    return Reader(files.read, files.most_copies)
+
+
 def _expert_cache(
-    plan: Plan, reader: Reader, policy: NewPolicy, predictor: NewPredictor | None, probes: Probes
+    plan: Plan, reader: Reader | NativeReader, policy: NewPolicy, predictor: NewPredictor | None, probes: Probes
 ) -> ExpertCache:
     spec = plan.manifest.spec
     sizes = {layer: record.nbytes for layer, record in plan.records.items()}

@@ -194,6 +194,7 @@ def test_sequences_that_outgrow_the_memory_together_are_not_cut(container, monke
     assert sequences[0].counts.prefill_tokens == 250 < sequences[1].counts.prefill_tokens  # the later one gave way
 
 
+@pytest.mark.usefixtures("python_reader")
 def test_an_expert_that_cannot_be_read_fails_only_those_that_need_it(container, cold, monkeypatch):
     def used(sequence):
         before = cold.cache.uses.copy()

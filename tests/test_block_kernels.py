@@ -11,12 +11,14 @@ from laguna_lab.checkpoints.gguf.block_types import BLOCK_READERS
 from laguna_lab.kernels import pointwise
 from laguna_lab.kernels.activations import quantize_rows
 from laguna_lab.kernels.block_types import BlockCodes, to_tiles
+from laguna_lab.kernels.embedding import embed
 from laguna_lab.kernels.experts import run_experts
 from laguna_lab.kernels.format_block import BLOCK_TYPES
 from laguna_lab.kernels.matmul import matmul
 from laguna_lab.kernels.quantize import quantize, round_matrix
 from laguna_lab.kernels.tiles import Layout, Stack, unpack_rows
 
+from .marks import thorough
 from .test_kernels import F32, normal, threads  # noqa: F401
 
 
@@ -61,6 +63,13 @@ def test_unpacking_equals_the_packages_dequantization(theirs):
     np.testing.assert_array_equal(unpack_rows(tiles, layout, order), expected[order])
     assert tiles.shape == layout.shape
     assert layout.nbytes <= 1.07 * source_bytes
+
+
+@pytest.mark.parametrize("theirs", ["Q2_K", "Q6_K", *thorough(sorted(set(BLOCK_READERS) - {"Q2_K", "Q6_K"}))])
+def test_an_embedding_equals_the_packages_dequantization(theirs):
+    expected, codes, _ = random_blocks(theirs, 48, 512)
+    layout, ids = Layout(48, 512, BLOCK_READERS[theirs][0]), np.random.RandomState(0).permutation(48)
+    np.testing.assert_array_equal(embed(to_tiles([codes]).tiles.ravel(), layout, ids, 1), expected[ids])
 
 
 @pytest.mark.parametrize("theirs", BLOCK_READERS)

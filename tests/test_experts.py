@@ -56,6 +56,7 @@ def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatc
     decisions = []
     for troubled in (False, True):
         if troubled:
+            monkeypatch.setattr("laguna_lab.engine.HAS_EVENTS", False)  # native threads would not call `late`
             monkeypatch.setattr(ExpertFiles, "read", late)
             monkeypatch.setattr(reader, "THREADS", chance.choice([1, 3, 9]))
         with laguna_lab.load(mixed, kv=kv, profile=False, **options) as model:
@@ -88,6 +89,7 @@ def test_the_counts_of_decode_are_those_of_a_plain_lru(container, slots):
     assert stats.stall_seconds > 0
 
 
+@pytest.mark.usefixtures("python_reader")
 def test_a_long_prompt_reads_each_expert_once_in_file_order_through_one_slot(mixed, monkeypatch):
     order, read = [], ExpertFiles.read
     monkeypatch.setattr(reader, "THREADS", 1)
@@ -98,6 +100,7 @@ def test_a_long_prompt_reads_each_expert_once_in_file_order_through_one_slot(mix
     assert order == sorted(set(order))
 
 
+@pytest.mark.usefixtures("python_reader")
 def test_prefill_reads_for_the_next_layer_before_that_asks_and_reads_nothing_twice(mixed, monkeypatch):
     events, start = [], Reader.submit
     monkeypatch.setattr(Reader, "submit", lambda pool, read: (events.append(read), start(pool, read)))
@@ -148,11 +151,12 @@ def test_demand_goes_before_guesses_and_guesses_before_warming(monkeypatch):
     pool.hurry(reads["right"])
     assert pool.cancel(reads["wrong"])
     gate.set()
-    reads["warm"].wait()
+    pool.wait(reads["warm"])
     pool.close()
     assert order == ["first", "miss", "right", "guess", "warm"]
 
 
+@pytest.mark.usefixtures("python_reader")
 def test_hits_are_multiplied_while_a_miss_is_being_read(container, monkeypatch):
     gate, read = threading.Event(), ExpertFiles.read
     monkeypatch.setattr(

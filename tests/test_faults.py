@@ -69,6 +69,7 @@ def nothing_more(read, file, offset, buffer):
 @pytest.mark.parametrize(
     ("fault", "message"), [(io_error, f"{FILE}: Input/output"), (nothing_more, f"{FILE} is trunc")]
 )
+@pytest.mark.usefixtures("python_reader")
 def test_a_failing_disk_gives_an_error_and_then_recovers(container, expected, monkeypatch, fault, message):
     read, failing = DiskFile._read_some, False
 
@@ -85,6 +86,7 @@ def test_a_failing_disk_gives_an_error_and_then_recovers(container, expected, mo
             assert forced_logits(model) == expected
 
 
+@pytest.mark.usefixtures("python_reader")
 def test_a_guess_that_fails_is_read_again_when_it_is_needed(container, expected, monkeypatch):
     with laguna_lab.load(container(), expert_slots=14, prefetch=0.01) as model:
         cache, read = model.engine.cache, model.engine.cache.reader._read
@@ -92,13 +94,14 @@ def test_a_guess_that_fails_is_read_again_when_it_is_needed(container, expected,
         cache.reader._read = lambda key, slot: io_error(None, None, 0, slot)
         cache.prefetch(2, [3, 4, 5])
         for expert in (3, 4, 5):
-            cache._reads[2, expert].wait()
+            cache.reader.wait(cache._reads[2, expert])
         cache.reader._read = read
         assert sorted(e for batch in cache.fetch(2, np.array([[3, 4, 6]]), False) for e in batch[0]) == [3, 4, 6]
         assert forced_logits(model) == expected
 
 
 @pytest.mark.parametrize(("direct_io", "most"), [(True, 4096 + 100), (False, 1000)])
+@pytest.mark.usefixtures("python_reader")
 def test_short_reads_are_continued(container, expected, monkeypatch, direct_io, most):
     read = DiskFile._read_some
     monkeypatch.setattr(DiskFile, "_read_some", lambda *args: min(read(*args), most))
@@ -129,7 +132,8 @@ def test_where_there_is_no_direct_io(container, expected, monkeypatch, refuses):
 
 
 @pytest.mark.thorough
-def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch):
+@pytest.mark.parametrize("direct_io", [True, False], ids=["native threads", "Python's threads"])
+def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch, direct_io):
     chance, read = random.Random(0), ExpertFiles.read
     with laguna_lab.load(container(), profile=False) as model:
         expected = forced_logits(model, 4, 7)
@@ -144,13 +148,14 @@ def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch):
         if f"{os.sep}experts{os.sep}" not in frame.f_code.co_filename:
             return None
         # A trace function also runs just before a `with` block lets go of its lock, where a signal's handler cannot.
-        lines -= event == "line" and not model.engine.cache.reader._lock.locked()
+        lock = getattr(model.engine.cache.reader, "_lock", None)
+        lines -= event == "line" and not (lock and lock.locked())
         if lines == 0:
             raise KeyboardInterrupt
         return interrupt
 
     monkeypatch.setattr(ExpertFiles, "read", slow)
-    with laguna_lab.load(container(), expert_slots=14, prefetch=0.01) as model:
+    with laguna_lab.load(container(), expert_slots=14, prefetch=0.01, direct_io=direct_io) as model:
         for _ in range(120):
             for _ in range(chance.randint(1, 2)):  # the second may strike while the first is being cleared up
                 lines = chance.randint(1, chance.choice([300, 2000]))

@@ -8,6 +8,7 @@ import pytest
 
 from laguna_lab.kernels import attention, isa, pointwise, routing, steps
 from laguna_lab.kernels.activations import quantize_rows
+from laguna_lab.kernels.embedding import embed
 from laguna_lab.kernels.experts import group_picks, run_experts
 from laguna_lab.kernels.formats import FORMATS
 from laguna_lab.kernels.jit import Launch, max_threads, using_threads
@@ -170,6 +171,16 @@ def rounded(w, precision):
     return unpack_rows(quantize(w, precision), Layout(*w.shape, precision), np.arange(len(w)))
 
 
+@pytest.mark.parametrize("precision", ["int4", "int4+offset", "int8", "f32"])
+def test_an_embedding_is_the_unpacked_row(precision):
+    layout, ids = Layout(35, 77, precision), np.array([34, 0, 17, 15, 17])
+    tiles = quantize(normal(35, 77), precision).ravel()
+    np.testing.assert_array_equal(embed(tiles, layout, ids, 12.3), unpack_rows(tiles, layout, ids) * F32(12.3))
+    for bad in (-1, 48):
+        with pytest.raises(IndexError, match="no such token"):
+            embed(tiles, layout, np.array([bad]), 1)
+
+
 def test_int4_beats_rounding_by_the_peak():
     w = normal(64, 32)
     scale = np.take_along_axis(w, np.abs(w).argmax(1)[:, None], 1) / -8
@@ -301,9 +312,10 @@ def test_sums_and_gates(width):
     x, y = normal(3, width), normal(3, width, seed=1)
     np.testing.assert_array_equal(pointwise.add(x, y, 0.22), x + F32(0.22) * y)
     np.testing.assert_array_equal(pointwise.add(x, y[:1]), x + y[:1])
-    for gate in normal(3, 5, 1), normal(3, 5, width):
-        pointwise.gate_heads(heads := normal(3, 5, width, seed=2), gate)
-        np.testing.assert_array_equal(heads, normal(3, 5, width, seed=2) * gate)
+    pointwise.divide(divided := x.copy(), 6)
+    np.testing.assert_array_equal(divided, x / F32(6))
+    for gate in normal(3, 5, 1), normal(3, 5, width), normal(1, 5, width):
+        np.testing.assert_array_equal(pointwise.times(heads := normal(3, 5, width, seed=2), gate), heads * gate)
     with pytest.raises(ValueError, match="Cannot add"):
         pointwise.add(x, y[:2])
 

@@ -76,14 +76,15 @@ def test_the_books_are_those_of_python(container, calls, monkeypatch, policy, sl
 
 
 def doubled_in_place(heads, gate):
-    heads *= 2 * gate
+    heads *= 2
+    return pointwise.times(heads, gate)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "edit"),
     [
         (attention, "softplus", lambda x: np.logaddexp(0, 2 * x)),
-        (attention, "gate_heads", doubled_in_place),
+        (attention, "times", doubled_in_place),
         (moe, "swiglu", lambda x: x[:, ::2].copy()),
         (decoder, "add", lambda x, y, scale: x + 2 * y),
     ],

@@ -9,6 +9,7 @@ import numpy as np
 from ..probes import Probes
 from ..stats import DEMAND, HISTORY, PREFETCH, WARMING
 from .index import CacheIndex
+from .native_reader import NativeReader
 from .policy import Key, NewPolicy, Request
 from .prefetch import NewPredictor
 from .reader import DONE, FAILED, RUNNING, Read, Reader
@@ -27,7 +28,7 @@ class ExpertCache:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: Reader | NativeReader,
         sizes: Mapping[int, int],
         shape: tuple[int, int],
         capacity: int,
@@ -63,6 +64,7 @@ class ExpertCache:
         if self._interrupted:
             self._recover()
         self._interrupted = True
+        self.reader.collect()
         experts, size = list(dict.fromkeys(chosen.ravel().tolist())), self.index.sizes[layer]
         hits, prefetched, missing, dropped = self.index.request(Request(layer, chosen, experts, prefill))
         if dropped or self._abandoned:
@@ -141,7 +143,7 @@ class ExpertCache:
             self._take_over([])
             self._drop(dropped := self.index.resize(capacity))
             for read in self._abandoned:
-                read.wait()
+                self.reader.wait(read)
             self._drop([])
             self._slots.trim(capacity + self._spare)
             self._interrupted = False
@@ -171,10 +173,14 @@ class ExpertCache:
         self.restart(sorted(sorted(keys), key=ema.item, reverse=True), ema, sorted(self.index.pinned))
 
     def finish_warming(self) -> None:
-        for read in list(self._reads.values()):
-            read.wait()
+        if self._interrupted:
+            self._recover()
+        self._interrupted = True
+        for read in self._reads.values():
+            self.reader.wait(read)
             if read.state == DONE and read.key in self.index.cached:
                 self.places[read.key] = read.start
+        self._interrupted = False
 
     def close(self) -> None:
         self.reader.settle()
@@ -189,6 +195,7 @@ class ExpertCache:
     ) -> Iterator[Group]:
         """Experts that have just arrived go first, which frees the window for more. Hits fill the gaps."""
         while ready or reading:
+            self.reader.collect()
             arrived = [read for read in reading if read.state == DONE]
             if not arrived and not ready:
                 self._wait(reading)
@@ -219,7 +226,7 @@ class ExpertCache:
 
     def _wait(self, reading: list[Read]) -> None:
         read, began = reading[0], time.perf_counter()
-        read.wait()
+        self.reader.wait(read)
         self.stalls.append((began, ended := time.perf_counter()))
         self.stall_seconds += ended - began
         if read.state == FAILED:

@@ -7,6 +7,7 @@ import json
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Profile:
         self._saved, self._saved_at = self.uses.copy(), time.monotonic()
         self._warned = False
 
-    def count(self, routes: list[tuple[int | np.ndarray, np.ndarray]], rejected: list[int]) -> None:
+    def count(self, routes: list[tuple[Any, np.ndarray]], rejected: list[int]) -> None:
         """Add a pass, by its Batch's routes. The `rejected` rows were drafts that were never said."""
         for layer, chosen in routes:
             np.add.at(self.uses, (layer, np.delete(chosen, rejected, axis=0) if rejected else chosen), 1)

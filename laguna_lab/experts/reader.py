@@ -18,6 +18,7 @@ from ..stats import DEMAND, HISTORY
 from .policy import Key
 
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
+FORKED = "A model cannot read its experts in a forked process. Load it there again."
 
 THREADS = 4  # for each drive
 IDLE_DEPTH = 2  # a prefetch starts only while fewer reads than this are running, for each drive, or it would slow them
@@ -34,10 +35,6 @@ class Read:
         self.error: Exception | None = None
         self.finished = threading.Lock()
         self.finished.acquire()
-
-    def wait(self) -> None:
-        while self.state in (QUEUED, RUNNING):
-            self.finished.acquire(timeout=0.2)  # Windows delivers Ctrl-C only between waits
 
 
 class Reader:
@@ -58,7 +55,7 @@ class Reader:
 
     def submit(self, read: Read) -> None:
         if os.getpid() != self._process:
-            raise LagunaError("A model cannot read its experts in a forked process. Load it there again.")
+            raise LagunaError(FORKED)
         self._queues[read.priority].append(read)
         self._wake.put(True)
 
@@ -75,6 +72,13 @@ class Reader:
                 read.state = FAILED
             return read.state != RUNNING
 
+    def collect(self) -> None:
+        """Bring the reads' states up to date. These threads do so themselves."""
+
+    def wait(self, read: Read) -> None:
+        while read.state in (QUEUED, RUNNING):
+            read.finished.acquire(timeout=0.2)  # Windows delivers Ctrl-C only between waits
+
     def settle(self) -> None:
         """Drop all that is queued, and return once nothing can write to a slot."""
         if os.getpid() != self._process:
@@ -84,7 +88,7 @@ class Reader:
                 queue.clear()
             running = list(self._running)
         for read in running:
-            read.wait()
+            self.wait(read)
 
     def history(self) -> list[tuple[int, float, float]]:
         """The latest reads' priorities, and when they began and ended."""

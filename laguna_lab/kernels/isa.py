@@ -136,14 +136,14 @@ def _dot_i8mm(
     So two vectors of weights are interleaved first, and the 2 x 2 sums are sorted by token at the end.
     """
 
-    def by_register(a: Value, b: Value, lanes: tuple[int, ...]) -> Value:
+    def lanes_of(a: Value, b: Value, lanes: tuple[int, ...]) -> Value:
         """In each register, these lanes of a's four and b's four."""
         return pick(builder, a, [r + lane % 4 + lane // 4 * LANES for r in range(0, LANES, 4) for lane in lanes], b)
 
     sums = [[ints(0), ints(0)] for _ in totals[::2]]  # for each pair: of a register's first two rows, and its last two
     for i in steps[::2]:
         a, b = (builder.bitcast(weights(each), INTS) for each in (i, i + 1))
-        halves = [builder.bitcast(by_register(a, b, lanes), BYTES) for lanes in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        halves = [builder.bitcast(lanes_of(a, b, lanes), BYTES) for lanes in ((0, 4, 1, 5), (2, 6, 3, 7))]
         for pair, both in enumerate(sums):
             codes = ir.Constant(ir.VectorType(I32, 4), None)
             for lane in range(4):
@@ -151,7 +151,7 @@ def _dot_i8mm(
             codes = builder.bitcast(pick(builder, codes, [0, 1, 2, 3] * 4), BYTES)
             name, register = "llvm.aarch64.neon.smmla.v4i32.v16i8", ir.VectorType(I32, 4)
             both[:] = [_by_register(builder, name, register, s, codes, w) for s, w in zip(both, halves, strict=True)]
-    by_token = [by_register(*both, lanes) for both in sums for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    by_token = [lanes_of(low, high, lanes) for low, high in sums for lanes in ((0, 1, 4, 5), (2, 3, 6, 7))]
     return list(map(builder.add, totals, by_token))
 
 

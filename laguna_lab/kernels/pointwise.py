@@ -117,21 +117,23 @@ def _divide(task: int, tasks: int, x: np.ndarray, divisor: float) -> None:
             store_upto(x, (t, c), load_upto(x, (t, c), x.shape[1] - c) / divisor, x.shape[1] - c)
 
 
-def gate_heads(heads: np.ndarray, gate: np.ndarray) -> None:
-    """heads [T, H, d] *= gate, which is [T, H, 1] or [T, H, d]."""
-    if gate.shape != heads.shape and gate.shape != (*heads.shape[:2], 1):
-        raise ValueError(f"A gate of {gate.shape} does not fit {heads.shape}.")
-    _gate_heads(tasks_for(len(heads), heads.size), heads, gate)
+def times(x: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """x [T, H, d] * factors [T or 1, H, d or 1]."""
+    if len(factors) not in (1, len(x)) or factors.shape[1:] not in (x.shape[1:], (x.shape[1], 1)):
+        raise ValueError(f"Cannot multiply {x.shape} by {factors.shape}.")
+    _times(tasks_for(len(x), x.size), x, factors, out := empty(x.shape))
+    return out
 
 
-@step("f4[:, :, ::1], f4[:, :, ::1]")
-def _gate_heads(task: int, tasks: int, heads: np.ndarray, gate: np.ndarray) -> None:
-    for t in share(len(heads), task, tasks):
-        for h in range(heads.shape[1]):
-            for c in range(0, heads.shape[2], LANES):
-                left = heads.shape[2] - c
-                factor = full(gate[t, h, 0]) if gate.shape[2] == 1 else load_upto(gate, (t, h, c), left)
-                store_upto(heads, (t, h, c), load_upto(heads, (t, h, c), left) * factor, left)
+@step("f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1]")
+def _times(task: int, tasks: int, x: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
+    for t in share(len(x), task, tasks):
+        row = min(t, len(factors) - 1)
+        for h in range(x.shape[1]):
+            for c in range(0, x.shape[2], LANES):
+                left = x.shape[2] - c
+                factor = full(factors[row, h, 0]) if factors.shape[2] == 1 else load_upto(factors, (row, h, c), left)
+                store_upto(out, (t, h, c), load_upto(x, (t, h, c), left) * factor, left)
 
 
 def swiglu(gate_up: np.ndarray) -> np.ndarray:

@@ -16,9 +16,10 @@ from numba.extending import intrinsic
 
 from ..system.cores import yield_address
 from . import isa
+from .atomics import add_to, load_shared
 from .isa import I32, I64, Value
 from .jit import inline, kernel
-from .vectors import address, prefetch
+from .vectors import prefetch
 
 WORDS = 64  # of a row
 FUNCTION, TASKS, TAKEN, DONE = range(4)  # a row's first words: the function's address, and three counts of tasks
@@ -52,22 +53,22 @@ def _work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
         tasks = table[step, TASKS]
         for word in range(ARGUMENTS, WORDS, 8):
             prefetch(table, (step + 1, word))
-        while _read(table, (step, TAKEN)) < tasks:
-            task = _add_one(table, (step, TAKEN))
+        while load_shared(table, (step, TAKEN)) < tasks:
+            task = add_to(table, (step, TAKEN), 1)
             if task >= tasks:
                 break
             outcome = run_task(table, step, task)
             if outcome:
                 stop[0], stop[1] = step, outcome
-            _add_one(table, (step, DONE))
+            add_to(table, (step, DONE), 1)
         spins = 0
-        while _read(table, (step, DONE)) < tasks:
+        while load_shared(table, (step, DONE)) < tasks:
             spins += 1
             if spins < SPINS:
                 _relax()
             else:
                 _yield_core()
-        if _read(stop, 0) == step:
+        if load_shared(stop, 0) == step:
             break
 
 
@@ -95,26 +96,6 @@ def raise_if_failed(_: Any, outcome: Any) -> Any:
             context.call_conv.return_status_propagate(builder, status)
 
     return types.void(types.int64), codegen
-
-
-@intrinsic
-def _add_one(_: Any, array: Any, index: Any) -> Any:
-    """Add 1 to a count and return what it was, in one go, so that no two threads get the same number."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-        return builder.atomic_rmw("add", address(context, builder, signature, args, I64), I64(1), "acq_rel")
-
-    return types.int64(array, index), codegen
-
-
-@intrinsic
-def _read(_: Any, array: Any, index: Any) -> Any:
-    """A count that other threads add to. All that they wrote before they added is then in sight too."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-        return builder.load_atomic(address(context, builder, signature, args, I64), "acquire", 8)
-
-    return types.int64(array, index), codegen
 
 
 @intrinsic

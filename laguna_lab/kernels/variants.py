@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from . import activations, attention, experts, matmul, pointwise, routing, tasks
+from . import activations, attention, experts, matmul, pointwise, reads, routing, tasks
 from .embedding import embedder_of
 from .formats import FORMATS
 from .jit import KERNELS, argument_types
@@ -25,8 +25,9 @@ class Variant(NamedTuple):
         return self.arguments in self.kernel.overloads or self.kernel.code_cache.has(self.arguments)
 
 
-def _declared(step: Step, number: int = 0) -> Variant:
-    return Variant(step.kernel, argument_types(KERNELS[step.kernel][number]))
+def _declared(kernel: Any, number: int = 0) -> Variant:
+    kernel = kernel.kernel if isinstance(kernel, Step) else kernel
+    return Variant(kernel, argument_types(KERNELS[kernel][number]))
 
 
 # In the order in which processes take them. The slowest come first, so that all processes end together. Those that
@@ -34,7 +35,7 @@ def _declared(step: Step, number: int = 0) -> Variant:
 VARIANTS = {
     **{f"attend {kv}": _declared(attention._attend, number) for number, kv in enumerate(attention.KV_TYPES)},
     **{f"product {name}": Variant(product_of(name), ARGUMENTS) for name in FORMATS},
-    "run_steps": Variant(tasks.run_steps, argument_types(KERNELS[tasks.run_steps][0])),
+    "run_steps": _declared(tasks.run_steps),
     "multiply": _declared(matmul._multiply),
     **{f"store_keys {kv}": _declared(attention._store_keys, number) for number, kv in enumerate(attention.KV_TYPES)},
     "follow_routing": Variant(routing.follow_routing, argument_types("f8[::1], i8[:, ::1], f8")),
@@ -47,12 +48,13 @@ VARIANTS = {
     "norm_heads": _declared(pointwise._norm_heads),
     "rms_norm": _declared(pointwise._rms_norm),
     "rotate_heads": _declared(pointwise._rotate_heads),
-    "gate_heads": _declared(pointwise._gate_heads),
+    "times": _declared(pointwise._times),
     "softplus": _declared(pointwise._softplus),
     "add": _declared(pointwise._add),
     "divide": _declared(pointwise._divide),
     "mix": _declared(routing._mix),
     "group_picks": _declared(experts._group_picks),
     "find_experts": _declared(experts._find_experts),
+    **{each.__name__: _declared(each) for each in (reads.serve_reads, reads.rerank, reads.next_finished)},
     "follow_layers": Variant(routing.follow_layers, argument_types("f8[:, ::1], i8[::1], i8[:, ::1], f8")),
 }

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backend import Batch
 from ..kernels.graph import by_position
-from ..kernels.pointwise import gate_heads, norm_heads, rotate_heads, softplus
+from ..kernels.pointwise import norm_heads, rotate_heads, softplus, times
 from ..probes import Probes
 from ..spec import AttentionSpec
 from .kv_cache import KVCache
@@ -47,7 +47,7 @@ class Attention:
         heads = spans[0] if len(spans) == 1 else np.concatenate(spans)  # [T, H, d]
         if self.gate:
             gate = softplus(self.gate(x)).reshape(tokens, spec.heads, -1)  # [T, H, 1] or [T, H, d]
-            gate_heads(heads, self.probes.tap(self.layer, "gate", gate, batch.spans[0].start) if hooked else gate)
+            heads = times(heads, self.probes.tap(self.layer, "gate", gate, batch.spans[0].start) if hooked else gate)
         return self.out(heads.reshape(tokens, -1))
 
     def _rope_tables(self, batch: Batch) -> tuple[np.ndarray, ...]:

@@ -24,7 +24,7 @@ class Layer:
 
     def __init__(self, manifest: Manifest, index: int, weights: Weights, experts: ExpertCache) -> None:
         spec = manifest.spec.layers[index]
-        self.eps, self.scale = float(manifest.spec.norm_eps), np.float32(manifest.spec.residual_scale)
+        self.eps, self.scale = float(manifest.spec.norm_eps), float(manifest.spec.residual_scale)
         self.mixer_norm, self.mlp_norm = weights.vector("attention_norm"), weights.vector("mlp_norm")
         new_mixer = MIXERS[type(spec.attention)]
         self.mixer: Mixer = new_mixer(index, spec.attention, weights.under("attention"), self.eps, experts.probes)

@@ -10,7 +10,7 @@ from ..experts.cache import ExpertCache, Group
 from ..kernels.activations import quantize_rows
 from ..kernels.experts import run_experts
 from ..kernels.graph import RECORDING, empty
-from ..kernels.pointwise import add, swiglu
+from ..kernels.pointwise import add, swiglu, times
 from ..kernels.routing import Route, mix, prefer_cached, route_sigmoid, route_softmax
 from ..spec import MoeSpec
 from ..store.manifest import Record
@@ -70,8 +70,7 @@ class Moe:
         chosen, weights = router.route(logits, self.preference(batch.decode_rows))  # both [T, K]
         batch.routes.append((self.layer, chosen))
 
-        fetch = Detour(self.layer, self.cache, self.fetch).record if RECORDING.graph else self.fetch
-        groups = fetch(x, chosen, batch.decode_rows)  # reads start now, and all below overlaps them
+        groups = self.fetch(x, chosen, batch.decode_rows)  # reads start now, and all below overlaps them
         shared = self.shared(x, batch) if self.shared else None
         inputs, outputs = quantize_rows(x, record.gate_up.code_columns), empty((chosen.size, x.shape[1]))  # [T * K, D]
         for experts, memory, starts in groups:  # an expert is fetched once, for all of its tokens
@@ -80,13 +79,22 @@ class Moe:
         routed = mix(probed_outputs(probes, self.layer, outputs, chosen) if probes.hooks else outputs, weights)
         return routed if shared is None else add(routed, shared)
 
-    def fetch(self, x: np.ndarray, chosen: np.ndarray, decode_rows: int) -> Iterable[Group]:
+    def fetch(
+        self, x: np.ndarray, chosen: np.ndarray, decode_rows: int, guess: np.ndarray | None = None
+    ) -> Iterable[Group]:
         """Start reading the chosen experts that are missing, and some that the next layer may choose."""
-        groups = self.cache.fetch(self.layer, chosen, prefill=decode_rows < len(x))
-        if self.following and decode_rows and self.cache.wants_lookahead:
-            self.look_ahead(x[:decode_rows], *self.following)
-        if self.following and decode_rows < len(x) and self.cache.wants_read_ahead:
-            self.read_ahead(x[-SAMPLE_ROWS:], *self.following)
+        cache, following = self.cache, self.following
+        if RECORDING.graph:  # the graph makes its guess on the way, and calls this method only when it has to
+            guess = self.look_ahead(x, *following) if following and cache.wants_lookahead else None
+            return Detour(self.layer, cache, self.fetch, x, chosen, guess).groups()
+        groups = cache.fetch(self.layer, chosen, prefill=decode_rows < len(x))
+        if following and decode_rows and cache.wants_lookahead:
+            for candidates in (self.look_ahead(x[:decode_rows], *following) if guess is None else guess).tolist():
+                cache.prefetch(following[0].layer, candidates)
+        if following and decode_rows < len(x) and cache.wants_read_ahead:
+            # A prefill needs many experts. One that two of its rows point to is nearly sure to be among them.
+            votes = np.bincount(self.look_ahead(x[-SAMPLE_ROWS:], *following).ravel())
+            cache.read_ahead(following[0].layer, np.argsort(-votes, kind="stable")[: np.sum(votes > 1)].tolist())
         return groups
 
     def preference(self, decode_rows: int) -> Preference | None:
@@ -96,24 +104,16 @@ class Moe:
             return cache.index.at_hand(self.layer), cache.route_bias, decode_rows
         return None
 
-    def look_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> None:
-        """Prefetch for the next layer. One layer changes the residual stream little, so its router can already tell."""
-        logits, preference = following.router.logits(x * renorm), following.preference(len(x))
+    def look_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> np.ndarray:
+        """The next layer's likely experts [T, K]. The residual stream changes little, so its router can tell."""
+        logits = following.router.logits(times(x.reshape(len(x), 1, -1), renorm).reshape(x.shape))
         if self.cache.probes.hooks:
-            rows = following.probed.candidates(logits, preference)
-        else:
-            rows = following.router.route(logits, preference)[0]
-        for candidates in rows.tolist():
-            self.cache.prefetch(following.layer, candidates)
-
-    def read_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> None:
-        """The same for a prefill, which needs many experts. One that two rows point to is nearly sure."""
-        votes = np.bincount(following.router.route(following.router.logits(x * renorm))[0].ravel())
-        self.cache.read_ahead(following.layer, np.argsort(-votes, kind="stable")[: np.sum(votes > 1)].tolist())
+            return following.probed.candidates(logits, following.preference(len(x)))
+        return following.router.route(logits, following.preference(len(x)))[0]
 
 
 def link_layers(blocks: list[tuple[Moe, np.ndarray]]) -> None:
     """Tell each block of the next, for lookahead. Each comes with the weights of the norm before it."""
     for (this, our_norm), (following, their_norm) in itertools.pairwise(blocks):
         with np.errstate(all="ignore"):
-            this.following = following, np.nan_to_num(their_norm / our_norm, posinf=0, neginf=0)
+            this.following = following, np.nan_to_num(their_norm / our_norm, posinf=0, neginf=0)[None, None]

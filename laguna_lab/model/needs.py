@@ -2,6 +2,7 @@
 
 from ..kernels.tiles import Layout, Stack
 from ..store.manifest import Manifest
+from ..system.events import HAS_EVENTS
 
 
 def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
@@ -15,7 +16,7 @@ def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
         if layer.attention.qk_norm:
             names.add("norm_heads")
         if layer.attention.gate:
-            names |= {"softplus", "gate_heads"}
+            names |= {"softplus", "times"}
         if layer.mlp_width:
             names.add("swiglu")
         if layer.moe:
@@ -32,6 +33,8 @@ def moe_kernels(manifest: Manifest) -> set[str]:
     for layer, moe in manifest.spec.moe_layers.items():
         record = manifest.records[layer]
         names |= {"run_steps", "multiply", f"route_{moe.router}", "follow_routing", "group_picks", "swiglu", "mix"}
+        names |= {"times"} if layer < max(manifest.records) else set()  # for lookahead
+        names |= {"serve_reads", "rerank", "next_finished"} if HAS_EVENTS else set()
         names |= _products(manifest.matrices[f"layers.{layer}.router"], record.gate_up, record.down)
     return names
 

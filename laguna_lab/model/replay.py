@@ -24,36 +24,35 @@ Forward = Callable[[np.ndarray, Batch], np.ndarray]  # ids [1] -> logits [1, V]
 class Detour:
     """One layer's visit to the expert cache, which a graph skips when it finds all of the chosen experts by itself."""
 
-    def __init__(self, layer: int, cache: ExpertCache, fetch: Callable[..., Iterable[Group]]) -> None:
-        """`fetch` is that of the layer's Moe."""
-        self.layer, self._cache, self._fetch = layer, cache, fetch
-
-    def record(self, x: Any, chosen: Any, decode_rows: int) -> Iterator[Group]:
-        """In place of `fetch`: one group, of placeholders."""
+    def __init__(self, layer: int, cache: ExpertCache, fetch: Callable[..., Iterable[Group]], *arguments: Any) -> None:
+        """Record the step that may pause. `fetch` is the Moe's, and the placeholders are its x, chosen and guess."""
         graph = cast(Graph, RECORDING.graph)
-        graph.pauses[graph.steps], self._after_fetch = self, graph.steps + 1
-        self._x, self._chosen = x, chosen
-        self._group: Any = find_experts(chosen, self._cache.places[self.layer], self._cache.skips_fetch)
-        return self._one_group(graph)
+        self.layer, self._memory, self._fetch, self._arguments = layer, cache.memory(layer), fetch, arguments
+        graph.pauses[graph.steps] = self
+        self._group: Any = find_experts(arguments[1], cache.places[layer], cache.skips_fetch)
+        self._after_fetch = graph.steps
 
-    def _one_group(self, graph: Graph) -> Iterator[Group]:
+    def groups(self) -> Iterator[Group]:
+        """What `fetch` returns during a recording: one group, of placeholders. It notes which steps the loop has."""
+        graph = cast(Graph, RECORDING.graph)
         first = graph.steps
-        yield self._group[0], self._cache.memory(self.layer), self._group[1]
+        yield self._group[0], self._memory, self._group[1]
         self._loop = first, graph.steps
 
     def take(self, graph: Graph) -> int:
-        """Fetch, and run the loop's steps for each group as it arrives. Returns the step to go on from."""
-        first, (experts, starts) = self._after_fetch, (each.array for each in self._group)
-        groups = self._fetch(self._x.array, self._chosen.array, 1)
-        if isinstance(groups, list):  # all are here after all, so the graph goes on as if it had not paused
-            experts[:], _, starts[:] = groups[0]
-            return first
-        graph.run(first, self._loop[0])
+        """Fetch, and run the loop for each group as it arrives. Returns the next step at which the graph has paused."""
+        x, chosen, guess = (each and each.array for each in self._arguments)
+        experts, starts = (each.array for each in self._group)
+        step, missing, none_here = self._after_fetch, len(experts), starts.max() < 0
+        groups = self._fetch(x, chosen, 1, guess)
+        if none_here:  # or else the shared expert shares a launch with the hits
+            step = graph.run(step, self._loop[0])
         for some, _, their_starts in groups:
             experts[:] = -1
             experts[: len(some)], starts[: len(some)] = some, their_starts
-            graph.run(*self._loop)
-        return self._loop[1]
+            missing -= len(some)
+            paused_at, step = graph.run(step, self._loop[1] if missing else graph.steps), self._loop[0]
+        return paused_at
 
 
 class Replay:
@@ -63,17 +62,18 @@ class Replay:
         self._graph, self._cache, own = Graph(), cache, Batch(batch.spans, batch.logits)
         with self._graph.recording():
             logits: Any = forward(ids := self._graph.placeholder((1,), np.int64), own)
-        self._ids, self._logits = ids.array, logits.array
+        self._ids, self._logits, self.looks_ahead = ids.array, logits.array, cache.wants_lookahead
         self._layers = np.array([layer for layer, _ in own.routes], np.int64)  # those with experts
         self._chosen = [cast(Any, chosen).array for _, chosen in own.routes]  # each [1, K]
         if len({chosen.shape for chosen in self._chosen}) > 1:
             raise TypeError("Its layers choose different numbers of experts.")
 
     def __call__(self, batch: Batch) -> None:
-        graph, cache, step, counted = self._graph, self._cache, 0, 0
+        graph, cache, counted = self._graph, self._cache, 0
         self._ids[0], cache.skips_fetch[0] = batch.ids[0], cache.hits_can_wait
         graph.set_position(batch.spans[0].start)
-        while (step := graph.run(step, graph.steps)) < graph.steps:
+        step = graph.run(0, graph.steps)
+        while step < graph.steps:
             number = self._layers.searchsorted(graph.pauses[step].layer)
             if counted < number:  # some layers went by without a detour
                 cache.count_hits(self._layers[counted:number], np.concatenate(self._chosen[counted:number]))
@@ -99,7 +99,7 @@ class Replays:
             state.replay = None
         if batch.has_prefill or len(batch.ids) > 1 or probes.hooks or probes.listeners or self._cache.route_bias:
             return None
-        if state.replay is None:
+        if state.replay is None or (state.replay and state.replay.looks_ahead != self._cache.wants_lookahead):
             if latest := self._latest():
                 latest.replay = None
             self._latest = weakref.ref(state)

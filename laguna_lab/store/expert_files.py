@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -37,6 +38,10 @@ class Copy:
         file.read(self._offset + expert * len(slot), slot)
         if file.stamp() != trusted:
             raise self._changed()
+
+    def locate(self, expert: int, size: int) -> tuple[int, int, Callable[[], bool]]:
+        file, trusted = self._files[-1], self._trusted
+        return file.descriptor, self._offset + expert * size, lambda: file.stamp() == trusted
 
     def look_again(self) -> None:
         """After a failure. A file that was only touched, or has been put back, is known by its checksum."""
@@ -81,6 +86,10 @@ class ExpertFiles:
         self._warned: set[Path] = set()
         self._turns = itertools.count()
         self._lock = threading.Lock()
+
+    def locate(self, key: tuple[int, int], size: int) -> tuple[int, int, Callable[[], bool]]:
+        """For one who reads the first copy by itself: a descriptor, an offset, and a test to pass after the read."""
+        return self._copies[key[0]][0].locate(key[1], size)
 
     def read(self, key: tuple[int, int], slot: np.ndarray) -> None:
         """Read from the least busy copy, so that a faster drive does more. If all fail, each gets a second look."""

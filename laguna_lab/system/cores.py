@@ -35,7 +35,10 @@ def fast_cores() -> int:
 
 def yield_address() -> int:
     """Of the C function by which a thread offers its core to any other that is ready to run."""
-    function = ctypes.WinDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        function = ctypes.WinDLL("kernel32").SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

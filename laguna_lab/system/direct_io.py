@@ -31,6 +31,7 @@ class DiskFile:
         with reading(path):
             file = _open_direct(path) if direct else None
             self.direct, self._file = file is not None, file or _open(path, direct=False)
+        self.descriptor = self._file.fileno()
         with suppress(AttributeError, OSError):  # reading ahead would leave pages that we never drop
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
