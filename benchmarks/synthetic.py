@@ -1,4 +1,4 @@
-"""Checkpoints of random weights in Laguna's shapes: a Q4_0 GGUF that llama.cpp runs too, and safetensors."""
+"""Checkpoints of random weights in Laguna's shapes: a GGUF file that llama.cpp runs too, and safetensors."""
 
 import json
 import math
@@ -54,7 +54,7 @@ def write_safetensors(folder: Path, shape: str, layers: int, int4: bool) -> Path
     return folder
 
 
-def write_gguf(path: Path, shape: str, layers: int | None = None) -> Path:
+def write_gguf(path: Path, shape: str, layers: int | None = None, kind: str = "Q4_0") -> Path:
     """A token's id decides its experts, with a bias that favours some. So neighbouring tokens share few of them."""
     spec, random = shape_spec(shape, layers), np.random.default_rng(0)
     writer = gguf.GGUFWriter(part := path.with_suffix(".part"), "laguna")
@@ -66,25 +66,36 @@ def write_gguf(path: Path, shape: str, layers: int | None = None) -> Path:
     tensors = _tensors(spec)
     unrounded = {name for name, (size, _) in tensors.items() if len(size) == 1 or "gate_inp" in name}
     for name, (size, _) in tensors.items():
-        kind = gguf.GGMLQuantizationType["F32" if name in unrounded else "Q4_0"]
-        in_bytes = gguf.quant_shape_to_byte_shape(size, kind)
-        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kind)
+        its_kind = gguf.GGMLQuantizationType["F32" if name in unrounded else kind]
+        in_bytes = gguf.quant_shape_to_byte_shape(size, its_kind)
+        writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), its_kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
 
-    nibbles = random.integers(1, 16, (2, 1 << 20, 18), np.uint8)  # -7 to 7, whose spread is 4.3
-    blocks = nibbles[0] | nibbles[1] << 4
+    blocks, unit, natural_spread = _random_blocks(kind, random)
+    block_weights = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
     for name, (size, spread) in tensors.items():
         if name in unrounded:
             data = random.normal(name.endswith("norm.weight"), spread, size).astype(np.float32)
         else:
-            data = np.resize(np.roll(blocks, random.integers(len(blocks)), 0)[:999_983], (math.prod(size) // 32, 18))
-            data.view(np.float16)[:, 0] = spread / 4.3
+            some = np.roll(blocks, random.integers(len(blocks)), 0)[: len(blocks) - 1]
+            data = np.resize(some, (math.prod(size) // block_weights, blocks.shape[1]))
+            data.view(np.float16)[:, unit] = spread / natural_spread
         writer.write_tensor_data(data)
     writer.close()
     drop_from_page_cache(part)
     return part.rename(path)
+
+
+def _random_blocks(kind: str, random: np.random.Generator) -> tuple[np.ndarray, int, float]:
+    """Blocks [n, bytes] of a GGUF type; which float16 of one is its scale; and their weights' spread if that is 1."""
+    form, unit = gguf.GGMLQuantizationType[kind], -1 if kind == "Q3_K" else 0
+    weights, nbytes = gguf.GGML_QUANT_SIZES[form]
+    nibbles = random.integers(kind == "Q4_0", 16, (2, (32 << 20) // weights, nbytes), np.uint8)  # Q4_0: -7 to 7
+    blocks = nibbles[0] | nibbles[1] << 4
+    blocks.view(np.float16)[:, unit] = 1
+    return blocks, unit, float(gguf.dequantize(blocks[:4096], form).std())
 
 
 def _metadata(spec: ModelSpec) -> dict[str, Any]:
