@@ -58,13 +58,17 @@ class Listening(Due):
 
 
 @pytest.mark.parametrize("policy", ["due", "lru", Listening])
-@pytest.mark.parametrize(("slots", "prefetch"), [(40, True), (40, False), (14, "always"), (None, True)])
-def test_the_books_are_those_of_python(container, calls, monkeypatch, policy, slots, prefetch):
+@pytest.mark.parametrize(
+    ("slots", "prefetch", "bias"), [(40, True, 0), (40, False, 0), (14, "always", 0), (None, True, 0), (30, True, 0.3)]
+)
+def test_the_books_are_those_of_python(container, calls, monkeypatch, policy, slots, prefetch, bias):
     monkeypatch.setattr(Payoff, "TRIAL", 3)  # so that lookahead pauses and resumes several times
     monkeypatch.setattr(Payoff, "PAUSE", 9)
 
     def books():
-        with laguna_lab.load(container(), expert_slots=slots, policy=policy, prefetch=prefetch, profile=False) as model:
+        with laguna_lab.load(
+            container(), expert_slots=slots, policy=policy, prefetch=prefetch, route_bias=bias, profile=False
+        ) as model:
             logits, index = forced_logits(model, 3, 90), model.engine.cache.index
             arrays = index.routing_ema, index.policy.scores(), model.engine.profile.uses
             return logits, index.counts, index.cached, model.stats.decode_memory_bytes, [a.tobytes() for a in arrays]

@@ -81,6 +81,7 @@ class CacheIndex:
         self.counts = Counts()
         self.routing_ema = routing_ema.astype(np.float64)  # [layers, E]
         self.cached_mask = np.zeros(routing_ema.shape, bool)  # `cached`, as [layers, E]
+        self._at_hand = self.cached_mask.copy()  # and `_prefetched`
         self.policy = new_policy(_read_only(self.routing_ema))
         self.policy._cached_mask = _read_only(self.cached_mask)
         self.predictor = new_predictor(_read_only(self.routing_ema)) if new_predictor else None
@@ -106,11 +107,8 @@ class CacheIndex:
         return bool(self._prefetched) or not (paused or self.holds_all)
 
     def at_hand(self, layer: int) -> np.ndarray:
-        """Which of a layer's experts [E] would cause no further read: the cached ones, and the prefetched."""
-        mask = self.cached_mask[layer].copy()
-        for key in self._prefetched:
-            mask[key[1]] |= key[0] == layer
-        return mask
+        """Which of a layer's experts [E] need no further read: the cached and the prefetched. It stays current."""
+        return self._at_hand[layer]
 
     @_blaming_the_policy
     def preload(self, hottest_first: Iterable[Key]) -> list[Key]:
@@ -187,6 +185,7 @@ class CacheIndex:
                 # The eviction guard: a guess never displaces an expert that is likelier to be used than itself.
                 if self._take_room(key, evicted, self.routing_ema.item, chance):
                     self._prefetched.add(key)
+                    self._at_hand[key] = True
                     guesses.append(key)
         return guesses, evicted
 
@@ -195,7 +194,7 @@ class CacheIndex:
         """Between requests. Returns what was dropped: prefetched experts first, and pinned ones last."""
         dropped, self._prefetched, self._in_use = sorted(self._prefetched), set(), set()
         self.used -= sum(self.sizes[key[0]] for key in dropped)
-        self.capacity = capacity
+        self.capacity, self._at_hand[:] = capacity, self.cached_mask
         while self.used > capacity:
             key = self._victim() if self._evictable else min(sorted(self.cached), key=self.routing_ema.__getitem__)
             self._evict(key)
@@ -207,6 +206,7 @@ class CacheIndex:
         due = {key for key in self._prefetched if key[0] == layer}
         right, wrong = sorted(due.intersection(keys)), sorted(due.difference(keys))
         self._prefetched -= due
+        self._at_hand[layer] = self.cached_mask[layer]  # the right ones are admitted next
         self.used -= len(wrong) * self.sizes[layer]
         self.counts.prefetch_hits += len(right)
         self.counts.wasted_guesses += len(wrong)
@@ -250,7 +250,7 @@ class CacheIndex:
 
     def _admit(self, key: Key) -> None:
         self.cached.add(key)
-        self.cached_mask[key] = True
+        self.cached_mask[key] = self._at_hand[key] = True
         if key not in self.pinned:
             self._evictable.add(key)
             self._in_use.add(key)
@@ -258,7 +258,7 @@ class CacheIndex:
 
     def _evict(self, key: Key) -> None:
         self.cached.remove(key)
-        self.cached_mask[key] = False
+        self.cached_mask[key] = self._at_hand[key] = False
         self.used -= self.sizes[key[0]]
         if key in self._evictable:
             self._evictable.remove(key)

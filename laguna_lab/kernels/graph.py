@@ -73,7 +73,7 @@ class Graph:
         self._rows: list[np.ndarray] = []
         self._arrays: dict[int, np.ndarray] = {}  # by id
         self._blocks: defaultdict[int, list[list]] = defaultdict(list)  # by size: [memory, its user, weakly]
-        self._inputs: list[tuple[ByPosition, list[np.ndarray]]] = []
+        self._inputs: dict[ByPosition, list[np.ndarray]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -108,11 +108,11 @@ class Graph:
         return placeholder
 
     def add_input(self, function: ByPosition, position: int) -> tuple[Any, ...]:
-        self._inputs.append((function, arrays := [array.copy() for array in function(position)]))
+        arrays = self._inputs.setdefault(function, [array.copy() for array in function(position)])
         return tuple(map(Placeholder, arrays))
 
     def set_position(self, position: int) -> None:
-        for function, arrays in self._inputs:
+        for function, arrays in self._inputs.items():
             for array, values in zip(arrays, function(position), strict=True):
                 array[...] = values
 

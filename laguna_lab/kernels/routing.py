@@ -108,12 +108,14 @@ def _weigh_by_softmax(
     _normalize(weights, scale if normalize else scale * of_chosen / of_all, logits)
 
 
-@kernel()  # compiled on first use, since the route bias is off by default
+@step()  # compiled on first use, since the route bias is off by default
 def prefer_cached(
+    task: int,
+    tasks: int,
     logits: np.ndarray,
     cached: np.ndarray,
     strength: float,
-    bias: np.ndarray | None,
+    bias: np.ndarray,
     cap: float,
     scale: float,
     normalize: bool,
@@ -123,10 +125,10 @@ def prefer_cached(
     """The route bias: `cached` [E] experts replace, in `chosen`, missing ones that only just beat them.
 
     Their logits gain `strength` times the range of the token's logits, for the ranking alone. `bias` is a sigmoid
-    router's selection bias, and None for a softmax.
+    router's selection bias, and empty for a softmax.
     """
     plain, raised = np.empty(logits.shape[1], np.float32), np.empty(logits.shape[1], np.float32)
-    for t in range(len(logits)):
+    for t in share(len(logits), task, tasks):
         bonus = strength * (logits[t].max() - logits[t].min())
         for e in range(len(plain)):
             plain[e] = _score(logits[t, e], bias, e, cap)
@@ -140,15 +142,15 @@ def prefer_cached(
         for e in chosen[t]:
             raised[e] = plain[e]
         _top_k(raised, chosen[t])
-        if bias is None:
+        if not len(bias):
             _weigh_by_softmax(logits[t], scale, normalize, chosen[t], weights[t])
         else:
             _weigh_by_sigmoid(logits[t], cap, scale, chosen[t], weights[t])
 
 
 @inline
-def _score(logit: float, bias: np.ndarray | None, expert: int, cap: float) -> float:
-    return logit if bias is None else _sigmoid(logit, cap) + bias[expert]
+def _score(logit: float, bias: np.ndarray, expert: int, cap: float) -> float:
+    return _sigmoid(logit, cap) + bias[expert] if len(bias) else logit
 
 
 def mix(outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -64,13 +64,14 @@ class KVCache:
         """Add the keys and values in qkv [T, H + 2G, d], from position `start` on, and attend: -> [T, H, d]."""
         if self.wraps and len(qkv) > MARGIN:  # more at once would overwrite keys that the first query needs
             return np.concatenate([self.attend(qkv[t : t + MARGIN], start + t) for t in range(0, len(qkv), MARGIN)])
-        (first,) = by_position(partial(self._overwrite, len(qkv)), start)
+        if self.wraps:
+            by_position(partial(self._overwrite, len(qkv)), start)
+        (first,) = by_position(_as_array, start)
         return attend(qkv, self.arrays, first, self.window, float(self.spec.scale))
 
-    def _overwrite(self, count: int, start: int) -> tuple[np.ndarray]:
-        """Note which positions `count` new ones will overwrite. Returns `start`, as a kernel takes it."""
+    def _overwrite(self, count: int, start: int) -> tuple[()]:
         self.oldest = max(self.oldest, start + count - self.max_slots)
-        return (np.array([start]),)
+        return ()
 
     def read(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys and values of these positions, as attention sees them: float32 [G, end - first, d]."""
@@ -111,6 +112,10 @@ class KVCache:
         arrays = empty_cache(self.spec.kv_heads, self.spec.head_dim, slots, self.precision)
         _fill(arrays, self.arrays)
         return arrays
+
+
+def _as_array(position: int) -> tuple[np.ndarray]:
+    return (np.array([position]),)
 
 
 def _fill(targets: list[np.ndarray], sources: list[np.ndarray]) -> None:

@@ -50,7 +50,8 @@ class Router:
             chosen, weights = route_softmax(logits, spec.top_k, scale, spec.normalize)
         if preference:
             cached, strength, rows = preference
-            prefer_cached(logits[:rows], cached, strength, self.bias, cap, scale, spec.normalize, chosen, weights)
+            bias = np.empty(0, np.float32) if self.bias is None else self.bias
+            prefer_cached(1, logits[:rows], cached, strength, bias, cap, scale, spec.normalize, chosen, weights)
         return chosen, weights
 
 
@@ -85,7 +86,8 @@ class Moe:
         """Start reading the chosen experts that are missing, and some that the next layer may choose."""
         cache, following = self.cache, self.following
         if RECORDING.graph:  # the graph makes its guess on the way, and calls this method only when it has to
-            guess = self.look_ahead(x, *following) if following and cache.wants_lookahead else None
+            if following and cache.wants_lookahead and not cache.route_bias:  # a biased guess depends on this fetch
+                guess = self.look_ahead(x, *following)
             return Detour(self.layer, cache, self.fetch, x, chosen, guess).groups()
         groups = cache.fetch(self.layer, chosen, prefill=decode_rows < len(x))
         if following and decode_rows and cache.wants_lookahead:

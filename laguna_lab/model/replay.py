@@ -62,7 +62,7 @@ class Replay:
         self._graph, self._cache, own = Graph(), cache, Batch(batch.spans, batch.logits)
         with self._graph.recording():
             logits: Any = forward(ids := self._graph.placeholder((1,), np.int64), own)
-        self._ids, self._logits, self.looks_ahead = ids.array, logits.array, cache.wants_lookahead
+        self._ids, self._logits = ids.array, logits.array
         self._layers = np.array([layer for layer, _ in own.routes], np.int64)  # those with experts
         self._chosen = [cast(Any, chosen).array for _, chosen in own.routes]  # each [1, K]
         if len({chosen.shape for chosen in self._chosen}) > 1:
@@ -90,19 +90,21 @@ class Replays:
 
     def __init__(self, cache: ExpertCache) -> None:
         self._cache = cache
-        self._latest: Callable[[], Any] = lambda: None
+        self._latest: Callable[[], Any] = lambda: None  # that state
+        self._settings: tuple = ()  # of the cache, which its graph takes for granted
 
     def of(self, forward: Forward, batch: Batch) -> Replay | None:
-        """None for several rows, which share Python's time, and for a token that probes or a route bias may change."""
-        state, probes = batch.spans[0].state, self._cache.probes
+        """None for several rows, which share Python's time, and for a token that probes follow."""
+        state, cache = batch.spans[0].state, self._cache
         if batch.has_prefill:  # a new prompt gets a new recording, in case the model's code has been patched
             state.replay = None
-        if batch.has_prefill or len(batch.ids) > 1 or probes.hooks or probes.listeners or self._cache.route_bias:
+        if batch.has_prefill or len(batch.ids) > 1 or cache.probes.hooks or cache.probes.listeners:
             return None
-        if state.replay is None or (state.replay and state.replay.looks_ahead != self._cache.wants_lookahead):
+        settings = cache.wants_lookahead, cache.route_bias, cache.index
+        if state.replay is None or (state.replay and settings != self._settings):
             if latest := self._latest():
                 latest.replay = None
-            self._latest = weakref.ref(state)
+            self._latest, self._settings = weakref.ref(state), settings
             try:
                 state.replay = Replay(forward, self._cache, batch)
             except Exception as error:  # if the fault is a real one, it shows again in a moment
