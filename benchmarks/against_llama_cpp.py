@@ -7,6 +7,7 @@ Both peers must be built for the host. docs/performance.md gives the method.
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -34,6 +35,11 @@ from laguna_lab.system.memory import mapped_zeros
 OURS = sys.executable, "-c", "from laguna_lab.cli import main; main()"
 WORKS = "decode", "prefill"
 Figures = dict[str, float]
+FLAGS = {
+    "llama.cpp": ["-fa on", "-fa off"],
+    "ik_llama.cpp": ["-rtr 1", "-rtr 1 -fa 0", "-rtr 1 -thp 1 -mqkv 1 -muge 1", "-rtr 0"],
+}
+IN_LITTLE_MEMORY = {"llama.cpp": "--repack 0 -fa on", "ik_llama.cpp": "-rtr 0"}  # repacking would copy the whole file
 
 
 @dataclass(frozen=True)
@@ -52,11 +58,11 @@ class Case:
 
 
 CASES = {
-    "granite": Case("Granite", "granite", 512, 128, rounds=8),
+    "granite": Case("Granite", "granite", 512, 128, rounds=7),
     "deep": Case("Granite at a depth of 4,096", "granite", 512, 64, rounds=3, depth=4096),
     "xs": Case("XS in RAM", "laguna-xs", 256, 32, rounds=4),
     **{
-        kind.lower(): Case(f"Eight layers of XS, {kind}", "laguna-xs", 256, 64, rounds=5, kind=kind, layers=8)
+        kind.lower(): Case(f"Eight layers of XS, {kind}", "laguna-xs", 256, 48, rounds=6, kind=kind, layers=8)
         for kind in ("Q3_K", "IQ2_XS", "IQ3_XXS")
     },
     "xs-6gib": Case("XS in 6 GiB", "laguna-xs", 256, 32, rounds=3, memory=6 << 30),
@@ -64,50 +70,46 @@ CASES = {
 
 
 class Peer:
-    """A build of llama-bench. Its first turn tries several sets of flags, and later ones only those that won."""
+    """A build of llama-bench, with the flags that suit it best for decode, and those for prefill."""
 
-    def __init__(self, binaries: Path, is_ik: bool, case: Case) -> None:
-        self.name, self._binaries, self._is_ik = "ik_llama.cpp" if is_ik else "llama.cpp", binaries, is_ik
-        if case.memory:  # repacking would copy the whole file into memory
-            self.flags = ["-rtr 0" if is_ik else "--repack 0 -fa on"]
-        elif is_ik:
-            self.flags = ["-rtr 1", "-rtr 1 -fa 0", "-rtr 1 -thp 1 -mqkv 1 -muge 1", "-rtr 0"]
-        else:
-            self.flags = ["-fa on", "-fa off"]
-        self._narrowed = len(self.flags) == 1
+    def __init__(self, name: str, binaries: Path, case: Case, gguf: Path, threads: int) -> None:
+        self.name, self._case = name, case
+        self._command = [str(binaries / "llama-bench"), "-m", str(gguf), *f"-t {threads} -r 1 -o json".split()]
+        choices = [IN_LITTLE_MEMORY[name]] if case.memory else FLAGS[name]
+        trials: dict[str, Figures] = {}  # these do not count: the best of several is better than it should be
+        for flags in choices if len(choices) > 1 else ():
+            with suppress(subprocess.CalledProcessError):  # not every flag suits every model
+                trials[flags] = self._run(flags, WORKS)
+        print(name, "trials:", json.dumps(trials), file=sys.stderr, flush=True)
+        self.flags = {work: max(trials, key=lambda f: trials[f][work], default=choices[0]) for work in WORKS}
 
-    def measure(self, case: Case, gguf: Path, threads: int) -> Figures:
-        if not self._narrowed:  # this turn does not count: the best of several is better than it should be
-            trials = {}
-            for flags in self.flags:
-                with suppress(subprocess.CalledProcessError):  # not every flag suits every model
-                    trials[flags] = self._run(case, gguf, threads, flags)
-            print(self.name, "trials:", json.dumps(trials), file=sys.stderr, flush=True)
-            self.flags = sorted({max(trials, key=lambda flags: trials[flags][work]) for work in WORKS})
-            self._narrowed = True
-        runs = [self._run(case, gguf, threads, flags) for flags in self.flags]
-        return {work: max(run[work] for run in runs) for work in WORKS}
+    def measure(self) -> Figures:
+        if self.flags["decode"] == self.flags["prefill"]:
+            return self._run(self.flags["decode"], WORKS)
+        return {work: self._run(self.flags[work], (work,))[work] for work in WORKS}
 
-    def _run(self, case: Case, gguf: Path, threads: int, flags: str) -> Figures:
+    def _run(self, flags: str, works: tuple[str, ...]) -> Figures:
         """Like ours, it decodes with the prompt in its context, unless the disk sets the pace."""
+        case, figures = self._case, {"prefill": math.nan}
         context = 0 if case.memory else case.depth or case.prompt
-        if not self._is_ik:
-            tests = f"-p {case.prompt} -n {case.new} -d {','.join(map(str, {case.depth, context}))}"
+        if self.name == "llama.cpp":
+            by_work = {
+                "prefill": f"-n 0 -p {case.prompt} -d {case.depth}",
+                "decode": f"-p 0 -n {case.new} -d {context}",
+            }
+            commands = [by_work[work] for work in works]
         else:  # it cannot start a prompt at a depth
-            tests = f"-p {0 if case.depth else case.prompt} -n 0 -gp {context},{case.new}"
-        command = [
-            str(self._binaries / "llama-bench"),
-            "-m",
-            str(gguf),
-            *f"-t {threads} -r 1 -o json {tests} {flags}".split(),
-        ]
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        figures = {"prefill": np.nan}
-        for run in json.loads(printed[printed.index("[\n") :]):
-            if run["n_gen"] and run.get("n_depth", context) == context:
-                figures["decode"] = run["n_gen"] / run["avg_ns"] * 1e9
-            elif not run["n_gen"] and run.get("n_depth", 0) == case.depth:
-                figures["prefill"] = run["avg_ts"]
+            prompt = case.prompt if "prefill" in works and not case.depth else 0
+            commands = [f"-p {prompt} -n 0" + f" -gp {context},{case.new}" * ("decode" in works)] * bool(
+                prompt or "decode" in works
+            )
+        for tests in commands:
+            command = [*self._command, *tests.split(), *flags.split()]
+            printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            for run in json.loads(printed[printed.index("[\n") :]):
+                figures["decode" if run["n_gen"] else "prefill"] = (
+                    (run["n_gen"] or run["n_prompt"]) / run["avg_ns"] * 1e9
+                )
         return figures
 
 
@@ -155,7 +157,7 @@ def run_case(case: Case, gguf: Path, peers: list[Peer], threads: int, rounds: in
     peaks = peak_speed(True, threads), peak_speed(False, threads)
     with leaving(case.memory):
         for _ in range(rounds):  # in turns, so that a slow spell of the machine falls on all of them
-            turn = {peer.name: peer.measure(case, gguf, threads) for peer in peers}
+            turn = {peer.name: peer.measure() for peer in peers}
             drop_from_page_cache(gguf)
             turn["ours"] = measure_ours(case, gguf.with_suffix(""), threads, peaks)
             print(time.strftime("%X"), case.title, json.dumps(turn), file=sys.stderr, flush=True)
@@ -176,7 +178,7 @@ def run_case(case: Case, gguf: Path, peers: list[Peer], threads: int, rounds: in
                 else ["", ""]
             )
         print(f"| {' | '.join(cells)} |")
-    flags = "; ".join(f"{peer.name} {' or '.join(peer.flags)}" for peer in peers)
+    flags = "; ".join(f"{peer.name} {peer.flags}" for peer in peers)
     print(f"Disk {median['ours', 'disk']:.1f} GB/s, memory {median['ours', 'memory']:.0f} GB/s; {flags}", flush=True)
 
 
@@ -185,16 +187,19 @@ def main() -> None:
     parser.add_argument("binaries", type=Path, help="the folder of llama-bench and llama-quantize, in their build tree")
     parser.add_argument("work", type=Path, help="a folder for the models, which are kept: 55 GB, or 5 for Granite")
     parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's llama-bench")
+    parser.add_argument("--only-ik", action="store_true", help="leave out llama.cpp, which takes most of the time")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, help="at least 2. Default: from 3 to 8, by their length")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     print(f"{machine()}; {args.threads} threads")
-    print("| Tokens/s | laguna-lab | Of the limit | llama.cpp | Ratio |" + " ik_llama.cpp | Ratio |" * bool(args.ik))
+    builds = {"llama.cpp": None if args.only_ik else args.binaries, "ik_llama.cpp": args.ik}
+    print("| Tokens/s | laguna-lab | Of the limit |", *(f"{name} | Ratio |" for name in builds if builds[name]))
     for case in (CASES[name] for name in args.only):
-        peers = [Peer(args.binaries, False, case), *([Peer(args.ik, True, case)] if args.ik else [])]
-        run_case(case, prepare(case, args.binaries, args.work), peers, args.threads, args.rounds or case.rounds)
+        gguf = prepare(case, args.binaries, args.work)
+        peers = [Peer(name, folder, case, gguf, args.threads) for name, folder in builds.items() if folder]
+        run_case(case, gguf, peers, args.threads, args.rounds or case.rounds)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def _load(context: Any, builder: ir.IRBuilder, kind: Any, places: Iterator[Value
         return word(context.get_value_type(kind))
     array = context.make_array(kind)(context, builder)
     data, sizes = word(array.data.type), [word() for _ in range(2 * kind.ndim)]
-    itemsize = I64(kind.dtype.bitwidth // 8)
+    itemsize = I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     shape, strides = sizes[: kind.ndim], sizes[kind.ndim :]
     context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
     return array._getvalue()
