@@ -46,6 +46,7 @@ from .vectors import (
 
 TILE, SEGMENT = 64, 256  # keys
 QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
+MOST_SUMS = 8 << 20  # floats, for segments that wait to be merged. Enough for a token of Laguna S at 262,144
 KV_TYPES = {"f16": "u2", "f32": "f4", "int8": "i1"}
 _CACHES = [f"f4[:, :, ::1], {t}[:, :, :, ::1], {t}[:, :, ::1], f4[:, :, :, ::1]" for t in KV_TYPES.values()]
 _FOUR, _TWO = WIDE[4], WIDE[2]
@@ -81,7 +82,8 @@ def attend(qkv: np.ndarray, cache: list[np.ndarray], start: np.ndarray, window: 
     # A task is a block of one KV head's queries. If those are too few for the threads, it takes a part of the segments.
     blocks, segments = kv_heads * -(-tokens * heads // kv_heads // QUERIES), min(slots, window + tokens) // SEGMENT + 2
     wanted = tasks_for(blocks * segments, tokens * heads * slots * head_dim // 16)
-    parts = -(-wanted // blocks) if tokens * heads // kv_heads <= QUERIES else 1
+    can_split = blocks == kv_heads and segments * tokens * heads * (width + 2 * LANES) <= MOST_SUMS
+    parts = -(-wanted // blocks) if can_split else 1
     sums = empty((segments if parts > 1 else 1, tokens, heads, width + 2 * LANES))
     _attend(blocks * parts if wanted > 1 else 1, qkv, *cache, start, window, scale, parts, sums)
     _finish(tasks_for(tokens * heads, sums.size), sums, start, window, out := empty((tokens, heads, head_dim)))

@@ -7,10 +7,12 @@ import numpy as np
 from .formats import FORMATS
 from .graph import empty
 from .isa import LANES
-from .steps import Step, share, tasks_for
+from .steps import Step, bound, share, tasks_for
 from .tiles import Layout
 from .vectors import store_upto
 from .weight_format import GROUP
+
+EMBEDDER = bound("u1[::1], i8, i8[::1], f8, f4[:, ::1]")  # like a product, one is compiled only for a model that has it
 
 
 def embed(memory: np.ndarray, layout: Layout, ids: np.ndarray, scale: float) -> np.ndarray:
@@ -37,4 +39,4 @@ def embedder_of(name: str) -> Step:
                 store_upto(out, (t, column + LANES), b * scale, out.shape[1] - column - LANES)
 
     look_up.__qualname__ = f"embed_{name.replace('+', '_')}"  # the name of its file on disk
-    return Step(look_up, ("u1[::1], i8, i8[::1], f8, f4[:, ::1]",))
+    return Step(look_up, ())

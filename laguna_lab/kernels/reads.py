@@ -35,7 +35,7 @@ _pread, _clock_gettime = _libc("pread", I64, I32, I64, I64, I64), _libc("clock_g
 _eventfd_read, _eventfd_write = _libc("eventfd_read", I32, I32, I64), _libc("eventfd_write", I32, I32, I64)
 
 
-@kernel("i8[:, ::1], i8[::1], i8[::1]")
+@kernel()  # no signature, or compile_kernels would look for these functions on other systems too
 def serve_reads(jobs: np.ndarray, ranks: np.ndarray, shared: np.ndarray) -> None:
     """Until shared[CLOSED]: do the first read that waits, or sleep until one is added."""
     answer = np.zeros(2, np.int64)  # from the system

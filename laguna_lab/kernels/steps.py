@@ -46,7 +46,7 @@ class Step:
                 raise_if_failed(run_task(row, 0, 0))
 
         bind.__module__, bind.__qualname__ = function.__module__, function.__qualname__  # its file's name on disk
-        self.kernel: Any = kernel(*(f"i8[:, ::1], i8, b1, Tuple(({each},))" for each in signatures))(bind)
+        self.kernel: Any = kernel(*map(bound, signatures))(bind)
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
         row = np.empty((1, WORDS), np.int64)
@@ -57,6 +57,11 @@ class Step:
         if tasks > 1:
             with LAUNCH_LOCK:
                 run_steps(row, 0, 1, Launch.workers)
+
+
+def bound(signature: str) -> str:
+    """The types of a Step's `kernel`, from those of its own arguments."""
+    return f"i8[:, ::1], i8, b1, Tuple(({signature},))"
 
 
 def step(*signatures: str) -> Callable[[Callable[..., Any]], Step]:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from . import activations, attention, experts, matmul, pointwise, reads, routing, tasks
-from .embedding import embedder_of
+from .embedding import EMBEDDER, embedder_of
 from .formats import FORMATS
 from .jit import KERNELS, argument_types
 from .products import ARGUMENTS, product_of
@@ -39,7 +39,7 @@ VARIANTS = {
     "multiply": _declared(matmul._multiply),
     **{f"store_keys {kv}": _declared(attention._store_keys, number) for number, kv in enumerate(attention.KV_TYPES)},
     "follow_routing": Variant(routing.follow_routing, argument_types("f8[::1], i8[:, ::1], f8")),
-    **{f"embed {name}": _declared(embedder_of(name)) for name in FORMATS},
+    **{f"embed {name}": Variant(embedder_of(name).kernel, argument_types(EMBEDDER)) for name in FORMATS},
     "route_sigmoid": _declared(routing._route_sigmoid),
     "route_softmax": _declared(routing._route_softmax),
     "quantize_rows": _declared(activations._quantize_rows),
@@ -55,6 +55,8 @@ VARIANTS = {
     "mix": _declared(routing._mix),
     "group_picks": _declared(experts._group_picks),
     "find_experts": _declared(experts._find_experts),
-    **{each.__name__: _declared(each) for each in (reads.serve_reads, reads.rerank, reads.next_finished)},
+    "serve_reads": Variant(reads.serve_reads, argument_types("i8[:, ::1], i8[::1], i8[::1]")),
+    "rerank": _declared(reads.rerank),
+    "next_finished": _declared(reads.next_finished),
     "follow_layers": Variant(routing.follow_layers, argument_types("f8[:, ::1], i8[::1], i8[:, ::1], f8")),
 }
