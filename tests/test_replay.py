@@ -148,5 +148,5 @@ def test_every_large_step_of_a_laguna_token_has_work_for_sixteen_threads(tmp_pat
     with laguna_lab.load(tmp_path / "xs", profile=False) as model:
         assert forced_logits(model, 298, 300) == model.logits(PROMPT[:300])[297:].tobytes()
     large = [tasks for name, rows, tasks in recorded if name == "_attend" or (rows or 0) >= 256]
-    assert len(large) == 13
+    assert len(large) == 5 + 8 + 1  # the dense layer, the one with experts, and the head
     assert min(large) >= 16
