@@ -56,16 +56,17 @@ def main() -> None:
                 shutil.rmtree(folder)
             print(name, json.dumps(runs[name][-1]), file=sys.stderr, flush=True)
 
-    print(
-        "| Weights | Size | Hits | Read a token | Prefill | Decode | Over the release |\n|---|---|---|---|---|---|---|"
-    )
-    speeds = {name: np.log([run["decode_tok_s"] for run in each]) for name, each in runs.items()}
+    def against_release(name: str, speed: str) -> str:
+        ours, theirs = (np.array([run[speed] for run in runs[side]]) for side in (name, "The release"))
+        ratio, low, high = np.exp(confidence_interval(np.log(ours / theirs)))
+        return f"{ours.mean():.2f} | {ratio:.2f} ({low:.2f}-{high:.2f})"
+
+    print("| Weights | Size | Hits | Read a token | Prefill | Ratio | Decode | Ratio |\n" + "|---" * 8 + "|")
     for name, each in runs.items():
-        keys = "bytes", "decode_hit_rate", "bytes_per_token", "prefill_tok_s", "decode_tok_s"
-        size, hits, read, prefill, decode = (np.mean([run[key] for run in each]) for key in keys)
-        ratio, low, high = np.exp(confidence_interval(speeds[name] - speeds["The release"]))
-        figures = f"{size / 1e9:.0f} GB | {hits:.0%} | {read / 1e9:.2f} GB | {prefill:.1f} | {decode:.2f}"
-        print(f"| {name} | {figures} | {ratio:.2f}x ({low:.2f}-{high:.2f}) |")
+        keys = "bytes", "decode_hit_rate", "bytes_per_token"
+        size, hits, read = (np.mean([run[key] for run in each]) for key in keys)
+        speeds = " | ".join(against_release(name, speed) for speed in ("prefill_tok_s", "decode_tok_s"))
+        print(f"| {name} | {size / 1e9:.0f} GB | {hits:.0%} | {read / 1e9:.2f} GB | {speeds} |")
 
 
 if __name__ == "__main__":
