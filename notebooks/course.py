@@ -59,6 +59,11 @@ def pieces(model: laguna_lab.Model, ids: Any) -> list[str]:
     return [text.replace(" ", "·").replace("\n", "↵") for text in texts]
 
 
+def label_tokens(axes: Any, model: laguna_lab.Model, ids: Any) -> None:
+    """Write the tokens along the x axis."""
+    axes.set_xticks(range(len(ids)), pieces(model, ids), rotation=90, family="monospace", fontsize=8)
+
+
 def same(ours: Any, theirs: Any, what: str, tolerance: float = 1e-4) -> None:
     """Assert that two arrays agree, to a share of the largest value."""
     assert np.shape(ours) == np.shape(theirs), f"{what}: shape {np.shape(ours)}, not {np.shape(theirs)}"
@@ -87,6 +92,10 @@ def softmax(x: np.ndarray) -> np.ndarray:
 def losses(logits: np.ndarray, ids: list[int]) -> np.ndarray:
     """The surprise at each next token, in nats. Perplexity is exp of its mean."""
     return -np.log(softmax(logits[:-1].astype(np.float64))[np.arange(len(ids) - 1), ids[1:]])
+
+
+def perplexity(model: laguna_lab.Model, ids: list[int]) -> float:
+    return float(np.exp(losses(model.logits(ids), ids).mean()))
 
 
 def kl(exact: np.ndarray, other: np.ndarray) -> float:

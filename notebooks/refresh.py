@@ -1,6 +1,6 @@
 """Runs the notebooks as a new user would, and stores their outputs.
 
-python notebooks/refresh.py [--check] [NOTEBOOK...]
+python notebooks/refresh.py [--check | --inserts] [NOTEBOOK...]
 """
 
 import argparse
@@ -15,27 +15,31 @@ import nbformat
 from nbclient import NotebookClient
 
 from laguna_lab.kernels.jit import compile_kernels
+from laguna_lab.notebooks import inserts
 
 FOLDER = Path(__file__).parent.resolve()
 MOST_MEMORY, MOST_BYTES = 10**9, 10**6
-PEAK = "from laguna_lab.plan.available import peak_rss_bytes as _peak; print(_peak())"
+LAST_CELL = """
+import laguna_lab.notebooks.knobs, laguna_lab.system.available
+laguna_lab.notebooks.knobs.try_all()
+print(laguna_lab.system.available.peak_rss_bytes())
+"""
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def run(path: Path, work: str) -> tuple[Any, int]:
     """The notebook with new outputs, and its peak memory. A cell that fails raises."""
     notebook = nbformat.read(path, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell(PEAK))
-    options: dict[str, Any] = {
-        "record_timing": False,
-        "coalesce_streams": True,
-        "store_widget_state": False,
-        "timeout": 600,
-    }
+    notebook.cells.append(nbformat.v4.new_code_cell(LAST_CELL))
+    options: dict[str, Any] = {"record_timing": False, "coalesce_streams": True, "timeout": 600}
     NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": work}}, **options).execute()
     peak = int(notebook.cells.pop().outputs[0].text)
     for cell in notebook.cells:
         if cell.cell_type == "code":  # progress bars, and what they leave behind, mean nothing on a stored page
             cell.outputs = [out for out in cell.outputs if out.get("name") != "stderr" and not _is_progress(out)]
+            for output in cell.outputs:  # a stored widget would show an error, in place of its still picture
+                output.get("data", {}).pop(WIDGET, None)
+    notebook.metadata.pop("widgets", None)
     notebook.metadata.language_info = {"name": "python"}
     return notebook, peak
 
@@ -44,11 +48,25 @@ def _is_progress(output: Any) -> bool:
     return output.output_type == "display_data" and "image/png" not in output.data
 
 
+def fill_inserts(path: Path) -> None:
+    notebook = nbformat.read(path, 4)
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            inserts.fill(cell)
+    path.write_text(nbformat.writes(notebook) + "\n", "utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("notebooks", nargs="*", type=Path, default=sorted(FOLDER.glob("*.ipynb")))
-    parser.add_argument("--check", action="store_true", help="run them, and store nothing")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--check", action="store_true", help="run them, and store nothing")
+    only.add_argument("--inserts", action="store_true", help="renew their diagrams and listings, and run nothing")
     arguments, faults = parser.parse_args(), []
+    for path in [] if arguments.check else arguments.notebooks:
+        fill_inserts(path)
+    if arguments.inserts:
+        return
     compile_kernels()  # so that no notebook's time or output holds the first compile
     with tempfile.TemporaryDirectory() as work:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=f"{work}/hub", LAGUNA_LAB_MODELS=f"{work}/models")

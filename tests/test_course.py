@@ -1,19 +1,23 @@
 """nano and the stored notebooks. `python notebooks/refresh.py --check` runs the notebooks."""
 
-import json
+import base64
+import io
 import re
 import socket
-from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import laguna_lab
 from laguna_lab import lab
 from laguna_lab.lab.quality import evaluate
+from laguna_lab.notebooks.inserts import DIAGRAMS, listing
 
-ROOT = Path(__file__).parents[1]
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+from .chapters import NOTEBOOKS, ROOT, cells_of, prose_of
+
+README = (ROOT / "notebooks" / "README.md").read_text("utf-8")
+WIDGET = "application/vnd.jupyter.widget-view+json"
 SAMPLE = (ROOT / "notebooks" / "sample.txt").read_text("utf-8")
 
 
@@ -32,24 +36,85 @@ def test_nano_works_offline_and_uses_its_experts(monkeypatch, tmp_path):
     assert sum(path.stat().st_size for path in (ROOT / "data" / "nano").iterdir()) < 10**7
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_stored_whole(path):
-    cells = json.loads(path.read_text("utf-8"))["cells"]
-    prose, code = ([cell for cell in cells if cell["cell_type"] == kind] for kind in ("markdown", "code"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+@each_notebook
+def test_a_chapter_is_stored_whole(path):
+    code, text = cells_of(path, "code"), prose_of(path)
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
-    assert any("image/png" in output.get("data", {}) for cell in code for output in cell["outputs"])
-    text = "".join(line for cell in prose for line in cell["source"])
-    assert 2 <= text.count("<details>") <= 3
-    named = re.findall(r"`((?:laguna_lab|export|tests|docs)/[\w/]+\.\w+)`", text)
-    assert named
-    assert [name for name in named if not (ROOT / name).exists()] == []
-    assert f"({path.name})" in (ROOT / "notebooks" / "README.md").read_text("utf-8")
+    outputs = [output for cell in code for output in cell["outputs"]]
+    assert not [output for output in outputs if output["output_type"] == "error" or WIDGET in output.get("data", {})]
+    pictures = sum("image/png" in output.get("data", {}) for output in outputs)
+    assert pictures >= sum("\nturn(" in cell["source"] for cell in code)
+    assert pictures + text.count("(attachment:") >= 3
+    assert re.findall(r"^## (.*)", text, re.M).count("By hand") == 1
+    for heading in "In the engine", "In Laguna S", "Exercises", "What you learned", "Read more":
+        assert f"## {heading}\n" in text
+    assert f"({path.name})" in README
 
 
-def test_copying_the_notebooks_keeps_a_readers_work(cli, tmp_path):
+@each_notebook
+def test_links_lead_somewhere(path):
+    text = "\n".join(cell["source"] for cell in cells_of(path, "markdown")) + README
+    for target, anchor in re.findall(r"\]\((?!https:|attachment:)([^)#]+)#?([^)]*)\)", text):
+        assert (path.parent / target).is_file(), target
+        if anchor and target.endswith(".md"):
+            headings = re.findall(r"^#+ (.*)", (path.parent / target).read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@each_notebook
+def test_listings_are_the_engines_lines(path):
+    listings = [cell for cell in cells_of(path, "markdown") if "listing" in cell["metadata"]]
+    assert listings
+    for cell in listings:
+        assert cell["source"] == listing(cell["metadata"]["listing"]), "Run: python notebooks/refresh.py --inserts"
+
+
+def test_each_diagram_is_stored_as_drawn_with_its_alt_text():
+    shown = {}
+    for cell in (cell for path in NOTEBOOKS for cell in cells_of(path, "markdown")):
+        for alt, name in re.findall(r"!\[([^]]*)\]\(attachment:(\w+)\.png\)", cell["source"]):
+            assert len(alt.split()) >= 15, name
+            shown[name] = base64.b64decode(cell["attachments"][f"{name}.png"]["image/png"])
+    assert shown.keys() == DIAGRAMS.keys()
+    for name, png in shown.items():
+        stored, drawn = (Image.open(io.BytesIO(each)).convert("RGBA") for each in (png, DIAGRAMS[name]().png()))
+        assert stored.getextrema()[3] == (255, 255), "It must be opaque, to read in a dark theme."
+        assert stored.size == drawn.size
+        coarse = [np.asarray(each.reduce(10), float) for each in (stored, drawn)]  # fonts' edges differ by platform
+        assert np.abs(coarse[0] - coarse[1]).max() < 40, (
+            f"{name} has changed. Run: python notebooks/refresh.py --inserts"
+        )
+
+
+GLOSSARY = re.findall(r"^\| ([^|]+) \|.*\| \[(\d+)\]\(.*\) \|$", prose_of(NOTEBOOKS[0]), re.M)
+
+
+def test_no_word_is_used_before_it_is_taught():
+    """A paragraph may look ahead, if it links to the chapter that it means."""
+    chapters = [re.split("## Glossary|## Read more", prose_of(path))[0] for path in NOTEBOOKS]
+    assert len(GLOSSARY) > 40
+    faults = []
+    for word, number in GLOSSARY:
+        used, teacher = re.compile(rf"\b{word}s?\b", re.I), int(number) - 1
+        if not any(map(used.search, re.findall(r"\*\*(.+?)\*\*", chapters[teacher])[1:])):
+            faults.append(f"Chapter {number} does not introduce {word}.")
+        for earlier, text in enumerate(chapters[:teacher], 1):
+            paragraphs = [each for each in text.split("\n\n") if NOTEBOOKS[teacher].name not in each]
+            if any(used.search(re.sub(r"`[^`]*`|\]\([^)]*\)", "", each)) for each in paragraphs):
+                faults.append(f"Chapter {earlier} uses {word}, which chapter {number} teaches.")
+    assert not faults, "\n".join(faults)
+
+
+def test_a_copy_has_no_dead_links_and_keeps_a_readers_work(cli, tmp_path):
     folder = tmp_path / "my notes"
     assert cli("notebooks", folder)[0] == 0
-    assert [path.read_bytes() for path in sorted(folder.glob("*.ipynb"))] == [path.read_bytes() for path in NOTEBOOKS]
+    for path in NOTEBOOKS:
+        assert cells_of(folder / path.name, "code") == cells_of(path, "code")
+        assert "](../" not in (folder / path.name).read_text("utf-8")
+    assert "`Layer.__call__` in `laguna_lab/model/decoder.py`:" in (folder / NOTEBOOKS[2].name).read_text("utf-8")
     (folder / NOTEBOOKS[0].name).write_text("mine")
     (folder / NOTEBOOKS[1].name).unlink()
     assert "Copied 1 of" in cli("notebooks", folder)[2]

@@ -1,5 +1,6 @@
 """Copies the course out of the package."""
 
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ from typer import Argument
 from ..errors import LagunaError, user_path
 from ..system.files import atomic_write
 from .terminal import note
+
+LINK_INTO_THE_CLONE = re.compile(rb"\[([^][]+)\]\(\.\./[^)]+\)")  # from a copy, it would lead nowhere
 
 
 def notebooks(folder: Annotated[Path, Argument(help="Where to put them.")] = Path("laguna-notebooks")) -> None:
@@ -24,7 +27,7 @@ def notebooks(folder: Annotated[Path, Argument(help="Where to put them.")] = Pat
                 kept += 1
             else:
                 with atomic_write(folder / source.name) as file:  # a half-written one would be kept the next time
-                    file.write(source.read_bytes())
+                    file.write(LINK_INTO_THE_CLONE.sub(rb"\1", source.read_bytes()))
     except OSError as error:
         raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
     note(

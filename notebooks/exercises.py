@@ -1,0 +1,109 @@
+"""The checker of the course's exercises. exercises.toml holds them."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import resources
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+RIGHT, UNTRIED = "Right.", "Not tried yet: put your answer in place of the three dots."
+
+
+class Mistake(NamedTuple):
+    """A likely slip, as an edit of the solution. An answer that gives the same results gets its hint."""
+
+    old: str
+    new: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """A function to write, or a number to work out."""
+
+    name: str
+    solution: str  # code that defines `name`
+    mistakes: list[list[str]]
+    calls: list[str] = field(default_factory=list)  # expressions that try a function. A number has none
+
+    def answer_of(self, code: str) -> Any:
+        exec(code, names := {"np": np})
+        return names[self.name]
+
+    def wrong_answers(self) -> Iterator[tuple[Any, str]]:
+        """Each mistake's answer, with its hint."""
+        for mistake in map(Mistake._make, self.mistakes):
+            yield self.answer_of(self.solution.replace(mistake.old, mistake.new)), mistake.hint
+
+    def verdict(self, answer: Any) -> str:
+        if answer is ...:
+            return UNTRIED
+        if bool(self.calls) != callable(answer):
+            return f"Not yet. Give {'the function itself, without calling it' if self.calls else 'a number'}."
+        results, expected = self._results(answer), self._results(self.answer_of(self.solution))
+        if all(result is ... for result in results):
+            return UNTRIED
+        hints = [hint for wrong, hint in self.wrong_answers() if all(map(self._equal, results, self._results(wrong)))]
+        for call, result, right in zip(self.calls or [""], results, expected, strict=True):
+            if not self._equal(result, right):
+                fault = _fault_of_call(call, result, right) if call else _fault_of_number(result, right)
+                return "\n".join([f"Not yet. {fault}", *(f"Hint: {hint}" for hint in hints[:1])])
+        return RIGHT
+
+    def _results(self, answer: Any) -> list[Any]:
+        """What each call returns, or raises."""
+        results = []
+        for call in self.calls or [self.name]:
+            try:
+                with np.errstate(all="ignore"):
+                    results.append(eval(call, {"np": np, self.name: answer}))
+            except Exception as error:
+                results.append(error)
+        return results
+
+    def _equal(self, result: Any, right: Any) -> bool:
+        """Integers and text must be exact. A number that was worked out by hand may be rounded."""
+        if isinstance(result, Exception) or isinstance(right, Exception):
+            return type(result) is type(right)
+        try:
+            ours, theirs = np.asarray(result), np.asarray(right)
+            if ours.shape != theirs.shape or theirs.dtype.kind != "f":
+                return np.array_equal(ours, theirs)
+            return np.allclose(ours, theirs, rtol=1e-4 if self.calls else 0.02, atol=1e-7, equal_nan=True)
+        except (TypeError, ValueError):  # it is no array of numbers
+            return False
+
+
+def _fault_of_call(call: str, result: Any, right: Any) -> str:
+    if isinstance(result, Exception):
+        return f"{call}\nraised {type(result).__name__}: {result}"
+    if result is None:
+        return f"{call}\ngave None. Is a `return` missing?"
+    if isinstance(right, np.ndarray) and isinstance(result, np.ndarray) and result.shape != right.shape:
+        return f"{call}\nhas the shape {result.shape}, and should have {right.shape}."
+    with np.printoptions(precision=4, suppress=True):
+        return f"{call}\ngave {_shown(result)}\nand should give {_shown(right)}"
+
+
+def _fault_of_number(number: Any, right: float) -> str:
+    if not isinstance(number, Real) or np.isnan(float(number)):
+        return f"{number!r} is not a number."
+    return f"{float(number):g} is too {'large' if float(number) > right else 'small'}."
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else repr(value) if isinstance(value, str) else str(value)
+
+
+_TABLE = tomllib.loads(resources.files(__package__).joinpath("exercises.toml").read_text("utf-8"))
+EXERCISES = {name: Exercise(name, **fields) for name, fields in _TABLE.items()}
+
+
+def check(name: str, answer: Any) -> None:
+    """Say whether an answer is right, and if it is not, what is wrong. A wrong one does not stop the notebook."""
+    if name not in EXERCISES:
+        raise ValueError(f"There is no exercise named {name!r}. Leave the first argument of `check` as it was.")
+    print(EXERCISES[name].verdict(answer))
