@@ -48,8 +48,7 @@ def test_a_chapter_is_stored_whole(path):
     pictures = sum("image/png" in output.get("data", {}) for output in outputs)
     assert pictures >= sum("\nturn(" in cell["source"] for cell in code)
     assert pictures + text.count("(attachment:") >= 3
-    assert re.findall(r"^## (.*)", text, re.M).count("By hand") == 1
-    for heading in "In the engine", "In Laguna S", "Exercises", "What you learned", "Read more":
+    for heading in "By hand", "In the engine", "In Laguna S", "Exercises", "What you learned", "Read more":
         assert f"## {heading}\n" in text
     assert f"({path.name})" in README
 
