@@ -81,7 +81,7 @@ def test_each_diagram_is_stored_as_drawn_with_its_alt_text():
     for name, png in shown.items():
         stored, drawn = (Image.open(io.BytesIO(each)).convert("RGBA") for each in (png, DIAGRAMS[name]().png()))
         assert stored.getextrema()[3] == (255, 255), "It must be opaque, to read in a dark theme."
-        assert stored.size == drawn.size
+        assert (stored.size, stored.info["Description"]) == (drawn.size, drawn.info["Description"]), name
         coarse = [np.asarray(each.reduce(10), float) for each in (stored, drawn)]  # fonts' edges differ by platform
         assert np.abs(coarse[0] - coarse[1]).max() < 40, (
             f"{name} has changed. Run: python notebooks/refresh.py --inserts"

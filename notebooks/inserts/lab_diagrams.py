@@ -39,10 +39,7 @@ def route_bias() -> Sketch:
         ("Bonus", "0 0.4 0 0.4 0", [WORK] * 5, "0.1 of the range, 4"),
         ("Their sum", "4.0 3.4 2.0 2.2 0.0", [EXPERT, EXPERT, DATA, EXPERT, DATA], "the best three: 1 read"),
     ]
-    for row, (name, numbers, tones, remark) in enumerate(rows):
-        s.text(13, 9 + 6.1 * row, name, ha="right")
-        s.cells(15, 9 + 6.1 * row, numbers.split(), tones, 10, 5)
-        s.note(67, 9 + 6.1 * row, remark, "left")
+    s.table(rows, 10)
     return s
 
 

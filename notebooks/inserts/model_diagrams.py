@@ -129,10 +129,7 @@ def router() -> Sketch:
         ("Their sum", "0.9 0.6 0.7 0.4", chosen, "the best two are chosen"),
         ("Share", "0.6 0 0.4 0", chosen, "0.9 and 0.6, divided by 1.5"),
     ]
-    for row, (name, numbers, tones, remark) in enumerate(rows):
-        s.text(13, 9 + 6.3 * row, name, ha="right")
-        s.cells(15, 9 + 6.3 * row, numbers.split(), tones, 11, 5)
-        s.note(61, 9 + 6.3 * row, remark, "left")
+    s.table(rows, 11)
     return s
 
 

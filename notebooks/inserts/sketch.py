@@ -87,6 +87,13 @@ class Sketch:
             for i, (label, tone) in enumerate(zip(labels, each, strict=True))
         ]
 
+    def table(self, rows: Sequence[tuple[str, str, Sequence[Tone], str]], width: float) -> None:
+        """Each row has a name, its cells' words with spaces between, their tones, and a remark."""
+        for row, (name, words, tones, remark) in enumerate(rows):
+            self.text(13, y := 9 + 6.2 * row, name, ha="right")
+            last = self.cells(15, y, words.split(), tones, width, 5)[-1]
+            self.note(last.right[0] + 2, y, remark, "left")
+
     def arrow(self, *points: Point, dashed: bool = False) -> None:
         """Through the points, with its head at the last."""
         line: dict[str, Any] = {"color": INK, "linewidth": 1.1, "linestyle": "--" if dashed else "-"}
@@ -103,5 +110,7 @@ class Sketch:
         return boxes
 
     def png(self) -> bytes:
-        self.figure.savefig(drawn := io.BytesIO(), format="png")
+        """The file also holds the words as text, by which a test can tell that a stored copy is out of date."""
+        words = "\n".join(text.get_text() for text in self.axes.texts)
+        self.figure.savefig(drawn := io.BytesIO(), format="png", metadata={"Description": words, "Software": None})
         return drawn.getvalue()
