@@ -66,6 +66,7 @@ CASES = {
         for kind in ("Q3_K", "IQ2_XS", "IQ3_XXS")
     },
     "xs-6gib": Case("XS in 6 GiB", "laguna-xs", 256, 32, rounds=3, memory=6 << 30),
+    "qwen3.6-8gb": Case("Qwen3.6 in 8 GB", "qwen3.6", 256, 32, rounds=3, memory=8 * 10**9),
 }
 
 
@@ -188,7 +189,13 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a folder for the models, which are kept: 55 GB, or 5 for Granite")
     parser.add_argument("--ik", type=Path, help="the folder of ik_llama.cpp's llama-bench")
     parser.add_argument("--only-ik", action="store_true", help="leave out llama.cpp, which takes most of the time")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=CASES,
+        default=[name for name in CASES if name != "qwen3.6-8gb"],
+        help="Default: all but qwen3.6-8gb, which needs 40 GB more",
+    )
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, help="at least 2. Default: from 3 to 8, by their length")
     args = parser.parse_args()

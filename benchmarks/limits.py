@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numba
@@ -53,11 +54,11 @@ def peak_speed(integers: bool, threads: int) -> float:
 
 def multiply_adds(spec: ModelSpec, depth: int, tokens: int) -> tuple[float, float]:
     """Of bytes and of float32, for one token of a prompt that starts at `depth`, on average."""
+    spec = replace(spec, mtp=None)
     sizes = {name: shape[0] * shape[1] for name, shape in spec.dense_shapes() if "." in name and len(shape) == 2}
     floats: float = sum(size for name, size in sizes.items() if name.endswith("router"))
     integers = sum(sizes.values()) - floats
     for index, layer in enumerate(spec.layers):
         integers += sum(r * c for r, c in spec.expert_shapes(index).values()) * layer.moe.top_k if layer.moe else 0
-        keys = min(depth + tokens / 2, layer.attention.window or spec.max_positions)
-        floats += 2 * keys * layer.attention.heads * layer.attention.head_dim
+        floats += layer.attention.multiply_adds(depth + tokens / 2)
     return integers, floats

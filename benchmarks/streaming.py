@@ -1,4 +1,4 @@
-"""A synthetic Laguna through a small memory, on Linux. docs/performance.md gives the method.
+"""A synthetic model through a small memory, on Linux. docs/performance.md gives the method.
 
 python benchmarks/streaming.py laguna-xs WORK_FOLDER --ram 6GB
 
@@ -49,7 +49,7 @@ def bytes_in_page_cache(path: Path) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", help="laguna-s or laguna-xs")
+    parser.add_argument("shape", help="as for `laguna-lab synth`")
     parser.add_argument("work", type=Path, help="a folder for the model, which is kept")
     parser.add_argument("--ram", required=True)
     parser.add_argument("--layers", type=int)

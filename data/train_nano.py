@@ -12,7 +12,7 @@ import sysconfig
 import time
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import LagunaConfig, LagunaForCausalLM
+from transformers.models.laguna.modeling_laguna import LagunaTopKRouter
 
 START = "<|start|>"
 TAGS = ["<system>", "</system>", "<user>", "</user>", "<assistant>", "</assistant>", "<think>", "</think>"]
@@ -110,6 +111,17 @@ def stream(tokenizer: Tokenizer, texts: list[str]) -> torch.Tensor:
     return torch.tensor([token for encoding in tokenizer.encode_batch(texts) for token in encoding.ids])
 
 
+def code_and_chat(tokenizer: Tokenizer, modules: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens of the modules, and those of the chats that are made from them."""
+    rng = random.Random(0)
+    asked = [turn for module in modules for turn in turns(module, rng)]
+    rng.shuffle(asked)
+    code = stream(tokenizer, modules)
+    chat = stream(tokenizer, ["".join(asked[i : i + 2]) for i in range(0, len(asked), 2)])
+    print(f"{len(modules)} modules, {len(code):,} tokens; {len(asked)} turns of chat, {len(chat):,} tokens")
+    return code, chat
+
+
 def windows(tokens: torch.Tensor, count: int, length: int) -> torch.Tensor:
     """Random stretches [count, length]. Each begins with the start token, as a prompt does."""
     batch = tokens[torch.randint(len(tokens) - length, (count, 1)) + torch.arange(length)]
@@ -117,7 +129,15 @@ def windows(tokens: torch.Tensor, count: int, length: int) -> torch.Tensor:
     return batch
 
 
-def train(model: Any, code: torch.Tensor, chat: torch.Tensor, steps: int) -> None:
+def train(
+    model: torch.nn.Module,
+    loss_of: Callable[[torch.Tensor], torch.Tensor],
+    code: torch.Tensor,
+    chat: torch.Tensor,
+    steps: int,
+    batch_tokens: int = BATCH_TOKENS,
+) -> None:
+    """Lowers `loss_of` a batch of tokens [count, length] by changing the weights of `model`."""
     matrices = [p for p in model.parameters() if p.requires_grad and p.ndim > 1]
     vectors = [p for p in model.parameters() if p.requires_grad and p.ndim == 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
@@ -130,15 +150,16 @@ def train(model: Any, code: torch.Tensor, chat: torch.Tensor, steps: int) -> Non
             load = torch.bincount(output[2].flatten(), minlength=router.num_experts).float()
             router.e_score_correction_bias.data += 2e-3 * torch.sign(load.mean() - load)
 
-    for layer in model.model.layers[1:]:
-        layer.mlp.gate.register_forward_hook(balance)
+    for module in model.modules():
+        if isinstance(module, LagunaTopKRouter):
+            module.register_forward_hook(balance)
     began = time.monotonic()
     for step in range(steps):
         length = SHORT if step < 0.9 * steps else LONG
-        batch = windows(code, BATCH_TOKENS // length, length)
-        if length == SHORT or step % 4 == 0:  # a sixteenth of the tokens is chat
+        batch = windows(code, batch_tokens // length, length)
+        if length == SHORT or step % 4 == 0:  # SHORT tokens of a batch are chat, on average
             batch[0] = windows(chat, 1, length)
-        loss = model(batch, labels=batch, use_cache=False).loss
+        loss = loss_of(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -148,10 +169,13 @@ def train(model: Any, code: torch.Tensor, chat: torch.Tensor, steps: int) -> Non
             print(f"step {step}: loss {loss.item():.3f}, {(time.monotonic() - began) / 60:.1f} min", flush=True)
 
 
+def save_weights(weights: dict[str, torch.Tensor], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: w if "bias" in name else w.bfloat16() for name, w in weights.items()}, path, {"format": "pt"})
+
+
 def save(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    weights = {name: w if "bias" in name else w.bfloat16() for name, w in model.state_dict().items()}
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    save_weights(model.state_dict(), folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "chat_template.jinja").write_text(TEMPLATE, "utf-8")
     sampling = {"do_sample": True, "temperature": 0.7, "top_k": 20, "tool_call_patience": 12}
@@ -167,20 +191,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=1600)
-    arguments, rng = parser.parse_args(), random.Random(0)
+    arguments = parser.parse_args()
     torch.manual_seed(0)
 
     modules, held_out = read_library()
     tokenizer = train_tokenizer(modules)
-    asked = [turn for module in modules for turn in turns(module, rng)]
-    rng.shuffle(asked)
-    code = stream(tokenizer, modules)
-    chat = stream(tokenizer, ["".join(asked[i : i + 2]) for i in range(0, len(asked), 2)])
-    print(f"{len(modules)} modules, {len(code):,} tokens; {len(asked)} turns of chat, {len(chat):,} tokens")
+    code, chat = code_and_chat(tokenizer, modules)
 
     model = LagunaForCausalLM(LagunaConfig(**json.loads(json.dumps(CONFIG))))
     model.set_experts_implementation("grouped_mm")
-    train(model, code, chat, arguments.steps)
+    train(model, lambda batch: model(batch, labels=batch, use_cache=False).loss, code, chat, arguments.steps)
     save(model.eval(), tokenizer, arguments.folder)
     with torch.no_grad():
         batch = windows(stream(tokenizer, held_out), 32, LONG)

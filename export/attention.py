@@ -1,12 +1,14 @@
 """Attention, as in laguna_lab/model/attention.py. Values are [1, T, heads * d] unless a comment says otherwise."""
 
+from typing import Any
+
 import numpy as np
 
 from laguna_lab.onnx_backend.kv_cache import head_size
 from laguna_lab.spec import AttentionSpec
 
 from .builder import Builder
-from .parts import linear, rms_norm, softplus
+from .parts import linear, rms_norm, sigmoid, soft_cap, softplus
 from .source import ContainerTensors
 
 
@@ -26,7 +28,8 @@ def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x:
 
     heads = _resize_heads(graph, heads, head_size(spec), d)
     if spec.gate:
-        gate = graph.reshape(softplus(graph, linear(graph, tensors, "attention.gate", x)), 0, 0, spec.heads, -1)
+        function = {"softplus": softplus, "sigmoid": sigmoid}[spec.gate_function]
+        gate = graph.reshape(function(graph, linear(graph, tensors, "attention.gate", x)), 0, 0, spec.heads, -1)
         gated = graph.node("Mul", "attention.gated", graph.reshape(heads, 0, 0, spec.heads, d), gate)
         heads = graph.reshape(gated, 0, 0, -1)
     return linear(graph, tensors, "attention.out", heads)
@@ -57,6 +60,7 @@ def _resize_heads(graph: Builder, x: str, size: int, wanted: int) -> str:
 
 def _fused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: str, values: str) -> list[str]:
     outputs = ["attention.heads", "attention.keys", "attention.values"]
+    cap: dict[str, Any] = {"softcap": float(spec.score_cap)} if spec.score_cap else {}
     graph.node(
         "GroupQueryAttention",
         outputs[0],
@@ -70,6 +74,7 @@ def _fused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: st
         kv_num_heads=spec.kv_heads,
         scale=float(spec.scale) or 1e-30,  # 0 would ask for the default
         local_window_size=spec.window or -1,
+        **cap,
     )
     return [graph.widen(outputs[0]), *outputs[1:]]
 
@@ -90,6 +95,7 @@ def _spelled_out(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, ke
     queries = graph.reshape(by_group(graph.scale(q, spec.scale)), 1, groups, -1, d)  # [1, G, T * R, d]
     columns = graph.node("Transpose", "attention.key columns", keys, perm=[0, 1, 3, 2])
     scores = graph.node("MatMul", "attention.scores", queries, columns)  # [1, G, T * R, slots]
+    scores = soft_cap(graph, "attention", scores, spec.score_cap)
 
     query_rows, key_rows = (
         graph.input("query_rows", np.int32, ["queries", 1]),

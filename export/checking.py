@@ -12,6 +12,7 @@ from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.onnx_backend.decoder import OnnxDecoder
 from laguna_lab.onnx_backend.device import node_providers
 from laguna_lab.onnx_backend.export_folder import Export
+from laguna_lab.onnx_backend.exportable import attentions
 from laguna_lab.onnx_backend.providers import device_count
 from laguna_lab.probes import Where
 from laguna_lab.store.container import folder_list
@@ -37,7 +38,7 @@ def check(
     device_count(exported.target)  # a missing provider shows before the long part
     container, spec = exported.container(folders), exported.model.spec
     if tokens is None:  # beyond the window
-        tokens = min(max(layer.attention.window or 0 for layer in spec.layers) + 64, 1024, spec.max_positions - DECODED)
+        tokens = min(max(each.window or 0 for each in attentions(spec)) + 64, 1024, spec.max_positions - DECODED)
     total = whole_number("tokens", tokens, 1, spec.max_positions - DECODED) + DECODED
     names = ["embedding", *(f"layers.{index}.residual" for index in range(len(spec.layers)))]
     theirs, ours = ({name: np.empty((total, spec.hidden_size), np.float32) for name in names} for _ in range(2))

@@ -11,7 +11,7 @@ from laguna_lab.spec import MoeSpec
 
 from .builder import Builder
 from .packing import SM80_COLUMNS, pack, pack_sm80
-from .parts import softplus, swiglu, vector
+from .parts import soft_cap, softplus, swiglu, vector
 from .source import ContainerTensors, Matrix
 
 NOT_CHOSEN = -1e4
@@ -43,9 +43,7 @@ def _route(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, logits: str
     """
     scores = affinity = logits
     if spec.router == "sigmoid":
-        if spec.logit_cap:
-            capped = graph.node("Tanh", "router.tanh", graph.scale(logits, 1 / spec.logit_cap))
-            logits = graph.scale(capped, spec.logit_cap)
+        logits = soft_cap(graph, "router", logits, spec.logit_cap)
         bias = vector(graph, tensors, "router.selection_bias")
         scores = graph.node("Add", "router.scores", graph.node("Sigmoid", "router.sigmoid", logits), bias)
         # log(sigmoid(x)) = -softplus(-x), which holds below -18 too, where the CPU's Sigmoid gives 0.

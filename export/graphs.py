@@ -4,13 +4,15 @@ import numpy as np
 import onnx
 
 from laguna_lab.onnx_backend.export_folder import MOVE, Export, layer_name
+from laguna_lab.onnx_backend.exportable import attentions
+from laguna_lab.spec import LayerSpec
 from laguna_lab.store.container import Container
 
 from .attention import attention
 from .builder import Builder
 from .experts import routed_experts
 from .packing import pack
-from .parts import linear, product, rms_norm, swiglu
+from .parts import geglu, linear, product, rms_norm, sigmoid, soft_cap, swiglu
 from .source import ContainerTensors
 
 
@@ -31,26 +33,34 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
     model = tensors.container.manifest.spec
     spec, shape = model.layers[tensors.layer], (1, "tokens", model.hidden_size)
 
-    def add(name: str, x: str, y: str) -> str:
-        return graph.node("Add", name, x, graph.scale(y, model.residual_scale))
+    def add(block: str, x: str, y: str) -> str:
+        y = rms_norm(graph, tensors, f"{block}_post_norm", y) if spec.post_norms else y
+        return graph.node("Add", f"plus {block}", x, graph.scale(y, model.residual_scale))
 
     x = graph.input("x", np.float32, shape)
-    x = add(
-        "plus attention", x, attention(graph, tensors, spec.attention, rms_norm(graph, tensors, "attention_norm", x))
-    )
+    normed = rms_norm(graph, tensors, "attention_norm", x)
+    x = add("attention", x, attention(graph, tensors, attentions(model)[tensors.layer], normed))
     normed = rms_norm(graph, tensors, "mlp_norm", x)
     if spec.mlp_width:
-        hidden = swiglu(graph, linear(graph, tensors, "mlp.gate_up", normed))
-        x = add("plus mlp", x, linear(graph, tensors, "mlp.down", hidden))
+        x = add("mlp", x, _mlp(graph, tensors, spec, normed))
     if spec.moe:
         logits = linear(graph, tensors, "router", normed)
         if experts == "device":
-            x = add("plus experts", x, routed_experts(graph, tensors, spec.moe, normed, logits))
+            x = add("experts", x, routed_experts(graph, tensors, spec.moe, normed, logits))
         else:
             graph.output("expert_input", normed, np.float32, shape)
             graph.output("router_logits", logits, np.float32, [1, "tokens", spec.moe.experts])
     graph.output("residual", x, np.float32, shape)
     return graph
+
+
+def _mlp(graph: Builder, tensors: ContainerTensors, spec: LayerSpec, x: str) -> str:
+    """A dense layer's MLP, or the shared expert."""
+    activate = {"silu": swiglu, "gelu": geglu}[spec.activation]
+    y = linear(graph, tensors, "mlp.down", activate(graph, linear(graph, tensors, "mlp.gate_up", x)))
+    if spec.shared_gate:
+        y = graph.node("Mul", "mlp.gated", y, sigmoid(graph, linear(graph, tensors, "mlp.shared_gate", x)))
+    return y
 
 
 def _embedding(graph: Builder, tensors: ContainerTensors) -> Builder:
@@ -88,7 +98,8 @@ def _head(graph: Builder, tensors: ContainerTensors) -> Builder:
     model = tensors.container.manifest.spec
     x = rms_norm(graph, tensors, "norm", graph.input("x", np.float32, [1, "tokens", model.hidden_size]))
     logits = product(graph, tensors.matrix("embedding" if model.tied_head else "head"), "head", x)
-    graph.output("logits", graph.scale(logits, 1 / model.logit_divisor), np.float32, [1, "tokens", model.vocab_size])
+    logits = soft_cap(graph, "head", graph.scale(logits, 1 / model.logit_divisor), model.logit_cap)
+    graph.output("logits", logits, np.float32, [1, "tokens", model.vocab_size])
     return graph
 
 

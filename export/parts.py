@@ -1,5 +1,7 @@
 """The small parts of a graph: products, norms and activation functions. Each takes and gives float32."""
 
+import math
+
 import numpy as np
 
 from .builder import Builder
@@ -58,10 +60,36 @@ def _scaled_product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:
 
 
 def swiglu(graph: Builder, gate_up: str) -> str:
-    gate, up = f"{gate_up}/gate", f"{gate_up}/up"
-    graph.node("Split", f"{gate_up}/split", gate_up, outputs=[gate, up], axis=-1, num_outputs=2)
+    gate, up = _halves(graph, gate_up)
     silu = graph.node("Mul", f"{gate_up}/silu", gate, graph.node("Sigmoid", f"{gate_up}/sigmoid", gate))
     return graph.node("Mul", f"{gate_up}/swiglu", silu, up)
+
+
+def geglu(graph: Builder, gate_up: str) -> str:
+    """With the tanh form of GELU, x (1 + tanh u) / 2, which is x sigmoid(2u): u = sqrt(2 / pi) (x + 0.044715 x**3)."""
+    gate, up = _halves(graph, gate_up)
+    cube = graph.node("Mul", f"{gate_up}/cube", graph.node("Mul", f"{gate_up}/square", gate, gate), gate)
+    twice_u = graph.scale(
+        graph.node("Add", f"{gate_up}/cubic", gate, graph.scale(cube, 0.044715)), math.sqrt(8 / math.pi)
+    )
+    return graph.node(
+        "Mul", f"{gate_up}/geglu", graph.node("Mul", f"{gate_up}/gelu", gate, sigmoid(graph, twice_u)), up
+    )
+
+
+def _halves(graph: Builder, gate_up: str) -> list[str]:
+    halves = [f"{gate_up}/gate", f"{gate_up}/up"]
+    graph.node("Split", f"{gate_up}/split", gate_up, outputs=halves, axis=-1, num_outputs=2)
+    return halves
+
+
+def soft_cap(graph: Builder, name: str, x: str, cap: float) -> str:
+    """cap * tanh(x / cap). 0 is no cap."""
+    return graph.scale(graph.node("Tanh", f"{name}.tanh", graph.scale(x, 1 / cap)), cap) if cap else x
+
+
+def sigmoid(graph: Builder, x: str) -> str:
+    return graph.node("Sigmoid", f"{x}/sigmoid", x)
 
 
 def softplus(graph: Builder, x: str) -> str:

@@ -3,6 +3,7 @@
 A journal lists the files that are whole. It becomes the manifest, by a rename, once it lists them all.
 """
 
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
+from laguna_lab.onnx_backend.exportable import exportable, without_mtp
 from laguna_lab.onnx_backend.graph_forms import graph_form
 from laguna_lab.onnx_backend.targets import Target, check_placement, find_target
 from laguna_lab.store.container import Container, folder_list
@@ -28,6 +30,8 @@ from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes,
 
 from .builder import Builder
 from .graphs import build_graphs
+
+log = logging.getLogger("laguna_lab.export")
 
 _GRAPH_FILES = re.compile(rf"(layer-\d+|embedding|head|{MOVE})\.(onnx|safetensors)")
 
@@ -58,7 +62,9 @@ def export(
         with suppress(ValueError):  # Windows has no relative path to another drive
             paths.insert(0, Path(os.path.relpath(paths[0], folder.resolve())).as_posix())
         level = levels[0] if accuracy_level is None else accuracy_level
-        wanted = Export(folder, container.manifest, chosen, experts, level, paths, {})
+        wanted = Export(folder, exportable(container.manifest, chosen), chosen, experts, level, paths, {})
+        if container.manifest.spec.mtp:
+            log.warning("The MTP layer is left out. It only drafts, so the export gives the same output without it.")
         folder.mkdir(parents=True, exist_ok=True)
         with lock_folder(folder):
             _check_free(folder)  # again: another process may have written while we waited
@@ -75,13 +81,13 @@ def export(
 
 def _open(model: PathLike, drives: list[Path], yes: bool, target: Target, experts: str) -> Container:
     """A checkpoint whose block types QMoE cannot hold gets a second container, in which they are rounded again."""
-    container = open_container(model, drives, yes)
-    if experts == "device" and _misfit(container.manifest, target):
+    container = open_container(model, drives, yes, check=lambda manifest: exportable(manifest, target))
+    if experts == "device" and _misfit(exportable(container.manifest, target), target):
         if container.manifest.version > 1 and locate(model) != container.folder:
             if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
                 convert_and_report(model, plain, Choice(keep_blocks=False), yes=yes)
             container = Container(plain)
-        if what := _misfit(container.manifest, target):
+        if what := _misfit(without_mtp(container.manifest), target):
             raise LagunaError(
                 f"These experts are {what}, and QMoE has no place for that. "
                 "Export with --experts host, or convert with --experts int8 first."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -71,13 +71,22 @@ class Batch:
         self.shared: dict[Any, Any] = {}  # what several layers need and the first computes, such as rope's tables
 
     def part(self, first: int, end: int) -> "Batch":
-        """These rows, as a batch that asks for no logits."""
-        spans = []
-        for span, rows in zip(self.spans, self.rows, strict=True):
-            skipped = max(first - rows.start, 0)
-            if ids := span.ids[skipped : max(end - rows.start, 0)]:
-                spans.append(Span(span.state, span.start + skipped, ids, span.phase, 0))
-        return Batch(spans, self.logits[:0])
+        """These rows, as a batch that asks for no logits. Each layer gets the same one, with its `shared`."""
+        if (first, end) not in self.shared:
+            spans = []
+            for span, rows in zip(self.spans, self.rows, strict=True):
+                skipped = max(first - rows.start, 0)
+                if ids := span.ids[skipped : max(end - rows.start, 0)]:
+                    spans.append(Span(span.state, span.start + skipped, ids, span.phase, 0))
+            self.shared[first, end] = Batch(spans, self.logits[:0])
+        return cast(Batch, self.shared[first, end])
+
+
+class DraftModel(Protocol):
+    """Weights of the model's own that guess its next tokens: an MTP layer."""
+
+    def draft(self, state: Any, token: int, count: int) -> list[int]:
+        """The tokens after `token`, which follows those in the state. The caller holds `using_threads`."""
 
 
 class Backend(Protocol):
@@ -88,6 +97,9 @@ class Backend(Protocol):
     chunk: int  # the most rows that it likes in a batch
     threads: int  # for its kernels
     batch_invariant: bool  # a row's logits have the same bits, whichever rows share its batch
+
+    @property
+    def mtp(self) -> DraftModel | None: ...
 
     def new_state(self) -> State: ...
 

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .errors import reading
 from .generation.settings import SAMPLING, read_defaults
 from .onnx_backend.export_folder import Export
+from .spec import ModelSpec
 from .store.catalog import folder_bytes
 from .store.footprint import Footprint, weights_bytes
 from .store.library import is_export, locate
@@ -30,11 +32,7 @@ def describe(name: str) -> dict[str, Any]:
 
 def _describe(model: Preview, state: str) -> dict[str, Any]:
     manifest, spec = model.manifest, model.manifest.spec
-    moes, expert_weights = (
-        spec.moe_layers,
-        {n: sum(map(math.prod, spec.expert_shapes(n).values())) for n in spec.moe_layers},
-    )
-    dense_weights = sum(math.prod(shape) for _, shape in spec.dense_shapes())
+    moes = spec.moe_layers
     return {
         "source": manifest.name,
         "revision": manifest.source.get("revision"),
@@ -45,8 +43,8 @@ def _describe(model: Preview, state: str) -> dict[str, Any]:
         "layers": len(spec.layers),
         "experts": max((moe.experts for moe in moes.values()), default=0),
         "top_k": max((moe.top_k for moe in moes.values()), default=0),
-        "parameters": dense_weights + sum(moe.experts * expert_weights[n] for n, moe in moes.items()),
-        "active_parameters": dense_weights + sum(moe.top_k * expert_weights[n] for n, moe in moes.items()),
+        "parameters": _parameters(spec),
+        "active_parameters": _parameters(replace(spec, mtp=None), chosen_only=True),
         "context": spec.max_positions,
         "precisions": _precisions(manifest),
         "calibrated": "calibration" in manifest.source,
@@ -56,6 +54,13 @@ def _describe(model: Preview, state: str) -> dict[str, Any]:
         "peak_disk_bytes": model.footprint.peak_bytes(manifest),
         **_text_side(model.texts, spec.vocab_size),
     }
+
+
+def _parameters(spec: ModelSpec, chosen_only: bool = False) -> int:
+    count = sum(math.prod(shape) for _, shape in spec.dense_shapes())
+    for layer, moe in spec.moe_layers.items():
+        count += (moe.top_k if chosen_only else moe.experts) * sum(map(math.prod, spec.expert_shapes(layer).values()))
+    return count
 
 
 def _precisions(manifest: Manifest) -> dict[str, dict[str, int]]:

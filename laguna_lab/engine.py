@@ -96,7 +96,7 @@ class Engine:
         """Start reading the experts that earlier runs used most, and pin the first of them."""
         rates = self.profile.read()
         for layer, row in enumerate(rates):
-            moe = self.plan.manifest.spec.layers[layer].moe
+            moe = self.plan.manifest.spec.stored_layers[layer].moe
             row[moe.experts if moe else 0 :] = 0
             row *= (moe.top_k if moe else 0) / max(row.sum(), 1)  # uses per token
         order = np.argsort(-rates, axis=None, kind="stable")[: np.count_nonzero(rates)]
@@ -139,13 +139,13 @@ def _expert_cache(
 ) -> ExpertCache:
     spec = plan.manifest.spec
     sizes = {layer: record.nbytes for layer, record in plan.records.items()}
-    shape = len(spec.layers), max((moe.experts for moe in spec.moe_layers.values()), default=0)
+    shape = len(spec.stored_layers), max((moe.experts for moe in spec.moe_layers.values()), default=0)
     return ExpertCache(reader, sizes, shape, plan.slots(0) * plan.slot_bytes, policy, predictor, probes)
 
 
 def _saved_prefixes(plan: Plan, most_bytes: int) -> SavedPrefixes:
     """A ring's size, and the last bit of attention, are part of what a saved state means."""
     spec = plan.manifest.spec
-    rings = [slots_for(layer.attention, plan.context) for layer in spec.layers if layer.attention.window]
+    rings = [slots_for(each, plan.context) for each in spec.attentions if each.window]
     owner = {"model": plan.manifest.identity, "spec": spec.fingerprint, "kv": plan.kv, "rings": rings, "isa": BASE_ISA}
     return SavedPrefixes(prefixes_folder(), most_bytes, plan.context, owner)

@@ -23,7 +23,7 @@ from .runner import OnPrefill, Runner
 from .stats import Stats
 from .text.answer import AnswerParser
 from .text.events import ChatEvent
-from .text.reasoning import CLOSE
+from .text.reasoning import CLOSE, OPEN
 from .text.remembered import RememberedReasoning
 from .text.request import Chat, answer_grammar
 from .text.template import ChatTemplate, special_tokens
@@ -77,7 +77,7 @@ class Model:
 
     def sequence(self, prompt: Prompt, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
         """What `generate` reads, for a front that cancels it or wants its counts."""
-        ids, settings = self.prompt_ids(prompt), self._defaults.updated(options, self.vocab_size)
+        ids, settings = self.prompt_ids(prompt), self._settings(options)
         tokenizer = self.require_tokenizer() if settings.stop else self.tokenizer
         return Sequence(ids, settings, self.context, tokenizer, with_logits=with_logits)
 
@@ -89,20 +89,34 @@ class Model:
         """What `chat` reads, for a front that cancels it or wants its counts. `turn.events` takes its tokens."""
         budget = (options := dict(options)).pop("thinking_budget", None)
         budget = None if budget is None else whole_number("thinking_budget", budget, 0)
-        settings, tokenizer = self._defaults.updated(options, self.vocab_size), self.require_tokenizer()
+        settings, tokenizer = self._settings(options, speculate=True), self.require_tokenizer()
         ids, ends, syntax, grammar = self.prompt_ids(turn.ids), self.turn_ends, self.template.tool_syntax, None
-        settings = replace(settings, stop_ids=settings.stop_ids | ends, speculate=settings.speculate is not False)
-        if lark := answer_grammar(turn.chat, syntax):
-            grammar = Grammar(lark, tokenizer, self.vocab_size, ends, syntax.markers + syntax.tags if syntax else ())
+        settings = replace(settings, stop_ids=settings.stop_ids | ends)
+        conventions = self.template.conventions
+        may_open = turn.place == "start" and turn.chat.thinking is not False and conventions.model_opens_reasoning
+        if lark := answer_grammar(turn.chat, syntax, conventions.padding, may_open):
+            tags = (syntax.markers + syntax.tags if syntax else ()) + (OPEN,) * may_open
+            grammar = Grammar(lark, tokenizer, self.vocab_size, ends, tags)
             grammar.begin_with(turn.answer_so_far)
         markers = tokenizer.plain_markers(settings.stop_ids)  # a model may spell one out in ordinary tokens
         allows = grammar.allows if grammar else None
-        parser = AnswerParser(turn.chat, syntax, turn.place, settings.stop, markers, allows)
+        parser = AnswerParser(turn.chat, syntax, turn.place, settings.stop, markers, allows, conventions.padding)
         patience = self._call_patience if turn.chat.required else None
-        limits = Constraints(parser, ends, tokenizer.encode(CLOSE), budget, grammar, patience)
+        limits = Constraints(parser, ends, tokenizer.encode(conventions.padding.end + CLOSE), budget, grammar, patience)
         return Sequence(
             ids, settings, self.context, tokenizer, parser=parser, constraints=limits, with_logits=with_logits
         )
+
+    def _settings(self, options: Mapping[str, Any], speculate: bool = False) -> Settings:
+        """`speculate` is the default, unless `mtp_tokens` asks for drafts."""
+        settings = self._defaults.updated(options, self.vocab_size)
+        if settings.speculate is None:
+            settings = replace(settings, speculate=speculate or bool(settings.mtp_tokens))
+        if settings.mtp_tokens and "mtp" not in settings.drafters:
+            raise LagunaError(f"mtp_tokens has no effect with speculate={settings.speculate!r}.")
+        if (settings.mtp_tokens or settings.speculate == "mtp") and (self.plan.onnx or not self.spec.mtp):
+            raise LagunaError(f"{self.name} has no MTP layer to draft with.")
+        return settings
 
     def read(
         self, sequence: Sequence, on_prefill: OnPrefill | None = None, in_background: bool = False
@@ -136,8 +150,11 @@ class Model:
 
     @property
     def turn_ends(self) -> frozenset[int]:
-        end = self.require_tokenizer().token_id(self._end_of_turn) if self._end_of_turn else None
-        return self._defaults.stop_ids | (set() if end is None else {end})
+        """The config's stop ids, the tokenizer's end, and each added token with which the template ends an answer."""
+        tokenizer = self.require_tokenizer()
+        end = tokenizer.token_id(self._end_of_turn) if self._end_of_turn else None
+        ends = {end, *map(tokenizer.opening_marker, self.template.conventions.after_answer)}
+        return self._defaults.stop_ids | {each for each in ends if each is not None and each < self.vocab_size}
 
     @property
     def defaults(self) -> Settings:

@@ -16,12 +16,15 @@ from laguna_lab.onnx_backend import providers, targets
 
 from . import tiny
 
-_ROUTED = re.compile(r"\.experts\.\d|block_sparse_moe\.(in|out)put")
+_ROUTED = re.compile(r"\.experts\.(\d|gate_up|down)|block_sparse_moe\.(in|out)put")
+
+REFUSED = {"qwen3.5-moe": "delta net", "qwen3.5": "delta net", "glm": "latent attention"}
+EXPORTABLE = [name for name in tiny.CONFIGS if name not in REFUSED]
 
 # Model, target, place of the experts, their precision, that of the rest. The engine's own int4 kernels round their
 # activations, so `host` is exact only with f32 experts.
 CASES = [
-    *((name, "cpu", "device", "int4", "int8") for name in tiny.CONFIGS),
+    *((name, "cpu", "device", "int4", "int8") for name in EXPORTABLE),
     ("laguna-s", "cpu", "host", "f32", "int8"),
     ("laguna-m.1", "cpu", "host", "f32", "int4"),
     ("granite", "cpu", "host", "f32", "f32"),
@@ -32,6 +35,8 @@ CASES = [
     ("laguna-s", "rocm", "host", "f32", "int8"),
     ("laguna-odd-sizes", "rocm", "host", "f32", "int4"),
     ("llama-yarn", "rocm", "host", "int4", "int8"),
+    ("gemma2", "cuda", "device", "int4", "int8"),
+    ("gemma2", "rocm", "host", "int4", "int8"),
 ]
 
 

@@ -72,17 +72,18 @@ def metadata_of(config):
             if "sliding_attention" in config["layer_types"]
             else {}
         )
+    return {f"{ARCHITECTURES.get(kind, kind)}.{key}": value for key, value in keys.items()} | text_metadata()
+
+
+def text_metadata():
     text = json.loads(tiny.byte_tokenizer().to_str())
     tokens = [*text["model"]["vocab"], *(each["content"] for each in text["added_tokens"])]
     spare = tiny.VOCAB - len(tokens)
     tokenizer = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens + [f"[PAD{n}]" for n in range(spare)]}
     tokenizer |= {"token_type": [1] * 256 + [3] + [4] * 4 + [5] * spare, "add_bos_token": True}
     tokenizer |= {"bos_token_id": tiny.BOS, "eos_token_id": tiny.BOS}
-    return {
-        **{f"{ARCHITECTURES.get(kind, kind)}.{key}": value for key, value in keys.items()},
-        **{f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()},
-        "tokenizer.chat_template": tiny.TEMPLATE,
-    }
+    keys = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
+    return keys | {"tokenizer.chat_template": tiny.TEMPLATE}
 
 
 def encode(name, weights, kind):
@@ -106,9 +107,7 @@ def write_gguf(path, config, kind_of=lambda name: "F32", changes=None, rename=No
     """Returns the weights that the file holds, under Hugging Face's names. None in `changes` leaves a key out."""
     family, tensors, stacks, factors = config["model_type"], tiny.random_tensors(config), {}, {}
     writer = gguf.GGUFWriter(path, ARCHITECTURES.get(family, family), **options)
-    for key, value in (metadata_of(config) | (changes or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    add_metadata(writer, metadata_of(config) | (changes or {}))
     for theirs, weights in tensors.items():
         name = theirs
         for old, new in (NAMES | (rename or {})).items():
@@ -130,8 +129,18 @@ def write_gguf(path, config, kind_of=lambda name: "F32", changes=None, rename=No
     if (rope := spec_from_config(config).layers[0].attention.rope).kind == "llama3":
         plain = rope.theta ** -(np.arange(0, rope.dims, 2) / rope.dims)
         writer.add_tensor("rope_freqs.weight", (plain / frequencies(rope)).astype(np.float32))
+    finish(writer)
+    return tensors
+
+
+def add_metadata(writer, metadata):
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return tensors

@@ -8,7 +8,7 @@ from . import tiny
 class ScriptedBackend:
     """Keeps the real backend's states, and leaves their keys and values empty."""
 
-    vocab_size, context, chunk, threads, batch_invariant = tiny.VOCAB, 2048, 2048, 1, False
+    vocab_size, context, chunk, threads, batch_invariant, mtp = tiny.VOCAB, 2048, 2048, 1, False, None
 
     def __init__(self, script):
         self.script = iter(script)

@@ -7,11 +7,13 @@ import random
 import pytest
 
 from laguna_lab.text.answer import AnswerParser
+from laguna_lab.text.reasoning import NO_PADDING, Padding
 from laguna_lab.text.request import Chat
-from laguna_lab.text.tool_syntax import GRANITE, LAGUNA
+from laguna_lab.text.tool_syntax import FUNCTION_TAGS, GRANITE, JSON_OBJECT, LAGUNA
 
 from .scripted import script
 from .served import HELLO
+from .styles import function_call, json_call, parameter
 from .test_chat import arg
 from .tiny import END, END_THINK
 
@@ -171,11 +173,17 @@ FRAGMENTS = [
     *(" ", "\n", A, OPEN_A, READ, READ, arg("n", 5), '<tool_call>[{"name": "read", "arguments": {"path": "a'),
     *('"}}]', '<tool_call>{"name": "ls", "arguments": {}}'),
 ]
+LINED_FRAGMENTS = [
+    *(each for each in FRAGMENTS if "arg_" not in each),
+    *("\n", "\n", "\n\n", "<function=", ">", "<parameter=", "</parameter>", "</function>", "True", "None"),
+    *("<tool_call>\n<function=read>\n", "<parameter=path>\n", parameter("n", 5), "</function>\n</tool_call>"),
+    *(function_call("read", path="a"), function_call("ls"), json_call("read", n=1), "\n</think>\n"),
+]
 
 
-def events_of(pieces, chat, syntax, place, by_itself):
+def events_of(pieces, chat, syntax, place, by_itself, padding):
     """With neighbours of one kind joined, and without the random ids."""
-    parser, events = AnswerParser(chat, syntax, place, ["STOP"], ["</assistant>"]), []
+    parser, events = AnswerParser(chat, syntax, place, ["STOP"], ["</assistant>"], padding=padding), []
     for piece in pieces:
         events += [] if parser.ended else parser.add(piece)
     events += parser.finish(by_itself and (parser.ended or parser.may_end()))
@@ -188,20 +196,30 @@ def events_of(pieces, chat, syntax, place, by_itself):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 5))])
-def test_output_that_is_cut_at_random_places_gives_the_same_events(seed):
+@pytest.mark.parametrize(
+    ("fragments", "syntaxes", "padding"),
+    [
+        (FRAGMENTS, [LAGUNA, GRANITE], NO_PADDING),
+        (LINED_FRAGMENTS, [FUNCTION_TAGS, FUNCTION_TAGS, JSON_OBJECT], Padding("\n", "\n", "\n\n")),
+    ],
+)
+def test_output_that_is_cut_at_random_places_gives_the_same_events(seed, fragments, syntaxes, padding):
     chance, calls = random.Random(seed), 0
     for _ in range(1500):
-        text = "".join(chance.choices(FRAGMENTS, k=chance.randrange(1, 12)))
+        text = "".join(chance.choices(fragments, k=chance.randrange(1, 12)))
         switches = {name: chance.random() < 0.5 for name in ("one_call", "any_tool", "stream_calls")}
-        setting = Chat(HELLO, tools(), **switches), chance.choice([LAGUNA, GRANITE])
-        setting += chance.choice(["start", "reasoning", "answer"]), chance.random() < 0.7
+        setting = Chat(HELLO, tools(), **switches), chance.choice(syntaxes)
+        setting += chance.choice(["start", "reasoning", "answer"]), chance.random() < 0.7, padding
         events, _ = expected = events_of([text], *setting)
         places = sorted(chance.choices(range(len(text)), k=chance.randrange(1, 9)))
         for pieces in (list(text), [text[a:b] for a, b in itertools.pairwise([0, *places, None])]):
             assert events_of(pieces, *setting) == expected, (text, setting)
 
         if not any(kind in ("call_start", "tool_call") for kind, _ in events) and "think>" not in text:
-            assert text.replace("</assistant>", "").startswith(said := "".join(each for _, each in events))
+            said = "".join(each for _, each in events)
+            if padding.after:  # a line break may be padding
+                said, text = said.replace("\n", ""), text.replace("\n", "")
+            assert text.replace("</assistant>", "").startswith(said)
             assert said == text or "STOP" in text or "</assistant>" in text  # nothing is lost
         for (kind, streamed), (after, whole) in itertools.pairwise(events):
             if (kind, after) == ("arguments", "tool_call"):

@@ -18,7 +18,6 @@ from laguna_lab.generation.speculation import PromptLookup
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny
-from .marks import thorough
 from .test_prefixes import text
 
 CONTEXT = 900
@@ -76,21 +75,34 @@ def cold(container):
         yield model
 
 
-@pytest.mark.parametrize("seed", [*range(4), *thorough(range(4, 24))])
-def test_any_mix_of_sequences_gives_the_bits_of_each_alone(container, monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        ("laguna-s", 0),
+        ("granite", 3),
+        ("qwen3.5-moe", 5),
+        ("glm", 6),
+        *(
+            pytest.param(name, seed, marks=pytest.mark.thorough)
+            for seed, name in enumerate(["laguna-s", "qwen3.5-moe", "laguna-s", "glm", "granite"] * 4, 7)
+        ),
+    ],
+)
+def test_any_mix_of_sequences_gives_the_bits_of_each_alone(container, monkeypatch, name, seed):
     """Arrivals, lengths, seeds, cancellations, drafts, shared starts, readers that pause, and sizes of memory."""
-    chance, folder = random.Random(seed), container("granite" if seed % 4 == 3 else "laguna-s")
+    chance, folder = random.Random(seed), container(name)
     prompts, sequences = [text(seed, 500)], []
     for number in range(12):
         start = chance.choice(prompts)[: chance.choice([0, 40, 300, 500])]
         prompts.append(start + text(100 * seed + number, chance.choice([1, 7, 60, 250, 380])))
         settings = Settings(chance.choice([1, 8, 30]), chance.choice([0, 1]), seed=number, speculate=number % 2 == 0)
+        settings = replace(settings, mtp_tokens=[None, 2][number % 4 // 2])
         sequences.append(Sequence(prompts[-1], settings, CONTEXT, with_logits=True))
     with laguna_lab.load(folder, context=CONTEXT, profile=False) as model:
         expected = {each: alone(model, each) for each in sequences}
 
     def partly_right(drafter, most):
-        (sequence,) = [each for each in sequences if each.drafter is drafter]
+        (sequence,) = [each for each in sequences if each.tokens is drafter._tokens]
         right = [token for token, _, _ in expected[sequence][len(sequence.tokens) - sequence.prompt_length :]]
         return (right[: chance.randrange(6)] + [7] * chance.randrange(4))[:most]
 

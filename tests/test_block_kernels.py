@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from laguna_lab.checkpoints.gguf.block_types import BLOCK_READERS
-from laguna_lab.kernels import pointwise
+from laguna_lab.kernels import nonlinear
 from laguna_lab.kernels.activations import quantize_rows
 from laguna_lab.kernels.block_types import BlockCodes, to_tiles
 from laguna_lab.kernels.embedding import embed
@@ -136,7 +136,7 @@ def test_gate_and_up_may_differ_in_format(chosen):
             [matmul(tiles, layout, x) for tiles, layout in zip(experts[expert], layouts[:2], strict=False)]
         )
         np.testing.assert_array_equal(
-            outputs[pick], matmul(experts[expert][2], down, pointwise.swiglu(hidden))[pick // 2]
+            outputs[pick], matmul(experts[expert][2], down, nonlinear.swiglu(hidden))[pick // 2]
         )
 
 

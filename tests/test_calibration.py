@@ -90,7 +90,8 @@ def test_experts_are_rounded_for_what_the_finished_model_gives_them(checkpoint, 
     assert len(seen) == 4
 
 
-@pytest.mark.parametrize("experts", ["int3", pytest.param("int4", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("experts", ["int3", "int4"])
 def test_a_trained_model_comes_closer_to_its_unrounded_self(tmp_path, experts):
     sample = (Path(laguna_lab.__file__).parents[1] / "notebooks" / "sample.txt").read_text("utf-8")
     with laguna_lab.load(laguna_lab.convert("nano", tmp_path / "f32", "f32", "f32")) as exact:

@@ -8,7 +8,7 @@ import pytest
 from laguna_lab import LagunaError
 from laguna_lab.checkpoints.families import spec_from_config
 from laguna_lab.model.rope import cos_sin
-from laguna_lab.spec import ModelSpec, MoeSpec, RopeSpec
+from laguna_lab.spec import DeltaNetSpec, ModelSpec, MoeSpec, RopeSpec
 
 from . import tiny
 
@@ -148,5 +148,6 @@ def test_mutated_configs_give_a_usable_spec_or_a_laguna_error():
         except LagunaError:
             refused += 1
         else:
-            assert math.isfinite(cos_sin(spec.layers[0].attention.rope, 5, 1)[0].sum()), config
+            ropes = {layer.attention.rope for layer in spec.layers if not isinstance(layer.attention, DeltaNetSpec)}
+            assert all(math.isfinite(cos_sin(rope, 5, 1)[0].sum()) for rope in ropes), config
     assert 2500 < refused < 5000

@@ -45,7 +45,10 @@ def test_rounded_models_survive_a_residual_of_a_million(container, name):
     "which",
     [
         ("laguna-s",),
+        ("qwen3.5-moe",),
+        ("glm",),
         *thorough([("laguna-m.1", "f32", "f32"), ("laguna-odd-sizes", "int8", "int4"), ("granite",), ("llama-yarn",)]),
+        *thorough([("gemma2",), ("qwen3.5", "f32", "f32")]),
     ],
 )
 def test_placement_never_changes_a_bit(container, which):
@@ -96,7 +99,14 @@ def test_the_decoder_checks_ids_itself(model):
 
 
 def test_kernels_are_called_with_the_types_that_they_declare(container):
-    for which in [("laguna-odd-sizes", "f32", "f32"), ("laguna-s",), ("granite",)]:
+    for which in [
+        ("laguna-odd-sizes", "f32", "f32"),
+        ("laguna-s",),
+        ("granite",),
+        ("qwen3.5-moe",),
+        ("glm",),
+        ("gemma2",),
+    ]:
         with laguna_lab.load(container(*which), expert_slots=2) as model:
             list(model.generate(PROMPT, max_tokens=2))
     for kernel, declared in KERNELS.items():

@@ -23,7 +23,7 @@ from . import exports, tiny
 
 # From the table of supported operators in MIGraphX's documentation, and the list in its provider.
 MIGRAPHX = """Abs Add And Cast Concat DequantizeLinear Exp Gather GreaterOrEqual Less Log MatMul MatMulNBits Mul Neg Pad
-Relu Reshape RotaryEmbedding Sigmoid SimplifiedLayerNormalization Slice Softmax Split Sub Transpose Where"""
+Relu Reshape RotaryEmbedding Sigmoid SimplifiedLayerNormalization Slice Softmax Split Sub Tanh Transpose Where"""
 
 
 def contents(folder):
@@ -67,8 +67,8 @@ def test_the_plan_knows_the_size_of_an_export(container, tmp_path, target, exper
 
 def test_rocm_graphs_use_only_what_migraphx_has(container, tmp_path):
     found = []
-    for dense in ("int4", "int8"):
-        found += nodes(laguna_export.export(container("laguna-odd-sizes", "int4", dense), tmp_path / dense, "rocm"))
+    for which in ("laguna-odd-sizes", "int4", "int4"), ("laguna-odd-sizes",), ("gemma2",):
+        found += nodes(laguna_export.export(container(*which), tmp_path / "-".join(which), "rocm"))
     assert {node.op_type for node in found} == set(MIGRAPHX.split())
     assert {a.i for node in found if node.op_type == "MatMulNBits" for a in node.attribute if a.name == "bits"} == {4}
 

@@ -10,11 +10,16 @@ from laguna_lab import LagunaError
 
 from . import tiny
 from .gguf_files import WIDE, write_gguf
+from .gguf_layouts import ARCHITECTURES
 from .test_convert import manifest_of, weights_of
 
 LAGUNA, HI = tiny.CONFIGS["laguna-s"], [{"role": "user", "content": "Héllo 🙂"}]
-# GGUF has no key for the others' router cap, or for an untruncated YaRN ramp.
-FAMILIES = [name for name in tiny.CONFIGS if name not in ("laguna-xs-2.1", "llama-yarn")]
+# GGUF has no key for that router cap, or for an untruncated YaRN ramp. test_gguf_families.py has the other families.
+FAMILIES = [
+    name
+    for name, config in tiny.CONFIGS.items()
+    if config["model_type"] not in ARCHITECTURES and name not in ("laguna-xs-2.1", "llama-yarn")
+]
 
 
 def matches_reference(path, name):

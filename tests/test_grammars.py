@@ -12,9 +12,10 @@ from laguna_lab.text.grammar import FORMATS, SchemaError
 from laguna_lab.text.request import Chat, answer_grammar
 from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
-from laguna_lab.text.tool_syntax import GRANITE, LAGUNA
+from laguna_lab.text.tool_syntax import GRANITE, JSON_OBJECT, LAGUNA
 
 from . import tiny
+from .marks import thorough
 from .scripted import script
 from .served import HELLO
 from .test_answers import READ, READ_A, ask, tools
@@ -58,7 +59,7 @@ def grammar_of(chat, syntax, tokenizer):
     return Grammar(answer_grammar(chat, syntax), tokenizer, size, frozenset([END]), syntax.markers + syntax.tags)
 
 
-@pytest.mark.parametrize("syntax", [LAGUNA, GRANITE])
+@pytest.mark.parametrize("syntax", [LAGUNA, *thorough([GRANITE, JSON_OBJECT])])
 def test_random_tokens_under_the_grammar_make_valid_calls(syntax, tokenizer):
     chat, chance, seen = Chat(HELLO, [function(SCHEMA)], required=["f"], strict=["f"]), np.random.default_rng(0), set()
 

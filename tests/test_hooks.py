@@ -11,7 +11,7 @@ from .tiny import PROMPT
 SHORT = PROMPT[:20]
 
 
-@pytest.mark.parametrize("name", ["laguna-xs-2.1", "laguna-m.1", "granite", "llama"])
+@pytest.mark.parametrize("name", ["laguna-xs-2.1", "laguna-m.1", "granite", "llama", "gemma2", "qwen3.5-moe", "glm"])
 def test_looking_at_everything_changes_no_bit(container, name):
     with laguna_lab.load(container(name), expert_slots=3) as model:
         expected = model.logits(PROMPT)

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from laguna_lab.kernels import attention, isa, pointwise, routing, steps
+from laguna_lab.kernels import attention, isa, nonlinear, pointwise, routing, steps
 from laguna_lab.kernels.activations import quantize_rows
 from laguna_lab.kernels.embedding import embed
 from laguna_lab.kernels.experts import group_picks, run_experts
@@ -149,7 +149,7 @@ def test_a_batch_of_experts_equals_its_steps(precisions, chosen, experts):
     starts, inputs = experts * (gate_up.nbytes + down.nbytes), quantize_rows(x, gate_up.code_columns)
     run_experts(inputs, chosen, experts, memory, starts, gate_up, down, outputs)
     for pick, expert in enumerate(chosen.ravel()):
-        expected = matmul(pairs[expert][1], down, pointwise.swiglu(matmul(pairs[expert][0], gate_up, x)))
+        expected = matmul(pairs[expert][1], down, nonlinear.swiglu(matmul(pairs[expert][0], gate_up, x)))
         np.testing.assert_array_equal(outputs[pick], expected[pick // chosen.shape[1]] * (expert in experts))
     with pytest.raises(ValueError, match="outside its memory"):
         run_experts(inputs, chosen, experts, memory[: starts.max() + gate_up.nbytes], starts, gate_up, down, outputs)
@@ -329,8 +329,16 @@ def test_activation_functions(tokens):
     x = normal(tokens, 74) * F32(10)
     x[0, :6] = 0, 89, -89, 1e6, -1e6, -86
     gate, up = x[:, :37].astype(np.float64), x[:, 37:]
-    np.testing.assert_allclose(pointwise.swiglu(x), gate * np.exp(-np.logaddexp(0, -gate)) * up, rtol=1e-6, atol=1e-30)
-    np.testing.assert_allclose(pointwise.softplus(x), np.logaddexp(0, x), rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(nonlinear.swiglu(x), gate * np.exp(-np.logaddexp(0, -gate)) * up, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(nonlinear.softplus(x), np.logaddexp(0, x), rtol=1e-6, atol=1e-30)
+    sigmoid = np.exp(-np.logaddexp(0, -x.astype(np.float64)))
+    np.testing.assert_allclose(nonlinear.logistic(x), sigmoid, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(nonlinear.silu(x), x * sigmoid, rtol=1e-6, atol=1e-30)
+    gelu = gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3)))
+    np.testing.assert_allclose(nonlinear.geglu(x), gelu * up, rtol=1e-6, atol=1e-6)
+    x[1, 0] = np.inf
+    nonlinear.cap_softly(capped := x.copy(), 30)
+    np.testing.assert_allclose(capped, np.where(x < np.inf, 30 * np.tanh(x / 30), np.nan), atol=1e-5)
 
 
 @pytest.mark.parametrize("cap", [0.0, 1.5])

@@ -24,7 +24,9 @@ from . import tiny
 def test_a_plan_never_spends_more_than_its_budget():
     chance, planned = random.Random(0), 0
     manifests = [
-        find_model(name, Choice(experts))[0] for name in ("laguna-s", "laguna-xs") for experts in ("int4", "int8")
+        find_model(name, Choice(experts))[0]
+        for name in ("laguna-s", "laguna-xs", "qwen3.6", "glm-5.2")
+        for experts in ("int4", "int8")
     ]
     for _ in range(150):
         manifest, ram = chance.choice(manifests), int(10 ** chance.uniform(9.3, 11.2))

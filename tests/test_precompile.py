@@ -35,6 +35,9 @@ from .test_load import python
         (("granite",), "int8"),
         (("olmoe",), "f16"),
         (("llama",), "f16"),
+        (("gemma2",), "f16"),
+        (("qwen3.5-moe",), "f16"),
+        (("glm",), "int8"),
         ("a GGUF file whose gate and up differ in format", "f16"),
     ],
 )
@@ -65,7 +68,7 @@ def test_a_model_asks_for_just_the_kernels_that_it_runs(container, tmp_path, mon
             threading.setprofile(None)
     names = decoder_kernels(Manifest.read(folder), kv)
     assert {VARIANTS[name].kernel for name in names} == called - {None}
-    assert [name for name in names if name.startswith("attend")] == [f"attend {kv}"]
+    assert [name.split()[1] for name in names if name.startswith(("attend", "mix_latents"))] == [kv]
 
 
 LOADED = """

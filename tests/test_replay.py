@@ -16,6 +16,7 @@ from laguna_lab.model import attention, decoder, moe, replay
 from laguna_lab.store.precision import AS_FOUND
 from laguna_lab.store.synth import synthesize
 
+from .marks import thorough
 from .tiny import PROMPT, forced_logits
 
 
@@ -37,7 +38,11 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "which", [("laguna-s",), ("laguna-odd-sizes", "f32", "f32"), ("granite",), ("olmoe",), ("llama",)]
+    "which",
+    [
+        ("laguna-odd-sizes", "f32", "f32"),
+        *zip(["laguna-s", "granite", "olmoe", "llama", "gemma2", "qwen3.5-moe", "glm"]),
+    ],
 )
 @pytest.mark.parametrize("least", [1, 1 << 30], ids=["many tasks", "one task"])
 def test_decode_runs_without_python_and_gives_the_bits_of_prefill(container, calls, monkeypatch, which, least):
@@ -57,7 +62,7 @@ class Listening(Due):
         self.slow[request.layer, request.experts[0]] += 0.1
 
 
-@pytest.mark.parametrize("policy", ["due", "lru", Listening])
+@pytest.mark.parametrize("policy", ["due", *thorough(["lru", Listening])])
 @pytest.mark.parametrize(
     ("slots", "prefetch", "bias"), [(40, True, 0), (40, False, 0), (14, "always", 0), (None, True, 0), (30, True, 0.3)]
 )

@@ -15,6 +15,7 @@ from laguna_lab.lab.trace import COLUMNS, HIT, Start
 from laguna_lab.store.expert_files import ExpertFiles
 
 from . import tiny
+from .marks import thorough
 from .test_experts import mixed  # noqa: F401
 from .tiny import PROMPT, forced_logits
 
@@ -45,7 +46,7 @@ def random_events(chance, count, layers, experts, top_k, prefill=0.0):
     return [(number % layers, tokens()) for number in range(count)]
 
 
-@pytest.mark.parametrize("prefetch", [False, True])
+@pytest.mark.parametrize("prefetch", [True, *thorough([False])])
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.usefixtures("python_reader")
 def test_a_replay_has_the_live_counts(mixed, monkeypatch, policy, prefetch):  # noqa: F811

@@ -10,27 +10,40 @@ from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.cli import containers
 from laguna_lab.lab.bench import feed
 from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer
+from laguna_lab.plan.budget import make_plan
+from laguna_lab.plan.report import find_model
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec
+from laguna_lab.store.circuit import TOPIC
 from laguna_lab.store.precision import Choice
 from laguna_lab.store.synth import synthesize
+
+from .marks import thorough
+
+ONE_HEAD = {
+    AttentionSpec: {"heads": 1, "kv_heads": 1},
+    DeltaNetSpec: {"key_heads": 1, "value_heads": 1},
+    LatentSpec: {"heads": 1, "q_rank": 64, "kv_rank": 160},
+}
 
 
 def lean(name, layers):
     """The real routers and the real rope, with all else cut down."""
     spec = shape_spec(name, layers)
-    thin = [
-        replace(
-            layer,
-            mlp_width=16,
-            moe=layer.moe and replace(layer.moe, width=16),
-            attention=replace(layer.attention, heads=1, kv_heads=1),
-        )
-        for layer in spec.layers
-    ]
-    return replace(spec, layers=tuple(thin), vocab_size=4000, hidden_size=640)
+    return replace(spec, layers=tuple(map(thin, spec.layers)), vocab_size=4000, hidden_size=640)
+
+
+def thin(layer):
+    mixer = replace(layer.attention, **ONE_HEAD[type(layer.attention)])
+    return replace(layer, mlp_width=16, moe=layer.moe and replace(layer.moe, width=16), attention=mixer)
 
 
 @pytest.mark.parametrize(
-    ("shape", "reported"), [("laguna-s", {"repeat": 0.31, "recall": 0.70}), ("laguna-xs", {"gini": 0.53, "lru": 0.46})]
+    ("shape", "reported"),
+    [
+        ("laguna-s", {"repeat": 0.31, "recall": 0.70}),
+        ("laguna-xs", {"gini": 0.53, "lru": 0.46}),
+        ("qwen3.6", {"repeat": 0.31, "recall": 0.70, "gini": 0.53}),
+    ],
 )
 @pytest.mark.thorough
 def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reported):
@@ -44,7 +57,43 @@ def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reporte
     assert {name: measured[name] for name in reported} == pytest.approx(reported, abs=0.03)
 
 
-@pytest.mark.parametrize("precision", ["int3", "int4", "int6", "int8", "f32"])
+@pytest.mark.parametrize("shape", ["qwen3.6", "glm-5.2"])
+def test_every_mixer_writes_a_topic_that_drifts(tmp_path, shape):
+    """For GLM, that has to survive the indexer's choice too."""
+    spec, residuals = lean(shape, 4), []
+    layers = [*spec.layers, thin(shape_spec(shape).mtp)]
+    if shape == "glm-5.2":
+        layers = [replace(layer, attention=replace(layer.attention, top_k=128)) for layer in layers]
+    synthesize(replace(spec, layers=tuple(layers[:-1]), mtp=layers[-1]), shape, [tmp_path], Choice(), 0)
+    ids = np.random.default_rng(0).integers(4000, size=500).tolist()
+    with (
+        laguna_lab.load(tmp_path) as model,
+        lab.hook(model, "layers.3.residual", lambda x, _: residuals.append(x.copy())),
+    ):
+        assert np.isfinite(model.logits(ids)).all()
+    for written in np.split(np.concatenate(residuals)[200:, TOPIC.start : TOPIC.stop + 96], [128, 160, 192], axis=1):
+        assert written.std() == pytest.approx(1, abs=0.2)
+        assert np.corrcoef(written[1:].ravel(), written[:-1].ravel())[0, 1] == pytest.approx(0.91, abs=0.03)
+
+
+@pytest.mark.parametrize(("shape", "billions", "active"), [("qwen3.6", 35.5, 3.5), ("glm-5.2", 753.3, 41.3)])
+def test_a_shape_is_shown_and_planned_without_the_hub(cli, offline, shape, billions, active):
+    about = json.loads(cli("show", shape, "--json")[1])
+    assert [round(about[key] / 1e9, 1) for key in ("parameters", "active_parameters")] == [billions, active]
+    assert about["download_bytes"] == 2 * about["parameters"]
+    assert make_plan(find_model(shape)[0], 32 * 10**9).slots(0) > 0
+
+
+def test_a_few_layers_of_glm_are_of_every_kind():
+    def kinds(layers):
+        return [(bool(each.moe), bool(each.attention.indexer)) for each in shape_spec("glm-5.2", layers).stored_layers]
+
+    assert kinds(2) == [(False, True), (True, False)]
+    assert kinds(7) == kinds(None)[:7] == [(False, True)] * 3 + [(True, False)] * 3 + [(True, True)]
+    assert len(kinds(None)) == 78 + 1
+
+
+@pytest.mark.parametrize("precision", ["int3", "int4", *thorough(["int6", "int8", "f32"])])
 def test_a_synthetic_model_is_sound_and_says_what_it_is(cli, tmp_path, monkeypatch, precision):
     monkeypatch.setattr(containers, "shape_spec", lean)
     flags = "--layers", 2, "--experts", precision, "--dense", precision

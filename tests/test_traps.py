@@ -1,4 +1,4 @@
-"""The comparison with transformers bites: each known way to get Laguna wrong, put in on purpose, fails it."""
+"""The comparison with transformers bites: each known way to get a model wrong, put in on purpose, fails it."""
 
 import json
 import shutil
@@ -85,7 +85,7 @@ CODE_TRAPS = {  # where, and what becomes of the original
     "bias as a scalar": (moe, "route_sigmoid", router(choose=lambda s, bias: s + bias[0])),
     "weights not normalized": (moe, "route_sigmoid", router(normalize=False)),
     "router in bfloat16": (moe, "route_sigmoid", lambda f: lambda x, *rest: f(through(ml_dtypes.bfloat16, x), *rest)),
-    "no shared expert": (decoder, "Moe", lambda cls: lambda *parts: cls(*parts[:-1], None)),
+    "no shared expert": (moe.Moe, "__init__", lambda init: lambda *parts: init(*parts[:-1], None)),
     "sigmoid gate": (attention, "softplus", lambda _: sigmoid),
     "softplus overflows": (attention, "softplus", lambda _: lambda x: np.log1p(np.exp(x))),
     "gate from the residual": (decoder.Layer, "__call__", gate_from_the_residual),
@@ -138,3 +138,54 @@ def test_a_wrong_spec_is_caught(container, tmp_path, trap):
         table[field] = value
     tiny.write_json(folder / "manifest.json", manifest)
     assert not passes(folder)
+
+
+def _each(ending, change):
+    return lambda tensors: {name: change(each) for name, each in tensors.items() if name.endswith(ending)}
+
+
+def _swapped(one, other):
+    def change(tensors):
+        pairs = [(name, name.replace(one, other)) for name in tensors if one in name]
+        return {name: tensors[partner] for pair in pairs for name, partner in (pair, pair[::-1])}
+
+    return change
+
+
+def _halves_as_heads(heads):
+    return lambda rows: rows.reshape(2, heads, -1, rows.shape[1]).swapaxes(0, 1).reshape(rows.shape)
+
+
+# A reader's mistake has the effect of a changed checkpoint. These give the changes to its config, or to its tensors.
+READING_TRAPS = {
+    "every Qwen2 layer slides": ("qwen2", {"max_window_layers": 0}),
+    "a window that is not used": ("qwen2.5", {"use_sliding_window": True, "max_window_layers": 0}),
+    "Gemma's norms without their 1": ("gemma2", _each("norm.weight", lambda weight: weight - 1)),
+    "post_attention_layernorm before the MLP": ("gemma2", _swapped("post_attention", "pre_feedforward")),
+    "scores scaled by the head size": ("gemma2", {"query_pre_attn_scalar": 22}),
+    "no cap on scores": ("gemma2", {"attn_logit_softcapping": None}),
+    "no cap on logits": ("gemma2", {"final_logit_softcapping": None}),
+    "odd layers slide": ("gemma2", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
+    "1 added to a delta net's norm": ("qwen3.5", _each("linear_attn.norm.weight", lambda weight: weight + 1)),
+    "all queries, then all gates": ("qwen3.5", _each("q_proj.weight", _halves_as_heads(6))),
+    "a for b": ("qwen3.5", _swapped("in_proj_a", "in_proj_b")),
+    "the newest tap first": ("qwen3.5", _each("conv1d.weight", lambda taps: taps[..., ::-1].copy())),
+    "slow heads forget a little faster": ("qwen3.5", _each("A_log", lambda a_log: np.maximum(a_log, -5))),
+    "one token more is attended": ("glm", {"index_topk": 28}),
+    "all tokens are attended": ("glm", {"index_topk": 450}),
+    "no bias in the indexer's norm": ("glm", _each("k_norm.bias", np.zeros_like)),
+    "the latent norms' epsilon is the others'": ("glm", _each("q_a_proj.weight", lambda rows: rows * 0.1**0.5)),
+}
+
+
+@pytest.mark.parametrize("trap", READING_TRAPS)
+def test_a_wrong_reading_of_another_family_is_caught(tmp_path, trap):
+    name, change = READING_TRAPS[trap]
+    config, tensors = tiny.config_of(name), tiny.random_tensors(tiny.CONFIGS[name])
+    if callable(change):
+        tensors |= change(tensors)
+    else:
+        config |= change
+    source = tiny.write_checkpoint(tmp_path / "source", config, tensors)
+    with laguna_lab.load(laguna_lab.convert(source, tmp_path / "out", "f32", "f32")) as model:
+        assert tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits(name)) > 1e-4

@@ -28,6 +28,7 @@ from ..model.state import State
 from ..model.weights import Weights
 from ..plan.budget import RUNTIME_BYTES, activation_bytes
 from ..probes import Probes
+from ..spec import LatentSpec, ModelSpec
 from ..store.jobs import ExpertMatrix
 from ..store.manifest import Manifest
 from ..store.output import Output
@@ -55,6 +56,7 @@ class LayerwiseCalibrator:
         self._x = np.empty((0, 0), np.float32)  # [N, D]: the residual stream,
         self._halves = 0  # after so many mixers and MLPs
         self._inputs: LayerInputs | None = None
+        self._batches = [_batch(ids, State([])) for ids in sequences]  # kept, for what one layer hands to later ones
         self._counts: dict[int, np.ndarray] = {}  # by layer: the tokens of each expert
 
     @contextmanager
@@ -90,7 +92,7 @@ class LayerwiseCalibrator:
         if not self._halves:
             self._x = self._embedded(output)
         sizes = {index: record.nbytes for index, record in manifest.records.items()}
-        shape = len(spec.layers), max(moe.experts for moe in spec.moe_layers.values())
+        shape = len(spec.stored_layers), max(moe.experts for moe in spec.moe_layers.values())
         with (
             closing(Reader(output.read_expert, 1)) as reader,
             closing(ExpertCache(reader, sizes, shape, max(sizes.values()), LRU, None, Probes())) as experts,
@@ -119,11 +121,12 @@ class LayerwiseCalibrator:
     def _mix(self, layer: Layer) -> None:
         """The first half of Layer.__call__, a sequence at a time."""
         ends = np.cumsum([len(ids) for ids in self.sequences])
-        for ids, x in zip(self.sequences, np.split(self._x, ends[:-1]), strict=True):
-            own = layer.mixer.new_state(len(ids), "f32")
-            own.resize(len(ids))
-            state = State([own] * len(self.manifest.spec.layers))  # only this layer looks at it
-            x += layer.scale * layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), _batch(ids, state))
+        for batch, x in zip(self._batches, np.split(self._x, ends[:-1]), strict=True):
+            state, own = batch.spans[0].state, layer.mixer.new_state(len(x), "f32")
+            own.resize(len(x))
+            state.layers = [own] * len(self.manifest.spec.layers)  # only this layer looks at it
+            x += layer.scale * layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), batch)
+            state.layers = []
         self._halves += 1
 
     def _feed_forward(self, layer: Layer) -> None:
@@ -138,6 +141,13 @@ def _batch(ids: list[int], state: State | None) -> Batch:
     return Batch([Span(state, 0, ids, Phase.PREFILL, 0)], np.empty((0, 0), np.float32))
 
 
+def _kept_for_later_layers(spec: ModelSpec) -> int:
+    """The values in a batch's `shared`, for each token: rope's tables, and an indexer's choice."""
+    sparse = {layer.attention for layer in spec.layers if isinstance(layer.attention, LatentSpec)}
+    ropes = {each.rope for each in spec.attentions} | {each.rope for each in sparse}
+    return sum(rope.dims for rope in ropes) + max((each.top_k for each in sparse), default=0)
+
+
 def _threads_within(ram: int, manifest: Manifest, tokens: int) -> int:
     """How many experts can be rounded at once."""
     spec, size = manifest.spec, manifest.spec.hidden_size
@@ -148,6 +158,7 @@ def _threads_within(ram: int, manifest: Manifest, tokens: int) -> int:
     slots = (WINDOW + 8) * max(record.nbytes for record in manifest.records.values())
     running = max(2 * max(by_layer), manifest.matrices["embedding"].nbytes) + slots + activation_bytes(spec, CHUNK)
     held = RUNTIME_BYTES + 4 * (2 * tokens * size + 2 * size * size)  # the stream, its norm, and the prior
+    held += 4 * tokens * _kept_for_later_layers(spec)
     width = max(moe.width for moe in spec.moe_layers.values())
     # Two moments and some copies of the matrix; and at worst, every token goes to this one expert.
     each = 4 * (2 * max(size, width) ** 2 + 12 * size * width + tokens * (size + 4 * width))

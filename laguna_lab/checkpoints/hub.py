@@ -6,9 +6,9 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from ..errors import LagunaError
+from .bundled import BUNDLED
 from .gguf.header import parts_of
 
-NANO = "nano"  # comes with the package
 SHORT_NAMES = {
     "laguna-s": "poolside/Laguna-S-2.1-INT4",
     "laguna-xs": "poolside/Laguna-XS-2.1-INT4",
@@ -17,7 +17,13 @@ SHORT_NAMES = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "olmoe": "allenai/OLMoE-1B-7B-0125-Instruct",
+    "qwen2.5": "Qwen/Qwen2.5-0.5B-Instruct",
+    "qwen3": "Qwen/Qwen3-0.6B",
     "qwen3-moe": "Qwen/Qwen3-30B-A3B",
+    "qwen3.5": "Qwen/Qwen3.5-0.8B",
+    "qwen3.6": "Qwen/Qwen3.6-35B-A3B",
+    "gemma2": "google/gemma-2-2b-it",  # gated: it needs HF_TOKEN
+    "glm-5.2": "zai-org/GLM-5.2",
 }
 MAX_NAME = 240  # characters, since a name becomes a folder's
 
@@ -47,7 +53,7 @@ class HubName(NamedTuple):
         if not match or "/" not in repo or name.lower() == f"{repo.lower().removesuffix('.gguf')}.gguf":
             raise LagunaError(
                 f"{text[: 2 * MAX_NAME]!r} is not a folder, a file, a hub id (owner/name, perhaps with @revision or "
-                f":QUANT) or one of: {', '.join([*SHORT_NAMES, NANO])}."
+                f":QUANT) or one of: {', '.join([*SHORT_NAMES, *BUNDLED])}."
             )
         revision, quant = match["revision"], match["quant"]
         if quant:

@@ -49,15 +49,16 @@ def _open_safetensors(name: HubName, repository: Repository, folder: Path) -> tu
     for file in (*SIDE_FILES, INDEX):
         if file in repository.files and not (folder / file).exists():
             write_whole(folder / file, [repository.text(file)])
-    config = read_config(read_json(folder / "config.json"), where / "config.json")
-    files = shard_names(where, repository.files, lambda: read_json(folder / INDEX))
+    declared = read_config(read_json(folder / "config.json"), where / "config.json")
+    files = shard_names(declared, where, repository.files, lambda: read_json(folder / INDEX))
     with ThreadPoolExecutor(8) as pool:
         try:
             headers = list(pool.map(header, files))
         except BaseException:
             repository.patience.close()  # or the pool would wait for threads that wait for the hub
             raise
-    return assemble(*config, headers, where, str(name)), files
+    needed = [file for file, tensors in zip(files, headers, strict=True) if any(map(declared.needs, tensors))]
+    return assemble(declared, headers, where, str(name)), needed
 
 
 def _open_gguf(name: HubName, repository: Repository, first: str, folder: Path) -> tuple[Checkpoint, list[str]]:

@@ -93,7 +93,7 @@ def remove(models: Annotated[list[str], Argument(help="Names from `laguna-lab li
 
 
 def synth(
-    shape: Annotated[str, Argument(help="laguna-s (67 GB) or laguna-xs (20 GB).")],
+    shape: Annotated[str, Argument(help="laguna-s (68 GB), laguna-xs (20 GB), qwen3.6 (22 GB) or glm-5.2 (438 GB).")],
     dest: Dest,
     layers: Annotated[int | None, Option(help="Only the first so many layers. Default: all.")] = None,
     experts: Experts = None,

@@ -64,7 +64,8 @@ SAMPLING = _group(
     repetition_penalty=(float, "Scales down tokens seen in the prompt or the answer; 1 is off."),
     seed=(int, "Makes sampling repeatable."),
     stop=(list[str], "Stop before this text. May be repeated."),
-    speculate=(bool, "Guess tokens by lookup in the text; the output is the same. Default: on, except in run."),
+    speculate=(bool, "Guess tokens by lookup or an MTP layer; the output is the same. Default: on, except in run."),
+    mtp_tokens=(int, "The length of an MTP layer's drafts, from 0 to 7. Default: what is measured to pay."),
 )
 
 

@@ -1,4 +1,4 @@
-"""Which rows go into the next batch. Nothing here changes a state or runs the model."""
+"""Which rows go into the next batch. Nothing here adds a token to a state."""
 
 from operator import attrgetter
 

@@ -1,8 +1,11 @@
 """One batch, from the sequences that it is made of to the tokens that they gain by it."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +13,8 @@ from ..backend import Backend, Batch, Phase, Span
 from ..experts.cache import ExpertCache
 from ..kernels.jit import using_threads
 from .sequence import Sequence, TokenCounts
+
+R = TypeVar("R")
 
 
 @dataclass
@@ -29,6 +34,20 @@ class Totals:
     tokens: TokenCounts = field(default_factory=TokenCounts)
     prefill: Cost = field(default_factory=Cost)
     decode: Cost = field(default_factory=Cost)
+
+    def run(self, work: Callable[[], R], experts: ExpertCache, threads: int, of_decode: float) -> tuple[R, float]:
+        """Call some of the backend's work, and count its cost. Returns its result, and the seconds that it took."""
+        stalled, read, moved = experts.stall_seconds, experts.reader.bytes_read, experts.probes.memory_bytes
+        began = time.perf_counter()
+        with using_threads(threads), np.errstate(all="ignore"):  # an overflow shows in the logits
+            result = work()
+        seconds = time.perf_counter() - began
+        for cost, part in (self.decode, of_decode), (self.prefill, 1 - of_decode):
+            cost.seconds += part * seconds
+            cost.stall_seconds += part * (experts.stall_seconds - stalled)
+            cost.bytes_read += part * (experts.reader.bytes_read - read)
+            cost.memory_bytes += part * (experts.probes.memory_bytes - moved)
+        return result, seconds
 
 
 class ForwardPass:
@@ -51,20 +70,9 @@ class ForwardPass:
 
     def advance(self, totals: Totals) -> float:
         """Run to the end or, in a batch with prefill, through one more layer. Returns the seconds that it took."""
-        experts, batch = self._experts, self.batch
-        stalled, read, moved = experts.stall_seconds, experts.reader.bytes_read, experts.probes.memory_bytes
-        began = time.perf_counter()
-        with using_threads(self._threads), np.errstate(all="ignore"):  # an overflow shows in the logits
-            share = next(self._layers, 1.0)
-        seconds = time.perf_counter() - began
+        of_decode = self.batch.decode_rows / len(self.batch.ids)
+        share, seconds = totals.run(partial(next, self._layers, 1.0), self._experts, self._threads, of_decode)
         self.seconds, self.done = self.seconds + seconds, share == 1
-
-        of_decode = batch.decode_rows / len(batch.ids)
-        for cost, part in (totals.decode, of_decode), (totals.prefill, 1 - of_decode):
-            cost.seconds += part * seconds
-            cost.stall_seconds += part * (experts.stall_seconds - stalled)
-            cost.bytes_read += part * (experts.reader.bytes_read - read)
-            cost.memory_bytes += part * (experts.probes.memory_bytes - moved)
         for sequence, span in self.spans.items():
             if span.phase is Phase.PREFILL:
                 sequence.prefilled = span.start + share * len(span.ids)

@@ -77,7 +77,7 @@ class PrefixCache:
     def lend(self, tokens: list[int], reusable: int, new_prompt: bool) -> tuple[Prefix, int]:
         """A state that holds at most the first `reusable` of `tokens`; and how many of those were known before.
 
-        It holds fewer than were known if a sliding window could not go back so far. Ask `fits` first.
+        It holds fewer than were known if a sliding window or a delta net could not go back so far. Ask `fits` first.
         """
         self._prompts += new_prompt
         prefix, shared = self._find(tokens, reusable, new_prompt)

@@ -1,5 +1,7 @@
 """Continuous batching: which sequences run in the next forward pass, and what comes of it."""
 
+from functools import partial
+
 import numpy as np
 
 from ..backend import Backend, Phase, Span
@@ -9,10 +11,13 @@ from ..experts.profile import Profile
 from ..model.weights import BLOCK
 from ..plan.memory_budget import MemoryBudget
 from .batching import sort_into_lanes, spans_of
+from .drafter import Drafter, FirstOf
 from .forward_pass import ForwardPass, Totals
+from .mtp_drafter import DraftLength, MtpDrafter
 from .prefix_cache import PrefixCache
 from .saved_prefixes import common_length
 from .sequence import Sequence, check_logits
+from .speculation import PromptLookup
 
 FORK_TOKENS = 256  # a start that two prompts share is worth a snapshot, or a wait, from this length on
 SHORT, LONG = 0, 1  # the two lanes, in each of which one pass can be on its way
@@ -31,7 +36,7 @@ class Scheduler:
     ) -> None:
         self.backend: Backend | None = backend  # None once closed
         self.prefixes, self._memory, self._experts, self._profile = prefixes, memory, experts, profile
-        self.totals = Totals()
+        self.totals, self._draft_length = Totals(), DraftLength()
         self._sequences: list[Sequence] = []  # those that hold a state
         self._passes: list[ForwardPass | None] = [None, None]
         self._pass_number = 0
@@ -61,7 +66,7 @@ class Scheduler:
         """Drop the passes that are on their way, and take back every state. Each sequence then asks for one anew."""
         self._passes = [None, None]
         for sequence in self._sequences:
-            sequence.prefix = None
+            sequence.prefix = sequence.drafter = None
         self._sequences = []
         for prefix in self.prefixes.kept:
             self.prefixes.take_back(prefix)
@@ -118,13 +123,29 @@ class Scheduler:
         reusable = len(tokens) - 1 if sequence.prompt_logits is None else sequence.logits_filled
         self._sequences.append(sequence)
         sequence.prefix, shared = self.prefixes.lend(tokens, reusable, is_new)
-        kept = sequence.prefix.state.length
-        if shared - kept >= FORK_TOKENS:  # a sliding window could not go back to here, and a third prompt may want to
+        sequence.drafter, kept = self._drafter_for(sequence), sequence.prefix.state.length
+        if shared - kept >= FORK_TOKENS:  # the state could not go back to here, and a third prompt may want to
             sequence.snapshot_at.add(shared)
         if is_new:
             sequence.started, sequence.prefilled = True, kept
             for counts in sequence.counts, self.totals.tokens:
                 counts.reused_tokens += kept
+
+    def _drafter_for(self, sequence: Sequence) -> Drafter | None:
+        assert self.backend
+        settings, mtp, threads = sequence.settings, self.backend.mtp, self.backend.threads
+        drafters: list[Drafter] = [PromptLookup(sequence.tokens)] if "lookup" in settings.drafters else []
+
+        def run(count: int) -> tuple[list[int], float]:
+            assert mtp
+            assert sequence.prefix
+            work = partial(mtp.draft, sequence.prefix.state, sequence.tokens[-1], count)
+            return self.totals.run(work, self._experts, threads, of_decode=1)
+
+        if mtp and "mtp" in settings.drafters:
+            length = self._draft_length if settings.mtp_tokens is None else settings.mtp_tokens
+            drafters.append(MtpDrafter(run, length, is_alone=lambda: len(self._sequences) == 1))
+        return FirstOf(drafters) if len(drafters) > 1 else next(iter(drafters), None)
 
     def _grow(self, sequence: Sequence, ready: list[Sequence]) -> None:
         """Later arrivals give up their states if it needs the memory. If that is not enough, it gives up its own."""
@@ -211,9 +232,9 @@ class Scheduler:
         if sequence.prompt_logits is not None:
             check_logits(logits)
             sequence.logits_filled = end
-        # A sliding window cannot go far back, so snapshots are taken where a later prompt may branch off: at the end
-        # of this one, since the answer may come back spelled otherwise; and where others do. A prefill that is
-        # interrupted goes on from its last passing one.
+        # A sliding window or a delta net cannot go far back, so snapshots are taken where a later prompt may branch
+        # off: at the end of this one, since the answer may come back spelled otherwise; and where others do. A prefill
+        # that is interrupted goes on from its last passing one.
         elif whole or end in sequence.snapshot_at or end // FORK_TOKENS > span.start // FORK_TOKENS:
             sequence.prefix.snapshot(passing=not whole and end not in sequence.snapshot_at)
             self.prefixes.save(sequence.prefix, whole)
@@ -240,7 +261,7 @@ class Scheduler:
         for each in sequences:
             if each.prefix:
                 self.prefixes.take_back(each.prefix)
-                each.prefix = None
+                each.prefix = each.drafter = None
                 self._sequences.remove(each)
 
     def _lane_of(self, sequence: Sequence) -> int | None:

@@ -14,10 +14,10 @@ from ..text.events import ChatEvent
 from ..text.streaming import Detokenizer
 from ..text.tokenizer import Tokenizer
 from .constraints import Constraints
+from .drafter import Drafter
 from .prefix_cache import Prefix
 from .sampling import Sampler
 from .settings import Settings
-from .speculation import PromptLookup
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,6 @@ class Sequence:
         """
         self.tokens, self.prompt_length, self.settings = list(prompt), len(prompt), settings
         self.most_tokens = min(context, len(prompt) + (settings.max_tokens or context) - 1)  # that pass the model
-        self.drafter = PromptLookup(self.tokens) if settings.speculate else None
         self.prompt_logits = prompt_logits
         self.parser, self.counts = parser or TextParser(settings.stop), TokenCounts()
         self.outbox: deque[Token | BaseException] = deque()  # what its reader has not yet taken
@@ -86,6 +85,7 @@ class Sequence:
 
         # These belong to the scheduler.
         self.prefix: Prefix | None = None  # its state, while it is running
+        self.drafter: Drafter | None = None  # likewise, if it speculates
         self.prefilled = 0.0  # how far into the prompt it has come. A chunk counts in part while it passes the layers
         self.snapshot_at: set[int] = set()  # lengths at which other prompts branch off this one
         self.started = False  # it has had a state before

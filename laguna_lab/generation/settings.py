@@ -9,6 +9,8 @@ from typing import Any
 from ..checkpoints.files import read_json
 from ..errors import LagunaError, real_number, whole_number
 from ..text.tokenizer import check_text
+from .drafter import DRAFTERS
+from .mtp_drafter import LONGEST
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,9 @@ class Settings:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     stop_ids: frozenset[int] = field(default_factory=frozenset)
-    speculate: bool | None = None  # None: on in chat, and off in generate
+    speculate: bool | str | None = None  # or one drafter's name. None: on in chat, and off in generate
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    mtp_tokens: int | None = None  # the length of the MTP layer's drafts. None: what is measured to pay
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "seed"):
@@ -37,11 +40,21 @@ class Settings:
         real_number("temperature", self.temperature, 0, 1e6)
         for name in ("presence_penalty", "frequency_penalty"):
             real_number(name, getattr(self, name), -2, 1e6)
-        if self.speculate is not None and not isinstance(self.speculate, bool):
-            raise LagunaError(f"speculate must be True or False, not {reprlib.repr(self.speculate)}.")
+        if not isinstance(self.speculate, bool | None) and not (
+            type(self.speculate) is str and self.speculate in DRAFTERS
+        ):
+            names = " or ".join(map(repr, DRAFTERS))
+            raise LagunaError(f"speculate must be True or False, or else {names}, not {reprlib.repr(self.speculate)}.")
+        if self.mtp_tokens is not None:
+            whole_number("mtp_tokens", self.mtp_tokens, 0, LONGEST)
         real_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         real_number("top_p", self.top_p, 0, 1)
         real_number("min_p", self.min_p, 0, 1)
+
+    @property
+    def drafters(self) -> tuple[str, ...]:
+        """The names of those that are to be asked, if the model has them."""
+        return (self.speculate,) if isinstance(self.speculate, str) else DRAFTERS if self.speculate else ()
 
     def updated(self, options: Mapping[str, Any], vocab_size: int) -> "Settings":
         """These settings, overridden by the options that are not None."""

@@ -37,6 +37,7 @@ from .vectors import (
     load_upto,
     max_lane,
     maximum,
+    soft_cap,
     store,
     store_strided,
     store_upto,
@@ -67,10 +68,13 @@ def empty_cache(kv_heads: int, head_dim: int, slots: int, precision: str) -> lis
     return [mapped_zeros(shape, dtype) for shape, dtype in cache_shapes(kv_heads, head_dim, slots, precision)]
 
 
-def attend(qkv: np.ndarray, cache: list[np.ndarray], start: np.ndarray, window: int, scale: float) -> np.ndarray:
+def attend(
+    qkv: np.ndarray, cache: list[np.ndarray], start: np.ndarray, window: int, scale: float, cap: float = 0.0
+) -> np.ndarray:
     """Store the keys and values of T positions from start[0] on, then attend: -> [T, heads, head_dim].
 
     A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
+    A `cap` other than 0 bounds the scores softly.
     """
     kv_heads, slots, width = cache[1].shape
     tokens, all_heads, head_dim = qkv.shape
@@ -85,7 +89,7 @@ def attend(qkv: np.ndarray, cache: list[np.ndarray], start: np.ndarray, window: 
     can_split = blocks == kv_heads and segments * tokens * heads * (width + 2 * LANES) <= MOST_SUMS
     parts = -(-wanted // blocks) if can_split else 1
     sums = empty((segments if parts > 1 else 1, tokens, heads, width + 2 * LANES))
-    _attend(blocks * parts if wanted > 1 else 1, qkv, *cache, start, window, scale, parts, sums)
+    _attend(blocks * parts if wanted > 1 else 1, qkv, *cache, start, window, scale, cap, parts, sums)
     _finish(tasks_for(tokens * heads, sums.size), sums, start, window, out := empty((tokens, heads, head_dim)))
     return out
 
@@ -108,7 +112,7 @@ def _store_keys(
             _store(qkv, t, head, start[0] + t, keys, values, scales)
 
 
-@step(*(f"{cache}, i8[::1], i8, f8, i8, f4[:, :, :, ::1]" for cache in _CACHES))
+@step(*(f"{cache}, i8[::1], i8, f8, f8, i8, f4[:, :, :, ::1]" for cache in _CACHES))
 def _attend(
     task: int,
     tasks: int,
@@ -119,6 +123,7 @@ def _attend(
     start: np.ndarray,
     window: int,
     scale: float,
+    cap: float,
     parts: int,
     sums: np.ndarray,
 ) -> None:
@@ -142,8 +147,8 @@ def _attend(
 
         lowest, count = _segments(start[0] + first // group, start[0] + last // group, window)
         for number in share(count, part, parts):
-            block = start[0], first, last, group
-            _attend_segment(q, keys, values, scales, head, (lowest + number) * SEGMENT, window, block, weights, ours)
+            block, segment = (start[0], first, last, group), (lowest + number) * SEGMENT
+            _attend_segment(q, keys, values, scales, head, segment, window, cap, block, weights, ours)
             for n in range(first, last + 1):
                 theirs = sums[number if parts > 1 else 0, n // group, head * group + n % group]
                 _merge(theirs, ours[n - first], parts > 1 or number == 0)
@@ -222,6 +227,7 @@ def _attend_segment(
     head: int,
     segment: int,
     window: int,
+    cap: float,
     block: tuple[int, int, int, int],
     weights: np.ndarray,
     sums: np.ndarray,
@@ -248,6 +254,8 @@ def _attend_segment(
             if keys.itemsize == 1:
                 _rescale(weights, scales, head, slot, 0)
             for i in range(count):
+                for j in range(0, TILE if cap else 0, LANES):
+                    store(weights, (i, j), soft_cap(load(weights, (i, j)), cap))
                 own = start + min(first + row + i, last) // group - tile
                 _softmax_step(weights, i, max(own - window + 1, -1), min(own, TILE), sums, row + i)
             if values.itemsize == 1:

@@ -5,6 +5,7 @@ Each sum is one chain of multiply-adds in the order of j, so its bits do not dep
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -12,6 +13,7 @@ from numba.extending import intrinsic
 
 from . import isa
 from .isa import FLOATS, LANES
+from .jit import inline
 from .vectors import address, decode, request_line
 
 # How many vectors wide a block of four rows is, and one of two. AVX-512 has room for sixteen sums; the others for four.
@@ -72,3 +74,17 @@ def block_product(rows: int, columns: int) -> Any:
         return types.void(sums, a, factors, b, matrix, c, *[types.intp] * 4), codegen
 
     return intrinsic(typer)
+
+
+_TALL = 8 if isa.ISA == "vnni" else 4
+_add_tall, _add_one = block_product(_TALL, 1), block_product(1, 1)
+
+
+@inline
+def add_columns(sums: np.ndarray, column: int, factors: np.ndarray, first: int, matrix: np.ndarray) -> None:
+    """sums[:, column : column + 16] += factors[:, first : first + n] @ matrix, which is [n, 16]."""
+    whole = len(sums) // _TALL * _TALL
+    for row in range(0, whole, _TALL):
+        _add_tall(sums, (row, column), factors, (row, first), matrix, (0, 0), len(matrix), LANES, 0, 0)
+    for row in range(whole, len(sums)):
+        _add_one(sums, (row, column), factors, (row, first), matrix, (0, 0), len(matrix), LANES, 0, 0)

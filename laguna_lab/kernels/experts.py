@@ -5,7 +5,7 @@ import numpy as np
 from .activations import Activations, quantize_rows
 from .graph import empty
 from .matmul import Groups, multiply_groups
-from .pointwise import swiglu
+from .nonlinear import swiglu
 from .steps import step
 from .tiles import Layout, Stack
 

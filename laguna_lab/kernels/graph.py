@@ -45,6 +45,15 @@ def by_position(function: ByPosition, position: int) -> tuple[np.ndarray, ...]:
     return graph.add_input(function, position) if graph else function(position)
 
 
+def position_array(position: int) -> np.ndarray:
+    """A position, as int64 [1]: the form in which a step can follow it from one run of a graph to the next."""
+    return by_position(_as_array, position)[0]
+
+
+def _as_array(position: int) -> tuple[np.ndarray]:
+    return (np.array([position]),)
+
+
 class Placeholder:
     """An array of a graph that is being recorded. It has a shape and views, and no values yet."""
 

@@ -42,6 +42,19 @@ def _all_rows(count: int) -> Groups:
     return Groups(np.zeros(1, np.int64), np.array([0, count]), np.arange(count), np.arange(count))
 
 
+def matmul_per_head(memory: np.ndarray, layout: Layout, heads: int, x: np.ndarray) -> np.ndarray:
+    """x [T * heads, columns] -> [T * heads, rows], where each head has its own matrix, one after another."""
+    out, groups = empty((len(x), layout.rows)), _rows_by_head(len(x) // heads, heads, layout.nbytes)
+    multiply_groups(memory, 0, layout, groups, quantize_rows(x, layout.code_columns), out)
+    return out
+
+
+@functools.lru_cache(maxsize=16)
+def _rows_by_head(tokens: int, heads: int, nbytes: int) -> Groups:
+    rows = np.arange(tokens * heads).reshape(tokens, heads).T.flatten()
+    return Groups(np.arange(heads) * nbytes, np.arange(heads + 1) * tokens, rows, rows)
+
+
 def multiply_groups(
     memory: np.ndarray, offset: int, layout: Layout | Stack, groups: Groups, x: Activations, out: np.ndarray
 ) -> None:

@@ -1,4 +1,4 @@
-"""The small kernels between the matrix products: norms, rope, sums and activation functions."""
+"""The small kernels between the matrix products: norms, rope, sums and products."""
 
 import math
 
@@ -8,7 +8,7 @@ from .graph import empty
 from .isa import LANES
 from .jit import inline
 from .steps import share, step, tasks_for
-from .vectors import exp, full, load_upto, store_upto, sum_lanes
+from .vectors import full, load_upto, store_upto, sum_lanes
 
 
 def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
@@ -54,6 +54,13 @@ def norm_heads(qkv: np.ndarray, kv_heads: int, q_weight: np.ndarray, k_weight: n
     _norm_heads(tasks_for(tokens, qkv.size), qkv.reshape(tokens, -1), keys, values, q_weight, k_weight, eps)
 
 
+def norm_leading(x: np.ndarray, weight: np.ndarray, eps: float) -> None:
+    """rms_norm, in place, of the first len(weight) columns of x [T, columns]."""
+    if len(weight) > x.shape[1]:
+        raise ValueError("The weights do not fit the rows.")
+    _norm_heads(tasks_for(len(x), x.size), x, len(weight), len(weight), weight, weight, eps)
+
+
 @step("f4[:, ::1], i8, i8, f4[::1], f4[::1], f8")
 def _norm_heads(
     task: int, tasks: int, x: np.ndarray, keys: int, values: int, q_weight: np.ndarray, k_weight: np.ndarray, eps: float
@@ -67,6 +74,29 @@ def _norm_heads(
 def _norm_span(x: np.ndarray, t: int, begin: int, end: int, weight: np.ndarray, eps: float) -> None:
     for first in range(begin, end - len(weight) + 1, max(len(weight), 1)):
         _norm(x, t, first, weight, eps, x)
+
+
+def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float) -> np.ndarray:
+    """rms_norm of x [T, D] less its mean, plus a bias."""
+    if not len(weight) == len(bias) == x.shape[1]:
+        raise ValueError("The weights do not fit the rows.")
+    _layer_norm(tasks_for(len(x), 16 * x.size), x, weight, bias, eps, out := empty(x.shape))
+    return out
+
+
+@step("f4[:, ::1], f4[::1], f4[::1], f8, f4[:, ::1]")
+def _layer_norm(
+    task: int, tasks: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray
+) -> None:
+    for t in share(len(x), task, tasks):
+        mean = 0.0
+        for c in range(len(bias)):
+            mean += x[t, c] / len(bias)
+        for c in range(len(bias)):
+            out[t, c] = x[t, c] - mean
+        _norm(out, t, 0, weight, eps, out)
+        for c in range(len(bias)):
+            out[t, c] += bias[c]
 
 
 def rotate_heads(heads: np.ndarray, count: int, cos: np.ndarray, sin: np.ndarray) -> None:
@@ -85,6 +115,38 @@ def _rotate_heads(task: int, tasks: int, heads: np.ndarray, count: int, cos: np.
                 a, b = load_upto(heads, (t, h, i), left), load_upto(heads, (t, h, pairs + i), left)
                 store_upto(heads, (t, h, i), a * c - b * s, left)
                 store_upto(heads, (t, h, pairs + i), b * c + a * s, left)
+
+
+def rotate_pairs(heads: np.ndarray, first: int, cos: np.ndarray, sin: np.ndarray) -> None:
+    """Rope, in place, on heads [T, H, d], in the form where dimension first + 2i pairs with its neighbour."""
+    if first + 2 * cos.shape[1] > heads.shape[2] or len(cos) != len(heads):
+        raise ValueError("The rope does not fit the heads.")
+    _rotate_pairs(tasks_for(len(heads), heads.size), heads, first, cos, sin)
+
+
+@step("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]")
+def _rotate_pairs(task: int, tasks: int, heads: np.ndarray, first: int, cos: np.ndarray, sin: np.ndarray) -> None:
+    for t in share(len(heads), task, tasks):
+        for h in range(heads.shape[1]):
+            for i in range(cos.shape[1]):
+                a, b = heads[t, h, first + 2 * i], heads[t, h, first + 2 * i + 1]
+                heads[t, h, first + 2 * i] = a * cos[t, i] - b * sin[t, i]
+                heads[t, h, first + 2 * i + 1] = b * cos[t, i] + a * sin[t, i]
+
+
+def columns(x: np.ndarray, first: int, count: int) -> np.ndarray:
+    """A copy of x[:, first : first + count]."""
+    if first + count > x.shape[1]:
+        raise ValueError("These columns lie outside the rows.")
+    _columns(tasks_for(len(x), len(x) * count), x, first, out := empty((len(x), count)))
+    return out
+
+
+@step("f4[:, ::1], i8, f4[:, ::1]")
+def _columns(task: int, tasks: int, x: np.ndarray, first: int, out: np.ndarray) -> None:
+    for t in share(len(x), task, tasks):
+        for c in range(0, out.shape[1], LANES):
+            store_upto(out, (t, c), load_upto(x, (t, first + c), out.shape[1] - c), out.shape[1] - c)
 
 
 def add(x: np.ndarray, y: np.ndarray, scale: float = 1.0) -> np.ndarray:
@@ -134,32 +196,3 @@ def _times(task: int, tasks: int, x: np.ndarray, factors: np.ndarray, out: np.nd
                 left = x.shape[2] - c
                 factor = full(factors[row, h, 0]) if factors.shape[2] == 1 else load_upto(factors, (row, h, c), left)
                 store_upto(out, (t, h, c), load_upto(x, (t, h, c), left) * factor, left)
-
-
-def swiglu(gate_up: np.ndarray) -> np.ndarray:
-    """silu(gate) * up, where gate_up [T, 2F] holds the two side by side."""
-    _swiglu(tasks_for(len(gate_up), gate_up.size), gate_up, out := empty((len(gate_up), gate_up.shape[1] // 2)))
-    return out
-
-
-@step("f4[:, ::1], f4[:, ::1]")
-def _swiglu(task: int, tasks: int, gate_up: np.ndarray, out: np.ndarray) -> None:
-    width = out.shape[1]
-    for t in share(len(out), task, tasks):
-        for c in range(0, width, LANES):
-            left = width - c
-            gate, up = load_upto(gate_up, (t, c), left), load_upto(gate_up, (t, width + c), left)
-            store_upto(out, (t, c), gate / (exp(gate * -1) + 1) * up, left)
-
-
-def softplus(x: np.ndarray) -> np.ndarray:
-    """log(1 + e**x) for x [T, columns], in a form where e**x cannot overflow."""
-    _softplus(tasks_for(len(x), 16 * x.size), x, out := empty(x.shape))  # it takes one value at a time
-    return out
-
-
-@step("f4[:, ::1], f4[:, ::1]")
-def _softplus(task: int, tasks: int, x: np.ndarray, out: np.ndarray) -> None:
-    for t in share(len(x), task, tasks):
-        for c in range(x.shape[1]):
-            out[t, c] = max(x[t, c], np.float32(0)) + math.log1p(math.exp(-abs(x[t, c])))

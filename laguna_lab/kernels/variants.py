@@ -1,8 +1,22 @@
 """The kernels that a model may need for an answer, by name, each for one set of argument types."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from . import activations, attention, experts, matmul, pointwise, reads, routing, tasks
+from . import (
+    activations,
+    attention,
+    delta_rule,
+    experts,
+    indexer,
+    latent,
+    matmul,
+    nonlinear,
+    pointwise,
+    reads,
+    routing,
+    tasks,
+)
 from .embedding import EMBEDDER, embedder_of
 from .formats import FORMATS
 from .jit import KERNELS, argument_types
@@ -30,26 +44,48 @@ def _declared(kernel: Any, number: int = 0) -> Variant:
     return Variant(kernel, argument_types(KERNELS[kernel][number]))
 
 
+def _by_cache(name: str, kernel: Any, types: Iterable[str] = attention.KV_TYPES) -> dict[str, Variant]:
+    """A kernel's variants for each precision of the KV cache."""
+    return {f"{name} {kv}": _declared(kernel, number) for number, kv in enumerate(types)}
+
+
 # In the order in which processes take them. The slowest come first, so that all processes end together. Those that
 # call other kernels come last, to find them compiled.
 VARIANTS = {
-    **{f"attend {kv}": _declared(attention._attend, number) for number, kv in enumerate(attention.KV_TYPES)},
+    **_by_cache("attend", attention._attend),
     **{f"product {name}": Variant(product_of(name), ARGUMENTS) for name in FORMATS},
     "run_steps": _declared(tasks.run_steps),
     "multiply": _declared(matmul._multiply),
-    **{f"store_keys {kv}": _declared(attention._store_keys, number) for number, kv in enumerate(attention.KV_TYPES)},
+    **_by_cache("store_keys", attention._store_keys),
+    **_by_cache("score_latents", latent._score),
+    **_by_cache("mix_latents", latent._mix_latents),
+    **_by_cache("store_latents", latent._store_latents),
+    **_by_cache("index", indexer._index, indexer.KEY_TYPES),
+    **_by_cache("store_index_keys", indexer._store_index_keys, indexer.KEY_TYPES),
+    "select": _declared(indexer._select),
+    "softmax": _declared(latent._softmax),
+    "delta_rule": _declared(delta_rule._delta_rule),
+    "convolve": _declared(delta_rule._convolve),
+    "gates": _declared(delta_rule._gates),
+    "remember": _declared(delta_rule._remember),
     "follow_routing": Variant(routing.follow_routing, argument_types("f8[::1], i8[:, ::1], f8")),
     **{f"embed {name}": Variant(embedder_of(name).kernel, argument_types(EMBEDDER)) for name in FORMATS},
     "route_sigmoid": _declared(routing._route_sigmoid),
     "route_softmax": _declared(routing._route_softmax),
     "quantize_rows": _declared(activations._quantize_rows),
     "finish": _declared(attention._finish),
-    "swiglu": _declared(pointwise._swiglu),
+    "swiglu": _declared(nonlinear._swiglu),
     "norm_heads": _declared(pointwise._norm_heads),
     "rms_norm": _declared(pointwise._rms_norm),
     "rotate_heads": _declared(pointwise._rotate_heads),
     "times": _declared(pointwise._times),
-    "softplus": _declared(pointwise._softplus),
+    "softplus": _declared(nonlinear._softplus),
+    "geglu": _declared(nonlinear._geglu),
+    "logistic": _declared(nonlinear._logistic),
+    "cap_softly": _declared(nonlinear._cap_softly),
+    "layer_norm": _declared(pointwise._layer_norm),
+    "rotate_pairs": _declared(pointwise._rotate_pairs),
+    "columns": _declared(pointwise._columns),
     "add": _declared(pointwise._add),
     "divide": _declared(pointwise._divide),
     "mix": _declared(routing._mix),

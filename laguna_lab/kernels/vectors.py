@@ -290,3 +290,14 @@ def exp(x: Vector) -> Vector:
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = multiply_add(series, r, coefficient)
     return where_negative(x + 87, 0, series * _power_of_two(n))
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    return 1 / (exp(x * -1) + 1)
+
+
+@inline
+def soft_cap(x: Vector, cap: float) -> Vector:
+    """cap * tanh(x / cap)."""
+    return (sigmoid(x * (2 / cap)) * 2 - 1) * cap

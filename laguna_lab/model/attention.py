@@ -1,17 +1,17 @@
-"""Grouped-query attention, with Laguna's q/k norm and output gate where the spec has them."""
+"""Grouped-query attention, with a q/k norm and an output gate where the spec has them."""
 
 from functools import partial
 
 import numpy as np
 
 from ..backend import Batch
-from ..kernels.graph import by_position
-from ..kernels.pointwise import norm_heads, rotate_heads, softplus, times
+from ..kernels.nonlinear import logistic, softplus
+from ..kernels.pointwise import norm_heads, rotate_heads, times
 from ..probes import Probes
 from ..spec import AttentionSpec
 from .kv_cache import KVCache
 from .probing import probed_attention
-from .rope import tables_at
+from .rope import batch_tables
 from .weights import BLOCK, Weights
 
 
@@ -26,7 +26,6 @@ class Attention:
         self.gate = weights.linear("gate") if spec.gate else None
         if spec.qk_norm:
             self.q_norm, self.k_norm = weights.vector("q_norm"), weights.vector("k_norm")
-        self._rope = repr(spec.rope)  # layers with equal ropes share their tables
 
     def new_state(self, context: int, precision: str) -> KVCache:
         return KVCache(self.spec, context, precision)
@@ -38,7 +37,7 @@ class Attention:
         qkv = self.qkv(x).reshape(tokens, -1, spec.head_dim)  # [T, H + 2G, d]: queries, keys, values
         if spec.qk_norm:
             norm_heads(qkv, spec.kv_heads, self.q_norm, self.k_norm, self.eps)
-        rotate_heads(qkv, spec.heads + spec.kv_heads, *(batch.shared.get(self._rope) or self._rope_tables(batch)))
+        rotate_heads(qkv, spec.heads + spec.kv_heads, *batch_tables(spec.rope, batch))
         attend = partial(probed_attention, self.probes, self.layer) if hooked else KVCache.attend
         spans = [  # only here are sequences told apart
             attend(span.state.layers[self.layer], qkv[rows], span.start)
@@ -46,16 +45,7 @@ class Attention:
         ]
         heads = spans[0] if len(spans) == 1 else np.concatenate(spans)  # [T, H, d]
         if self.gate:
-            gate = softplus(self.gate(x)).reshape(tokens, spec.heads, -1)  # [T, H, 1] or [T, H, d]
+            squash = softplus if spec.gate_function == "softplus" else logistic
+            gate = squash(self.gate(x)).reshape(tokens, spec.heads, -1)  # [T, H, 1] or [T, H, d]
             heads = times(heads, self.probes.tap(self.layer, "gate", gate, batch.spans[0].start) if hooked else gate)
         return self.out(heads.reshape(tokens, -1))
-
-    def _rope_tables(self, batch: Batch) -> tuple[np.ndarray, ...]:
-        """cos and sin for each row's position, both [T, pairs]."""
-        first, *others = batch.spans
-        tables = by_position(partial(tables_at, self.spec.rope, len(first.ids)), first.start)
-        if others:
-            more = [tables_at(self.spec.rope, len(span.ids), span.start) for span in others]
-            tables = tuple(map(np.concatenate, zip(tables, *more, strict=True)))
-        batch.shared[self._rope] = tables
-        return tables

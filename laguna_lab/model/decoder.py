@@ -1,39 +1,56 @@
 """The forward pass: embed, run the layers, project to logits. This is the numba backend."""
 
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
+from ..kernels.nonlinear import cap_softly
 from ..kernels.pointwise import add, divide, rms_norm
 from ..store.manifest import Manifest
-from .kv_cache import attended_bytes
-from .mixer import MIXERS, Mixer
+from .mixer import MIXERS, Mixer, MixerState
 from .moe import Mlp, Moe, Router, link_layers
+from .mtp import Mtp, Recent
 from .replay import Replays
-from .state import State
+from .state import State, attended_bytes
 from .weights import BLOCK, Weights
 
 HEAD_ROWS = BLOCK // 8  # that pass the head at once, as logits are wide
+
+
+class Normed:
+    """A mixer or an MLP whose output passes a norm of its own."""
+
+    def __init__(self, block: Any, weight: np.ndarray, eps: float) -> None:
+        self.block, self.weight, self.eps = block, weight, eps
+
+    def new_state(self, context: int, precision: str) -> MixerState:
+        return cast(Mixer, self.block).new_state(context, precision)
+
+    def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:
+        return rms_norm(self.block(x, batch), self.weight, self.eps)
 
 
 class Layer:
     """One transformer block: a mixer, then an MLP or experts. Each adds to the residual stream."""
 
     def __init__(self, manifest: Manifest, index: int, weights: Weights, experts: ExpertCache) -> None:
-        spec = manifest.spec.layers[index]
+        spec = manifest.spec.stored_layers[index]
         self.eps, self.scale = float(manifest.spec.norm_eps), float(manifest.spec.residual_scale)
         self.mixer_norm, self.mlp_norm = weights.vector("attention_norm"), weights.vector("mlp_norm")
         new_mixer = MIXERS[type(spec.attention)]
         self.mixer: Mixer = new_mixer(index, spec.attention, weights.under("attention"), self.eps, experts.probes)
-        self.mlp: Mlp | Moe
+        self.mlp: Mlp | Moe | Normed
         if spec.moe:
-            shared = Mlp(weights.under("mlp")) if spec.mlp_width else None
+            shared = Mlp(weights.under("mlp"), shared_gate=spec.shared_gate) if spec.mlp_width else None
             self.mlp = Moe(index, Router(spec.moe, weights), manifest.records[index], experts, shared)
         else:
-            self.mlp = Mlp(weights.under("mlp"))
+            self.mlp = Mlp(weights.under("mlp"), spec.activation)
+        if spec.post_norms:
+            self.mixer = Normed(self.mixer, weights.vector("attention_post_norm"), self.eps)
+            self.mlp = Normed(self.mlp, weights.vector("mlp_post_norm"), self.eps)
 
     def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [T, D] -> [T, D]
         x = add(x, self.mixer(rms_norm(x, self.mixer_norm, self.eps), batch), self.scale)
@@ -65,10 +82,17 @@ class Decoder:
         self.norm = weights.vector("norm")
         self.head = self.embedding if spec.tied_head else weights.linear("head")
         self.replays = Replays(experts)
-        link_layers([(cast(Moe, self.layers[i].mlp), self.layers[i].mlp_norm) for i in spec.moe_layers])
+        link_layers([(layer.mlp, layer.mlp_norm) for layer in self.layers if isinstance(layer.mlp, Moe)])
+        self.mtp: Mtp | None = None
+        if spec.mtp:
+            own = weights.under(f"layers.{len(self.layers)}")
+            self.mtp = Mtp(self, Layer(manifest, len(self.layers), own, experts), own.under("mtp"))
 
     def new_state(self) -> State:
-        return State([layer.mixer.new_state(self.context, self.kv) for layer in self.layers])
+        states = [layer.mixer.new_state(self.context, self.kv) for layer in self.layers]
+        if self.mtp:
+            states += [self.mtp.layer.mixer.new_state(self.context, self.kv), Recent(self.spec.hidden_size)]
+        return State(states)
 
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. With prefill, it pauses after each layer."""
@@ -78,7 +102,9 @@ class Decoder:
         else:
             yield from self._layer_by_layer(batch)
         self.probes.memory_bytes += self.token_bytes
-        for span in batch.spans:
+        for span, rows in zip(batch.spans, batch.rows, strict=True):
+            if self.mtp:
+                self.mtp.follow(span, batch.shared["residual"][rows])
             span.state.length += len(span.ids)
             self.probes.memory_bytes += self.attended_bytes(span.state.length)
 
@@ -87,6 +113,7 @@ class Decoder:
         x = self.embedding.rows(ids, self.spec.embedding_scale)  # [1, D]
         for layer in self.layers:
             x = layer(x, batch)
+        batch.shared["residual"] = x
         return self.unembed(x)
 
     def _layer_by_layer(self, batch: Batch) -> Iterator[float]:
@@ -101,6 +128,7 @@ class Decoder:
             x = layer(x, batch)
             if probes.hooks:
                 x = probes.tap(index, "residual", x)
+        batch.shared["residual"] = x
         for t in range(0, len(batch.outputs), HEAD_ROWS):
             batch.logits[t : t + HEAD_ROWS] = self.unembed(x[batch.outputs[t : t + HEAD_ROWS]])
 
@@ -108,4 +136,6 @@ class Decoder:
         logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))
         if self.spec.logit_divisor != 1:
             divide(logits, self.spec.logit_divisor)
+        if self.spec.logit_cap:
+            cap_softly(logits, self.spec.logit_cap)
         return logits

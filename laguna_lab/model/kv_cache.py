@@ -2,17 +2,15 @@
 
 import copy
 import math
-from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Self
 
 import numpy as np
 
 from ..kernels.attention import TILE, attend, cache_shapes, empty_cache
-from ..kernels.graph import by_position
+from ..kernels.graph import by_position, position_array
 from ..kernels.tiles import round_up
-from ..spec import AttentionSpec, ModelSpec
+from ..spec import AttentionSpec
 
 MARGIN = 128  # a ring's slots beyond its window: tokens that can be added in one step, or taken back
 
@@ -24,21 +22,6 @@ def slots_for(spec: AttentionSpec, tokens: int) -> int:
 def layer_bytes(spec: AttentionSpec, slots: int, precision: str) -> int:
     shapes = cache_shapes(spec.kv_heads, spec.head_dim, slots, precision)
     return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in shapes)
-
-
-def attended_bytes(spec: ModelSpec, precision: str) -> Callable[[int], int]:
-    """A function of a token's position: the bytes of keys and values that it passes over."""
-    by_window: Counter[int | None] = Counter()
-    for layer in spec.layers:
-        by_window[layer.attention.window] += layer_bytes(layer.attention, TILE, precision) // TILE
-
-    def at(depth: int) -> int:
-        total = 0
-        for window, slot_bytes in by_window.items():
-            total += slot_bytes * min(depth, window or depth)
-        return total
-
-    return at
 
 
 class KVCache:
@@ -60,14 +43,18 @@ class KVCache:
     def snapshot_bytes(spec: AttentionSpec, kv_capacity: int, precision: str) -> int:
         return KVCache.nbytes(spec, kv_capacity, precision) if spec.window else 0
 
+    @staticmethod
+    def traffic(spec: AttentionSpec, precision: str) -> dict[int | None, int]:
+        return {spec.window: layer_bytes(spec, TILE, precision) // TILE}
+
     def attend(self, qkv: np.ndarray, start: int) -> np.ndarray:
         """Add the keys and values in qkv [T, H + 2G, d], from position `start` on, and attend: -> [T, H, d]."""
         if self.wraps and len(qkv) > MARGIN:  # more at once would overwrite keys that the first query needs
             return np.concatenate([self.attend(qkv[t : t + MARGIN], start + t) for t in range(0, len(qkv), MARGIN)])
         if self.wraps:
             by_position(partial(self._overwrite, len(qkv)), start)
-        (first,) = by_position(_as_array, start)
-        return attend(qkv, self.arrays, first, self.window, float(self.spec.scale))
+        scale, cap = float(self.spec.scale), float(self.spec.score_cap)
+        return attend(qkv, self.arrays, position_array(start), self.window, scale, cap)
 
     def _overwrite(self, count: int, start: int) -> tuple[()]:
         self.oldest = max(self.oldest, start + count - self.max_slots)
@@ -112,10 +99,6 @@ class KVCache:
         arrays = empty_cache(self.spec.kv_heads, self.spec.head_dim, slots, self.precision)
         _fill(arrays, self.arrays)
         return arrays
-
-
-def _as_array(position: int) -> tuple[np.ndarray]:
-    return (np.array([position]),)
 
 
 def _fill(targets: list[np.ndarray], sources: list[np.ndarray]) -> None:

@@ -1,14 +1,17 @@
-"""The Mixer seam: a layer's way of seeing earlier tokens, and what it keeps of them. Attention is one such way."""
+"""The Mixer seam: a layer's way of seeing earlier tokens, and what it keeps of them."""
 
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from ..backend import Batch
-from ..spec import AttentionSpec
+from ..spec import AttentionSpec, DeltaNetSpec, LatentSpec
 from .attention import Attention
+from .delta_net import DeltaNet
+from .latent_attention import LatentAttention
 
-MIXERS = {AttentionSpec: Attention}  # the class for each kind of spec. Its `State` is the class of its MixerState
+# The class for each kind of spec. Its `State` is the class of its MixerState.
+MIXERS: dict[type, Any] = {AttentionSpec: Attention, DeltaNetSpec: DeltaNet, LatentSpec: LatentAttention}
 
 
 class MixerState(Protocol):
@@ -24,9 +27,13 @@ class MixerState(Protocol):
     @staticmethod
     def snapshot_bytes(spec: Any, kv_capacity: int, precision: str) -> int: ...
 
+    @staticmethod
+    def traffic(spec: Any, precision: str) -> dict[int | None, int]:
+        """What a decoded token passes over: {the most positions, or None for all: the bytes of each}."""
+
     @property
     def earliest(self) -> int:
-        """The least length, but for 0, from which it can go on. One that cannot be trimmed gives its own length."""
+        """The least length, but for 0, from which it can go on."""
 
     def resize(self, kv_capacity: int) -> None: ...
 

@@ -10,7 +10,8 @@ from ..experts.cache import ExpertCache, Group
 from ..kernels.activations import quantize_rows
 from ..kernels.experts import run_experts
 from ..kernels.graph import RECORDING, empty
-from ..kernels.pointwise import add, swiglu, times
+from ..kernels.nonlinear import geglu, logistic, swiglu
+from ..kernels.pointwise import add, times
 from ..kernels.routing import Route, mix, prefer_cached, route_sigmoid, route_softmax
 from ..spec import MoeSpec
 from ..store.manifest import Record
@@ -25,13 +26,19 @@ SAMPLE_ROWS = 64  # of a prefill, from which it tells what to read ahead
 class Mlp:
     """A gated feed-forward block that every token passes: a dense layer's, or the shared expert."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, activation: str = "silu", shared_gate: bool = False) -> None:
         self.gate_up, self.down = weights.linear("gate_up"), weights.linear("down")
+        self.activation = activation
+        self.shared_gate = weights.linear("shared_gate") if shared_gate else None
 
     def __call__(self, x: np.ndarray, batch: Batch) -> np.ndarray:  # [T, D] -> [T, 2F] -> [T, F] -> [T, D]
         if len(x) > BLOCK:
             return np.concatenate([self(x[t : t + BLOCK], batch) for t in range(0, len(x), BLOCK)])
-        return self.down(swiglu(self.gate_up(x)))
+        activate = swiglu if self.activation == "silu" else geglu
+        y = self.down(activate(self.gate_up(x)))
+        if self.shared_gate:  # one factor for each token
+            y = times(y.reshape(len(x), 1, -1), logistic(self.shared_gate(x)).reshape(-1, 1, 1)).reshape(*y.shape)
+        return y
 
 
 class Router:

@@ -1,6 +1,8 @@
 """Which kernels a model runs, by their names in kernels/variants.py. Only those are compiled before it answers."""
 
+from ..kernels.indexer import key_precision
 from ..kernels.tiles import Layout, Stack
+from ..spec import DeltaNetSpec, LatentSpec, MixerSpec
 from ..store.manifest import Manifest
 from ..system.events import HAS_EVENTS
 
@@ -8,23 +10,38 @@ from ..system.events import HAS_EVENTS
 def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
     """Those of the whole numba backend, with a KV cache of this precision."""
     spec = manifest.spec
-    names = {"run_steps", "multiply", "rms_norm", "rotate_heads", f"store_keys {kv}", f"attend {kv}", "finish", "add"}
-    names.add(f"embed {manifest.matrices['embedding'].precision}")
+    names = {"run_steps", "multiply", "rms_norm", "add", f"embed {manifest.matrices['embedding'].precision}"}
     if spec.logit_divisor != 1:
         names.add("divide")
-    for layer in spec.layers:
-        if layer.attention.qk_norm:
-            names.add("norm_heads")
-        if layer.attention.gate:
-            names |= {"softplus", "times"}
+    if spec.logit_cap:
+        names.add("cap_softly")
+    for layer in spec.stored_layers:
+        names |= _mixer_kernels(layer.attention, kv)
         if layer.mlp_width:
-            names.add("swiglu")
+            names.add("swiglu" if layer.activation == "silu" else "geglu")
+        if layer.shared_gate:
+            names |= {"logistic", "times"}
         if layer.moe:
             names |= {"find_experts", "follow_layers"}
     for name, layout in manifest.matrices.items():
         if name != "embedding" or spec.tied_head:  # or else its rows are only looked up
             names |= _products(layout)
     return names | moe_kernels(manifest)
+
+
+def _mixer_kernels(spec: MixerSpec, kv: str) -> set[str]:
+    if isinstance(spec, DeltaNetSpec):
+        return {"convolve", "gates", "remember", "delta_rule", "logistic", "times"}
+    if isinstance(spec, LatentSpec):
+        cached = {f"{name} {kv}" for name in ("store_latents", "score_latents", "mix_latents")}
+        indexer = {"layer_norm", f"store_index_keys {key_precision(kv)}", f"index {key_precision(kv)}", "select"}
+        return {"norm_heads", "rotate_pairs", "columns", "softmax", *cached, *indexer}
+    names = {"rotate_heads", f"store_keys {kv}", f"attend {kv}", "finish"}
+    if spec.qk_norm:
+        names.add("norm_heads")
+    if spec.gate:
+        names |= {"softplus" if spec.gate_function == "softplus" else "logistic", "times"}
+    return names
 
 
 def moe_kernels(manifest: Manifest) -> set[str]:

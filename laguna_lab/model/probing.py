@@ -15,12 +15,7 @@ def activation_shapes(spec: ModelSpec, tokens: int) -> dict[str, tuple[int, ...]
     """Every name that a hook can have, in the order of the forward pass, and its shape for a prompt."""
     shapes: dict[str, tuple[int, ...]] = {"embedding": (tokens, spec.hidden_size)}
     for index, layer in enumerate(spec.layers):
-        attention, moe = layer.attention, layer.moe
-        parts: dict[str, tuple[int, ...]] = {"q": (attention.heads, attention.head_dim)}
-        parts["k"] = parts["v"] = attention.kv_heads, attention.head_dim
-        parts["attention_weights"] = attention.heads, tokens
-        if attention.gate:
-            parts["gate"] = attention.heads, 1 if attention.gate == "per-head" else attention.head_dim
+        parts, moe = layer.attention.activations(tokens), layer.moe
         if moe:
             parts["router_logits"] = parts["router_scores"] = (moe.experts,)
             parts["chosen"] = parts["routing_weights"] = (moe.top_k,)
@@ -48,15 +43,34 @@ def _with_weights(probes: Probes, layer: int, cache: KVCache, qkv: np.ndarray, s
     age = np.arange(start, end)[:, None, None] - np.arange(first, end)
     visible = (age >= 0) & (age < cache.window)
     scores = np.einsum("thd,hsd->ths", qkv[:, : spec.heads], keys) * spec.scale
+    scores = spec.score_cap * np.tanh(scores / spec.score_cap) if spec.score_cap else scores
     weights = np.zeros((len(qkv), spec.heads, end), np.float32)  # by the key's position
     weights[:, :, first:] = softmax(np.where(visible, scores, -np.inf))
     changed = probes.tap(layer, "attention_weights", weights, start)
     rows = (changed != weights).any(axis=2)
     if rows.any():
         if changed[:, :, :first].any() or np.where(visible, 0, changed[:, :, first:]).any():
-            raise LagunaError(f"A hook on layers.{layer}.attention_weights gave weight to a key that is out of sight.")
+            raise _out_of_sight(layer)
         heads[rows] = np.einsum("ths,hsd->thd", changed[:, :, first:], values)[rows]
     return heads
+
+
+def probed_sparse_weights(probes: Probes, layer: int, weights: np.ndarray, chosen: np.ndarray, start: int) -> None:
+    """Hooks see and change the weights [T * H, K] of the chosen positions [T, K] as [T, H, every position]."""
+    weights = weights.reshape(len(chosen), -1, weights.shape[1])
+    spread = np.zeros((*weights.shape[:2], start + len(chosen)), np.float32)
+    attended = [positions[: start + t + 1] for t, positions in enumerate(chosen)]
+    for t, positions in enumerate(attended):
+        spread[t][:, positions] = weights[t, :, : len(positions)]
+    changed = probes.tap(layer, "attention_weights", spread, start)
+    for t, positions in enumerate(attended):
+        if np.delete(changed[t], positions, axis=1).any():
+            raise _out_of_sight(layer)
+        weights[t, :, : len(positions)] = changed[t][:, positions]
+
+
+def _out_of_sight(layer: int) -> LagunaError:
+    return LagunaError(f"A hook on layers.{layer}.attention_weights gave weight to a key that is out of sight.")
 
 
 def probed_outputs(probes: Probes, layer: int, outputs: np.ndarray, chosen: np.ndarray) -> np.ndarray:

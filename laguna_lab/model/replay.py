@@ -62,7 +62,7 @@ class Replay:
         self._graph, self._cache, own = Graph(), cache, Batch(batch.spans, batch.logits)
         with self._graph.recording():
             logits: Any = forward(ids := self._graph.placeholder((1,), np.int64), own)
-        self._ids, self._logits = ids.array, logits.array
+        self._ids, self._logits, self._residual = ids.array, logits.array, own.shared["residual"].array
         self._layers = np.array([layer for layer, _ in own.routes], np.int64)  # those with experts
         self._chosen = [cast(Any, chosen).array for _, chosen in own.routes]  # each [1, K]
         if len({chosen.shape for chosen in self._chosen}) > 1:
@@ -78,7 +78,7 @@ class Replay:
             if counted < number:  # some layers went by without a detour
                 cache.count_hits(self._layers[counted:number], np.concatenate(self._chosen[counted:number]))
             step, counted = graph.pauses[step].take(graph), number + 1
-        batch.logits[:] = self._logits
+        batch.logits[:], batch.shared["residual"] = self._logits, self._residual
         if self._chosen:
             chosen = np.concatenate(self._chosen)
             cache.count_hits(self._layers[counted:], chosen[counted:])

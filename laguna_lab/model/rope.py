@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 
+from ..backend import Batch
+from ..kernels.graph import by_position
 from ..spec import RopeSpec
 
 
@@ -36,6 +38,18 @@ def _yarn_ramp(rope: RopeSpec) -> np.ndarray:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rope.dims - 1)
     return np.clip((np.arange(math.ceil(rope.dims / 2)) - low) / (high - low or 0.001), 0, 1)
+
+
+def batch_tables(rope: RopeSpec, batch: Batch) -> tuple[np.ndarray, ...]:
+    """cos and sin for each row's position, both [T, pairs]. Layers with equal ropes share them."""
+    if not (tables := batch.shared.get(rope)):
+        first, *others = batch.spans
+        tables = by_position(functools.partial(tables_at, rope, len(first.ids)), first.start)
+        if others:
+            more = [tables_at(rope, len(span.ids), span.start) for span in others]
+            tables = tuple(map(np.concatenate, zip(tables, *more, strict=True)))
+        batch.shared[rope] = tables
+    return tables
 
 
 def tables_at(rope: RopeSpec, count: int, start: int) -> tuple[np.ndarray, np.ndarray]:

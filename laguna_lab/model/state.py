@@ -1,5 +1,7 @@
 """All that the numba decoder keeps of one sequence: a state from each layer's mixer."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 from ..kernels.tiles import round_up
 from ..spec import ModelSpec
 from .mixer import MIXERS, MixerState
+from .mtp import Recent
 
 
 def capacity_for(tokens: int, kv_capacity: int, context: int) -> int:
@@ -18,14 +21,33 @@ def capacity_for(tokens: int, kv_capacity: int, context: int) -> int:
 
 def kv_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
     """The most that a State of `tokens` and one snapshot of it hold, counting the copy made while a layer grows."""
-    mixers = [layer.attention for layer in spec.layers]
-    sizes = [MIXERS[type(mixer)].State.nbytes(mixer, tokens, precision) for mixer in mixers]
+    sizes = [kind.nbytes(mixer, tokens, precision) for kind, mixer in _parts(spec)]
     return sum(sizes) + max(sizes) + snapshot_bytes(spec, tokens, precision)
 
 
 def snapshot_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
-    mixers = [layer.attention for layer in spec.layers]
-    return sum(MIXERS[type(mixer)].State.snapshot_bytes(mixer, tokens, precision) for mixer in mixers)
+    return sum(kind.snapshot_bytes(mixer, tokens, precision) for kind, mixer in _parts(spec))
+
+
+def attended_bytes(spec: ModelSpec, precision: str) -> Callable[[int], int]:
+    """A function of a token's position: the bytes of the state that it passes over."""
+    by_window: Counter[int | None] = Counter()
+    for kind, mixer in _parts(spec)[: len(spec.layers)]:
+        by_window.update(kind.traffic(mixer, precision))
+
+    def at(depth: int) -> int:
+        total = 0
+        for window, slot_bytes in by_window.items():
+            total += slot_bytes * min(depth, window or depth)
+        return total
+
+    return at
+
+
+def _parts(spec: ModelSpec) -> list[tuple[type[MixerState], Any]]:
+    """The class of each of a State's `layers`, and what that takes its size from."""
+    mixers = [(MIXERS[type(layer.attention)].State, layer.attention) for layer in spec.stored_layers]
+    return [*mixers, (Recent, spec.hidden_size)] if spec.mtp else mixers
 
 
 @dataclass(frozen=True)

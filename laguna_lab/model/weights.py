@@ -1,12 +1,13 @@
 """Named access to the weights that stay in memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ..kernels.embedding import embed
-from ..kernels.matmul import matmul
+from ..kernels.matmul import matmul, matmul_per_head
 from ..kernels.pointwise import add
 from ..kernels.tiles import Layout, Stack
 
@@ -46,3 +47,9 @@ class Weights:
     def linear(self, name: str) -> Linear:
         name = self.prefix + name
         return Linear(self.arrays[name], self.layouts[name], self.arrays.get(f"{name}.bias"))
+
+    def per_head(self, name: str, heads: int) -> Callable[[np.ndarray], np.ndarray]:
+        """A product [T * heads, columns] -> [T * heads, rows], with a matrix that stacks one for each head."""
+        whole = self.layouts[self.prefix + name]
+        each = Layout(whole.rows // heads, whole.columns, whole.precision)
+        return partial(matmul_per_head, self.arrays[self.prefix + name].reshape(-1), each, heads)

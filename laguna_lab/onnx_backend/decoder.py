@@ -6,8 +6,8 @@ import numpy as np
 
 from ..backend import Batch, check_batch
 from ..experts.cache import ExpertCache
-from ..model.kv_cache import attended_bytes
 from ..model.moe import Moe, Router, link_layers
+from ..model.state import attended_bytes
 from ..model.weights import Weights
 from .device import Device
 from .export_folder import MOVE, Export, layer_name
@@ -22,6 +22,7 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 class OnnxDecoder:
     """The whole model, as an export's graphs on their devices. It is a backend.Backend."""
 
+    mtp = None
     batch_invariant = False  # onnxruntime picks its kernels by the number of rows
 
     def __init__(

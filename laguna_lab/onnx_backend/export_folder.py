@@ -16,10 +16,11 @@ from ..store.container import Container
 from ..store.library import EXPORT_MANIFEST
 from ..store.manifest import DENSE_FILE, Manifest, is_container
 from ..system.direct_io import DiskFile
+from .exportable import exportable, without_mtp
 from .targets import Target, check_placement, find_target
 
 FORMAT, VERSION = "laguna-lab export", 1
-MODEL_FILE = "container.json"  # a copy of the container's manifest
+MODEL_FILE = "container.json"  # a copy of the container's manifest, whose own version covers what is new in a spec
 MOVE = "move-rows"  # the graph that grows, compacts and copies KV caches
 AGAIN = "Delete the export, and run laguna-export again."
 
@@ -38,7 +39,7 @@ class Export:
     """A folder of ONNX graphs, as its manifest describes it."""
 
     folder: Path
-    model: Manifest
+    model: Manifest  # as `exportable` gives it
     target: Target
     experts: str  # "device" or "host"
     accuracy_level: int
@@ -72,6 +73,7 @@ class Export:
         model = Manifest.read(folder, MODEL_FILE)
         try:
             target = find_target(fields["target"])
+            model = exportable(model, target)
             experts, paths = check_placement(target, fields["experts"]), fields["container"]
             if not isinstance(paths, list) or not all(isinstance(p, str) and "\0" not in p for p in paths):
                 raise LagunaError("container is not a list of folders")
@@ -103,7 +105,7 @@ class Export:
         places = [*drives, *(Path(os.path.normpath(self.folder.resolve() / path)) for path in self.container_paths)]
         found = [place for place in places if is_container(place) and (place / DENSE_FILE).exists()]
         for place in found:
-            ours, theirs = self.model, Manifest.read(place)
+            ours, theirs = self.model, without_mtp(Manifest.read(place))
             if (theirs.identity, theirs.spec, theirs.precision) == (ours.identity, ours.spec, ours.precision):
                 return Container(place, drives)
         if found:

@@ -11,6 +11,7 @@ from ..model.moe import Moe
 from ..model.rope import cos_sin
 from ..spec import AttentionSpec, ModelSpec
 from .device import Device, Tensor
+from .exportable import attentions
 from .graph import Graph, Value
 from .kv_cache import KVCache, Rows
 
@@ -53,7 +54,7 @@ class Layer:
     """A layer's graph, and its routed experts if the host runs those."""
 
     def __init__(self, model: ModelSpec, index: int, graph: Graph, moe: Moe | None) -> None:
-        self.spec, self.graph, self.moe = model.layers[index].attention, graph, moe
+        self.spec, self.graph, self.moe = attentions(model)[index], graph, moe
         self.scale = np.float32(model.residual_scale)
 
     def on_device(self, x: Value, cache: KVCache, step: Step) -> Tensor:

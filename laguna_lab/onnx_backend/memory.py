@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import LagunaError, whole_number
 from ..kernels.tiles import Layout, Stack, round_up
 from ..store.manifest import Manifest
+from .exportable import attentions, exportable
 from .graph_forms import graph_form
 from .kv_cache import head_size, slots_for
 from .targets import Target
@@ -31,6 +32,9 @@ class Needs:
     target: Target
     experts: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", exportable(self.model, self.target))
+
     @functools.cached_property
     def weights(self) -> list[int]:
         """By layer. The embedding goes with the first, and the head with the last."""
@@ -46,17 +50,17 @@ class Needs:
 
     def kv(self, tokens: int) -> list[int]:
         """By layer, with one snapshot."""
-        attentions = [layer.attention for layer in self.model.spec.layers]
-        row_bytes = [2 * each.kv_heads * head_size(each) * (2 if self.target.bf16 else 4) for each in attentions]
-        slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in attentions]
+        mixers = attentions(self.model.spec)
+        row_bytes = [2 * each.kv_heads * head_size(each) * (2 if self.target.bf16 else 4) for each in mixers]
+        slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in mixers]
         return [a * b for a, b in zip(row_bytes, slots, strict=True)]
 
     def scratch(self, tokens: int) -> int:
         """On each device: a step's activations, a matrix expanded for a batch, and a cache while it is copied."""
         spec, step = self.model.spec, self.target.step
         floats = 64 * spec.vocab_size
-        for layer in spec.layers:
-            attention, moe = layer.attention, layer.moe if self.experts == "device" else None
+        for layer, attention in zip(spec.layers, attentions(spec), strict=True):
+            moe = layer.moe if self.experts == "device" else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
             if self.target.name != "cuda":  # where attention may hold all its scores

@@ -21,6 +21,7 @@ class Target:
     # MIGraphX compiles a program for each shape, has no QMoE, and its GroupQueryAttention gets chunks and windows
     # wrong. It would also expand constant int8 weights to float32, in every program, so weights are graph inputs.
     compiled: bool = False
+    caps_scores: bool = True  # WebGPU's GroupQueryAttention takes a `softcap`, and silently ignores it
 
 
 TARGETS = {
@@ -28,7 +29,9 @@ TARGETS = {
     for target in (
         Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install "laguna-lab[cpu]"'),
         Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install "laguna-lab[cuda]"', bf16=True, sm80=True),
-        Target("webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install "laguna-lab[webgpu]"'),
+        Target(
+            "webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install "laguna-lab[webgpu]"', caps_scores=False
+        ),
         Target("rocm", "MIGraphXExecutionProvider", "ROCm and AMD's onnxruntime-migraphx wheel", 64, compiled=True),
     )
 }

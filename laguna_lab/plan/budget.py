@@ -16,13 +16,15 @@ from ..kernels.attention import KV_TYPES
 from ..model.state import kv_bytes, snapshot_bytes
 from ..model.weights import BLOCK
 from ..onnx_backend.memory import Needs
-from ..spec import ModelSpec
+from ..spec import LatentSpec, ModelSpec
 from ..store.manifest import Manifest, Record
 from ..system.available import available_memory
 
 log = logging.getLogger(__name__)
 
 RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a front end
+# That covers a vocabulary of this size. Each further token takes so many bytes, in the tokenizer and in llguidance.
+USUAL_VOCABULARY, VOCABULARY_TOKEN_BYTES = 1 << 17, 1600
 GPU_RUNTIME_BYTES = 1_000_000_000  # an allowance for a GPU's libraries, in the host's memory
 REPACKED = 1.5  # onnxruntime's CPU kernels keep the weights in a layout of their own
 CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if experts have to be read
@@ -93,6 +95,10 @@ class Plan:
         """The experts that pass through the cache."""
         return {} if self.onnx and self.onnx.experts == "device" else self.manifest.records
 
+    @property
+    def runtime_bytes(self) -> int:
+        return RUNTIME_BYTES + VOCABULARY_TOKEN_BYTES * max(self.manifest.spec.vocab_size - USUAL_VOCABULARY, 0)
+
     @cached_property
     def weight_bytes(self) -> int:
         if not self.onnx:
@@ -115,7 +121,7 @@ class Plan:
 
     @property
     def fixed_bytes(self) -> int:
-        return RUNTIME_BYTES + self.weight_bytes + self.scratch_bytes
+        return self.runtime_bytes + self.weight_bytes + self.scratch_bytes
 
     def kv_bytes(self, tokens: int) -> int:
         if self.onnx:
@@ -128,12 +134,12 @@ class Plan:
 
     @property
     def snapshot_bytes(self) -> int:
-        """The sliding layers, once more."""
+        """The sliding layers and the delta nets, once more."""
         spec = self.manifest.spec
         if not self.onnx:
             return snapshot_bytes(spec, self.context, self.kv)
         sizes = self.onnx.kv(self.context)
-        return sum(size // 2 for size, layer in zip(sizes, spec.layers, strict=True) if layer.attention.window)
+        return sum(size // 2 for size, attention in zip(sizes, spec.attentions, strict=True) if attention.window)
 
     def request_bytes(self, tokens: int) -> int:
         return REQUEST_TOKEN_BYTES * tokens + REQUEST_LOGITS * 4 * self.manifest.spec.vocab_size
@@ -150,7 +156,7 @@ class Plan:
     def shares(self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0) -> Shares:
         """While sequences of these capacities run, and a batch has `chunk` rows. The expert cache gets the rest."""
         taken = (
-            RUNTIME_BYTES,
+            self.runtime_bytes,
             self.weight_bytes,
             self.scratch_bytes,
             self.chunk_bytes(chunk),
@@ -216,9 +222,10 @@ def make_plan(
 def activation_bytes(spec: ModelSpec, tokens: int) -> int:
     """An upper estimate of the float32 activations that are alive at once, in the widest layer."""
     widest = BLOCK // 4 * spec.vocab_size
-    for layer in spec.layers:
-        attention = 5 * (layer.attention.heads + layer.attention.kv_heads) * layer.attention.head_dim
-        floats = BLOCK * max(attention, 4 * layer.mlp_width)
+    for layer in spec.stored_layers:
+        floats = BLOCK * max(layer.attention.scratch, 4 * layer.mlp_width)
+        if isinstance(layer.attention, LatentSpec):  # the chosen positions, which are kept from layer to layer
+            floats += tokens * layer.attention.top_k
         if moe := layer.moe:
             floats += tokens * (moe.top_k * spec.hidden_size + moe.experts) + max(tokens, GROUP_PICKS) * 6 * moe.width
         widest = max(widest, floats)

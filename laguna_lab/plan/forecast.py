@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from ..kernels.tiles import Layout, Stack
-from ..model.kv_cache import attended_bytes
+from ..model.state import attended_bytes
+from ..spec import MoeSpec
 from .budget import Plan
 
 
@@ -21,12 +22,16 @@ class Forecast:
     def decode_tok_s(self, hit_rate: float, depth: int) -> tuple[float, float]:
         """With no overlap of reading and computing, and with full overlap, which is the limit."""
         manifest = self.plan.manifest
-        moe_layers = manifest.spec.moe_layers.items()
+        moe_layers = self._moe_layers.items()
         experts = sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in moe_layers)
         moved = manifest.token_bytes + experts + attended_bytes(manifest.spec, self.plan.kv)(depth)
         disk, memory = (1 - hit_rate) * experts / self.disk, moved / self.memory
         unused = () if manifest.spec.tied_head else ("embedding",)
-        memory += sum(self._decoding(layout) for name, layout in manifest.matrices.items() if name not in unused)
+        memory += sum(
+            self._decoding(layout)
+            for name, layout in manifest.matrices.items()
+            if name not in unused and not manifest.spec.drafts_only(name)
+        )
         for layer, moe in moe_layers:
             memory += moe.top_k * sum(
                 map(self._decoding, (manifest.records[layer].gate_up, manifest.records[layer].down))
@@ -37,23 +42,32 @@ class Forecast:
         """Routing is taken to be even, which overstates how many experts a short chunk needs."""
         plan, manifest = self.plan, self.plan.manifest
         spec, seconds = manifest.spec, 0.0
-        dense = [layout for name, layout in manifest.matrices.items() if name.startswith("layers.")]
+        dense = [
+            layout
+            for name, layout in manifest.matrices.items()
+            if name.startswith("layers.") and not spec.drafts_only(name)
+        ]
         per_token = sum(map(self._multiplying, dense))
         all_experts = sum(moe.experts for moe in spec.moe_layers.values())
         for first in range(start, start + tokens, plan.chunk):
             count = min(plan.chunk, start + tokens - first)
             seconds += max(count * per_token, manifest.token_bytes / self.memory)
-            for attention in (layer.attention for layer in spec.layers):
-                keys = min(first + count / 2, attention.window or plan.context)
-                seconds += count * keys * 2 * attention.heads * attention.head_dim / self.attention
+            seconds += (
+                count * sum(layer.attention.multiply_adds(first + count / 2) for layer in spec.layers) / self.attention
+            )
             slots = plan.slots(first + count, count) if warm or first > start else 0
-            for layer, moe in spec.moe_layers.items():
+            for layer, moe in self._moe_layers.items():
                 record = manifest.records[layer]
                 needed = moe.experts * (1 - (1 - moe.top_k / moe.experts) ** count)
                 disk = needed * (1 - slots / all_experts) * record.nbytes / self.disk
                 one = self._multiplying(record.gate_up) + self._multiplying(record.down)
                 seconds += max(disk, count * moe.top_k * one)
         return seconds
+
+    @property
+    def _moe_layers(self) -> dict[int, MoeSpec]:
+        """Without an MTP layer: the forecast is of plain decoding."""
+        return {index: layer.moe for index, layer in enumerate(self.plan.manifest.spec.layers) if layer.moe}
 
     def _multiplying(self, matrix: Layout | Stack) -> float:
         """Seconds for each token of a batch."""

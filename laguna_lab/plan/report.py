@@ -15,7 +15,7 @@ from ..store.precision import AS_FOUND, Choice
 from ..store.preview import Preview, bare_manifest, preview
 from ..system.available import available_memory
 from . import speeds
-from .budget import RUNTIME_BYTES, Plan, Shares
+from .budget import Plan, Shares
 from .choices import GRANITE_KL, compare_choices
 from .disk import disk_report, nearest_folder
 from .forecast import Forecast
@@ -87,7 +87,7 @@ def plan_report(
         "synthetic": manifest.synthetic,
         **disk_report(model, plan.ram, folder),
         "ram_bytes": plan.ram,
-        "runtime_bytes": RUNTIME_BYTES,
+        "runtime_bytes": plan.runtime_bytes,
         "dense_bytes": manifest.dense_bytes,
         "scratch_bytes": plan.scratch_bytes,
         "experts": sum(moe.experts for moe in manifest.spec.moe_layers.values()),

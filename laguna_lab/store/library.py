@@ -2,14 +2,14 @@
 
 import hashlib
 import os
-from importlib import resources
 from pathlib import Path
 
 import platformdirs
 
+from ..checkpoints.bundled import BUNDLED, base_of, bundled_folder
 from ..checkpoints.gguf.header import check_magic, parts_of, stem_of
 from ..checkpoints.gguf.reader import find_gguf
-from ..checkpoints.hub import NANO, SHORT_NAMES, hub_id
+from ..checkpoints.hub import SHORT_NAMES, hub_id
 from ..errors import LagunaError, user_path
 from .manifest import UNFINISHED, Manifest, is_container
 
@@ -41,8 +41,8 @@ def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
         raise LagunaError(f"A model is named by a folder, a file, a hub id or a short name, not by {name_or_path!r}.")
     path = user_path(name_or_path)
     if isinstance(name_or_path, str) and not os.path.exists(path):
-        if name_or_path.lower() == NANO:
-            path = Path(str(resources.files("laguna_lab.data"))) / NANO
+        if name_or_path.lower() in BUNDLED:
+            path = bundled_folder(name_or_path.lower())
         elif path.name == name_or_path and os.path.isdir(kept := models_folder() / path):
             path = kept if name_or_path.lower() not in SHORT_NAMES else path
     if not os.path.exists(path):
@@ -87,4 +87,5 @@ def stamps(source: Path | str) -> list[tuple[str, int, int]]:
     files = parts_of(source)
     if source.is_dir():
         files = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
-    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
+    own = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
+    return own + stamps(base) if (base := base_of(source)) else own

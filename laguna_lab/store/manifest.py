@@ -17,6 +17,7 @@ from ..kernels.format_f32 import F32
 from ..kernels.formats import FORMATS, PLAIN_FORMATS
 from ..kernels.tiles import Layout, Stack, round_up
 from ..spec import ModelSpec
+from ..spec.fields import needs_version_2
 
 FORMAT, VERSION = "laguna-lab container", 2
 MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
@@ -79,7 +80,7 @@ class Manifest:
         formats = precision.split(",") if isinstance(precision, str) else []
         if len(formats) > 1 and name.startswith("layers."):
             _, layer, short = name.split(".", 2)
-            rows = list(split_rows(self.spec.layers[int(layer)], short, shape[0]).values())
+            rows = list(split_rows(self.spec.stored_layers[int(layer)], short, shape[0]).values())
         if len(formats) != len(rows) or not FORMATS.keys() >= set(formats):
             raise LagunaError(
                 f"The precision of {name} must be one of {', '.join(FORMATS)}, not {reprlib.repr(precision)}"
@@ -95,7 +96,8 @@ class Manifest:
     @property
     def version(self) -> int:
         """The oldest that can describe it, so that an older release opens all that it is able to."""
-        return 1 if {each.name for each in PLAIN_FORMATS}.issuperset(self.precision.values()) else VERSION
+        plain = {each.name for each in PLAIN_FORMATS}.issuperset(self.precision.values())
+        return 1 if plain and not needs_version_2(self.spec) else VERSION
 
     @property
     def exact(self) -> bool:
@@ -124,7 +126,8 @@ class Manifest:
     @cached_property
     def token_bytes(self) -> int:
         """The dense weights that every token passes: all but the embedding, unless that is the head too."""
-        return self.dense_bytes - (0 if self.spec.tied_head else self.matrices["embedding"].nbytes)
+        passed = {name: entry for name, entry in self.entries()[DENSE_FILE].items() if not self.spec.drafts_only(name)}
+        return data_bytes(passed) - (0 if self.spec.tied_head else self.matrices["embedding"].nbytes)
 
     @property
     def identity(self) -> str:
@@ -146,7 +149,7 @@ class Manifest:
         return files
 
     def to_json(self) -> str:
-        fields = {"format": FORMAT, "version": self.version, **asdict(self)}
+        fields = {"format": FORMAT, "version": self.version, **asdict(self), "spec": self.spec.to_dict()}
         return json.dumps({**fields, "sha256": _sha256(fields)}, indent=1) + "\n"
 
     @staticmethod

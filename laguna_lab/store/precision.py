@@ -14,6 +14,8 @@ from ..kernels.formats import PLAIN_FORMATS
 from ..spec import ModelSpec
 
 CHOICES = "int3", "int4", "int6", "int8", "f32"
+# Rounding would flip a router's or an indexer's near ties, and a decay's error adds up. All of these are small.
+NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
 _PLAIN = [each.name for each in PLAIN_FORMATS]
 
 
@@ -58,7 +60,7 @@ def choose_precision(spec: ModelSpec, choice: Choice, parts: Mapping[str, list[P
 
     for name in (name for name, shape in spec.dense_shapes() if len(shape) == 2):
         outer = choice.dense in ("int3", "int4") and name in ("embedding", "head")  # these suffer most from few bits
-        if name.endswith(".router"):  # rounding would flip its near ties
+        if name.endswith(NEVER_ROUNDED):
             precision[name] = "f32"
         elif choice.dense and not outer:
             precision[name] = choice.dense
@@ -83,11 +85,17 @@ def choose_precision(spec: ModelSpec, choice: Choice, parts: Mapping[str, list[P
         precision[name] = choice.experts or kept(copies, plain_experts, BLOCK_TYPES.keys() - INT4_OFFSET.holds)
 
     for pattern, value in choice.patterns.items():
-        matched = [name for name in precision if not name.endswith(".router") and _matches(name, pattern.lower())]
+        matched = [name for name in precision if not name.endswith(NEVER_ROUNDED) and _matches(name, pattern.lower())]
         if not matched:
-            examples = ", ".join([name for name in precision if not name.endswith(".router")][-3:])
+            examples = ", ".join([name for name in precision if not name.endswith(NEVER_ROUNDED)][-3:])
             raise LagunaError(f"No matrix matches {pattern!r}. They have names such as embedding, {examples}.")
         precision |= dict.fromkeys(matched, value)
+
+    for name in filter(spec.drafts_only, precision):  # an MTP layer at int4 is reported to guess almost nothing right
+        if precision[name] not in ("int8", "f32"):
+            if any(spec.drafts_only(f"{each}.") and _matches(name, each.lower()) for each in choice.patterns):
+                raise LagunaError(f"{name} is of the MTP layer, which needs int8 or f32, not {precision[name]}.")
+            precision[name] = "int8"
 
     for name, copies in experts.items():  # asking for int4 never costs codes their offsets
         if precision[name] == "int4" and any(_plain_holder(p) == INT4_OFFSET.name for copy in copies for p in copy):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..checkpoints import retries
+from ..checkpoints.bundled import base_of
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.gguf.header import read_header
 from ..checkpoints.gguf.quants import choose_gguf
@@ -56,7 +57,7 @@ def open_source(found: Path | str, work: Path, commit: str | None = None, *, pat
 def _open_path(path: Path, work: Path) -> ModelSource:
     with reading(path):
         if path.is_dir():
-            return ModelSource(open_folder(path), path)
+            return ModelSource(open_folder(path), base_of(path) or path)
         checkpoint = open_gguf(header := read_header(path))
     write_text_files(header, work)
     return ModelSource(checkpoint, work)

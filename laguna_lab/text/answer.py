@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from .calls import declared
 from .events import ChatEvent
-from .reasoning import CLOSE, Place, ReasoningParser
+from .reasoning import CLOSE, NO_PADDING, Padding, Place, ReasoningParser
 from .request import Chat
 from .streaming import MarkerSearch
 from .tool_calls import ToolCallParser
@@ -45,12 +45,14 @@ class AnswerParser(TextParser):
         stops: Sequence[str] = (),
         end_markers: Sequence[str] = (),
         allows: Callable[[str], bool] | None = None,
+        padding: Padding = NO_PADDING,
     ) -> None:
         """`end_markers` are the model's own ways to stop, as text. `allows` says whether a text may be the answer."""
         super().__init__(stops)
         self.must_close = False  # the model tried to end its turn inside its reasoning
         self._one_call, self._allows, self._stops_at_close = chat.one_call, allows, CLOSE in stops
-        self._ends, self._reasoning = MarkerSearch(end_markers), ReasoningParser(place)
+        padding = padding._replace(start="") if chat.continues else padding  # the reasoning may have begun
+        self._ends, self._reasoning = MarkerSearch(end_markers), ReasoningParser(place, padding)
         self._by_itself, self._events = False, list[ChatEvent]()
         self._had_its_call = False
         self._calls = self._drafts = None
@@ -65,7 +67,7 @@ class AnswerParser(TextParser):
     @property
     def in_call(self) -> bool:
         """Does the reasoning so far end in a call, or in what may become one?"""
-        return bool(self._drafts and (self._drafts.is_holding or self._reasoning.held or self._ends.held))
+        return bool(self._drafts and (self._drafts.is_holding or self._reasoning.held.strip() or self._ends.held))
 
     def add(self, piece: str) -> list[ChatEvent]:
         rest: str | None = piece
@@ -85,7 +87,7 @@ class AnswerParser(TextParser):
             return True
         if drafts := self._drafts:
             held, events, self._drafts = drafts.held, drafts.finish(by_itself=True), None
-            if any(event.tool_call for event in events) and (not self._allows or self._allows(held)):
+            if any(event.tool_call for event in events) and (not self._allows or self._allows(held.lstrip())):
                 assert self._calls
                 self._emit(self._calls.add(held))
                 return True
@@ -118,7 +120,7 @@ class AnswerParser(TextParser):
 
     def _close_drafts(self) -> None:
         """A call in reasoning that was closed, or cut off, was only a thought."""
-        if self._drafts and self._drafts.is_holding:
+        if self._drafts and self._drafts.held:
             self._emit([ChatEvent("reasoning", self._drafts.held)])
         self._drafts = None
 

@@ -61,10 +61,10 @@ def recover_arguments(text: str) -> dict[str, Any]:
     return {"arguments": text}
 
 
-def typed(raw: str, types: set[str]) -> Any:
-    """Laguna writes strings raw and all else as JSON, so only the schema tells the number 5 from the text "5"."""
+def typed(raw: str, types: set[str], spellings: Mapping[str, str]) -> Any:
+    """In tags, strings are raw and all else is JSON, so only the schema tells the number 5 from the text "5"."""
     try:
-        value = read_value(raw)
+        value = read_value(next((word for word, other in spellings.items() if other == raw.strip()), raw))
     except ValueError:
         return raw
     return value if type(value) is not str and ("string" not in types or JSON_TYPES[type(value)] in types) else raw

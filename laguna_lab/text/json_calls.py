@@ -1,4 +1,4 @@
-"""Tool calls in JSON, as Granite writes them: <tool_call>[{"name": "read", "arguments": {"path": "a.py"}}]."""
+"""Tool calls in JSON: <tool_call>{"name": "read", "arguments": {"path": "a.py"}}, or a list of such objects."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -95,5 +95,5 @@ def call_rule(lark: Lark, name: str, schema: Schema | None) -> str:
 
 
 def group_rule(call: str) -> str:
-    """The grammar of what follows a marker."""
+    """The grammar of a list of calls."""
     return f'"[" {call} (", " {call})* "]"'

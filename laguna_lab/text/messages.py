@@ -1,5 +1,6 @@
 """A conversation's messages, in the one form that templates expect."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from itertools import groupby
@@ -9,6 +10,8 @@ from ..errors import LagunaError
 from .arguments import read_arguments, recover_arguments
 
 ROLES = ("system", "user", "assistant", "tool")
+
+_MEDIA = "(input_)?(image|audio|video|file)(s|_url)?"  # what the protocols call them
 
 
 def clean_messages(messages: Any) -> list[dict[str, Any]]:
@@ -48,6 +51,14 @@ def _call(number: int, call: Any) -> dict[str, Any]:
     raise LagunaError(f"Each of the tool_calls of message {number} needs a name, and a JSON object of arguments.")
 
 
+def media_in(holder: Any) -> str | None:
+    """The type or key by which a message, or a part of its content, holds an image or the like."""
+    if not isinstance(holder, Mapping):
+        return None
+    keys = (key for key, value in holder.items() if value and re.fullmatch(_MEDIA, str(key)))
+    return kind if re.fullmatch(_MEDIA, kind := str(holder.get("type"))) else next(keys, None)
+
+
 def _message(number: int, message: Any) -> dict[str, Any]:
     """Templates silently drop a role that they do not know, and content that is not a string."""
     role = message.get("role") if isinstance(message, Mapping) else None
@@ -57,13 +68,14 @@ def _message(number: int, message: Any) -> dict[str, Any]:
     content = message.get("content")
     if content is None and role == "assistant":
         content = ""
+    for media in filter(None, map(media_in, [message, *(content if isinstance(content, list) else [content])])):
+        raise LagunaError(
+            f"Message {number} holds {media}. Images, audio, video and files are not supported: only text."
+        )
     if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise LagunaError(
-            f"The content of message {number} must be text, not {reprlib.repr(content)}. "
-            "Images and files are not supported."
-        )
+        raise LagunaError(f"The content of message {number} must be text, not {reprlib.repr(content)}.")
     cleaned = {**message, "role": role, "content": content}
     if reasoning := message.get("reasoning") or message.get("reasoning_content"):
         if not isinstance(reasoning, str):

@@ -1,6 +1,6 @@
 """Tells a model's reasoning from its answer, while both are streaming."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .cursor import Cursor, Waits
 from .events import ChatEvent
@@ -10,6 +10,17 @@ OPEN, CLOSE = "<think>", "</think>"
 Place = Literal["start", "reasoning", "answer"]  # where a prompt leaves the model. At the start, it may open either
 
 
+class Padding(NamedTuple):
+    """The line breaks that a template writes around reasoning. A model writes them too, and they are not its text."""
+
+    start: str = ""  # after <think>
+    end: str = ""  # before </think>
+    after: str = ""  # before the answer
+
+
+NO_PADDING = Padding()
+
+
 class ReasoningParser:
     """A streaming parser that splits a model's output into reasoning and answer, at <think> and </think>.
 
@@ -17,10 +28,10 @@ class ReasoningParser:
     are just text.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, padding: Padding = NO_PADDING) -> None:
         self.thinking, self.closed = place == "reasoning", False
         self._text, self._events = Cursor(), list[ChatEvent]()
-        self._parser = self._parse(place)
+        self._padding, self._parser = padding, self._parse(place, padding)
 
     @property
     def held(self) -> str:
@@ -35,20 +46,22 @@ class ReasoningParser:
 
     def finish(self) -> list[ChatEvent]:
         self._text.ended = True
-        return self.add("")
+        return [] if self.thinking and self.held == self._padding.end else self.add("")
 
-    def _parse(self, place: Place) -> Waits[None]:
+    def _parse(self, place: Place, padding: Padding) -> Waits[None]:
         text, space = self._text, ""
         if place == "start":
             space = yield from text.space()
             self.thinking = bool((yield from text.accept(OPEN)))
         if self.thinking:
             space = ""
-            yield from text.until([CLOSE], self._say)
+            yield from text.accept(padding.start)
+            yield from text.until([padding.end + CLOSE, CLOSE], self._say)
+            yield from text.accept(padding.end)
         while place != "answer" and (yield from text.accept(CLOSE)):  # models repeat it
             self.thinking, self.closed = False, True
             space = yield from text.space()
-        self._say(space)
+        self._say(space.removeprefix(padding.after))
         yield from text.until([], self._say)
 
     def _say(self, text: str) -> None:

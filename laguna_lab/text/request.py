@@ -7,6 +7,7 @@ from typing import Any
 
 from .calls import CLOSE, declared
 from .grammar import ANY_TEXT, Lark, Schema, SchemaError, check_grammar, quoted
+from .reasoning import NO_PADDING, OPEN, Padding
 from .tool_syntax import Syntax
 
 _SPACE = r"/[ \n]{1,4}/?"
@@ -30,8 +31,10 @@ class Chat:
     strict_schema: bool = False  # refuse the schema, if a part of it cannot be enforced
 
 
-def answer_grammar(chat: Chat, syntax: Syntax | None) -> str | None:
-    """None, if the answer is free."""
+def answer_grammar(
+    chat: Chat, syntax: Syntax | None, padding: Padding = NO_PADDING, may_open: bool = False
+) -> str | None:
+    """None, if the answer is free. With `may_open`, <think> may come first. The grammar rests until </think>."""
     lark, tools, ways = Lark(), declared(chat.tools or ()), []
     if chat.schema is not None and not chat.required:
         with _naming("The schema"):
@@ -45,8 +48,9 @@ def answer_grammar(chat: Chat, syntax: Syntax | None) -> str | None:
         if ways or chat.required:
             ways.append(f"({marker} {group} {_SPACE})+ {quoted(CLOSE)}?")
         else:  # any text, in which each marker is followed by a call
-            ways.append(f"({lark.rule(f'{ANY_TEXT} {marker}', '[lazy]')} {group})* {ANY_TEXT}")
-    return lark.text(" | ".join(ways)) if ways else None
+            return lark.text(f"({lark.rule(f'{ANY_TEXT} {marker}', '[lazy]')} {group})* {ANY_TEXT}")
+    lead = rf'("\n"? {quoted(OPEN)})? ' * may_open + f"{quoted(padding.after)}? " * bool(padding.after)
+    return lark.text(f"{lead}({' | '.join(ways)})") if ways else None
 
 
 def _enforced(chat: Chat, syntax: Syntax, name: str, parameters: Any) -> Schema | None:

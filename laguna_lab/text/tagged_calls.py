@@ -1,7 +1,4 @@
-"""Tool calls in tags, as Laguna writes them: <tool_call>name<arg_key>k</arg_key><arg_value>v</arg_value></tool_call>.
-
-Older templates put line breaks between the parts. A string is written raw, and any other value as JSON.
-"""
+"""Reads a tool call whose arguments stand in tags. Any white space may come between the tags."""
 
 import re
 from collections.abc import Callable, Collection
@@ -10,72 +7,100 @@ from . import json_calls
 from .arguments import properties_of, typed, types_of, write_value
 from .calls import CLOSE, OPEN, CallBuilder, NotACall
 from .cursor import Waits
+from .tags import ARG, Tags
 
-KEY, KEY_END, VALUE, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+VALUE_END = ARG.value_end
 
-_NAME, _KEY = re.compile(r"[^\s<]*"), re.compile(r"[^<]*")
 _DIGITS = "-0123456789"
-_STARTS = {"null": ["null"], "boolean": ["true", "false"], "integer": _DIGITS, "number": _DIGITS}  # of JSON, by type
-_STARTS |= {"array": "[", "object": "{"}
+_STARTS = {"integer": _DIGITS, "number": _DIGITS, "array": "[", "object": "{"}  # of JSON, by type
 
 
-def read_call(calls: CallBuilder) -> Waits[None]:
+def read_call(tags: Tags, calls: CallBuilder) -> Waits[None]:
     text = calls.text
     yield from text.space()
     if (yield from text.peek("{", "[")):  # a model may fall back on the form that others write
         return (yield from json_calls.read_calls(calls))
-    if not calls.any_tool and not (yield from text.peek(*calls.tools)):
-        raise NotACall
-    name = yield from text.span(_NAME)
-    yield from text.space()
-    if not (yield from text.peek(KEY, CLOSE)) and not (name in calls.tools and (yield from calls.turn_is_over())):
-        raise NotACall
+    name = yield from _read_name(tags, calls)
     calls.begin(name)
     parameters, separator = calls.tools.get(name), "{"
     missing = dict(properties_of(parameters))
-    while (yield from text.accept(KEY)):
-        key = (yield from text.span(_KEY)).strip()
-        yield from calls.expect(KEY_END)
-        yield from calls.expect(VALUE)
+    while (yield from text.accept(tags.key)):
+        key = yield from _read_key(tags, calls)
         calls.write(f"{separator}{write_value(key)}: ")
         separator, _ = ", ", missing.pop(key, None)
-        if (yield from _read_value(calls, types_of(properties_of(parameters).get(key), parameters), missing)) == CLOSE:
+        types = types_of(properties_of(parameters).get(key), parameters)
+        if (yield from _read_value(tags, calls, types, missing)) in (tags.call_end, CLOSE):
             break
     else:  # a call that was not closed is still whole where the next begins
-        if not ((yield from text.accept(CLOSE)) or (yield from text.peek(OPEN)) or (yield from calls.turn_is_over())):
+        closed = yield from text.accept(tags.call_end, CLOSE)
+        if not (closed or (yield from text.peek(OPEN)) or (yield from calls.turn_is_over())):
             raise NotACall
     calls.write("{}" if separator == "{" else "}")
     return calls.end()
 
 
-def _read_value(calls: CallBuilder, types: set[str], missing: Collection[str]) -> Waits[str]:
+def _read_name(tags: Tags, calls: CallBuilder) -> Waits[str]:
+    """It counts only if an argument or the call's end comes next."""
+    text = calls.text
+    if tags.name:
+        yield from calls.expect(tags.name)
+    if not calls.any_tool and not (yield from text.peek(*calls.tools)):
+        raise NotACall
+    name = yield from text.span(re.compile(rf"[^\s<{tags.name_end}]*"))
+    if tags.name_end:
+        yield from calls.expect(tags.name_end)
+    yield from text.space()
+    goes_on = yield from text.peek(tags.key, tags.call_end, CLOSE)
+    if not goes_on and not (name in calls.tools and (yield from calls.turn_is_over())):
+        raise NotACall
+    return name
+
+
+def _read_key(tags: Tags, calls: CallBuilder) -> Waits[str]:
+    """Move on to where the value begins."""
+    key = yield from calls.text.span(re.compile(f"[^<{tags.key_end[0]}]*"))
+    if tags.value:  # which also ends a key that the model did not close
+        yield from calls.text.accept(tags.key_end)
+    yield from calls.expect(tags.value or tags.key_end)
+    yield from calls.text.accept(tags.pad)
+    return key.strip()
+
+
+def _read_value(tags: Tags, calls: CallBuilder, types: set[str], missing: Collection[str]) -> Waits[str]:
     """What is surely a string streams. Anything else has to be whole, before its type is known."""
-    starts = [start for kind in _STARTS if kind in types or "string" not in types for start in _STARTS[kind]]
+    by_type = {**_STARTS, "null": tags.words("null"), "boolean": tags.words("boolean")}
+    starts = [start for kind in by_type if kind in types or "string" not in types for start in by_type[kind]]
     if starts and (yield from calls.text.peek(*starts, *" \t\r\n")):
         parts: list[str] = []
-        ending = yield from _raw_value(calls, missing, parts.append)
-        calls.write(write_value(typed("".join(parts), types)))
+        ending = yield from _raw_value(tags, calls, missing, parts.append)
+        calls.write(write_value(typed("".join(parts), types, tags.spellings)))
     else:
         calls.write('"')
-        ending = yield from _raw_value(calls, missing, lambda piece: calls.write(write_value(piece)[1:-1]))
+        ending = yield from _raw_value(tags, calls, missing, lambda piece: calls.write(write_value(piece)[1:-1]))
         calls.write('"')
     return ending
 
 
-def _raw_value(calls: CallBuilder, missing: Collection[str], write: Callable[[str], None]) -> Waits[str]:
+def _raw_value(tags: Tags, calls: CallBuilder, missing: Collection[str], write: Callable[[str], None]) -> Waits[str]:
     """Pass a value on, and return the tag that ended it. It may hold any tag, so only what follows one can tell.
 
-    Where the model left out </arg_value>, it ends at a parameter that is still `missing`, or with the call.
+    Where the model left out the value's own tag, it ends at a parameter that is still `missing`, or with the call.
     """
-    text = calls.text
-    while tag := (yield from text.until([VALUE_END, CLOSE, KEY], write)):
-        if tag == KEY and (yield from text.peek(*(KEY + key + KEY_END for key in missing))):
+    text, endings = calls.text, {pad + tag: tag for tag in tags.after_value for pad in (tags.pad, "")}
+    while ending := (yield from text.until(list(endings), write)):
+        tag = endings[ending]
+        passed = yield from text.accept(ending.removesuffix(tag))
+        if tag == tags.key and (yield from text.peek(*(tag + key + tags.key_end for key in missing))):
             return tag
-        passed = (yield from text.accept(tag)) + (yield from text.space())
-        if tag == VALUE_END and ((yield from text.peek(KEY, CLOSE, OPEN)) or (yield from text.at_end())):
-            return tag
-        if tag == CLOSE:
-            others = (OPEN + name + after for name in calls.tools for after in (KEY, CLOSE, "\n"))
+        passed += (yield from text.accept(tag)) + (yield from text.space())
+        if tag == tags.value_end:
+            if (yield from text.peek(tags.key, tags.call_end, CLOSE, OPEN)) or (yield from text.at_end()):
+                return tag
+        elif tag != tags.key:
+            if tag != CLOSE:
+                passed += (yield from text.accept(CLOSE)) + (yield from text.space())
+            openings = (OPEN + tags.pad + tags.name + name + tags.name_end for name in calls.tools)
+            others = (opening + after for opening in openings for after in (tags.key, tags.call_end, "\n"))
             if (yield from text.peek(*others)) or (yield from calls.turn_is_over()):
                 return tag
         write(passed)

@@ -1,19 +1,14 @@
-"""The grammar of a call in Laguna's tags, from a tool's schema. What it allows, `tagged_calls` reads back as valid."""
+"""The grammar of a call in tags, from a tool's schema. What it allows, `tagged_calls` reads back as valid."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .arguments import JSON_TYPES, listed, member, properties_of, referred, types_of, write_value
-from .calls import CLOSE
 from .grammar import ANY_TEXT, FORMATS, Lark, Schema, SchemaError, quoted, regex
-from .tagged_calls import KEY, KEY_END, VALUE, VALUE_END
+from .tags import Tags
 
-# Under a grammar, a raw string may not hold the tags that could end it.
-_NO_TAG = f"~{regex(f'(?s:.*)({VALUE_END}|{CLOSE}|{KEY})(?s:.*)')}"
-# Nor may it look like another type that its parameter allows, as which it would be read back.
-_LOOKS = {"null": "null", "boolean": "true|false", "integer": "-?[0-9](?s:.*)", "array": r"\[(?s:.*)"}
-_LOOKS |= {"object": r"\{(?s:.*)"}
+_LOOKS = {"integer": "-?[0-9](?s:.*)", "array": r"\[(?s:.*)", "object": r"\{(?s:.*)"}  # of JSON, by type
 _ANNOTATIONS = {"title", "description", "default", "examples"}
 _BREAK = r'"\n"?'
 _ACROSS_ARGUMENTS = "anyOf oneOf allOf not if enum const dependentRequired dependentSchemas patternProperties "
@@ -22,15 +17,19 @@ _MOST_KEYS = 64  # llguidance gives a rule this many bits
 _MOST_STEPS, _MOST_DEPTH = 1000, 32  # through one parameter's schema, whose references can multiply
 
 
-def call_rule(lark: Lark, name: str, schema: Schema | None) -> str:
+def call_rule(tags: Tags, lark: Lark, name: str, schema: Schema | None) -> str:
     """The grammar of one call of a tool. With no schema, it has any arguments."""
+    between = quoted(tags.pad) if tags.pad else _BREAK
+    opening, closing = f"{quoted(tags.name + name + tags.name_end)} {between}", quoted(tags.call_end)
+    before_value = f"{between} {quoted(tags.value)}" if tags.value else between
+    not_in_key = "".join(sorted({"<", tags.key_end[0]}))
 
     def argument(key: str, value: str) -> str:
-        return f"{quoted(KEY)} {key} {quoted(KEY_END)} {_BREAK} {quoted(VALUE)} {value} {_BREAK}"
+        return f"{quoted(tags.key)} {key} {quoted(tags.key_end)} {before_value} {value} {between}"
 
     if schema is None or _takes_any_arguments(schema.root):
-        free = argument(regex("[^<]{1,200}"), _any_value(lark))
-        return lark.rule(f"{quoted(name)} {_BREAK} ({free})* {quoted(CLOSE)}")
+        free = argument(regex(f"[^{not_in_key}]{{1,200}}"), _any_value(tags, lark))
+        return lark.rule(f"{opening} ({free})* {closing}")
     whole = referred(schema.root, schema.root) or schema.root
     for keyword in _ACROSS_ARGUMENTS.split():
         if member(whole, keyword) is not None:
@@ -39,19 +38,18 @@ def call_rule(lark: Lark, name: str, schema: Schema | None) -> str:
         raise SchemaError("additionalProperties cannot stand in place of the parameters")
     required = dict[str, Any].fromkeys(map(str, listed(whole, "required")), True)
     properties = {key: each for key, each in (required | dict(properties_of(schema.root))).items() if each is not False}
-    if len(properties) > _MOST_KEYS or any("<" in key or key != key.strip() for key in properties):
-        raise SchemaError(f"there may be {_MOST_KEYS} parameters, with no < in their names")
+    if len(properties) > _MOST_KEYS or any(set(key) & set(not_in_key) or key != key.strip() for key in properties):
+        raise SchemaError(f"there may be {_MOST_KEYS} parameters, with no {' or '.join(not_in_key)} in their names")
 
     # The rule has a bit for each parameter, so they can come in any order, and each only once.
     rule = lark.new_name()
-    ways = [quoted(CLOSE) + (f" %if is_ones([0:{len(required)}])" if required else "")]
+    ways = [closing + (f" %if is_ones([0:{len(required)}])" if required else "")]
     for bit, (key, each) in enumerate(properties.items()):
-        ways += [
-            f"{argument(quoted(key), _value_rule(lark, schema, each))} {rule}::set_bit({bit}) %if bit_clear({bit})"
-        ]
+        value = _value_rule(tags, lark, schema, each)
+        ways.append(f"{argument(quoted(key), value)} {rule}::set_bit({bit}) %if bit_clear({bit})")
     if properties:
         lark.lines.append(f"{rule}::_ : {' | '.join(ways)}")
-    return lark.rule(f"{quoted(name)} {_BREAK} {f'{rule}::0x0' if properties else quoted(CLOSE)}")
+    return lark.rule(f"{opening} {f'{rule}::0x0' if properties else closing}")
 
 
 def _takes_any_arguments(parameters: Mapping[str, Any]) -> bool:
@@ -61,27 +59,33 @@ def _takes_any_arguments(parameters: Mapping[str, Any]) -> bool:
     return not limits and more in (True, {})
 
 
-def group_rule(call: str) -> str:
-    """The grammar of what follows a marker."""
-    return call
+def _no_tag(tags: Tags) -> str:
+    """Under a grammar, a raw string may not hold the tags that could end it."""
+    return "~" + regex(f"(?s:.*)({'|'.join(tags.after_value)})(?s:.*)")
 
 
-def _any_value(lark: Lark) -> str:
-    return lark.terminal(f"({ANY_TEXT} & {_NO_TAG}) {quoted(VALUE_END)}")
+def _unlike(tags: Tags, types: set[str]) -> str:
+    """Nor may it look like another type that its parameter allows, as which it would be read back."""
+    looks = _LOOKS | {kind: "|".join(tags.words(kind)) for kind in ("null", "boolean")}
+    return "".join(" & ~" + regex(rf"\s*({looks[kind]})\s*") for kind in sorted(types & set(looks)))
 
 
-def _value_rule(lark: Lark, parameters: Schema, schema: Any) -> str:
+def _any_value(tags: Tags, lark: Lark) -> str:
+    return lark.terminal(f"({ANY_TEXT} & {_no_tag(tags)}) {quoted(tags.pad + tags.value_end)}")
+
+
+def _value_rule(tags: Tags, lark: Lark, parameters: Schema, schema: Any) -> str:
     """A value and its closing tag: a raw string, or JSON of another type, as far as the schema allows each."""
-    end, root = quoted(VALUE_END), parameters.root
+    end, root = quoted(tags.pad + tags.value_end), parameters.root
     if schema is True or (isinstance(schema, Mapping) and schema.keys() <= _ANNOTATIONS):
-        return _any_value(lark)
+        return _any_value(tags, lark)
     types, ways = types_of(schema, root) or {"string", *JSON_TYPES.values()}, []
     if "string" in types and (string := _raw_string(schema, root, (), itertools.count())):
-        unlike = "".join(" & ~" + regex(rf"\s*({_LOOKS[kind]})\s*") for kind in sorted(types & set(_LOOKS)))
-        ways.append(lark.terminal(f"({string} & {_NO_TAG}{unlike}) {end}"))
+        ways.append(lark.terminal(f"({string} & {_no_tag(tags)}{_unlike(tags, types)}) {end}"))
     for value in (None, True, False):  # terminals too: llguidance's lexer would take a rule's word for a string's start
         if JSON_TYPES[type(value)] in types and parameters.part(schema, const=value).can_be_met():
-            ways.append(lark.terminal(f"{quoted(write_value(value))} {end}"))
+            words = filter(None, (word := write_value(value), tags.spellings.get(word)))
+            ways += [lark.terminal(f"{quoted(each)} {end}") for each in words]
     others = sorted(types - {"string", "null", "boolean"})
     if others and (part := parameters.part(schema, type=others)).can_be_met():
         ways.append(f"{lark.json(part)} {end}")

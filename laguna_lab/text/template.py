@@ -15,6 +15,7 @@ from jinja2.parser import Parser
 
 from ..checkpoints.files import is_usable_template, read_json, read_text, refuse_stand_in
 from ..errors import LagunaError, user_path
+from .conventions import Conventions
 from .json_calls import write_calls
 from .messages import calls_of, clean_messages
 from .sandbox import BoundedSandbox, Runaway
@@ -92,6 +93,16 @@ class ChatTemplate:
     def tool_syntax(self) -> Syntax | None:
         return syntax_of(str(self._sources))
 
+    @cached_property
+    def conventions(self) -> Conventions:
+        def render(messages: list[dict[str, Any]]) -> str:
+            try:
+                return self._render("default", {"messages": messages, "tools": None, "enable_thinking": True})
+            except LagunaError:
+                return ""
+
+        return Conventions(render)
+
     def uses(self, variable: str) -> bool:
         return variable in str(self._sources)
 
@@ -125,10 +136,11 @@ class ChatTemplate:
         if thinking and "enable_thinking" not in str(self._sources[name]):
             raise LagunaError("This model's chat template has no switch for thinking.")
 
-        variables = {**self._variables, "documents": None, "add_generation_prompt": True, **(more_variables or {})}
-        variables |= {"messages": messages, "tools": tools}
-        if thinking is not None:
-            variables["enable_thinking"] = thinking
+        variables = {**(more_variables or {}), "messages": self.conventions.fitted(messages), "tools": tools}
+        return self._render(name, variables if thinking is None else variables | {"enable_thinking": thinking})
+
+    def _render(self, name: str, given: Mapping[str, Any]) -> str:
+        variables = {**self._variables, "documents": None, "add_generation_prompt": True, **given}
         try:
             return self._templates.render(name, variables)
         except Runaway as error:

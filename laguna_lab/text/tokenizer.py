@@ -118,6 +118,10 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
+    def opening_marker(self, text: str) -> int | None:
+        """The added token with which `text` begins, if it does with one."""
+        return self.token_id(found[0]) if (found := self._added.match(text)) else None
+
     def plain_markers(self, ids: frozenset[int]) -> list[str]:
         """The text of those of `ids` that are added tokens but not special, like Laguna's </assistant>."""
         added = self._tokenizer.get_added_tokens_decoder()

@@ -24,7 +24,8 @@ class ToolCallParser:
 
     @property
     def is_holding(self) -> bool:
-        return bool(self._text.record or self._text.unread)
+        """Does it hold a call, or the start of a marker? Line breaks that may come before one do not count."""
+        return bool(self._text.record or self._text.unread.strip())
 
     @property
     def held(self) -> str:
@@ -45,7 +46,8 @@ class ToolCallParser:
 
     def _parse(self) -> Waits[None]:
         text, calls = self._text, self._calls
-        while (yield from text.until(self._syntax.markers, self._say)):
+        starts = [gap + marker for marker in self._syntax.markers for gap in (self._syntax.gap, "")]
+        while (yield from text.until(starts, self._say)):
             text.record, self._given = [], False
             try:
                 yield from self._read_group()
@@ -65,8 +67,8 @@ class ToolCallParser:
         if not self._last_only:
             self._give_calls()
         yield from self._text.space()  # the line break between two calls is not an answer
-        yield from self._text.accept(CLOSE)
-        yield from self._text.space()
+        while (yield from self._text.accept(CLOSE)):
+            yield from self._text.space()
 
     def _give_calls(self) -> None:
         self._given |= bool(self._calls.events)

@@ -1,12 +1,17 @@
-"""How each family of models writes a tool call."""
+"""The ways in which models write a tool call, and which of them a template uses."""
 
+import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from . import json_calls, tagged_calls, tagged_grammar
 from .calls import CLOSE, OPEN, CallBuilder
 from .cursor import Waits
-from .grammar import Lark, Schema
+from .grammar import Lark, Schema, quoted
+from .tags import ARG, PARAMETER, Tags
+
+_SHOWS_JSON = re.compile(OPEN + r'(\\+n|\s)*\{\\*"name')  # in a template's source, where a string may have escapes
 
 
 class Syntax(NamedTuple):
@@ -15,16 +20,35 @@ class Syntax(NamedTuple):
     markers: tuple[str, ...]  # that open a call, or a group of them
     read: Callable[[CallBuilder], Waits[None]]  # what follows a marker
     call_rule: Callable[[Lark, str, Schema | None], str]
-    group_rule: Callable[[str], str]
+    group_rule: Callable[[str], str]  # from the grammar of a call to that of what follows a marker
     tags: tuple[str, ...] = (CLOSE,)  # the rest of its markup, which a tokenizer may have as added tokens
+    gap: str = ""  # what the template writes between an answer's text and its calls. It is no part of the text
+    string_end: str = '"'  # what closes an argument that is a string
 
 
-_TAGS = CLOSE, tagged_calls.KEY, tagged_calls.KEY_END, tagged_calls.VALUE, tagged_calls.VALUE_END
-LAGUNA = Syntax((OPEN,), tagged_calls.read_call, tagged_grammar.call_rule, tagged_grammar.group_rule, _TAGS)
+def _tagged(tags: Tags, group_rule: Callable[[str], str], gap: str = "") -> Syntax:
+    read, call_rule = partial(tagged_calls.read_call, tags), partial(tagged_grammar.call_rule, tags)
+    markup = tuple(filter(None, (tags.name, tags.key_end, tags.value, *tags.after_value)))
+    return Syntax((OPEN,), read, call_rule, group_rule, markup, gap, tags.pad + tags.value_end)
+
+
+def _on_its_own_lines(call: str) -> str:
+    return rf'"\n" {call} "\n" {quoted(CLOSE)}'
+
+
+LAGUNA = _tagged(ARG, lambda call: call)
+FUNCTION_TAGS = _tagged(PARAMETER, _on_its_own_lines, gap="\n\n")
+JSON_OBJECT = Syntax((OPEN,), json_calls.read_calls, json_calls.call_rule, _on_its_own_lines, gap="\n")
 # Granite's template names the first marker, and the model writes the second.
 GRANITE = Syntax(("<|tool_call|>", OPEN), json_calls.read_calls, json_calls.call_rule, json_calls.group_rule)
 
 
 def syntax_of(template: str) -> Syntax | None:
     """Models share markers, so it is the template that tells."""
-    return LAGUNA if tagged_calls.KEY in template else GRANITE if GRANITE.markers[0] in template else None
+    if ARG.key in template:
+        return LAGUNA
+    if GRANITE.markers[0] in template:
+        return GRANITE
+    if OPEN in template and PARAMETER.name in template and PARAMETER.key in template:
+        return FUNCTION_TAGS
+    return JSON_OBJECT if _SHOWS_JSON.search(template) else None

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..checkpoints.hub import NANO, SHORT_NAMES
+from ..checkpoints.bundled import BUNDLED, NANO
+from ..checkpoints.hub import SHORT_NAMES
 from ..errors import LagunaError, reading, user_path
 from ..onnx_backend.export_folder import Export
 from ..plan.budget import Plan
@@ -31,7 +32,7 @@ def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
     """nano, the models folder, and those of `also` that are ready to load."""
     found: dict[Path, ListedModel] = {}
     kept = list_models()
-    for name in (NANO, *SHORT_NAMES, *also, *(each.name for each in kept)):  # a model is listed by its first name
+    for name in (*BUNDLED, *SHORT_NAMES, *also, *(each.name for each in kept)):  # a model is listed by its first name
         with suppress(LagunaError, OSError):
             source = locate(name)
             if isinstance(source, Path) and is_export(source):

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..api import Model, load
+from ..checkpoints.bundled import BUNDLED
 from ..checkpoints.consent import LargeDownload
-from ..checkpoints.hub import NANO, hub_id
+from ..checkpoints.hub import hub_id
 from ..errors import LagunaError, reading, whole_number
 from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from ..plan.budget import parse_ram
@@ -128,7 +129,7 @@ class Host:
         name = (name or "").strip()
         if not name or "\0" in name:
             raise LagunaError("Name a model first.")
-        if self.allow_paths or name in (NANO, self.first) or any(name == each.name for each in self.catalog()):
+        if self.allow_paths or name in (*BUNDLED, self.first) or any(name == each.name for each in self.catalog()):
             return name
         with suppress(LagunaError):
             hub_id(name)

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import gradio as gr
 
-from ..checkpoints.hub import NANO
+from ..checkpoints.bundled import NANO
 from ..errors import LagunaError
 from .chat import ChatTab
 from .host import Host

@@ -27,8 +27,8 @@ MAJOR = ctypes.c_int.in_dll(RUNTIME, "dry_major")
 @pytest.fixture(autouse=True)
 def as_it_was(monkeypatch):
     # With kernels that do nothing, logits are whatever lay in memory.
-    logits = OnnxDecoder._logits
-    monkeypatch.setattr(OnnxDecoder, "_logits", lambda *arguments: 0 * (logits(*arguments) > 0))
+    logits = OnnxDecoder.unembed
+    monkeypatch.setattr(OnnxDecoder, "unembed", lambda *arguments: 0 * (logits(*arguments) > 0))
     yield
     CAPACITY.value, MAJOR.value = 24 << 30, 8
     gc.collect()
@@ -48,7 +48,7 @@ def assert_runs_on_both_devices(model, prompt):
 @pytest.mark.parametrize("place", ["device", "host"])
 @pytest.mark.parametrize(
     "which",
-    [*((name,) for name in tiny.CONFIGS), ("laguna-s", "int8", "int4"), ("granite", "f32", "f32")],
+    [*((name,) for name in exports.EXPORTABLE), ("laguna-s", "int8", "int4"), ("granite", "f32", "f32")],
     ids="-".join,
 )
 def test_every_node_runs_on_cuda(container, tmp_path, which, place):

@@ -18,7 +18,9 @@ def load_reference(source):
         experts_implementation="eager",
         output_loading_info=True,
     )
-    assert not any(report.values()), report  # it used every tensor, and invented none
+    mtp = f"model.layers.{model.config.num_hidden_layers}."  # it knows to skip only the real GLM's number
+    report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not key.startswith(mtp)]
+    assert not any(report.values()), report  # it used every other tensor, and invented none
     return model.eval()
 
 

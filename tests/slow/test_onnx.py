@@ -13,7 +13,9 @@ from .. import exports, tiny
 from .reference import load_reference, logits_of
 
 
-@pytest.mark.parametrize("case", [case for case in exports.CASES if "laguna" in case[0]], ids="-".join)
+@pytest.mark.parametrize(
+    "case", [case for case in exports.CASES if case[0].startswith(("laguna", "qwen2", "gemma2"))], ids="-".join
+)
 def test_the_graphs_equal_transformers(exact, tmp_path, monkeypatch, case):
     name, target, place, *precision = case
     made = exact(name, *precision)

@@ -22,13 +22,31 @@ def test_tiny_models_match_at_every_position(checkpoint, container, name):
     assert tiny.error(tiny.reference_logits(name), expected[tiny.KEPT]) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["laguna-xs.2", "granite", "llama-3"])
+@pytest.mark.parametrize("name", ["laguna-xs.2", "granite", "llama-3", "gemma2", "qwen3.5-moe", "glm"])
 @pytest.mark.parametrize("original_format", [True, False])
 def test_what_transformers_saves_converts(checkpoint, tmp_path, name, original_format):
     reference = load_reference(checkpoint(name))
     reference.save_pretrained(tmp_path / "saved", max_shard_size="200KB", save_original_format=original_format)
     with laguna_lab.load(laguna_lab.convert(tmp_path / "saved", tmp_path / "out", "f32", "f32")) as model:
         assert tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits(name)) < 1e-4
+
+
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3", {"attention_bias": True, "rope_scaling": _YARN}),
+        ("gemma2", {"attention_bias": True, "attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        ("qwen3.5", {"rope_parameters": {**_YARN, "mrope_section": [1, 1, 1]}}),
+        ("glm", {"rope_parameters": {**_YARN, "mscale": 0.7, "mscale_all_dim": 1.3}, "index_topk": 100}),
+    ],
+)
+def test_settings_that_no_tiny_model_has(tmp_path, name, changes):
+    source, ids = tiny.write_checkpoint(tmp_path / "source", tiny.CONFIGS[name] | changes), tiny.PROMPT[:100]
+    with laguna_lab.load(laguna_lab.convert(source, tmp_path / "out", "f32", "f32")) as model:
+        assert tiny.error(model.logits(ids), logits_of(load_reference(source), ids)) < 1e-4
 
 
 def test_a_head_that_is_stored_is_used_though_the_config_ties_it(tmp_path):

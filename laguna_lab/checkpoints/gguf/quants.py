@@ -9,14 +9,15 @@ from ..hub import HubName
 from .header import parts_of, stem_of
 
 _TYPE = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*)$", flags=re.IGNORECASE)
-_NO_MODEL = re.compile(r"mmproj|imatrix", flags=re.IGNORECASE)  # a vision tower; statistics for quantizing
+# A vision tower; statistics for quantizing; an MTP layer by itself.
+NO_MODEL = re.compile(r"mmproj|imatrix|^mtp-", flags=re.IGNORECASE)
 
 
 def gguf_models(sizes: Mapping[str, int]) -> dict[str, int]:
     """From the sizes of all files by path, those of the GGUF models, by the path of each one's first part."""
     models: dict[str, int] = {}
     for file, nbytes in sizes.items():
-        if (path := PurePosixPath(file)).suffix.lower() == ".gguf" and not _NO_MODEL.search(path.name):
+        if (path := PurePosixPath(file)).suffix.lower() == ".gguf" and not NO_MODEL.search(path.name):
             first = str(parts_of(path)[0])
             models[first] = models.get(first, 0) + nbytes
     return models

@@ -17,10 +17,13 @@ log = logging.getLogger(__name__)
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)  # types of token
 
 _WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|NUMBER| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTER]+|NUMBER| ?[^\sLETTER\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA_3 = ("llama3", "llama-v3", "llama-bpe")
-_ENDS = ("</assistant>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>")
+_QWEN, _GLM = ("qwen2", "deepseek-r1-qwen", "qwen35"), ("glm4", "glm5")
+_ENDS = ("</assistant>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>")
+_GLM_ENDS = "<|user|>", "<|observation|>"  # it ends its turn by starting the next
 _SAMPLING = {  # their name: ours, and the most that it may be
     "temp": ("temperature", 1e3),
     "top_p": ("top_p", 1),
@@ -46,7 +49,8 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
 
     # A file has room for few stop ids. Like llama.cpp, we know the others by their text.
     ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids} | set(_list(metadata, "eos_token_ids", int))
-    ends |= {i for i, token in enumerate(tokens) if token in _ENDS and types[i] in (CONTROL, USER_DEFINED)}
+    known = _ENDS + _GLM_ENDS if metadata.get("general.architecture") == "glm-dsa" else _ENDS
+    ends |= {i for i, token in enumerate(tokens) if token in known and types[i] in (CONTROL, USER_DEFINED)}
     generation: dict[str, Any] = {"eos_token_id": sorted(end for end in ends if 0 <= end < len(tokens))}
     for theirs, (ours, most) in _SAMPLING.items():
         if (key := f"general.sampling.{theirs}") in metadata:
@@ -124,10 +128,13 @@ def _splitter(name: Any) -> Any:
         return gpt_2
     if name in ("refact", "starcoder", "smollm"):
         return pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), gpt_2])
-    if name not in (*_LLAMA_3, "dbrx", "smaug-bpe", "qwen2", "laguna"):
+    if name not in (*_LLAMA_3, *_QWEN, *_GLM, "dbrx", "smaug-bpe", "laguna"):
         return None
-    number = r"\p{N}" if name in ("qwen2", "laguna") else r"\p{N}{1,3}"
-    steps: list[Any] = [pre_tokenizers.Split(Regex(_WORDS.replace("NUMBER", number)), "isolated")]
+    number = r"\p{N}" if name in (*_QWEN, "laguna") else r"\p{N}{1,3}"
+    letter = r"\p{L}\p{M}" if name == "qwen35" else r"\p{L}"  # \p{M} is a combining mark
+    steps: list[Any] = [
+        pre_tokenizers.Split(Regex(_WORDS.replace("NUMBER", number).replace("LETTER", letter)), "isolated")
+    ]
     if name == "laguna":
         steps.insert(0, pre_tokenizers.Split(Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next"))
     return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
@@ -138,9 +145,9 @@ def _byte_level(metadata: dict[str, Any], vocabulary: dict[str, int], splitting:
     for left, right in merges:  # the library would panic
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
             raise LagunaError(f"The tokenizer's merge {reprlib.repr((left, right))} is not of its tokens.")
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting in _LLAMA_3))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting in (*_LLAMA_3, *_GLM)))
     tokenizer.decoder = decoders.ByteLevel()
-    if splitting in ("qwen2", "olmo", "mpt"):
+    if splitting in (*_QWEN, "olmo", "mpt"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 

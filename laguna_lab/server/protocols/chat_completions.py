@@ -80,7 +80,8 @@ class Body(CommonBody):
         for name in OUR_VARIABLES & set(self.chat_template_kwargs):
             raise unsupported(f"chat_template_kwargs.{name}")
         clear = self.thinking and self.thinking.clear_thinking
-        given = {"preserve_thinking": self.preserve_thinking if clear is None else not clear}
+        keep = self.preserve_thinking if clear is None else not clear
+        given = {} if keep is None else {"preserve_thinking": keep, "clear_thinking": not keep}  # templates read either
         return {name: value for name, value in (given | self.chat_template_kwargs).items() if value is not None}
 
     def tool_fields(self) -> Json:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ...errors import LagunaError
 from ...text.calls import declared
+from ...text.messages import media_in
 from ..errors import Refusal, unsupported
 from ..request import Json
 
@@ -83,9 +84,10 @@ def text_of(content: Any, where: str, separator: str = "") -> str:
         return content or ""
     texts = []
     for part in content if isinstance(content, list) else [content]:
-        if not isinstance(part, dict) or not isinstance(text := part.get("text", part.get("refusal")), str):
-            kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise unsupported(f"{where}: content of type {kind}", ". This model reads only text")
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+        if media_in(part) or not isinstance(text, str):
+            kind = media_in(part) or (part.get("type") if isinstance(part, dict) else type(part).__name__)
+            raise unsupported(f"{where}: content of type {kind}", ". Only text is")
         texts.append(text)
     return separator.join(texts)
 

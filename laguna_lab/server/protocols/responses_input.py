@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from ...text.arguments import listed, member
+from ...text.messages import media_in
 from ...text.request import Chat
 from ..errors import Refusal, unsupported
 from ..intake import MAX_BODY_BYTES
@@ -124,6 +125,8 @@ def full_name(namespace: Any, name: Any) -> Any:
 
 def _add_item(messages: list[Json], item: Json, where: str) -> None:
     """An assistant's reasoning, text and calls are items of their own here, and one message for a template."""
+    if media := media_in(item):
+        raise unsupported(f"{where}: {media}", ". Only text is")
     match item.get("type") or "message", item.get("role"):
         case "message", "assistant":
             assistant_turn(messages)["content"] += text_of(item.get("content"), where)

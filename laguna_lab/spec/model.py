@@ -1,0 +1,193 @@
+"""A model's layers, and the model as a whole."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import LagunaError, real_number, whole_number
+from .fields import (
+    MAX_LAYERS,
+    MAX_POSITIONS,
+    MAX_WIDTH,
+    Shapes,
+    check_choice,
+    linear,
+    since_version_2,
+    stored_fields,
+    stored_repr,
+)
+from .mixers import AttentionSpec, DeltaNetSpec, LatentSpec, MixerSpec, mixer_from_dict
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """One layer's routed experts, and how its router chooses among them."""
+
+    experts: int
+    top_k: int
+    width: int
+    router: str  # "sigmoid" has a selection bias and may have a cap; "softmax" has neither
+    scale: float = 1.0  # the routing weights sum to this
+    logit_cap: float = 0.0  # 0 is no cap
+    normalize: bool = True  # if not, the weights are those of a softmax over all experts, and sum to less than `scale`
+
+    def __post_init__(self) -> None:
+        whole_number("The number of experts", self.experts, 1, 1 << 14)
+        whole_number("The number of experts per token", self.top_k, 1, self.experts)
+        whole_number("The experts' width", self.width, 1, MAX_WIDTH)
+        check_choice("router", self.router, ("sigmoid", "softmax"))
+        check_choice("norm_topk_prob", self.normalize, (True, False) if self.router == "softmax" else (True,))
+        real_number("moe_routed_scaling_factor", self.scale, 0)
+        real_number("moe_router_logit_softcapping", self.logit_cap, 0)
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One transformer block."""
+
+    attention: MixerSpec
+    mlp_width: int  # of the MLP that every token passes: a dense layer's only one, or the shared expert. 0 is none
+    moe: MoeSpec | None = None
+    mlp_bias: bool = False
+    activation: str = since_version_2("silu")  # of the MLP's gate. "gelu" is the form with tanh
+    post_norms: bool = since_version_2(False)  # the mixer's and the MLP's outputs are normed before they are added
+    shared_gate: bool = since_version_2(False)  # a sigmoid of the input scales the shared expert's output
+
+    __repr__ = stored_repr
+
+    def __post_init__(self) -> None:
+        whole_number("The MLP's width", self.mlp_width, 0 if self.moe else 1, MAX_WIDTH)
+        check_choice("mlp_bias", self.mlp_bias, (True, False))
+        check_choice("activation", self.activation, ("silu",) if self.moe else ("silu", "gelu"))
+        check_choice("post_norms", self.post_norms, (False,) if self.moe else (True, False))
+        check_choice("shared_gate", self.shared_gate, (True, False) if self.moe and self.mlp_width else (False,))
+
+    def shapes(self, hidden: int) -> Shapes:
+        """All its tensors but the routed experts."""
+        yield "attention_norm", (hidden,)
+        yield from ((f"attention.{name}", shape) for name, shape in self.attention.shapes(hidden))
+        yield "mlp_norm", (hidden,)
+        if self.mlp_width:
+            for name, shape in _mlp_shapes(hidden, self.mlp_width).items():
+                yield from linear(f"mlp.{name}", shape, self.mlp_bias)
+        if self.shared_gate:
+            yield "mlp.shared_gate", (1, hidden)
+        if self.post_norms:
+            yield "attention_post_norm", (hidden,)
+            yield "mlp_post_norm", (hidden,)
+        if self.moe:
+            yield "router", (self.moe.experts, hidden)
+            if self.moe.router == "sigmoid":
+                yield "router.selection_bias", (self.moe.experts,)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The shape of a model, layer by layer, whatever its family. It holds no weights."""
+
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    max_positions: int
+    norm_eps: float
+    tied_head: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies what each block adds to the residual stream
+    logit_divisor: float = 1.0
+    logit_cap: float = since_version_2(0.0)  # logits become cap * tanh(logit / cap). 0 is no cap
+    # The layer of multi-token prediction, which only drafts. It is stored as the layer after the last.
+    mtp: LayerSpec | None = since_version_2(None)  # noqa: RUF009
+
+    __repr__ = stored_repr
+
+    def __post_init__(self) -> None:
+        whole_number("vocab_size", self.vocab_size, 1, 1 << 22)
+        whole_number("hidden_size", self.hidden_size, 1, MAX_WIDTH)
+        whole_number("The number of layers", len(self.layers), 1, MAX_LAYERS)
+        whole_number("max_position_embeddings", self.max_positions, 1, MAX_POSITIONS)
+        real_number("rms_norm_eps", self.norm_eps, 0, 1)
+        check_choice("tie_word_embeddings", self.tied_head, (True, False))
+        real_number("embedding_multiplier", self.embedding_scale, 1e-9, 1e9)
+        real_number("residual_multiplier", self.residual_scale, 1e-9, 1e9)
+        real_number("logits_scaling", self.logit_divisor, 1e-9, 1e9)
+        real_number("final_logit_softcapping", self.logit_cap, 0, 1e9)
+        for layers in self.layers, self.stored_layers[len(self.layers) :]:
+            _check_indexers([layer.attention for layer in layers if isinstance(layer.attention, LatentSpec)])
+        mixer = self.mtp and self.mtp.attention
+        if isinstance(mixer, DeltaNetSpec) or (isinstance(mixer, AttentionSpec) and mixer.window):
+            raise LagunaError("An MTP layer must attend, and have no sliding window.")
+
+    @property
+    def fingerprint(self) -> str:
+        """Fields at their defaults are left out, so it stays the same when a later release adds one."""
+
+        def changed(part: Any) -> dict[str, Any]:
+            values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
+            return {field.name: value for field, value in values if value != field.default}
+
+        return hashlib.sha256(json.dumps(self, default=changed, sort_keys=True).encode()).hexdigest()
+
+    def to_dict(self) -> dict[str, Any]:
+        """As a manifest stores it."""
+        return dict(json.loads(json.dumps(self, default=stored_fields)))
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
+        """The inverse of `to_dict`, and of dataclasses.asdict."""
+
+        def layer(attention: dict[str, Any], moe: dict[str, Any] | None, **rest: Any) -> LayerSpec:
+            return LayerSpec(mixer_from_dict(**attention), moe=None if moe is None else MoeSpec(**moe), **rest)
+
+        layers, mtp = tuple(layer(**each) for each in fields["layers"]), fields.get("mtp")
+        return cls(**{**fields, "layers": layers, "mtp": None if mtp is None else layer(**mtp)})
+
+    @property
+    def stored_layers(self) -> tuple[LayerSpec, ...]:
+        """`layers`, and then any MTP layer."""
+        return (*self.layers, self.mtp) if self.mtp else self.layers
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The mixers of those of `layers` that have plain attention."""
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, AttentionSpec)]
+
+    @property
+    def moe_layers(self) -> dict[int, MoeSpec]:
+        """Those of `stored_layers` that have experts."""
+        return {index: layer.moe for index, layer in enumerate(self.stored_layers) if layer.moe}
+
+    def drafts_only(self, name: str) -> bool:
+        """Is this tensor one of the MTP layer's?"""
+        return name.startswith(f"layers.{len(self.layers)}.")
+
+    def expert_shapes(self, index: int) -> dict[str, tuple[int, int]]:
+        """The matrices of one routed expert of layer `index`."""
+        return _mlp_shapes(self.hidden_size, self.moe_layers[index].width)
+
+    def dense_shapes(self) -> Shapes:
+        """Every tensor but the routed experts, under our own names. A matrix is [outputs, inputs]."""
+        hidden = self.hidden_size
+        yield "embedding", (self.vocab_size, hidden)
+        for index, layer in enumerate(self.stored_layers):
+            for name, shape in layer.shapes(hidden):
+                yield f"layers.{index}.{name}", shape
+        if self.mtp:
+            prefix = f"layers.{len(self.layers)}.mtp"
+            yield f"{prefix}.join", (hidden, 2 * hidden)  # of the normed embedding, then the normed hidden state
+            yield from ((f"{prefix}.{name}", (hidden,)) for name in ("embedding_norm", "hidden_norm", "norm"))
+        yield "norm", (hidden,)
+        if not self.tied_head:
+            yield "head", (self.vocab_size, hidden)
+
+
+def _mlp_shapes(hidden: int, width: int) -> dict[str, tuple[int, int]]:
+    return {"gate_up": (2 * width, hidden), "down": (hidden, width)}
+
+
+def _check_indexers(mixers: list[LatentSpec]) -> None:
+    if mixers and not mixers[0].indexer:
+        raise LagunaError("The first layer of sparse attention needs an indexer of its own, and so does an MTP layer.")
+    if len({mixer.top_k for mixer in mixers}) > 1:
+        raise LagunaError("All layers must have the same index_topk, as they share their indexers' choices.")

@@ -1,0 +1,86 @@
+"""A chat template's conventions, which no config states. Small conversations are rendered to find them."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from .reasoning import CLOSE, OPEN, Padding
+
+BREAK = "\n\n"  # between messages that become one
+
+Message = dict[str, Any]
+
+_LAST, _THOUGHT = "LastWords", "SomeThought"  # texts that no template has of its own
+
+
+class Conventions:
+    """How a template sets reasoning apart, how it ends an answer, and which orders of roles it takes."""
+
+    def __init__(self, render: Callable[[list[Message]], str]) -> None:
+        """`render` gives a conversation's prompt with thinking on, or "" if the template refuses it."""
+        self._render = render
+
+    @cached_property
+    def padding(self) -> Padding:
+        found = re.search(f"{OPEN}(\n*){_THOUGHT}(\n*){CLOSE}(\n*){_LAST}", self._with_reasoning)
+        return Padding(*found.groups()) if found else Padding()
+
+    @cached_property
+    def model_opens_reasoning(self) -> bool:
+        """Does the template know of reasoning, and yet leave the first <think> to the model?"""
+        return OPEN in self._with_reasoning and not self._with_reasoning.rstrip().endswith((OPEN, CLOSE))
+
+    @cached_property
+    def after_answer(self) -> list[str]:
+        """What follows an answer, when a user speaks next and when a tool does. Each begins with the turn's end."""
+        answered = [*_turns("user"), {"role": "assistant", "content": _LAST}]
+        prompts = (self._render([*answered, *_turns(role)]) for role in ("user", "tool"))
+        return [prompt.partition(_LAST)[2].lstrip() for prompt in prompts]
+
+    def fitted(self, messages: list[Message]) -> list[Message]:
+        """The same texts in the same order, in turns that the template takes.
+
+        A system message for which it has no place is the user's. Neighbours of a role that it will not repeat are one.
+        """
+        fitted: list[Message] = []
+        for message in messages:
+            role, before = message["role"], fitted[-1]["role"] if fitted else None
+            if role == "system" and not (self._takes_system if before in (None, "system") else self._repeats_system):
+                role = "user"
+            if role == before and (
+                not self._repeats_system if role == "system" else role == "user" and self._alternates
+            ):
+                texts = fitted.pop()["content"], message["content"]
+                message = message | {"content": BREAK.join(filter(None, texts))}
+            fitted.append(message | {"role": role})
+        return fitted
+
+    @cached_property
+    def _with_reasoning(self) -> str:
+        thought = dict.fromkeys(("reasoning", "reasoning_content"), _THOUGHT)
+        return self._render([*_turns("user"), {"role": "assistant", "content": _LAST, **thought}])
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return not self._loses("system", "user")
+
+    @cached_property
+    def _repeats_system(self) -> bool:
+        return not self._loses("system", "user", "assistant", "system", "user")
+
+    @cached_property
+    def _alternates(self) -> bool:
+        return self._loses("user", "user")
+
+    def _loses(self, *roles: str) -> bool:
+        """Does the template refuse these turns, or leave one out? One that fails on the plainest chat tells nothing."""
+        return self._shows(_turns("user", "assistant", "user")) and not self._shows(_turns(*roles))
+
+    def _shows(self, messages: list[Message]) -> bool:
+        prompt = self._render(messages)
+        return all(message["content"] in prompt for message in messages)
+
+
+def _turns(*roles: str) -> list[Message]:
+    return [{"role": role, "content": f"Turn{number}Words"} for number, role in enumerate(roles)]
