@@ -18,28 +18,28 @@ from laguna_lab.store.claims import ContainerExists
 from laguna_lab.store.library import container_for, locate
 
 S = shape_spec("laguna-s")
-CHECKPOINT = Path(locate("nano"))
+CHECKPOINT, WITH_MTP = Path(locate("nano")), Path(locate("nano-mtp"))
 SAMPLE = resources.files(__package__).joinpath("sample.txt").read_text("utf-8")  # code that nano has never seen
 HEAT = style.HEAT
 
 
-def container(experts: str = "f32", dense: str = "f32") -> Path:
+def container(experts: str = "f32", dense: str = "f32", source: Path = CHECKPOINT) -> Path:
     """nano in this precision. It is converted once, into the models folder."""
-    folder = Path(f"{container_for(CHECKPOINT)}-{experts}-{dense}")
+    folder = Path(f"{container_for(source)}-{experts}-{dense}")
     with suppress(ContainerExists), redirect_stderr(io.StringIO()):  # no progress bar
-        laguna_lab.convert(CHECKPOINT, folder, experts, dense)
+        laguna_lab.convert(source, folder, experts, dense)
     return folder
 
 
-def nano(experts: str = "f32", dense: str = "f32", **options: Any) -> laguna_lab.Model:
+def nano(experts: str = "f32", dense: str = "f32", source: Path = CHECKPOINT, **options: Any) -> laguna_lab.Model:
     """The engine on nano. By default nothing is rounded, so plain numpy can be held to it closely."""
-    return laguna_lab.load(container(experts, dense), profile=False, **options)
+    return laguna_lab.load(container(experts, dense, source), profile=False, **options)
 
 
-def weights(layer: int | None = None) -> dict[str, np.ndarray]:
+def weights(layer: int | None = None, source: Path = CHECKPOINT) -> dict[str, np.ndarray]:
     """A layer's float32 tensors, or those outside the layers, by the checkpoint's names. A matrix is [out, in]."""
     prefix, found = "" if layer is None else f"layers.{layer}.", {}
-    for name, tensor in read_header(CHECKPOINT / "model.safetensors").items():
+    for name, tensor in read_header(next(source.glob("*.safetensors"))).items():
         name = name.removeprefix("model.").removesuffix(".weight")
         if name.startswith(prefix) and not name.removeprefix(prefix).startswith("layers."):
             data = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)

@@ -4,10 +4,10 @@ import base64
 import re
 from typing import Any
 
-from . import engine_diagrams, lab_diagrams, model_diagrams
+from . import beyond_diagrams, engine_diagrams, lab_diagrams, model_diagrams
 from .listings import listing
 
-DIAGRAMS = {**model_diagrams.DIAGRAMS, **engine_diagrams.DIAGRAMS, **lab_diagrams.DIAGRAMS}
+DIAGRAMS = {**model_diagrams.DIAGRAMS, **engine_diagrams.DIAGRAMS, **lab_diagrams.DIAGRAMS, **beyond_diagrams.DIAGRAMS}
 
 
 def fill(cell: Any) -> None:
