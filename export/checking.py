@@ -1,6 +1,7 @@
 """Compares an export with the numba engine, layer by layer, on this machine's devices."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, cast
 
 import numpy as np
@@ -9,14 +10,22 @@ import laguna_lab
 from laguna_lab import lab
 from laguna_lab.api import PathLike
 from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.kernels.activations import quantize_rows
+from laguna_lab.kernels.experts import run_experts
+from laguna_lab.kernels.jit import using_threads
+from laguna_lab.kernels.routing import mix
 from laguna_lab.onnx_backend.decoder import OnnxDecoder
 from laguna_lab.onnx_backend.device import node_providers
 from laguna_lab.onnx_backend.export_folder import Export
 from laguna_lab.onnx_backend.exportable import attentions
+from laguna_lab.onnx_backend.hot import HotExperts
 from laguna_lab.onnx_backend.providers import device_count
 from laguna_lab.probes import Where
 from laguna_lab.store.container import folder_list
+from laguna_lab.store.expert_files import ExpertFiles
 from laguna_lab.store.library import is_export, locate
+from laguna_lab.store.manifest import Manifest
+from laguna_lab.system.memory import mapped_zeros
 
 DECODED = 8  # tokens after the prompt, one at a time: providers have other kernels for those
 LIMIT = 0.1  # rounding makes a few hundredths; a wrong layout or operator makes about 1
@@ -61,19 +70,40 @@ def check(
         their_logits = run(model, keep)
     with laguna_lab.load(folder, drives=folders if exported.streams else (), **(shared | loading)) as model:
         our_logits = run(model, swap)
-        graphs = cast(OnnxDecoder, model.engine.scheduler.backend).graphs
+        decoder = cast(OnnxDecoder, model.engine.scheduler.backend)
+        with using_threads(model.threads), closing(ExpertFiles(container)) as files:
+            of_hot = [_hot_errors(hot, layer, exported.model, files) for layer, hot in decoder.hot.items()]
 
     inputs: list[np.ndarray] = [np.zeros(1), *(theirs[name] for name in names[:-1])]
     errors = [_errors(ours[name], theirs[name], before) for name, before in zip(names, inputs, strict=True)]
     errors.append(_errors(our_logits, their_logits, their_logits.mean(axis=1, keepdims=True)))
     rows = []
-    for graph, error in zip(graphs, errors, strict=True):
-        # The median, since a near tie in the router may send a few tokens to another expert.
+    for number, (graph, error) in enumerate(zip(decoder.graphs, errors + of_hot, strict=True)):
+        # The median, since a near tie in the router may send a few tokens to another expert. A hot graph has no router.
         prefill, decode = float(np.median(error[:-DECODED])), float(np.median(error[-DECODED:]))
         figures = {"prefill_error": prefill, "decode_error": decode, "worst_error": float(error.max())}
-        passed, nodes = prefill < LIMIT and decode < LIMIT, node_providers(graph.session)
+        judged = (prefill, decode) if number < len(errors) else figures.values()
+        passed, nodes = all(each < LIMIT for each in judged), node_providers(graph.session)
         rows.append({"graph": graph.name, "device": graph.device.name, **figures, "passed": passed, "nodes": nodes})
     return rows
+
+
+def _hot_errors(hot: HotExperts, layer: int, model: Manifest, files: ExpertFiles) -> np.ndarray:
+    """Of random tokens that pass all of a layer's hot experts. A text would reach some too rarely to show a fault."""
+    record, count, random = model.records[layer], len(hot.experts) + 1 + DECODED, np.random.default_rng(layer)
+    top_k = min(model.spec.moe_layers[layer].top_k, len(hot.experts))
+    chosen = hot.experts[(np.arange(count)[:, None] + np.arange(top_k)) % len(hot.experts)]  # [T, K]
+    x = random.standard_normal((count, model.spec.hidden_size), np.float32)
+    weights = random.uniform(0.5, 1, chosen.shape).astype(np.float32)
+
+    slot, outputs = mapped_zeros((record.nbytes,)), np.empty((chosen.size, x.shape[1]), np.float32)
+    inputs = quantize_rows(x, record.gate_up.code_columns)
+    for expert in hot.experts[:, None]:
+        files.read((layer, expert.item()), slot)
+        run_experts(inputs, chosen, expert, slot, np.zeros(1, np.int64), record.gate_up, record.down, outputs)
+    passes = np.split(np.arange(count), range(count - DECODED, count))
+    ours = np.concatenate([hot(x[rows], chosen[rows], weights[rows]) for rows in passes])
+    return _errors(ours, mix(outputs, weights), np.zeros(1))
 
 
 def _errors(ours: np.ndarray, theirs: np.ndarray, before: np.ndarray) -> np.ndarray:

@@ -9,23 +9,33 @@ import typer
 from typer import Argument, Option
 
 from laguna_lab.cli.commands import start
-from laguna_lab.cli.flags import LOADING, Drives, Json, Options, only, with_flags
+from laguna_lab.cli.flags import LOADING, Drives, HotTrace, Json, Options, only, with_flags
 from laguna_lab.cli.terminal import note, show, show_table
 from laguna_lab.errors import LagunaError
+from laguna_lab.plan.budget import parse_vram
 
 cli = typer.Typer(add_completion=False)
 
 
 @cli.command()
-@with_flags(loading=only(LOADING, "ram", "threads", "devices", "vram"))
+@with_flags(loading=only(LOADING, "ram", "threads", "devices"))
 def export_command(
     model: Annotated[str, Argument(help="Any model that laguna-lab runs. With --check alone, an export.")],
     loading: Options,
     dest: Annotated[Path | None, Argument(help="A new or empty folder, or an unfinished export.")] = None,
     target: Annotated[str | None, Option(help="cpu, cuda, webgpu or rocm. Default: cpu.")] = None,
     experts: Annotated[
-        str | None, Option(help="device: in the graphs (default). host: streamed by the engine.")
+        str | None,
+        Option(help="device: in the graphs (default). host: streamed by the engine. hot: the most used in the graphs."),
     ] = None,
+    device_experts: Annotated[
+        int | None, Option(help="For hot: how many, over all layers. Default: what --vram holds.")
+    ] = None,
+    vram: Annotated[
+        str | None, Option(help="For hot and --check: each GPU's memory, as 12GB or 24GB,24GB. Default: what is free.")
+    ] = None,
+    context: Annotated[int | None, Option(help="For hot: the tokens to leave room for. Default: 8192.")] = None,
+    trace: HotTrace = None,
     accuracy_level: Annotated[
         int | None, Option(help="For cpu: 4 rounds activations to int8 (default); 0 does not.")
     ] = None,
@@ -38,16 +48,18 @@ def export_command(
     """Export a model as ONNX graphs for onnxruntime. The loading flags are for --check."""
     from . import checking, writer
 
-    if not check and (loading or tokens is not None or as_json):
-        raise LagunaError("--tokens, --json and the loading flags belong to --check.")
+    sizes_hot = dest is not None and (experts or "").lower() == "hot" and (device_experts is None or not check)
+    if not check and (loading or tokens is not None or as_json or (vram is not None and not sizes_hot)):
+        raise LagunaError("--tokens, --json and the loading flags belong to --check; and --vram to that or to hot.")
+    writing: dict[str, Any] = {"accuracy_level": accuracy_level, "experts": experts, "device_experts": device_experts}
+    writing |= {"vram": vram if sizes_hot else None, "context": context, "trace": trace}
     if dest is not None:
-        dest = writer.export(
-            model, dest, target or "cpu", experts, accuracy_level=accuracy_level, drives=drives or (), yes=yes
-        )
+        dest = writer.export(model, dest, target or "cpu", **writing, drives=drives or (), yes=yes)
         note(f"{dest} is ready. Try `laguna-lab chat` on it.")
-    elif not check or (target, experts, accuracy_level) != (None, None, None):
+    elif not check or any(each is not None for each in (target, *writing.values())):
         raise LagunaError("Give the folder to write: laguna-export MODEL DEST. To check an export: --check EXPORT.")
     if check:
+        loading |= {} if vram is None else {"vram": max(parse_vram(vram))}
         rows = checking.check(dest or model, tokens=tokens, drives=drives or (), **loading)
         if as_json:
             print(json.dumps(rows))

@@ -1,12 +1,15 @@
-"""The choice of experts and the experts themselves, for a `device` export."""
+"""The choice of experts and the experts themselves: all of a layer's for `device`, and some for `hot`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from laguna_lab.kernels.tiles import round_up
 from laguna_lab.kernels.weight_format import GROUP
+from laguna_lab.onnx_backend.graph_forms import uses_qmoe
+from laguna_lab.onnx_backend.targets import NOT_CHOSEN
 from laguna_lab.spec import MoeSpec
 
 from .builder import Builder
@@ -14,19 +17,25 @@ from .packing import SM80_COLUMNS, pack, pack_sm80
 from .parts import soft_cap, softplus, swiglu, vector
 from .source import ContainerTensors, Matrix
 
-NOT_CHOSEN = -1e4
 CHOSEN = "router.chosen"  # [T, K]
 
 
 def routed_experts(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, x: str, logits: str) -> str:
     logits = graph.reshape(logits, -1, spec.experts)
-    log_weights = _route(graph, tensors, spec, logits)
-    gate_up, down = tensors.experts("gate_up"), tensors.experts("down")
-    build = _all_experts if 32 in (gate_up[0].form.bits, down[0].form.bits) else _qmoe
-    y = build(graph, spec, gate_up, down, x, log_weights)
+    y = mixture(graph, tensors, spec, range(spec.experts), x, _route(graph, tensors, spec, logits))
     if not spec.normalize:
         y = graph.node("Mul", "experts.unnormalized", y, _share_of_chosen(graph, spec, logits))
     return graph.scale(y, spec.scale)
+
+
+def mixture(
+    graph: Builder, tensors: ContainerTensors, spec: MoeSpec, experts: Sequence[int], x: str, log_weights: str
+) -> str:
+    """The outputs of these H experts, weighted by the softmax of log_weights [T, H]. At most top_k are not 0."""
+    gate_up, down = (tensors.experts(name, experts) for name in ("gate_up", "down"))
+    build = _qmoe if uses_qmoe(tensors.record) else _all_experts
+    held = replace(spec, experts=len(experts), top_k=min(spec.top_k, len(experts)))
+    return build(graph, held, gate_up, down, x, log_weights)
 
 
 def _share_of_chosen(graph: Builder, spec: MoeSpec, logits: str) -> str:

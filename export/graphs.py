@@ -3,14 +3,14 @@
 import numpy as np
 import onnx
 
-from laguna_lab.onnx_backend.export_folder import MOVE, Export, layer_name
+from laguna_lab.onnx_backend.export_folder import MOVE, Export, hot_name, layer_name
 from laguna_lab.onnx_backend.exportable import attentions
 from laguna_lab.spec import LayerSpec
 from laguna_lab.store.container import Container
 
 from .attention import attention
 from .builder import Builder
-from .experts import routed_experts
+from .experts import mixture, routed_experts
 from .packing import pack
 from .parts import geglu, linear, product, rms_norm, sigmoid, soft_cap, swiglu
 from .source import ContainerTensors
@@ -25,6 +25,8 @@ def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
     graphs = {MOVE: _move_rows(new()), "embedding": _embedding(new(), ContainerTensors(container))}
     for index in range(len(export.model.spec.layers)):
         graphs[layer_name(index)] = _layer(new(), ContainerTensors(container, index), export.experts)
+    for index, experts in export.hot_by_layer.items():
+        graphs[hot_name(index)] = _hot(new(), ContainerTensors(container, index), experts)
     return graphs | {"head": _head(new(), ContainerTensors(container))}
 
 
@@ -51,6 +53,18 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
             graph.output("expert_input", normed, np.float32, shape)
             graph.output("router_logits", logits, np.float32, [1, "tokens", spec.moe.experts])
     graph.output("residual", x, np.float32, shape)
+    return graph
+
+
+def _hot(graph: Builder, tensors: ContainerTensors, experts: list[int]) -> Builder:
+    """A layer's hot experts. They are a graph of their own, so that it can run while the CPU takes the others."""
+    assert tensors.layer is not None
+    model = tensors.container.manifest.spec
+    x = graph.input("x", np.float32, shape := (1, "tokens", model.hidden_size))
+    log_weights = graph.input("log_weights", np.float32, ["tokens", len(experts)])
+    graph.output(
+        "y", mixture(graph, tensors, model.moe_layers[tensors.layer], experts, x, log_weights), np.float32, shape
+    )
     return graph
 
 

@@ -1,6 +1,6 @@
 """Reads a container's tensors a piece at a time, so that memory use does not grow with the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.tiles import Layout, Stack, round_up, unpack_rows
 from laguna_lab.onnx_backend.graph_forms import GraphForm, graph_form
 from laguna_lab.store.container import Container
+from laguna_lab.store.manifest import Record
 
 from .packing import widen
 
@@ -86,14 +87,19 @@ class ContainerTensors:
         tensor = self.container.dense[self._full(name)]
         return _read(tensor.path, tensor.offset, tensor.nbytes).view(np.float32)
 
-    def experts(self, name: str) -> list[Matrix]:
-        """Each routed expert's gate_up, or its down."""
+    @property
+    def record(self) -> Record:
         assert self.layer is not None
-        tensor, record = self.container.experts(self.layer)[0], self.container.manifest.records[self.layer]
+        return self.container.manifest.records[self.layer]
+
+    def experts(self, name: str, experts: Sequence[int]) -> list[Matrix]:
+        """The gate_up of each of these routed experts, or its down."""
+        assert self.layer is not None
+        tensor, record = self.container.experts(self.layer)[0], self.record
         start = tensor.offset + (record.gate_up.nbytes if name == "down" else 0)
         layout, group = getattr(record, name), min(graph_form(each).group for each in (record.gate_up, record.down))
         form = graph_form(layout)._replace(group=group)  # QMoE has one size of group
-        return [Matrix(tensor.path, start + e * record.nbytes, layout, form) for e in range(tensor.shape[0])]
+        return [Matrix(tensor.path, start + expert * record.nbytes, layout, form) for expert in experts]
 
     def _full(self, name: str) -> str:
         return name if self.layer is None else f"layers.{self.layer}.{name}"

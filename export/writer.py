@@ -15,6 +15,7 @@ from laguna_lab.api import PathLike, convert_and_report, open_container
 from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.weight_format import GROUP
+from laguna_lab.lab.trace_files import TraceLike
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
 from laguna_lab.onnx_backend.exportable import exportable, without_mtp
 from laguna_lab.onnx_backend.graph_forms import graph_form
@@ -30,10 +31,11 @@ from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes,
 
 from .builder import Builder
 from .graphs import build_graphs
+from .hot_choice import HotChoice
 
 log = logging.getLogger("laguna_lab.export")
 
-_GRAPH_FILES = re.compile(rf"(layer-\d+|embedding|head|{MOVE})\.(onnx|safetensors)")
+_GRAPH_FILES = re.compile(rf"(layer-\d+|hot-\d+|embedding|head|{MOVE})\.(onnx|safetensors)")
 
 
 def export(
@@ -43,10 +45,18 @@ def export(
     experts: str | None = None,
     *,
     accuracy_level: int | None = None,
+    device_experts: int | None = None,
+    vram: str | int | None = None,
+    context: int | None = None,
+    trace: TraceLike | None = None,
     drives: Sequence[PathLike] = (),
     yes: bool = False,
 ) -> Path:
-    """Export a model into the new or empty folder `dest`, or finish the export that is there."""
+    """Export a model into the new or empty folder `dest`, or finish the export that is there.
+
+    A `hot` one holds `device_experts`, or as many as `vram` does beside `context`: the most used in `trace`, or else in
+    the usage profile.
+    """
     chosen = find_target(target)
     experts = check_placement(chosen, ("host" if chosen.compiled else "device") if experts is None else experts)
     levels = (4, 0) if chosen.name == "cpu" else (0,)
@@ -54,15 +64,20 @@ def export(
         raise LagunaError(
             f"accuracy_level must be {' or '.join(map(str, levels))} for {target}, not {accuracy_level!r}."
         )
+    if experts != "hot" and any(each is not None for each in (device_experts, vram, context, trace)):
+        raise LagunaError("device_experts, vram, context and trace choose the experts of --experts hot.")
+    choice = HotChoice(chosen, device_experts, vram, context, trace) if experts == "hot" else None
     folder = folder_list([dest])[0]
     try:
         _check_free(folder)  # before what may be a long download
-        container = _open(model, folder_list(drives), yes, chosen, experts)
+        source = open_container(model, folder_list(drives), yes, check=lambda manifest: exportable(manifest, chosen))
+        container = source if experts == "host" else _fit_for_qmoe(source, model, yes, chosen)
+        hot = choice.experts(container.manifest, source.manifest) if choice else ()
         paths = [str(container.folder.resolve())]
         with suppress(ValueError):  # Windows has no relative path to another drive
             paths.insert(0, Path(os.path.relpath(paths[0], folder.resolve())).as_posix())
         level = levels[0] if accuracy_level is None else accuracy_level
-        wanted = Export(folder, exportable(container.manifest, chosen), chosen, experts, level, paths, {})
+        wanted = Export(folder, exportable(container.manifest, chosen), chosen, experts, level, paths, {}, hot)
         if container.manifest.spec.mtp:
             log.warning("The MTP layer is left out. It only drafts, so the export gives the same output without it.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -79,10 +94,9 @@ def export(
     return folder
 
 
-def _open(model: PathLike, drives: list[Path], yes: bool, target: Target, experts: str) -> Container:
+def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Target) -> Container:
     """A checkpoint whose block types QMoE cannot hold gets a second container, in which they are rounded again."""
-    container = open_container(model, drives, yes, check=lambda manifest: exportable(manifest, target))
-    if experts == "device" and _misfit(exportable(container.manifest, target), target):
+    if _misfit(exportable(container.manifest, target), target):
         if container.manifest.version > 1 and locate(model) != container.folder:
             if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
                 convert_and_report(model, plain, Choice(keep_blocks=False), yes=yes)
@@ -124,7 +138,7 @@ def _write(export: Export, container: Container) -> None:
     needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
     if needed > (free := free_disk_bytes(folder)):
         smaller = " With --experts host, the experts are not copied." * (
-            bool(export.model.records) and not export.streams
+            bool(export.model.records) and export.experts != "host"
         )
         raise LagunaError(
             f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB.{smaller}"

@@ -211,7 +211,7 @@ def load(
         if not export.streams:
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)
             cache = {"expert_slots": expert_slots, "policy": other_policy, "pin": pin, "drives": folders}
-            _refuse("this export has no expert cache. One with --experts host has", **cache)
+            _refuse("this export has no expert cache. One with --experts host or hot has", **cache)
         export.check_files()
         with reading(name_or_path):
             folder, container = export.folder, export.container(folders) if export.streams else None

@@ -23,6 +23,7 @@ class CacheControl:
         self.shape = engine.cache.shape  # layers, E
         self.uses = engine.profile.uses  # [layers, E]: the tokens that chose each expert, kept current
         self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
+        self.on_device = engine.cache.index.on_device  # a `hot` export's experts
         self._scheduler = engine.scheduler
 
     @property
@@ -47,10 +48,10 @@ class CacheControl:
         return self._cache.route_bias
 
     def cached(self) -> set[Key]:
-        return self._cache.index.cached.copy()
+        return self._cache.index.cached - self.on_device
 
     def cached_mask(self) -> np.ndarray:
-        """Which experts are in the cache now: bool [layers, E]. A hook may ask."""
+        """Which experts are in the cache now, or on a device: bool [layers, E]. A hook may ask."""
         return self._cache.index.cached_mask.copy()
 
     def routing_ema(self) -> np.ndarray:
@@ -69,7 +70,9 @@ class CacheControl:
         if not self._plan.manifest.records:
             raise LagunaError(f"{self._plan.manifest.name} has no routed experts, so {otherwise}.")
         if not self._plan.records:
-            raise LagunaError(f"This export's experts are in its graphs, so {otherwise}. Export with --experts host.")
+            raise LagunaError(
+                f"This export's experts are in its graphs, so {otherwise}. Export with --experts host or hot."
+            )
 
     def retune(self, slots: int, policy: NewPolicy) -> None:
         """Change its size, within the plan's, and its policy. The experts that still fit stay."""
@@ -112,6 +115,6 @@ class CacheControl:
     def read_all_if_they_fit(self) -> None:
         moes = self._plan.manifest.spec.moe_layers
         keys = [(layer, expert) for layer in self._plan.records for expert in range(moes[layer].experts)]
-        if keys and len(keys) <= self.slots:
+        if keys and len(keys) - len(self.on_device) <= self.slots:
             self._runner.between_steps(self._cache.renew, keys)
             self._runner.between_steps(self._cache.finish_warming)

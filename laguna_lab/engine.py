@@ -100,7 +100,8 @@ class Engine:
             row[moe.experts if moe else 0 :] = 0
             row *= (moe.top_k if moe else 0) / max(row.sum(), 1)  # uses per token
         order = np.argsort(-rates, axis=None, kind="stable")[: np.count_nonzero(rates)]
-        hottest_first = [divmod(index, rates.shape[1]) for index in order.tolist()]
+        keys = (divmod(index, rates.shape[1]) for index in order.tolist())
+        hottest_first = [key for key in keys if key not in self.cache.index.on_device]
         if pin > len(hottest_first):
             log.warning("The usage profile knows %d experts so far, so only that many are pinned.", len(hottest_first))
         if hottest_first:
@@ -137,10 +138,9 @@ def _reader(files: ExpertFiles, plan: Plan) -> Reader | NativeReader:
 def _expert_cache(
     plan: Plan, reader: Reader | NativeReader, policy: NewPolicy, predictor: NewPredictor | None, probes: Probes
 ) -> ExpertCache:
-    spec = plan.manifest.spec
     sizes = {layer: record.nbytes for layer, record in plan.records.items()}
-    shape = len(spec.stored_layers), max((moe.experts for moe in spec.moe_layers.values()), default=0)
-    return ExpertCache(reader, sizes, shape, plan.slots(0) * plan.slot_bytes, policy, predictor, probes)
+    capacity, hot = plan.slots(0) * plan.slot_bytes, plan.onnx.hot if plan.onnx else ()
+    return ExpertCache(reader, sizes, plan.manifest.spec.experts_shape, capacity, policy, predictor, probes, hot)
 
 
 def _saved_prefixes(plan: Plan, most_bytes: int) -> SavedPrefixes:

@@ -38,6 +38,7 @@ class Stats:
     decode_memory_bytes: int  # weights, keys and values that the kernels passed over
     peak_rss_bytes: int  # of the whole process. Not a total, so it is not subtracted
     speeds: Callable[[], Speeds] = field(repr=False, compare=False)  # measures, when it is first called
+    device_hits: int = 0  # hits that a `hot` export's device served
 
     @property
     def prefill_tok_s(self) -> float:

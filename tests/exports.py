@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import replace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,9 @@ from onnx import numpy_helper
 
 import laguna_export
 import laguna_lab
+from laguna_lab.kernels.tiles import unpack_rows
 from laguna_lab.onnx_backend import providers, targets
+from laguna_lab.plan.usage import Usage
 
 from . import tiny
 
@@ -21,6 +24,9 @@ _ROUTED = re.compile(r"\.experts\.(\d|gate_up|down)|block_sparse_moe\.(in|out)pu
 REFUSED = {"qwen3.5-moe": "delta net", "qwen3.5": "delta net", "glm": "latent attention"}
 EXPORTABLE = [name for name in tiny.CONFIGS if name not in REFUSED]
 
+# Of the tiny Laguna's layers with experts, one has none on the device, one all, one fewer than a token's, and one more.
+HOT = (*((2, expert) for expert in range(12)), (3, 5), *((4, expert) for expert in (0, 3, 4, 9, 11)))
+
 # Model, target, place of the experts, their precision, that of the rest. The engine's own int4 kernels round their
 # activations, so `host` is exact only with f32 experts.
 CASES = [
@@ -28,6 +34,7 @@ CASES = [
     ("laguna-s", "cpu", "host", "f32", "int8"),
     ("laguna-m.1", "cpu", "host", "f32", "int4"),
     ("granite", "cpu", "host", "f32", "f32"),
+    ("laguna-s", "cpu", "hot", "f32", "int8"),
     ("laguna-odd-sizes", "cpu", "device", "f32", "f32"),
     ("laguna-s", "cuda", "device", "int4", "int8"),
     ("laguna-odd-sizes", "cuda", "device", "int4", "int4"),
@@ -73,11 +80,39 @@ def on_the_cpu(monkeypatch, name):
 def load_exactly(container, dest, target, place, monkeypatch, **options):
     """Export with no rounding of activations, and load on the CPU provider."""
     monkeypatch.setenv("ORT_QMOE_CPU_QNBIT_GEMM", "fp32")  # or 8-bit experts would round theirs at any level
-    laguna_export.export(container, dest, target, place, accuracy_level=0)
+    export(container, dest, target, place, accuracy_level=0)
     if target == "cuda":
         widen(dest)
     on_the_cpu(monkeypatch, target)
     return laguna_lab.load(dest, **options)
+
+
+def export(container, dest, target="cpu", place="hot", **options):
+    """A `hot` export holds those of HOT that the model has, or else any few."""
+    if place != "hot":
+        return laguna_export.export(container, dest, target, place, **options)
+
+    def hottest(usage, count):
+        return tuple(key for key in HOT if key in usage.ranking) or tuple(sorted(usage.ranking[:7]))
+
+    with mock.patch.object(Usage, "hottest", hottest):
+        return laguna_export.export(container, dest, target, "hot", device_experts=1, **options)
+
+
+def unrounded_outputs(moe, x, chosen, groups):
+    """Moe.outputs in numpy. With it, the host's int4 experts are exact too, so a fault in the device's share shows."""
+    outputs = np.full((chosen.size, x.shape[1]), np.nan, np.float32)
+    first, second = moe.record.gate_up, moe.record.down
+    for experts, memory, starts in groups:
+        for expert, start in zip(experts, starts, strict=True):
+            gate_up, down = (
+                unpack_rows(memory[at : at + each.nbytes].reshape(each.shape), each, np.arange(each.rows))
+                for each, at in ((first, start), (second, start + first.nbytes))
+            )
+            picks = np.flatnonzero(chosen == expert)
+            gate, up = np.split(x[picks // chosen.shape[1]] @ gate_up.T, 2, axis=1)
+            outputs[picks] = (gate / (1 + np.exp(-gate)) * up) @ down.T
+    return outputs
 
 
 def two_devices(monkeypatch, *free):

@@ -18,6 +18,7 @@ ModelName = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Drives = Annotated[list[Path] | None, Option("--drive", help="A folder on another drive. May be repeated.")]
+HotTrace = Annotated[str | None, Option(help="A trace by which to rank the hot experts. Default: the usage profile.")]
 
 
 def _group(title: str, **flags: tuple) -> dict[str, Any]:

@@ -8,14 +8,16 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ..errors import LagunaError
-from ..plan.budget import parse_ram, parse_size
+from ..lab.trace_files import read_trace
+from ..plan.budget import parse_ram, parse_vram
 from ..plan.choices import plan_or_offer
 from ..plan.placement import recommend
 from ..plan.report import SHARE_TITLES, plan_report
+from ..plan.usage import Usage
 from ..store.container import folder_list
 from ..store.preview import preview
 from .containers import precision_choice
-from .flags import LOADING, Json, Options, only, with_flags
+from .flags import LOADING, HotTrace, Json, Options, only, with_flags
 from .terminal import show
 
 
@@ -32,16 +34,18 @@ def plan(
     drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
     vram: Annotated[str | None, Option(help="Plan an ONNX export too, for GPUs such as 12GB or 24GB,24GB.")] = None,
     target: Annotated[str | None, Option(help="With --vram: cuda, webgpu or rocm. Default: cuda.")] = None,
+    trace: HotTrace = None,
     as_json: Json = False,
 ) -> None:
     """Show the room that a model needs on disk and in memory, and the speed to expect. No weights are downloaded."""
     ram, threads, folders = parse_ram(loading.pop("ram", None)), loading.pop("threads", None), folder_list(drives)
-    if target is not None and vram is None:
-        raise LagunaError("--target belongs to --vram.")
-    sizes = [] if vram is None else [parse_size("vram", size) for size in vram.split(",")]
+    if vram is None and (target, trace) != (None, None):
+        raise LagunaError(f"{'--trace' if target is None else '--target'} belongs to --vram.")
+    sizes = [] if vram is None else parse_vram(vram)
     with preview(model, precision_choice(experts, dense, precision), folders) as seen:
         manifest = seen.manifest
-    onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context")) if sizes else None
+    usage = None if trace is None else Usage(manifest, read_trace(trace).uses_of(manifest.spec), f"the trace {trace}")
+    onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context"), usage) if sizes else None
     figures = plan_report(
         plan_or_offer(manifest, ram, **loading),
         seen,
@@ -56,9 +60,6 @@ def plan(
 
 
 def _plan_text(plan: dict[str, Any], measured: bool) -> str:
-    def gb(nbytes: float) -> str:
-        return f"{nbytes / 1e9:.2f} GB"
-
     def wait(seconds: float) -> str:
         return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
@@ -71,14 +72,14 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         plan["model"] + (f", revision {plan['revision']}" if plan["revision"] else ""),
         *filter(None, [plan["estimate"]]),
         "",
-        f"Disk: {gb(plan['disk_free_bytes'])} is free",
-        *(f"  {title:22}{gb(nbytes):>11}" for title, nbytes in disk.items() if nbytes),
+        f"Disk: {_gb(plan['disk_free_bytes'])} is free",
+        *(f"  {title:22}{_gb(nbytes):>11}" for title, nbytes in disk.items() if nbytes),
         *([f"  {plan['disk_advice']}"] if plan["disk_advice"] else []),
         "",
-        f"Memory: {gb(plan['ram_bytes'])}, for prompts of {plan['prompt_tokens']:,} tokens",
+        f"Memory: {_gb(plan['ram_bytes'])}, for prompts of {plan['prompt_tokens']:,} tokens",
         f"  {'':22}" + "".join(f"{moment.capitalize():>11}" for moment in plan["memory"]),
         *(
-            f"  {title:22}" + "".join(f"{gb(shares[name]):>11}" for shares in plan["memory"].values())
+            f"  {title:22}" + "".join(f"{_gb(shares[name]):>11}" for shares in plan["memory"].values())
             for name, title in SHARE_TITLES.items()
         ),
         "  At the busiest, up to four requests run, and kept conversations fill the KV cache's share.",
@@ -86,14 +87,14 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         f"  The expert cache gives way as the KV cache ({plan['kv']}) grows:",
         f"  {'Tokens':>9}{'KV cache':>11}{'Expert cache':>14}  Experts, of {plan['experts']:,}",
         *(
-            f"  {at['tokens']:9,}{gb(at['kv_bytes']):>11}{gb(at['cache_bytes']):>14}  {at['expert_slots']:,}"
+            f"  {at['tokens']:9,}{_gb(at['kv_bytes']):>11}{_gb(at['cache_bytes']):>14}  {at['expert_slots']:,}"
             for at in plan["growth"]
         ),
         f"  The context is {plan['context']:,} tokens. Prefill takes {plan['chunk']:,} at a time"
-        + (f", and borrows {gb(plan['chunk_bytes'])} for that." if plan["chunk_bytes"] else "."),
+        + (f", and borrows {_gb(plan['chunk_bytes'])} for that." if plan["chunk_bytes"] else "."),
         "",
-        f"This machine: the disk reads {gb(plan['disk_bytes_s'])}/s{'' if measured else ' (as given)'}, "
-        f"and memory {gb(plan['memory_bytes_s'])}/s on {plan['threads']} threads.",
+        f"This machine: the disk reads {_gb(plan['disk_bytes_s'])}/s{'' if measured else ' (as given)'}, "
+        f"and memory {_gb(plan['memory_bytes_s'])}/s on {plan['threads']} threads.",
         "",
         f"Estimated tokens/s after {plan['prompt_tokens']:,} tokens, with no overlap of reads and at the limit:",
         *(f"  {row['hit_rate']:4.0%} hits  {row['tok_s']:6.1f} to {row['limit_tok_s']:.1f}" for row in plan["decode"]),
@@ -111,18 +112,36 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         ]
         lines.append(f"  --experts  --dense{'Disk':>11}{'Peak':>11}  Cached  Hits  Tokens/s     KL  with --calibrate")
         lines += [
-            f"  {row['experts']:11}{row['dense']:7}{gb(row['disk_bytes']):>11}{gb(row['peak_disk_bytes']):>11}"
+            f"  {row['experts']:11}{row['dense']:7}{_gb(row['disk_bytes']):>11}{_gb(row['peak_disk_bytes']):>11}"
             f"{row['cached_share']:8.0%}{row['hit_rate']:6.0%}{row['tok_s']:10.1f}"
             f"{row['granite_kl']:7.3f}{row['granite_kl_calibrated']:7.3f}"
             for row in plan["choices"]
         ]
-    if onnx := plan.get("onnx"):
-        lines += ["", f"Exported for {onnx['target']}, on {' + '.join(map(gb, onnx['vram_bytes']))} (estimates):"]
-        for row in onnx["placements"]:
-            line = f"  --experts {row['experts']:7}{gb(row['weight_bytes']):>10} of weights; "
-            line += f"room for {row['context']:,} tokens" if row["fits"] else "does not fit"
-            line += f"; layers {' + '.join(map(str, row['layers']))}" if len(row["layers"]) > 1 else ""
-            lines.append(line + (f"; {row['expert_slots']:,} experts cached in RAM" if row["expert_slots"] else ""))
-        best = f"laguna-export MODEL DEST --target {onnx['target']} --experts {onnx['recommended']}"
-        lines.append(f"  Recommended: {best if onnx['recommended'] else 'no export; run it on the CPU, as above.'}")
-    return "\n".join(lines)
+    return "\n".join(lines + (_placements_text(plan["onnx"]) if "onnx" in plan else []))
+
+
+def _placements_text(onnx: dict[str, Any]) -> list[str]:
+    lines = [
+        "",
+        f"Exported for {onnx['target']}, on {' + '.join(map(_gb, onnx['vram_bytes']))} (estimates):",
+        "  --experts    Weights    Context  Experts on the device  Share of uses  Cached in RAM",
+    ]
+    for row in onnx["placements"]:
+        line = f"  {row['experts']:9}{_gb(row['weight_bytes']):>11}"
+        if row["fits"]:
+            line += (
+                f"{row['context']:11,}{row['device_experts']:23,}{row['device_share']:15.0%}{row['expert_slots']:15,}"
+            )
+            line += f"  layers {' + '.join(map(str, row['layers']))}" if len(row["layers"]) > 1 else ""
+        lines.append(line if row["fits"] else f"{line}  does not fit")
+    if any(row["experts"] == "hot" and row["fits"] for row in onnx["placements"]):
+        evenly = "taken evenly. With a usage profile or a --trace, they would serve more uses"
+        lines.append(f"  Hot experts are {'ranked by ' + onnx['ranked_by'] if onnx['ranked_by'] else evenly}.")
+    best = f"laguna-export MODEL DEST --target {onnx['target']} --experts {onnx['recommended']}"
+    if onnx["recommended"] == "hot":
+        best += f" --device-experts {onnx['placements'][-1]['device_experts']}"
+    return [*lines, f"  Recommended: {best if onnx['recommended'] else 'no export; run it on the CPU, as above.'}"]
+
+
+def _gb(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.2f} GB"

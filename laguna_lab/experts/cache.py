@@ -35,11 +35,12 @@ class ExpertCache:
         new_policy: NewPolicy,
         new_predictor: NewPredictor | None,
         probes: Probes,
+        on_device: Iterable[Key] = (),
     ) -> None:
         """`sizes` is the bytes of one expert, by layer, and `shape` is [layers, E]. `capacity` is the most bytes."""
         self.reader, self.probes = reader, probes
         self.new_policy, self.new_predictor = new_policy, new_predictor
-        self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor)
+        self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor, (), on_device)
         self.shape = shape
         self.route_bias = 0.0  # how much decode's routers prefer what is here
         self.stall_seconds = 0.0
@@ -60,7 +61,7 @@ class ExpertCache:
         self._interrupted = False  # set while the books are changing, so it stays set after an error or Ctrl-C
 
     def fetch(self, layer: int, chosen: np.ndarray, prefill: bool) -> Iterable[Group]:
-        """Start reading what the tokens of chosen [T, K] need. Each distinct expert then comes in one group."""
+        """Start reading what the tokens of chosen [T, K] need. Each that is not on a device comes in one group."""
         if self._interrupted:
             self._recover()
         self._interrupted = True
@@ -69,7 +70,9 @@ class ExpertCache:
         hits, prefetched, missing, dropped = self.index.request(Request(layer, chosen, experts, prefill))
         if dropped or self._abandoned:
             self._drop(dropped)
-        self.probes.memory_bytes += len(experts) * size
+        if self.index.on_device:
+            hits = [key for key in hits if key not in self.index.on_device]
+        self.probes.memory_bytes += (len(hits) + len(prefetched) + len(missing)) * size
         if self.probes.listeners:
             keys = {"misses": [e for _, e in missing], "prefetched": [e for _, e in prefetched], "dropped": dropped}
             self.probes.emit(
@@ -86,7 +89,7 @@ class ExpertCache:
                 reading.append(read)
         if not reading and not waiting and chosen.size <= GROUP_PICKS:  # the usual case: all are here
             self._interrupted = False
-            return [self._group(size, ready)]
+            return [self._group(size, ready)] if ready else []
         self._read_on(waiting, reading)
         return self._groups(size, np.bincount(chosen.ravel()), ready, reading, waiting)
 
@@ -154,7 +157,8 @@ class ExpertCache:
         self._interrupted = True
         self.reader.settle()
         old = self.index
-        index = CacheIndex(old.sizes, old.capacity, routing_ema, self.new_policy, self.new_predictor, pinned)
+        makers = self.new_policy, self.new_predictor
+        index = CacheIndex(old.sizes, old.capacity, routing_ema, *makers, pinned, old.on_device)
         index.counts, keys = old.counts, index.preload(hottest_first)
         self._reads = {key: read for key in keys if (read := self._reads.get(key)) and read.state == DONE}
         self.index, self._abandoned, self.places[:] = index, [], -1

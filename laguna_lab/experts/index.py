@@ -37,6 +37,7 @@ class Counts:
     misses: int = 0
     prefetch_hits: int = 0  # misses that had been prefetched
     wasted_guesses: int = 0  # prefetched, and then not asked for
+    device_hits: int = 0  # hits that a device served
 
 
 P = ParamSpec("P")
@@ -75,8 +76,12 @@ class CacheIndex:
         new_policy: NewPolicy,
         new_predictor: NewPredictor | None = None,
         pinned: Iterable[Key] = (),
+        on_device: Iterable[Key] = (),
     ) -> None:
-        """`capacity` is in bytes, as are `sizes`: an expert's size may differ from layer to layer."""
+        """`capacity` is in bytes, as are `sizes`: an expert's size may differ from layer to layer.
+
+        Experts `on_device`, in an export's graphs, count as cached for good, and take none of the capacity.
+        """
         self.sizes, self.capacity, self.used = sizes, capacity, 0
         self.counts = Counts()
         self.routing_ema = routing_ema.astype(np.float64)  # [layers, E]
@@ -91,6 +96,10 @@ class CacheIndex:
         self._evictable: set[Key] = set()  # cached and not pinned: all that the policy knows of
         self._in_use: set[Key] = set()  # the evictable experts of the request at hand
         self._prefetched: set[Key] = set()  # these hold room until their layer runs, and are cached if it asks for them
+        self.on_device = frozenset(on_device)
+        for key in self.on_device:
+            self.cached.add(key)
+            self.cached_mask[key] = self._at_hand[key] = True
 
     @property
     def prefetches(self) -> bool:
@@ -115,7 +124,7 @@ class CacheIndex:
         """Admit to a new index as many as fit."""
         keys = []
         for key in hottest_first:
-            if self.used + self.sizes[key[0]] <= self.capacity:
+            if key not in self.on_device and self.used + self.sizes[key[0]] <= self.capacity:
                 self.used += self.sizes[key[0]]
                 keys.append(key)
         for key in reversed(keys):
@@ -135,6 +144,7 @@ class CacheIndex:
         hits = list(filter(self.cached.__contains__, keys))
         counts.hits += len(hits)
         counts.misses += len(keys) - len(hits)
+        counts.device_hits += len(self.on_device.intersection(hits)) if self.on_device else 0
         self._in_use = set() if request.prefill and self.reuses_hits else self._evictable.intersection(hits)
         prefetched, dropped = self._settle_guesses(layer, keys) if self._prefetched else ([], [])
         if self._payoff and not request.prefill:
@@ -196,7 +206,10 @@ class CacheIndex:
         self.used -= sum(self.sizes[key[0]] for key in dropped)
         self.capacity, self._at_hand[:] = capacity, self.cached_mask
         while self.used > capacity:
-            key = self._victim() if self._evictable else min(sorted(self.cached), key=self.routing_ema.__getitem__)
+            if self._evictable:
+                key = self._victim()
+            else:
+                key = min(sorted(self.cached - self.on_device), key=self.routing_ema.__getitem__)
             self._evict(key)
             dropped.append(key)
         return dropped

@@ -14,7 +14,7 @@ from ..errors import LagunaError
 from ..experts.lookup import policy_name
 from ..experts.prefetch import PausingLookahead
 from ..stats import HISTORY
-from .trace import COLUMNS, LAYER, MISS, PREFETCHED, STALL, Start, Trace
+from .trace import COLUMNS, LAYER, MISS, ON_DEVICE, PREFETCHED, STALL, Start, Trace
 
 
 class Recording:
@@ -32,7 +32,7 @@ class Recording:
         self._layer_times: deque[float] = deque(maxlen=HISTORY)
         self._candidates: tuple[int, list[int]] = -1, []
         self._route: dict[str, Any] = {}
-        self._first_token = 0
+        self._first_token, self._on_device = 0, model.cache.on_device
         self._route_bias = model.cache.route_bias  # the largest so far
         self._trace: Trace | None = None
 
@@ -72,6 +72,7 @@ class Recording:
         candidates = self._candidates[1] if self._candidates[0] == layer else []
         experts = chosen.ravel().tolist()
         outcomes = dict.fromkeys(cache["prefetched"], PREFETCHED) | dict.fromkeys(cache["misses"], MISS)
+        outcomes |= {expert: ON_DEVICE for expert in cache["experts"] if (layer, expert) in self._on_device}
         rows = {
             "layer": [layer],
             "first_token": [self._first_token],
@@ -133,6 +134,7 @@ class Recording:
             dict(self._topics),
             texts,
             live,
+            sorted(self._on_device),
         )
 
 

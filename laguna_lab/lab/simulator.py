@@ -111,7 +111,7 @@ def simulate(
         if start := starts.get(event):
             make = new_policy or functools.partial(Belady, trace=trace, first_event=event)
             books = CacheIndex if new_policy else BeladyIndex
-            index = books(sizes, start.capacity, start.routing_ema, make, predictor, start.pinned)
+            index = books(sizes, start.capacity, start.routing_ema, make, predictor, start.pinned, trace.on_device)
             index.counts = counts
             index.preload(start.cached)
         if capacities[event] != index.capacity:

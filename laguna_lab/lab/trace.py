@@ -9,9 +9,10 @@ import numpy as np
 
 from ..errors import LagunaError, one_of, real_number, whole_number
 from ..experts.policy import Key, Request
+from ..spec import ModelSpec
 
 MAX_LAYERS, MAX_EXPERTS, MAX_KEYS = 1024, 1 << 14, 1 << 20
-HIT, PREFETCHED, MISS = range(3)  # outcomes
+HIT, PREFETCHED, MISS, ON_DEVICE = range(4)  # outcomes
 STALL, LAYER = 3, 4  # kinds of timeline rows, after the reader's three priorities
 
 # Each array's type, and the shape of one row.
@@ -59,6 +60,7 @@ class Trace:
     topics: dict[int, str] = field(default_factory=dict, repr=False)  # by the token at which each begins
     texts: dict[int, str] = field(default_factory=dict, repr=False)  # by token id
     live: dict[str, Any] = field(default_factory=dict, repr=False)  # the run's settings and counts
+    on_device: list[Key] = field(default_factory=list, repr=False)  # a `hot` export's experts, which need no slot
 
     def __post_init__(self) -> None:
         layers, experts = self.shape
@@ -75,7 +77,7 @@ class Trace:
             _require(len(self[name]) in allowed, f"{name} has the wrong length")
         ranges = {"layer": (0, layers - 1), "experts": (0, experts - 1), "guesses": (0, experts - 1)}
         ranges |= {"token_count": (1, tokens), "pick_count": (1, picks), "guess_count": (0, experts)}
-        ranges |= {"first_token": (0, tokens), "capacity": (0, 1 << 62), "outcomes": (HIT, MISS)}
+        ranges |= {"first_token": (0, tokens), "capacity": (0, 1 << 62), "outcomes": (HIT, ON_DEVICE)}
         for name, (low, high) in ranges.items():
             _require(((self[name] >= low) & (self[name] <= high)).all(), f"{name} is out of range")
         _require(self.bounds[-1] == picks and self["guess_count"].sum() == len(self["guesses"]), "counts do not add up")
@@ -98,9 +100,10 @@ class Trace:
             ema = start.routing_ema
             _require(ema.shape == self.shape and ((ema >= 0) & (ema < 1e6)).all(), "a routing EMA is out of range")
             _require(len(set(start.cached)) == len(start.cached), "an expert is cached twice")
-            for layer, expert in (*start.cached, *start.pinned):
-                _require(type(layer) is int and layer in self.sizes, "a cached expert's layer is unknown")
-                whole_number("A cached expert", expert, 0, self.shape[1] - 1)
+        held = (key for start in self.starts for key in (*start.cached, *start.pinned))
+        for layer, expert in (*held, *self.on_device):
+            _require(type(layer) is int and layer in self.sizes, "a cached expert's layer is unknown")
+            whole_number("A cached expert", expert, 0, self.shape[1] - 1)
         _require(all(0 <= first <= len(self["tokens"]) for first in self.topics), "a topic lies beyond the tokens")
         real_number("compute_seconds", self.live.get("compute_seconds", 0), 0)
         real_number("route_bias", self.live.get("route_bias", 0), 0, 1)
@@ -145,6 +148,20 @@ class Trace:
         keys = self.of_picks("layer").astype(np.int64) * self.shape[1] + self["experts"]
         return np.bincount(keys, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
 
+    def uses_of(self, spec: ModelSpec) -> np.ndarray:
+        """The same, in the shape of a model, or an error if the trace cannot be of that model."""
+        layers, experts = spec.experts_shape
+        own = [index for index, layer in enumerate(spec.layers) if layer.moe]
+        if (
+            self.layers != own or self.shape[1] > experts or (self.sizes and self.shape[1] < experts)
+        ):  # CSV has no shape
+            raise LagunaError(
+                f"The trace {self.name} is of another model: it has {len(self.layers)} layers of {self.shape[1]} "
+                f"experts, and this model {len(own)} of {experts}."
+            )
+        uses = self.uses()[:layers]
+        return np.pad(uses, ((0, layers - len(uses)), (0, experts - self.shape[1])))
+
     def requests(self) -> Iterator[tuple[Request, list[int]]]:
         """Each event as a policy sees it, with lookahead's candidates for it."""
         experts, guesses, picked, guessed = self["experts"].astype(np.int64), self["guesses"], 0, 0
@@ -168,7 +185,7 @@ class Trace:
         columns |= {"guesses": self["guesses"][kept.repeat(self["guess_count"])], "tokens": self["tokens"]}
         of_the_run = "synthetic", "compute_seconds", "route_bias", "prefetch_pauses"
         live = {name: self.live[name] for name in of_the_run if name in self.live}
-        return Trace(self.name, self.shape, columns, self.sizes, [], self.topics, self.texts, live)
+        return Trace(self.name, self.shape, columns, self.sizes, [], self.topics, self.texts, live, self.on_device)
 
 
 def _require(condition: object, fault: str) -> None:

@@ -16,7 +16,7 @@ from .saving import replacing
 from .trace import COLUMNS, Start, Trace
 from .trace_csv import read_csv, write_csv
 
-FORMAT, VERSION = "laguna-lab trace", 2  # version 1 only lacks two keys of `live`
+FORMAT, VERSION = "laguna-lab trace", 2  # version 1 only lacks `on_device`, and two keys of `live`
 MAX_BYTES = 2 << 30  # unpacked
 BUNDLED = "granite-train", "granite-test", "granite-long-train", "granite-long-test"
 
@@ -44,7 +44,8 @@ def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
         if path.name.lower().endswith((".csv", ".csv.gz")):
             write_csv(trace, file, compress=path.suffix.lower() == ".gz")
             return
-        about = {name: getattr(trace, name) for name in ("name", "shape", "sizes", "topics", "texts", "live")}
+        names = "name", "shape", "sizes", "topics", "texts", "live", "on_device"
+        about = {name: getattr(trace, name) for name in names}
         about |= {"format": FORMAT, "version": VERSION, "starts": [start[:4] for start in trace.starts]}
         emas = np.array([start.routing_ema for start in trace.starts], np.float64).reshape(-1, *trace.shape)
         arrays: dict[str, Any] = {
@@ -81,6 +82,7 @@ def _read_arrays(file: BinaryIO, path: Path) -> Trace:
                 {int(first): str(topic) for first, topic in about["topics"].items()},
                 {int(token): str(text) for token, text in about["texts"].items()},
                 {**about["live"]},
+                [(layer, expert) for layer, expert in about.get("on_device", [])],
             )
     except LagunaError as error:
         raise LagunaError(f"Cannot use {path} as a trace: {str(error).rstrip('.')}.") from error

@@ -72,7 +72,7 @@ class Moe:
 
     def __call__(self, x: np.ndarray, batch: Batch, logits: np.ndarray | None = None) -> np.ndarray:
         """[T, D] -> [T, D]. An ONNX graph brings the router's logits [T, E] with it."""
-        record, probes = self.record, self.cache.probes
+        probes = self.cache.probes
         logits = self.router.logits(x) if logits is None else logits
         router = self.probed if probes.hooks or probes.listeners else self.router
         chosen, weights = router.route(logits, self.preference(batch.decode_rows))  # both [T, K]
@@ -80,12 +80,21 @@ class Moe:
 
         groups = self.fetch(x, chosen, batch.decode_rows)  # reads start now, and all below overlaps them
         shared = self.shared(x, batch) if self.shared else None
-        inputs, outputs = quantize_rows(x, record.gate_up.code_columns), empty((chosen.size, x.shape[1]))  # [T * K, D]
-        for experts, memory, starts in groups:  # an expert is fetched once, for all of its tokens
-            run_experts(inputs, chosen, experts, memory, starts, record.gate_up, record.down, outputs)
-
-        routed = mix(probed_outputs(probes, self.layer, outputs, chosen) if probes.hooks else outputs, weights)
+        routed = self.routed(x, chosen, weights, groups)
         return routed if shared is None else add(routed, shared)
+
+    def routed(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray, groups: Iterable[Group]) -> np.ndarray:
+        """The weighted sum of each token's experts: [T, D]."""
+        outputs, probes = self.outputs(x, chosen, groups), self.cache.probes
+        return mix(probed_outputs(probes, self.layer, outputs, chosen) if probes.hooks else outputs, weights)
+
+    def outputs(self, x: np.ndarray, chosen: np.ndarray, groups: Iterable[Group]) -> np.ndarray:
+        """[T * K, D]: a row for each of each token's experts. An expert is fetched once, for all of its tokens."""
+        record = self.record
+        inputs, outputs = quantize_rows(x, record.gate_up.code_columns), empty((chosen.size, x.shape[1]))
+        for experts, memory, starts in groups:
+            run_experts(inputs, chosen, experts, memory, starts, record.gate_up, record.down, outputs)
+        return outputs
 
     def fetch(
         self, x: np.ndarray, chosen: np.ndarray, decode_rows: int, guess: np.ndarray | None = None

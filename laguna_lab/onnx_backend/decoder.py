@@ -1,6 +1,7 @@
 """The forward pass on onnxruntime: the same backend as model/decoder.py, with a graph for each layer."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from ..model.weights import Weights
 from .device import Device
 from .export_folder import MOVE, Export, layer_name
 from .graph import Graph, Value
+from .graph_forms import uses_qmoe
+from .hot import HotExperts, HotMoe
 from .kv_cache import KVCache, Mover, State
 from .layer import Layer, Step
 from .providers import safe_step
@@ -36,23 +39,25 @@ class OnnxDecoder:
         chunk: int,
         threads: int,
     ) -> None:
-        """`split` is how many layers each device takes, in order. `routers` is for a `host` export."""
+        """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
         self.export, self.target, self.probes = export, export.target, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
         in_graphs = export.model.records.values() if export.experts == "device" else ()
-        self.step = safe_step(self.target, has_qmoe=any(record.down.precision != "f32" for record in in_graphs))
+        self.step = safe_step(self.target, has_qmoe=any(map(uses_qmoe, in_graphs)))
         self.chunk = chunk if routers else self.step
 
         devices = {number: Device(self.target, number, export.folder / f"{MOVE}.onnx") for number in split}
         places = [devices[number] for number, count in split.items() for _ in range(count)]
         self.movers = {device: Mover(Graph(export, MOVE, device)) for device in devices.values()}
+        thread = ThreadPoolExecutor(1, "hot-experts")  # it starts with its first work, and ends with this object
+        self.hot = {index: HotExperts(export, index, places[index], thread) for index in export.hot_by_layer}
         moes: dict[int, Moe] = {}
         if routers:
             for index, moe in spec.moe_layers.items():
-                router = Router(moe, routers.under(f"layers.{index}"))
-                moes[index] = Moe(index, router, export.model.records[index], experts, None)
+                parts = index, Router(moe, routers.under(f"layers.{index}")), export.model.records[index], experts
+                moes[index] = HotMoe(*parts, self.hot[index]) if index in self.hot else Moe(*parts, None)
             link_layers([(moe, routers.vector(f"layers.{index}.mlp_norm")) for index, moe in moes.items()])
         self.embedding, self.head = Graph(export, "embedding", places[0]), Graph(export, "head", places[-1])
         self.layers = [Layer(spec, i, Graph(export, layer_name(i), on), moes.get(i)) for i, on in enumerate(places)]
@@ -62,7 +67,8 @@ class OnnxDecoder:
 
     @property
     def graphs(self) -> list[Graph]:
-        return [self.embedding, *(layer.graph for layer in self.layers), self.head]
+        hot = (each.graph for each in self.hot.values())
+        return [self.embedding, *(layer.graph for layer in self.layers), self.head, *hot]
 
     def new_state(self) -> State:
         return State([KVCache(layer.spec, self.movers[layer.graph.device]) for layer in self.layers])

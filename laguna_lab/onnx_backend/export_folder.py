@@ -6,11 +6,14 @@ import reprlib
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.files import SIDE_FILES, read_json
-from ..errors import LagunaError
+from ..errors import LagunaError, whole_number
+from ..experts.policy import Key
 from ..spec import ModelSpec
 from ..store.container import Container
 from ..store.library import EXPORT_MANIFEST
@@ -19,7 +22,7 @@ from ..system.direct_io import DiskFile
 from .exportable import exportable, without_mtp
 from .targets import Target, check_placement, find_target
 
-FORMAT, VERSION = "laguna-lab export", 1
+FORMAT, VERSION = "laguna-lab export", 2  # only a `hot` export needs version 2
 MODEL_FILE = "container.json"  # a copy of the container's manifest, whose own version covers what is new in a spec
 MOVE = "move-rows"  # the graph that grows, compacts and copies KV caches
 AGAIN = "Delete the export, and run laguna-export again."
@@ -29,9 +32,8 @@ def layer_name(index: int) -> str:
     return f"layer-{index:03}"
 
 
-def graph_names(spec: ModelSpec) -> list[str]:
-    """Each has NAME.onnx, and its weights in NAME.safetensors."""
-    return ["embedding", *map(layer_name, range(len(spec.layers))), "head"]
+def hot_name(index: int) -> str:
+    return f"hot-{index:03}"
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,37 @@ class Export:
     folder: Path
     model: Manifest  # as `exportable` gives it
     target: Target
-    experts: str  # "device" or "host"
+    experts: str  # one of PLACEMENTS
     accuracy_level: int
     container_paths: list[str]  # relative to the export, so that the two can move together; and absolute
     files: dict[str, Any]  # name -> bytes and sha256
+    hot: tuple[Key, ...] = ()  # the experts that a `hot` export holds, sorted
+
+    @property
+    def hot_by_layer(self) -> dict[int, list[int]]:
+        """Of the layers that have any."""
+        return {layer: [expert for _, expert in keys] for layer, keys in groupby(self.hot, itemgetter(0))}
+
+    @property
+    def graph_names(self) -> list[str]:
+        """Each has NAME.onnx, and its weights in NAME.safetensors."""
+        layers = map(layer_name, range(len(self.model.spec.layers)))
+        return ["embedding", *layers, *map(hot_name, self.hot_by_layer), "head"]
 
     @property
     def streams(self) -> bool:
         """Do experts come from the container, through the engine's cache?"""
-        return self.experts == "host" and bool(self.model.records)
+        return self.experts != "device" and bool(self.model.records)
 
     @property
     def settings(self) -> dict[str, Any]:
         """Two exports that agree on these have the same files."""
         chosen = {"target": self.target.name, "experts": self.experts, "accuracy_level": self.accuracy_level}
-        return {"format": FORMAT, "version": VERSION, **chosen, "identity": self.model.identity}
+        settings = {"format": FORMAT, "version": 1, **chosen, "identity": self.model.identity}
+        if self.experts == "hot":
+            by_layer = self.hot_by_layer
+            settings |= {"version": 2, "hot": [by_layer.get(index, []) for index in range(len(self.model.spec.layers))]}
+        return settings
 
     def to_json(self) -> str:
         files = dict(sorted(self.files.items()))
@@ -67,9 +85,9 @@ class Export:
         fields = read_json(path)
         if fields.get("format") != FORMAT:
             raise LagunaError(f"{path} is not the manifest of a laguna-lab export.")
-        if fields.get("version") != VERSION:
+        if fields.get("version") not in range(1, VERSION + 1):
             found = reprlib.repr(fields.get("version"))
-            raise LagunaError(f"{path} has format version {found}; this release reads {VERSION}. Upgrade laguna-lab.")
+            raise LagunaError(f"{path} has format version {found}; this release reads 1 and 2. Upgrade laguna-lab.")
         model = Manifest.read(folder, MODEL_FILE)
         try:
             target = find_target(fields["target"])
@@ -80,14 +98,14 @@ class Export:
             if fields["identity"] != model.identity:
                 raise LagunaError(f"{MODEL_FILE} is that of another model")
             files = {name: {key: each[key] for key in ("bytes", "sha256")} for name, each in fields["files"].items()}
-            return cls(folder, model, target, experts, fields["accuracy_level"], paths, files)
-        except (LagunaError, KeyError, TypeError, AttributeError) as error:
+            hot = _read_hot(fields["hot"], model.spec) if experts == "hot" else ()
+            return cls(folder, model, target, experts, fields["accuracy_level"], paths, files, hot)
+        except (LagunaError, KeyError, TypeError, AttributeError, ValueError) as error:
             raise LagunaError(f"{path} is damaged ({error}). {AGAIN}") from error
 
     def check_files(self, every_byte: bool = False) -> int:
         """Sizes, and the graphs' checksums; or all checksums. Returns how many files there are."""
-        graphs = graph_names(self.model.spec)
-        names = [f"{MOVE}.onnx", *(name + suffix for name in graphs for suffix in (".onnx", ".safetensors"))]
+        names = [f"{MOVE}.onnx", *(name + suffix for name in self.graph_names for suffix in (".onnx", ".safetensors"))]
         texts = [name for name in SIDE_FILES if name in self.files]  # users may edit these
         for name in names + texts:
             path, entry = self.folder / name, self.files.get(name, {})
@@ -112,3 +130,13 @@ class Export:
             raise LagunaError(f"{self.folder} is stale: {found[0]} is not the model that was exported. {AGAIN}")
         last = f"It is no longer in {places[-1]}. " if self.container_paths else ""
         raise LagunaError(f"{self.folder} needs the container of {self.model.name}. {last}Give its folder as --drive.")
+
+
+def _read_hot(by_layer: Any, spec: ModelSpec) -> tuple[Key, ...]:
+    keys = []
+    for index, (layer, experts) in enumerate(zip(spec.layers, by_layer, strict=True)):
+        last = layer.moe.experts - 1 if layer.moe else -1
+        keys += [(index, whole_number("a hot expert", expert, 0, last)) for expert in experts]
+    if keys != sorted(set(keys)):
+        raise LagunaError("the hot experts are not in order")
+    return tuple(keys)

@@ -6,6 +6,7 @@ from ..kernels.format_block import BLOCK_TYPES
 from ..kernels.format_int import INT4_OFFSET
 from ..kernels.tiles import Layout, Stack
 from ..kernels.weight_format import GROUP
+from ..store.manifest import Record
 
 
 class GraphForm(NamedTuple):
@@ -20,6 +21,11 @@ def graph_form(matrix: Layout | Stack) -> GraphForm:
     """The narrowest that holds all of the matrix's sections."""
     bits, groups, minimums = zip(*(_form(section.layout) for section in matrix.sections), strict=True)
     return GraphForm(max(bits), min(groups), any(minimums))
+
+
+def uses_qmoe(record: Record) -> bool:
+    """That operator takes no float weights."""
+    return all(graph_form(layout).bits < 32 for layout in (record.gate_up, record.down))
 
 
 def _form(layout: Layout) -> GraphForm:

@@ -1,4 +1,4 @@
-"""One layer on onnxruntime: its graph, and in a `host` export the engine's own routed experts after it."""
+"""One layer on onnxruntime: its graph, and in an export that streams, the engine's own routed experts after it."""
 
 from collections.abc import Callable
 from typing import Any

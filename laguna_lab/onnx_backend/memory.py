@@ -4,11 +4,13 @@ import bisect
 import functools
 import itertools
 import reprlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import LagunaError, whole_number
+from ..experts.policy import Key
 from ..kernels.tiles import Layout, Stack, round_up
 from ..store.manifest import Manifest
 from .exportable import attentions, exportable
@@ -31,9 +33,17 @@ class Needs:
     model: Manifest
     target: Target
     experts: str
+    hot: tuple[Key, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", exportable(self.model, self.target))
+
+    @functools.cached_property
+    def in_graphs(self) -> Counter[int]:
+        """How many of each layer's experts the devices hold."""
+        if self.experts == "device":
+            return Counter({index: moe.experts for index, moe in self.model.spec.moe_layers.items()})
+        return Counter(layer for layer, _ in self.hot)
 
     @functools.cached_property
     def weights(self) -> list[int]:
@@ -42,7 +52,7 @@ class Needs:
         for name, layout in model.matrices.items():
             if name.startswith("layers."):
                 sizes[int(name.split(".")[1])] += self._matrix(layout)
-        for index in model.records if self.experts == "device" else ():
+        for index in self.in_graphs:
             sizes[index] += self._experts(index)
         sizes[0] += self._matrix(model.matrices["embedding"], scale_bytes=4)
         sizes[-1] += self._matrix(model.matrices.get("head", model.matrices["embedding"]))
@@ -59,8 +69,8 @@ class Needs:
         """On each device: a step's activations, a matrix expanded for a batch, and a cache while it is copied."""
         spec, step = self.model.spec, self.target.step
         floats = 64 * spec.vocab_size
-        for layer, attention in zip(spec.layers, attentions(spec), strict=True):
-            moe = layer.moe if self.experts == "device" else None
+        for index, (layer, attention) in enumerate(zip(spec.layers, attentions(spec), strict=True)):
+            moe = layer.moe if self.in_graphs[index] else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
             if self.target.name != "cuda":  # where attention may hold all its scores
@@ -68,8 +78,8 @@ class Needs:
             floats = max(floats, step * width)
         largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
         expanded = {"cuda": 2, "rocm": 4}.get(self.target.name, 0) * largest
-        if self.target.sm80 and self.experts == "device":  # see graph.py
-            expanded += max((self._experts(index) for index in spec.moe_layers), default=0)
+        if self.target.sm80:  # see graph.py
+            expanded += max(map(self._experts, self.in_graphs), default=0)
         return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
 
     def total(self, tokens: int) -> int:
@@ -77,8 +87,8 @@ class Needs:
         return sum(self.weights) + sum(self.kv(tokens)) + self.scratch(tokens)
 
     def _experts(self, layer: int) -> int:
-        record, moe = self.model.records[layer], self.model.spec.layers[layer].moe
-        return (moe.experts if moe else 0) * (self._matrix(record.gate_up) + self._matrix(record.down))
+        record = self.model.records[layer]
+        return self.in_graphs[layer] * (self._matrix(record.gate_up) + self._matrix(record.down))
 
     def _matrix(self, layout: Layout | Stack, scale_bytes: int | None = None) -> int:
         bits, group, minimums = graph_form(layout)

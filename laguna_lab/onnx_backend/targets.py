@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ..errors import LagunaError, one_of
 
-PLACEMENTS = "device", "host"
+PLACEMENTS = "device", "host", "hot"  # of the routed experts: all in the graphs, none, or the most used
+NOT_CHOSEN = -1e4  # the log of a routing weight of 0, as QMoE is told it
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def find_target(name: object) -> Target:
 
 def check_placement(target: Target, experts: object) -> str:
     if not isinstance(experts, str) or (experts := experts.lower()) not in PLACEMENTS:
-        raise LagunaError(f"The experts' place must be device or host, not {reprlib.repr(experts)}.")
-    if target.compiled and experts == "device":
+        raise LagunaError(f"The experts' place must be device, host or hot, not {reprlib.repr(experts)}.")
+    if target.compiled and experts != "host":
         raise LagunaError("MIGraphX has no operator for experts, so the rocm target needs --experts host.")
     return experts

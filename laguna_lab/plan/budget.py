@@ -53,6 +53,11 @@ def parse_size(name: str, size: str | int, plausible: int = 100_000) -> int:
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
 
 
+def parse_vram(vram: str | int) -> list[int]:
+    """A size for each GPU: "12GB", or "24GB,24GB"."""
+    return [parse_size("vram", size) for size in (vram.split(",") if isinstance(vram, str) else [vram])]
+
+
 @cache  # once, though a size is parsed again after a download, and for each device
 def _warn_of_no_unit(name: str, number: str) -> None:
     log.warning("%s has no unit, so it is %s bytes. Did you mean %sMB or %sGB?", name, number, number, number)
@@ -95,6 +100,12 @@ class Plan:
         """The experts that pass through the cache."""
         return {} if self.onnx and self.onnx.experts == "device" else self.manifest.records
 
+    @cached_property
+    def streamed(self) -> dict[int, int]:
+        """How many they are, by layer: all but those on a device."""
+        moes, in_graphs = self.manifest.spec.moe_layers, self.onnx.in_graphs if self.onnx else {}
+        return {layer: moes[layer].experts - in_graphs.get(layer, 0) for layer in self.records}
+
     @property
     def runtime_bytes(self) -> int:
         return RUNTIME_BYTES + VOCABULARY_TOKEN_BYTES * max(self.manifest.spec.vocab_size - USUAL_VOCABULARY, 0)
@@ -109,9 +120,8 @@ class Plan:
     @cached_property
     def slot_bytes(self) -> int:
         """The mean size of an expert. The cache counts bytes, so a slot is only the unit in which its size is given."""
-        moes = self.manifest.spec.moe_layers
-        total = sum(moes[layer].experts * record.nbytes for layer, record in self.records.items())
-        return -(-total // max(sum(moes[layer].experts for layer in self.records), 1))
+        total = sum(self.streamed[layer] * record.nbytes for layer, record in self.records.items())
+        return -(-total // max(sum(self.streamed.values()), 1))
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -185,15 +195,15 @@ def make_plan(
 ) -> Plan:
     """`gpu_context` is the most tokens that the devices hold, for an export that runs in memory of their own."""
     spec, kv = manifest.spec, check_kv(kv)
-    in_graphs = onnx is not None and onnx.experts == "device"
-    slots = all_experts = 0 if in_graphs else sum(moe.experts for moe in spec.moe_layers.values())
-    if expert_slots is not None:
-        slots = min(whole_number("expert_slots", expert_slots, 1), all_experts)
     if context is not None:
         context = whole_number("context", context, 1, spec.max_positions)
     least_context = context or min(MIN_CONTEXT, spec.max_positions)
     kv = ("bf16" if onnx.target.bf16 else "f32") if onnx else kv or ("f32" if manifest.exact else "f16")
-    plan = Plan(manifest, ram, kv, least_context, BLOCK, slots, onnx, gpu_context is not None)
+    plan = Plan(manifest, ram, kv, least_context, BLOCK, 0, onnx, gpu_context is not None)
+    slots = all_experts = sum(plan.streamed.values())
+    if expert_slots is not None:
+        slots = min(whole_number("expert_slots", expert_slots, 1), all_experts)
+    plan = replace(plan, most_slots=slots)
 
     least_cache = (slots if expert_slots else 1) * plan.slot_bytes
     least = plan.fixed_bytes + plan.kv_bytes(least_context) + least_cache

@@ -1,5 +1,6 @@
 """The plan for an ONNX export: which device takes which layers, and what that leaves to the host."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ from ..errors import LagunaError
 from ..onnx_backend import providers
 from ..onnx_backend.export_folder import Export
 from ..onnx_backend.memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
-from ..onnx_backend.targets import find_target
+from ..onnx_backend.targets import PLACEMENTS, Target, find_target
 from ..store.manifest import Manifest
 from .budget import MIN_CONTEXT, Plan, make_plan, parse_size
+from .usage import Usage
 
-USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or `host` is recommended
+USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or fewer experts go on the device
 
 
 def plan_export(
@@ -20,7 +22,7 @@ def plan_export(
     """The host's plan, and how many layers each device takes."""
     manifest, target, layers = export.model, export.target, len(export.model.spec.layers)
     needs, count, chosen = (
-        Needs(manifest, target, export.experts),
+        Needs(manifest, target, export.experts, export.hot),
         providers.device_count(target),
         read_devices(devices),
     )
@@ -51,7 +53,8 @@ def plan_export(
         need = needs.total(least) + (len(rooms) - 1) * needs.scratch(least) + len(rooms) * DRIVER_BYTES
         has = " and ".join(f"{target.name}:{number} has {size / 1e9:.1f} GB" for number, size in rooms.items())
         remedies = [f"set context to at most {most}"] * (most > 0) + ["split the layers differently"] * bool(by_hand)
-        remedies += ["export with --experts host"] * (export.experts == "device" and bool(manifest.records))
+        if needs.in_graphs:
+            remedies.append("export fewer --device-experts" if export.hot else "export with --experts host or hot")
         raise LagunaError(
             f"With {least} tokens of context, the export needs about {need / 1e9:.1f} GB of device memory, but {has}. "
             f"{', or '.join([*remedies, 'use more devices']).capitalize()}."
@@ -59,34 +62,56 @@ def plan_export(
     return plan, split
 
 
+def hot_count(usage: Usage, target: Target, vram: Sequence[int], context: int | None) -> int:
+    """How many of the most used experts fit on GPUs of these sizes, beside the dense weights and a useful context."""
+    tokens = context or min(USEFUL_CONTEXT, usage.model.spec.max_positions)
+
+    def too_many(count: int) -> bool:
+        needs = Needs(usage.model, target, "hot", usage.hottest(count))
+        return split_layers(needs, dict(enumerate(vram)), tokens) is None
+
+    return bisect.bisect_left(range(1, len(usage.ranking) + 1), True, key=too_many)
+
+
 def recommend(
-    manifest: Manifest, ram: int, vram: Sequence[int], target_name: str, context: int | None
+    manifest: Manifest,
+    ram: int,
+    vram: Sequence[int],
+    target_name: str,
+    context: int | None,
+    usage: Usage | None = None,
 ) -> dict[str, Any]:
-    """For `plan --vram`: each placement on GPUs of these sizes, and the better one."""
+    """For `plan --vram`: each placement on GPUs of these sizes, and the best one."""
     target, rooms = find_target(target_name), dict(enumerate(vram))
     if target.name == "cpu":
         raise LagunaError("--vram needs a GPU's target: cuda, webgpu or rocm.")
-    placements = []
-    for experts in ["host"] if target.compiled else ["device", "host"] if manifest.records else ["device"]:
-        needs = Needs(manifest, target, experts)
+    usage, rows = usage or Usage.of_profile(manifest), dict[str, dict[str, Any]]()
+    for experts in ["host"] if target.compiled else PLACEMENTS if manifest.records else ["device"]:
+        hot = usage.hottest(hot_count(usage, target, vram, context)) if experts == "hot" else ()
+        needs = Needs(manifest, target, experts, hot)
         most = most_context(needs, rooms)
-        row: dict[str, Any] = {"experts": experts, "weight_bytes": sum(needs.weights), "context": most}
-        row |= {
-            "fits": most >= (context or min(MIN_CONTEXT, manifest.spec.max_positions)),
+        rows[experts] = row = {
+            "experts": experts,
+            "weight_bytes": sum(needs.weights),
+            "context": most,
+            "fits": most >= (context or min(MIN_CONTEXT, manifest.spec.max_positions))
+            and (experts != "hot" or bool(hot)),
             "layers": [],
             "expert_slots": 0,
+            "device_experts": needs.in_graphs.total(),
+            "device_share": 1.0 if experts == "device" else usage.share(hot),
         }
         if row["fits"]:
             plan = make_plan(manifest, ram, None, context, onnx=needs, gpu_context=most)
             split = split_layers(needs, rooms, plan.context) or {}
             row |= {"layers": [split.get(number, 0) for number in rooms], "expert_slots": plan.slots(0)}
-        placements.append(row)
-    fitting = [row for row in placements if row["fits"]]
-    roomy = [row for row in fitting if row["context"] >= (context or min(USEFUL_CONTEXT, manifest.spec.max_positions))]
-    best = roomy[0] if roomy else fitting[-1] if fitting else {}
+    useful = context or min(USEFUL_CONTEXT, manifest.spec.max_positions)
+    fitting = [name for name in ("device", "hot", "host") if name in rows and rows[name]["fits"]]
+    roomy = [name for name in fitting if rows[name]["context"] >= useful]
     return {
         "target": target.name,
         "vram_bytes": list(vram),
-        "placements": placements,
-        "recommended": best.get("experts"),
+        "placements": list(rows.values()),
+        "ranked_by": usage.source,
+        "recommended": roomy[0] if roomy else fitting[-1] if fitting else None,
     }

@@ -158,6 +158,11 @@ class ModelSpec:
         """Those of `stored_layers` that have experts."""
         return {index: layer.moe for index, layer in enumerate(self.stored_layers) if layer.moe}
 
+    @property
+    def experts_shape(self) -> tuple[int, int]:
+        """[layers, E], of an array with a cell for each expert."""
+        return len(self.stored_layers), max((moe.experts for moe in self.moe_layers.values()), default=0)
+
     def drafts_only(self, name: str) -> bool:
         """Is this tensor one of the MTP layer's?"""
         return name.startswith(f"layers.{len(self.layers)}.")

@@ -17,7 +17,8 @@ from ..experts.lookup import policy_name
 
 FRAME_SECONDS = 0.2
 POINTS = 240  # of the hit rate's curve
-ON_DISK, CACHED, HIT, PREFETCHED, MISSED, ABSENT = range(6)  # a cell is a byte: state * LEVELS + brightness
+# A cell is a byte: state * LEVELS + brightness.
+ON_DISK, CACHED, HIT, PREFETCHED, MISSED, ABSENT, ON_DEVICE = range(7)
 LEVELS = 32
 
 
@@ -82,6 +83,7 @@ class LiveView:
                 "layers": list(plan.records),
                 "cells": base64.b64encode(self._cells(model).tobytes()).decode(),
                 "cached": len(model.cache.cached()),
+                "onDevice": len(model.cache.on_device),
                 "slots": model.expert_slots,
                 "experts": plan.most_slots,
                 "policy": policy_name(model.cache.policy),
@@ -93,8 +95,9 @@ class LiveView:
     def _cells(self, model: Model) -> np.ndarray:
         ema, moes = model.cache.routing_ema(), model.spec.moe_layers
         states = np.full(ema.shape, ON_DISK, np.uint8)
-        cached = np.fromiter(itertools.chain.from_iterable(model.cache.cached()), np.intp)
-        states[cached[::2], cached[1::2]] = CACHED
+        for state, keys in ((CACHED, model.cache.cached()), (ON_DEVICE, model.cache.on_device)):
+            numbers = np.fromiter(itertools.chain.from_iterable(keys), np.intp)
+            states[numbers[::2], numbers[1::2]] = state
         for layer, event in self._used.items():
             for state, field in ((HIT, "experts"), (PREFETCHED, "prefetched"), (MISSED, "misses")):
                 states[layer, event[field]] = state

@@ -13,6 +13,7 @@ from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.onnx_backend.decoder import OnnxDecoder
 from laguna_lab.onnx_backend.device import node_providers
 from laguna_lab.onnx_backend.memory import DRIVER_BYTES
+from laguna_lab.store.manifest import Manifest
 from laguna_lab.store.precision import Choice
 from laguna_lab.store.synth import synthesize
 
@@ -45,16 +46,18 @@ def assert_runs_on_both_devices(model, prompt):
     assert {cache.rows.keys.device_name() for cache in tiny.latest(model).state.layers} == {"cuda"}
 
 
-@pytest.mark.parametrize("place", ["device", "host"])
+@pytest.mark.parametrize("place", ["device", "host", "hot"])
 @pytest.mark.parametrize(
     "which",
     [*((name,) for name in exports.EXPORTABLE), ("laguna-s", "int8", "int4"), ("granite", "f32", "f32")],
     ids="-".join,
 )
 def test_every_node_runs_on_cuda(container, tmp_path, which, place):
-    with laguna_lab.load(
-        laguna_export.export(container(*which), tmp_path / "x", "cuda", place), devices=[0, 1]
-    ) as model:
+    if place == "hot" and not Manifest.read(container(*which)).records:
+        with pytest.raises(LagunaError, match="none can be hot"):
+            exports.export(container(*which), tmp_path / "x", "cuda", place)
+        return
+    with laguna_lab.load(exports.export(container(*which), tmp_path / "x", "cuda", place), devices=[0, 1]) as model:
         assert_runs_on_both_devices(model, tiny.PROMPT * 2)
 
 
@@ -97,8 +100,8 @@ def test_a_node_that_cuda_lacks_is_an_error(container, tmp_path):
 def test_layers_of_laguna_s_fit_the_plan_and_are_freed(tmp_path):
     """Last, since it leaves the process's arena so large that a tiny model could not run out of memory."""
     synthesize(shape_spec("laguna-s", 3), "s", [tmp_path / "s"], Choice(), 0)
-    for place in ("host", "device"):
-        folder, before = laguna_export.export(tmp_path / "s", tmp_path / place, "cuda", place), sum(USED)
+    for place, more in (("host", {}), ("hot", {"device_experts": 128}), ("device", {})):
+        folder, before = laguna_export.export(tmp_path / "s", tmp_path / place, "cuda", place, **more), sum(USED)
         PEAK[:] = USED[:]
         with laguna_lab.load(folder, devices="0:2,1:1", context=2048) as model:
             needs = model.engine.plan.onnx

@@ -6,12 +6,13 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
+from laguna_lab.model.moe import Moe
 from laguna_lab.onnx_backend.providers import device_count
 from laguna_lab.onnx_backend.targets import TARGETS
 
 from .. import exports, tiny
 
-PLACES = [("cuda", "device"), ("cuda", "host"), ("webgpu", "device"), ("webgpu", "host"), ("rocm", "host")]
+PLACES = [*((target, place) for target in ("cuda", "webgpu") for place in ("device", "host", "hot")), ("rocm", "host")]
 
 
 def needs(target, count=1):
@@ -24,12 +25,15 @@ def needs(target, count=1):
 
 @pytest.mark.parametrize("name", ["laguna-s", "granite"])
 @pytest.mark.parametrize(("target", "place"), PLACES)
-def test_logits_are_those_of_the_f32_engine(exact, tmp_path, name, target, place):
+def test_logits_are_those_of_the_f32_engine(exact, tmp_path, monkeypatch, name, target, place):
     needs(target)
-    made = exact(name, "int4" if place == "device" else "f32")
-    folder = laguna_export.export(made.container, tmp_path / "x", target, place)
-    with laguna_lab.load(folder) as model, laguna_lab.load(made.f32) as reference:
-        logits, expected = exports.forced_logits(model), reference.logits(tiny.PROMPT)
+    made = exact(name, "f32" if place == "host" else "int4")
+    folder = exports.export(made.container, tmp_path / "x", target, place)
+    with laguna_lab.load(folder) as model, laguna_lab.load(made.f32) as reference, monkeypatch.context() as patch:
+        expected = reference.logits(tiny.PROMPT)
+        if place == "hot":
+            patch.setattr(Moe, "outputs", exports.unrounded_outputs)
+        logits = exports.forced_logits(model)
     errors = np.abs(logits - expected).max(axis=1) / np.ptp(expected)
     if target == "cuda":  # bfloat16 flips the router's near ties
         assert max(np.median(errors[:400]), np.median(errors[-40:])) < 0.02

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import laguna_export
 import laguna_lab
 
-from .. import tiny
+from .. import exports, tiny
 
 DRIVER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 
@@ -20,7 +19,11 @@ DRIVER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 PROGRAM = """
 import json, sys, numpy as np, laguna_lab
 from laguna_lab.onnx_backend import kv_cache
+from laguna_lab.model.moe import Moe
+from tests import exports
 kv_cache.MARGIN = 0
+if sys.argv[4] == "hot int4":
+    Moe.outputs = exports.unrounded_outputs
 ids, rows = json.loads(sys.argv[2]), []
 with laguna_lab.load(sys.argv[1]) as model:
     rows = [next(model.forced_logits(ids[:32])), *model.forced_logits(ids[:-4], ids[-4:])]
@@ -33,12 +36,15 @@ np.save(sys.argv[3], rows)
 
 
 @pytest.mark.skipif(not DRIVER.exists(), reason="needs Debian's chromium and libvulkan1")
-@pytest.mark.parametrize(("place", "experts", "length"), [("device", "int4", 36), ("host", "f32", 340)])
+@pytest.mark.parametrize(
+    ("place", "experts", "length"), [("device", "int4", 36), ("host", "f32", 340), ("hot", "int4", 36)]
+)
 def test_a_tiny_laguna_runs_on_webgpu(exact, tmp_path, place, experts, length):
     made, ids = exact("laguna-s", experts), tiny.PROMPT[:length]
-    folder = laguna_export.export(made.container, tmp_path / "x", "webgpu", place)
+    folder = exports.export(made.container, tmp_path / "x", "webgpu", place)
     settings = {**os.environ, "VK_ICD_FILENAMES": str(DRIVER), "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1"}
-    subprocess.run([sys.executable, "-c", PROGRAM, folder, json.dumps(ids), tmp_path / "got"], env=settings, check=True)
+    arguments = folder, json.dumps(ids), tmp_path / "got", f"{place} {experts}"
+    subprocess.run([sys.executable, "-c", PROGRAM, *arguments], env=settings, cwd=Path(__file__).parents[2], check=True)
     with laguna_lab.load(made.f32) as model:
         expected = model.logits(ids)[[31, -5, -4, -3, -2, -1, -4]]
     assert tiny.error(np.load(tmp_path / "got.npy"), expected) < 1e-4

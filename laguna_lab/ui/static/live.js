@@ -1,6 +1,6 @@
 // Draws the frames of live.py. Gradio supplies `element`.
 const LEVELS = 32;
-const STATES = ["on disk", "cached", "just used: a hit", "just used: prefetched", "just used: read on demand", "absent"];
+const STATES = ["on disk", "cached", "just used: a hit", "just used: prefetched", "just used: read on demand", "absent", "on the device"];
 const MEMORY_COLOURS = ["#94a3b8", "#a78bfa", "#f59e0b", "#0ea5e9"];
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const part = (name) => element.querySelector(name);
@@ -14,6 +14,7 @@ let cells = new Uint8Array(), width = 0, memoryShown = null, pointed = null;
 function palette() {
   const rgb = (name) => [1, 3, 5].map((at) => parseInt(colour(name).slice(at, at + 2), 16));
   const ramps = [["disk", "disk-hot"], ["cold", "hot"], ["hit", "hit"], ["prefetched", "prefetched"], ["missed", "missed"]];
+  ramps[STATES.indexOf("on the device")] = ["device", "device-hot"];
   const bytes = new Uint8Array(256 * 4);
   ramps.forEach((ramp, state) => {
     const [from, to] = ramp.map(rgb);
@@ -103,7 +104,9 @@ function draw() {
   if (!frame?.cells || !width) return;
   const last = frame.points.at(-1), read = `${size(frame.bytesRead)} read in all`;
   const slots = `${count(frame.slots)} ${frame.slots === 1 ? "slot" : "slots"}`;
-  part(".cached").textContent = `${count(frame.cached)} of ${count(frame.experts)} cached · ${slots} · ${frame.policy}`;
+  const device = frame.onDevice ? `${count(frame.onDevice)} on the device · ` : "";
+  part(".cached").textContent = `${device}${count(frame.cached)} of ${count(frame.experts)} cached · ${slots} · ${frame.policy}`;
+  part(".device").hidden = !frame.onDevice;
   part(".rate").textContent = last ? `${Math.round(100 * last[0])}% now · ${read}` : read;
   drawMap(frame);
   drawCurve(frame.points);

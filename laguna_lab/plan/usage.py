@@ -1,0 +1,58 @@
+"""Which experts are used most, by the usage profile or a trace. That decides which go on a device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..experts.policy import Key
+from ..experts.profile import Profile
+from ..onnx_backend.exportable import without_mtp
+from ..store.library import profile_path
+from ..store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How often each of a model's experts has been chosen. An MTP layer's are left out, as they are of an export."""
+
+    model: Manifest
+    uses: np.ndarray  # [layers, E]
+    source: str | None  # in words. None if nothing is known
+
+    @classmethod
+    def of_profile(cls, model: Manifest, *alike: Manifest) -> "Usage":
+        """The runs of its containers, and of their exports."""
+        layers = len(model.spec.layers)
+        runs = {each.identity: each for one in (model, *alike) for each in (one, without_mtp(one))}.values()
+        uses = np.sum([Profile(profile_path(each), each.spec.experts_shape).read()[:layers] for each in runs], axis=0)
+        return cls(model, uses, "the usage profile" if uses.any() else None)
+
+    @cached_property
+    def _rates(self) -> dict[int, np.ndarray]:
+        """By layer, each expert's uses for a token. A layer of which nothing is known is taken to use all alike."""
+        rates = {}
+        for index, layer in enumerate(self.model.spec.layers):
+            if moe := layer.moe:
+                row = self.uses[index, : moe.experts]
+                rates[index] = moe.top_k * (row / row.sum() if row.any() else np.full(len(row), 1 / len(row)))
+        return rates
+
+    @cached_property
+    def ranking(self) -> list[Key]:
+        """All experts, the most used first. Among equals, the layers take turns."""
+        rows = [
+            (-rates[expert], place, layer, expert)
+            for layer, rates in self._rates.items()
+            for place, expert in enumerate(np.argsort(-rates, kind="stable").tolist())
+        ]
+        return [(layer, expert) for _, _, layer, expert in sorted(rows)]
+
+    def hottest(self, count: int) -> tuple[Key, ...]:
+        return tuple(sorted(self.ranking[:count]))
+
+    def share(self, keys: Sequence[Key]) -> float:
+        """Of all uses, those that go to these experts."""
+        total = sum(rates.sum() for rates in self._rates.values())
+        return float(sum(self._rates[layer][expert] for layer, expert in keys) / total) if keys else 0.0
