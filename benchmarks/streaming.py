@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import laguna_lab
-from laguna_lab import engine
+from laguna_lab import worker
 from laguna_lab.lab.bench import bench
 from laguna_lab.store.expert_files import ExpertFiles
 
@@ -34,7 +34,7 @@ def slow_the_disk(bytes_per_second: float) -> None:
         read(files, key, slot)
         time.sleep(max(done_at - time.perf_counter(), 0))
 
-    engine.HAS_EVENTS = False  # so that reads pass through Python
+    worker.HAS_EVENTS = False  # so that reads pass through Python
     ExpertFiles.read = slow_read  # type: ignore[method-assign, assignment]
 
 

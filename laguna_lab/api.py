@@ -5,8 +5,9 @@ import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from .cache_control import check_route_bias
 from .calibration.layerwise import LayerwiseCalibrator
 from .calibration.text import FIXED_CLOCK, CalibrationText
 from .checkpoints.consent import confirm_download
+from .cluster.joining import join_cluster
 from .engine import Engine
 from .errors import LagunaError, reading, user_path, whole_number
 from .experts.lookup import DEFAULT_POLICY, find_policy, find_predictor
@@ -25,7 +27,7 @@ from .loaded import Model
 from .onnx_backend.device import share_threads
 from .onnx_backend.export_folder import Export
 from .onnx_backend.memory import Devices
-from .plan.budget import Plan, check_kv, parse_ram, parse_size
+from .plan.budget import Plan, check_kv, parse_ram, parse_rams, parse_size
 from .plan.choices import plan_or_offer
 from .plan.placement import plan_export
 from .precompile import compiling_for
@@ -40,6 +42,10 @@ from .store.precision import Choice, follows
 from .store.sources import ModelSource
 from .text.template import ChatTemplate, read_template
 from .text.tokenizer import Tokenizer
+from .worker import Worker, WorkerOptions
+
+if TYPE_CHECKING:
+    from .cluster.workers import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +172,7 @@ def pull(source: PathLike, choice: Choice, **options: Any) -> tuple[Path, bool]:
 def load(
     name_or_path: PathLike,
     *,
-    ram: str | int | None = None,
+    ram: str | int | Sequence[str | int] | None = None,
     expert_slots: int | None = None,
     policy: str | NewPolicy = DEFAULT_POLICY,
     prefetch: bool | float | str | NewPredictor = True,
@@ -180,13 +186,16 @@ def load(
     direct_io: bool = True,
     devices: str | Devices | None = None,
     vram: str | int | None = None,
+    cluster: str | None = None,
+    stages: int | None = None,
     prefix_cache: str | int | None = None,
     chat_template: PathLike | None = None,
     yes: bool = False,
 ) -> "Model":
     """Open a container or an ONNX export. Any other model is first converted, once, into the cache folder."""
-    parse_ram(ram)  # these checks come before what may be a long download
-    for name, value in (("expert_slots", expert_slots), ("context", context)):
+    rams = parse_rams(ram, several=cluster is not None)  # these checks come before what may be a long download
+    _refuse("it is the number of a cluster's stages. Give cluster too", stages=stages is not None and cluster is None)
+    for name, value in (("expert_slots", expert_slots), ("context", context), ("stages", stages)):
         if value is not None:
             whole_number(name, value, 1)
     for name, switch in (("profile", profile), ("direct_io", direct_io), ("yes", yes)):
@@ -199,15 +208,18 @@ def load(
     template = None if chat_template is None else read_template(chat_template)
     prefix_bytes = None if prefix_cache is None else parse_size("prefix_cache", prefix_cache)
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
-    thread_total, folders = thread_count(threads), folder_list(drives)
+    thread_total = thread_count(threads) if cluster is None else 0  # or else each stage has its own
+    folders, options = folder_list(drives), WorkerOptions(thread_total, new_policy, predictor, direct_io, prefix_bytes)
+    sizes: dict[str, Any] = {"expert_slots": expert_slots, "context": context, "kv": kv}
 
     with reading(name_or_path):
         found = locate(name_or_path)
         export = Export.read(found) if isinstance(found, Path) and is_export(found) else None
-    container: Container | None
+    new_worker: Callable[[], Worker | Cluster]
     if export:
         _refuse("an export's target sets the precision of its KV cache", kv=kv)
         _refuse("an export keeps its prefixes in memory only", prefix_cache=prefix_bytes)
+        _refuse("a cluster runs containers, not exports", cluster=cluster is not None)
         if not export.streams:
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)
             cache = {"expert_slots": expert_slots, "policy": other_policy, "pin": pin, "drives": folders}
@@ -215,38 +227,33 @@ def load(
         export.check_files()
         with reading(name_or_path):
             folder, container = export.folder, export.container(folders) if export.streams else None
-        plan, split = plan_export(export, parse_ram(ram), expert_slots, context, devices, vram)
+        plan, split = plan_export(export, parse_ram(*rams), expert_slots, context, devices, vram)
         share_threads(export.target, thread_total, chosen=threads is not None)
-        onnx = export, split
+        new_worker = partial(Worker, container, plan, options, (export, split))
     else:
         _refuse("only an ONNX export runs on a GPU", devices=devices is not None, vram=vram is not None)
+        if cluster is None:
 
-        def plan_for(manifest: Manifest) -> Plan:
-            return plan_or_offer(manifest, parse_ram(ram), expert_slots=expert_slots, context=context, kv=kv)
+            def plan_for(manifest: Manifest) -> Plan:
+                return plan_or_offer(manifest, parse_ram(*rams), **sizes)
 
-        container, onnx = open_container(name_or_path, folders, yes, check=plan_for, precompile=True), None
-        folder, plan = container.folder, plan_for(container.manifest)
+            container = open_container(name_or_path, folders, yes, check=plan_for, precompile=True)
+            folder, plan = container.folder, plan_for(container.manifest)
+            new_worker = partial(Worker, container, plan, options)
+        else:
+            join_cluster(cluster)
+            from .cluster import machines, workers  # they import Ray
+
+            with reading(name_or_path):
+                folder = pull(name_or_path, Choice(), yes=yes)[0]
+            layout = machines.lay_out(folder, folders, stages, rams, threads, **sizes)
+            plan, new_worker = layout.plan, partial(workers.Cluster, layout, options)
     if pin > plan.slots(0):
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
     if not plan.records:
         _refuse("this model has no expert cache to prefer", route_bias=route_bias)
     text = _read_text_files(folder, plan.manifest.spec.vocab_size, template)
-    model = Model(
-        Engine(
-            container,
-            plan,
-            onnx,
-            threads=thread_total,
-            policy=new_policy,
-            predictor=predictor,
-            pin=pin,
-            profile=profile,
-            direct_io=direct_io,
-            prefix_bytes=prefix_bytes,
-        ),
-        folder,
-        *text,
-    )
+    model = Model(Engine(new_worker(), pin=pin, profile=profile), folder, *text)
     if route_bias:
         model.cache.set_route_bias(route_bias)
         log.warning("Route bias %g: the output depends on what the cache holds, and speculation is off.", route_bias)

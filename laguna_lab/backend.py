@@ -90,16 +90,20 @@ class DraftModel(Protocol):
 
 
 class Backend(Protocol):
-    """Runs the model's layers: on numba, or on onnxruntime."""
+    """Runs the model's layers: on numba, on onnxruntime, or on a cluster."""
 
     vocab_size: int
     context: int  # the most tokens that a state can hold
     chunk: int  # the most rows that it likes in a batch
     threads: int  # for its kernels
     batch_invariant: bool  # a row's logits have the same bits, whichever rows share its batch
+    stages: int  # the batches that it can work on at once, each in other layers
 
     @property
     def mtp(self) -> DraftModel | None: ...
+
+    def check(self) -> None:
+        """Before a sequence gets a state: mend what has broken since the last pass, or raise."""
 
     def new_state(self) -> State: ...
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from .engine import Engine
 from .errors import LagunaError, real_number, whole_number
+from .experts.cache import ExpertCache
 from .experts.policy import Key, NewPolicy
 from .experts.prefetch import NewPredictor
 from .runner import Runner
@@ -20,7 +21,7 @@ class CacheControl:
 
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._cache, self._plan, self._memory, self._runner = engine.cache, engine.plan, engine.memory, runner
-        self.shape = engine.cache.shape  # layers, E
+        self.shape = engine.profile.shape  # layers, E
         self.uses = engine.profile.uses  # [layers, E]: the tokens that chose each expert, kept current
         self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
         self.on_device = engine.cache.index.on_device  # a `hot` export's experts
@@ -58,12 +59,12 @@ class CacheControl:
         return self._cache.index.routing_ema.copy()
 
     def reads(self) -> list[tuple[int, float, float]]:
-        """The latest reads' priorities, and when they began and ended."""
-        return self._cache.reader.history()
+        """The latest reads' priorities, and when they began and ended. A cluster's stages keep theirs."""
+        return self._cache.reader.history() if isinstance(self._cache, ExpertCache) else []
 
     def stalls(self) -> list[tuple[float, float]]:
         """When the latest waits for a read began and ended."""
-        return list(self._cache.stalls)
+        return list(self._cache.stalls) if isinstance(self._cache, ExpertCache) else []
 
     def require(self, otherwise: str) -> None:
         """Raise if the model has no such cache."""

@@ -26,6 +26,10 @@ class ContextError(LagunaError):
         )
 
 
+class StageLost(LagunaError):
+    """A stage of a cluster has died, and with it a part of every sequence's state."""
+
+
 @contextmanager
 def reading(path: object) -> Iterator[None]:
     """Turn a failure to read `path`, or a file under it, into a LagunaError."""

@@ -20,7 +20,7 @@ from .kernels.isa import ISA
 from .plan.budget import Shares
 from .probe_control import ProbeControl
 from .runner import OnPrefill, Runner
-from .stats import Stats
+from .stats import StageInfo, Stats
 from .text.answer import AnswerParser
 from .text.events import ChatEvent
 from .text.reasoning import CLOSE, OPEN
@@ -28,6 +28,7 @@ from .text.remembered import RememberedReasoning
 from .text.request import Chat, answer_grammar
 from .text.template import ChatTemplate, special_tokens
 from .text.tokenizer import Tokenizer
+from .worker import Worker
 
 __all__ = ["Cancelled", "Model", "Sequence", "Token", "Turn"]  # what its methods take and give
 
@@ -44,9 +45,11 @@ class Model:
         self.cache, self.probes = CacheControl(engine, self._runner), ProbeControl(engine, self._runner)
         self.folder, self.plan, self.spec = folder, engine.plan, engine.plan.manifest.spec
         self.name, self.vocab_size, self.context = engine.plan.manifest.name, self.spec.vocab_size, engine.plan.context
-        self.threads, self.instructions, self.direct_io = engine.threads, ISA, engine.direct_io
+        self.threads, self.instructions, self.direct_io = engine.worker.threads, ISA, engine.worker.direct_io
         onnx = engine.plan.onnx
         self.backend = f"onnx {onnx.target.name}, {onnx.experts} experts" if onnx else "numba"
+        if self.stages:
+            self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
         self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
         self._end_of_turn = special_tokens(folder).get("eos_token")
         self._remembered, self._call_patience = RememberedReasoning(), read_call_patience(folder)
@@ -169,6 +172,11 @@ class Model:
     def memory(self) -> Shares:
         """What each part has of `ram` now."""
         return self.engine.memory.shares
+
+    @property
+    def stages(self) -> list[StageInfo]:
+        """Those of a cluster, as they are now; or none."""
+        return [] if isinstance(worker := self.engine.worker, Worker) else worker.stages()
 
     @property
     def stats(self) -> Stats:

@@ -7,9 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from .engine import Engine
+from .errors import LagunaError
 from .kernels.jit import using_threads
 from .model.decoder import HEAD_ROWS
 from .model.probing import activation_shapes
+from .plan.split import SplitPlan
 from .probes import Hook, Listener
 from .runner import Runner
 
@@ -36,6 +38,7 @@ class ProbeControl:
     @contextmanager
     def hooked(self, names: Iterable[str], hook: Hook) -> Iterator[None]:
         """Keys and values from one side of the block are wrong on the other. So none cross it, or go to the disk."""
+        self._require_one_process("Hooks")
         entry, hooks, prefixes = (frozenset(names), hook), self._probes.hooks, self._scheduler.prefixes
 
         def switch(on: bool) -> None:
@@ -56,6 +59,8 @@ class ProbeControl:
 
     def listen(self, listener: Listener, from_a_restart: bool = False) -> None:
         """With `from_a_restart`, the cache's policy starts anew, so that the listener knows all of its state."""
+        if from_a_restart:
+            self._require_one_process("Traces")
 
         def attach() -> None:
             self._runner.require_open()
@@ -83,3 +88,7 @@ class ProbeControl:
     def while_quiet(self, work: Callable[[], R]) -> R:
         """Call `work` while no event can come."""
         return self._runner.between_steps(work)
+
+    def _require_one_process(self, what: str) -> None:
+        if isinstance(self._plan, SplitPlan):
+            raise LagunaError(f"{what} need the whole model in one process. Load it without a cluster.")

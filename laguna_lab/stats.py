@@ -16,6 +16,19 @@ class Speeds(NamedTuple):
     memory: float
 
 
+class StageInfo(NamedTuple):
+    """One stage of a cluster."""
+
+    machine: str  # its address
+    pid: int | None  # None from its death until the next request
+    layers: range
+    ram: int
+    threads: int
+    expert_slots: int
+    peak_rss_bytes: int
+    busy_seconds: float  # computing, or waiting for its disk
+
+
 @dataclass(frozen=True)
 class Stats:
     """A model's totals. Subtract an earlier value to get those of the calls between."""
@@ -36,7 +49,7 @@ class Stats:
     decode_stall_seconds: float
     decode_bytes_read: int
     decode_memory_bytes: int  # weights, keys and values that the kernels passed over
-    peak_rss_bytes: int  # of the whole process. Not a total, so it is not subtracted
+    peak_rss_bytes: int  # of the whole process, or of all stages. Not a total, so it is not subtracted
     speeds: Callable[[], Speeds] = field(repr=False, compare=False)  # measures, when it is first called
     device_hits: int = 0  # hits that a `hot` export's device served
 

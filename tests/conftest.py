@@ -29,7 +29,7 @@ def models_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def python_reader(monkeypatch):
     """Models that are loaded from now on read as on Windows and macOS, through methods that a test can replace."""
-    monkeypatch.setattr("laguna_lab.engine.HAS_EVENTS", False)
+    monkeypatch.setattr("laguna_lab.worker.HAS_EVENTS", False)
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatc
     decisions = []
     for troubled in (False, True):
         if troubled:
-            monkeypatch.setattr("laguna_lab.engine.HAS_EVENTS", False)  # native threads would not call `late`
+            monkeypatch.setattr("laguna_lab.worker.HAS_EVENTS", False)  # native threads would not call `late`
             monkeypatch.setattr(ExpertFiles, "read", late)
             monkeypatch.setattr(reader, "THREADS", chance.choice([1, 3, 9]))
         with laguna_lab.load(mixed, kv=kv, profile=False, **options) as model:

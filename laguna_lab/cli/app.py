@@ -4,11 +4,11 @@ from typing import Annotated
 
 from typer import Option
 
-from .flags import LOADING, Options, with_flags
+from .flags import CLUSTER, LOADING, Options, with_flags
 from .loading import load_options
 
 
-@with_flags(loading=LOADING)
+@with_flags(loading=LOADING | CLUSTER)
 def app(
     loading: Options,
     model: Annotated[str, Option(help="Any model that `laguna-lab chat` takes.")] = "granite",

@@ -19,7 +19,7 @@ from ..plan.budget import parse_ram
 from . import containers, lab, notebooks
 from .app import app
 from .chat import chat_loop
-from .flags import LOADING, SAMPLING, Json, ModelName, Options, with_flags, without
+from .flags import CLUSTER, LOADING, SAMPLING, Json, ModelName, Options, with_flags, without
 from .loading import load
 from .plan import plan
 from .pull import pull, show_model
@@ -44,7 +44,7 @@ def options(
     pass
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING)
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
 def run(
     model: ModelName,
     loading: Options,
@@ -73,7 +73,7 @@ def _parse_ids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING)
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
 def chat(
     model: ModelName,
     loading: Options,
@@ -87,7 +87,7 @@ def chat(
         chat_loop(loaded, system, {"thinking": thinking, "thinking_budget": thinking_budget, **sampling})
 
 
-@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template"))
+@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template") | CLUSTER)
 def bench_command(
     model: ModelName,
     loading: Options,

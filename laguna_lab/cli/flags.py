@@ -53,6 +53,11 @@ LOADING = _group(
     chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
     yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes", "-y"),
 )
+CLUSTER = _group(
+    "A cluster (--ram and --threads are then each stage's; --ram 16GB,8GB sets them apart)",
+    cluster=(str, "Split the layers over a running Ray cluster: auto, or its address as HOST:PORT."),
+    stages=(int, "Into how many stages. Default: one for each machine."),
+)
 SAMPLING = _group(
     "Sampling (unset: the model's own defaults)",
     max_tokens=(int, "Stop after this many new tokens."),

@@ -10,12 +10,12 @@ from typing import Annotated
 from typer import Option
 
 from ..system.process import interrupt_on_termination
-from .flags import LOADING, SAMPLING, ModelName, Options, with_flags
+from .flags import CLUSTER, LOADING, SAMPLING, ModelName, Options, with_flags
 from .loading import load
 from .terminal import note
 
 
-@with_flags(loading=LOADING, sampling=SAMPLING)
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
 def serve(
     model: ModelName,
     loading: Options,

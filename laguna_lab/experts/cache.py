@@ -3,6 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -21,6 +22,26 @@ GROUP_PICKS = 1024  # a group of several experts serves at most so many tokens, 
 # Experts that are ready to be multiplied: their numbers, the memory that they lie in, and where each begins in that.
 # They stay in place until the next group is asked for.
 Group = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+class Experts(Protocol):
+    """What stands above a backend may ask of its experts: an ExpertCache, or those of a cluster's stages as one."""
+
+    index: CacheIndex
+    probes: Probes
+    new_policy: NewPolicy
+    new_predictor: NewPredictor | None
+    route_bias: float
+    stall_seconds: float
+
+    @property
+    def bytes_read(self) -> int: ...
+
+    def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray, pinned: Sequence[Key] = ()) -> None: ...
+
+    def renew(self, keys: Iterable[Key] | None = None) -> None: ...
+
+    def finish_warming(self) -> None: ...
 
 
 class ExpertCache:
@@ -92,6 +113,10 @@ class ExpertCache:
             return [self._group(size, ready)] if ready else []
         self._read_on(waiting, reading)
         return self._groups(size, np.bincount(chosen.ravel()), ready, reading, waiting)
+
+    @property
+    def bytes_read(self) -> int:
+        return self.reader.bytes_read
 
     def memory(self, layer: int) -> np.ndarray:
         """The block in which this layer's experts lie."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..backend import Backend, Batch, Phase, Span
-from ..experts.cache import ExpertCache
+from ..experts.cache import Experts
 from ..kernels.jit import using_threads
 from .sequence import Sequence, TokenCounts
 
@@ -35,9 +35,9 @@ class Totals:
     prefill: Cost = field(default_factory=Cost)
     decode: Cost = field(default_factory=Cost)
 
-    def run(self, work: Callable[[], R], experts: ExpertCache, threads: int, of_decode: float) -> tuple[R, float]:
+    def run(self, work: Callable[[], R], experts: Experts, threads: int, of_decode: float) -> tuple[R, float]:
         """Call some of the backend's work, and count its cost. Returns its result, and the seconds that it took."""
-        stalled, read, moved = experts.stall_seconds, experts.reader.bytes_read, experts.probes.memory_bytes
+        stalled, read, moved = experts.stall_seconds, experts.bytes_read, experts.probes.memory_bytes
         began = time.perf_counter()
         with using_threads(threads), np.errstate(all="ignore"):  # an overflow shows in the logits
             result = work()
@@ -45,7 +45,7 @@ class Totals:
         for cost, part in (self.decode, of_decode), (self.prefill, 1 - of_decode):
             cost.seconds += part * seconds
             cost.stall_seconds += part * (experts.stall_seconds - stalled)
-            cost.bytes_read += part * (experts.reader.bytes_read - read)
+            cost.bytes_read += part * (experts.bytes_read - read)
             cost.memory_bytes += part * (experts.probes.memory_bytes - moved)
         return result, seconds
 
@@ -53,8 +53,8 @@ class Totals:
 class ForwardPass:
     """A batch on its way through the layers."""
 
-    def __init__(self, backend: Backend, experts: ExpertCache, spans: dict[Sequence, Span]) -> None:
-        self.spans, self._experts, self._threads = spans, experts, backend.threads
+    def __init__(self, backend: Backend, experts: Experts, spans: dict[Sequence, Span], number: int) -> None:
+        self.spans, self.number, self._experts, self._threads = spans, number, experts, backend.threads
         sequence, span = next(iter(spans.items()))
         outputs = sum(map(attrgetter("outputs"), spans.values()))
         if sequence.prompt_logits is None:

@@ -76,7 +76,7 @@ class SavedPrefixes:
         self._forgotten = self._paths()
 
     @contextmanager
-    def sparing(self, path: Path) -> Iterator[None]:
+    def sparing(self, path: Path | None) -> Iterator[None]:
         """Inside the block, no write evicts this file."""
         self._spared = path
         try:

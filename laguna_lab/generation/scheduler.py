@@ -1,12 +1,13 @@
 """Continuous batching: which sequences run in the next forward pass, and what comes of it."""
 
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
 from ..backend import Backend, Phase, Span
-from ..errors import LagunaError
-from ..experts.cache import ExpertCache
+from ..errors import LagunaError, StageLost
+from ..experts.cache import Experts
 from ..experts.profile import Profile
 from ..model.weights import BLOCK
 from ..plan.memory_budget import MemoryBudget
@@ -20,7 +21,7 @@ from .sequence import Sequence, check_logits
 from .speculation import PromptLookup
 
 FORK_TOKENS = 256  # a start that two prompts share is worth a snapshot, or a wait, from this length on
-SHORT, LONG = 0, 1  # the two lanes, in each of which one pass can be on its way
+LONG = 0  # the lane of the long pass. The short lanes follow it, and in each lane one pass can be on its way
 
 
 class Scheduler:
@@ -29,16 +30,18 @@ class Scheduler:
     Two passes can be on their way. The short one holds every decoding sequence, and any short prompts. The long one
     holds a chunk of each long prompt. They get equal time, as the long one pauses after each layer. So answers keep
     coming during a prefill, and its chunks can still be long, which reads each expert for many tokens.
+
+    A backend with several stages has a short lane for each, and the sequences are shared among those.
     """
 
     def __init__(
-        self, backend: Backend, prefixes: PrefixCache, memory: MemoryBudget, experts: ExpertCache, profile: Profile
+        self, backend: Backend, prefixes: PrefixCache, memory: MemoryBudget, experts: Experts, profile: Profile
     ) -> None:
         self.backend: Backend | None = backend  # None once closed
         self.prefixes, self._memory, self._experts, self._profile = prefixes, memory, experts, profile
         self.totals, self._draft_length = Totals(), DraftLength()
         self._sequences: list[Sequence] = []  # those that hold a state
-        self._passes: list[ForwardPass | None] = [None, None]
+        self._passes: list[ForwardPass | None] = [None] * (1 + backend.stages)
         self._pass_number = 0
         self._long_lead = 0.0  # the seconds that the long pass has had beyond the short one
         self._interrupted = False  # set during a step, so it stays set after Ctrl-C
@@ -53,18 +56,18 @@ class Scheduler:
         self._interrupted = True
         self._retire()
         self._plan(self._admit(ready, unread))
-        short, long = self._passes
-        lane = SHORT if short and (not long or self._long_lead >= 0) else LONG
-        if forward := self._passes[lane]:
+        long, *shorts = self._passes
+        short = min(filter(None, shorts), key=attrgetter("number"), default=None)  # the first in is the first out
+        if forward := short if short and (not long or self._long_lead >= 0) else long:
             self._memory.hold_batch(len((long or forward).batch.ids))
-            seconds = self._advance(lane, forward)
-            self._long_lead = self._long_lead + (seconds if lane == LONG else -seconds) if short and long else 0.0
+            seconds = self._advance(forward)
+            self._long_lead = self._long_lead + (seconds if forward is long else -seconds) if short and long else 0.0
         self._interrupted = False
         return forward is not None
 
     def suspend_all(self) -> None:
         """Drop the passes that are on their way, and take back every state. Each sequence then asks for one anew."""
-        self._passes = [None, None]
+        self._passes = [None] * len(self._passes)
         for sequence in self._sequences:
             sequence.prefix = sequence.drafter = None
         self._sequences = []
@@ -113,11 +116,12 @@ class Scheduler:
             except Exception as error:  # such as a device that is out of memory
                 sequence.fail(error)
                 self.suspend_all()
-        short, long = self._passes
-        busy = (short.spans if short else {}) | (long.spans if long else {})
+        busy = [sequence for forward in self._passes if forward for sequence in forward.spans]
         return [each for each in ready if each.prefix and not each.ending and each not in busy]
 
     def _lend(self, sequence: Sequence) -> None:
+        assert self.backend
+        self.backend.check()
         tokens, is_new = sequence.tokens, not sequence.started
         # The last token must pass the model for its logits. If all logits are wanted, so must those without any yet.
         reusable = len(tokens) - 1 if sequence.prompt_logits is None else sequence.logits_filled
@@ -176,28 +180,29 @@ class Scheduler:
             sequences = [] if any(self._passes) else sorted(sequences, key=lambda each: each.last_pass)[:1]
         # A draft's length depends on timing, and under a route bias the output would follow.
         may_draft = self.backend.batch_invariant and not probed and not self._experts.route_bias
-        for lane, waiting in enumerate(sort_into_lanes(sequences, chunk, not self._passes[LONG])):
-            if waiting and not self._passes[lane]:
-                rows = chunk if lane == LONG else min(BLOCK, chunk)
-                spans = spans_of(waiting, rows, may_draft)
-                self._passes[lane] = ForwardPass(self.backend, self._experts, spans)
-                self._pass_number += 1
+        short, long = sort_into_lanes(sequences, chunk, not self._passes[LONG])
+        share = -(-(len(self._sequences) - len(long)) // self.backend.stages)  # of each short lane
+        for lane in reversed(range(len(self._passes))):
+            if not self._passes[lane] and (waiting := long if lane == LONG else short[:share]):
+                spans = spans_of(waiting, chunk if lane == LONG else min(BLOCK, chunk), may_draft)
+                short, self._pass_number = [each for each in short if each not in spans], self._pass_number + 1
+                self._passes[lane] = ForwardPass(self.backend, self._experts, spans, self._pass_number)
                 for sequence in spans:
                     sequence.last_pass = self._pass_number
 
-    def _advance(self, lane: int, forward: ForwardPass) -> float:
+    def _advance(self, forward: ForwardPass) -> float:
         try:
             seconds = forward.advance(self.totals)
         except Exception as error:
             # In a shared pass, the fault may be any one's: say, an expert that cannot be read. Each tries again alone.
             for sequence in forward.spans:
                 sequence.alone = True
-                if len(forward.spans) == 1:
+                if len(forward.spans) == 1 or isinstance(error, StageLost):
                     sequence.fail(error)
                 self._suspend(sequence)
             return 0.0
         if forward.done:
-            self._passes[lane] = None
+            self._passes[self._passes.index(forward)] = None
             self._finish(forward)
         return seconds
 

@@ -1,6 +1,7 @@
 """The forward pass: embed, run the layers, project to logits. This is the numba backend."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +16,7 @@ from .moe import Mlp, Moe, Router, link_layers
 from .mtp import Mtp, Recent
 from .replay import Replays
 from .state import State, attended_bytes
-from .weights import BLOCK, Weights
+from .weights import BLOCK, Linear, Weights
 
 HEAD_ROWS = BLOCK // 8  # that pass the head at once, as logits are wide
 
@@ -60,7 +61,7 @@ class Layer:
 class Decoder:
     """The whole model, on the CPU. It is a backend.Backend."""
 
-    batch_invariant = True
+    batch_invariant, stages = True, 1
 
     def __init__(
         self,
@@ -75,18 +76,31 @@ class Decoder:
     ) -> None:
         self.spec = spec = manifest.spec
         self.vocab_size, self.context, self.chunk, self.threads = spec.vocab_size, context, chunk, threads
-        self.kv, self.probes = kv, experts.probes
-        self.token_bytes, self.attended_bytes = manifest.token_bytes, attended_bytes(spec, kv)
-        self.embedding = weights.linear("embedding")
-        self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in range(len(spec.layers))]
-        self.norm = weights.vector("norm")
-        self.head = self.embedding if spec.tied_head else weights.linear("head")
-        self.replays = Replays(experts)
+        self.kv, self.probes, self.weights = kv, experts.probes, weights
+        numbers = [index for index in manifest.layers if index < len(spec.layers)]
+        self.token_bytes, self.attended_bytes = manifest.token_bytes, attended_bytes(spec, kv, numbers)
+        self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in numbers]
+        self.replays = Replays(experts, self.stages)
         link_layers([(layer.mlp, layer.mlp_norm) for layer in self.layers if isinstance(layer.mlp, Moe)])
         self.mtp: Mtp | None = None
-        if spec.mtp:
-            own = weights.under(f"layers.{len(self.layers)}")
-            self.mtp = Mtp(self, Layer(manifest, len(self.layers), own, experts), own.under("mtp"))
+        if (index := len(spec.layers)) in manifest.layers:
+            own = weights.under(f"layers.{index}")
+            self.mtp = Mtp(self, Layer(manifest, index, own, experts), own.under("mtp"))
+
+    @cached_property
+    def embedding(self) -> Linear:
+        return self.weights.linear("embedding")
+
+    @cached_property
+    def norm(self) -> np.ndarray:
+        return self.weights.vector("norm")
+
+    @cached_property
+    def head(self) -> Linear:
+        return self.embedding if self.spec.tied_head else self.weights.linear("head")
+
+    def check(self) -> None:
+        """Nothing of it can break while it is idle."""
 
     def new_state(self) -> State:
         states = [layer.mixer.new_state(self.context, self.kv) for layer in self.layers]
@@ -110,7 +124,7 @@ class Decoder:
 
     def _one_token(self, ids: np.ndarray, batch: Batch) -> np.ndarray:  # [1] -> [1, V]
         """The whole model. It runs once for a sequence, to be recorded, and replay.py repeats it for each token."""
-        x = self.embedding.rows(ids, self.spec.embedding_scale)  # [1, D]
+        x = self.embed(ids, batch)  # [1, D]
         for layer in self.layers:
             x = layer(x, batch)
         batch.shared["residual"] = x
@@ -119,7 +133,7 @@ class Decoder:
     def _layer_by_layer(self, batch: Batch) -> Iterator[float]:
         """The same for any rows, with hooks and pauses on the way."""
         probes = self.probes
-        x = self.embedding.rows(np.array(batch.ids), self.spec.embedding_scale)  # [T, D]
+        x = self.embed(np.array(batch.ids), batch)  # [T, D]
         if probes.hooks:
             x = probes.tap(None, "embedding", x)
         for index, layer in enumerate(self.layers):
@@ -131,6 +145,9 @@ class Decoder:
         batch.shared["residual"] = x
         for t in range(0, len(batch.outputs), HEAD_ROWS):
             batch.logits[t : t + HEAD_ROWS] = self.unembed(x[batch.outputs[t : t + HEAD_ROWS]])
+
+    def embed(self, ids: np.ndarray, batch: Batch) -> np.ndarray:  # [T] -> [T, D]
+        return self.embedding.rows(ids, self.spec.embedding_scale)
 
     def unembed(self, x: np.ndarray) -> np.ndarray:  # [T, D] -> [T, V]
         logits = self.head(rms_norm(x, self.norm, float(self.spec.norm_eps)))

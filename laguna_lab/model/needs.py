@@ -10,12 +10,14 @@ from ..system.events import HAS_EVENTS
 def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
     """Those of the whole numba backend, with a KV cache of this precision."""
     spec = manifest.spec
-    names = {"run_steps", "multiply", "rms_norm", "add", f"embed {manifest.matrices['embedding'].precision}"}
+    names = {"run_steps", "multiply", "rms_norm", "add"}
+    if embedding := manifest.matrices.get("embedding"):
+        names.add(f"embed {embedding.precision}")
     if spec.logit_divisor != 1:
         names.add("divide")
     if spec.logit_cap:
         names.add("cap_softly")
-    for layer in spec.stored_layers:
+    for layer in map(spec.stored_layers.__getitem__, manifest.layers):
         names |= _mixer_kernels(layer.attention, kv)
         if layer.mlp_width:
             names.add("swiglu" if layer.activation == "silu" else "geglu")
@@ -47,7 +49,7 @@ def _mixer_kernels(spec: MixerSpec, kv: str) -> set[str]:
 def moe_kernels(manifest: Manifest) -> set[str]:
     """Those of the routers, the routed experts and their cache: all that the host runs of an ONNX export."""
     names = set[str]()
-    for layer, moe in manifest.spec.moe_layers.items():
+    for layer, moe in manifest.moe_layers.items():
         record = manifest.records[layer]
         names |= {"run_steps", "multiply", f"route_{moe.router}", "follow_routing", "group_picks", "swiglu", "mix"}
         names |= {"times"} if layer < max(manifest.records) else set()  # for lookahead

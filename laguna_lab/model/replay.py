@@ -55,11 +55,17 @@ class Detour:
         return paused_at
 
 
+def _settings(cache: ExpertCache) -> tuple:
+    """What a graph takes for granted."""
+    return cache.wants_lookahead, cache.route_bias, cache.index
+
+
 class Replay:
     """The forward pass of one state's next token."""
 
     def __init__(self, forward: Forward, cache: ExpertCache, batch: Batch) -> None:
         self._graph, self._cache, own = Graph(), cache, Batch(batch.spans, batch.logits)
+        self.settings = _settings(cache)
         with self._graph.recording():
             logits: Any = forward(ids := self._graph.placeholder((1,), np.int64), own)
         self._ids, self._logits, self._residual = ids.array, logits.array, own.shared["residual"].array
@@ -86,12 +92,11 @@ class Replay:
 
 
 class Replays:
-    """Decides which passes are replayed, and records them. Only the state that was recorded last keeps its graph."""
+    """Decides which passes are replayed, and records them. Only the `kept` states recorded last keep their graphs."""
 
-    def __init__(self, cache: ExpertCache) -> None:
-        self._cache = cache
-        self._latest: Callable[[], Any] = lambda: None  # that state
-        self._settings: tuple = ()  # of the cache, which its graph takes for granted
+    def __init__(self, cache: ExpertCache, kept: int) -> None:
+        self._cache, self._kept = cache, kept
+        self._latest: list[weakref.ref[Any]] = []  # those states
 
     def of(self, forward: Forward, batch: Batch) -> Replay | None:
         """None for several rows, which share Python's time, and for a token that probes follow."""
@@ -100,11 +105,11 @@ class Replays:
             state.replay = None
         if batch.has_prefill or len(batch.ids) > 1 or cache.probes.hooks or cache.probes.listeners:
             return None
-        settings = cache.wants_lookahead, cache.route_bias, cache.index
-        if state.replay is None or (state.replay and settings != self._settings):
-            if latest := self._latest():
-                latest.replay = None
-            self._latest, self._settings = weakref.ref(state), settings
+        if state.replay is None or (state.replay and state.replay.settings != _settings(cache)):
+            states = [*(each for ref in self._latest if (each := ref()) and each is not state), state]
+            for each in [*states[: -self._kept], state]:
+                each.replay = None
+            self._latest = list(map(weakref.ref, states[-self._kept :]))
             try:
                 state.replay = Replay(forward, self._cache, batch)
             except Exception as error:  # if the fault is a real one, it shows again in a moment

@@ -1,7 +1,7 @@
 """All that the numba decoder keeps of one sequence: a state from each layer's mixer."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,20 +19,20 @@ def capacity_for(tokens: int, kv_capacity: int, context: int) -> int:
     return kv_capacity if tokens <= kv_capacity <= 2 * needed else needed
 
 
-def kv_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
+def kv_bytes(spec: ModelSpec, tokens: int, precision: str, layers: range | None = None) -> int:
     """The most that a State of `tokens` and one snapshot of it hold, counting the copy made while a layer grows."""
-    sizes = [kind.nbytes(mixer, tokens, precision) for kind, mixer in _parts(spec)]
-    return sum(sizes) + max(sizes) + snapshot_bytes(spec, tokens, precision)
+    sizes = [kind.nbytes(mixer, tokens, precision) for kind, mixer in _parts(spec, layers)]
+    return sum(sizes) + max(sizes) + snapshot_bytes(spec, tokens, precision, layers)
 
 
-def snapshot_bytes(spec: ModelSpec, tokens: int, precision: str) -> int:
-    return sum(kind.snapshot_bytes(mixer, tokens, precision) for kind, mixer in _parts(spec))
+def snapshot_bytes(spec: ModelSpec, tokens: int, precision: str, layers: range | None = None) -> int:
+    return sum(kind.snapshot_bytes(mixer, tokens, precision) for kind, mixer in _parts(spec, layers))
 
 
-def attended_bytes(spec: ModelSpec, precision: str) -> Callable[[int], int]:
+def attended_bytes(spec: ModelSpec, precision: str, layers: Sequence[int] | None = None) -> Callable[[int], int]:
     """A function of a token's position: the bytes of the state that it passes over."""
     by_window: Counter[int | None] = Counter()
-    for kind, mixer in _parts(spec)[: len(spec.layers)]:
+    for kind, mixer in _parts(spec, layers or range(len(spec.layers))):
         by_window.update(kind.traffic(mixer, precision))
 
     def at(depth: int) -> int:
@@ -44,10 +44,12 @@ def attended_bytes(spec: ModelSpec, precision: str) -> Callable[[int], int]:
     return at
 
 
-def _parts(spec: ModelSpec) -> list[tuple[type[MixerState], Any]]:
-    """The class of each of a State's `layers`, and what that takes its size from."""
-    mixers = [(MIXERS[type(layer.attention)].State, layer.attention) for layer in spec.stored_layers]
-    return [*mixers, (Recent, spec.hidden_size)] if spec.mtp else mixers
+def _parts(spec: ModelSpec, layers: Sequence[int] | None) -> list[tuple[type[MixerState], Any]]:
+    """The class of each of a State's `layers`, and what that takes its size from. None is all of them."""
+    layers = layers or range(len(spec.stored_layers))
+    mixers = (spec.stored_layers[index].attention for index in layers)
+    parts = [(MIXERS[type(mixer)].State, mixer) for mixer in mixers]
+    return [*parts, (Recent, spec.hidden_size)] if len(spec.layers) in layers else parts
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 class OnnxDecoder:
     """The whole model, as an export's graphs on their devices. It is a backend.Backend."""
 
-    mtp = None
+    mtp, stages = None, 1
     batch_invariant = False  # onnxruntime picks its kernels by the number of rows
 
     def __init__(
@@ -69,6 +69,9 @@ class OnnxDecoder:
     def graphs(self) -> list[Graph]:
         hot = (each.graph for each in self.hot.values())
         return [self.embedding, *(layer.graph for layer in self.layers), self.head, *hot]
+
+    def check(self) -> None:
+        """A device's faults show when it is used."""
 
     def new_state(self) -> State:
         return State([KVCache(layer.spec, self.movers[layer.graph.device]) for layer in self.layers])

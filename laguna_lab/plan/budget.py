@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import LagunaError, one_of, whole_number
 from ..experts.cache import GROUP_PICKS, WINDOW
@@ -17,7 +17,7 @@ from ..model.state import kv_bytes, snapshot_bytes
 from ..model.weights import BLOCK
 from ..onnx_backend.memory import Needs
 from ..spec import LatentSpec, ModelSpec
-from ..store.manifest import Manifest, Record
+from ..store.manifest import Manifest, Part, Record
 from ..system.available import available_memory
 
 log = logging.getLogger(__name__)
@@ -30,12 +30,28 @@ REPACKED = 1.5  # onnxruntime's CPU kernels keep the weights in a layout of thei
 CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if experts have to be read
 REQUEST_TOKEN_BYTES = 300  # a request's lists and tables in Python, for each token. Most is the drafter's
 REQUEST_LOGITS = 40  # rows of logits that may wait for a request's reader: a draft's, and those of running ahead
+PIECE_ROWS = 2048  # the most that pass a stage of a cluster at once
+IN_TRANSIT = (
+    6  # residuals and blocks of logits that a stage may have touched in Ray's shared memory, which stays mapped
+)
 MIN_CONTEXT = 512  # the least that is chosen unasked
 
 
-def parse_ram(ram: str | int | None) -> int:
+def parse_ram(ram: str | int | None = None) -> int:
     """None is 80% of what is available."""
     return int(0.8 * available_memory()) if ram is None else parse_size("ram", ram)
+
+
+def parse_rams(ram: Any, several: bool) -> list[int]:
+    """None, one size or, for the stages of a cluster, several: "16GB,8GB", or a list."""
+    sizes = (
+        ram.split(",")
+        if several and isinstance(ram, str)
+        else ram
+        if several and isinstance(ram, list | tuple)
+        else [ram]
+    )
+    return [] if ram is None else [parse_size("ram", size) for size in sizes]
 
 
 def parse_size(name: str, size: str | int, plausible: int = 100_000) -> int:
@@ -108,7 +124,11 @@ class Plan:
 
     @property
     def runtime_bytes(self) -> int:
-        return RUNTIME_BYTES + VOCABULARY_TOKEN_BYTES * max(self.manifest.spec.vocab_size - USUAL_VOCABULARY, 0)
+        spec = self.manifest.spec
+        if isinstance(self.manifest, Part):  # a stage has Ray, and no tokenizer
+            logits = BLOCK // 4 * spec.vocab_size * self.manifest.is_last
+            return RUNTIME_BYTES + IN_TRANSIT * 4 * max(PIECE_ROWS * spec.hidden_size, logits)
+        return RUNTIME_BYTES + VOCABULARY_TOKEN_BYTES * max(spec.vocab_size - USUAL_VOCABULARY, 0)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -136,7 +156,7 @@ class Plan:
     def kv_bytes(self, tokens: int) -> int:
         if self.onnx:
             return 0 if self.on_gpu else sum(self.onnx.kv(tokens)) + self.onnx.scratch(tokens)
-        return kv_bytes(self.manifest.spec, tokens, self.kv)
+        return kv_bytes(self.manifest.spec, tokens, self.kv, self.manifest.layers)
 
     def state_bytes(self, tokens: int) -> int:
         """One conversation's keys and values, wherever they are."""
@@ -147,7 +167,7 @@ class Plan:
         """The sliding layers and the delta nets, once more."""
         spec = self.manifest.spec
         if not self.onnx:
-            return snapshot_bytes(spec, self.context, self.kv)
+            return snapshot_bytes(spec, self.context, self.kv, self.manifest.layers)
         sizes = self.onnx.kv(self.context)
         return sum(size // 2 for size, attention in zip(sizes, spec.attentions, strict=True) if attention.window)
 
@@ -163,7 +183,9 @@ class Plan:
         requests = sum(map(self.request_bytes, kv_capacities[1:]))
         return self.kv_budget - sum(map(self.state_bytes, kv_capacities)) - requests
 
-    def shares(self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0) -> Shares:
+    def shares(
+        self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0, slot_limit: int | None = None
+    ) -> Shares:
         """While sequences of these capacities run, and a batch has `chunk` rows. The expert cache gets the rest."""
         taken = (
             self.runtime_bytes,
@@ -175,7 +197,8 @@ class Plan:
             sum(map(self.request_bytes, kv_capacities[1:])),
         )
         rest = self.ram - sum(taken)
-        cache = min(max(rest // max(self.slot_bytes, 1), 1), self.most_slots) * self.slot_bytes
+        most = self.most_slots if slot_limit is None else min(self.most_slots, slot_limit)
+        cache = min(max(rest // max(self.slot_bytes, 1), 1), most) * self.slot_bytes
         return Shares(*taken, expert_cache=cache, free=rest - cache)
 
     def slots(self, kv_capacity: int, chunk: int = 1) -> int:

@@ -1,9 +1,9 @@
 """The one owner of `ram` while a model runs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ..experts.cache import ExpertCache
 from ..model.weights import BLOCK
 from ..system.memory import return_scratch_memory
 from .budget import Plan, Shares
@@ -15,8 +15,8 @@ class MemoryBudget:
     It is told of memory before that is taken, so the cache has given way by then.
     """
 
-    def __init__(self, plan: Plan, experts: ExpertCache) -> None:
-        self.plan, self._experts = plan, experts
+    def __init__(self, plan: Plan, resize_cache: Callable[[Any], None]) -> None:
+        self.plan, self._give = plan, resize_cache
         self.slot_limit = plan.most_slots  # a user may keep the cache smaller than it could be
         self.state_bytes = functools.lru_cache(256)(plan.state_bytes)  # by capacity, with one snapshot
         self.snapshot_bytes = plan.snapshot_bytes
@@ -27,9 +27,7 @@ class MemoryBudget:
 
     @property
     def shares(self) -> Shares:
-        shares = self._plan_shares(self._kv_capacities, self._chunk, self._idle_kv_bytes)
-        unused = max(shares.expert_cache - self.slot_limit * self.plan.slot_bytes, 0)
-        return shares._replace(expert_cache=shares.expert_cache - unused, free=shares.free + unused)
+        return self._plan_shares(self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit)
 
     def spare_kv_bytes(self, kv_capacities: Sequence[int]) -> int:
         """As in the plan, but remembered: a waiting sequence asks at every step."""
@@ -53,5 +51,9 @@ class MemoryBudget:
 
     def _resize_cache(self) -> None:
         self._stale = True  # stays so after Ctrl-C, and the next batch tries again
-        self._experts.resize(self.shares.expert_cache)
+        self._give(self._cache_bytes())
         self._stale = False
+
+    def _cache_bytes(self) -> int | list[int]:
+        """A cluster has a size for each stage."""
+        return self.shares.expert_cache

@@ -56,7 +56,7 @@ class Speedometer:
 def disk_speed(container: Container, direct: bool = True) -> float:
     """Bytes per second, reading a container's own experts in random order."""
     manifest, records = container.manifest, container.manifest.records
-    keys = [(layer, expert) for layer, moe in manifest.spec.moe_layers.items() for expert in range(moe.experts)]
+    keys = [(layer, expert) for layer, moe in manifest.moe_layers.items() for expert in range(moe.experts)]
 
     def read(number: int, slot: np.ndarray) -> int:
         files.read(keys[number], slot[: (size := records[keys[number][0]].nbytes)])

@@ -17,7 +17,7 @@ from ..errors import LagunaError, user_path
 from ..kernels.tiles import round_up
 from ..system.direct_io import DiskFile
 from ..system.memory import mapped_zeros
-from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, experts_file
+from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, Part, experts_file
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +41,16 @@ def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> lis
 class Container:
     """A converted model on disk, whose files' headers have been checked against its manifest."""
 
-    def __init__(self, folder: Path, drives: Sequence[Path] = ()) -> None:
-        """A file of experts may lie in the container's folder, in any of `drives`, or in several of them."""
-        self.folder = folder
-        self.manifest = Manifest.read(folder)
+    def __init__(self, folder: Path, drives: Sequence[Path] = (), layers: range | None = None) -> None:
+        """A file of experts may lie in the container's folder, in any of `drives`, or in several of them.
+
+        With `layers`, it needs only their experts files, the dense weights and the manifest.
+        """
+        self.folder, whole = folder, Manifest.read(folder)
+        self.manifest = whole if layers is None else Part.of(whole, layers)
         entries = self.manifest.entries()
         self.dense = _check(folder / DENSE_FILE, entries.pop(DENSE_FILE))
-        for name in SIDE_FILES:
+        for name in SIDE_FILES if layers is None else ():
             if name in self.manifest.files and not (folder / name).is_file():
                 raise LagunaError(f"{folder / name} is missing. Convert the model again.")
 
@@ -68,31 +71,24 @@ class Container:
         if theirs.identity != self.manifest.identity:
             raise LagunaError(f"{drive} is not a copy of {self.folder}: its {MANIFEST} is that of another model.")
 
-    def read_dense(self, direct: bool = True) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """All that stays in memory: one block, and in it matrices as uint8 tiles and vectors as float32."""
-        first = min(tensor.offset for tensor in self.dense.values()) // PAGE * PAGE
-        size = max(tensor.offset + tensor.nbytes for tensor in self.dense.values()) - first
-        if size >= self.manifest.dense_bytes + PAGE:
-            raise LagunaError(f"{self.folder / DENSE_FILE} has gaps between its tensors. Convert the model again.")
-        memory = mapped_zeros((round_up(size, PAGE),))
+    def read_dense(
+        self, direct: bool = True, names: Iterable[str] | None = None
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """All that stays in memory, or `names`: one block, and in it matrices as uint8 tiles and vectors as float32."""
+        tensors = {name: self.dense[name] for name in (self.dense if names is None else names)}
+        runs: list[list[int]] = []  # of neighbours: the first byte in the file, the end, and the place in the block
+        places, size = {}, 0
+        for name, tensor in sorted(tensors.items(), key=lambda pair: pair[1].offset):
+            if not runs or tensor.offset > runs[-1][1]:
+                runs.append([tensor.offset // PAGE * PAGE, 0, size])  # direct I/O reads whole pages
+            first, end, place = runs[-1]
+            runs[-1][1] = end = max(end, tensor.offset + tensor.nbytes)
+            places[name], size = place + tensor.offset - first, place + round_up(end - first, PAGE)
+        memory = mapped_zeros((size,))
         with closing(DiskFile(self.folder / DENSE_FILE, direct)) as file:
-            file.read(first, memory, size)
-        arrays = {}
-        for name, tensor in self.dense.items():
-            arrays[name] = _shaped(memory[tensor.offset - first :], tensor)
-        return memory, arrays
-
-    def read_some(self, names: Iterable[str], direct: bool = True) -> dict[str, np.ndarray]:
-        """The same for a few tensors."""
-        arrays = {}
-        with closing(DiskFile(self.folder / DENSE_FILE, direct)) as file:
-            for name in names:
-                tensor = self.dense[name]
-                skipped = tensor.offset % PAGE
-                memory = mapped_zeros((round_up(skipped + tensor.nbytes, PAGE),))
-                file.read(tensor.offset - skipped, memory, skipped + tensor.nbytes)
-                arrays[name] = _shaped(memory[skipped:], tensor)
-        return arrays
+            for first, end, place in runs:
+                file.read(first, memory[place : place + round_up(end - first, PAGE)], end - first)
+        return memory, {name: _shaped(memory[places[name] :], tensor) for name, tensor in tensors.items()}
 
     def experts(self, layer: int) -> list[TensorInfo]:
         """Where each copy of a layer's records lies: uint8 [experts, record bytes]."""

@@ -16,7 +16,7 @@ from ..errors import LagunaError
 from ..kernels.format_f32 import F32
 from ..kernels.formats import FORMATS, PLAIN_FORMATS
 from ..kernels.tiles import Layout, Stack, round_up
-from ..spec import ModelSpec
+from ..spec import ModelSpec, MoeSpec
 from ..spec.fields import needs_version_2
 
 FORMAT, VERSION = "laguna-lab container", 2
@@ -61,14 +61,26 @@ class Manifest:
     files: dict[str, Any]  # name -> bytes and sha256
     drives: tuple[str, ...] = ()  # other folders that the experts were spread over
 
+    @property
+    def layers(self) -> range:
+        """Those of the spec's stored layers that it covers."""
+        return range(len(self.spec.stored_layers))
+
+    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.spec.dense_shapes())
+
     @cached_property
     def matrices(self) -> dict[str, Layout | Stack]:
-        return {name: self._layout(name, shape) for name, shape in self.spec.dense_shapes() if len(shape) == 2}
+        return {name: self._layout(name, shape) for name, shape in self.dense_shapes().items() if len(shape) == 2}
+
+    @cached_property
+    def moe_layers(self) -> dict[int, MoeSpec]:
+        return {layer: moe for layer, moe in self.spec.moe_layers.items() if layer in self.layers}
 
     @cached_property
     def records(self) -> dict[int, Record]:
         records = {}
-        for layer in self.spec.moe_layers:
+        for layer in self.moe_layers:
             shapes, name = self.spec.expert_shapes(layer), f"layers.{layer}.experts"
             down = self._layout(f"{name}.down", shapes["down"]).sections[0].layout
             records[layer] = Record(self._layout(f"{name}.gate_up", shapes["gate_up"]), down)
@@ -127,7 +139,9 @@ class Manifest:
     def token_bytes(self) -> int:
         """The dense weights that every token passes: all but the embedding, unless that is the head too."""
         passed = {name: entry for name, entry in self.entries()[DENSE_FILE].items() if not self.spec.drafts_only(name)}
-        return data_bytes(passed) - (0 if self.spec.tied_head else self.matrices["embedding"].nbytes)
+        if not (self.spec.tied_head and "norm" in passed):
+            passed.pop("embedding", None)
+        return data_bytes(passed)
 
     @property
     def identity(self) -> str:
@@ -142,9 +156,9 @@ class Manifest:
         """Each weights file's tensors."""
         # Matrices first: their sizes are multiples of 32 bytes, so they stay aligned.
         dense: Entries = {name: ("U8", layout.shape) for name, layout in self.matrices.items()}
-        dense |= {name: ("F32", shape) for name, shape in self.spec.dense_shapes() if len(shape) == 1}
+        dense |= {name: ("F32", shape) for name, shape in self.dense_shapes().items() if len(shape) == 1}
         files = {DENSE_FILE: dense}
-        for layer, moe in self.spec.moe_layers.items():
+        for layer, moe in self.moe_layers.items():
             files[experts_file(layer)] = {"experts": ("U8", (moe.experts, self.records[layer].nbytes))}
         return files
 
@@ -179,6 +193,43 @@ class Manifest:
         except (LagunaError, KeyError, TypeError) as error:
             raise LagunaError(f"{path} is damaged ({error}). Convert the model again.") from error
         return manifest
+
+
+@dataclass(frozen=True)
+class Part(Manifest):
+    """The manifest of some of a model's layers, which one stage of a cluster runs. It is never stored."""
+
+    first: int = 0
+    end: int = 0
+
+    @classmethod
+    def of(cls, whole: Manifest, layers: range) -> "Part":
+        return cls(whole.spec, whole.precision, whole.source, whole.files, whole.drives, layers.start, layers.stop)
+
+    @property
+    def layers(self) -> range:
+        return range(self.first, self.end)
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == len(self.spec.stored_layers)
+
+    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The last part needs the embedding too, if that is the head, or for an MTP layer."""
+
+        def holds(name: str) -> bool:
+            if name.startswith("layers."):
+                return int(name.split(".")[1]) in self.layers
+            if name == "embedding":
+                return not self.first or (self.is_last and bool(self.spec.tied_head or self.spec.mtp))
+            return self.is_last
+
+        return {name: shape for name, shape in self.spec.dense_shapes() if holds(name)}
+
+    @property
+    def identity(self) -> str:
+        """The whole model's."""
+        return Manifest(self.spec, self.precision, self.source, self.files).identity
 
 
 def is_container(folder: Path) -> bool:

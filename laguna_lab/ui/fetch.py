@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..api import convert_and_report
+from ..api import Check, convert_and_report
 from ..errors import LagunaError
 from ..plan.choices import plan_or_offer
 from ..probes import Report
@@ -20,7 +20,7 @@ def fetch(
     source: str,
     dest: Path,
     yes: bool,
-    budget: dict[str, Any],
+    budget: dict[str, Any] | None,
     report: Report,
     warn: Callable[[str], None],
     check: Callable[[], None],
@@ -37,8 +37,8 @@ def fetch(
         raise LagunaError(f"The conversion of {source} broke off. The terminal may say why.")
 
 
-def _convert(source: str, dest: str, yes: bool, budget: dict[str, Any]) -> None:
-    check = partial(plan_or_offer, **budget)
+def _convert(source: str, dest: str, yes: bool, budget: dict[str, Any] | None) -> None:
+    check: Check = partial(plan_or_offer, **budget) if budget else lambda manifest: None  # a cluster plans as it loads
     with suppress(ContainerExists):  # another process got there first
         convert_and_report(source, dest, Choice(), yes=yes, report=report_to_parent, precompile=True, check=check)
 

@@ -17,7 +17,7 @@ from ..checkpoints.consent import LargeDownload
 from ..checkpoints.hub import hub_id
 from ..errors import LagunaError, reading, whole_number
 from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
-from ..plan.budget import parse_ram
+from ..plan.budget import parse_ram, parse_rams
 from ..store.catalog import find_entry, remove_model
 from ..store.library import container_for, is_export, locate, models_folder
 from ..store.manifest import is_container
@@ -28,7 +28,8 @@ from .live import LiveView
 
 log = logging.getLogger(__name__)
 
-OF_THE_MACHINE = "ram", "threads", "prefetch", "profile", "direct_io"  # the other options suit only the first model
+# The other options suit only the first model.
+OF_THE_MACHINE = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
 
 
 class Stopped(Exception):
@@ -68,8 +69,10 @@ class Host:
             options = {**options, "policy": (policy := find_policy(options["policy"]))}
             self.policies[policy_name(policy)] = policy
         # The budget is fixed now: later, the old model's memory would not count as available.
-        self.first, self._options = first, {**options, "ram": parse_ram(options.get("ram"))}
-        self.allow_paths, self.ram, self.threads = allow_paths, self._options["ram"], options.get("threads")
+        self._split = options.get("cluster") is not None
+        self.ram = sum(parse_rams(options.get("ram"), several=self._split)) or parse_ram()
+        self.first, self._options = first, options if self._split else {**options, "ram": self.ram}
+        self.allow_paths, self.threads = allow_paths, options.get("threads")
         self.model: Model | None = None
         self.name, self.loads = "", 0  # what the model was opened by; how many have been
         self.status, self.live = LoadStatus(), LiveView()
@@ -234,7 +237,7 @@ class Host:
 
         if not is_container(folder):
             budget = {key: value for key, value in self._options_for(name).items() if key in ("ram", "context", "kv")}
-            fetch(name, folder, yes, budget, report, warn, self._cancel.check)
+            fetch(name, folder, yes, None if self._split else budget, report, warn, self._cancel.check)
         return folder
 
     def _replace(self, name: str) -> None:

@@ -1,0 +1,123 @@
+"""The plan for a cluster: which layers each stage takes, and the stages' memory plans seen as one."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..errors import LagunaError
+from ..model.weights import BLOCK
+from ..spec import LatentSpec
+from ..store.footprint import weights_bytes
+from ..store.manifest import Manifest, Part
+from .budget import CHUNKS, PIECE_ROWS, Plan, Shares, make_plan
+
+LEAST_PIECE = 1024  # rows, where experts stream: each piece of a prefill reads most of the missing ones again
+PIECES = 4  # of a long batch, for each stage. The pipeline fills and drains once for each batch
+
+
+def split_layers(manifest: Manifest, shares: Sequence[float]) -> list[range]:
+    """A range of stored layers for each stage, with about its share of the model's bytes.
+
+    A layer that borrows an indexer's choice stays with the one that makes it, so only residuals cross a cut.
+    """
+    layers = manifest.spec.layers
+    mixers = enumerate(layer.attention for layer in layers)
+    places = [index for index, mixer in mixers if index and (not isinstance(mixer, LatentSpec) or mixer.indexer)]
+    if len(shares) > len(places) + 1:
+        raise LagunaError(f"{manifest.name} can be split into at most {len(places) + 1} stages, not {len(shares)}.")
+    sizes = [weights_bytes(Part.of(manifest, range(index, index + 1))) for index in manifest.layers]
+    before, cuts = [0, *itertools.accumulate(sizes)], [0]
+    for number, share in enumerate(itertools.accumulate(shares[:-1])):
+        free = [place for place in places[: len(places) - (len(shares) - 2 - number)] if place > cuts[-1]]
+        cuts.append(min(free, key=lambda place: abs(before[place] / before[-1] - share / sum(shares))))
+    return [range(first, end) for first, end in itertools.pairwise([*cuts, len(sizes)])]
+
+
+def share_out(count: int, sizes: Sequence[int]) -> list[int]:
+    """Whole numbers in proportion to `sizes`, that add up to `count`; but at least 1 each."""
+    ends = [count * end // max(sum(sizes), 1) for end in itertools.accumulate(sizes, initial=0)]
+    return [max(end - first, 1) for first, end in itertools.pairwise(ends)]
+
+
+@dataclass(frozen=True)
+class SplitPlan(Plan):
+    """The stages' plans as one. Memory adds up, but a state counts as it does on the stage where it takes most room.
+
+    So states that fit this plan's `kv_budget` fit every stage's.
+    """
+
+    stages: tuple[Plan, ...] = ()
+    piece: int = BLOCK  # the most rows that pass a stage at once
+
+    def state_bytes(self, tokens: int) -> int:
+        return self._on_the_fullest([stage.state_bytes(tokens) for stage in self.stages])
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return self._on_the_fullest([stage.snapshot_bytes for stage in self.stages])
+
+    def piece_rows(self, rows: int) -> int:
+        """Into which a batch is cut. More pieces keep more stages at work, and longer ones read less."""
+        return min(self.piece, max(-(-rows // (2 * len(self.stages))), LEAST_PIECE), rows)
+
+    def shares_by_stage(
+        self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0, slot_limit: int | None = None
+    ) -> list[Shares]:
+        limits = share_out(slot_limit or self.most_slots, [stage.most_slots for stage in self.stages])
+        return [
+            stage.shares(
+                kv_capacities, self.piece_rows(chunk), idle_kv_bytes * stage.kv_budget // self.kv_budget, limit
+            )
+            for stage, limit in zip(self.stages, limits, strict=True)
+        ]
+
+    def shares(
+        self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0, slot_limit: int | None = None
+    ) -> Shares:
+        by_stage = self.shares_by_stage(kv_capacities, chunk, idle_kv_bytes, slot_limit)
+        return Shares(*map(sum, zip(*by_stage, strict=True)))
+
+    def slots(self, kv_capacity: int, chunk: int = 1) -> int:
+        return sum(stage.slots(kv_capacity, self.piece_rows(chunk)) for stage in self.stages)
+
+    def _on_the_fullest(self, sizes: list[int]) -> int:
+        pairs = zip(sizes, self.stages, strict=True)
+        return max(size * self.kv_budget // stage.kv_budget for size, stage in pairs)
+
+
+def plan_split(
+    manifest: Manifest,
+    ranges: Sequence[range],
+    rams: Sequence[int],
+    expert_slots: int | None = None,
+    context: int | None = None,
+    kv: str | None = None,
+) -> SplitPlan:
+    parts, plans = [Part.of(manifest, layers) for layers in ranges], []
+    experts = [sum(moe.experts for moe in part.moe_layers.values()) for part in parts]
+    slots = share_out(expert_slots, experts) if expert_slots else [None] * len(parts)
+    for number, (part, ram, own_slots) in enumerate(zip(parts, rams, slots, strict=True), 1):
+        try:
+            plans.append(make_plan(part, ram, own_slots, context, kv))
+        except LagunaError as error:
+            raise LagunaError(f"Stage {number} of {len(parts)}: {error}") from None
+    context = min(plan.context for plan in plans)
+
+    def can_take(plan: Plan, rows: int) -> bool:
+        """A stage that holds all its experts has planned for short chunks. Its cache can give way to longer ones."""
+        rest = plan.shares([], 1, plan.kv_budget)
+        return rows <= plan.chunk or 2 * plan.chunk_bytes(rows) <= rest.expert_cache + rest.free
+
+    wanted = min(max(plan.chunk for plan in plans), PIECE_ROWS)
+    piece = next((n for n in CHUNKS if n <= wanted and all(can_take(plan, n) for plan in plans)), BLOCK)
+    return SplitPlan(
+        manifest,
+        sum(rams),
+        plans[0].kv,
+        context,
+        chunk=PIECES * len(plans) * piece,
+        most_slots=sum(plan.most_slots for plan in plans),
+        kv_budget=sum(plan.kv_budget for plan in plans),
+        stages=tuple(replace(plan, context=context, chunk=piece) for plan in plans),
+        piece=piece,
+    )

@@ -1,0 +1,116 @@
+"""What runs layers in this process: the weights, the experts' files and cache, and a backend on those."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .backend import Backend
+from .experts.cache import ExpertCache
+from .experts.native_reader import NativeReader
+from .experts.policy import NewPolicy
+from .experts.prefetch import NewPredictor
+from .experts.reader import THREADS, Reader
+from .generation.saved_prefixes import SavedPrefixes
+from .kernels.isa import BASE_ISA
+from .model.decoder import Decoder
+from .model.kv_cache import slots_for
+from .model.needs import decoder_kernels, moe_kernels
+from .model.part_decoder import PartDecoder
+from .model.weights import Weights
+from .onnx_backend.decoder import OnnxDecoder
+from .onnx_backend.export_folder import Export
+from .plan.budget import Plan
+from .plan.memory_budget import MemoryBudget
+from .plan.speeds import Speedometer
+from .precompile import compile_missing, load_kernels
+from .probes import Probes
+from .store.container import Container
+from .store.expert_files import ExpertFiles
+from .store.library import prefixes_folder
+from .store.manifest import Part
+from .system.available import peak_rss_bytes
+from .system.events import HAS_EVENTS
+from .system.memory import keep_scratch_memory
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """The keywords of `load` that concern a worker."""
+
+    threads: int
+    policy: NewPolicy
+    predictor: NewPredictor | None
+    direct_io: bool
+    prefix_bytes: int | None
+
+
+class Worker:
+    """A whole model in this process, or the part that one stage of a cluster has. It owns the open files."""
+
+    def __init__(
+        self,
+        container: Container | None,
+        plan: Plan,
+        options: WorkerOptions,
+        onnx: tuple[Export, dict[int, int]] | None = None,
+    ) -> None:
+        """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
+        manifest, threads = plan.manifest, options.threads
+        self.plan, self.threads, self._onnx = plan, threads, onnx
+        self._kernels = (moe_kernels(manifest) if container else set()) if onnx else decoder_kernels(manifest, plan.kv)
+        compile_missing(self._kernels, threads, plan.ram)  # before the weights take their share of the memory
+        self._weights: Weights | None = None
+        dense: np.ndarray | None = None
+        if container:
+            dense, arrays = container.read_dense(options.direct_io, manifest.routing_tensors if onnx else None)
+            self._weights = Weights(arrays, manifest.matrices)
+        self.speeds = Speedometer(container, None if onnx else dense, threads, options.direct_io)
+        self.saved_prefixes = _saved_prefixes(plan, options.prefix_bytes) if options.prefix_bytes else None
+
+        with ExitStack() as opened:
+            files = opened.enter_context(closing(ExpertFiles(container, options.direct_io)))
+            reader = opened.enter_context(closing(_reader(files, plan)))
+            self.cache = opened.enter_context(closing(_expert_cache(plan, reader, options)))
+            self.direct_io, self.memory = files.direct, MemoryBudget(plan, self.cache.resize)
+            self.close = opened.pop_all().close
+
+    def start(self, stages: int = 1) -> Backend:
+        """The backend, which from now on alone keeps the weights alive. The cache can warm while this runs."""
+        load_kernels(self._kernels)
+        keep_scratch_memory()
+        plan, weights, self._weights = self.plan, self._weights, None
+        sizes: dict[str, Any] = {"context": plan.context, "chunk": plan.chunk, "threads": self.threads}
+        if self._onnx:
+            return OnnxDecoder(*self._onnx, weights, self.cache, **sizes)
+        assert weights
+        if isinstance(plan.manifest, Part):
+            return PartDecoder(plan.manifest, weights, self.cache, kv=plan.kv, stages=stages, **sizes)
+        return Decoder(plan.manifest, weights, self.cache, kv=plan.kv, **sizes)
+
+    def peak_rss_bytes(self) -> int:
+        return peak_rss_bytes()
+
+
+def _reader(files: ExpertFiles, plan: Plan) -> Reader | NativeReader:
+    if HAS_EVENTS and plan.records and files.direct and files.most_copies == 1:
+        experts = sum(moe.experts for moe in plan.manifest.moe_layers.values())
+        return NativeReader(files, most_reads=2 * experts + THREADS)  # some are still running for nobody
+    return Reader(files.read, files.most_copies)
+
+
+def _expert_cache(plan: Plan, reader: Reader | NativeReader, options: WorkerOptions) -> ExpertCache:
+    sizes, shape = {layer: record.nbytes for layer, record in plan.records.items()}, plan.manifest.spec.experts_shape
+    capacity, hot = plan.slots(0) * plan.slot_bytes, plan.onnx.hot if plan.onnx else ()
+    return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot)
+
+
+def _saved_prefixes(plan: Plan, most_bytes: int) -> SavedPrefixes:
+    """A ring's size, and the last bit of attention, are part of what a saved state means."""
+    spec = plan.manifest.spec
+    rings = [slots_for(each, plan.context) for each in spec.attentions if each.window]
+    owner = {"model": plan.manifest.identity, "spec": spec.fingerprint, "kv": plan.kv, "rings": rings, "isa": BASE_ISA}
+    if isinstance(plan.manifest, Part):
+        owner["layers"] = [plan.manifest.first, plan.manifest.end]
+    return SavedPrefixes(prefixes_folder(), most_bytes, plan.context, owner)
