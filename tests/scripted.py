@@ -9,9 +9,13 @@ class ScriptedBackend:
     """Keeps the real backend's states, and leaves their keys and values empty."""
 
     vocab_size, context, chunk, threads, batch_invariant, mtp = tiny.VOCAB, 2048, 2048, 1, False, None
+    stages = 1
 
     def __init__(self, script):
         self.script = iter(script)
+
+    def check(self):
+        pass
 
     def forward(self, batch):
         for span in batch.spans:

@@ -144,7 +144,7 @@ def test_a_damaged_export_is_refused(container, tmp_path, cli):
             ("layer-003.safetensors", b"short", "layer-003.safetensors is damaged"),
             ("layer-001.onnx", graph[:-1] + b"?", "layer-001.onnx is damaged"),
             ("container.json", (container("granite") / "manifest.json").read_bytes(), "another model"),
-            ("export.json", {"version": 2}, "Upgrade laguna-lab"),
+            ("export.json", {"version": 3}, "Upgrade laguna-lab"),
             ("export.json", {"target": None}, "damaged"),
             ("export.json", {"files": []}, "damaged"),
             ("export.json", {"container": "x"}, "damaged"),
