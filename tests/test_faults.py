@@ -127,7 +127,7 @@ def test_where_there_is_no_direct_io(container, expected, monkeypatch, refuses):
     monkeypatch.setattr(reads, "_open", open_or_refuse)
     monkeypatch.setattr(reads, "_read_at", read_or_refuse)
     with laguna_lab.load(container(), expert_slots=6) as model:
-        assert (model.engine.direct_io, forced_logits(model)) == (False, expected)
+        assert (model.direct_io, forced_logits(model)) == (False, expected)
     assert all(file.closed for file in direct_files)
 
 

@@ -3,9 +3,12 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -258,3 +261,14 @@ def test_an_address_with_no_cluster_is_refused_at_once(cluster, container):
         closed.bind(("127.0.0.1", 0))
         with pytest.raises(LagunaError, match="No Ray cluster answers at .* `ray start --head`"):
             laguna_lab.load(container(), cluster=f"127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_wrong_token_and_a_crashed_cluster_are_named(cluster):
+    def error(**settings):
+        command = [sys.executable, "-c", "from laguna_lab.cli import main; main()", "chat", "nano", "--cluster", "auto"]
+        return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=60).stderr
+
+    assert re.search("Error: Cannot join the Ray cluster: .*token", error(RAY_AUTH_TOKEN="wrong"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "No Ray cluster answers at" in error(RAY_ADDRESS=f"127.0.0.2:{closed.getsockname()[1]}")
