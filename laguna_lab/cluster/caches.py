@@ -87,6 +87,7 @@ class Caches:
         """A stage that starts again is warmed with the experts that it had."""
         for order, value in self._posted.items():
             self._actors.post(order, value)
+        self.pass_on_settings()
         self.renew()
 
 

@@ -25,7 +25,7 @@ class Usage:
     def of_profile(cls, model: Manifest, *alike: Manifest) -> "Usage":
         """The runs of its containers, and of their exports."""
         layers = len(model.spec.layers)
-        runs = {each.identity: each for one in (model, *alike) for each in (one, without_mtp(one))}.values()
+        runs = {each.identity: each for one in (model, *alike) for each in (without_mtp(one), one)}.values()
         uses = np.sum([Profile(profile_path(each), each.spec.experts_shape).read()[:layers] for each in runs], axis=0)
         return cls(model, uses, "the usage profile" if uses.any() else None)
 
