@@ -86,7 +86,21 @@ def test_the_counts_of_decode_are_those_of_a_plain_lru(container, slots):
     assert (stats.hits, stats.misses, stats.bytes_read) == (counts["hits"], counts["misses"], counts["misses"] * 4096)
     assert (stats.prefetch_hits, stats.wasted_guesses) == (0, 0)
     assert 0 < stats.hit_rate < 1
-    assert stats.stall_seconds > 0
+
+
+def test_waiting_for_a_read_counts_as_a_stall(container, monkeypatch):
+    read = ExpertFiles.read
+
+    def slow(files, key, slot):
+        time.sleep(0.05)
+        read(files, key, slot)
+
+    monkeypatch.setattr("laguna_lab.worker.HAS_EVENTS", False)  # native threads would not call `slow`
+    monkeypatch.setattr(ExpertFiles, "read", slow)
+    with laguna_lab.load(container(), expert_slots=1, prefetch=False, profile=False) as model:
+        list(model.generate([1], max_tokens=4, stop_ids=[]))
+        stats = model.stats
+    assert 0.05 < stats.stall_seconds < stats.prefill_seconds + stats.decode_seconds
 
 
 @pytest.mark.usefixtures("python_reader")
