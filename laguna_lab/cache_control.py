@@ -78,8 +78,9 @@ class CacheControl:
     def retune(self, slots: int, policy: NewPolicy) -> None:
         """Change its size, within the plan's, and its policy. The experts that still fit stay."""
         self.require("there is no cache to change")
-        least = max(len(self._cache.index.pinned), 1)
-        slots = whole_number("The cache's size, in experts,", slots, least, self._plan.slots(0))
+        most = self._plan.slots(0)  # 0 if a device has every expert
+        least = len(self._cache.index.pinned) or min(most, 1)
+        slots = whole_number("The cache's size, in experts,", slots, least, most)
 
         def change() -> None:
             self._runner.require_open()

@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from laguna_lab.onnx_backend.memory import DRIVER_BYTES, Needs
 from laguna_lab.onnx_backend.targets import TARGETS
 from laguna_lab.store.manifest import Manifest
 from laguna_lab.ui import live
+from laguna_lab.ui.host import Host
 
 from . import exports, tiny
 from .exports import HOT
@@ -117,6 +119,9 @@ def test_none_and_all(container, tmp_path, count):
         assert (model.expert_slots, model.stats.bytes_read > 0) == (48 - count, not count)
     assert (recording.trace["outcomes"] == ON_DEVICE).mean() == count / 48
     assert lab.simulate(recording.trace, "due", prefetch=True).hits == model.stats.hits
+    with closing(Host(str(folder), {"expert_slots": 10})) as app:
+        app.switch(app.first).join()
+        assert app.model.expert_slots == min(10, 48 - count)
 
 
 def test_a_trace_knows_the_device_and_replays_to_the_same_counts(hot, tmp_path):

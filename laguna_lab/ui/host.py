@@ -263,7 +263,7 @@ class Host:
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
         self.model = model = load(name, **options)
         if slots is not None and model.plan.manifest.records:
-            model.cache.retune(min(slots, max(model.plan.most_slots, 1)), model.cache.policy)
+            model.cache.retune(min(slots, model.plan.most_slots), model.cache.policy)
         self.name = name
         self._opened.append(name)
         self.live.start(model)
