@@ -44,9 +44,9 @@ class Stopwatch:
         clock, call, run = steps.Step(_clock, ()), steps.Step.__call__, graph.Graph.run
 
         def timed_call(step: steps.Step, tasks: int, *arguments: Any) -> None:
-            if not graph.RECORDING.graph:
+            if not (recorded := graph.RECORDING.get()):
                 return call(step, tasks, *arguments)
-            if not graph.RECORDING.graph.steps:
+            if not recorded.steps:
                 names.clear()
                 call(clock, 1, cycles, len(cycles) - 1)
             call(step, tasks, *arguments)

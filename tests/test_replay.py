@@ -1,6 +1,9 @@
 """Decode by a recorded graph is decode by Python: the same bits, the same books, and work for every thread."""
 
+import contextlib
+import itertools
 import logging
+import sys
 import weakref
 
 import numpy as np
@@ -122,14 +125,42 @@ def test_a_graph_keeps_no_state_alive_and_only_one_is_kept(container):
 
 def test_a_graph_uses_its_memory_again_and_can_be_run_again():
     recorded, ones = graph.Graph(), np.ones((1, 64), np.float32)
-    with using_threads(1), recorded.recording():
-        y = x = recorded.placeholder((1, 64))
-        addresses = {(y := pointwise.add(y, ones)).array.ctypes.data for _ in range(50)}
+    x, addresses = recorded.placeholder((1, 64)), set()
+
+    def add_fifty(y):
+        for _ in range(50):
+            addresses.add((y := pointwise.add(y, ones)).array.ctypes.data)
+        return y
+
+    with using_threads(1):
+        y = recorded.record(add_fifty, x)
     for start in (0, 7):
         x.array[:] = start
         assert recorded.run(0, recorded.steps) == 50
         assert (y.array == start + 50).all()
     assert len(addresses) == 2
+
+
+def test_ctrl_c_at_any_line_of_a_recording_ends_it():
+    ones = np.ones((1, 64), np.float32)
+
+    def trace(frame, event, arg):
+        if event == "line" and frame.f_code.co_filename == graph.__file__ and next(lines) == fatal:
+            raise KeyboardInterrupt
+        return trace
+
+    with using_threads(1):
+        pointwise.add(ones, ones)  # so that compiling is not traced
+        for fatal in itertools.count():
+            recorded, lines = graph.Graph(), itertools.count()
+            sys.settrace(trace)
+            with contextlib.suppress(KeyboardInterrupt):
+                recorded.record(pointwise.add, ones, ones)
+            sys.settrace(None)
+            assert (pointwise.add(ones, ones) == 2).all()
+            if next(lines) <= fatal:
+                break
+    assert fatal > 10
 
 
 @pytest.mark.thorough
@@ -138,7 +169,7 @@ def test_every_large_step_of_a_laguna_token_has_work_for_sixteen_threads(tmp_pat
     call, record, recorded = steps.Step.__call__, replay.Replay.__init__, []
 
     def noting(step, tasks, *arguments):
-        if graph.RECORDING.graph:
+        if graph.RECORDING.get():
             rows = arguments[-1] if step.kernel.__qualname__ == "_multiply" else None
             recorded.append((step.kernel.__qualname__, rows, tasks))
         call(step, tasks, *arguments)

@@ -8,11 +8,10 @@ with anything but steps cannot be recorded by mistake: it raises, and its caller
 """
 
 import math
-import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,26 +21,18 @@ from .jit import Launch
 from .tasks import TASKS, WORDS, run_steps
 
 ByPosition = Callable[[int], tuple[np.ndarray, ...]]
-
-
-class _Recording(threading.local):
-    """The graph that this thread is recording, if any."""
-
-    graph: "Graph | None" = None
-
-
-RECORDING = _Recording()
+RECORDING: ContextVar["Graph | None"] = ContextVar("recording", default=None)  # the graph that is being recorded
 
 
 def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     """An array for a step's output."""
-    graph = RECORDING.graph
+    graph = RECORDING.get()
     return graph.placeholder(shape, dtype) if graph else np.empty(shape, dtype)
 
 
 def by_position(function: ByPosition, position: int) -> tuple[np.ndarray, ...]:
     """function(position). A graph calls it again before each run, with the position of that run's token."""
-    graph = RECORDING.graph
+    graph = RECORDING.get()
     return graph.add_input(function, position) if graph else function(position)
 
 
@@ -84,16 +75,15 @@ class Graph:
         self._blocks: defaultdict[int, list[list]] = defaultdict(list)  # by size: [memory, its user, weakly]
         self._inputs: dict[ByPosition, list[np.ndarray]] = {}
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        try:
-            RECORDING.graph = self
-            yield
-        finally:
-            RECORDING.graph = None
+    def record(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """function(*arguments), whose steps are noted and not run."""
+        context = copy_context()  # Ctrl-C can skip a `finally`, but not the return from a context
+        context.run(RECORDING.set, self)
+        result = context.run(function, *arguments)
         self._table = mapped_zeros((self.steps, WORDS), "i8")  # so that a row begins on a cache line
         np.concatenate(self._rows, out=self._table)
         self._workers = Launch.workers if self._table[:, TASKS].max() > 1 else 1
+        return result
 
     @property
     def steps(self) -> int:

@@ -50,7 +50,7 @@ class Step:
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
         row = np.empty((1, WORDS), np.int64)
-        if graph := RECORDING.graph:
+        if graph := RECORDING.get():
             self.kernel(row, tasks, False, graph.add(row, arguments))
             return
         self.kernel(row, tasks, tasks == 1, arguments)
@@ -71,7 +71,7 @@ def step(*signatures: str) -> Callable[[Callable[..., Any]], Step]:
 
 def tasks_for(parts: int, values: int) -> int:
     """How many tasks to make of work that has so many separate parts, and so many values in all."""
-    worthwhile = values // (LEAST_IN_GRAPH if RECORDING.graph else LEAST_ALONE)
+    worthwhile = values // (LEAST_IN_GRAPH if RECORDING.get() else LEAST_ALONE)
     return min(parts, worthwhile, TASKS_PER_THREAD * Launch.workers) if worthwhile and Launch.workers > 1 else 1
 
 

@@ -46,7 +46,7 @@ class DeltaState:
     def advance(self, count: int, undoable: int, start: int) -> tuple[np.ndarray]:
         """The kernels' `marks` for `count` tokens from `start` on, of which so many may be taken back."""
         marks = np.array([self.oldest, start, max(self.oldest, start + count - min(undoable, MARGIN))])
-        if not RECORDING.graph:  # a recording computes nothing
+        if not RECORDING.get():  # a recording computes nothing
             self.oldest = int(marks[2])
         return (marks,)
 

@@ -101,7 +101,7 @@ class Moe:
     ) -> Iterable[Group]:
         """Start reading the chosen experts that are missing, and some that the next layer may choose."""
         cache, following = self.cache, self.following
-        if RECORDING.graph:  # the graph makes its guess on the way, and calls this method only when it has to
+        if RECORDING.get():  # the graph makes its guess on the way, and calls this method only when it has to
             if following and cache.wants_lookahead and not cache.route_bias:  # a biased guess depends on this fetch
                 guess = self.look_ahead(x, *following)
             return Detour(self.layer, cache, self.fetch, x, chosen, guess).groups()

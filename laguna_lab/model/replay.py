@@ -26,7 +26,7 @@ class Detour:
 
     def __init__(self, layer: int, cache: ExpertCache, fetch: Callable[..., Iterable[Group]], *arguments: Any) -> None:
         """Record the step that may pause. `fetch` is the Moe's, and the placeholders are its x, chosen and guess."""
-        graph = cast(Graph, RECORDING.graph)
+        graph = cast(Graph, RECORDING.get())
         self.layer, self._memory, self._fetch, self._arguments = layer, cache.memory(layer), fetch, arguments
         graph.pauses[graph.steps] = self
         self._group: Any = find_experts(arguments[1], cache.places[layer], cache.skips_fetch)
@@ -34,7 +34,7 @@ class Detour:
 
     def groups(self) -> Iterator[Group]:
         """What `fetch` returns during a recording: one group, of placeholders. It notes which steps the loop has."""
-        graph = cast(Graph, RECORDING.graph)
+        graph = cast(Graph, RECORDING.get())
         first = graph.steps
         yield self._group[0], self._memory, self._group[1]
         self._loop = first, graph.steps
@@ -66,8 +66,8 @@ class Replay:
     def __init__(self, forward: Forward, cache: ExpertCache, batch: Batch) -> None:
         self._graph, self._cache, own = Graph(), cache, Batch(batch.spans, batch.logits)
         self.settings = _settings(cache)
-        with self._graph.recording():
-            logits: Any = forward(ids := self._graph.placeholder((1,), np.int64), own)
+        ids = self._graph.placeholder((1,), np.int64)
+        logits = self._graph.record(forward, ids, own)
         self._ids, self._logits, self._residual = ids.array, logits.array, own.shared["residual"].array
         self._layers = np.array([layer for layer, _ in own.routes], np.int64)  # those with experts
         self._chosen = [cast(Any, chosen).array for _, chosen in own.routes]  # each [1, K]
