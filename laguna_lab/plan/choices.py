@@ -15,9 +15,9 @@ from .forecast import Forecast
 # By experts and dense: Granite's KL from its unrounded self, plain and calibrated. docs/models.md has the method.
 GRANITE_KL = {
     ("int4", "int8"): (0.043, 0.027),
-    ("int4", "int6"): (0.049, 0.033),
-    ("int3", "int8"): (0.128, 0.077),
-    ("int3", "int6"): (0.137, 0.080),
+    ("int4", "int6"): (0.049, 0.032),
+    ("int3", "int8"): (0.129, 0.078),
+    ("int3", "int6"): (0.138, 0.081),
 }
 # The hit rate is guessed as the cached share to this power. That fits 46% for 8%, as reported of Laguna XS 2.1.
 HIT_POWER = 0.3
