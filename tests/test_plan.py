@@ -129,6 +129,24 @@ def test_the_forecast_by_hand():
     assert compute_bound.prefill_seconds(0, 1, warm=False) == pytest.approx(8, rel=0.05)  # 8B parameters a token
 
 
+@pytest.mark.parametrize("fastest", ["scan", "int4", "int8"])
+def test_memory_speed_is_that_of_the_fastest_way_to_read(monkeypatch, fastest):
+    ways, matmul = ["scan"], speeds.matmul
+
+    def named_matmul(block, layout, x):
+        ways.append(layout.precision)
+        return matmul(block, layout, x)
+
+    def seconds(work):
+        work()
+        return 1 if ways[-1] == fastest else 2
+
+    monkeypatch.setattr(speeds, "matmul", named_matmul)
+    monkeypatch.setattr(speeds, "_best_seconds", seconds)
+    nbytes = 9 * 17 * 4096  # whole blocks of 16 rows in both formats
+    assert speeds.memory_speed(speeds.filled_memory(nbytes), 2) == nbytes
+
+
 def test_plan_from_a_config_alone_is_that_of_the_converted_model(cli, checkpoint, container, tmp_path, monkeypatch):
     monkeypatch.setattr(speeds, "TRIAL_FILE_BYTES", 1 << 20)
     monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))

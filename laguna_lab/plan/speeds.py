@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -102,14 +103,19 @@ def _read_speed(read: Callable[[int, np.ndarray], int], count: int, size: int, t
 
 
 def memory_speed(block: np.ndarray, threads: int) -> float:
-    """Bytes per second over uint8 `block`: the better of a plain scan and our own one-token product."""
-    parts = np.array_split(block[: 1 << 30], threads)
+    """Bytes per second over uint8 `block`: the best of a plain scan and our own one-token products.
+
+    A limit must be the fastest way to read, and which that is depends on the CPU. On Zen 3 it is the product in int4.
+    """
+    block, x = block[: 1 << 30], np.ones((1, 4096), np.float32)
+    parts = np.array_split(block, threads)
     with ThreadPoolExecutor(threads) as pool:
-        speed = sum(map(len, parts)) / _best_seconds(lambda: list(pool.map(np.max, parts)))
-    if rows := min(len(block), 1 << 30) // Layout(16, 4096, "int8").nbytes * 16:
-        layout, x = Layout(rows, 4096, "int8"), np.ones((1, 4096), np.float32)
-        with using_threads(threads):
-            speed = max(speed, layout.nbytes / _best_seconds(lambda: matmul(block, layout, x)))
+        speed = len(block) / _best_seconds(lambda: list(pool.map(np.max, parts)))
+    for precision in ("int4", "int8"):
+        if rows := len(block) // Layout(16, 4096, precision).nbytes * 16:
+            layout = Layout(rows, 4096, precision)
+            with using_threads(threads):
+                speed = max(speed, layout.nbytes / _best_seconds(partial(matmul, block, layout, x)))
     return speed
 
 
