@@ -153,6 +153,15 @@ def measure_ours(case: Case, model: Path, threads: int, peaks: tuple[float, floa
     }
 
 
+def peer_cells(ours: list[float], theirs: list[float]) -> list[str]:
+    """A peer's median speed, and our ratio to it, which is bold if its whole interval is a gain."""
+    if not np.isfinite(theirs).all():
+        return ["", ""]
+    ratio, low, high = np.exp(confidence_interval(np.log(ours) - np.log(theirs)))
+    bold = "**" if low > 1 else ""
+    return [f"{statistics.median(theirs):.3g}", f"{bold}{ratio:.2f}{bold} ({low:.2f}-{high:.2f})"]
+
+
 def run_case(case: Case, gguf: Path, peers: list[Peer], threads: int, rounds: int) -> None:
     runs: dict[tuple[str, str], list[float]] = defaultdict(list)
     peaks = peak_speed(True, threads), peak_speed(False, threads)
@@ -171,13 +180,7 @@ def run_case(case: Case, gguf: Path, peers: list[Peer], threads: int, rounds: in
         ours, limit = median["ours", work], median["ours", f"{work} limit"]
         cells = [f"{case.title}, {work}", f"{ours:.3g}", f"{ours / limit:.0%}"]
         for peer in peers:
-            ratio = np.exp(confidence_interval(np.log(runs["ours", work]) - np.log(runs[peer.name, work])))
-            measured = np.isfinite(ratio).all()
-            cells += (
-                [f"{median[peer.name, work]:.3g}", "**{:.2f}** ({:.2f}-{:.2f})".format(*ratio)]
-                if measured
-                else ["", ""]
-            )
+            cells += peer_cells(runs["ours", work], runs[peer.name, work])
         print(f"| {' | '.join(cells)} |")
     flags = "; ".join(f"{peer.name} {peer.flags}" for peer in peers)
     print(f"Disk {median['ours', 'disk']:.1f} GB/s, memory {median['ours', 'memory']:.0f} GB/s; {flags}", flush=True)
@@ -197,7 +200,7 @@ def main() -> None:
         help="Default: all but qwen3.6-8gb, which needs 40 GB more",
     )
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, help="at least 2. Default: from 3 to 8, by their length")
+    parser.add_argument("--rounds", type=int, help="at least 2. Default: from 3 to 7, by their length")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     print(f"{machine()}; {args.threads} threads")
