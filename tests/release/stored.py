@@ -1,7 +1,7 @@
 """Unpacks what the release stored, as if it had been stored in the test's own folder, and on this CPU.
 
-Some files name a folder or a CPU, and a hash covers that name. The functions here make those hashes as 41dbc83 did.
-They describe version 1 of each format, so they never change along with laguna_lab.
+Some files name a folder or a CPU, and a hash covers that name. The functions here make those hashes as the releases did.
+They describe the formats of 41dbc83 and 466a682, so they never change along with laguna_lab.
 """
 
 import hashlib
@@ -28,8 +28,8 @@ def read_json(path):
     return json.loads(path.read_text("utf-8"))
 
 
-def unpack(name, root):
-    with zipfile.ZipFile(RELEASE / name) as archive:
+def unpack(name, root, release=RELEASE):
+    with zipfile.ZipFile(release / name) as archive:
         archive.extractall(root)
     relocate(root, PLACEHOLDER, str(root.resolve()))
     set_back(root)
