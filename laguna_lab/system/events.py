@@ -17,7 +17,7 @@ class Event:
         os.eventfd_write(self.descriptor, 1)
 
     def wait(self) -> None:
-        os.eventfd_read(self.descriptor)
+        os.read(self.descriptor, 8)  # unlike os.eventfd_read, this goes on waiting after a signal's handler has run
 
     def close(self) -> None:
         os.close(self.descriptor)
