@@ -1,11 +1,13 @@
 """Reads a container's tensors a piece at a time, so that memory use does not grow with the model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from laguna_lab.checkpoints.tensors import TensorInfo
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.tiles import Layout, Stack, round_up, unpack_rows
@@ -30,8 +32,8 @@ def _read(path: Path, offset: int, nbytes: int) -> np.ndarray:
 class Matrix:
     """A weight matrix in a container's file, which is read in pieces as codes, scales or floats."""
 
-    path: Path
-    offset: int
+    block: Callable[[], TensorInfo]  # checks the tensor or the expert that holds it, and tells where that lies
+    offset: int  # within that block
     layout: Layout | Stack
     form: GraphForm
 
@@ -60,11 +62,12 @@ class Matrix:
 
     def _pieces(self) -> Iterator[tuple[np.ndarray, Layout]]:
         """Some rows' tiles, and their layout."""
+        block = self.block()
         for layout, start, _ in self.layout.sections:
-            step, offset = round_up(max(PIECE // layout.columns, 1), LANES), self.offset + start
+            step, offset = round_up(max(PIECE // layout.columns, 1), LANES), block.offset + self.offset + start
             for first in range(0, layout.rows, step):
                 piece = replace(layout, rows=min(step, layout.rows - first))
-                yield _read(self.path, offset, piece.nbytes).reshape(piece.shape), piece
+                yield _read(block.path, offset, piece.nbytes).reshape(piece.shape), piece
                 offset += piece.nbytes
 
 
@@ -76,15 +79,15 @@ class ContainerTensors:
     layer: int | None = None
 
     def has(self, name: str) -> bool:
-        return self._full(name) in self.container.dense
+        return self._full(name) in self.container.manifest.dense_shapes()
 
     def matrix(self, name: str) -> Matrix:
-        tensor = self.container.dense[self._full(name)]
+        block = cache(partial(self.container.checked_tensor, self._full(name)))
         layout = self.container.manifest.matrices[self._full(name)]
-        return Matrix(tensor.path, tensor.offset, layout, graph_form(layout))
+        return Matrix(block, 0, layout, graph_form(layout))
 
     def vector(self, name: str) -> np.ndarray:
-        tensor = self.container.dense[self._full(name)]
+        tensor = self.container.checked_tensor(self._full(name))
         return _read(tensor.path, tensor.offset, tensor.nbytes).view(np.float32)
 
     @property
@@ -95,11 +98,12 @@ class ContainerTensors:
     def experts(self, name: str, experts: Sequence[int]) -> list[Matrix]:
         """The gate_up of each of these routed experts, or its down."""
         assert self.layer is not None
-        tensor, record = self.container.experts(self.layer)[0], self.record
-        start = tensor.offset + (record.gate_up.nbytes if name == "down" else 0)
+        record = self.record
+        start = record.gate_up.nbytes if name == "down" else 0
         layout, group = getattr(record, name), min(graph_form(each).group for each in (record.gate_up, record.down))
         form = graph_form(layout)._replace(group=group)  # QMoE has one size of group
-        return [Matrix(tensor.path, start + expert * record.nbytes, layout, form) for expert in experts]
+        blocks = (cache(partial(self.container.checked_expert, self.layer, expert)) for expert in experts)
+        return [Matrix(block, start, layout, form) for block in blocks]
 
     def _full(self, name: str) -> str:
         return name if self.layer is None else f"layers.{self.layer}.{name}"

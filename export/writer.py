@@ -14,18 +14,21 @@ from typing import Any
 from laguna_lab.api import PathLike, convert_and_report, open_container
 from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.formats import PLAIN_FORMATS
 from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
-from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
+from laguna_lab.onnx_backend.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
 from laguna_lab.onnx_backend.exportable import exportable, without_mtp
 from laguna_lab.onnx_backend.graph_forms import graph_form
 from laguna_lab.onnx_backend.targets import Target, check_placement, find_target
+from laguna_lab.store.checksums import hash_file
 from laguna_lab.store.container import Container, folder_list
 from laguna_lab.store.folder_lock import lock_folder, occupants
 from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export, locate
-from laguna_lab.store.manifest import MANIFEST, Manifest, is_container
+from laguna_lab.store.manifest import CURE, MANIFEST, Manifest, is_container
 from laguna_lab.store.precision import Choice
 from laguna_lab.store.progress import progress_bar
+from laguna_lab.store.text_files import sound_text_folder
 from laguna_lab.store.writer import write_file
 from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes, rename
 
@@ -86,7 +89,8 @@ def export(
             if not is_export(folder):
                 _write(wanted, container)
             elif (existing := Export.read(folder)).settings == wanted.settings:
-                existing.check_files()
+                existing.check_graphs()
+                sound_text_folder([folder], existing.files, AGAIN)
             else:
                 raise LagunaError(f"{folder} already holds another export. Delete it first, or give another folder.")
     except OSError as error:
@@ -97,7 +101,8 @@ def export(
 def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Target) -> Container:
     """A checkpoint whose block types QMoE cannot hold gets a second container, in which they are rounded again."""
     if _misfit(exportable(container.manifest, target), target):
-        if container.manifest.version > 1 and locate(model) != container.folder:
+        has_blocks = container.manifest.formats - {each.name for each in PLAIN_FORMATS}
+        if has_blocks and locate(model) != container.folder:
             if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
                 convert_and_report(model, plain, Choice(keep_blocks=False), yes=yes)
             container = Container(plain)
@@ -128,12 +133,14 @@ def _check_free(folder: Path) -> None:
 
 def _write(export: Export, container: Container) -> None:
     folder, files = export.folder, export.files
+    container.checksums()  # an older container's are computed now, with a progress bar of their own
+    text_folder = sound_text_folder(container.folders, container.manifest.files, CURE)
     files |= _whole_files(export)
     graphs = {name: graph for name, graph in build_graphs(export, container).items() if f"{name}.onnx" not in files}
     for path in list(folder.iterdir()):
         if path.name in (MODEL_FILE, *SIDE_FILES) or (_GRAPH_FILES.fullmatch(path.name) and path.name not in files):
             path.unlink()
-    texts = {name: container.folder / name for name in SIDE_FILES if (container.folder / name).exists()}
+    texts = {name: text_folder / name for name in SIDE_FILES if (text_folder / name).exists()}
     weights = sum(graph.weight_bytes for graph in graphs.values())
     needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
     if needed > (free := free_disk_bytes(folder)):
@@ -147,9 +154,10 @@ def _write(export: Export, container: Container) -> None:
     _record(export)
     with progress_bar("Exporting", weights) as advance:
         for name, graph in graphs.items():
+            weights_file, graph_file = f"{name}.safetensors", f"{name}.onnx"
             if name != MOVE:
-                files[f"{name}.safetensors"] = write_file(folder / f"{name}.safetensors", _counted(graph, advance))
-            files[f"{name}.onnx"] = write_file(folder / f"{name}.onnx", [graph.graph_file(f"{name}.safetensors")])
+                files[weights_file] = write_file(folder / weights_file, _counted(graph, advance), WHOLE_FILE)
+            files[graph_file] = write_file(folder / graph_file, [graph.graph_file(weights_file)], WHOLE_FILE)
             _record(export)
     for name, path in (texts | {MODEL_FILE: container.folder / MANIFEST}).items():
         files[name] = write_file(folder / name, [path.read_bytes()])
@@ -171,12 +179,12 @@ def _record(export: Export) -> None:
 
 
 def _whole_files(export: Export) -> dict[str, Any]:
-    """The graphs that an earlier attempt at the same export finished, with their weights."""
+    """The graphs that an earlier attempt at the same export finished, with their weights, if they are still sound."""
     with suppress(LagunaError, KeyError, TypeError, AttributeError):
         journal = read_json(export.folder / EXPORT_JOURNAL)
         if export.settings.items() <= journal.items():
             files = {name: entry for name, entry in journal["files"].items() if _GRAPH_FILES.fullmatch(name)}
-            sizes = {name: path.stat().st_size for name in files if (path := export.folder / name).exists()}
-            broken = {Path(name).stem for name, entry in files.items() if sizes.get(name) != entry["bytes"]}
-            return {name: entry for name, entry in files.items() if Path(name).stem not in broken}
+            now = {name: hash_file(path, WHOLE_FILE) for name in files if (path := export.folder / name).exists()}
+            broken = {Path(name).stem for name in files if now.get(name, {}).get("sha256") != files[name]["sha256"]}
+            return {name: entry for name, entry in now.items() if Path(name).stem not in broken}
     return {}

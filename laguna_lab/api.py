@@ -25,21 +25,22 @@ from .generation.settings import Settings, read_defaults
 from .kernels.jit import thread_count
 from .loaded import Model
 from .onnx_backend.device import share_threads
-from .onnx_backend.export_folder import Export
+from .onnx_backend.export_folder import AGAIN, Export
 from .onnx_backend.memory import Devices
-from .plan.budget import Plan, check_kv, parse_ram, parse_rams, parse_size
+from .plan.budget import DefaultRam, Plan, check_kv, parse_ram, parse_rams, parse_size
 from .plan.choices import plan_or_offer
 from .plan.placement import plan_export
 from .precompile import compiling_for
 from .probes import Report
-from .store.container import Container, folder_list
+from .store.container import Container, all_folders, folder_list
 from .store.convert import convert_source
 from .store.folder_lock import ContainerExists
 from .store.footprint import Footprint, weights_bytes
 from .store.library import container_for, is_export, locate
-from .store.manifest import Manifest, is_container
+from .store.manifest import CURE, Manifest, is_container
 from .store.precision import Choice, follows
 from .store.sources import ModelSource
+from .store.text_files import TEMPLATE_FILES, sound_text_folder
 from .text.template import ChatTemplate, read_template
 from .text.tokenizer import Tokenizer
 from .worker import Worker, WorkerOptions
@@ -209,7 +210,9 @@ def load(
     prefix_bytes = None if prefix_cache is None else parse_size("prefix_cache", prefix_cache)
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
     thread_total = thread_count(threads) if cluster is None else 0  # or else each stage has its own
-    folders, options = folder_list(drives), WorkerOptions(thread_total, new_policy, predictor, direct_io, prefix_bytes)
+    follows_memory = (ram is None or isinstance(ram, DefaultRam)) and expert_slots is None
+    options = WorkerOptions(thread_total, new_policy, predictor, direct_io, prefix_bytes, follows_memory)
+    folders = folder_list(drives)
     sizes: dict[str, Any] = {"expert_slots": expert_slots, "context": context, "kv": kv}
 
     with reading(name_or_path):
@@ -224,7 +227,7 @@ def load(
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)
             cache = {"expert_slots": expert_slots, "policy": other_policy, "pin": pin, "drives": folders}
             _refuse("this export has no expert cache. One with --experts host or hot has", **cache)
-        export.check_files()
+        export.check_graphs()
         with reading(name_or_path):
             folder, container = export.folder, export.container(folders) if export.streams else None
         plan, split = plan_export(export, parse_ram(*rams), expert_slots, context, devices, vram)
@@ -252,8 +255,13 @@ def load(
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
     if not plan.records:
         _refuse("this model has no expert cache to prefer", route_bias=route_bias)
-    text = _read_text_files(folder, plan.manifest.spec.vocab_size, template)
-    model = Model(Engine(new_worker(), pin=pin, profile=profile), folder, *text)
+    unused = () if template is None else TEMPLATE_FILES
+    if export:
+        texts = sound_text_folder([folder], export.files, AGAIN, unused)
+    else:
+        texts = sound_text_folder(all_folders(folder, plan.manifest, folders), plan.manifest.files, CURE, unused)
+    text = _read_text_files(texts, plan.manifest.spec.vocab_size, template)
+    model = Model(Engine(new_worker(), pin=pin, profile=profile), folder, texts, *text)
     if route_bias:
         model.cache.set_route_bias(route_bias)
         log.warning("Route bias %g: the output depends on what the cache holds, and speculation is off.", route_bias)

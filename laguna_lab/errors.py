@@ -26,6 +26,17 @@ class ContextError(LagunaError):
         )
 
 
+class DamagedFile(LagunaError):
+    """A stored file, or one part of it, does not match its checksum."""
+
+    def __init__(self, path: object, cure: str, part: str = "it") -> None:
+        super().__init__(path, cure, part)
+
+    def __str__(self) -> str:
+        path, cure, part = self.args
+        return f"{path} is damaged: {part} does not match its checksum. {cure}"
+
+
 class StageLost(LagunaError):
     """A stage of a cluster has died, and with it a part of every sequence's state."""
 

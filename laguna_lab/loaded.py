@@ -39,8 +39,15 @@ class Model:
     """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
 
     def __init__(
-        self, engine: Engine, folder: Path, tokenizer: Tokenizer | None, template: ChatTemplate, defaults: Settings
+        self,
+        engine: Engine,
+        folder: Path,
+        texts: Path,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate,
+        defaults: Settings,
     ) -> None:
+        """`texts` is the folder with its text files: its own, unless only a copy on another drive is sound."""
         self.engine, self._runner = engine, Runner(engine)  # `engine` is for tests and benchmarks, not for fronts
         self.cache, self.probes = CacheControl(engine, self._runner), ProbeControl(engine, self._runner)
         self.folder, self.plan, self.spec = folder, engine.plan, engine.plan.manifest.spec
@@ -51,8 +58,8 @@ class Model:
         if self.stages:
             self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
         self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
-        self._end_of_turn = special_tokens(folder).get("eos_token")
-        self._remembered, self._call_patience = RememberedReasoning(), read_call_patience(folder)
+        self._end_of_turn = special_tokens(texts).get("eos_token")
+        self._remembered, self._call_patience = RememberedReasoning(), read_call_patience(texts)
 
     def logits(self, prompt: Prompt) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""

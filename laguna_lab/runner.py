@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from .engine import Engine
 from .errors import LagunaError
 from .generation.sequence import Cancelled, Sequence, Status, Token
 from .kernels.jit import LAUNCH_LOCK, release_workers
+from .plan.memory_watch import LOOK_SECONDS
 
 RUN_AHEAD = 4  # unread tokens at which a sequence leaves the batch. With none, it would miss passes while it is read
 IDLE_SECONDS = 1.0  # after which a sequence counts as unread, and a background thread with no work ends
@@ -49,6 +51,8 @@ class Runner:
         self._inside, self._starting = threading.Lock(), threading.Lock()
         self._background: threading.Thread | None = None
         self._work: SimpleQueue[bool] = SimpleQueue()  # calls for the background thread. False ends it
+        if engine.memory.watch:
+            threading.Thread(target=_watch_memory, args=[weakref.ref(self)], name="memory", daemon=True).start()
 
     def read(self, sequence: Sequence, on_prefill: OnPrefill | None, in_background: bool) -> Iterator[Token]:
         """The sequence's tokens. However this generator ends, the sequence is cancelled."""
@@ -90,6 +94,17 @@ class Runner:
                     return work(*arguments)
         finally:
             _wanting_the_lock.discard(me)
+
+    def adapt_to_memory(self) -> bool:
+        """Let an idle model give memory back too. Returns False once the model is closed."""
+
+        def adapt() -> None:
+            if self._scheduler.backend:
+                self._engine.memory.adapt()
+
+        if self._scheduler.backend and self._engine.memory.must_adapt():
+            self.between_steps(adapt)
+        return self._scheduler.backend is not None
 
     def require_open(self) -> Backend:
         if self._scheduler.backend is None:
@@ -159,3 +174,12 @@ class Runner:
             if (sequence.outbox or sequence.ending or (ran and subscriber.follows_prefill)) and subscriber.wake.empty():
                 subscriber.wake.put(None)
         return ran
+
+
+def _watch_memory(reference: "weakref.ref[Runner]") -> None:
+    """A thread's whole life. It does not keep the model alive while it sleeps."""
+    while True:
+        time.sleep(LOOK_SECONDS)
+        if not (runner := reference()) or not runner.adapt_to_memory():
+            return
+        del runner

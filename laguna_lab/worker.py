@@ -44,6 +44,7 @@ class WorkerOptions:
     predictor: NewPredictor | None
     direct_io: bool
     prefix_bytes: int | None
+    follows_memory: bool = False  # neither `ram` nor `expert_slots` was given
 
 
 class Worker:
@@ -67,13 +68,16 @@ class Worker:
             dense, arrays = container.read_dense(options.direct_io, manifest.routing_tensors if onnx else None)
             self._weights = Weights(arrays, manifest.matrices)
         self.speeds = Speedometer(container, None if onnx else dense, threads, options.direct_io)
-        self.saved_prefixes = _saved_prefixes(plan, options.prefix_bytes) if options.prefix_bytes else None
+        self.saved_prefixes = None
+        if container and options.prefix_bytes:
+            self.saved_prefixes = _saved_prefixes(container, plan, options.prefix_bytes)
 
         with ExitStack() as opened:
             files = opened.enter_context(closing(ExpertFiles(container, options.direct_io)))
             reader = opened.enter_context(closing(_reader(files, plan)))
             self.cache = opened.enter_context(closing(_expert_cache(plan, reader, options)))
-            self.direct_io, self.memory = files.direct, MemoryBudget(plan, self.cache.resize)
+            cached_bytes = self.cache.resident_bytes if options.follows_memory else None
+            self.direct_io, self.memory = files.direct, MemoryBudget(plan, self.cache.resize, cached_bytes)
             self.close = opened.pop_all().close
 
     def start(self, stages: int = 1) -> Backend:
@@ -106,11 +110,14 @@ def _expert_cache(plan: Plan, reader: Reader | NativeReader, options: WorkerOpti
     return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot)
 
 
-def _saved_prefixes(plan: Plan, most_bytes: int) -> SavedPrefixes:
+def _saved_prefixes(container: Container, plan: Plan, most_bytes: int) -> SavedPrefixes:
     """A ring's size, and the last bit of attention, are part of what a saved state means."""
     spec = plan.manifest.spec
     rings = [slots_for(each, plan.context) for each in spec.attentions if each.window]
     owner = {"model": plan.manifest.identity, "spec": spec.fingerprint, "kv": plan.kv, "rings": rings, "isa": BASE_ISA}
     if isinstance(plan.manifest, Part):
         owner["layers"] = [plan.manifest.first, plan.manifest.end]
+    # Earlier releases checked no weights. Their prefixes may come from a damaged copy that has since been replaced.
+    if not container.is_old_and_was_sound:
+        owner["weights"] = "checked"
     return SavedPrefixes(prefixes_folder(), most_bytes, plan.context, owner)

@@ -1,6 +1,5 @@
 """Tiny models whose weights int4 and int8 hold exactly, and ways to run a GPU's graphs on the CPU."""
 
-import hashlib
 import json
 import re
 from dataclasses import replace
@@ -15,9 +14,12 @@ import laguna_export
 import laguna_lab
 from laguna_lab.kernels.tiles import unpack_rows
 from laguna_lab.onnx_backend import providers, targets
+from laguna_lab.onnx_backend.export_folder import WHOLE_FILE
 from laguna_lab.plan.usage import Usage
+from laguna_lab.store.checksums import hash_file
 
 from . import tiny
+from .editing import write_manifest
 
 _ROUTED = re.compile(r"\.experts\.(\d|gate_up|down)|block_sparse_moe\.(in|out)put")
 
@@ -126,9 +128,9 @@ def edit_graphs(folder, edit):
     for path in folder.glob("*.onnx"):
         model = onnx.load(path, load_external_data=False)
         edit(model.graph)
-        path.write_bytes(data := model.SerializeToString())
-        manifest["files"][path.name] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    tiny.write_json(folder / "export.json", manifest)
+        path.write_bytes(model.SerializeToString())
+        manifest["files"][path.name] = hash_file(path, WHOLE_FILE)
+    write_manifest(folder / "export.json", manifest)
 
 
 def widen(folder):

@@ -19,6 +19,7 @@ from laguna_lab.store.manifest import Manifest
 from laguna_lab.store.precision import Choice
 
 from . import exports, tiny
+from .editing import write_manifest
 from .gguf_files import WIDE, write_gguf
 from .marks import thorough
 from .test_convert import manifest_of, weights_of
@@ -53,7 +54,6 @@ def test_each_type_keeps_its_codes_in_every_matrix(tmp_path, kind):
     assert max(errors[name] for name in names) <= (
         1e-7 if kind == "NVFP4" else 0
     )  # its factor meets another product first
-    assert manifest["version"] == 2
     assert sum(file["bytes"] for file in manifest["files"].values()) < 1.15 * path.stat().st_size
 
 
@@ -93,7 +93,7 @@ def test_smaller_experts_take_only_their_own_bytes(mixed):
 def test_a_precision_that_does_not_fit_its_matrix_is_refused(mixed, tmp_path, precision):
     fields = manifest_of(folder := shutil.copytree(mixed[1], tmp_path / "copy"))
     fields["precision"]["layers.1.attention.qkv"] = precision
-    tiny.write_json(folder / "manifest.json", fields)
+    write_manifest(folder / "manifest.json", fields)
     with pytest.raises(LagunaError, match="precision of layers.1.attention.qkv must be"):
         laguna_lab.load(folder)
 

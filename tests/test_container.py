@@ -9,6 +9,7 @@ import laguna_lab
 from laguna_lab import LagunaError
 
 from . import tiny
+from .editing import rehash, write_manifest
 from .test_configs import mutate
 
 
@@ -28,11 +29,10 @@ def test_a_version_1_container_still_opens(tmp_path):
         ("experts-003.safetensors", None, "experts-003.safetensors is missing"),
         ("dense.safetensors", lambda data: data[:9000], "dense.safetensors is truncated"),
         ("dense.safetensors", lambda data: data.replace(b'"norm"', b'"morn"'), "Tensor norm is missing"),
-        ("dense.safetensors", None, "dense.safetensors: No such file"),
+        ("dense.safetensors", None, "dense.safetensors is missing"),
         ("tokenizer.json", None, "tokenizer.json is missing"),
-        ("manifest.json", lambda data: data.replace(b'"version": 1', b'"version": 3'), "version 3.*Upgrade"),
-        ("manifest.json", lambda data: data.replace(b'"experts": 12', b'"experts": 13'), "the manifest calls for"),
-        ("manifest.json", lambda data: data.replace(b'"int4"', b'"int8"'), "the manifest calls for"),
+        ("manifest.json", lambda data: data.replace(b'"version": 3', b'"version": 4'), "version 4.*Upgrade"),
+        ("manifest.json", lambda data: data.replace(b'"version": 3', b'"version": 1'), "manifest.json is damaged"),
         ("manifest.json", lambda data: data[:50], "not valid JSON"),
     ],
 )
@@ -40,6 +40,14 @@ def test_a_damaged_container_is_refused(own_container, file, damage, message):
     path = own_container / file
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises(LagunaError, match=message):
+        laguna_lab.load(own_container)
+
+
+@pytest.mark.parametrize(("old", "new"), [('"experts": 12', '"experts": 13'), ('"int4"', '"int8"')])
+def test_a_manifest_that_does_not_describe_the_files_is_refused(own_container, old, new):
+    path = own_container / "manifest.json"
+    write_manifest(path, json.loads(path.read_text().replace(old, new)))
+    with pytest.raises(LagunaError, match="the manifest calls for"):
         laguna_lab.load(own_container)
 
 
@@ -54,7 +62,7 @@ def test_mutated_manifests_and_headers_run_or_give_a_laguna_error(own_container)
         if path.suffix == ".json":
             tree = json.loads(data)
             mutate(choose([tree, tree["spec"], choose(tree["spec"]["layers"])]), choose)
-            tiny.write_json(path, tree)
+            write_manifest(path, tree)
         else:
             length = int.from_bytes(data[:8], "little")
             tree = json.loads(data[8 : 8 + length])
@@ -75,6 +83,7 @@ def test_mutated_manifests_and_headers_run_or_give_a_laguna_error(own_container)
 def test_nan_weights_give_an_error_not_tokens(own_container, file):
     data = (own_container / file).read_bytes()
     (own_container / file).write_bytes(data[:8192] + b"\xff" * (len(data) - 8192))
+    rehash(own_container)
     with laguna_lab.load(own_container) as model:
         with pytest.raises(LagunaError, match="NaN or infinite logits"):
             model.logits(tiny.PROMPT)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+import xxhash
 from safetensors.numpy import load_file
 
 import laguna_lab
@@ -39,15 +40,19 @@ def converted(tmp_path, name, tensors, config=CONFIG, **how):
 def test_a_container_is_valid_aligned_and_checksummed(container):
     folder = container("laguna-odd-sizes")
     manifest = manifest_of(folder)
-    assert (manifest["version"], manifest["source"]["name"]) == (1, "laguna-odd-sizes")
+    assert (manifest["version"], manifest["source"]["name"]) == (3, "laguna-odd-sizes")
     assert {path.name for path in folder.iterdir()} == {"manifest.json", *manifest["files"]}
     for name, entry in manifest["files"].items():
         data = (folder / name).read_bytes()
+        xxh3 = entry.pop("xxh3", None)
+        assert (xxh3 is not None) == name.endswith(".safetensors")
         assert entry == {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     assert load_file(folder / "dense.safetensors")["norm"].shape == (37,)
     for layer in range(1, 5):
         path = folder / f"experts-{layer:03}.safetensors"
-        assert load_file(path)["experts"].shape == (5, 4096)
+        records = load_file(path)["experts"]
+        assert records.shape == (5, 4096)
+        assert manifest_of(folder)["files"][path.name]["xxh3"] == "".join(map(xxhash.xxh3_64_hexdigest, records))
         assert read_header(path)["experts"].offset % 4096 == 0
 
 

@@ -10,7 +10,8 @@ from laguna_lab import LagunaError
 from laguna_lab.store.expert_files import Copy
 
 from . import tiny
-from .test_faults import FILE, flip
+from .editing import flip
+from .test_faults import FILE
 from .tiny import forced_logits
 
 
@@ -49,15 +50,16 @@ def test_an_absent_drive_is_a_warning(own_container, tmp_path, caplog):
     assert "unplugged holds no usable experts" in caplog.text
 
 
-def test_another_model_is_not_a_copy(own_container, tmp_path):
+def test_another_model_is_not_a_copy(own_container, tmp_path, expected, caplog):
     config = tiny.CONFIGS["laguna-s"]
     tensors = {name: -tensor for name, tensor in tiny.random_tensors(config).items()}
     other = laguna_lab.convert(tiny.write_checkpoint(tmp_path / "source", config, tensors), tmp_path / "other")
     with pytest.raises(LagunaError, match="that of another model"):
         laguna_lab.load(own_container, drives=[other])
     (other / "manifest.json").unlink()
-    with pytest.raises(LagunaError, match="experts-001.safetensors is not a copy"):
-        laguna_lab.load(own_container, drives=[other])
+    with laguna_lab.load(own_container, drives=[other]) as model:
+        assert forced_logits(model) == expected
+    assert f"instead. {other}" in caplog.text
 
 
 def test_convert_spreads_layers_and_load_finds_them(cli, checkpoint, tmp_path, expected):

@@ -20,6 +20,7 @@ from laguna_lab.onnx_backend.memory import Needs
 from laguna_lab.store.container import Container
 
 from . import exports, tiny
+from .editing import write_manifest
 
 # From the table of supported operators in MIGraphX's documentation, and the list in its provider.
 MIGRAPHX = """Abs Add And Cast Concat DequantizeLinear Exp Gather GreaterOrEqual Less Log MatMul MatMulNBits Mul Neg Pad
@@ -144,7 +145,7 @@ def test_a_damaged_export_is_refused(container, tmp_path, cli):
             ("layer-003.safetensors", b"short", "layer-003.safetensors is damaged"),
             ("layer-001.onnx", graph[:-1] + b"?", "layer-001.onnx is damaged"),
             ("container.json", (container("granite") / "manifest.json").read_bytes(), "another model"),
-            ("export.json", {"version": 3}, "Upgrade laguna-lab"),
+            ("export.json", {"version": 4}, "Upgrade laguna-lab"),
             ("export.json", {"target": None}, "damaged"),
             ("export.json", {"files": []}, "damaged"),
             ("export.json", {"container": "x"}, "damaged"),
@@ -152,8 +153,10 @@ def test_a_damaged_export_is_refused(container, tmp_path, cli):
     ):
         folder = shutil.copytree(sound, tmp_path / str(number))
         (folder / name).unlink()
-        if data:
-            (folder / name).write_bytes(json.dumps(manifest | data).encode() if isinstance(data, dict) else data)
+        if isinstance(data, dict):
+            write_manifest(folder / name, manifest | data)
+        elif data:
+            (folder / name).write_bytes(data)
         with pytest.raises(LagunaError, match=message):
             laguna_lab.load(folder)
     assert cli("verify", sound)[0] == 0

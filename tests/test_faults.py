@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -17,22 +18,21 @@ from laguna_lab.store.expert_files import ExpertFiles
 from laguna_lab.system import direct_io as reads
 from laguna_lab.system.direct_io import DiskFile
 
+from .editing import flip
 from .tiny import forced_logits
 
 FILE = "experts-002.safetensors"
 
 
-def flip(path, position):
-    data = bytearray(path.read_bytes())
-    data[position] ^= 1
-    path.write_bytes(data)
-    os.utime(path, ns=(0, path.stat().st_mtime_ns + 10**9))  # a file system's clock may be coarser than this test
+def flip_every_expert(path):
+    for position in range(4096, path.stat().st_size, 4096):
+        flip(path, position)
 
 
 @pytest.mark.parametrize("direct_io", [True, False])
 @pytest.mark.parametrize("by_rename", [True, False])
 @pytest.mark.parametrize(
-    ("damage", "message"), [(lambda p: os.truncate(p, 9000), "is truncated"), (lambda p: flip(p, -2000), "has changed")]
+    ("damage", "message"), [(lambda p: os.truncate(p, 9000), "is truncated"), (flip_every_expert, "is damaged")]
 )
 def test_a_file_that_changes_under_a_running_model(own_container, expected, damage, message, by_rename, direct_io):
     path = own_container / FILE
@@ -129,6 +129,20 @@ def test_where_there_is_no_direct_io(container, expected, monkeypatch, refuses):
     with laguna_lab.load(container(), expert_slots=6) as model:
         assert (model.direct_io, forced_logits(model)) == (False, expected)
     assert all(file.closed for file in direct_files)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no such timer")
+@pytest.mark.parametrize("direct_io", [True, False], ids=["native threads", "Python's threads"])
+def test_a_host_programs_signal_handler_has_no_effect(container, expected, direct_io):
+    signals, before = [], signal.signal(signal.SIGALRM, lambda *_: signals.append(1))
+    try:
+        with laguna_lab.load(container(), expert_slots=2, direct_io=direct_io) as model:
+            signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+            assert forced_logits(model) == expected
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert signals
 
 
 @pytest.mark.thorough

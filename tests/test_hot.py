@@ -25,6 +25,7 @@ from laguna_lab.ui import live
 from laguna_lab.ui.host import Host
 
 from . import exports, tiny
+from .editing import write_manifest
 from .exports import HOT
 from .tiny import PROMPT
 
@@ -214,10 +215,8 @@ def test_mistakes_are_named_and_write_nothing(container, tmp_path, options, mess
     assert not (tmp_path / "x").exists()
 
 
-def test_only_hot_needs_version_2_and_its_list_is_checked(container, hot, tmp_path):
-    host = laguna_export.export(container(), tmp_path / "host", experts="host")
+def test_the_list_of_hot_experts_is_checked(hot, tmp_path):
     fields = json.loads((hot / "export.json").read_text())
-    assert (json.loads((host / "export.json").read_text())["version"], fields["version"]) == (1, 2)
     copy = shutil.copytree(hot, tmp_path / "x")
     for wrong in (
         [[], [], [12], [], []],
@@ -227,6 +226,6 @@ def test_only_hot_needs_version_2_and_its_list_is_checked(container, hot, tmp_pa
         None,
         [[], "a", [], [], []],
     ):
-        tiny.write_json(copy / "export.json", fields | {"hot": wrong})
-        with pytest.raises(LagunaError, match="export.json is damaged"):
+        write_manifest(copy / "export.json", fields | {"hot": wrong})
+        with pytest.raises(LagunaError, match=r"export.json is damaged \("):
             laguna_lab.load(copy)

@@ -143,9 +143,8 @@ def test_calibration_sees_what_the_finished_model_computes(checkpoint, name, tmp
     np.testing.assert_array_equal(seen[-1][: len(chosen)], chosen)
 
 
-@pytest.mark.parametrize(("name", "version"), [("laguna-s", 1), ("qwen3", 1), ("qwen2", 2), ("gemma2", 2), ("glm", 2)])
-def test_a_container_has_the_oldest_version_that_describes_it(container, name, version):
+@pytest.mark.parametrize("name", ["laguna-s", "qwen3", "qwen2", "gemma2", "glm"])
+def test_a_spec_is_stored_whole_and_without_unused_fields(container, name):
     manifest = Manifest.read(container(name))
-    assert manifest.version == version
     assert ModelSpec.from_dict(manifest.spec.to_dict()) == manifest.spec == spec_from_config(tiny.CONFIGS[name])
     assert ("out_bias" in manifest.to_json()) == (name == "qwen2")

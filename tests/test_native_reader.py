@@ -29,8 +29,11 @@ def files(container):
         yield files
 
 
+RECORD_BYTES = 4096  # of the tiny Laguna
+
+
 def new_read(expert, priority):
-    return Read((1, expert), 0, mapped_zeros((4096,)), priority)
+    return Read((1, expert), 0, mapped_zeros((RECORD_BYTES,)), priority)
 
 
 def test_demand_goes_before_guesses_and_guesses_before_warming(files, monkeypatch):
@@ -71,11 +74,21 @@ def test_reads_go_on_while_python_holds_its_lock(files):
         assert pool._ranks.tolist().count(FINISHED) == 6
 
 
+def test_the_readers_own_threads_hash_each_expert(files, monkeypatch):
+    monkeypatch.setattr("xxhash.xxh3_64_hexdigest", None)  # which Python would call
+    with closing(NativeReader(files, 8)) as pool:
+        for expert in range(12):
+            pool.submit(read := new_read(expert, DEMAND))
+            pool.wait(read)
+            assert (read.state, files.file(1).is_checked(expert)) == (DONE, True)
+
+
 def test_a_read_that_fails_is_done_again_in_python(container, monkeypatch):
     with laguna_lab.load(container(), expert_slots=5, profile=False) as model:
         assert isinstance(model.engine.cache.reader, NativeReader)
         expected = forced_logits(model)
-        monkeypatch.setattr(ExpertFiles, "locate", lambda *_: (-1, 0, lambda: True))
+        for layer in model.cache.expert_bytes:
+            monkeypatch.setattr(model.engine.cache.reader._files.file(layer).disk, "descriptor", -1)
         assert forced_logits(model) == expected
 
 

@@ -21,6 +21,7 @@ from laguna_lab.server import serving as serving_module
 from laguna_lab.server.protocols import response_store
 
 from . import tiny, tool_loops
+from .editing import rehash
 from .scripted import script, spelled
 from .served import HELLO, serving, until
 from .test_answers import OPEN_A, READ, B, tools
@@ -344,6 +345,7 @@ def test_each_clients_words_for_thinking(served_laguna):
 
 def test_a_model_that_cannot_think_or_call(own_container):
     (own_container / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    rehash(own_container)
     with laguna_lab.load(own_container) as model, serving(script(model, "Yes")) as served:
         assert served.chat(reasoning_effort="high").choices[0].message.content == "Yes"
         assert "tools are not supported" in served.ask(CHAT, BODIES[CHAT])[1]["error"]["message"]

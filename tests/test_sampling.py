@@ -9,6 +9,7 @@ from laguna_lab.generation.sampling import Sampler, candidates
 from laguna_lab.generation.settings import Settings, read_defaults
 
 from . import tiny
+from .editing import rehash
 
 LOGITS = np.log(np.float32([0.15, 0.5, 0.05, 0.3]))
 
@@ -112,6 +113,7 @@ def test_lagunas_published_defaults(published):
 def test_unset_options_are_the_models_own(own_container, model):
     config = {"do_sample": True, "top_k": 5, "max_new_tokens": 12, "eos_token_id": [tiny.BOS, tiny.END]}
     tiny.write_json(own_container / "generation_config.json", config)
+    rehash(own_container)
     with laguna_lab.load(own_container) as sampling:
         sampled, greedy = list(sampling.generate([1], seed=3)), list(sampling.generate([1], temperature=0))
     assert sampled == list(model.generate([1], seed=3, temperature=1, top_k=5, max_tokens=12))

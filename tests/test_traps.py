@@ -12,6 +12,7 @@ import laguna_lab
 from laguna_lab.model import attention, decoder, moe, rope
 
 from . import tiny
+from .editing import write_manifest
 
 NAME = "laguna-xs-2.1"  # the one with a cap on its router
 
@@ -136,7 +137,7 @@ def test_a_wrong_spec_is_caught(container, tmp_path, trap):
         for parent in parents:
             table = table[parent]
         table[field] = value
-    tiny.write_json(folder / "manifest.json", manifest)
+    write_manifest(folder / "manifest.json", manifest)
     assert not passes(folder)
 
 

@@ -76,10 +76,7 @@ class Repository:
         return self.read(file, 0, self.files[file].nbytes)
 
     def read(self, file: str, start: int, stop: int) -> bytes:
-        if own := self.cached(file):
-            with own.open("rb") as opened:
-                opened.seek(start)
-                return opened.read(stop - start)
+        """Always from the hub: a part of a cached file could not be checked without hashing all of it."""
         return b"".join(self.stream(file, start, stop))
 
     def takes_ranges(self, file: str) -> bool:

@@ -5,6 +5,7 @@ is carried over in a file of its own, so that its shard can be deleted.
 """
 
 import hashlib
+import logging
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
@@ -14,11 +15,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..errors import LagunaError
+from ..errors import DamagedFile, LagunaError
+from ..probes import Report
 from ..system.files import DRAFT_SUFFIX, atomic_write, sync_file
 from .connections import download
+from .local_files import SourceChanged, Stamps, checksum_in_name, matches
 from .repository import Repository
 from .tensors import TensorInfo, read_rows
+
+log = logging.getLogger(__name__)
 
 PASSING_SUFFIXES = ".shard", ".carried", DRAFT_SUFFIX  # of the files that are deleted on the way
 
@@ -33,21 +38,35 @@ class Shards:
 
     stages = 1
 
+    def __init__(self, files: Collection[Path] = (), downloaded: Collection[Path] = ()) -> None:
+        """Make this before reading any of `files`. Those in `downloaded` must match any checksum in their names."""
+        self._stamps = Stamps(files)
+        self._checksums = {path: checksum for path in downloaded if (checksum := checksum_in_name(path))}
+
     def stage_of(self, tensor: TensorInfo) -> int:
         return 0
 
     def fetch(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
-        return read_rows(tensor, start, stop)
+        try:
+            return read_rows(tensor, start, stop)
+        finally:
+            self._stamps.check(tensor.path)
 
     def to_fetch(self) -> list[int]:
         """For each stage, the size of the shard that has to be downloaded for it."""
         return [0]
 
-    def enter(self, stage: int, carried: LastUses, progress: Callable[[int, int], None]) -> None:
-        """Return once all that this stage reads is there."""
+    def enter(self, stage: int, carried: LastUses, report: Report) -> None:
+        """Return once all that this stage reads is there, and checked."""
+        done, total = 0, sum(path.stat().st_size for path in self._checksums)
+        for path, checksum in self._checksums.items():
+            if not matches(path, checksum, lambda more, done=done: report("Checking", done + more, total)):  # type: ignore[misc]
+                raise DamagedFile(path, f"Delete {path.resolve()}, and download it again.")
+            done += path.stat().st_size
 
     def leave(self, carried: LastUses) -> None:
         """Save what later stages need of this one's shard."""
+        self._stamps.check_all()
 
     def close(self) -> None:
         pass
@@ -62,7 +81,8 @@ class HubShards(Shards):
         self.stages, self._stage = len(names), 0
         self._stage_of = {Path(repository.name, name): stage for stage, name in enumerate(names)}
         self._sizes = [repository.files[name].nbytes for name in self._names]
-        self._own = [repository.cached(name) for name in self._names]
+        self._own = [repository.cached(name) for name in self._names]  # in Hugging Face's cache
+        super().__init__([path for path in self._own if path])
         self._downloads: dict[int, Future[None]] = {}
         self._closed, self._writing = False, threading.Lock()
 
@@ -73,19 +93,22 @@ class HubShards(Shards):
         stage = self.stage_of(tensor)
         if stage < self._stage:
             return read_rows(replace(tensor, path=self._carried(tensor), offset=0), start, stop)
-        return read_rows(replace(tensor, path=self._own[stage] or self._shard(stage)), start, stop)
+        try:
+            return super().fetch(replace(tensor, path=self._own[stage] or self._shard(stage)), start, stop)
+        except SourceChanged as error:  # all that was converted so far matched the hub's checksums, and can stay
+            raise LagunaError(str(error)) from None
 
     def to_fetch(self) -> list[int]:
         return [0 if own else size for own, size in zip(self._own, self._sizes, strict=True)]
 
-    def enter(self, stage: int, carried: LastUses, progress: Callable[[int, int], None]) -> None:
+    def enter(self, stage: int, carried: LastUses, report: Report) -> None:
         self._stage, coming = stage, range(stage, min(stage + 2, self.stages))
         self._sweep({*map(self._shard, coming), *(self._carried(t) for t, last in carried.items() if last >= stage)})
         for k in coming:
             if k not in self._downloads:
                 self._downloads[k] = Future()
                 # A daemon, since a connection that has stalled must not hold up Ctrl-C.
-                threading.Thread(target=self._download_in_turn, args=[k, progress], daemon=True).start()
+                threading.Thread(target=self._download_in_turn, args=[k, report], daemon=True).start()
         while wait([self._downloads[stage]], 0.2).not_done:  # Windows delivers Ctrl-C only between waits
             pass
         self._downloads[stage].result()
@@ -113,13 +136,20 @@ class HubShards(Shards):
             if path.suffix in PASSING_SUFFIXES and path not in needed:
                 path.unlink()
 
-    def _download_in_turn(self, stage: int, progress: Callable[[int, int], None]) -> None:
+    def _download_in_turn(self, stage: int, report: Report) -> None:
+        def progress(done: int) -> None:
+            self._check_open()
+            report("Downloading", sum(self._sizes[:stage]) + done, sum(self._sizes))
+
         try:
             if earlier := self._downloads.get(stage - 1):
                 earlier.result()
-            before, total = sum(self._sizes[:stage]), sum(self._sizes)
+            own, sha256 = self._own[stage], self._repository.files[self._names[stage]].sha256
+            if own and sha256 and not matches(own, sha256, progress):
+                log.warning("%s is damaged: it does not match its checksum. It is downloaded again.", own)
+                self._own[stage] = None
             # Bytes from before a power cut may be wrong, so a failed checksum gets a second try.
-            tries = (self._download(stage, lambda done: progress(before + done, total)) for _ in range(2))
+            tries = (self._download(stage, progress) for _ in range(2))
             if not self._own[stage] and not any(tries):
                 raise LagunaError(
                     f"{self._repository.name}/{self._names[stage]} does not match its checksum on the hub."

@@ -15,7 +15,7 @@ from ..checkpoints.files import read_text
 from ..errors import LagunaError, user_path
 from ..lab.bench import bench, summary
 from ..lab.quality import evaluate
-from ..plan.budget import parse_ram
+from ..plan.budget import DefaultRam, parse_ram
 from . import containers, lab, notebooks
 from .app import app
 from .chat import chat_loop
@@ -121,8 +121,9 @@ def eval_command(
 ) -> None:
     """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads."""
     content = read_text(user_path(text))
-    share = parse_ram(loading.get("ram")) // (2 if reference else 1)
-    both = {"ram": f"{share}B", "threads": loading.get("threads"), "yes": loading.get("yes", False)}
+    share = (ram := parse_ram(loading.get("ram"))) // (2 if reference else 1)
+    both: Options = {"ram": DefaultRam(share) if isinstance(ram, DefaultRam) else f"{share}B"}
+    both |= {"threads": loading.get("threads"), "yes": loading.get("yes", False)}
     with ExitStack() as stack:
         first = stack.enter_context(load(model, loading | both, profile=False))
         second = None if reference is None else stack.enter_context(load(reference, both, profile=False))

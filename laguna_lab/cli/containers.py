@@ -9,14 +9,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import api
+from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.shapes import shape_spec
 from ..errors import LagunaError, reading, whole_number
-from ..onnx_backend.export_folder import Export
-from ..store import catalog
+from ..onnx_backend.export_folder import AGAIN, Export
+from ..store import catalog, text_files
 from ..store import verify as checksums
 from ..store.container import folder_list
-from ..store.library import container_for, is_export, locate, models_folder
-from ..store.manifest import is_container
+from ..store.library import EXPORT_MANIFEST, container_for, is_export, locate, models_folder
+from ..store.manifest import MANIFEST, Manifest, is_container
 from ..store.precision import Choice
 from ..store.synth import synthesize
 from .flags import LOADING, Drives, Json, Options, only, with_flags
@@ -109,17 +110,29 @@ def synth(
 
 
 def verify(
-    model: Annotated[str, Argument(help="A container, an export, or a converted model.")], drives: Drives = None
+    model: Annotated[str, Argument(help="A container, an export, or a converted model.")],
+    drives: Drives = None,
+    accept_edits: Annotated[
+        bool, Option("--accept-edits", help="First record its template and other text files as you have edited them.")
+    ] = False,
 ) -> None:
     """Check every file of a container or an export against its checksum."""
     with reading(model):
-        if isinstance(folder := locate(model), Path) and is_export(folder):
-            export = Export.read(folder)
-            count = export.check_files(every_byte=True)
+        export = Export.read(folder) if isinstance(folder := locate(model), Path) and is_export(folder) else None
+        folder = export.folder if export else container_for(folder)
+        if not export and not is_container(folder):
+            raise LagunaError(f"{model} has not been converted, so there is no container to verify.")
+        if accept_edits:
+            if not export:
+                Manifest.read(folder)  # a damaged manifest must not get a new checksum
+            for name in text_files.accept_edits(folder / (EXPORT_MANIFEST if export else MANIFEST)):
+                note(f"Accepted {folder / name} as it is.")
+        if export:
+            files = Export.read(folder).files
+            text_files.sound_text_folder([folder], files, AGAIN)
+            count = export.check_graphs() + len(files.keys() & SIDE_FILES)
             if export.streams:
                 count += checksums.verify(export.container(folder_list(drives)).folder, folder_list(drives))
-        elif is_container(folder := container_for(folder)):
-            count = checksums.verify(folder, folder_list(drives))
         else:
-            raise LagunaError(f"{model} has not been converted, so there is no container to verify.")
+            count = checksums.verify(folder, folder_list(drives))
     show(f"All {count} files of {os.fspath(folder)} are sound.\n", sys.stdout)

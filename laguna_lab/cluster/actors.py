@@ -128,6 +128,8 @@ class Actors:
         """If any fails, the others' actors end with their handles."""
         for maker in self._options.policy, self._options.predictor:
             send_by_value(maker)
+        if self.layout.plan.manifest.version < 3:  # a stage's own warnings arrive only once it has loaded
+            log.warning("This container is from an earlier release. Each machine checks all of its files once.")
         actors, opening = {}, {}
         for stage, machine in machines.items():
             plan, options = self.layout.plan.stages[stage], replace(self._options, threads=self.layout.threads[stage])

@@ -92,6 +92,8 @@ class Stage:
         self._input, self._touched, began = x, list[int](), time.perf_counter()
         self._output: np.ndarray | None = None
         with using_threads(self._worker.threads), np.errstate(all="ignore"):
+            if self._worker.memory.must_adapt():
+                self._worker.memory.adapt()
             for name, *arguments in (*orders, request):
                 result = getattr(self, name)(*arguments)
         cache, seconds, self._input = self._cache, time.perf_counter() - began, None
@@ -184,7 +186,7 @@ class Stage:
     def resize_cache(self, capacities: list[int]) -> None:
         if capacities[self._number] >= self._cache.index.capacity:  # a long chunk may have ended
             return_scratch_memory()
-        self._cache.resize(capacities[self._number])
+        self._worker.memory.limit_slots(capacities[self._number] // max(self._worker.plan.slot_bytes, 1))
 
     def restart(self, policy: NewPolicy, hottest_first: list[Key], routing_ema: np.ndarray, pinned: list[Key]) -> None:
         own = self._cache.index.sizes

@@ -118,6 +118,10 @@ class ExpertCache:
     def bytes_read(self) -> int:
         return self.reader.bytes_read
 
+    def resident_bytes(self) -> int:
+        """The RAM that it has filled so far. A slot takes up none until it is first used."""
+        return self._slots.resident_bytes()
+
     def memory(self, layer: int) -> np.ndarray:
         """The block in which this layer's experts lie."""
         return self._slots.pools[self.index.sizes[layer]].memory

@@ -1,21 +1,23 @@
 """A Reader whose threads never take Python's lock, for direct reads of one copy on Linux.
 
-They only call `pread`. The model's thread takes in their results, and hands any trouble to the plain `read`.
+They only call `pread` and, for an expert's first read, xxHash. The model's thread takes in their results, and hands
+any trouble to the plain `read`.
 """
 
+import ctypes
 import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
+import xxhash._xxhash
 
 from ..errors import LagunaError
 from ..kernels import reads
 from ..kernels.reads import FREE, PRIORITY, TAKEN, next_finished, rerank, serve_reads
 from ..stats import DEMAND, HISTORY
-from ..store.expert_files import ExpertFiles
+from ..store.expert_files import ExpertFiles, OpenFile
 from ..system.events import Event
 from . import reader
 from .reader import DONE, FAILED, FORKED, QUEUED, Read
@@ -27,14 +29,15 @@ class NativeReader:
     def __init__(self, files: ExpertFiles, most_reads: int) -> None:
         self.bytes_read, self.threads = 0, reader.THREADS
         self._files, self._process = files, os.getpid()
-        self._jobs, self._ranks = np.zeros((most_reads, 8), np.int64), np.full(most_reads, FREE)
+        self._jobs, self._ranks = np.zeros((most_reads, len(reads.JOB_COLUMNS)), np.int64), np.full(most_reads, FREE)
         self._wake, self._done = Event(one_at_a_time=True), Event(one_at_a_time=False)
         self._shared = np.array([0, 0, reader.IDLE_DEPTH, self._wake.descriptor, self._done.descriptor, 0])
         self._numbers: dict[Read, int] = {}  # of the reads that have not been collected
-        self._reads: dict[int, tuple[Read, Callable[[], bool]]] = {}  # and whether each one's file is still the same
+        self._reads: dict[int, tuple[Read, OpenFile]] = {}
         self._unused, self._places = list(range(most_reads))[::-1], itertools.count()
         self._history: deque[tuple[int, float, float]] = deque(maxlen=HISTORY)
         self._pool: list[threading.Thread] = []
+        self._hasher = _address_of_xxh3()
 
     def submit(self, read: Read) -> None:
         if os.getpid() != self._process:
@@ -43,10 +46,12 @@ class NativeReader:
             arrays = self._jobs, self._ranks, self._shared
             self._pool.append(threading.Thread(target=serve_reads, args=arrays, name="expert-reader", daemon=True))
             self._pool[-1].start()
-        descriptor, offset, is_unchanged = self._files.locate(read.key, len(read.slot))
+        (layer, expert), size = read.key, len(read.slot)
+        file = self._files.file(layer)
+        offset, hasher = file.offset + expert * size, 0 if file.is_checked(expert) else self._hasher
         number = self._numbers[read] = self._unused.pop()
-        self._reads[number] = read, is_unchanged
-        self._jobs[number, : reads.GOT] = descriptor, offset, read.slot.ctypes.data, len(read.slot)
+        self._reads[number] = read, file
+        self._jobs[number, : reads.GOT] = file.disk.descriptor, offset, read.slot.ctypes.data, size, hasher
         self._shared[reads.USED] = max(self._shared[reads.USED], number + 1)
         self._queue(read)
 
@@ -62,9 +67,11 @@ class NativeReader:
 
     def collect(self) -> None:
         while self._reads and (number := next_finished(self._ranks, self._shared.item(reads.USED))) >= 0:
-            (read, is_unchanged), (got, began, ended, _) = self._reads[number], self._jobs[number, reads.GOT :].tolist()
+            read, file = self._reads[number]
+            hasher, got, began, ended, hashed = self._jobs[number, reads.HASHER :].tolist()
+            found = f"{hashed % 2**64:016x}" if hasher else None
             try:
-                if got != len(read.slot) or not is_unchanged():
+                if got != len(read.slot) or not file.is_sound(read.key[1], read.slot, found):
                     self._files.read(read.key, read.slot)
                 self.bytes_read += len(read.slot)
             except Exception as error:  # raised when the model needs this expert, if it ever does
@@ -116,3 +123,8 @@ class NativeReader:
         read.state = state
         del self._reads[number], self._numbers[read]
         self._unused.append(number)
+
+
+def _address_of_xxh3() -> int:
+    """Of the C function behind `xxhash.xxh3_64`, which a thread can call with no Python."""
+    return ctypes.cast(ctypes.CDLL(xxhash._xxhash.__file__).XXH3_64bits, ctypes.c_void_p).value or 0

@@ -31,6 +31,9 @@ class Slots:
         self.pools = {size: Pool(size, count) for size, count in counts.items()}
         self.limit = limit
 
+    def resident_bytes(self) -> int:
+        return sum(pool.resident_bytes for pool in self.pools.values())
+
     def take(self, size: int) -> int:
         pool = self.pools[size]
         if pool.free:
@@ -44,7 +47,7 @@ class Slots:
 
     def trim(self, limit: int) -> None:
         self.limit = limit
-        excess = sum(pool.resident_bytes for pool in self.pools.values()) - limit
+        excess = self.resident_bytes() - limit
         for pool in self.pools.values():
             while excess > 0 and pool.free:
                 give_back(pool.mapping, pool.free[-1], pool.size)

@@ -54,6 +54,8 @@ class Scheduler:
         if self._interrupted:
             self.suspend_all()
         self._interrupted = True
+        if self._memory.must_adapt():
+            self._memory.adapt()
         self._retire()
         self._plan(self._admit(ready, unread))
         long, *shorts = self._passes
@@ -175,7 +177,7 @@ class Scheduler:
     def _plan(self, sequences: list[Sequence]) -> None:
         """Start a pass in each lane that is free."""
         assert self.backend
-        probes, chunk = self._experts.probes, self.backend.chunk
+        probes, chunk = self._experts.probes, self._memory.longest_chunk(self.backend.chunk)
         if probed := bool(probes.hooks or probes.listeners):  # a probe follows one sequence, in one pass at a time
             sequences = [] if any(self._passes) else sorted(sequences, key=lambda each: each.last_pass)[:1]
         # A draft's length depends on timing, and under a route bias the output would follow.

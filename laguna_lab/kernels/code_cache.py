@@ -2,7 +2,8 @@
 
 numba's own cache misses a change to a helper in another file. It also numbers a function's versions in an index, and
 two processes that add to one index can each take the same number. So here the folder is named after all the kernels'
-source, and each version has a file of its own, which is written whole or not at all.
+source, and each version has a file of its own, which is written whole or not at all. It begins with a checksum,
+since one wrong bit of machine code can crash, hang or change an answer.
 """
 
 import functools
@@ -17,6 +18,7 @@ from typing import Any
 import llvmlite
 import numba
 import platformdirs
+import xxhash
 from numba.core import serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
@@ -28,6 +30,7 @@ from .isa import ISA
 
 log = logging.getLogger(__name__)
 
+CHECKSUM_BYTES = 8
 CACHE_ROOT = user_path(numba.config.CACHE_DIR or platformdirs.user_cache_dir("laguna-lab", appauthor=False)).absolute()
 
 
@@ -54,7 +57,7 @@ class CodeCache(NullCache):
         self._module, self._name = function.__module__, function.__qualname__
 
     def has(self, arguments: tuple) -> bool:
-        return (path := self._path(arguments)) is not None and path.exists()
+        return (path := self._path(arguments)) is not None and _read_code(path) is not None
 
     def _path(self, arguments: tuple) -> Path | None:
         folder, version = cache_folder(), _digest(f"{self._module}{[*map(str, arguments)]}".encode())
@@ -62,23 +65,43 @@ class CodeCache(NullCache):
 
     def load_overload(self, arguments: tuple, context: Any) -> CompileResult | None:
         context.refresh()
-        if not (path := self._path(arguments)):
-            return None
-        try:
-            saved = pickle.loads(path.read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):  # absent or cut short: it is compiled, and saved anew
-            return None
-        return CompileResult._rebuild(context, *saved)
+        path = self._path(arguments)
+        code = _read_code(path) if path else None
+        return CompileResult._rebuild(context, *pickle.loads(code)) if code else None
 
     def save_overload(self, arguments: tuple, result: CompileResult) -> None:
         assert not result.library.has_dynamic_globals, "its code holds an address that only this process knows"
         if path := self._path(arguments):
             try:
                 with atomic_write(path) as file:
-                    file.write(serialize.dumps(result._reduce()))
+                    code = serialize.dumps(result._reduce())
+                    file.write(_checksum(path, code) + code)
             except OSError as error:
                 if not path.exists():  # or another process has saved it, and Windows keeps us from an open file
                     _cannot_keep(error.strerror, path.parent)
+
+
+def _read_code(path: Path) -> bytes | None:
+    """None if the file is absent or damaged. The kernel is then compiled, and saved anew."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = data[:CHECKSUM_BYTES], data[CHECKSUM_BYTES:]
+    if checksum != _checksum(path, code):
+        _say_damaged(path)
+        return None
+    return code
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    """It covers the file's name too, so that one kernel cannot pass for another."""
+    return xxhash.xxh3_64_digest(path.name.encode() + code)
+
+
+@functools.cache  # so that it is said once
+def _say_damaged(path: Path) -> None:
+    log.warning("The compiled kernel %s is damaged, and is compiled again.", path)
 
 
 @functools.cache  # so that it is said once

@@ -14,7 +14,8 @@ from .atomics import add_to, load_shared, swap_if
 from .isa import I32, I64, Value, call
 from .jit import kernel
 
-DESCRIPTOR, OFFSET, ADDRESS, SIZE, GOT, BEGAN, ENDED = range(7)  # of a job. Times are nanoseconds
+# The columns of a job. HASHER is the address of a hash function, or 0 for none. Times are nanoseconds.
+DESCRIPTOR, OFFSET, ADDRESS, SIZE, HASHER, GOT, BEGAN, ENDED, HASH = JOB_COLUMNS = range(9)
 USED, RUNNING, IDLE_DEPTH, WAKE, DONE, CLOSED = range(6)  # of `shared`. WAKE and DONE are event descriptors
 PRIORITY = 1 << 48  # a waiting read's rank is its priority times this, plus its place in time
 FREE, TAKEN, FINISHED = range(1 << 60, (1 << 60) + 3)  # the ranks of the others
@@ -33,6 +34,16 @@ def _libc(name: str, result: ir.Type, *kinds: ir.Type) -> Any:
 
 _pread, _clock_gettime = _libc("pread", I64, I32, I64, I64, I64), _libc("clock_gettime", I32, I32, I64)
 _eventfd_read, _eventfd_write = _libc("eventfd_read", I32, I32, I64), _libc("eventfd_write", I32, I32, I64)
+
+
+@intrinsic
+def _hash(typing_context: Any, function: Any, address: Any, size: Any) -> Any:
+    """Call the C function `uint64_t hash(const void *address, size_t size)` by its address."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        return builder.call(builder.inttoptr(args[0], ir.FunctionType(I64, [I64, I64]).as_pointer()), args[1:])
+
+    return types.int64(types.int64, types.int64, types.int64), codegen
 
 
 @kernel()  # no signature, or compile_kernels would look for these functions on other systems too
@@ -57,6 +68,8 @@ def serve_reads(jobs: np.ndarray, ranks: np.ndarray, shared: np.ndarray) -> None
             _clock_gettime((CLOCK_MONOTONIC, at))
             job[ENDED] = answer[0] * 10**9 + answer[1]
             add_to(shared, RUNNING, -1)
+            if job[HASHER]:
+                job[HASH] = _hash(job[HASHER], job[ADDRESS], job[SIZE])
             swap_if(ranks, number, TAKEN, FINISHED)
             _eventfd_write((shared[DONE], 1))
 

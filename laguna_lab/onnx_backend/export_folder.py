@@ -1,30 +1,35 @@
 """An export: its manifest, its files, and the container that it came from. The exporter and the runner go by this."""
 
+import hashlib
 import json
 import os
 import reprlib
 from collections.abc import Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.files import SIDE_FILES, read_json
-from ..errors import LagunaError, whole_number
+import xxhash
+
+from ..checkpoints.files import read_json
+from ..errors import DamagedFile, LagunaError, reading, whole_number
 from ..experts.policy import Key
+from ..probes import Report
 from ..spec import ModelSpec
+from ..store.checksums import THREADS, WeightsFile, block_checksums
 from ..store.container import Container
 from ..store.library import EXPORT_MANIFEST
-from ..store.manifest import DENSE_FILE, Manifest, is_container
-from ..system.direct_io import DiskFile
+from ..store.manifest import DENSE_FILE, Manifest, is_container, with_checksum
 from .exportable import exportable, without_mtp
 from .targets import Target, check_placement, find_target
 
-FORMAT, VERSION = "laguna-lab export", 2  # only a `hot` export needs version 2
+FORMAT, VERSION = "laguna-lab export", 3
 MODEL_FILE = "container.json"  # a copy of the container's manifest, whose own version covers what is new in a spec
 MOVE = "move-rows"  # the graph that grows, compacts and copies KV caches
+WHOLE_FILE = (0,)  # where the blocks of a graph's files begin: each file has one checksum
 AGAIN = "Delete the export, and run laguna-export again."
 
 
@@ -46,7 +51,7 @@ class Export:
     experts: str  # one of PLACEMENTS
     accuracy_level: int
     container_paths: list[str]  # relative to the export, so that the two can move together; and absolute
-    files: dict[str, Any]  # name -> bytes and sha256
+    files: dict[str, Any]  # name -> bytes, sha256 and, for graphs and their weights, the xxh3 of the whole file
     hot: tuple[Key, ...] = ()  # the experts that a `hot` export holds, sorted
 
     @property
@@ -69,15 +74,16 @@ class Export:
     def settings(self) -> dict[str, Any]:
         """Two exports that agree on these have the same files."""
         chosen = {"target": self.target.name, "experts": self.experts, "accuracy_level": self.accuracy_level}
-        settings = {"format": FORMAT, "version": 1, **chosen, "identity": self.model.identity}
+        settings = {"format": FORMAT, **chosen, "identity": self.model.identity}
         if self.experts == "hot":
             by_layer = self.hot_by_layer
-            settings |= {"version": 2, "hot": [by_layer.get(index, []) for index in range(len(self.model.spec.layers))]}
+            settings |= {"hot": [by_layer.get(index, []) for index in range(len(self.model.spec.layers))]}
         return settings
 
     def to_json(self) -> str:
         files = dict(sorted(self.files.items()))
-        return json.dumps({**self.settings, "container": self.container_paths, "files": files}, indent=1) + "\n"
+        fields = {"format": FORMAT, "version": VERSION, **self.settings, "container": self.container_paths}
+        return json.dumps(with_checksum(fields | {"files": files}), indent=1) + "\n"
 
     @classmethod
     def read(cls, folder: Path) -> "Export":
@@ -87,8 +93,11 @@ class Export:
             raise LagunaError(f"{path} is not the manifest of a laguna-lab export.")
         if fields.get("version") not in range(1, VERSION + 1):
             found = reprlib.repr(fields.get("version"))
-            raise LagunaError(f"{path} has format version {found}; this release reads 1 and 2. Upgrade laguna-lab.")
-        model = Manifest.read(folder, MODEL_FILE)
+            raise LagunaError(f"{path} has format version {found}; this release reads 1 to 3. Upgrade laguna-lab.")
+        has_checksum = fields["version"] >= 3 or "sha256" in fields
+        if has_checksum and fields.get("sha256") != with_checksum(fields)["sha256"]:
+            raise DamagedFile(path, AGAIN)
+        model = Manifest.read(folder, MODEL_FILE, AGAIN)
         try:
             target = find_target(fields["target"])
             model = exportable(model, target)
@@ -97,26 +106,28 @@ class Export:
                 raise LagunaError("container is not a list of folders")
             if fields["identity"] != model.identity:
                 raise LagunaError(f"{MODEL_FILE} is that of another model")
-            files = {name: {key: each[key] for key in ("bytes", "sha256")} for name, each in fields["files"].items()}
+            files = {name: {**each, "sha256": each["sha256"]} for name, each in fields["files"].items()}
             hot = _read_hot(fields["hot"], model.spec) if experts == "hot" else ()
             return cls(folder, model, target, experts, fields["accuracy_level"], paths, files, hot)
         except (LagunaError, KeyError, TypeError, AttributeError, ValueError) as error:
             raise LagunaError(f"{path} is damaged ({error}). {AGAIN}") from error
 
-    def check_files(self, every_byte: bool = False) -> int:
-        """Sizes, and the graphs' checksums; or all checksums. Returns how many files there are."""
+    def check_graphs(self, report: Report | None = None) -> int:
+        """Check all of the graphs and their weights, since onnxruntime reads them by itself. Counts the files."""
         names = [f"{MOVE}.onnx", *(name + suffix for name in self.graph_names for suffix in (".onnx", ".safetensors"))]
-        texts = [name for name in SIDE_FILES if name in self.files]  # users may edit these
-        for name in names + texts:
-            path, entry = self.folder / name, self.files.get(name, {})
-            if not os.path.isfile(path):
-                raise LagunaError(f"{path} is missing: the export is not whole. {AGAIN}")
-            if name in names or every_byte:
-                with closing(DiskFile(path)) as file:
-                    sound = file.stamp()[1] == entry.get("bytes")
-                    if not sound or ((every_byte or name.endswith(".onnx")) and file.sha256() != entry["sha256"]):
-                        raise LagunaError(f"{path} is damaged, or belongs to another export. {AGAIN}")
-        return len(names + texts)
+        for name in names:
+            if name not in self.files or not os.path.isfile(self.folder / name):
+                raise LagunaError(f"{self.folder / name} is missing: the export is not whole. {AGAIN}")
+        files = {name: WeightsFile([self.folder / name], self.files[name], WHOLE_FILE) for name in names}
+
+        def check(name: str) -> None:
+            with (path := self.folder / name).open("rb") as file:  # the page cache then serves onnxruntime
+                if [hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()] != checksums[name]:
+                    raise DamagedFile(path, AGAIN)
+
+        with reading(self.folder), ThreadPoolExecutor(THREADS) as pool:
+            checksums = block_checksums(files, AGAIN, report)
+            return len(list(pool.map(check, names)))
 
     def container(self, drives: Sequence[Path] = ()) -> Container:
         """The container that was exported: where it was, or among `drives`."""

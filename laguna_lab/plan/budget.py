@@ -37,9 +37,13 @@ IN_TRANSIT = (
 MIN_CONTEXT = 512  # the least that is chosen unasked
 
 
+class DefaultRam(int):
+    """A budget that no user chose. A model that has one takes less when the machine runs short of memory."""
+
+
 def parse_ram(ram: str | int | None = None) -> int:
     """None is 80% of what is available."""
-    return int(0.8 * available_memory()) if ram is None else parse_size("ram", ram)
+    return DefaultRam(0.8 * available_memory()) if ram is None else parse_size("ram", ram)
 
 
 def parse_rams(ram: Any, several: bool) -> list[int]:
@@ -200,6 +204,15 @@ class Plan:
         most = self.most_slots if slot_limit is None else min(self.most_slots, slot_limit)
         cache = min(max(rest // max(self.slot_bytes, 1), 1), most) * self.slot_bytes
         return Shares(*taken, expert_cache=cache, free=rest - cache)
+
+    def within(self, ram: int) -> "Plan":
+        """This plan in less memory. The context stays, but chunks are shorter and fewer states are kept."""
+        if ram >= self.ram:
+            return self
+        free = max(ram - self.fixed_bytes, 0)
+        chunk = next((n for n in CHUNKS if n <= self.chunk and self.chunk_bytes(n) <= free // 4), BLOCK)
+        kv_budget = self.kv_budget if self.on_gpu else max(self.kv_budget - (self.ram - ram), free // 2)
+        return replace(self, ram=ram, chunk=chunk, kv_budget=min(kv_budget, self.kv_budget))
 
     def slots(self, kv_capacity: int, chunk: int = 1) -> int:
         """The expert cache's size beside one sequence."""

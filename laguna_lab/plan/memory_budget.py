@@ -1,12 +1,18 @@
 """The one owner of `ram` while a model runs."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..errors import LagunaError
 from ..model.weights import BLOCK
+from ..system.available import available_memory
 from ..system.memory import return_scratch_memory
 from .budget import Plan, Shares
+from .memory_watch import MemoryWatch
+
+log = logging.getLogger(__name__)
 
 
 class MemoryBudget:
@@ -15,15 +21,19 @@ class MemoryBudget:
     It is told of memory before that is taken, so the cache has given way by then.
     """
 
-    def __init__(self, plan: Plan, resize_cache: Callable[[Any], None]) -> None:
-        self.plan, self._give = plan, resize_cache
+    def __init__(
+        self, plan: Plan, resize_cache: Callable[[Any], None], cached_bytes: Callable[[], int] | None = None
+    ) -> None:
+        """With `cached_bytes`, the RAM that the cache has filled so far, the budget follows the machine's memory."""
+        self.plan, self._give, self._cached_bytes = plan, resize_cache, cached_bytes
+        self.watch = MemoryWatch(plan.ram) if cached_bytes else None
         self.slot_limit = plan.most_slots  # a user may keep the cache smaller than it could be
         self.state_bytes = functools.lru_cache(256)(plan.state_bytes)  # by capacity, with one snapshot
         self.snapshot_bytes = plan.snapshot_bytes
-        self._plan_shares = functools.lru_cache(64)(plan.shares)
-        self._plan_spare = functools.lru_cache(64)(plan.spare_kv_bytes)
+        self._follow(plan)
         self._kv_capacities: tuple[int, ...] = (0,)
         self._idle_kv_bytes, self._chunk, self._stale = 0, BLOCK, False
+        self._said_short = False
 
     @property
     def shares(self) -> Shares:
@@ -33,9 +43,35 @@ class MemoryBudget:
         """As in the plan, but remembered: a waiting sequence asks at every step."""
         return self._plan_spare(tuple(kv_capacities))
 
+    def longest_chunk(self, planned: int) -> int:
+        return planned if self._current is self.plan else min(planned, self._current.chunk)
+
+    def must_adapt(self) -> bool:
+        """Have other programs taken memory that the budget counts on, or given it back? Any thread may ask."""
+        if not (self.watch and self._cached_bytes):
+            return False
+        if self.watch.is_due:
+            shares = self.shares
+            self.watch.look(sum(shares) - shares.free - shares.expert_cache + self._cached_bytes())
+        return self.watch.affordable != self._current.ram
+
+    def adapt(self) -> None:
+        """Shrink to the memory that there is, or grow again. Call it between steps."""
+        assert self.watch
+        self._follow(self.plan.within(self.watch.affordable))
+        self._resize_cache()
+
     def hold_states(self, kv_capacities: Sequence[int], idle_kv_bytes: int) -> None:
+        before = self.shares
         self._kv_capacities, self._idle_kv_bytes = tuple(kv_capacities), idle_kv_bytes
         self._resize_cache()
+        growth = self.shares.kv + self.shares.idle_kv - before.kv - before.idle_kv
+        if self._current is not self.plan and growth > (free := available_memory()):
+            self._kv_capacities, self._idle_kv_bytes = (0,), before.kv + before.idle_kv  # the state does not grow
+            raise LagunaError(
+                f"This conversation needs {growth / 1e9:.2f} GB more memory, and other programs have left "
+                f"{free / 1e9:.2f} GB. Close some of them, or shorten it."
+            )
 
     def hold_batch(self, rows: int) -> None:
         """`rows` is of the longest batch that is on its way. A paused one holds only its residual stream."""
@@ -49,10 +85,24 @@ class MemoryBudget:
         self.slot_limit = slots
         self._resize_cache()
 
+    def _follow(self, plan: Plan) -> None:
+        self._current = plan  # the model's own plan, or a smaller one while memory is short
+        self._plan_shares = functools.lru_cache(64)(plan.shares)
+        self._plan_spare = functools.lru_cache(64)(plan.spare_kv_bytes)
+
     def _resize_cache(self) -> None:
         self._stale = True  # stays so after Ctrl-C, and the next batch tries again
         self._give(self._cache_bytes())
         self._stale = False
+        if self._current is not self.plan and not self._said_short:
+            planned = self.plan.shares(self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit)
+            if self.shares.expert_cache < planned.expert_cache:
+                self._said_short = True
+                log.warning(
+                    "Memory is short, so the expert cache is held below its %.2f GB, and answers may be slower. It "
+                    "grows again when memory is free. Setting ram keeps it at one size.",
+                    planned.expert_cache / 1e9,
+                )
 
     def _cache_bytes(self) -> int | list[int]:
         """A cluster has a size for each stage."""

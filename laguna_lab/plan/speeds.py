@@ -63,7 +63,7 @@ def disk_speed(container: Container, direct: bool = True) -> float:
         files.read(keys[number], slot[: (size := records[keys[number][0]].nbytes)])
         return size
 
-    with closing(ExpertFiles(container, direct)) as files:
+    with closing(ExpertFiles(container, direct, check=False)) as files:
         return _read_speed(read, len(keys), max(r.nbytes for r in records.values()), THREADS * files.most_copies)
 
 

@@ -27,7 +27,7 @@ def linear(name: str, shape: tuple[int, int], bias: bool) -> Shapes:
 
 
 def since_version_2(default: T) -> T:
-    """A field that version 1 of the container lacks. It is stored only if it is used, so other models stay at 1."""
+    """A field that version 1 of the container lacks. It is stored only if used, so older specs' hashes hold."""
     return dataclasses.field(default=default, metadata={"version": 2})
 
 
@@ -39,12 +39,3 @@ def stored_fields(part: Any) -> dict[str, Any]:
 def stored_repr(part: Any) -> str:
     """A repr of the stored fields. A conversion's journal holds a hash of it, so an unused new field must not show."""
     return f"{type(part).__name__}({', '.join(f'{name}={value!r}' for name, value in stored_fields(part).items())})"
-
-
-def needs_version_2(part: Any) -> bool:
-    """Does it hold anything that version 1 cannot describe?"""
-    if not dataclasses.is_dataclass(part):
-        return isinstance(part, tuple) and any(map(needs_version_2, part))
-    stored = stored_fields(part)
-    is_new = any(field.metadata and field.name in stored for field in dataclasses.fields(part))
-    return is_new or "mixer" in stored or any(map(needs_version_2, stored.values()))

@@ -1,25 +1,31 @@
-"""Opens a container, and checks every file against the manifest before a kernel can see any of it."""
+"""Opens a container, and checks its files against the manifest before a kernel can see any of them."""
 
 import logging
 import os
 import reprlib
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from ..checkpoints.files import SIDE_FILES
 from ..checkpoints.safetensors_file import read_header
 from ..checkpoints.tensors import TensorInfo
-from ..errors import LagunaError, user_path
+from ..errors import DamagedFile, LagunaError, reading, user_path
 from ..kernels.tiles import round_up
+from ..probes import Report
 from ..system.direct_io import DiskFile
 from ..system.memory import mapped_zeros
-from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, Part, experts_file
+from .checksums import WeightsFile, block_checksums, first_sound
+from .manifest import CURE, DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, Part, block_starts, experts_file
 
 log = logging.getLogger(__name__)
+
+Copies = dict[Path, dict[str, TensorInfo]]  # of one weights file: where its tensors lie in each copy
 
 
 def folder_list(drives: Any) -> list[Path]:
@@ -39,26 +45,23 @@ def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> lis
 
 
 class Container:
-    """A converted model on disk, whose files' headers have been checked against its manifest."""
+    """A converted model on disk. Opening it checks the manifest and the files' headers; weights are checked as read."""
 
     def __init__(self, folder: Path, drives: Sequence[Path] = (), layers: range | None = None) -> None:
-        """A file of experts may lie in the container's folder, in any of `drives`, or in several of them.
+        """A weights file may lie in the container's folder, in any of `drives`, or in several of them.
 
         With `layers`, it needs only their experts files, the dense weights and the manifest.
         """
         self.folder, whole = folder, Manifest.read(folder)
         self.manifest = whole if layers is None else Part.of(whole, layers)
-        entries = self.manifest.entries()
-        self.dense = _check(folder / DENSE_FILE, entries.pop(DENSE_FILE))
-        for name in SIDE_FILES if layers is None else ():
-            if name in self.manifest.files and not (folder / name).is_file():
-                raise LagunaError(f"{folder / name} is missing. Convert the model again.")
-
-        folders = all_folders(folder, self.manifest, drives)
-        for other in folders[1:]:
+        self.folders = all_folders(folder, whole, drives)
+        for other in self.folders[1:]:
             self._check_drive(other)
-        self._experts = {name: _find_copies(folders, name, wanted) for name, wanted in entries.items()}
-        used = {os.path.realpath(copy.path.parent) for copies in self._experts.values() for copy in copies}
+        entries = whole.entries()
+        self._entries = {name: entries[name] for name in self.manifest.entries()}
+        self._copies = {name: _find_copies(self.folders, name, tensors) for name, tensors in self._entries.items()}
+        self._checksums: dict[str, list[str]] = {}
+        used = {os.path.realpath(path.parent) for copies in self._copies.values() for path in copies}
         for drive in drives:
             if os.path.realpath(drive) not in used:
                 log.warning("%s holds no usable experts of this model. Going on without it.", drive)
@@ -71,80 +74,122 @@ class Container:
         if theirs.identity != self.manifest.identity:
             raise LagunaError(f"{drive} is not a copy of {self.folder}: its {MANIFEST} is that of another model.")
 
+    def checksums(self, report: Report | None = None) -> dict[str, list[str]]:
+        """By file, the XXH3 of each tensor or expert. For an older container, the first call ever reads all of it."""
+        if not self._checksums:
+            with reading(self.folder):
+                self._checksums = block_checksums(self._weights_files(), CURE, report)
+        return self._checksums
+
+    @property
+    def is_old_and_was_sound(self) -> bool:
+        """Is it from before version 3, with no damage ever found in it? Ask after `checksums`."""
+        return self.manifest.version < 3 and not any(f.damage_mark.exists() for f in self._weights_files().values())
+
     def read_dense(
         self, direct: bool = True, names: Iterable[str] | None = None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """All that stays in memory, or `names`: one block, and in it matrices as uint8 tiles and vectors as float32."""
-        tensors = {name: self.dense[name] for name in (self.dense if names is None else names)}
-        runs: list[list[int]] = []  # of neighbours: the first byte in the file, the end, and the place in the block
-        places, size = {}, 0
-        for name, tensor in sorted(tensors.items(), key=lambda pair: pair[1].offset):
-            if not runs or tensor.offset > runs[-1][1]:
-                runs.append([tensor.offset // PAGE * PAGE, 0, size])  # direct I/O reads whole pages
-            first, end, place = runs[-1]
-            runs[-1][1] = end = max(end, tensor.offset + tensor.nbytes)
-            places[name], size = place + tensor.offset - first, place + round_up(end - first, PAGE)
-        memory = mapped_zeros((size,))
-        with closing(DiskFile(self.folder / DENSE_FILE, direct)) as file:
-            for first, end, place in runs:
-                file.read(first, memory[place : place + round_up(end - first, PAGE)], end - first)
-        return memory, {name: _shaped(memory[places[name] :], tensor) for name, tensor in tensors.items()}
+        """All that stays in memory, or `names`: one buffer, and in it matrices as uint8 tiles, vectors as float32."""
+        checksums, copies = self._dense_checksums(), self._copies[DENSE_FILE]
+        wanted = {name: checksums[name] for name in (self.manifest.dense_shapes() if names is None else names)}
+        return first_sound(list(copies), lambda path: _read_tensors(path, copies[path], wanted, direct))
 
     def experts(self, layer: int) -> list[TensorInfo]:
         """Where each copy of a layer's records lies: uint8 [experts, record bytes]."""
-        return self._experts[experts_file(layer)]
+        return [tensors["experts"] for tensors in self._copies[experts_file(layer)].values()]
+
+    def checked_tensor(self, name: str) -> TensorInfo:
+        """Where a sound copy of a dense tensor lies, for a caller that reads it in pieces."""
+        copies = {path: tensors[name] for path, tensors in self._copies[DENSE_FILE].items()}
+        return first_sound(list(copies), partial(_checked, copies, self._dense_checksums()[name], f"tensor {name}"))
+
+    def checked_expert(self, layer: int, expert: int) -> TensorInfo:
+        """The same for one expert's record."""
+        copies = {records.path: records.item(expert) for records in self.experts(layer)}
+        checksum = self.checksums()[experts_file(layer)][expert]
+        return first_sound(list(copies), partial(_checked, copies, checksum, f"expert {expert}"))
+
+    def _weights_files(self) -> dict[str, WeightsFile]:
+        files = {}
+        for name, copies in self._copies.items():
+            data_start = min(tensor.offset for tensor in next(iter(copies.values())).values())
+            starts = block_starts(self._entries[name], data_start)
+            files[name] = WeightsFile(list(copies), self.manifest.files[name], starts)
+        return files
+
+    def _dense_checksums(self) -> dict[str, str]:
+        return dict(zip(self._entries[DENSE_FILE], self.checksums()[DENSE_FILE], strict=True))
 
 
-def _shaped(memory: np.ndarray, tensor: TensorInfo) -> np.ndarray:
-    data = memory[: tensor.nbytes]
-    return data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
+def _read_tensors(
+    path: Path, tensors: dict[str, TensorInfo], checksums: dict[str, str], direct: bool
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Read the tensors that `checksums` names into one buffer. Another thread hashes each while the next is read."""
+    # Direct I/O reads whole pages. A tensor may begin in the last page of the one before, which is read only once.
+    pages, end = dict[str, range](), 0  # the bytes of the file that are read for each tensor
+    for name in sorted(checksums, key=lambda name: tensors[name].offset):
+        first = max(tensors[name].offset // PAGE * PAGE, end)
+        pages[name] = range(first, end := round_up(tensors[name].offset + tensors[name].nbytes, PAGE))
+    memory, place, arrays, hashes = mapped_zeros((sum(map(len, pages.values())),)), 0, {}, {}
+    with closing(DiskFile(path, direct)) as file, ThreadPoolExecutor(1) as hasher:
+        data_end = max(tensor.offset + tensor.nbytes for tensor in tensors.values())
+        for name, span in pages.items():
+            file.read(span.start, memory[place : place + len(span)], min(span.stop, data_end) - span.start)
+            tensor = tensors[name]
+            data = memory[place + tensor.offset - span.start :][: tensor.nbytes]
+            hashes[name] = hasher.submit(xxhash.xxh3_64_hexdigest, data.data)
+            arrays[name] = data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
+            place += len(span)
+    if damaged := next((name for name in hashes if hashes[name].result() != checksums[name]), None):
+        arrays.clear()
+        del memory, data  # or the error would keep these weights in memory while another copy is read
+        raise DamagedFile(path, CURE, f"tensor {damaged}")
+    return memory, arrays
 
 
-def _check(path: Path, entries: Entries) -> dict[str, TensorInfo]:
-    tensors = read_header(path)
+def _checked(copies: dict[Path, TensorInfo], checksum: str, what: str, path: Path) -> TensorInfo:
+    block, hasher = copies[path], xxhash.xxh3_64()
+    with reading(path), path.open("rb") as file:  # through the page cache, which then serves the caller's reads
+        file.seek(block.offset)
+        for done in range(0, block.nbytes, 1 << 20):
+            hasher.update(file.read(min(1 << 20, block.nbytes - done)))
+    if hasher.hexdigest() != checksum:
+        raise DamagedFile(path, CURE, what)
+    return block
+
+
+def _check_header(path: Path, entries: Entries) -> dict[str, TensorInfo]:
+    try:
+        tensors = read_header(path)
+    except LagunaError as error:
+        raise LagunaError(f"{error} {CURE}") from error
     for name, (dtype, shape) in entries.items():
         if name not in tensors:
-            raise LagunaError(f"Tensor {name} is missing from {path}. Convert the model again.")
+            raise LagunaError(f"Tensor {name} is missing from {path}. {CURE}")
         tensor = tensors[name]
         if (tensor.dtype, tensor.shape) != (dtype, shape):
-            found = f"{tensor.dtype} {list(tensor.shape)}"
-            raise LagunaError(f"Tensor {name} in {path} is {found}; the manifest calls for {dtype} {list(shape)}.")
+            found, wanted = f"{tensor.dtype} {list(tensor.shape)}", f"{dtype} {list(shape)}"
+            raise LagunaError(f"Tensor {name} in {path} is {found}; the manifest calls for {wanted}. {CURE}")
         if tensor.offset % (4 if path.name == DENSE_FILE else PAGE):
-            raise LagunaError(f"Tensor {name} in {path} is not aligned. Convert the model again.")
+            raise LagunaError(f"Tensor {name} in {path} is not aligned. {CURE}")
     return {name: tensors[name] for name in entries}
 
 
-def _find_copies(folders: list[Path], name: str, entries: Entries) -> list[TensorInfo]:
+def _find_copies(folders: list[Path], name: str, entries: Entries) -> Copies:
     paths = [folder / name for folder in folders if os.path.exists(folder / name)]
     if not paths:
         raise LagunaError(
             f"{name} is missing from {', '.join(map(str, folders))}. If it is on another drive, give that folder "
             "with --drive; if not, convert the model again."
         )
-    copies, samples, errors = [], [], []
+    copies, errors = {}, []
     for path in paths:
         try:
-            tensor = _check(path, entries)["experts"]
-            samples.append(_sample(tensor) if len(paths) > 1 else b"")
-            copies.append(tensor)
+            copies[path] = _check_header(path, entries)
         except LagunaError as error:
             errors.append(error)
     if not copies:
         raise errors[0]
-    for copy, sample in zip(copies, samples, strict=True):
-        if sample != samples[0]:
-            raise LagunaError(
-                f"{copy.path} is not a copy of {copies[0].path}. `laguna-lab verify` tells which is right."
-            )
     for why in errors:
-        log.warning("Using the copy in %s. %s", copies[0].path.parent, why)
+        log.warning("Using %s instead. %s", next(iter(copies)), why)
     return copies
-
-
-def _sample(tensor: TensorInfo) -> bytes:
-    """The first page of the first and of the last expert: enough to tell two models of one shape apart."""
-    pages = mapped_zeros((2, PAGE))
-    with closing(DiskFile(tensor.path)) as file:
-        file.read(tensor.offset, pages[0])
-        file.read(tensor.offset + tensor.nbytes - tensor.shape[1], pages[1])
-    return pages.tobytes()

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..checkpoints.checkpoint import UNROUNDED, Fetch
 from ..checkpoints.files import SIDE_FILES
+from ..checkpoints.local_files import SourceChanged
 from ..checkpoints.shards import Shards
 from ..errors import LagunaError
 from ..kernels.jit import default_threads
@@ -102,7 +103,7 @@ def convert_source(
             with closing(shards), closing(Output(folders, manifest.entries(), journal)) as output:
                 journal.save(folders)
                 _run(jobs, shards, output, report, calibrator)
-            _finish(folders, manifest, journal, texts)
+            _finish(folders, replace(manifest, files=output.manifest_files()), journal, texts)
 
 
 @contextmanager
@@ -110,7 +111,7 @@ def _keeping_progress(folders: list[Path]) -> Iterator[None]:
     """After a failure, what was written stays for the next attempt, unless the weights themselves are at fault."""
     try:
         yield
-    except BadWeights:
+    except (BadWeights, SourceChanged):
         for folder in folders:
             discard(folder)
         raise
@@ -151,7 +152,7 @@ def _run(jobs: list[Job], shards: Shards, output: Output, report: Report | None,
     verb = "Calibrating" if calibrator else "Converting"
     with progress_bars(report) as show:
         while journal.stage < shards.stages:
-            shards.enter(journal.stage, carried, lambda done, whole: show("Downloading", done, whole))
+            shards.enter(journal.stage, carried, show)
             show(verb, written, total)
             todo = [job for job in jobs[journal.done :] if job.stage == journal.stage]
             with closing(_results(todo, shards.fetch, output, calibrator)) as results:
@@ -204,7 +205,6 @@ def _count_rounding(journal: Journal, job: Job, rounded: Rounded) -> None:
 
 def _finish(folders: list[Path], manifest: Manifest, journal: Journal, texts: dict[str, bytes]) -> None:
     files = {name: write_file(folders[0] / name, [text]) for name, text in texts.items()}
-    files |= {name: journal.files[name] for name in manifest.entries()}
     rounding: dict[str, Any] = {
         what: {"weights": weights, "error": float(f"{math.sqrt(error / size):.3g}")}
         for what, (weights, error, size) in sorted(journal.rounding.items())
@@ -215,4 +215,4 @@ def _finish(folders: list[Path], manifest: Manifest, journal: Journal, texts: di
         log.warning("%s: %s, %s weights, error %.2g%% (RMS).", verb, what, f"{each['weights']:,}", 100 * each["error"])
     shutil.rmtree(folders[0] / WORK)
     source = manifest.source | ({"rounding": rounding} if rounding else {})
-    publish_all(folders, replace(manifest, source=source, files=files))
+    publish_all(folders, replace(manifest, source=source, files=files | manifest.files))

@@ -4,92 +4,100 @@ import itertools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from ..errors import LagunaError
+from ..errors import DamagedFile, LagunaError
 from ..system.direct_io import DiskFile
 from .container import Container
-from .manifest import experts_file
+from .manifest import CURE, experts_file
 
 log = logging.getLogger(__name__)
 
 
-class Copy:
-    """One copy of a layer's experts file. No bytes of it are handed on unless it is still the file that was loaded."""
+class OpenFile:
+    """An open experts file. An expert is hashed on its first read, and on every read once the file has changed."""
 
-    def __init__(self, path: Path, offset: int, sha256: str | None, direct: bool) -> None:
+    def __init__(self, path: Path, offset: int, checksums: list[str] | None, direct: bool) -> None:
+        self.disk, self.offset, self._checksums = DiskFile(path, direct), offset, checksums
+        self.stamp = self.disk.stamp()
+        self._checked: set[int] = set()
+
+    def is_checked(self, expert: int) -> bool:
+        return expert in self._checked
+
+    def is_sound(self, expert: int, slot: np.ndarray, found: str | None = None) -> bool:
+        """Call this after reading an expert into `slot`. `found` is the slot's hash, if the caller has computed it."""
+        if self._checksums is None or (not found and expert in self._checked and self.disk.stamp() == self.stamp):
+            return True
+        if (found or xxhash.xxh3_64_hexdigest(slot.data)) != self._checksums[expert]:
+            return False
+        self._checked.add(expert)
+        return True
+
+
+class Copy:
+    """One copy of a layer's experts file. It hands on no expert that fails its checksum."""
+
+    def __init__(self, path: Path, offset: int, checksums: list[str] | None, direct: bool) -> None:
         self.path, self.drive, self.failed = path, path.parent, False
-        self._offset, self._sha256, self._direct = offset, sha256, direct
-        self._files = [DiskFile(path, direct)]  # the last is in use; another thread may still be reading an earlier one
-        self._trusted = self._files[0].stamp()
-        self._rejected: tuple[int, int, int] | None = None
+        self._open = partial(OpenFile, path, offset, checksums, direct)
+        self._files = [self._open()]  # the last is in use; another thread may still be reading an earlier one
         self._lock = threading.Lock()
 
     @property
-    def direct(self) -> bool:
-        return self._files[-1].direct
+    def file(self) -> OpenFile:
+        return self._files[-1]
 
     def read(self, expert: int, slot: np.ndarray) -> None:
-        file, trusted = self._files[-1], self._trusted
-        file.read(self._offset + expert * len(slot), slot)
-        if file.stamp() != trusted:
-            raise self._changed()
-
-    def locate(self, expert: int, size: int) -> tuple[int, int, Callable[[], bool]]:
-        file, trusted = self._files[-1], self._trusted
-        return file.descriptor, self._offset + expert * size, lambda: file.stamp() == trusted
+        file = self.file
+        file.disk.read(file.offset + expert * len(slot), slot)
+        if not file.is_sound(expert, slot):
+            raise DamagedFile(self.path, CURE, f"expert {expert}")
 
     def look_again(self) -> None:
-        """After a failure. A file that was only touched, or has been put back, is known by its checksum."""
-        with self._lock, ExitStack() as cleanup:
-            file = DiskFile(self.path, self._direct)
-            cleanup.callback(file.close)
-            if (stamp := file.stamp()) == self._trusted:
-                return
-            if stamp[1] < self._trusted[1]:
-                raise LagunaError(f"{self.path} is truncated: it was cut short after the model was loaded.")
-            if stamp == self._rejected or file.sha256() != self._sha256:
-                self._rejected = stamp
-                raise self._changed()
-            cleanup.pop_all()
-            self._files.append(file)
-            self._trusted = stamp
+        """After a failure: if the user has put another file in its place, open that."""
+        with self._lock:
+            file = self._open()
+            if file.stamp == self.file.stamp:
+                file.disk.close()
+            else:
+                self._files.append(file)
 
     def close(self) -> None:
         for file in self._files:
-            file.close()
-
-    def _changed(self) -> LagunaError:
-        return LagunaError(f"{self.path} has changed since the model was loaded. Put it back, or load the model again.")
+            file.disk.close()
 
 
 class ExpertFiles:
     """A container's open experts files, from which any thread can read one expert into a slot."""
 
-    def __init__(self, container: Container | None, direct: bool = True) -> None:
+    def __init__(self, container: Container | None, direct: bool = True, check: bool = True) -> None:
+        """Only a measure of the disk's speed, which uses no weight, leaves out the `check`."""
         self._copies: dict[int, list[Copy]] = {}
         with ExitStack() as opened:
             for layer in container.manifest.records if container else ():
                 assert container
-                sha256 = container.manifest.checksum(experts_file(layer))
+                checksums = container.checksums()[experts_file(layer)] if check else None
                 for tensor in container.experts(layer):
-                    self._copies.setdefault(layer, []).append(copy := Copy(tensor.path, tensor.offset, sha256, direct))
+                    copy = Copy(tensor.path, tensor.offset, checksums, direct)
+                    self._copies.setdefault(layer, []).append(copy)
                     opened.callback(copy.close)
             self.close = opened.pop_all().close
         self.most_copies = max(map(len, self._copies.values()), default=1)
-        self.direct = all(copy.direct for copies in self._copies.values() for copy in copies)
+        self.direct = all(copy.file.disk.direct for copies in self._copies.values() for copy in copies)
         self._busy: Counter[Path] = Counter()  # reads in progress, by folder
         self._warned: set[Path] = set()
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
-    def locate(self, key: tuple[int, int], size: int) -> tuple[int, int, Callable[[], bool]]:
-        """For one who reads the first copy by itself: a descriptor, an offset, and a test to pass after the read."""
-        return self._copies[key[0]][0].locate(key[1], size)
+    def file(self, layer: int) -> OpenFile:
+        """The first copy, for a caller that reads it by itself."""
+        return self._copies[layer][0].file
 
     def read(self, key: tuple[int, int], slot: np.ndarray) -> None:
         """Read from the least busy copy, so that a faster drive does more. If all fail, each gets a second look."""
@@ -115,6 +123,6 @@ class ExpertFiles:
             for other, why in errors:
                 if other is not copy and other.drive not in self._warned:
                     self._warned.add(other.drive)
-                    log.warning("%s Reading the copy in %s instead.", why, copy.drive)
+                    log.warning("Using %s instead. %s", copy.path, why)
             return
         raise errors[-1][1]

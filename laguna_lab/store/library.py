@@ -82,10 +82,14 @@ def container_for(source: Path | str) -> Path:
 
 def stamps(source: Path | str) -> list[tuple[str, int, int]]:
     """What tells that a checkpoint on disk has changed."""
-    if isinstance(source, str):
-        return []
+    files = [] if isinstance(source, str) else source_files(source)
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+
+def source_files(source: Path) -> list[Path]:
+    """The files of a checkpoint on disk."""
     files = parts_of(source)
     if source.is_dir():
         files = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
-    own = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.exists()]
-    return own + stamps(base) if (base := base_of(source)) else own
+    own = [path for path in files if path.exists()]
+    return own + source_files(base) if (base := base_of(source)) else own

@@ -1,10 +1,11 @@
 """The manifest, and the files and tensors that follow from it. The writer and the reader both go by this."""
 
 import hashlib
+import itertools
 import json
 import math
 import reprlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,16 @@ from typing import Any
 from ..checkpoints.files import read_json
 from ..checkpoints.names import split_rows
 from ..checkpoints.safetensors_file import ITEM_BYTES
-from ..errors import LagunaError
+from ..errors import DamagedFile, LagunaError
 from ..kernels.format_f32 import F32
-from ..kernels.formats import FORMATS, PLAIN_FORMATS
+from ..kernels.formats import FORMATS
 from ..kernels.tiles import Layout, Stack, round_up
 from ..spec import ModelSpec, MoeSpec
-from ..spec.fields import needs_version_2
 
-FORMAT, VERSION = "laguna-lab container", 2
+FORMAT, VERSION = "laguna-lab container", 3
 MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
 UNFINISHED = ".converting"  # marks a folder that is being written, and holds the journal of a conversion
+CURE = "Copy that file again, or remove the container and convert the model again."
 PAGE = 4096  # expert records start and end on a page, as direct I/O needs
 
 Entries = dict[str, tuple[str, tuple[int, ...]]]  # a file's tensors, in order: name -> safetensors dtype, shape
@@ -35,8 +36,24 @@ def data_bytes(entries: Entries) -> int:
     return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in entries.values())
 
 
-def _sha256(fields: object) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+def block_starts(entries: Entries, data_start: int) -> list[int]:
+    """Where in a weights file each run of bytes begins that has a checksum: a dense tensor, or one expert."""
+    if "experts" in entries:
+        count, record_bytes = entries["experts"][1]
+        sizes = [record_bytes] * count
+    else:
+        sizes = [data_bytes({name: entry}) for name, entry in entries.items()]
+    return list(itertools.accumulate(sizes[:-1], initial=data_start))
+
+
+def json_sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def with_checksum(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a manifest, and under `sha256` the hash of all the others."""
+    others = {key: value for key, value in fields.items() if key != "sha256"}
+    return others | {"sha256": json_sha256(others)}
 
 
 @dataclass(frozen=True)
@@ -58,8 +75,9 @@ class Manifest:
     spec: ModelSpec
     precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
     source: dict[str, Any]  # name, revision, how the weights were rounded, and whether they are synthetic
-    files: dict[str, Any]  # name -> bytes and sha256
+    files: dict[str, Any]  # name -> bytes, sha256 and, for weights, the xxh3 of each block
     drives: tuple[str, ...] = ()  # other folders that the experts were spread over
+    version: int = field(default=VERSION, repr=False)  # a conversion's journal holds a hash of the repr
 
     @property
     def layers(self) -> range:
@@ -106,12 +124,6 @@ class Manifest:
         return {section.layout.precision for layout in layouts for section in layout.sections}
 
     @property
-    def version(self) -> int:
-        """The oldest that can describe it, so that an older release opens all that it is able to."""
-        plain = {each.name for each in PLAIN_FORMATS}.issuperset(self.precision.values())
-        return 1 if plain and not needs_version_2(self.spec) else VERSION
-
-    @property
     def exact(self) -> bool:
         """With no weight rounded, the KV cache is not rounded either."""
         return all(precision == F32.name for precision in self.precision.values())
@@ -146,7 +158,7 @@ class Manifest:
     @property
     def identity(self) -> str:
         """The same for any two containers with the same weights."""
-        return _sha256([self.checksum(name) for name in self.entries()])[:16]
+        return json_sha256([self.checksum(name) for name in self.entries()])[:16]
 
     def checksum(self, name: str) -> str | None:
         entry = self.files.get(name)
@@ -163,35 +175,33 @@ class Manifest:
         return files
 
     def to_json(self) -> str:
-        fields = {"format": FORMAT, "version": self.version, **asdict(self), "spec": self.spec.to_dict()}
-        return json.dumps({**fields, "sha256": _sha256(fields)}, indent=1) + "\n"
-
-    @staticmethod
-    def is_intact(folder: Path) -> bool:
-        """Does the manifest match its own checksum? That is optional, but only together with `drives`."""
-        fields = read_json(folder / MANIFEST)
-        if "sha256" not in fields:
-            return "drives" not in fields
-        return fields.pop("sha256") == _sha256(fields)
+        fields = {"format": FORMAT, "version": VERSION, "spec": self.spec.to_dict(), "precision": self.precision}
+        fields |= {"source": self.source, "files": self.files, "drives": self.drives}
+        return json.dumps(with_checksum(fields), indent=1) + "\n"
 
     @classmethod
-    def read(cls, folder: Path, name: str = MANIFEST) -> "Manifest":
+    def read(cls, folder: Path, name: str = MANIFEST, cure: str = CURE) -> "Manifest":
         path = folder / name
         fields = read_json(path)
         if fields.get("format") != FORMAT:
             raise LagunaError(f"{path} is not the manifest of a laguna-lab container.")
-        if fields.get("version") not in range(1, VERSION + 1):
-            found = reprlib.repr(fields.get("version"))
-            raise LagunaError(f"{path} has format version {found}; this release reads 1 and 2. Upgrade laguna-lab.")
+        if (version := fields.get("version")) not in range(1, VERSION + 1):
+            found = reprlib.repr(version)
+            raise LagunaError(f"{path} has format version {found}; this release reads 1 to 3. Upgrade laguna-lab.")
+        has_checksum = version != 1 or "drives" in fields or "sha256" in fields  # optional in version 1
+        if has_checksum and fields.get("sha256") != with_checksum(fields)["sha256"]:
+            raise DamagedFile(path, cure)
         try:
             spec = ModelSpec.from_dict(fields["spec"])
             drives = fields.get("drives", [])
             if not isinstance(drives, list) or not all(isinstance(d, str) and d.isprintable() for d in drives):
                 raise LagunaError("drives is not a list of folders")
-            manifest = cls(spec, {**fields["precision"]}, {**fields["source"]}, {**fields["files"]}, tuple(drives))
-            manifest.entries()  # checks every precision
+            files = {name: {**entry, "sha256": entry["sha256"]} for name, entry in {**fields["files"]}.items()}
+            manifest = cls(spec, {**fields["precision"]}, {**fields["source"]}, files, tuple(drives), fields["version"])
+            if unlisted := manifest.entries().keys() - files.keys():  # `entries` checks every precision too
+                raise LagunaError(f"{min(unlisted)} is not among its files")
         except (LagunaError, KeyError, TypeError) as error:
-            raise LagunaError(f"{path} is damaged ({error}). Convert the model again.") from error
+            raise LagunaError(f"{path} is damaged ({error}). {cure}") from error
         return manifest
 
 
@@ -204,7 +214,8 @@ class Part(Manifest):
 
     @classmethod
     def of(cls, whole: Manifest, layers: range) -> "Part":
-        return cls(whole.spec, whole.precision, whole.source, whole.files, whole.drives, layers.start, layers.stop)
+        stored = whole.spec, whole.precision, whole.source, whole.files, whole.drives, whole.version
+        return cls(*stored, layers.start, layers.stop)
 
     @property
     def layers(self) -> range:

@@ -1,7 +1,6 @@
 """The weights files of a conversion: filled in any order, and made durable on a thread beside the work."""
 
 import copy
-import hashlib
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..system.files import drop_page_cache, preallocate, sync_file, sync_folder
+from .checksums import FileHasher, WeightsFile, block_checksums
 from .journal import Journal
-from .manifest import DENSE_FILE, Entries, data_bytes, experts_file
+from .manifest import CURE, DENSE_FILE, Entries, block_starts, data_bytes, experts_file
 from .writer import safetensors_header
 
 SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is about twice this
@@ -76,6 +76,13 @@ class Output:
             if now:
                 self._saving.result()
 
+    def manifest_files(self) -> dict[str, Any]:
+        """The manifest's entries, once all files are whole. Those that an earlier release finished lack an xxh3."""
+        files = {name: self.journal.files[name] for name in self._entries}
+        blocks = {name: WeightsFile([self.path(name)], entry, self._starts(name)) for name, entry in files.items()}
+        checksums = block_checksums(blocks, CURE)
+        return {name: entry | {"xxh3": "".join(checksums[name])} for name, entry in files.items()}
+
     def close(self) -> None:
         self._keeper.shutdown()
 
@@ -90,7 +97,12 @@ class Output:
         journal.save(self._folders)
 
     def _entry(self, name: str) -> dict[str, Any]:
-        with self.path(name).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
+        hasher = FileHasher(self._starts(name))
+        with self.path(name).open("rb") as file:  # most of it is still in the page cache
+            while piece := file.read(1 << 20):
+                hasher.update(piece)
             drop_page_cache(file)
-        return {"bytes": self.sizes[name], "sha256": digest.hexdigest()}
+        return hasher.entry()
+
+    def _starts(self, name: str) -> list[int]:
+        return block_starts(self._entries[name], len(self._headers[name]))

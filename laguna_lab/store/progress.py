@@ -30,14 +30,15 @@ def progress_bars(report: Report | None = None) -> Iterator[Report]:
 
 
 @contextmanager
-def progress_bar(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that adds bytes."""
-    done = 0
-    with progress_bars() as show:
+def progress_bar(verb: str, total_bytes: int, report: Report | None = None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that adds bytes. Any thread may call it."""
+    done, lock = 0, threading.Lock()
+    with progress_bars(report) as show:
 
         def advance(nbytes: int) -> None:
             nonlocal done
-            show(verb, done := done + nbytes, total_bytes)
+            with lock:
+                show(verb, done := done + nbytes, total_bytes)
 
         advance(0)
         yield advance

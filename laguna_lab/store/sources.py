@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..checkpoints import retries
@@ -18,6 +18,7 @@ from ..checkpoints.repository import Repository, cached_snapshot
 from ..checkpoints.safetensors_folder import open_folder
 from ..checkpoints.shards import HubShards, Shards
 from ..errors import LagunaError, reading
+from .library import source_files
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,8 @@ class ModelSource:
 
     checkpoint: Checkpoint
     texts: Path  # the folder with its tokenizer, chat template and generation defaults
-    revision: str | None = None
-    shards: Shards = field(default_factory=Shards)
+    revision: str | None
+    shards: Shards
 
 
 def open_source(found: Path | str, work: Path, commit: str | None = None, *, patient: bool = True) -> ModelSource:
@@ -54,13 +55,17 @@ def open_source(found: Path | str, work: Path, commit: str | None = None, *, pat
     return ModelSource(checkpoint, work, repository.revision, HubShards(repository, files, work))
 
 
-def _open_path(path: Path, work: Path) -> ModelSource:
+def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource:
+    """People edit the config of a folder that they name, so only a hub name's snapshot has that checked too."""
     with reading(path):
+        files = source_files(path)
+        weights = [file for file in files if file.suffix not in (".json", ".jinja")]
+        shards = Shards(files, downloaded=files if is_snapshot else weights)
         if path.is_dir():
-            return ModelSource(open_folder(path), base_of(path) or path)
+            return ModelSource(open_folder(path), base_of(path) or path, None, shards)
         checkpoint = open_gguf(header := read_header(path))
     write_text_files(header, work)
-    return ModelSource(checkpoint, work)
+    return ModelSource(checkpoint, work, None, shards)
 
 
 def _open_snapshot(name: HubName, snapshot: Path, work: Path) -> ModelSource:
@@ -69,5 +74,5 @@ def _open_snapshot(name: HubName, snapshot: Path, work: Path) -> ModelSource:
     if name.quant:
         sizes = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in snapshot.rglob("*.gguf")}
         path = snapshot / choose_gguf(name, sizes)
-    source = _open_path(path, work)
+    source = _open_path(path, work, is_snapshot=True)
     return replace(source, checkpoint=replace(source.checkpoint, name=str(name)), revision=snapshot.name)

@@ -3,9 +3,8 @@
 Every file is flushed to the disk before the manifest appears, by a rename. A folder with no manifest is not a model.
 """
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +14,11 @@ import numpy as np
 
 from ..errors import LagunaError
 from ..system.files import atomic_write, bypass_page_cache, drop_page_cache, free_disk_bytes, sync_file, sync_folder
-from .manifest import DENSE_FILE, MANIFEST, PAGE, VERSION, Entries, Manifest, data_bytes
+from .checksums import FileHasher
+from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, block_starts, data_bytes
 from .progress import progress_bar
+
+WEIGHTS_VERSION = "2"  # in a weights file's header. Version 3 changed only the manifest, so models keep their identity
 
 Contents = Mapping[str, Iterator[np.ndarray]]  # each weights file's data, piece by piece
 
@@ -27,7 +29,7 @@ class NoRoom(LagunaError):
 
 def safetensors_header(entries: Entries, kind: str = "laguna_lab_container") -> bytes:
     """Padded with spaces, so that the data starts on a page. The library can neither do that nor write by pieces."""
-    header: dict[str, Any] = {"__metadata__": {kind: str(VERSION)}}
+    header: dict[str, Any] = {"__metadata__": {kind: WEIGHTS_VERSION}}
     end = 0
     for name, (dtype, shape) in entries.items():
         begin, end = end, end + data_bytes({name: (dtype, shape)})
@@ -50,7 +52,8 @@ def write_weights(folders: list[Path], manifest: Manifest, contents: Contents) -
                 advance(piece.nbytes)
 
         for name in entries:
-            manifest.files[name] = write_file(places[name] / name, with_header(name))
+            starts = block_starts(entries[name], len(safetensors_header(entries[name])))
+            manifest.files[name] = write_file(places[name] / name, with_header(name), starts)
     publish_all(folders, manifest)
 
 
@@ -83,9 +86,9 @@ def check_room(files: list[tuple[Path, int]]) -> None:
             raise LagunaError(f"The rest needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")
 
 
-def write_file(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
+def write_file(path: Path, pieces: Iterable[Any], block_starts: Sequence[int] = ()) -> dict[str, Any]:
     """Write buffers through to the disk, and out of the page cache. Returns the file's entry for the manifest."""
-    digest, flushed = hashlib.sha256(), 0
+    digest, flushed = FileHasher(block_starts), 0
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
         bypass_page_cache(file)
         hashed = hasher.submit(digest.update, b"")
@@ -99,7 +102,7 @@ def write_file(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
         hashed.result()
         sync_file(file)
         drop_page_cache(file)
-        return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+        return digest.entry()
 
 
 def publish_all(folders: list[Path], manifest: Manifest) -> None:

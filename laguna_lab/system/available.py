@@ -33,6 +33,10 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
                     yield max(int(setting(folder / limit)) - max(used, 0), 0)
 
 
+def rss_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def peak_rss_bytes() -> int:
     """The most memory that this process has had resident."""
     if sys.platform == "win32":

@@ -1,9 +1,8 @@
 """Reading files past the page cache, which would hold a second copy of all that we keep."""
 
-import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from io import FileIO
 from pathlib import Path
@@ -54,14 +53,13 @@ class DiskFile:
         if not self.direct:
             drop_page_cache(self._file, offset, len(buffer))
 
-    def sha256(self, progress: Callable[[int], object] = lambda _: None) -> str:
-        digest, buffer, size = hashlib.sha256(), mapped_zeros((8 << 20,)), self.stamp()[1]
+    def pieces(self) -> Iterator[memoryview]:
+        """The whole file, in order. Each piece is overwritten by the next."""
+        buffer, size = mapped_zeros((8 << 20,)), self.stamp()[1]
         for offset in range(0, size, len(buffer)):
             count = min(len(buffer), size - offset)
             self.read(offset, buffer, count)
-            digest.update(buffer[:count].data)
-            progress(count)
-        return digest.hexdigest()
+            yield buffer[:count].data
 
     def close(self) -> None:
         self._file.close()

@@ -1,0 +1,30 @@
+"""Notices when other programs take the memory that a default `ram` counted on."""
+
+import time
+
+from ..system.available import available_memory, rss_bytes
+
+LOOK_SECONDS = 0.25  # between two looks at the machine
+MOST_RESERVE = 500_000_000
+
+
+class MemoryWatch:
+    """Follows how much of `ram` this process can have while it leaves a reserve free, in the machine and its cgroup."""
+
+    def __init__(self, ram: int) -> None:
+        self.affordable = self._ram = ram
+        self._reserve = min(ram // 8, MOST_RESERVE)  # at most half of what the default left free
+        self._looked_at = -LOOK_SECONDS
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._looked_at >= LOOK_SECONDS
+
+    def look(self, held_bytes: int) -> None:
+        """Update `affordable`. `held_bytes` is what the model holds by its own account."""
+        self._looked_at = time.monotonic()
+        # The account includes memory that is still untouched, and the RSS includes the rest of the program.
+        now = min(self._ram, min(held_bytes, rss_bytes()) + available_memory() - self._reserve)
+        # Free memory always wavers a little, and the cache should not follow that.
+        if now == self._ram or abs(now - self.affordable) > self._reserve // 4:
+            self.affordable = now
