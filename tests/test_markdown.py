@@ -49,6 +49,15 @@ class Shown(HTMLParser):
         ">" * 60 + " deep",
         "**half [a link](http `and code",
         "##",
+        "(a+b)*(c+d)*(e+f), x[i]**2 + y[i]**(n), π*r*(r+h) and a*-b*-c",
+        "SELECT COUNT(*) FROM a UNION SELECT COUNT(*) FROM b",
+        "src/*/test/*.py, **/*.js, **/tests/**, *.tar.*, *test*.py and *.*",
+        r"C:\dir\*.txt, C:\dir\_build\*\*, dir\*.py, \*.txt or \*.py, a\*b and \`",
+        r"/* a */ and /** b **/, ^.*foo.*$, [a-z]*[0-9]*, '*' or '*'",
+        "char *p = (char*)q; f(*args, **kwargs); (*p)++ + (*q)",
+        "* * * * * /bin/job",
+        "* * * * *",
+        "* */2 * * * job",
     ],
 )
 def test_what_commonmark_would_change_or_hide_is_shown_as_written(text):
@@ -72,6 +81,23 @@ def test_what_commonmark_would_change_or_hide_is_shown_as_written(text):
 def test_marks_are_obeyed(text, shown, links):
     found = Shown(text)
     assert (found.text.strip(), found.links) == (shown, links)
+
+
+@pytest.mark.parametrize(
+    ("text", "marked"),
+    [
+        ("*a*, (*b c*) and “*d*”.", "<em>a</em>, (<em>b c</em>) and “<em>d</em>”."),
+        ("**Note:** a **(b)** **$5** **.env**", "<b>Note:</b> a <b>(b)</b> <b>$5</b> <b>.env</b>"),
+        ("**1) Step** and **a**/**b**-**c**", "<b>1) Step</b> and <b>a</b>/<b>b</b>-<b>c</b>"),
+        ("***a*** **b *c*** *d (e)* ~~*f*~~", "<em><b>a</b></em> <b>b <em>c</em></b> <em>d (e)</em> <s><em>f</em></s>"),
+        ("**`a`** and **COUNT(*) of 2*3**", "<b><code>a</code></b> and <b>COUNT(*) of 2*3</b>"),
+        ("这是**重点**内容 ✅**Done**", "这是<b>重点</b>内容 ✅<b>Done</b>"),
+        ("* *a*\n* **b**", "<ul><li><em>a</em></li><li><b>b</b></li></ul>"),
+        ("a\n* * *\nb", "a<hr>b"),
+    ],
+)
+def test_the_stars_of_prose_are_obeyed(text, marked):
+    assert re.sub(r"</?(p|span)\b[^>]*>|\n", "", as_html(text)).replace("strong>", "b>") == marked
 
 
 def test_lists_keep_their_numbers_and_headings_skip_no_level():

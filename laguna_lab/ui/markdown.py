@@ -1,15 +1,17 @@
 """A model's Markdown, as HTML that shows all that it wrote, and that runs and fetches nothing.
 
 markdown-it parses and escapes. Where CommonMark would hide or change characters that a programmer means, we depart from
-it: tags, entities, images, link definitions, underscores, backslashes, indentation and list numbers stay as written.
+it: tags, entities, images, link definitions, underscores, backslashes, indentation, list numbers, and the stars of
+products and patterns stay as written.
 """
 
 import html
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from markdown_it import MarkdownIt, rules_block
+from markdown_it import MarkdownIt, rules_block, rules_inline
 from markdown_it.renderer import RendererHTML
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
@@ -22,16 +24,28 @@ MOST_NESTING = 40  # markdown-it drops what lies deeper
 COLOURED = {Comment: "comment", Keyword: "keyword", Name.Tag: "keyword", String: "string", Number: "number"}
 
 _LITERAL = re.compile(
-    r"\\(?P<escaped>[*_`])"  # the only marks before which a backslash is dropped
-    r"|\\[!-/:-@\[-`{-~]"  # \( and \\ are LaTeX, or a path
+    r"(?<!\S)\\\*(?P<escaped>\w(?:[\w ]*\w)?)\\\*(?!\.?\w)"  # \*words\* is the only place where backslashes are dropped
+    r"|\\[!-/:-@\[-`{-~]"  # \( and \\ are LaTeX, and \* and \_ are parts of a path or a pattern
     r"|_+"  # __init__
-    r"|(?<=[A-Za-z0-9])\*+(?=[A-Za-z0-9])"  # 2*3*4
     r"|!\["  # an image
 )
+# Stars make emphasis only where prose has them. These match the text around a run of stars, with the run in the middle.
+_OPENS_EMPHASIS = re.compile(
+    r"[\s~]\*[^*./\\,;=?)\]}]"  # after a space, but not *.py
+    r"|[\s~]\*{2,}[^*/\\,;)\]}]"  # **.env** is bold, but not **/*.py
+    r"""|[(\["'“‘«—–]\*+[\w`\[]"""  # after an opening bracket or quote, but not COUNT(*) or "*"
+    r"|[:;,/-]\*{2,}[^\W_]"  # **this**/**that**
+)
+_CLOSES_EMPHASIS = re.compile(
+    r"[^/\\(\[{]\*(?![\w*(/\\]|\.\w)"  # not src/*, b*(c+d) or test*.py
+    r"|[^/\\(\[{]\*{2,}(?![^\W_]|\*)"
+)
+_STARS_AS_TEXT = re.compile(r"\* +\*(?! +\*$)[ /]")  # a crontab's line is no list, and only three stars make a rule
 _ADDRESS = re.compile(r"""(https?://(?:[\w~:/?#@!$&*+,;=%.-]|\([\w.-]*\))*(?:[\w/=#-]|\([\w.-]*\)))""", re.ASCII)
 _ELSEWHERE = 'target="_blank" rel="noopener noreferrer"'
 
 Tokens = Sequence[Token]
+BlockRule = Callable[[StateBlock, int, int, bool], bool]
 
 
 def as_html(text: str, colours: bool = True) -> str:
@@ -50,6 +64,11 @@ class _Parser(MarkdownIt):
         self.disable(["entity", "escape", "image", "newline", "reference"])
         self.inline.ruler.after("text", "literal", _literal)
         self.block.ruler.at("table", _whole_table, {"alt": ["paragraph"]})
+        self.inline.ruler.at("emphasis", _emphasis)
+        self.block.ruler.at("hr", _unless_stars_are_text(rules_block.hr), {"alt": ["paragraph", "blockquote", "list"]})
+        self.block.ruler.at(
+            "list", _unless_stars_are_text(rules_block.list_block), {"alt": ["paragraph", "blockquote"]}
+        )
 
     def validateLink(self, url: str) -> bool:
         return url.lower().startswith(("http://", "https://", "mailto:"))
@@ -63,9 +82,37 @@ def _literal(state: StateInline, silent: bool) -> bool:
     if not (match := _LITERAL.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
-        state.pending += match["escaped"] or match[0]
+        state.pending += f"*{match['escaped']}*" if match["escaped"] else match[0]
     state.pos = match.end()
     return True
+
+
+def _emphasis(state: StateInline, silent: bool) -> bool:
+    """The inline rule for a run of stars, which may open or close emphasis in fewer places than CommonMark allows."""
+    start, first = state.pos, len(state.delimiters)
+    if not rules_inline.emphasis.tokenize(state, silent):
+        return False
+    around = f"{state.src[start - 1] if start else ' '}{state.src[start : state.pos + 2]} "
+    # Chinese and Japanese put no spaces between words, so their characters count as spaces here, as emoji do.
+    around = "".join(" " if unicodedata.east_asian_width(each) in "WF" else each for each in around)
+    # In (char*), a bracket opened after the last star, so this star cannot close what that star opened.
+    last = {mark: state.src.rfind(mark, 0, start) for mark in "*()"}
+    in_brackets = state.pos == start + 1 and last["("] > max(last["*"], last[")"])
+    for delimiter in state.delimiters[first:]:
+        delimiter.open &= bool(_OPENS_EMPHASIS.match(around))
+        delimiter.close &= bool(_CLOSES_EMPHASIS.match(around)) and not in_brackets
+    # A lone star that is text suggests that the one before it is text too, as in *test*.py.
+    if state.pos == start + 1 and first and not (state.delimiters[-1].open or state.delimiters[-1].close):
+        state.delimiters[first - 1].open &= state.delimiters[first - 1].length > 1
+    return True
+
+
+def _unless_stars_are_text(rule: BlockRule) -> BlockRule:
+    def guarded(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+        line = state.src[state.bMarks[start] + state.tShift[start] : state.eMarks[start]].rstrip()
+        return not _STARS_AS_TEXT.match(line) and rule(state, start, end, silent)
+
+    return guarded
 
 
 def _whole_table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
