@@ -15,6 +15,8 @@ from .conversation import Conversation
 from .host import Host, Stop, Stopped, time_left
 from .markup import counted
 
+SAMPLE_CHARACTERS = 200_000  # tokenizing all of a huge paste would keep the model from other visitors
+
 
 def thinks_by_default(model: Model) -> bool | None:
     """None if the model's template has no switch."""
@@ -32,6 +34,15 @@ def _more_context(model: Model) -> str:
     return f" The model can hold {most:,} tokens: start the app with a larger --context or --ram."
 
 
+def _estimated_tokens(model: Model, conversation: Conversation) -> int:
+    """The length of a prompt that was too long to tokenize whole, to two significant digits."""
+    messages = conversation.messages(len(conversation.exchanges) - 1)
+    text = "\n".join(message.get("reasoning", "") + message["content"] for message in messages)
+    sample = text[:SAMPLE_CHARACTERS]
+    tokens = len(model.require_tokenizer().encode(sample)) * len(text) / len(sample)
+    return int(float(f"{tokens:.2g}"))
+
+
 class Answering(threading.Thread):
     """A thread that fills in the conversation's last exchange."""
 
@@ -45,11 +56,6 @@ class Answering(threading.Thread):
         self.stopped = False
         self.exchange.note = "Waiting for the model"
         self.new_tokens, self.speed = 0, 0.0  # by the clock, from the first token on
-
-    @property
-    def began(self) -> bool:
-        """Whether the model has written anything to show."""
-        return bool(self.exchange.reasoning.strip() or self.exchange.answer.strip())
 
     def run(self) -> None:
         try:
@@ -78,7 +84,7 @@ class Answering(threading.Thread):
                 cause = "With this message, the chat needs"
                 remedy = "Press New chat and send it there, or edit an earlier question, which drops all after it"
         tokens = error.args[0]
-        needed = f"{tokens:,}" if isinstance(tokens, int) else "more"
+        needed = f"{tokens:,}" if isinstance(tokens, int) else f"about {_estimated_tokens(model, self.conversation):,}"
         return f"{cause} {needed} tokens, but the context holds {model.context:,}. {remedy}.{_more_context(model)}"
 
     def _ending(self, model: Model, finish_reason: str | None) -> str | None:

@@ -8,6 +8,7 @@ import gradio as gr
 from ..errors import LagunaError
 from .host import Host
 from .parts import QUIET, Values, warn
+from .settings_panel import short_label
 
 
 class CachePanel:
@@ -25,7 +26,8 @@ class CachePanel:
         self.on_page = gr.State({})  # what this page's controls were last set to, by name
         self._controls: dict[str, Any] = {"slots": self.slots, "policy": self.policy, "route_bias": self.route_bias}
         self.outputs = list(self._controls.values())
-        latest: dict[str, Any] = {**QUIET, "trigger_mode": "always_last"}
+        # Gradio's preprocessing fails with a traceback on the None of an emptied box.
+        latest: dict[str, Any] = {**QUIET, "trigger_mode": "always_last", "preprocess": False}
         for name, control in self._controls.items():
             event = control.input if control is self.policy else control.release
             event(partial(self._change, name), [control, self.on_page], control, **latest)
@@ -51,6 +53,8 @@ class CachePanel:
     def _change(self, name: str, value: Any, on_page: dict[str, Any]) -> Any:
         on_page[name] = value
         try:
+            if value is None:
+                raise LagunaError(f"{short_label(self._controls[name].label)} takes a number.")
             self.host.tune(name, value)
         except LagunaError as error:
             warn(self.host.explain(error))

@@ -1,10 +1,10 @@
 """A conversation. The browser keeps it, as JSON, and sends it with each request: the server remembers none."""
 
 import json
-import secrets
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ..errors import LagunaError
+from ..text.tokenizer import check_text
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Exchange:
 class Conversation:
     """A chat, as the browser keeps it."""
 
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    id: str = ""
     system: str = ""
     exchanges: list[Exchange] = field(default_factory=list)
 
@@ -32,24 +32,27 @@ class Conversation:
         try:
             fields = json.loads(text)
             found = cls(fields["id"], fields["system"], [Exchange(**each) for each in fields["exchanges"]])
-            texts = [found.id, found.system, *(text for each in found.exchanges for text in vars(each).values())]
+            if found.exchanges:
+                check_text("The message", found.exchanges[-1].question)
+            check_text("The system prompt", found.system)
+            texts = [found.id, *(text for each in found.exchanges for text in vars(each).values())]
             "".join(texts).encode()  # fails on all that is not sound text
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise LagunaError("This saved chat is damaged. Start a new one.") from error
         return found
 
-    def to_json(self, busy: bool = False, opened: bool = False) -> str:
-        """The flags tell static/history.js that an answer is under way, or that this is what it had stored."""
-        return json.dumps({**asdict(self), "busy": busy, "opened": opened})
-
-    def interrupted(self) -> "Conversation":
-        """What to keep of an answer in the making, in case no later version arrives."""
-        return replace(self, exchanges=[*self.exchanges[:-1], replace(self.exchanges[-1], note="Interrupted")])
-
     def messages(self, last: int) -> list[dict[str, str]]:
-        """What the model is shown, to answer exchange number `last`."""
+        """What the model is shown, to answer exchange number `last`.
+
+        A question that got no answer is joined to the next question. After an empty assistant turn a model tends to
+        answer with nothing too, and some templates refuse two user turns in a row.
+        """
         messages = [{"role": "system", "content": self.system}] if self.system.strip() else []
-        for each in self.exchanges[: last + 1]:
-            messages.append({"role": "user", "content": each.question})
-            messages.append({"role": "assistant", "content": each.answer, "reasoning": each.reasoning})
-        return messages[:-1]
+        questions = []
+        for each in self.exchanges[:last]:
+            questions.append(each.question)
+            if each.answer.strip():
+                messages.append({"role": "user", "content": "\n\n".join(questions)})
+                messages.append({"role": "assistant", "content": each.answer, "reasoning": each.reasoning})
+                questions = []
+        return [*messages, {"role": "user", "content": "\n\n".join([*questions, self.exchanges[last].question])}]

@@ -35,7 +35,7 @@ class Page:
         with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 3600)) as page:
             status = widget("status")
             with gr.Tab("Chat"):
-                self.chat = chat = ChatTab(page, host)
+                self.chat = chat = ChatTab(host)
             with gr.Tab("Lab", render_children=True) as lab_tab:
                 self.lab = LabTab(host, chat.saved, lab_tab)
             with gr.Tab("Models", render_children=True) as models_tab:
@@ -54,12 +54,13 @@ class Page:
             status.apply(self._agree, **QUIET)
             status.submit(self._use_nano, **QUIET)
             models_tab.select(models.refreshed, None, models.of_the_disk, **QUIET)
-            self._jobs = chat.jobs, self.lab.jobs, models.jobs
+            self._jobs = self.lab.jobs, models.jobs
             for jobs in self._jobs:
                 page.unload(jobs.stop)
         self.blocks = page.queue(default_concurrency_limit=None)  # the host has visitors take turns
 
     def stop_all(self) -> None:
+        self.chat.routes.stop_all()
         for jobs in self._jobs:
             jobs.stop_all()
 

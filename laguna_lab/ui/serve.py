@@ -17,6 +17,7 @@ from .page import Page, news
 from .parts import static
 
 LARGEST_UPLOAD = "200mb"
+SCRIPTS = "settings.js", "numbers.js", "storage.js", "conversation.js", "access.js"  # they run before any widget's
 
 
 def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, password: str | None = None) -> None:
@@ -44,10 +45,10 @@ def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, passw
             max_file_size=LARGEST_UPLOAD,
             theme=_theme(),
             css=static("app.css") + static("chat.css"),
-            head=f"<script>{static('settings.js')}{static('access.js')}</script>",
+            head=f"<script>{''.join(map(static, SCRIPTS))}</script>",
             app_kwargs={
                 "middleware": [Middleware(AppAccessMiddleware, password)],
-                "routes": [Route("/news/poll", poll)],
+                "routes": [Route("/news/poll", poll), *page.chat.routes.all],
             },
         )
     except OSError as error:

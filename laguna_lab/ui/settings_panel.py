@@ -1,6 +1,8 @@
 """The controls for thinking and sampling. The browser keeps what a visitor changes, for each model."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import gradio as gr
@@ -24,6 +26,8 @@ NUMBERS = {
     "max_tokens": "Most new tokens (empty: no limit)",
     "seed": "Seed (empty: random)",
 }
+LABELS = {name: label for name, (label, *_) in SLIDERS.items()} | NUMBERS
+WHOLE_NUMBERS = {"top_k", *NUMBERS}
 KEPT = "(_, state) => [lagunaSettings.read(), state]"  # static/settings.js
 
 
@@ -31,30 +35,33 @@ class SettingsPanel:
     """The controls for thinking and sampling."""
 
     def __init__(self) -> None:
-        self.thinking = gr.Checkbox(label="Think before answering")
+        self.thinking = gr.Checkbox(label="Think before answering", interactive=True)
         with gr.Row():
             self.sliders = {  # a message may be sent before the model's own defaults arrive
                 name: gr.Slider(
-                    least, most, getattr(Settings(), name), step=step, label=label, min_width=220, buttons=[]
+                    least,
+                    most,
+                    getattr(Settings(), name),
+                    step=step,
+                    label=label,
+                    min_width=220,
+                    buttons=[],
+                    interactive=True,
                 )
                 for name, (label, least, most, step) in SLIDERS.items()
             }
-            self.numbers = {name: gr.Textbox(label=label, min_width=220) for name, label in NUMBERS.items()}
+            self.numbers = {
+                name: gr.Textbox(label=label, min_width=220, interactive=True) for name, label in NUMBERS.items()
+            }
         self.reset = gr.Button("Back to the model's defaults", size="md")
         self.model_name = gr.Textbox(visible=False)  # whose settings these are
         self.kept = gr.Textbox(visible=False)  # an input that KEPT replaces
         named: dict[str, Any] = {"thinking": self.thinking, **self.sliders, **self.numbers}
-        self.controls = list(named.values())
-        self.outputs = [*self.controls, self.model_name]
+        self.outputs = [*named.values(), self.model_name]
         for name, control in named.items():
-            control.elem_id = f"setting-{name}"  # by which the script hears of a change
+            control.elem_id = f"setting-{name}"  # by which static/settings.js finds the control
         self.model_name.change(None, self.model_name, js="(name) => lagunaSettings.belongTo(name)", **QUIET)
         self.reset.click(None, js="() => lagunaSettings.forget()", **QUIET)
-
-    def options(self, values: Values) -> dict[str, Any]:
-        """The keywords of `chat`, but for `thinking`."""
-        options = {name: values[slider] for name, slider in self.sliders.items()}
-        return options | {name: _whole(name, values[box]) for name, box in self.numbers.items()}
 
     def shown(self, model: Model | None, kept: str | None = None) -> Values:
         """The controls at the model's defaults, but for the changes that the browser has `kept`."""
@@ -84,8 +91,29 @@ def _changes(kept: str | None, model: str) -> dict[str, Any]:
         return {}
 
 
-def _whole(label: str, text: str | None) -> int | None:
+def chat_options(settings: Mapping[str, str | bool]) -> dict[str, Any]:
+    """The keywords of `chat`, but for `thinking`, from the text in each control. An error names the control's label."""
+    options: dict[str, Any] = {}
+    for name, label in LABELS.items():
+        text, label = str(settings.get(name, "")).strip(), short_label(label)
+        if name in settings and (text or name in SLIDERS):
+            options[name] = _whole(label, text) if name in WHOLE_NUMBERS else _real(label, text)
+    return options
+
+
+def short_label(label: str) -> str:
+    """A control's label without its unit or its remark, to begin an error with."""
+    return re.sub(r"(,| \().*", "", label)
+
+
+def _whole(label: str, text: str) -> int:
+    if not re.fullmatch(r"\d{1,100}", text):
+        raise LagunaError(f"{label} takes a whole number from 0, not {text!r:.30}.")
+    return int(text)
+
+
+def _real(label: str, text: str) -> float:
     try:
-        return int(text) if text and text.strip() else None
+        return float(text)
     except ValueError:
-        raise LagunaError(f"{label} takes a whole number, not {text!r:.30}.") from None
+        raise LagunaError(f"{label} takes a number, not {text!r:.30}.") from None

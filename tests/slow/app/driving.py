@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 ROOT = Path(__file__).parents[3]
 NANO = ROOT / "data" / "nano"
+OLD = {"question": "First", "reasoning": "", "answer": "The old answer", "note": "context"}
 expect.set_options(timeout=120_000)
 
 
@@ -108,6 +109,7 @@ def open_saved(page, *exchanges, system=""):
     page.evaluate(store, [f"laguna-lab chat {chat['id']}", json.dumps(chat)])
     page.get_by_label("Saved chats").select_option(chat["id"])
     expect(questions(page)).to_have_text([each["question"] for each in exchanges])
+    expect(page.get_by_role("log")).to_have_attribute("aria-busy", "false")  # the Markdown has been rendered
 
 
 def stored(page):

@@ -5,9 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from .driving import answered, limit, note, open_saved, press, questions, say, stored
-
-OLD = {"question": "First", "reasoning": "", "answer": "The old answer", "note": "context"}
+from .driving import OLD, answered, limit, note, open_saved, press, questions, say, stored
 
 
 def test_thinking_edit_and_history(visit):
@@ -52,23 +50,18 @@ def test_enter_twice_and_a_full_context(visit):
     limit(page, 2)
     box, problem = page.locator("#box textarea"), page.locator("#chat-problem")
 
-    # The second request reaches the server only when the first has been answered, so that nothing is busy.
     requests = []
-    page.route("**/queue/join*", lambda route: requests.append(route))
+    page.on("request", lambda request: "/chat/answers/" in request.url and requests.append(request))
     box.fill("Once")
     box.press("Enter")
     box.press("Enter")
-    while len(requests) < 2:
-        page.wait_for_timeout(20)
-    requests[0].continue_()
     answered(page, 0)
-    requests[1].continue_()
-    page.unroute("**/queue/join*")
     box.press("Enter")  # and now the box is empty
     say(page, "Twice")
     answered(page, 1)
     expect(problem).to_be_hidden()
     assert [[each["question"] for each in chat] for chat in stored(page)] == [["Once", "Twice"]]
+    assert len(requests) == 2
 
     say(page, "long " * 2000)
     expect(problem).to_have_text(re.compile(r"This message needs .* the context holds 1,024\. Shorten it\.\s*$"))

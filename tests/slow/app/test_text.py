@@ -60,5 +60,21 @@ def test_every_kind_of_block_shows_its_text_and_fetches_nothing(visit):
     links = page.locator("#chat a").evaluate_all("links => links.map(a => [a.getAttribute('href'), a.textContent])")
     assert links == [["https://example.org"] * 2, ["https://example.org/a_b?c&d"] * 2]
     assert page.get_by_label("Saved chats").locator("option:checked").text_content() == f"{title}…"
-    page.get_by_role("button", name="Copy").click()
+    page.get_by_role("button", name="Copy", exact=True).click()
     assert page.evaluate("navigator.clipboard.readText()") == code
+
+
+def test_stars_and_backslashes_are_shown_and_an_answer_is_copied_as_its_source(visit):
+    page = visit()
+    lines = ["(a+b)*(c+d)*(e+f)", "COUNT(*) and COUNT(*)", "src/*/test/*.py", r"C:\dir\*.txt"]
+    source = "\n\n".join([*lines, "**Bold** and `code`\n"])
+    open_saved(page, {"question": "One", "answer": source}, {"question": "Two", "answer": "# <b>Other</b>"})
+    assert page.locator("#chat .answer").first.locator("p").all_inner_texts() == [*lines, "Bold and code"]
+    first, second = page.get_by_role("button", name="Copy the answer").all()
+    first.click()
+    assert page.evaluate("navigator.clipboard.readText()") == source
+
+    hide = "window.clipboard = navigator.clipboard; Object.defineProperty(navigator, 'clipboard', {value: undefined})"
+    page.evaluate(hide)  # as over plain HTTP from another machine
+    second.click()
+    assert page.evaluate("clipboard.readText()") == "# <b>Other</b>"
