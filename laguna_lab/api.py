@@ -5,6 +5,7 @@ import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -272,8 +273,8 @@ def _refuse(why: str, **given: object) -> None:
 
 
 def _read_text_files(
-    folder: Path, vocab_size: int, template: str | None = None, more_variables: Mapping[str, Any] | None = None
+    folder: Path, vocab_size: int, template: str | None = None, now: datetime | None = None
 ) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
     settings, variables = read_defaults(folder, vocab_size)
     tokenizer = Tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else None
-    return tokenizer, ChatTemplate(folder, {**variables, **(more_variables or {})}, template), settings
+    return tokenizer, ChatTemplate(folder, variables, template, now), settings

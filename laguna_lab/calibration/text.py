@@ -17,7 +17,7 @@ WINDOW = 1024  # the most tokens of one sequence
 LEAST_TOKENS = 512
 MOST_BYTES = 2_000_000
 # Some templates write today's date, and a conversion that goes on tomorrow must see the same tokens.
-FIXED_CLOCK = {"strftime_now": datetime(2025, 1, 15).strftime}
+FIXED_CLOCK = datetime(2025, 1, 15)
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,22 @@
 """A checkpoint's chat template, rendered as transformers renders it, in Jinja's sandbox."""
 
-import json
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
 
 from ..checkpoints.files import is_usable_template, read_json, read_text, refuse_stand_in
 from ..errors import LagunaError, user_path
+from . import sandbox
 from .conventions import Conventions
 from .json_calls import write_calls
 from .messages import calls_of, clean_messages
-from .sandbox import BoundedSandbox, Runaway
+from .renderer import environment
 from .tool_syntax import GRANITE, Syntax, syntax_of
 
 
@@ -40,7 +38,7 @@ def read_template(file: object) -> str:
     text = read_text(path := user_path(file))
     refuse_stand_in(path, text[:64].encode())
     try:
-        parsed = _environment({}).parse(text)
+        parsed = environment({}).parse(text)
     except (jinja2.TemplateError, RecursionError) as error:
         raise LagunaError(f"{path} is not a Jinja template: {error}. Ollama's Go templates cannot be used.") from error
     if not any(name.name == "messages" for name in parsed.find_all(jinja2.nodes.Name)):
@@ -48,24 +46,14 @@ def read_template(file: object) -> str:
     return text
 
 
-def _environment(sources: dict[str, Any]) -> BoundedSandbox:
-    environment = BoundedSandbox(
-        trim_blocks=True,
-        lstrip_blocks=True,
-        extensions=[_GenerationTag, loopcontrols],
-        loader=jinja2.DictLoader(sources),
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment
-
-
 class ChatTemplate:
     """A model's Jinja chat template, which turns messages and tools into a prompt. It runs in a sandbox."""
 
-    def __init__(self, folder: Path, defaults: Mapping[str, Any], instead: str | None = None) -> None:
-        """`defaults` are the template's variables from generation_config.json."""
-        self._variables = {**special_tokens(folder), **defaults}
+    def __init__(
+        self, folder: Path, defaults: Mapping[str, Any], instead: str | None = None, now: datetime | None = None
+    ) -> None:
+        """`defaults` are the template's variables from generation_config.json. `now` fixes its clock."""
+        self._variables, self._now = {**special_tokens(folder), **defaults}, now
         source: Any
         if instead is not None:
             source = instead
@@ -76,10 +64,6 @@ class ChatTemplate:
             source = next((holder["chat_template"] for holder in holders if holder.get("chat_template")), [])
         named = source if isinstance(source, list) else [{"name": "default", "template": source}]
         self._sources = {str(each.get("name")): each.get("template") for each in named if isinstance(each, dict)}
-
-    @cached_property
-    def _templates(self) -> BoundedSandbox:
-        return _environment(self._sources)
 
     @property
     def exists(self) -> bool:
@@ -98,7 +82,7 @@ class ChatTemplate:
         def render(messages: list[dict[str, Any]]) -> str:
             try:
                 return self._render("default", {"messages": messages, "tools": None, "enable_thinking": True})
-            except LagunaError:
+            except sandbox.TemplateFailed:
                 return ""
 
         return Conventions(render)
@@ -140,30 +124,5 @@ class ChatTemplate:
         return self._render(name, variables if thinking is None else variables | {"enable_thinking": thinking})
 
     def _render(self, name: str, given: Mapping[str, Any]) -> str:
-        variables = {**self._variables, "documents": None, "add_generation_prompt": True, **given}
-        try:
-            return self._templates.render(name, variables)
-        except Runaway as error:
-            remedy = "Give another with --chat-template."
-            raise LagunaError(f"The model's chat template was stopped: {error}. {remedy}") from error
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise LagunaError(f"The model's chat template failed: {type(error).__name__}: {error}") from error
-
-
-class _GenerationTag(Extension):
-    """The Jinja tag {% generation %}, which marks the assistant's text for training. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+        defaults = {**self._variables, "documents": None, "add_generation_prompt": True}
+        return sandbox.render(self._sources, name, defaults, given, self._now or datetime.now())
