@@ -110,6 +110,19 @@ def test_who_may_read_what_is_written(tmp_path, private):
     assert (tmp_path / "a").stat().st_mode == (usual & ~0o077 if private and os.name == "posix" else usual)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no modes")
+@pytest.mark.parametrize("private", [True, False])
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+def test_a_replaced_file_keeps_its_mode_and_group(tmp_path, private, mode):
+    (path := tmp_path / "a").touch()
+    group = 4321 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+    os.chown(path, -1, group)
+    path.chmod(mode)
+    with atomic_write(path, private=private) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 == mode  # before any byte is written
+    assert (path.stat().st_mode & 0o777, path.stat().st_gid) == (mode, group)
+
+
 def test_an_error_names_the_file_and_not_its_draft(tmp_path):
     with pytest.raises(FileNotFoundError) as raised, atomic_write(path := tmp_path / "absent" / "a"):
         pass

@@ -12,6 +12,7 @@ from laguna_lab.lab import trace_csv
 from laguna_lab.lab.trace import HIT, LAYER
 
 from . import tiny
+from .marks import WINDOWS
 from .test_configs import mutate
 
 
@@ -223,6 +224,17 @@ def test_inconsistent_traces_replay_or_give_a_laguna_error(tmp_path):
         except LagunaError:
             refused += 1
     assert 150 < refused < 300
+
+
+@pytest.mark.skipif(WINDOWS, reason="Windows has no modes")
+@pytest.mark.parametrize("name", ["t.trace", "t.csv"])
+def test_a_new_trace_is_private_and_an_old_one_keeps_its_mode(recorded, tmp_path, name):
+    lab.write_trace(recorded, path := tmp_path / name)
+    assert path.stat().st_mode & 0o777 == 0o600
+    for mode in (0o600, 0o644):
+        path.chmod(mode)
+        lab.write_trace(recorded, path)
+        assert path.stat().st_mode & 0o777 == mode
 
 
 def test_a_failed_write_keeps_the_old_file(recorded, tmp_path, monkeypatch):

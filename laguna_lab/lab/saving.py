@@ -22,12 +22,15 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """An atomic write to a path that the user gave. A link stays, and what it points to is replaced."""
+    """An atomic write to a path that the user gave. A link stays, and what it points to is replaced.
+
+    A new file is private, since traces and reports hold the user's prompts.
+    """
     target = Path(os.path.realpath(path))
     if os.path.exists(target) and not target.is_file():
         raise LagunaError(f"{path} is not an ordinary file. Give another name.")
     try:
-        with atomic_write(target) as file:
+        with atomic_write(target, private=True) as file:
             yield file
     except OSError as error:
         raise LagunaError(f"Cannot write {path}: {error.strerror or error}.") from error

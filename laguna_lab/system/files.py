@@ -28,14 +28,15 @@ def atomic_write(
 
     sole_writer: the caller holds a lock, so the draft is the name plus DRAFT_SUFFIX, and overwrites what a kill left.
     durable: wait until the file and its name are on the disk. Without this, a power cut may leave it damaged.
-    private: only this user may read it.
+    private: only this user may read a new file. One that is replaced keeps its mode and its group in any case.
     """
     draft = path.with_name((path.name if sole_writer else f".laguna-lab-{secrets.token_hex(6)}") + DRAFT_SUFFIX)
-    mode = 0o600 if private else 0o666
+    mode = 0o600 if private or os.path.exists(path) else 0o666
     try:
         if sole_writer:
             draft.unlink(missing_ok=True)
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            _copy_permissions(path, draft)
             yield file
             if durable:
                 sync_file(file)
@@ -46,6 +47,15 @@ def atomic_write(
         if isinstance(error, OSError) and str(error.filename) == str(draft):
             error.filename = str(path)  # the user has never heard of the draft
         raise
+
+
+def _copy_permissions(old: Path, draft: Path) -> None:
+    """If there is no old file, or its group cannot be given, the draft stays as it was made."""
+    if sys.platform != "win32":  # where a file has its folder's permissions
+        with suppress(OSError):
+            status = old.stat()
+            os.chown(draft, -1, status.st_gid)
+            draft.chmod(status.st_mode & 0o777)
 
 
 def rename(old: Path, new: Path, durable: bool = True) -> None:
