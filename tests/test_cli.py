@@ -56,7 +56,7 @@ def test_chat_keeps_history_and_sets_reasoning_apart(cli, model, monkeypatch):
     assert asked[-2][2]["reasoning"] == "Hm"
 
 
-def test_a_typed_chat_has_editing_history_and_pastes(model, monkeypatch, models_folder):
+def test_a_typed_chat_has_editing_history_and_pastes(model, monkeypatch, models_folder, capsys):
     def typing(keys):
         asked = []
         monkeypatch.setattr(model, "chat", lambda messages: asked.append(messages[-1]["content"]) or [])
@@ -73,6 +73,14 @@ def test_a_typed_chat_has_editing_history_and_pastes(model, monkeypatch, models_
     assert typing(f"{paste}\rac{left}b\rdropped\x03x\x1b\ré\r") == ["one\n/quit\n  three", "abc", "x\né"]
     history = FileHistory(models_folder / ".chat_history")
     assert list(history.load_history_strings()) == ["x\né", "abc", "one\n/quit\n  three"]
+    assert WINDOWS or (models_folder / ".chat_history").stat().st_mode & 0o777 == 0o600
+
+    def disk_full(*arguments):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("prompt_toolkit.history.open", disk_full, raising=False)
+    assert typing("a\rb\r") == ["a", "b"]
+    assert capsys.readouterr().err.count("kept for this run only") == 1
 
 
 def test_bench(cli, container, models_folder):

@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 import laguna_lab
 
 from .marks import WINDOWS
@@ -30,6 +32,32 @@ def test_nano_chats_through_pipes_in_utf8(tmp_path):
     assert expected.strip()
     assert done.stdout.decode().splitlines() == (expected + "\n").splitlines()
     assert "café 湖" in done.stderr.decode()
+
+
+NO_ROOM = """
+import resource
+from laguna_lab.cli import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # no file can grow
+main()
+"""
+
+
+@pytest.mark.skipif(WINDOWS, reason="Windows cannot limit a file's size")
+def test_nano_chats_on_a_full_disk(tmp_path):
+    """Its log, its usage profile and its prefix all fail to be written."""
+    with laguna_lab.load("nano", profile=False) as model:
+        expected = "".join(event.text for event in model.chat(HELLO, temperature=0, max_tokens=8))
+    command = [sys.executable, "-c", NO_ROOM, "chat", "nano", "--temperature", "0", "--max-tokens", "8"]
+    with (tmp_path / "log").open("w") as log:
+        done = subprocess.run(
+            [*command, "--prefix-cache", "1GB"],
+            input=b"Hello\nHello\n",
+            stdout=subprocess.PIPE,
+            stderr=log,
+            timeout=300,
+        )
+    assert (done.returncode, (tmp_path / "log").read_text()) == (0, "")
+    assert done.stdout.decode().startswith(expected + "\n")
 
 
 # Windows sends Ctrl-Break only within a console, which a test may lack. So the server raises it, once a file appears.

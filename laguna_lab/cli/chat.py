@@ -46,17 +46,12 @@ def _piped_lines() -> Iterator[str]:
 def _typed_messages() -> Iterator[str]:
     """With editing, and a history that outlasts the run. Pasted lines stay one message."""
     from prompt_toolkit import PromptSession
-    from prompt_toolkit.history import FileHistory
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
-    history, path = None, models_folder() / ".chat_history"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
-        history = FileHistory(path)
-    except OSError as error:
-        note(f"The history is kept for this run only. Cannot write {path}: {error.strerror}.")
+    from .history import ChatHistory
+
+    history = ChatHistory(models_folder() / ".chat_history")
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     output = create_output(always_prefer_tty=True)  # standard output may be a file, which gets only the answers
@@ -64,7 +59,9 @@ def _typed_messages() -> Iterator[str]:
     with suppress(EOFError):
         while True:
             with suppress(KeyboardInterrupt):  # drops what was typed, as in a shell
-                yield session.prompt()
+                message = session.prompt()
+                history.warn_once()
+                yield message
 
 
 def _answer(model: Model, messages: list[dict[str, str]], options: dict[str, Any]) -> dict[str, str]:

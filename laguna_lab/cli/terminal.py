@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 from ..api import Model
@@ -56,47 +56,78 @@ class OutputError(Exception):
     """Standard output cannot be written. It is no LagunaError, after which a chat would go on."""
 
 
-class CheckedOutput:
-    """Standard output, whose failures are an OutputError: typer and rich would hide an OSError, or let it through."""
+class GuardedStream:
+    """A standard stream that hands a failed write to `failed`: typer and rich would hide it, or let it through."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, failed: Callable[[OSError], None]) -> None:
+        self._stream, self._failed = stream, failed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        return self._checked(self._stream.write, text)
+        self._guarded(self._stream.write, text)
+        return len(text)
 
     def flush(self) -> None:
-        self._checked(self._stream.flush)
+        self._guarded(self._stream.flush)
 
-    def _checked(self, method: Callable[..., Any], *arguments: str) -> Any:
+    def _guarded(self, method: Callable[..., Any], *arguments: str) -> None:
         try:
-            return method(*arguments)
+            method(*arguments)
         except OSError as error:
-            raise OutputError(f"Cannot write to standard output: {error.strerror or error}.") from error
+            self._failed(error)
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """A user's mistake, a full disk or a closed pipe is one line and a non-zero exit, with no traceback."""
-    if sys.stdout is None:  # the program was started without one
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # the program was started without one
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     use_utf8_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page must not end an answer
+    with _guarded_stderr():
+        try:
+            with _guarded_stdout():
+                yield
+        except (OutputError, LagunaError) as error:
+            note_error(error)
+            sys.exit(1)
+
+
+@contextmanager
+def _guarded_stdout() -> Iterator[None]:
+    """A failure to write is an OutputError."""
+
+    def fail(error: OSError) -> None:
+        raise OutputError(f"Cannot write to standard output: {error.strerror or error}.") from error
+
     try:
-        with redirect_stdout(cast(TextIO, CheckedOutput(sys.stdout))) as output:
+        with redirect_stdout(cast(TextIO, GuardedStream(sys.stdout, fail))) as output:
             try:
                 yield
             finally:
                 output.flush()
-    except OutputError as error:
+    finally:
+        _drop_unwritten(sys.stdout)
+
+
+@contextmanager
+def _guarded_stderr() -> Iterator[None]:
+    """A failure to write, as to a log on a full disk, costs only the notes."""
+    try:
+        with redirect_stderr(cast(TextIO, GuardedStream(sys.stderr, lambda error: None))):
+            yield
+    finally:
+        _drop_unwritten(sys.stderr)
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """Close a stream that cannot be flushed, or Python would try again as it exits, and change the exit code."""
+    try:
+        stream.flush()
+    except OSError:
         with suppress(OSError):
-            sys.stdout.close()  # or Python would try to write the rest as it exits, and complain again
-        note_error(error)
-        sys.exit(1)
-    except LagunaError as error:
-        note_error(error)
-        sys.exit(1)
+            stream.close()
