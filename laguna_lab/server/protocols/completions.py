@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ...errors import LagunaError
 from ..answer import Answer, Choice, Event
-from ..errors import openai_error
+from ..errors import Refusal, openai_error
 from ..logprobs import Logprobs
 from ..request import Json, Request
 from .fields import Count, Fields, Sampling, Stop, Stops, TopCount
@@ -102,8 +102,18 @@ def _usage(answer: Answer) -> Json:
 class Body(CommonBody):
     """The body of POST /v1/completions."""
 
-    prompt: str | list[int] | Annotated[list[str] | list[list[int]], Field(min_length=1, max_length=1)]
+    prompt: str | list[int]
     logprobs: TopCount | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _out_of_a_batch(cls, prompt: Any) -> Any:
+        """OpenAI takes a list of prompts, and some clients always send one."""
+        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+            return prompt
+        if len(prompt) > 1:
+            raise Refusal(400, f"prompt: a request may have 1 prompt, not {len(prompt)}.", param="prompt")
+        return prompt[0]
 
 
 class Completions(Choices):
@@ -111,9 +121,7 @@ class Completions(Choices):
 
     def __init__(self, body: Json, shared: Shared) -> None:
         given = Body.read(body)
-        nested = isinstance(given.prompt, list) and given.prompt and not isinstance(given.prompt[0], int)
-        prompt = given.prompt[0] if nested else given.prompt
-        self.request = given.request(prompt, shared.context, given.max_tokens, {}, top_logprobs=given.logprobs)
+        self.request = given.request(given.prompt, shared.context, given.max_tokens, {}, top_logprobs=given.logprobs)
         self.include_usage = given.stream_options.include_usage
 
     def whole_choice(self, choice: Choice) -> Json:

@@ -1,9 +1,11 @@
 """Reading a body's fields. One that is unknown, or that we cannot honour, is refused by name and never ignored."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from ...errors import LagunaError
 from ...text.calls import declared
@@ -42,11 +44,40 @@ class Fields(BaseModel):
         try:
             return cls.model_validate(body)
         except ValidationError as errors:
-            error = errors.errors(include_input=False)[0]
-            name = ".".join(map(str, error["loc"]))[:100]
-            if error["type"] == "extra_forbidden":
-                raise unsupported(name, " with this value") from None
-            raise Refusal(400, f"{name}: {error['msg']}.", param=name) from None
+            raise _refusal(errors.errors(include_input=False), body) from None
+
+
+def _refusal(errors: list[ErrorDetails], body: Json) -> Refusal:
+    """The error for the first field that is at fault."""
+    error = errors[0]
+    if (union := _path(error, body)) == error["loc"][:-1]:  # the location ends in a member's label
+        error = _cause([each for each in errors if each["loc"][: len(union)] == union], len(union))
+    name = ".".join(map(str, _path(error, body)))[:100]
+    if error["type"] == "extra_forbidden":
+        return unsupported(name, " with this value")
+    return Refusal(400, f"{name}: {error['msg']}.", param=name)
+
+
+def _cause(errors: list[ErrorDetails], depth: int) -> ErrorDetails:
+    """Of the errors of a union's members, that of the member with the value's type. If none has it, name them all."""
+    for error in errors:
+        if len(error["loc"]) > depth + 1 or not error["type"].endswith(("_type", "literal_error")):
+            return error
+    wanted = (error["msg"].removeprefix("Input should be ") for error in errors)
+    return {**errors[0], "msg": f"Input should be {', or '.join(wanted)}"}
+
+
+def _path(error: ErrorDetails, body: Json) -> tuple[int | str, ...]:
+    """An error's location, without pydantic's labels for the members of unions, such as "constrained-str"."""
+    missing = error["loc"][-1:] if error["type"] == "missing" else ()
+    value: Any = body
+    path: list[int | str] = []
+    for step in error["loc"][: len(error["loc"]) - len(missing)]:
+        if isinstance(step, int) or (isinstance(value, dict) and step in value):
+            path.append(step)
+            with suppress(LookupError):  # a validator may have unwrapped a list
+                value = value[step]
+    return (*path, *missing)
 
 
 class Sampling(Fields):
