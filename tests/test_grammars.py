@@ -1,6 +1,9 @@
 """Strict tools and schemas: whatever a model says under a grammar parses, and fits."""
 
+import contextlib
 import json
+import logging
+import re
 
 import jsonschema
 import numpy as np
@@ -8,8 +11,8 @@ import pytest
 
 from laguna_lab.generation.constraints import Constraints, Grammar
 from laguna_lab.text.answer import AnswerParser
-from laguna_lab.text.grammar import FORMATS, SchemaError
-from laguna_lab.text.request import Chat, answer_grammar
+from laguna_lab.text.grammar import FORMATS, Schema, SchemaError
+from laguna_lab.text.request import Chat, answer_grammar, unenforced_keywords
 from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
 from laguna_lab.text.tool_syntax import GRANITE, JSON_OBJECT, LAGUNA
@@ -17,7 +20,7 @@ from laguna_lab.text.tool_syntax import GRANITE, JSON_OBJECT, LAGUNA
 from . import tiny
 from .marks import thorough
 from .scripted import script
-from .served import HELLO
+from .served import HELLO, until
 from .test_answers import READ, READ_A, ask, tools
 from .test_chat import arg
 from .tiny import END, END_THINK
@@ -185,6 +188,70 @@ def test_what_cannot_be_enforced_is_refused_only_under_strict(served_laguna, sch
                 continue
             message = body["choices"][0]["message"]
             assert json.loads(message["content"] or message["tool_calls"][0]["function"]["arguments"]) == {"v": value}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "allowed", "refused", "exact"),
+    [
+        (r"^(?=.*1)\d{3}$", ["213"], ["frpg", "222", "1"], True),
+        (r"^(?=.*\d)(?=.*[a-z(])(?=.{2,3}$)\w+$", ["a1", "1ab"], ["ab", "12", "a123", "a1-"], True),
+        (r"^(?=a|b).c", ["acd", "bc"], ["cc", "cb"], True),
+        (r"^(?!0(0|[)])0)(?=.*0)\d{3}$", ["120", "000"], ["frpg", "123"], False),
+        (r"^\d{3}$(?<!0)", ["123", "120"], ["frpg"], False),
+        (r"^(?=a)a$|^b$", ["a", "b"], ["c"], False),
+        (r"^a(?=b)?c$", ["ac"], ["c"], False),
+        (r"^(\d)-\1\b", ["1-1", "1-2"], ["a-a"], False),
+        ("(", ["a"], [], False),
+    ],
+)
+def test_as_much_of_a_pattern_is_enforced_as_can_be(tmp_path, pattern, allowed, refused, exact):
+    tiny.byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    schema = {"type": "object", "properties": {"v": {"type": "string", "pattern": pattern}}, "required": ["v"]}
+    for chat in (Chat(HELLO, schema=schema), Chat(HELLO, [function(schema)], required=["f"])):
+        assert unenforced_keywords(chat, LAGUNA) == ([] if exact else ["pattern"])
+        for value in allowed + refused:
+            text = f"<tool_call>f{arg('v', value)}</tool_call>" if chat.tools else json.dumps({"v": value})
+            assert grammar_of(chat, LAGUNA, tokenizer).allows(text) == (value in allowed), (value, text)
+            assert not exact or bool(re.search(pattern, value)) == (value in allowed)
+
+
+@pytest.mark.parametrize(
+    ("schema", "keywords"),
+    [
+        ({"items": {"not": {"const": 1}}, "uniqueItems": True, "contains": {}}, {"contains", "not", "uniqueItems"}),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, {"oneOf"}),
+        ({"oneOf": [{"type": "number"}, {"type": "string"}], "uniqueItems": False}, set()),
+        ({"properties": {"a": {}, "b": {}}, "minProperties": 1}, {"minProperties", "maxProperties"}),
+        ({"properties": {"not": {}, "pattern": {}}}, set()),
+    ],
+)
+def test_each_keyword_that_is_left_out_is_known(schema, keywords):
+    assert Schema.read(schema, strict=False).unenforced == keywords
+
+
+def test_what_is_left_out_is_named_in_a_header_and_the_log(served_laguna, caplog):
+    def header(path, **body):
+        script(served_laguna.model, END_THINK, "{}")
+        with contextlib.closing(served_laguna.send(path, body)) as connection:
+            (response := connection.getresponse()).read()
+            assert response.status == 200
+            return response.getheader("X-Unenforced-Keywords")
+
+    caplog.set_level(logging.INFO, "laguna_lab.requests")
+    loose = {"type": "object", "properties": {"secret": {"uniqueItems": True, "pattern": "(?!secret)"}}}
+    chat = {"path": "/v1/chat/completions", "messages": HELLO, "max_tokens": 4}
+    wanted = {"type": "json_schema", "json_schema": {"schema": loose}}
+    assert header(**chat, response_format=wanted) == "pattern, uniqueItems"
+    assert header(**chat, response_format=wanted, stream=True) == "pattern, uniqueItems"
+    text = {"format": {"type": "json_schema", "schema": loose}}
+    assert header("/v1/responses", input="Hi", text=text, max_output_tokens=4) == "pattern, uniqueItems"
+    tools = [{"name": "f", "input_schema": loose}, {"name": "g", "input_schema": {"anyOf": [loose]}}]
+    asked = header("/v1/messages", messages=HELLO, max_tokens=4, tools=tools, tool_choice={"type": "any"})
+    assert asked == "parameters, pattern, uniqueItems"
+    assert header(**chat, response_format={"type": "json_object"}) is None
+    until(lambda: len(caplog.messages) == 5)
+    assert (caplog.text.count("not enforced: pattern uniqueItems"), "secret" in caplog.text) == (3, False)
 
 
 @pytest.mark.thorough

@@ -11,7 +11,7 @@ from ..loaded import Model, Sequence, Token, Turn
 from ..text.arguments import write_value
 from ..text.events import ChatEvent, ToolCall
 from ..text.messages import clean_messages
-from ..text.request import Chat
+from ..text.request import Chat, unenforced_keywords
 from .logprobs import Logprobs
 from .request import Json, Request
 
@@ -71,6 +71,7 @@ class Answer:
         self._turn = turn_for(model, request, defaults) if isinstance(request.prompt, Chat) else None
         self._sequence, self._cancelled = self._new_sequence(0), False
         self.prompt_tokens = self._sequence.prompt_length
+        self.unenforced = unenforced_keywords(self._turn.chat, model.template.tool_syntax) if self._turn else []
         self._unsent: list[Logprobs] = []
 
     def cancel(self) -> None:

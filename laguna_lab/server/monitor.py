@@ -81,6 +81,8 @@ class Monitor(Collector):
                 parts += [f"first token {first:.1f} s", f"{speed:.1f} tokens/s"]
             if job.stats_at_start and (stats := self._model.stats - job.stats_at_start).hits + stats.misses:
                 parts += [f"hit rate {stats.hit_rate:.0%}"]
+            if answer.unenforced:
+                parts += [f"schema keywords not enforced: {' '.join(answer.unenforced)}"]
             parts += [job.outcome]
         if status >= 400 or not route.startswith("GET"):
             log.info(", ".join(parts))

@@ -23,6 +23,8 @@ from .request import Json
 from .sending import EventStream, send_whole
 from .workers import Job, Workers
 
+UNENFORCED_HEADER = "X-Unenforced-Keywords"
+
 
 def build_app(
     model: Model,
@@ -41,7 +43,13 @@ def build_app(
         app.include_router(router)
     app.add_middleware(ServerAccessMiddleware, api_key=api_key, hosts=hosts, origins=origins)
     if origins:
-        app.add_middleware(CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=list(origins),
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[UNENFORCED_HEADER],
+        )
     app.add_middleware(MonitorMiddleware, monitor=monitor, routes=routes)
 
     @app.exception_handler(LagunaError)
@@ -70,9 +78,14 @@ def _answer_routes(model: Model, workers: Workers, intake: Intake, shared: Share
             client = f"{request.client and request.client.host} {answer.request.user}"
             workers.submit(job := Job(client, answer, request.state.body_bytes))
             request.state.job, ended = job, partial(workers.cancel, job)
+            response: Response
             if answer.request.stream:
-                return EventStream(protocol, job, ended)
-            return await send_whole(request, protocol, job, ended)
+                response = EventStream(protocol, job, ended)
+            else:
+                response = await send_whole(request, protocol, job, ended)
+            if answer.unenforced:
+                response.headers[UNENFORCED_HEADER] = ", ".join(answer.unenforced)
+            return response
 
         return respond
 

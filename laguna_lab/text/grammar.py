@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from ..errors import LagunaError
+from .arguments import listed
+from .patterns import loosened, split_lookaheads
 
 MAX_SCHEMA_BYTES = 64 << 10
 MOST_NESTING = 1500  # levels, with references followed. At some 4,000, llguidance overflows its stack
@@ -61,6 +63,7 @@ class Schema:
 
     root: Mapping[str, Any]
     strict: bool = False
+    unenforced: frozenset[str] = frozenset()  # the keywords that an answer may break
 
     @classmethod
     def read(cls, schema: Any, strict: bool) -> Self:
@@ -71,9 +74,13 @@ class Schema:
             raise SchemaError(f"a schema may have at most {MAX_SCHEMA_BYTES >> 10} KiB")
         if sum(dict(sorted(_references(schema, 1))).values()) > MOST_NESTING:  # a path meets each target only once
             raise SchemaError("it refers to too many definitions")
-        read = cls(_simplified(schema, strict), strict)
-        check_grammar(f"start: {read.lark()}")
-        return read
+        unenforced: set[str] = set()
+        read = cls(_simplified(schema, unenforced), strict)
+        if strict and unenforced:
+            raise SchemaError("pattern must be a regular expression with no backreference, and no lookaround but ^(?=)")
+        for warning in check_grammar(f"start: {read.lark()}"):
+            unenforced.update(_keywords_in(warning))
+        return replace(read, unenforced=frozenset(unenforced))
 
     def can_be_met(self) -> bool:
         """Can llguidance compile it? It cannot, if no value fits."""
@@ -108,21 +115,39 @@ def _references(value: Any, depth: int) -> Iterator[tuple[str, int]]:
         yield from _references(inner, depth + 1)
 
 
-def _simplified(schema: Any, strict: bool) -> Any:
+def _keywords_in(warning: str) -> list[str]:
+    """The keywords that one of llguidance's warnings is about."""
+    if warning.startswith("Unimplemented keys:"):
+        return re.findall(r'"([\w$]+)"', warning)
+    first = warning.split()[0]
+    return ["minProperties", "maxProperties"] if first == "min/maxProperties" else [first]
+
+
+def _simplified(schema: Any, unenforced: set[str]) -> Any:
+    """Without annotations, and with patterns that llguidance takes. One that had to be loosened is `unenforced`."""
     if isinstance(schema, list):
-        return [_simplified(each, strict) for each in schema]
+        return [_simplified(each, unenforced) for each in schema]
     if not isinstance(schema, Mapping):
         return schema
     kept = {}
     for keyword, value in schema.items():
         if keyword in _NAMED_SCHEMAS and isinstance(value, Mapping):
-            kept[keyword] = {name: _simplified(each, strict) for name, each in value.items()}
-        elif keyword == "pattern" and not Schema({"type": "string", "pattern": value}).can_be_met():
-            if strict:
-                raise SchemaError("pattern must be a regular expression with no lookaround or backreference")
+            kept[keyword] = {name: _simplified(each, unenforced) for name, each in value.items()}
         elif (keyword != "format" or str(value) in FORMATS) and (keyword, value) not in list(_NO_LIMIT.items()):
-            kept[keyword] = value if keyword in _VALUES else _simplified(value, strict)
+            kept[keyword] = value if keyword in _VALUES else _simplified(value, unenforced)
+    if "pattern" in kept and not _is_enforceable([kept["pattern"]]):
+        exact = split_lookaheads(pattern) if isinstance(pattern := kept.pop("pattern"), str) else []
+        loose = [loosened(each) for each in exact]
+        enforced = next((each for each in (loose, loose[:1]) if each and _is_enforceable(each)), [])
+        if enforced:
+            kept["allOf"] = [*listed(kept, "allOf"), *({"pattern": each} for each in enforced)]
+        if not enforced or enforced != exact:
+            unenforced.add("pattern")
     return kept
+
+
+def _is_enforceable(patterns: list[Any]) -> bool:
+    return Schema({"type": "string", "allOf": [{"pattern": each} for each in patterns]}).can_be_met()
 
 
 def quoted(text: str) -> str:

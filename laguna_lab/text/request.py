@@ -53,6 +53,18 @@ def answer_grammar(
     return lark.text(f"{lead}({' | '.join(ways)})") if ways else None
 
 
+def unenforced_keywords(chat: Chat, syntax: Syntax | None) -> list[str]:
+    """What `answer_grammar` leaves out of the schemas that are not strict. "parameters" is a tool's whole schema."""
+    keywords, tools = set[str](), declared(chat.tools or ())
+    if chat.schema is not None and not chat.required and not chat.strict_schema:
+        keywords |= Schema.read(chat.schema, False).unenforced
+    for name in chat.required:
+        if syntax and name not in chat.strict:
+            schema = _enforced(chat, syntax, name, tools[name])
+            keywords |= schema.unenforced if schema else {"parameters"}
+    return sorted(keywords)
+
+
 def _enforced(chat: Chat, syntax: Syntax, name: str, parameters: Any) -> Schema | None:
     """The schema that a tool's calls are held to. A required tool's is dropped if need be, unless it is strict."""
     strict = name in chat.strict
