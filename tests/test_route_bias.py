@@ -11,6 +11,7 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError, lab
+from laguna_lab.lab.quality import log_softmax
 from laguna_lab.lab.report import ab_report
 from laguna_lab.model.moe import Router
 from laguna_lab.store.expert_files import ExpertFiles
@@ -170,6 +171,36 @@ def test_eval_by_decode(container, cli, tmp_path):
     assert exact == plain | {"hit_rate": exact["hit_rate"], "expert_slots": 20, "route_bias": 0}
     assert exact["kl"] == 0 < biased["kl"]
     assert 0 < exact["hit_rate"] < biased["hit_rate"] < 1
+
+
+def test_no_lab_call_bypasses_the_bias(container):
+    ids = PROMPT[:24]
+
+    def from_a_cold_cache(call, bias=0.9):
+        with laguna_lab.load(container(), route_bias=bias, **SMALL) as model:
+            return call(model)
+
+    def losses(model):
+        return [row["loss"] for row in lab.token_losses(model, ids)]
+
+    logits = from_a_cold_cache(lambda model: list(model.forced_logits(ids[:1], ids[1:])))
+    expected = [-log_softmax(row)[token] for row, token in zip(logits, ids[1:], strict=False)]
+    assert from_a_cold_cache(losses) == expected != from_a_cold_cache(losses, 0)
+    lens = from_a_cold_cache(lambda model: lab.logit_lens(model, ids))[-len(ids) :]
+    assert [row["probability"] for row in lens] == [np.exp(log_softmax(row).max()) for row in logits]
+    with laguna_lab.load(container(), profile=False) as exact:
+        assert from_a_cold_cache(lambda model: lab.evaluate(exact, TEXT, model, 24, 1))["kl"] > 0
+
+
+def test_decode_shows_a_hook_each_token_and_changes_no_activation(model):
+    ids, rows = PROMPT[:12], []
+    prefilled = lab.activations(model, ids)
+    for name, decoded in lab.activations(model, ids, decode=True).items():
+        by_numpy = name.endswith("attention_weights")  # whose sums depend on the number of rows
+        np.testing.assert_allclose(decoded, prefilled[name], rtol=1e-5 if by_numpy else 0)
+    with lab.hook(model, "embedding", lambda value, where: rows.append(len(value))):
+        assert lab.token_losses(model, ids, decode=True) == lab.token_losses(model, ids)
+    assert rows == [1] * 11 + [11]
 
 
 def test_ab_gives_the_kl_of_lossy_settings(container):

@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import reprlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -13,12 +14,18 @@ from ..errors import LagunaError, whole_number
 from ..probes import Hook, Where
 from ..spec import MoeSpec
 from ..system.available import available_memory
+from .quality import needs_decode
 
 Names = str | Sequence[str]
 
 
-def activations(model: Model, prompt: str | Sequence[int], names: Names = "*") -> dict[str, np.ndarray]:
-    """Run a prompt, and return the activations that `names` match, each with a row for each token."""
+def activations(
+    model: Model, prompt: str | Sequence[int], names: Names = "*", *, decode: bool = False
+) -> dict[str, np.ndarray]:
+    """Run a prompt, and return the activations that `names` match, each with a row for each token.
+
+    With `decode`, or under a route bias, the model gets the tokens one by one.
+    """
     ids, wanted = model.prompt_ids(prompt), _matching(model, names)
     shapes = model.probes.activation_shapes(len(ids))
     nbytes = sum(4 * math.prod(shapes[name]) for name in wanted)
@@ -33,7 +40,8 @@ def activations(model: Model, prompt: str | Sequence[int], names: Names = "*") -
         found[where.name][where.start : where.start + len(value), ..., : value.shape[-1]] = value
 
     with hook(model, wanted, keep):
-        next(model.forced_logits(ids))
+        prefilled = 1 if needs_decode(model, decode) else len(ids)
+        deque(model.forced_logits(ids[:prefilled], ids[prefilled:]), maxlen=0)
     return {name: found[name] for name in wanted}
 
 

@@ -27,6 +27,7 @@ def evaluate(
     """Cut the text into windows, and score the second half of each, so that every prediction has some context.
 
     With `decode`, the model gets its tokens one by one. So the route bias and hooks meet the cache as in an answer.
+    A reference is scored under its own route bias, unless it is the model itself: then it is the exact prefill.
     """
     if model.cache.route_bias and not decode:
         raise LagunaError("The route bias acts only in decode, so this would not score it. Add decode=True (--decode).")
@@ -48,9 +49,11 @@ def evaluate(
         if len(tokens) > (context := min(model.context, (reference or model).context)):
             raise ContextError(len(tokens), context)
         half = len(tokens) // 2
-        expected = reference.logits(tokens[:-1])[half - 1 :] if reference else None
-        logits: Iterator[np.ndarray]
-        logits = model.forced_logits(tokens[:1], tokens[1:-1]) if decode else iter(model.logits(tokens[:-1]))
+        expected = None
+        if reference:
+            rows = reference.logits(tokens[:-1]) if reference is model else each_logits(reference, tokens[:-1])
+            expected = list(itertools.islice(rows, half - 1, None))
+        logits = each_logits(model, tokens[:-1], decode)
         list(itertools.islice(logits, half - 1, half - 1))  # passes the first half
         before = model.stats
         for place, (row, token) in enumerate(zip(logits, tokens[half:], strict=True)):
@@ -70,6 +73,16 @@ def evaluate(
         cache = {"expert_slots": model.expert_slots, "route_bias": model.cache.route_bias}
         result |= {"hit_rate": hits / (hits + misses) if hits + misses else None, **cache}
     return result
+
+
+def needs_decode(model: Model, decode: bool) -> bool:
+    """Whether to give a model its tokens one by one. A prefill would bypass the route bias."""
+    return decode or bool(model.cache.route_bias)
+
+
+def each_logits(model: Model, ids: list[int], decode: bool = False) -> Iterator[np.ndarray]:
+    """The logits [V] after each token."""
+    return model.forced_logits(ids[:1], ids[1:]) if needs_decode(model, decode) else iter(model.logits(ids))
 
 
 def _first_tokens(model: Model, text: str, most: int | None) -> "array[int]":

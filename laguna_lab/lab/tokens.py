@@ -7,7 +7,7 @@ import numpy as np
 from ..api import Model
 from ..errors import LagunaError, whole_number
 from .hooks import activations
-from .quality import log_softmax
+from .quality import each_logits, log_softmax
 from .table import Table
 from .trace_files import TraceLike, read_trace
 
@@ -18,21 +18,24 @@ def tokens(model: Model, prompt: str | Sequence[int]) -> Table:
     return Table({"position": at, "id": token, "text": _text(model, token)} for at, token in enumerate(ids))
 
 
-def token_losses(model: Model, prompt: str | Sequence[int]) -> Table:
-    """Each token but the first, with its loss in nats, and the token that the model would have put there."""
+def token_losses(model: Model, prompt: str | Sequence[int], *, decode: bool = False) -> Table:
+    """Each token but the first, with its loss in nats, and the token that the model would have put there.
+
+    With `decode`, or under a route bias, the model gets the tokens one by one.
+    """
     ids = model.prompt_ids(prompt)
     if len(ids) < 2:
         raise LagunaError("A loss needs at least two tokens: the first is not predicted.")
     return Table(
         row | {"loss": -float(log_softmax(logits)[row["id"]]), "expected": _text(model, int(logits.argmax()))}
-        for row, logits in zip(tokens(model, ids)[1:], model.logits(ids[:-1]), strict=True)
+        for row, logits in zip(tokens(model, ids)[1:], each_logits(model, ids[:-1], decode), strict=True)
     )
 
 
-def logit_lens(model: Model, prompt: str | Sequence[int]) -> Table:
+def logit_lens(model: Model, prompt: str | Sequence[int], *, decode: bool = False) -> Table:
     """What the model would predict at each position, if its head came straight after each layer."""
     inputs, rows = tokens(model, prompt), Table()
-    for layer, residual in enumerate(activations(model, prompt, "layers.*.residual").values()):
+    for layer, residual in enumerate(activations(model, prompt, "layers.*.residual", decode=decode).values()):
         for token, logits in zip(inputs, model.probes.unembed(residual), strict=True):
             top = int(logits.argmax())
             chance = float(np.exp(log_softmax(logits)[top]))
