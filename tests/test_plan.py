@@ -2,6 +2,7 @@ import json
 import random
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -14,8 +15,9 @@ from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.plan import speeds
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.forecast import Forecast
-from laguna_lab.plan.report import SHARE_TITLES, find_model
+from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, find_model
 from laguna_lab.store.precision import Choice
+from laguna_lab.system import load
 from laguna_lab.system.available import available_memory
 
 from . import tiny
@@ -129,22 +131,56 @@ def test_the_forecast_by_hand():
     assert compute_bound.prefill_seconds(0, 1, warm=False) == pytest.approx(8, rel=0.05)  # 8B parameters a token
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock by which speeds are measured. It moves only when the test adds to `now`."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(speeds, "time", clock)
+    return clock
+
+
 @pytest.mark.parametrize("fastest", ["scan", "int4", "int8"])
-def test_memory_speed_is_that_of_the_fastest_way_to_read(monkeypatch, fastest):
-    ways, matmul = ["scan"], speeds.matmul
+def test_memory_speed_is_that_of_the_fastest_way_to_read(monkeypatch, clock, fastest):
+    def timed(way, trial):
+        def work():
+            trial.work()
+            clock.now += 1 if way == fastest else 2
 
-    def named_matmul(block, layout, x):
-        ways.append(layout.precision)
-        return matmul(block, layout, x)
+        return trial._replace(work=work)
 
-    def seconds(work):
-        work()
-        return 1 if ways[-1] == fastest else 2
-
-    monkeypatch.setattr(speeds, "matmul", named_matmul)
-    monkeypatch.setattr(speeds, "_best_seconds", seconds)
+    trials = speeds._memory_trials
+    monkeypatch.setattr(speeds, "_memory_trials", lambda *given: {k: timed(k, v) for k, v in trials(*given).items()})
     nbytes = 9 * 17 * 4096  # whole blocks of 16 rows in both formats
     assert speeds.memory_speed(speeds.filled_memory(nbytes), 2) == nbytes
+
+
+@pytest.mark.parametrize("busy_from", [0, 5, 20])
+def test_a_busy_spell_changes_no_speed(clock, busy_from):
+    """The spell is as long as seven runs of one trial within it."""
+
+    def trial(seconds):
+        def work():
+            clock.now += seconds * (4 if busy_from <= clock.now < busy_from + 28 else 1)
+
+        return speeds.Trial(12, work)
+
+    assert speeds.best_speeds({"int6": trial(1), "int8": trial(2), "f32": trial(3)}, 1) == {
+        "int6": 12,
+        "int8": 6,
+        "f32": 4,
+    }
+
+
+@pytest.mark.parametrize(("idle_seconds", "busy"), [(2, True), (9, False)])
+def test_plan_says_when_the_machine_was_busy(cli, container, monkeypatch, idle_seconds, busy):
+    """In ten seconds, of which `plan` computes for one on its only thread."""
+    wall, own, idle = iter([0, 10]), iter([0, 1]), iter([0, idle_seconds])
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=wall.__next__, process_time=own.__next__))
+    monkeypatch.setattr(psutil, "cpu_times", lambda: SimpleNamespace(idle=next(idle)))
+    monkeypatch.setattr(speeds, "best_speeds", lambda trials, threads: dict.fromkeys(trials, 1e9))
+    monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))
+    code, out, _ = cli("plan", container(), "--disk-speed", 1, "--threads", 1)
+    assert (code, BUSY_NOTE in out) == (0, busy)
 
 
 def test_plan_from_a_config_alone_is_that_of_the_converted_model(cli, checkpoint, container, tmp_path, monkeypatch):

@@ -25,15 +25,11 @@ pytestmark = pytest.mark.usefixtures("hub")
 @pytest.fixture
 def plan(cli, monkeypatch):
     """plan(*arguments): its JSON. The machine is not measured."""
-    for name in (
-        "filled_memory",
-        "memory_speed",
-        "folder_speed",
-        "product_speed",
-        "one_token_speed",
-        "attention_speed",
-    ):
-        monkeypatch.setattr(speeds, name, lambda *args: 1e10)
+
+    def processor_speeds(products, one_token, kv, threads):
+        return speeds.ProcessorSpeeds(1e10, dict.fromkeys(products, 1e10), dict.fromkeys(one_token, 1e10), 1e10, False)
+
+    monkeypatch.setattr(speeds, "processor_speeds", processor_speeds)
     return lambda *args: json.loads(cli("plan", *args, "--disk-speed", 1, "--json")[1])
 
 

@@ -12,7 +12,7 @@ from ..lab.trace_files import read_trace
 from ..plan.budget import parse_ram, parse_vram
 from ..plan.choices import plan_or_offer
 from ..plan.placement import recommend
-from ..plan.report import SHARE_TITLES, plan_report
+from ..plan.report import BUSY_NOTE, SHARE_TITLES, plan_report
 from ..plan.usage import Usage
 from ..store.container import folder_list
 from ..store.preview import preview
@@ -95,6 +95,7 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         "",
         f"This machine: the disk reads {_gb(plan['disk_bytes_s'])}/s{'' if measured else ' (as given)'}, "
         f"and memory {_gb(plan['memory_bytes_s'])}/s on {plan['threads']} threads.",
+        *([BUSY_NOTE] if plan["machine_was_busy"] else []),
         "",
         f"Estimated tokens/s after {plan['prompt_tokens']:,} tokens, with no overlap of reads and at the limit:",
         *(f"  {row['hit_rate']:4.0%} hits  {row['tok_s']:6.1f} to {row['limit_tok_s']:.1f}" for row in plan["decode"]),

@@ -13,7 +13,6 @@ from ..store.library import container_for, locate
 from ..store.manifest import PAGE, Manifest, is_container
 from ..store.precision import AS_FOUND, Choice
 from ..store.preview import Preview, bare_manifest, preview
-from ..system.available import available_memory
 from . import speeds
 from .budget import Plan, Shares
 from .choices import GRANITE_KL, compare_choices
@@ -22,6 +21,7 @@ from .forecast import Forecast
 
 PROMPT_TOKENS = 2048  # unless a length is given
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
+BUSY_NOTE = "Other programs kept the processor busy, so the speeds may be low, and close choices out of order."
 SHARE_TITLES = {
     "runtime": "Runtime",
     "weights": "Dense weights",
@@ -68,10 +68,8 @@ def plan_report(
         disk = speeds.disk_speed(container)
     else:
         disk = speeds.folder_speed(nearest_folder(model, folder), round_up(plan.slot_bytes, PAGE) or 1 << 20)
-    memory = speeds.memory_speed(speeds.filled_memory(min(1 << 29, available_memory() // 4 + 4096)), threads)
-    products = {name: speeds.product_speed(name, threads) for name in manifest.formats}
-    one_token = {name: speeds.one_token_speed(name, threads) for name in manifest.formats.union(*GRANITE_KL)}
-    forecast = Forecast(plan, disk, memory, products, speeds.attention_speed(plan.kv, threads), one_token)
+    measured = speeds.processor_speeds(manifest.formats, manifest.formats.union(*GRANITE_KL), plan.kv, threads)
+    forecast = Forecast(plan, disk, measured.memory, measured.products, measured.attention, measured.one_token)
 
     def at(tokens: int) -> dict[str, int]:
         slots = plan.slots(tokens)
@@ -100,7 +98,8 @@ def plan_report(
         "memory": {name: shares._asdict() for name, shares in _moments(plan, prompt).items()},
         "threads": threads,
         "disk_bytes_s": disk,
-        "memory_bytes_s": memory,
+        "memory_bytes_s": measured.memory,
+        "machine_was_busy": measured.busy,
         "prompt_tokens": prompt,
         "follow_up_tokens": follow_up,
         "decode": [

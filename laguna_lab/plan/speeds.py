@@ -1,16 +1,18 @@
 """Measures the machine: its disk, its memory and its arithmetic. Each takes about a second."""
 
 import itertools
+import math
 import os
 import random
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,11 +27,34 @@ from ..stats import Speeds
 from ..store.container import Container
 from ..store.expert_files import ExpertFiles
 from ..store.writer import write_file
+from ..system.available import available_memory
 from ..system.direct_io import DiskFile
+from ..system.load import SpareCores
 from ..system.memory import mapped_zeros
 
 DISK_SECONDS = 1.0
 TRIAL_FILE_BYTES = 512 << 20
+ROUNDS, TURN_SECONDS = 7, 0.004  # a shorter trial is repeated within its turn
+BUSY_CORES = 0.5  # the machine is busy if other programs leave this much less than a core for each thread
+
+K = TypeVar("K")
+
+
+class Trial(NamedTuple):
+    """Work to time, and its amount in bytes or in multiply-adds."""
+
+    amount: int
+    work: Callable[[], object]
+
+
+class ProcessorSpeeds(NamedTuple):
+    """What `Forecast` takes of the memory and the arithmetic, and whether other programs competed for the cores."""
+
+    memory: float
+    products: dict[str, float]
+    one_token: dict[str, float]
+    attention: float
+    busy: bool
 
 
 class Speedometer:
@@ -103,20 +128,54 @@ def _read_speed(read: Callable[[int, np.ndarray], int], count: int, size: int, t
 
 
 def memory_speed(block: np.ndarray, threads: int) -> float:
-    """Bytes per second over uint8 `block`: the best of a plain scan and our own one-token products.
+    """Bytes per second over uint8 `block`."""
+    return max(best_speeds(_memory_trials(block, threads), threads).values())
+
+
+def processor_speeds(products: Iterable[str], one_token: Iterable[str], kv: str, threads: int) -> ProcessorSpeeds:
+    """All that a forecast needs but the disk. `products` and `one_token` name the precisions to measure."""
+    block = filled_memory(min(1 << 29, available_memory() // 4 + 4096))
+    x = np.random.default_rng(0).standard_normal((256, 2048), np.float32)
+    trials = {("memory", way): trial for way, trial in _memory_trials(block, threads).items()}
+    trials |= {("products", name): _product_trial(name, x) for name in products}
+    trials |= {("one token", name): _one_token_trial(name, threads) for name in one_token}
+    trials["attention", kv] = _attention_trial(kv)
+    spare_cores = SpareCores()
+    speeds = best_speeds(trials, threads)
+
+    def of(kind: str) -> dict[str, float]:
+        return {name: speed for (each, name), speed in speeds.items() if each == kind}
+
+    busy = spare_cores.since_start() < threads - BUSY_CORES
+    return ProcessorSpeeds(max(of("memory").values()), of("products"), of("one token"), speeds["attention", kv], busy)
+
+
+def best_speeds(trials: Mapping[K, Trial], threads: int) -> dict[K, float]:
+    """Each trial's best speed. They take turns, so that a busy spell of another program slows all of them alike."""
+    least = dict.fromkeys(trials, math.inf)
+    for _, (name, trial) in itertools.product(range(ROUNDS), trials.items()):
+        with using_threads(threads):
+            began = turn_began = time.perf_counter()
+            while began - turn_began < TURN_SECONDS:
+                trial.work()
+                ended = time.perf_counter()
+                least[name], began = min(least[name], ended - began), ended
+    return {name: trial.amount / least[name] for name, trial in trials.items()}
+
+
+def _memory_trials(block: np.ndarray, threads: int) -> dict[str, Trial]:
+    """Bytes: a plain scan, and our own one-token products.
 
     A limit must be the fastest way to read, and which that is depends on the CPU. On Zen 3 it is the product in int4.
     """
     block, x = block[: 1 << 30], np.ones((1, 4096), np.float32)
-    parts = np.array_split(block, threads)
-    with ThreadPoolExecutor(threads) as pool:
-        speed = len(block) / _best_seconds(lambda: list(pool.map(np.max, parts)))
+    parts, pool = np.array_split(block, threads), ThreadPoolExecutor(threads)  # its threads end when it is dropped
+    trials = {"scan": Trial(len(block), lambda: list(pool.map(np.max, parts)))}
     for precision in ("int4", "int8"):
         if rows := len(block) // Layout(16, 4096, precision).nbytes * 16:
             layout = Layout(rows, 4096, precision)
-            with using_threads(threads):
-                speed = max(speed, layout.nbytes / _best_seconds(partial(matmul, block, layout, x)))
-    return speed
+            trials[precision] = Trial(layout.nbytes, partial(matmul, block, layout, x))
+    return trials
 
 
 def filled_memory(nbytes: int) -> np.ndarray:
@@ -126,38 +185,25 @@ def filled_memory(nbytes: int) -> np.ndarray:
     return block
 
 
-def product_speed(precision: str, threads: int) -> float:
-    """Multiply-adds per second, on a batch of tokens."""
-    x = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
+def _product_trial(precision: str, x: np.ndarray) -> Trial:
+    """Multiply-adds, on a batch of tokens [T, 2048]."""
     layout = Layout(2048, 2048, precision)
     tiles = np.full(layout.nbytes, 0x31, np.uint8)
-    with using_threads(threads):
-        return 256 * x.size / _best_seconds(lambda: matmul(tiles, layout, x[:256]))
+    return Trial(layout.rows * x.size, partial(matmul, tiles, layout, x))
 
 
-def one_token_speed(precision: str, threads: int) -> float:
+def _one_token_trial(precision: str, threads: int) -> Trial:
     """The same for one token, on weights that stay in the CPU's cache: what decode would do if memory cost nothing."""
     layout, x = Layout(128, 2048, precision), np.ones((1, 2048), np.float32)
     tiles, turns = np.full(layout.nbytes, 0x31, np.uint8), np.arange(64 * threads + 1)  # one matrix, again and again
     zeros, out = np.zeros_like(turns[1:]), np.empty((len(turns), layout.rows), np.float32)
     with using_threads(threads):
         groups, inputs = Groups(zeros, turns, zeros, turns[1:]), quantize_rows(x, layout.code_columns)
-        seconds = _best_seconds(lambda: multiply_groups(tiles, 0, layout, groups, inputs, out))
-    return len(zeros) * layout.rows * layout.columns / seconds
+    work = partial(multiply_groups, tiles, 0, layout, groups, inputs, out)
+    return Trial(len(zeros) * layout.rows * layout.columns, work)
 
 
-def attention_speed(kv: str, threads: int) -> float:
+def _attention_trial(kv: str) -> Trial:
     """The same for attention: 64 tokens of 32 heads against 2,048 keys and values."""
     qkv, cache = np.ones((64, 48, 128), np.float32), empty_cache(8, 128, 2048 + 64, kv)
-    start = np.array([2048])
-    with using_threads(threads):
-        return 64 * 32 * 2048 * 2 * 128 / _best_seconds(lambda: attend(qkv, cache, start, 1 << 20, 0.1))
-
-
-def _best_seconds(work: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(7):
-        began = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - began)
-    return min(seconds)
+    return Trial(64 * 32 * 2048 * 2 * 128, partial(attend, qkv, cache, np.array([2048]), 1 << 20, 0.1))
