@@ -2,13 +2,14 @@ import gzip
 import json
 import random
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.lab import trace_csv
+from laguna_lab.lab import csv_table, trace_rows
 from laguna_lab.lab.trace import HIT, LAYER
 
 from . import tiny
@@ -120,6 +121,55 @@ def test_csv_however_it_was_saved(tmp_path, saved):
     assert (events(trace), trace["weights"].tolist()) == (PLAIN_EVENTS, [0.5] * 6)
 
 
+@pytest.mark.parametrize("block", [1, 1 << 20])
+def test_a_quoted_cell_may_hold_line_breaks(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(csv_table, "BLOCK_CHARACTERS", block)
+    text = 'text,step,layer,expert\n"\n",0,0,1\n"a\n\n""b"",\n",1,0,2\n5",2,0,3\n'
+    (path := tmp_path / "t").write_text(text)
+    assert lab.read_trace(path)["experts"].tolist() == [1, 2, 3]
+    path.write_text(text + "a,3,0,x\n")
+    with pytest.raises(LagunaError, match=r"line 9, column 4 \(expert\)"):
+        lab.read_trace(path)
+
+
+@pytest.mark.parametrize("block", [1000, 1 << 20])
+@pytest.mark.parametrize("later", ["a", '"a"', 'a"', '"'])
+@pytest.mark.parametrize("stray", ['40,0,1,"a', '"40,0,1,a'])
+def test_an_unclosed_quote_is_named_where_it_opens(tmp_path, monkeypatch, stray, later, block):
+    """A later quote closes it, and would swallow the rows between."""
+    monkeypatch.setattr(csv_table, "BLOCK_CHARACTERS", block)
+    lines = ["step,layer,expert,text", *(f"{step},0,1,a" for step in range(360))]
+    lines[41], lines[300] = stray, f"299,0,1,{later}"
+    (tmp_path / "t").write_text("\n".join(lines))
+    with pytest.raises(LagunaError, match="line 42: a quote is not closed"):
+        lab.read_trace(tmp_path / "t")
+
+
+def test_a_long_csv_takes_a_few_times_its_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(csv_table, "BLOCK_CHARACTERS", 30_000)
+    rows = (f"{row // 64},{row // 8 % 8},{row % 8},0.5\n" for row in range(64_000))
+    (path := tmp_path / "t").write_text("step,layer,expert,weight\n" + "".join(rows))
+    tracemalloc.start()
+    try:
+        trace, (_, peak) = lab.read_trace(path), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert trace["experts"].tolist() == [*range(8)] * 8000
+    assert peak < 8 * sum(column.nbytes for column in trace.columns.values())
+
+
+def test_too_little_memory_is_a_clear_error(recorded, tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr(trace_rows, "available_memory", lambda: 1000)
+    monkeypatch.setattr(np, "load", refuse)
+    for name in ("t.csv", "t.trace"):
+        lab.write_trace(recorded, tmp_path / name)
+        with pytest.raises(LagunaError, match=f"not enough memory to read .*{name}"):
+            lab.read_trace(tmp_path / name)
+
+
 def test_two_runs_in_one_csv_are_not_merged(tmp_path):
     (tmp_path / "t").write_text(PLAIN + PLAIN)
     assert events(lab.read_trace(tmp_path / "t")) == PLAIN_EVENTS * 2
@@ -169,12 +219,13 @@ def test_a_doubled_row_is_named_wherever_it_stands(recorded, tmp_path, order):
             for row in ("#REF!,0,2", '"#N/A",0,2', "#REF!,#REF!,#REF!", "#DIV/0!,,", "#¡VALOR!", "####,0,2", ",#NV,2")
         ),
         ("step,layer,expert\n0,0\n", r"line 2, column 3 \(expert\): ''"),
+        ("step,layer,expert\n0,0,1\x002\n", "line 2, column 3"),
         ("step,layer,expert\n0,0,-1\n", "line 2, column 3"),
         ("step,layer,expert\n0,0,1.5\n", "line 2, column 3"),
         ("step,layer,expert\n0,0,1.000\n", "line 2, column 3"),  # one, or a thousand?
         ("step,layer,expert\n0,99999,1\n", "line 2, column 2.*0 to 1023"),
         ("step,layer,expert\n0,0,1,2\n", "line 2, column 4"),
-        ('step,layer,expert,note\n0,0,1,"open\n1,0,1,\n', "line 3: unexpected end"),
+        ('step,layer,expert,note\n0,0,1,"open\n1,0,1,\n', "line 2: a quote is not closed"),
         ("step,layer,expert\n0,1000,16000\n", "the limit is"),
         ("step,layer,expert,phase\n0,0,1,warm\n", r"line 2, column 4 \(phase\)"),
         ("step,layer,expert,weight\n0,0,1,nan\n", r"line 2, column 4 \(weight\)"),
@@ -183,7 +234,7 @@ def test_a_doubled_row_is_named_wherever_it_stands(recorded, tmp_path, order):
     ],
 )
 def test_a_malformed_csv_names_its_line_and_column(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(trace_csv, "MAX_LINES", 20)
+    monkeypatch.setattr(csv_table, "MAX_LINES", 20)
     (tmp_path / "t").write_text(text)
     with pytest.raises(LagunaError, match=message):
         lab.read_trace(tmp_path / "t")

@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 import zlib
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -33,8 +34,10 @@ def read_trace(source: TraceLike) -> Trace:
     if isinstance(source, str) and source.lower() in BUNDLED and not path.exists():
         with (resources.files("laguna_lab.data") / f"{source.lower()}.trace").open("rb") as bundled:
             return _read_arrays(io.BytesIO(bundled.read()), path)
-    with reading(path), path.open("rb") as file:
+    with suppress(MemoryError), reading(path), path.open("rb") as file:
         return _read_arrays(file, path) if file.peek(4)[:4] == b"PK\x03\x04" else read_csv(file, path)
+    # Raised out here, so that no traceback keeps the arrays alive.
+    raise LagunaError(f"There is not enough memory to read {path}. Free some memory, or use a shorter trace.")
 
 
 def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
@@ -87,7 +90,7 @@ def _read_arrays(file: BinaryIO, path: Path) -> Trace:
     except LagunaError as error:
         raise LagunaError(f"Cannot use {path} as a trace: {str(error).rstrip('.')}.") from error
     except (
-        *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError),
+        *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),
         *(ValueError, KeyError, TypeError, AttributeError, SyntaxError, OverflowError),
     ) as error:
         raise LagunaError(f"{path} is a damaged trace ({type(error).__name__}: {error}).") from error
