@@ -129,14 +129,14 @@ def _simplified(schema: Any, unenforced: set[str]) -> Any:
         return [_simplified(each, unenforced) for each in schema]
     if not isinstance(schema, Mapping):
         return schema
-    kept = {}
+    kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _NAMED_SCHEMAS and isinstance(value, Mapping):
             kept[keyword] = {name: _simplified(each, unenforced) for name, each in value.items()}
         elif (keyword != "format" or str(value) in FORMATS) and (keyword, value) not in list(_NO_LIMIT.items()):
             kept[keyword] = value if keyword in _VALUES else _simplified(value, unenforced)
     if "pattern" in kept and not _is_enforceable([kept["pattern"]]):
-        exact = split_lookaheads(pattern) if isinstance(pattern := kept.pop("pattern"), str) else []
+        exact: list[str] = split_lookaheads(pattern) if isinstance(pattern := kept.pop("pattern"), str) else []
         loose = [loosened(each) for each in exact]
         enforced = next((each for each in (loose, loose[:1]) if each and _is_enforceable(each)), [])
         if enforced:
