@@ -1,7 +1,7 @@
 """Unpacks what the release stored, as if it had been stored in the test's own folder, and on this CPU.
 
-Some files name a folder or a CPU, and a hash covers that name. The functions here make those hashes as the releases did.
-They describe the formats of 41dbc83 and 466a682, so they never change along with laguna_lab.
+Some files name a folder or a CPU, and a hash covers that name. The functions here make those hashes as 41dbc83 and
+466a682 did. They describe the formats of those releases, so they never change along with laguna_lab.
 """
 
 import hashlib
