@@ -8,15 +8,17 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
+from laguna_lab.checkpoints import retries
 from laguna_lab.checkpoints.gguf.quants import choose_gguf
 from laguna_lab.checkpoints.hub import HubName, hub_id
+from laguna_lab.store.journal import Journal
 from laguna_lab.store.library import container_for, locate
 
 from . import tiny
 from .gguf_files import write_gguf
 from .stand_in_hub import REVISION
 from .test_convert import manifest_of, weights_of
-from .test_hub import NAME, hub  # noqa: F401
+from .test_hub import NAME, SHARDS, hub  # noqa: F401
 
 PAGE = "https://huggingface.co/owner/name"
 
@@ -163,3 +165,37 @@ def test_every_choice_that_is_listed_can_be_given():
         choose_gguf(HubName("o/n"), sizes)
     labels = [each.split()[0] for each in str(listed.value).split("There are: ")[1].split(", ")]
     assert [choose_gguf(HubName.parse(f"o/n:{label}"), sizes) for label in labels] == FILES
+
+
+def test_a_name_in_another_letter_case_is_not_downloaded_again(hub, cli, models_folder):  # noqa: F811
+    hub.tags = {"v1": REVISION}
+    laguna_lab.convert(f"{NAME}@v1")
+    hub.requests.clear()
+    assert not json.loads(cli("pull", "OWNER/Tiny@v1", "--json")[1])["fetched"]
+    with laguna_lab.load("Owner/TINY@v1", profile=False) as model:
+        assert model.folder == models_folder / "owner--tiny@v1"
+    assert not hub.requests
+    assert locate("OWNER/Tiny@V1") == "OWNER/Tiny@V1"  # another tag
+    assert cli("remove", "OWNER/Tiny@v1")[0] == 0
+    assert not list(models_folder.glob("owner*"))
+
+
+def test_a_download_goes_on_under_another_letter_case(hub, cli, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(retries, "NIGHT", 100)
+    hub.send_weights, whole = (lambda name, start, body: [] if name == SHARDS[3] else [body]), hub.send_weights
+    assert cli("pull", NAME)[0] == 1
+    hub.send_weights = whole
+    assert cli("pull", NAME.upper())[0] == 0
+    assert SHARDS[0] not in dict(hub.downloads)
+    assert [(each["name"], each["state"]) for each in json.loads(cli("list", "--json")[1])] == [(NAME, "ready")]
+
+
+def test_copies_that_differ_only_in_letter_case_keep_their_own_names(hub, cli, models_folder):  # noqa: F811
+    """Earlier releases made such copies, where the file system tells them apart."""
+    finished, unfinished = laguna_lab.convert(NAME), models_folder / "OWNER--tiny"
+    if not unfinished.exists():
+        unfinished.mkdir()
+        Journal("OWNER/tiny", REVISION, "", {}).save([unfinished])
+        assert [each["name"] for each in json.loads(cli("list", "--json")[1])] == ["OWNER--tiny", NAME]
+        assert cli("remove", "OWNER--tiny")[0] == 0
+    assert (locate("OWNER/tiny"), list(models_folder.glob("[!.]*"))) == (NAME, [finished])

@@ -6,12 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoints.hub import short_name
+from ..checkpoints.hub import hub_id, short_name
 from ..errors import LagunaError, user_path
 from ..system.files import is_link
 from .folder_lock import LOCK, lock_folder
 from .journal import Journal
-from .library import EXPORT_JOURNAL, EXPORT_MANIFEST, container_for, is_export, locate, models_folder, profile_path
+from .library import (
+    EXPORT_JOURNAL,
+    EXPORT_MANIFEST,
+    container_for,
+    is_export,
+    locate,
+    models_folder,
+    profile_path,
+    stored_spelling,
+)
 from .manifest import MANIFEST, UNFINISHED, Manifest, is_container
 
 
@@ -34,10 +43,18 @@ def list_models() -> list[CatalogEntry]:
     for folder in sorted(models_folder().glob("[!.]*/")):
         with suppress(OSError):  # it is being removed
             source, state = _look_at(folder)
-            name = short_name(source) if "/" in source and container_for(source) == folder else folder.name
             if state:
-                entries.append(CatalogEntry(name, folder, source, state, folder_bytes(folder)))
+                entries.append(CatalogEntry(_name_of(folder, source), folder, source, state, folder_bytes(folder)))
     return entries
+
+
+def _name_of(folder: Path, source: str) -> str:
+    """Its short name or hub id, unless that leads to a copy whose name is in another letter case."""
+    if "/" in source and container_for(source) == folder:
+        with suppress(LagunaError):
+            names = short_name(source), source
+            return next((name for name in names if container_for(stored_spelling(hub_id(name))) == folder), folder.name)
+    return folder.name
 
 
 def _look_at(folder: Path) -> tuple[str, str | None]:

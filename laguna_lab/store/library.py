@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 
 import platformdirs
@@ -9,7 +10,7 @@ import platformdirs
 from ..checkpoints.bundled import BUNDLED, base_of, bundled_folder
 from ..checkpoints.gguf.header import check_magic, parts_of, stem_of
 from ..checkpoints.gguf.reader import find_gguf
-from ..checkpoints.hub import SHORT_NAMES, hub_id
+from ..checkpoints.hub import SHORT_NAMES, HubName, hub_id
 from ..errors import LagunaError, user_path
 from .manifest import UNFINISHED, Manifest, is_container
 
@@ -47,7 +48,7 @@ def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
             path = kept if name_or_path.lower() not in SHORT_NAMES else path
     if not os.path.exists(path):
         if isinstance(name_or_path, str):
-            return hub_id(name_or_path)
+            return stored_spelling(hub_id(name_or_path))
         raise LagunaError(f"There is no folder or file {path}.")
     if not path.is_dir():
         if not path.is_file():
@@ -66,6 +67,27 @@ def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
     return path
 
 
+def stored_spelling(name: str) -> str:
+    """A hub id, in the letter case under which the models folder holds that model, if it does.
+
+    The hub ignores letter case, except in a revision. A finished container is preferred, and then the case as given.
+    """
+    folder_name, revision = container_for(name).name.lower(), HubName.parse(name).revision
+    spellings = []
+    for folder in sorted(models_folder().glob("[!.]*/")):
+        if folder.name.isascii() and folder.name.lower() == folder_name:
+            spelling = _with_letters_of(folder.name, name)
+            if HubName.parse(spelling).revision == revision:
+                spellings.append(spelling)
+    return max(spellings, key=lambda each: (is_container(container_for(each)), each == name), default=name)
+
+
+def _with_letters_of(folder_name: str, name: str) -> str:
+    """A container's folder has the letters of its hub id, in order; only the punctuation differs."""
+    letters = iter(re.findall("[A-Za-z]", folder_name))
+    return re.sub("[A-Za-z]", lambda _: next(letters), name)
+
+
 def container_for(source: Path | str) -> Path:
     """Where the container of what `locate` found is, or will be once it is converted."""
     if isinstance(source, str):
@@ -78,6 +100,12 @@ def container_for(source: Path | str) -> Path:
     name = source.resolve().name if source.is_dir() else stem_of(source)
     digest = hashlib.sha256(ascii((source.resolve(), stamps(source))).encode()).hexdigest()
     return models_folder() / f"{name.lstrip('.')[:60]}-{digest[:12]}"
+
+
+def folder_for(name_or_path: str | os.PathLike[str]) -> Path:
+    """The folder that `load` opens: an export, or a container that may not exist yet."""
+    found = locate(name_or_path)
+    return found if isinstance(found, Path) and is_export(found) else container_for(found)
 
 
 def stamps(source: Path | str) -> list[tuple[str, int, int]]:
