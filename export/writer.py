@@ -16,6 +16,7 @@ from laguna_lab.checkpoints.files import SIDE_FILES, read_json
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
+from laguna_lab.onnx_backend.dependents import record_dependency
 from laguna_lab.onnx_backend.export_folder import MODEL_FILE, MOVE, Export
 from laguna_lab.onnx_backend.exportable import exportable, without_mtp
 from laguna_lab.onnx_backend.graph_forms import graph_form
@@ -91,6 +92,7 @@ def export(
                 raise LagunaError(f"{folder} already holds another export. Delete it first, or give another folder.")
     except OSError as error:
         raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
+    record_dependency(wanted, container.folder)
     return folder
 
 

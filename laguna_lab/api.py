@@ -24,6 +24,7 @@ from .experts.prefetch import NewPredictor
 from .generation.settings import Settings, read_defaults
 from .kernels.jit import thread_count
 from .loaded import Model
+from .onnx_backend.dependents import record_dependency
 from .onnx_backend.device import share_threads
 from .onnx_backend.export_folder import Export
 from .onnx_backend.memory import Devices
@@ -227,6 +228,8 @@ def load(
         export.check_files()
         with reading(name_or_path):
             folder, container = export.folder, export.container(folders) if export.streams else None
+        if container:
+            record_dependency(export, container.folder)
         plan, split = plan_export(export, parse_ram(*rams), expert_slots, context, devices, vram)
         share_threads(export.target, thread_total, chosen=threads is not None)
         new_worker = partial(Worker, container, plan, options, (export, split))

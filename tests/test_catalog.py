@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 import laguna_lab
+from laguna_export.writer import export
 from laguna_lab.store.folder_lock import lock_folder
 from laguna_lab.store.journal import Journal
 
@@ -54,3 +55,32 @@ def test_a_link_is_removed_and_not_what_it_points_to(cli, own_container, models_
     assert cli("remove", "link")[0] == 0
     assert not list(models_folder.iterdir())
     assert cli("verify", own_container)[0] == 0
+
+
+def test_remove_names_the_exports_that_need_a_container(cli, checkpoint, models_folder, tmp_path, monkeypatch):
+    container = laguna_lab.convert(checkpoint("granite"))
+    outside = export(container, tmp_path / "outside", "cpu", "host").resolve()
+    export(container, tmp_path / "whole", "cpu", "device")
+    inside = shutil.copytree(outside, models_folder / "inside").resolve()  # with no record, as an earlier release's
+
+    code, _, error = cli("remove", container.name)
+    assert (code, error.count("\n")) == (1, 1)
+    assert f"without it: {inside}, {outside}. To remove it anyway, add --yes." in error
+    assert f"without it: {outside}. To" in cli("remove", "inside", container.name)[2]
+    assert listed(cli) == {container.name: "ready", "inside": "export"}
+
+    moved = outside.rename(outside.with_name("moved"))
+    assert f"without it: {inside}. To" in cli("remove", container.name)[2]
+    laguna_lab.load(moved, profile=False).close()
+    assert f"without it: {inside}, {moved}. To" in cli("remove", container.name)[2]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("laguna_lab.cli.containers.can_ask", lambda: True)
+        assert "Go ahead? [y/N] Error: Nothing was removed." in cli("remove", container.name, typed="\n")[2]
+        assert cli("remove", container.name, typed="y\n")[0] == 0
+    laguna_lab.convert(checkpoint("granite"), container)
+    code, _, said = cli("remove", container.name, "--yes")
+    assert (code, str(moved) in said, container.exists()) == (0, True, False)
+
+    laguna_lab.convert(checkpoint("granite"), container, experts="int8")  # the exports are of other weights
+    assert cli("remove", container.name)[0] == 0

@@ -1,4 +1,4 @@
-"""Asking before a large download."""
+"""Asking at the terminal, before a large download or a removal that breaks an export."""
 
 import sys
 from contextlib import suppress
@@ -23,10 +23,18 @@ def confirm_download(name: str, download_bytes: int, container_bytes: int, peak_
         f"{name} is a download of {download_bytes / 1e9:.0f} GB, and takes {container_bytes / 1e9:.0f} GB in {folder} "
         f"({peak_bytes / 1e9:.0f} GB at the peak)."
     )
-    if not (sys.stdin and sys.stdin.isatty()):
+    if not can_ask():
         raise LargeDownload(cost)
-    print(f"{cost} Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+    if not user_agrees(cost):
+        raise LagunaError("No weights were downloaded.")
+
+
+def can_ask() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+def user_agrees(warning: str) -> bool:
+    print(f"{warning} Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
     with suppress(UnicodeDecodeError):
-        if sys.stdin.readline().strip().lower() in ("y", "yes"):
-            return
-    raise LagunaError("No weights were downloaded.")
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+    return False

@@ -9,8 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import api
+from ..checkpoints.consent import can_ask, user_agrees
 from ..checkpoints.shapes import shape_spec
 from ..errors import LagunaError, reading, whole_number
+from ..onnx_backend.dependents import dependent_exports, removal_warning
 from ..onnx_backend.export_folder import Export
 from ..store import catalog
 from ..store import verify as checksums
@@ -19,6 +21,7 @@ from ..store.library import container_for, is_export, locate, models_folder
 from ..store.manifest import is_container
 from ..store.precision import Choice
 from ..store.synth import synthesize
+from ..system.files import is_link
 from .flags import LOADING, Drives, Json, Options, only, with_flags
 from .terminal import note, show, show_table
 
@@ -85,9 +88,23 @@ def list_models(as_json: Json = False) -> None:
     note(f"{'These are in' if kept else 'There are no models in'} {models_folder()}.")
 
 
-def remove(models: Annotated[list[str], Argument(help="Names from `laguna-lab list`.")]) -> None:
+def remove(
+    models: Annotated[list[str], Argument(help="Names from `laguna-lab list`.")],
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask, even if an export needs the model.")] = False,
+) -> None:
     """Delete models from the models folder. What they were converted from is never touched."""
-    for model in dict.fromkeys(map(catalog.find_entry, models)):
+    entries = list(dict.fromkeys(map(catalog.find_entry, models)))
+    removed = {entry.folder.resolve() for entry in entries if not is_link(entry.folder)}
+    for entry in entries:
+        if exports := [folder for folder in dependent_exports(entry.folder) if folder not in removed]:
+            warning = removal_warning(entry.name, exports)
+            if yes:
+                note(warning)
+            elif not can_ask():
+                raise LagunaError(f"{warning} To remove it anyway, add --yes.")
+            elif not user_agrees(warning):
+                raise LagunaError("Nothing was removed.")
+    for model in entries:
         catalog.remove_model(model)
         note(f"Removed {model.folder} ({model.nbytes / 1e9:.2f} GB).")
 
