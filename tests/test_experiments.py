@@ -86,6 +86,16 @@ def test_the_jackknife_is_students_interval_for_a_mean_and_covers_a_ratio():
     assert mean_interval(values[:1]) is None
 
 
+def test_an_interval_stays_within_its_limits_and_holds_its_ratio():
+    rare, totals = np.array([9.0] + [0] * 9), np.full(10, 10.0)
+    low, high = ratio_interval(rare, totals)
+    assert low < 0
+    assert ratio_interval(rare, totals, 0, 1) == [0, high]
+    assert ratio_interval(totals - rare, totals, 0, 1) == pytest.approx([1 - high, 1])
+    assert ratio_interval(totals + rare, totals, most=1)[1] == pytest.approx(1.09)
+    assert mean_interval(rare, least=0)[0] == 0
+
+
 def test_a_sweep_gives_intervals_and_its_report_the_way_to_repeat_it(cli, recorded, tmp_path):
     lru, due = lab.sweep(recorded, ["lru", "due"], [20])
     assert lru["gap_closed_interval"] == [0, 0]

@@ -23,14 +23,19 @@ def block_sums(values: np.ndarray) -> np.ndarray:
     return np.array([part.sum() for part in np.array_split(values, min(BLOCKS, len(values)))], np.float64)
 
 
-def ratio_interval(above: np.ndarray, below: np.ndarray) -> list[float] | None:
-    """Of sum(above) / sum(below), given each block's part, by leaving out one block at a time (the jackknife)."""
+def ratio_interval(
+    above: np.ndarray, below: np.ndarray, least: float = -math.inf, most: float = math.inf
+) -> list[float] | None:
+    """Of sum(above) / sum(below), given each block's part, by leaving out one block at a time (the jackknife).
+
+    The interval is cut off at `least` and `most`, the limits of what the ratio can be, but it always holds the ratio.
+    """
     if len(above) < 2 or (below.sum() - below <= 0).any():
         return None
     mean, low, _ = confidence_interval((above.sum() - above) / (below.sum() - below))
     ratio, margin = float(above.sum() / below.sum()), (len(above) - 1) * (mean - low)
-    return [ratio - margin, ratio + margin]
+    return [max(ratio - margin, min(least, ratio)), min(ratio + margin, max(most, ratio))]
 
 
-def mean_interval(values: np.ndarray) -> list[float] | None:
-    return ratio_interval(block_sums(values), block_sums(np.ones(len(values))))
+def mean_interval(values: np.ndarray, least: float = -math.inf) -> list[float] | None:
+    return ratio_interval(block_sums(values), block_sums(np.ones(len(values))), least)

@@ -154,7 +154,10 @@ def recall(trace: TraceLike, predictor: NewPredictor | None = None) -> Table:
     rows = Table()
     for (name, far), counts in found.items():
         right, picks = map(block_sums, np.array(counts).T)
-        figures = {"recall": float(right.sum() / picks.sum()), "recall_interval": ratio_interval(right, picks)}
+        figures = {
+            "recall": float(right.sum() / picks.sum()),
+            "recall_interval": ratio_interval(right, picks, 0.0, 1.0),
+        }
         rows.append({"predictor": name, "layers_ahead": far, **figures})
     return rows
 

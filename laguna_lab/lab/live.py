@@ -165,7 +165,7 @@ def _run(
         "threads": model.threads,
         "route_bias": model.cache.route_bias,
         "kl": float(np.mean(divergences or 0)),
-        "kl_interval": mean_interval(np.array(divergences)) if divergences else [0.0, 0.0],
+        "kl_interval": mean_interval(np.array(divergences), least=0.0) if divergences else [0.0, 0.0],
         "logits_sha256": digest.hexdigest(),
     }
 

@@ -55,7 +55,7 @@ class Replay:
             "slots": self.slots,
             "hit_rate": self.hit_rate,
             "hit_rate_interval": ratio_interval(
-                *map(block_sums, (self.event_hits, self.event_hits + self.event_misses))
+                block_sums(self.event_hits), block_sums(self.event_hits + self.event_misses), least=0.0, most=1.0
             ),
             "decode_hit_rate": hits / (hits + misses) if decode.any() else None,
             **{name: getattr(self, name) for name in names},
@@ -200,7 +200,7 @@ def sweep(
         for row, misses in asked:
             gap = (lru - belady).sum()
             row["gap_closed"] = float((lru - misses).sum() / gap) if gap > 0 else None
-            row["gap_closed_interval"] = ratio_interval(lru - misses, lru - belady)
+            row["gap_closed_interval"] = ratio_interval(lru - misses, lru - belady, most=1.0)
             row["belady_hit_rate"] = 1 - float(belady.sum()) / (row["hits"] + row["misses"])
             rows.append(row)
     return rows
