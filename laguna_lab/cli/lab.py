@@ -114,7 +114,7 @@ def simulate(
         )
         drawn = dict.fromkeys(["lru", *[name for _, name in ranked if name != "belady"][:2], "belady"])
         replays = [lab.simulate(found, name, middle, **options) for name in drawn]
-        _write(html, trace_report(found, rows, replays, _command()))
+        _write(html, trace_report(found, rows, replays, _command(), Path(trace).name))
 
 
 def _slots(word: str) -> int | None:

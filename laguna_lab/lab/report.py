@@ -47,8 +47,13 @@ def ab_report(result: dict[str, Any]) -> str:
     return _page(f"Live comparison on {result['model']}", ab_verdicts(result), ab_table(result), method, facts, figures)
 
 
-def trace_report(trace: Trace, rows: Sequence[dict[str, Any]], replays: Sequence[Replay], command: str = "") -> str:
-    """`rows` come from `sweep`, and `replays` from `simulate`. `command` would make them again."""
+def trace_report(
+    trace: Trace, rows: Sequence[dict[str, Any]], replays: Sequence[Replay], command: str = "", source: str = ""
+) -> str:
+    """`rows` come from `sweep`, and `replays` from `simulate`. `command` would make them again.
+
+    `source` names the trace, as its file does. `trace.name` is the model's name, or a CSV file's.
+    """
     about = f"{len(trace['tokens']):,} tokens, through {len(trace.layers)} layers of {trace.shape[1]} experts."
     method = (
         "These are replays, not runs. Gap closed is the share of LRU's misses beyond Belady's that a policy avoids. "
@@ -63,13 +68,15 @@ def trace_report(trace: Trace, rows: Sequence[dict[str, Any]], replays: Sequence
     figures = [partial(plots.miss_curves, rows, trace.name), *of_cache, *(partial(plot, trace) for plot in of_trace)]
     recorded = (f"{name}={trace.live[name]}" for name in ("policy", "prefetch", "route_bias") if name in trace.live)
     facts = {
-        "Model": trace.name,
+        "Trace": source,
+        "Model": "" if trace.name == source else trace.name,
         "Recorded with": ", ".join(recorded),
         "Replayed on": machine(),
         "To repeat it": command,
     }
     lead = [about, *trace_notes(trace)]
-    return _page(f"Cache policies on {trace.name}", lead, sweep_table(rows), method, facts, figures)
+    title = f"Cache policies on {trace.name}" + (f": {source}" if source not in ("", trace.name) else "")
+    return _page(title, lead, sweep_table(rows), method, facts, figures)
 
 
 def _page(
