@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 import laguna_lab
 
 from .marks import WINDOWS
@@ -59,3 +61,23 @@ def test_nano_serves_and_saves_its_profile_when_told_to_end(tmp_path, models_fol
         finally:
             server.kill()
     assert len(list(models_folder.glob(".profiles/*.json"))) == 1
+
+
+HANG_UP = """
+import signal, sys
+from laguna_lab.system.process import interrupt_on_termination
+signal.signal(signal.SIGHUP, getattr(signal, sys.argv[1]))
+interrupt_on_termination()
+try:
+    signal.raise_signal(signal.SIGHUP)
+    print("goes on")
+except KeyboardInterrupt:
+    signal.raise_signal(signal.SIGHUP)
+    print("cleans up")
+"""
+
+
+@pytest.mark.skipif(WINDOWS, reason="Windows has no SIGHUP")
+@pytest.mark.parametrize(("inherited", "outcome"), [("SIG_DFL", "cleans up"), ("SIG_IGN", "goes on")])
+def test_a_hangup_interrupts_once_unless_it_is_ignored_as_under_nohup(inherited, outcome):
+    assert subprocess.check_output([sys.executable, "-c", HANG_UP, inherited], text=True).strip() == outcome

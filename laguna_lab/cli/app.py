@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ..system.process import interrupt_on_termination
 from .flags import CLUSTER, LOADING, Options, with_flags
 from .loading import load_options
 
@@ -21,9 +22,12 @@ def app(
     """Chat with a model in your browser, and watch its experts work."""
     from ..ui.guard import check_address
     from ..ui.host import Host
+    from ..ui.private_cache import private_cache
 
     check_address(host, password)
     shared = Host(model, load_options(loading), allow_paths=not password)
-    from ..ui.serve import serve  # importing gradio takes seconds
+    interrupt_on_termination()  # however the app is ended, the usage profile is saved and the cache is removed
+    with private_cache():
+        from ..ui.serve import serve  # importing gradio takes seconds
 
-    serve(shared, host, port, password)
+        serve(shared, host, port, password)

@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+from .process import terminate_on_hangup
+
 
 def child_environment() -> dict[str, str]:
     """With this, `python -P` imports from where this process does, and nothing from the working folder."""
@@ -83,6 +85,7 @@ def interrupted_when_input_ends(seconds: float) -> Iterator[None]:
         raise KeyboardInterrupt
 
     handle(unwind)
+    terminate_on_hangup()
     try:
         threading.Thread(target=watch, daemon=True).start()
         yield

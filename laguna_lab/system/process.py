@@ -34,8 +34,21 @@ def can_edit_lines() -> bool:
 def interrupt_on_termination() -> None:
     """Make a request to end raise KeyboardInterrupt, as Ctrl-C does, so that all is closed and saved.
 
-    That request is SIGTERM. On Windows, where no process can send another SIGTERM, it is Ctrl-Break.
+    That request is SIGTERM, or a closed terminal. On Windows, where no process can send another SIGTERM, it is
+    Ctrl-Break.
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    terminate_on_hangup()
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, signal.default_int_handler)
+
+
+def terminate_on_hangup() -> None:
+    """Pass a closed terminal's SIGHUP on to whatever handles SIGTERM. Under nohup, it stays ignored."""
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+
+        def terminate(*_: object) -> None:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the shell sends a second one, which would interrupt cleanup
+            signal.raise_signal(signal.SIGTERM)
+
+        signal.signal(signal.SIGHUP, terminate)

@@ -10,7 +10,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..errors import LagunaError
-from ..system.process import interrupt_on_termination
 from .guard import AppAccessMiddleware, check_address, is_loopback
 from .host import Host
 from .page import Page, news
@@ -55,7 +54,6 @@ def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, passw
         raise LagunaError(f"Cannot listen on {where}. Give another --port or --host.") from error
     host.switch(host.first)
     print(f"The app is at {url} (Ctrl-C ends it).", flush=True)
-    interrupt_on_termination()  # either way, the usage profile is saved
     with suppress(KeyboardInterrupt):
         while True:
             time.sleep(1)
