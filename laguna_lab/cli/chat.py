@@ -6,12 +6,25 @@ from contextlib import suppress
 from typing import Any
 
 from ..api import Model
-from ..errors import LagunaError
-from ..store.library import models_folder
+from ..errors import LagunaError, reading
+from ..store.library import container_for, locate, models_folder
+from ..store.manifest import is_container
+from ..store.preview import preview_if_reachable
 from ..system.process import can_edit_lines
+from ..text.can_chat import check_can_chat
 from .terminal import note, note_error, note_finish, show
 
 HELP = "Alt-Enter adds a line, Ctrl-C stops an answer, /clear starts anew, /quit or Ctrl-D leaves."
+
+
+def check_before_download(name: str, template_given: bool) -> None:
+    """Refuse a hub model that cannot chat, while only its text files have been fetched."""
+    with reading(name):
+        must_download = isinstance(found := locate(name), str) and not is_container(container_for(found))
+    if must_download:
+        with preview_if_reachable(name) as model:
+            if model and model.texts:
+                check_can_chat(name, model.texts, template_given)
 
 
 def chat_loop(model: Model, system: str | None, options: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from ..lab.quality import evaluate
 from ..plan.budget import parse_ram
 from . import containers, lab, notebooks
 from .app import app
-from .chat import chat_loop
+from .chat import chat_loop, check_before_download
 from .flags import CLUSTER, LOADING, SAMPLING, Json, ModelName, Options, with_flags, without
 from .loading import load
 from .plan import plan
@@ -83,6 +83,7 @@ def chat(
     thinking_budget: Annotated[int | None, Option(help="End the reasoning after this many tokens.")] = None,
 ) -> None:
     """Chat in the terminal. Piped input is one message a line."""
+    check_before_download(model, template_given="chat_template" in loading)
     with load(model, loading) as loaded:
         chat_loop(loaded, system, {"thinking": thinking, "thinking_budget": thinking_budget, **sampling})
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -48,6 +48,17 @@ def preview(name: str, choice: Choice = AS_FOUND, drives: Sequence[Path] = ()) -
         with reading(name):
             seen = _look(name, choice, drives, Path(work))
         yield seen
+
+
+@contextmanager
+def preview_if_reachable(name: str, choice: Choice = AS_FOUND) -> Iterator[Preview | None]:
+    """For checks before a download. None if the model's real files cannot be seen now: the download may yet succeed."""
+    with ExitStack() as stack:
+        try:
+            seen = stack.enter_context(preview(name, choice))
+        except Unreachable:
+            seen = None
+        yield seen if seen and not seen.estimate else None
 
 
 def _look(name: str, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
