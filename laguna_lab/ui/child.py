@@ -1,11 +1,13 @@
 """Work in a process of its own, which can be stopped whatever it waits for, and which keeps out of the budget.
 
-The parent calls `run_child`, and the child's module calls `serve_parent`. The child prints a line of JSON for each
-thing that it has to say, and ends when its standard input closes.
+The parent calls `run_child`, and the child's module calls `serve_parent`. The child reads its arguments as a line of
+JSON, since other users could see them on its command line. It prints a line of JSON for each thing that it has to say,
+and ends when its standard input closes.
 """
 
 import json
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -44,17 +46,21 @@ def run_child(
                     case dict(last):
                         outcome.update(last)
 
-    command, pipe = [sys.executable, "-P", "-m", module, json.dumps(arguments)], subprocess.PIPE
+    command, pipe = [sys.executable, "-P", "-m", module], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=child_environment()) as child:
         reader = threading.Thread(target=read, daemon=True)
         reader.start()
+        assert child.stdin
         try:
+            with suppress(OSError):  # the child has ended already
+                child.stdin.write(json.dumps(arguments, default=os.fspath).encode() + b"\n")
+                child.stdin.flush()
             while reader.is_alive():
                 check()
                 reader.join(0.1)
         finally:
-            assert child.stdin
-            child.stdin.close()
+            with suppress(OSError):
+                child.stdin.close()
             with suppress(subprocess.TimeoutExpired):
                 child.wait(TIDY_SECONDS)
             child.kill()
@@ -73,8 +79,9 @@ def serve_parent(work: Callable[..., object]) -> None:
     for handler in (_WarningsToParent(logging.WARNING), logging.StreamHandler()):
         logging.getLogger("laguna_lab").addHandler(handler)
     try:
+        arguments = json.loads(sys.stdin.readline())
         with interrupted_when_input_ends(TIDY_SECONDS):
-            _say(result=work(*json.loads(sys.argv[1])))
+            _say(result=work(*arguments))
     except LargeDownload as question:
         _say(ask=question.args[0])
     except LagunaError as error:

@@ -1,25 +1,43 @@
-"""The Lab tab's work: a conversation's trace, and a comparison of policies on any trace."""
+"""The Lab tab's work: a conversation's trace, and a comparison of policies on any trace.
+
+A child process compares, so that Stop ends the work at once, and a large trace stays out of the model's memory budget.
+"""
 
 import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from .. import lab
 from ..api import Model
 from ..errors import LagunaError
 from ..experts.lookup import POLICIES
+from ..lab.saving import replacing
+from ..lab.trace_files import BUNDLED
 from ..text.reasoning import CLOSE
 from ..text.request import Chat
 from .answering import thinks_by_default
+from .child import report_to_parent, run_child, serve_parent
 from .conversation import Conversation
 from .markup import counted
 
 COMPARABLE = [*POLICIES, "belady"]
 SHARES = 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
 MOST_SIZES = 8
+UPLOAD_EXPIRED = "The upload has expired. Upload the trace again."
 
 Tell = Callable[[str], None]  # hears of progress, and stops the work by raising
+
+
+class Comparison(NamedTuple):
+    """What a visitor asked to compare."""
+
+    source: str  # a bundled trace's name, or a path
+    title: str
+    policies: Sequence[str]
+    sizes: Sequence[int]
+    prefetch: bool
 
 
 def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> lab.Trace:
@@ -40,9 +58,15 @@ def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> 
     return recording.trace
 
 
-def uploaded_trace(path: str | None) -> lab.Trace:
+def check_upload(path: str | None) -> str:
     if not path:
         raise LagunaError("Upload a trace first.")
+    if not Path(path).exists():
+        raise LagunaError(UPLOAD_EXPIRED)
+    return path
+
+
+def uploaded_trace(path: str) -> lab.Trace:
     try:
         return lab.read_trace(Path(path))
     except LagunaError as error:  # the visitor knows the file by its name alone
@@ -75,12 +99,30 @@ def check_policies(policies: Sequence[str]) -> None:
         raise LagunaError(f"Choose one or more of these policies: {', '.join(COMPARABLE)}.")
 
 
-def compare(
-    trace: lab.Trace, policies: Sequence[str], sizes: Sequence[int], prefetch: bool, tell: Tell, title: str
-) -> str:
+def compare(comparison: Comparison, folder: Path, tell: Callable[[str], None], check: Callable[[], None]) -> list[Path]:
+    """The trace and the report, as files in `folder`. `tell` hears of progress, and `check` cancels by raising."""
+    if not run_child(__name__, [folder, comparison], check, tell, tell):
+        raise LagunaError("The comparison broke off. The terminal may say why.")
+    return [folder / name for name in file_names(comparison.title)]
+
+
+def _write_files(folder: str, fields: list[Any]) -> bool:
+    comparison = Comparison(*fields)
+    trace_file, report_file = (Path(folder, name) for name in file_names(comparison.title))
+    trace = lab.read_trace(comparison.source) if comparison.source in BUNDLED else uploaded_trace(comparison.source)
+    report = _report(trace, comparison, report_to_parent)
+    if not trace_file.exists():  # a conversation's trace is there already
+        lab.write_trace(trace, trace_file)
+    with replacing(report_file) as file:
+        file.write(report.encode(errors="backslashreplace"))
+    return True
+
+
+def _report(trace: lab.Trace, comparison: Comparison, tell: Tell) -> str:
     """The report, as a page of HTML. Its command names the files as they are downloaded."""
     from ..lab.report import trace_report  # imports matplotlib
 
+    _, title, policies, sizes, prefetch = comparison
     check_policies(policies)
     sizes = sizes or sorted({max(round(share * len(trace.layers) * trace.shape[1]), 1) for share in SHARES})
     rows, replays, middle = lab.Table(), [], sizes[len(sizes) // 2]
@@ -93,4 +135,9 @@ def compare(
     tell("Drawing the plots")
     flags = ["--policy", ",".join(policies), "--slots", ",".join(map(str, sizes)), *["--prefetch"] * prefetch]
     file, report = file_names(title)
-    return trace_report(trace, rows, replays, shlex.join(["laguna-lab", "simulate", file, *flags, "--html", report]))
+    command = shlex.join(["laguna-lab", "simulate", file, *flags, "--html", report])
+    return trace_report(trace, rows, replays, command, title)
+
+
+if __name__ == "__main__":
+    serve_parent(_write_files)
