@@ -12,8 +12,8 @@ from laguna_lab.checkpoints import retries, shards
 from laguna_lab.plan import speeds
 from laguna_lab.store import convert
 from laguna_lab.store.catalog import folder_bytes
-from laguna_lab.ui.catalog import plan_rows
 from laguna_lab.ui.host import Host
+from laguna_lab.ui.planning import plan_table
 
 from . import tiny
 from .stand_in_hub import REVISION
@@ -163,7 +163,7 @@ def test_short_memory_is_told_before_the_download(hub, cli):  # noqa: F811
 
 def test_the_apps_plan_has_the_peak_and_rows_that_add_up(hub, plan):  # noqa: F811
     hub.unreachable = {"poolside"}
-    rows, figures = dict(plan_rows("laguna-s", 20 * 10**9, None)), plan("laguna-s", "--ram", "20GB")
+    rows, figures = dict(plan_table("laguna-s", {"ram": 20 * 10**9}).rows), plan("laguna-s", "--ram", "20GB")
 
     def gb(text):
         number, unit = text.split()[:2]
@@ -182,3 +182,20 @@ def test_the_app_tells_of_short_memory_before_the_download(hub, monkeypatch, tmp
     host.switch(NAME).join()
     assert "too little for this model" in host.status.text
     assert not hub.downloads
+
+
+def test_the_apps_plan_for_a_short_disk_offers_one_of_its_own_precisions(hub, monkeypatch):  # noqa: F811
+    hub.unreachable, options = {"poolside"}, {"ram": 20 * 10**9}
+    with_free_bytes(monkeypatch, 75 * 10**9)
+    rows, shortage = plan_table("laguna-s", options)
+    assert "of 75.00 GB that is free" in dict(rows)["Disk at the peak"]
+    assert "there is room for 75.00 GB" in shortage
+    assert "--" not in shortage
+    assert plan_table("laguna-s", options, shortage.split("“")[1].split("”")[0]).shortage is None
+
+
+def test_chat_refuses_a_model_with_no_template_before_the_download(hub, cli, tmp_path):  # noqa: F811
+    template = (hub.source / "chat_template.jinja").rename(tmp_path / "mine.jinja")
+    assert f"{NAME} cannot chat: it has no chat template" in cli("chat", NAME)[2]
+    assert not hub.downloads
+    assert cli("chat", NAME, "--chat-template", template)[0] == 0

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import os
 import shutil
 import weakref
 from pathlib import Path
@@ -17,12 +18,20 @@ from laguna_lab.text.request import Chat
 from laguna_lab.ui import live
 from laguna_lab.ui.answering import Answering
 from laguna_lab.ui.child import run_child
-from laguna_lab.ui.comparing import check_policies, conversation_trace, file_names, parse_sizes, uploaded_trace
+from laguna_lab.ui.comparing import (
+    check_policies,
+    check_upload,
+    conversation_trace,
+    file_names,
+    parse_sizes,
+    uploaded_trace,
+)
 from laguna_lab.ui.conversation import Conversation, Exchange
 from laguna_lab.ui.guard import AppAccessMiddleware
 from laguna_lab.ui.host import Host, Stop, Stopped
 from laguna_lab.ui.markup import problem
 from laguna_lab.ui.page import Page, news
+from laguna_lab.ui.private_cache import private_cache
 
 SAMPLING = {"max_tokens": 12, "temperature": 0}
 
@@ -226,7 +235,8 @@ def test_the_labs_bad_input(tmp_path):
         (parse_sizes, "100,200", "Write 100200 for one size, or 100, 200 for several"),
         (check_policies, ["lru", "mine.py:Mine"], "Choose one or more"),
         (check_policies, [], "Choose one or more"),
-        (uploaded_trace, None, "Upload a trace first"),
+        (check_upload, None, "Upload a trace first"),
+        (check_upload, str(tmp_path / "gone.csv"), "has expired"),
         (uploaded_trace, str(tmp_path / "notes.csv"), "notes.csv"),
     ):
         with pytest.raises(LagunaError, match=message) as raised:
@@ -235,7 +245,7 @@ def test_the_labs_bad_input(tmp_path):
 
 
 def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
-    def fetch(name, folder, yes, *_):
+    def fetch(wanted, folder, yes, *_):
         if not yes:
             raise LargeDownload("It is 72 GB.")
         shutil.copytree(container("granite"), folder)
@@ -290,7 +300,7 @@ def test_the_advice_on_a_full_context_fits_its_cause(container):
 def test_a_warning_stays_until_the_download_goes_on(host, monkeypatch):
     shown = []
 
-    def fetch(name, folder, yes, budget, report, warn, check):
+    def fetch(wanted, folder, yes, report, warn, check):
         for step in (1_000_000, "Waiting for 60 s.", 1_000_000, "Compiling.", 2_000_000):
             warn(step) if isinstance(step, str) else report("Downloading", step, 4_000_000)
             shown.append((host.status.text.partition(",")[0], host.status.share))
@@ -318,3 +328,32 @@ def test_a_stopped_child_removes_its_temporary_files(tmp_path, monkeypatch):
     with pytest.raises(Stopped):
         run_child("waiting", [str(tmp_path)], stop.check, lambda trial: (trials.append(Path(trial)), stop.set()))
     assert [(trial.parent, trial.exists()) for trial in trials] == [(tmp_path, False)]
+
+
+def test_the_cache_of_a_killed_app_is_removed_and_that_of_a_running_one_stays(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path))
+    with private_cache():
+        running = Path(os.environ["GRADIO_TEMP_DIR"])
+        (killed := tmp_path / "laguna-lab-app-killed" / "cache").mkdir(parents=True)
+        (killed / "chat.trace").touch()
+        os.environ["GRADIO_TEMP_DIR"] = str(tmp_path)
+        with private_cache():
+            assert (running.exists(), killed.parent.exists()) == (True, False)
+    assert (list(tmp_path.iterdir()), os.environ["GRADIO_TEMP_DIR"]) == ([], str(tmp_path))
+
+
+def test_the_precision_is_kept_until_the_yes_and_must_match_the_disk(host, container, monkeypatch):
+    def fetch(wanted, folder, yes, *_):
+        if not yes:
+            raise LargeDownload("It is 72 GB.")
+        asked.append(wanted.precision)
+        raise Stopped
+
+    asked, small = [], "int3 experts, int6 dense weights"
+    monkeypatch.setattr("laguna_lab.ui.host.fetch", fetch)
+    host.switch("laguna-s", precision=small).join()
+    host.agree().join()
+    assert asked == [small]
+    host.switch(host.first, precision=small).join()
+    assert "is on this disk in another precision" in host.status.text
+    assert host.loads == 1

@@ -37,6 +37,14 @@ IN_TRANSIT = (
 MIN_CONTEXT = 512  # the least that is chosen unasked
 
 
+class TooLittleMemory(LagunaError):
+    """The error for a `ram` below the least that a model needs. Both are in bytes."""
+
+    def __init__(self, message: str, ram: int = 0, needed: int = 0) -> None:
+        super().__init__(message)
+        self.ram, self.needed = ram, needed
+
+
 def parse_ram(ram: str | int | None = None) -> int:
     """None is 80% of what is available."""
     return int(0.8 * available_memory()) if ram is None else parse_size("ram", ram)
@@ -233,7 +241,8 @@ def make_plan(
     if ram < least:
         smaller = ", or lower expert_slots or context" if expert_slots or context else ""
         need = f"{-(-least // 10**7) / 100:.2f}GB"
-        raise LagunaError(f"{ram / 1e9:.2f}GB of memory is too little for this model. Set ram to {need}{smaller}.")
+        message = f"{ram / 1e9:.2f}GB of memory is too little for this model. Set ram to {need}{smaller}."
+        raise TooLittleMemory(message, ram, least)
 
     free = ram - plan.fixed_bytes
     # Each chunk reads the missing experts anew, so chunks are as long as a quarter of the free memory allows.

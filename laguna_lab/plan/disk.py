@@ -18,10 +18,15 @@ def nearest_folder(model: Preview, chosen: Path | None) -> Path:
     return next(each for each in (folder, *folder.parents) if os.path.isdir(each))
 
 
+def disk_room(model: Preview, chosen: Path | None = None) -> int:
+    """The bytes that a conversion may use: those that are free, and those that an unfinished one holds."""
+    return free_disk_bytes(nearest_folder(model, chosen)) + (0 if chosen else model.had_bytes)
+
+
 def disk_report(model: Preview, ram: int, chosen: Path | None = None) -> dict[str, Any]:
     """`chosen` is a folder to keep it in, other than the models folder. What is offered must fit `ram` too."""
     manifest, footprint, free = model.manifest, model.footprint, free_disk_bytes(nearest_folder(model, chosen))
-    peak, room = footprint.peak_bytes(manifest), free + (0 if chosen else model.had_bytes)
+    peak, room = footprint.peak_bytes(manifest), disk_room(model, chosen)
     advice = None
     if not model.container and peak > room:
         advice = f"The disk is {(peak - room) / 1e9:.1f} GB short. LAGUNA_LAB_MODELS moves the models folder."

@@ -11,11 +11,19 @@ from .precision import Choice, choose_precision
 SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6"), ("int4", "int4"), ("int3", "int4")
 
 
+def best_smaller(manifest: Manifest, fits: Callable[[Manifest], bool]) -> tuple[Choice, Manifest] | None:
+    """The least harmful of the smaller precisions that fit, and the model in it."""
+    for choice in (Choice(experts, dense) for experts, dense in SMALLER):
+        smaller = replace(manifest, precision=choose_precision(manifest.spec, choice))
+        if weights_bytes(smaller) < weights_bytes(manifest) and fits(smaller):
+            return choice, smaller
+    return None
+
+
 def offer_smaller(manifest: Manifest, fits: Callable[[Manifest], bool]) -> str:
     """A sentence, with a space before it, that names the best precisions that fit. It is empty if none do."""
-    for experts, dense in SMALLER:
-        smaller = replace(manifest, precision=choose_precision(manifest.spec, Choice(experts, dense)))
-        if weights_bytes(smaller) < weights_bytes(manifest) and fits(smaller):
-            flags = f"--experts {experts} " * bool(manifest.records) + f"--dense {dense}"
-            return f" It fits if it is converted with {flags} ({weights_bytes(smaller) / 1e9:.1f} GB), at some loss."
-    return ""
+    if not (best := best_smaller(manifest, fits)):
+        return ""
+    choice, smaller = best
+    flags = f"--experts {choice.experts} " * bool(manifest.records) + f"--dense {choice.dense}"
+    return f" It fits if it is converted with {flags} ({weights_bytes(smaller) / 1e9:.1f} GB), at some loss."

@@ -4,43 +4,72 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from ..api import Check, convert_and_report
 from ..errors import LagunaError
+from ..onnx_backend.export_folder import Export
 from ..plan.choices import plan_or_offer
 from ..probes import Report
 from ..store.folder_lock import ContainerExists, tidy
-from ..store.manifest import is_container
-from ..store.precision import Choice
+from ..store.footprint import Footprint
+from ..store.library import is_export
+from ..store.manifest import Manifest, is_container
+from ..store.preview import Preview, preview_if_reachable
+from ..text.can_chat import check_can_chat
 from .child import report_to_parent, run_child, serve_parent
+from .fitting import PRECISIONS, Budget, check_precision, shortage
+
+
+class Wanted(NamedTuple):
+    """A model that the app is to load, and the terms that it must meet."""
+
+    name: str
+    precision: str  # a key of PRECISIONS
+    budget: Budget | None  # a cluster has none, since it plans as it loads
+    template_given: bool
+
+    def check(self, model: Preview) -> None:
+        """Refuse a model that cannot chat, or does not fit."""
+        if model.texts:
+            check_can_chat(self.name, model.texts, self.template_given)
+        if lacking := shortage(self.name, model, self.budget):
+            raise LagunaError(f"Cannot load {self.name}. {lacking}")
+
+    def check_folder(self, folder: Path) -> None:
+        """The same for a container or an export, before the loaded model is freed for it."""
+        if is_export(folder):
+            check_precision(self.name, Export.read(folder).model, self.precision)
+            check_can_chat(self.name, folder, self.template_given)
+        else:
+            check_precision(self.name, manifest := Manifest.read(folder), self.precision)
+            self.check(Preview(manifest, Footprint(), texts=folder, folder=folder))
 
 
 def fetch(
-    source: str,
-    dest: Path,
-    yes: bool,
-    budget: dict[str, Any] | None,
-    report: Report,
-    warn: Callable[[str], None],
-    check: Callable[[], None],
+    wanted: Wanted, dest: Path, yes: bool, report: Report, warn: Callable[[str], None], check: Callable[[], None]
 ) -> None:
-    """A model that does not fit `budget`, the keywords of its memory plan, is refused before its weights are fetched.
+    """A model that fails `wanted.check` is refused before its weights are fetched.
 
     `warn` hears what the work is waiting for. `check` is called often, and cancels by raising.
     """
     try:
-        run_child(__name__, [source, str(dest), yes, budget], check, warn, report)
+        run_child(__name__, [str(dest), yes, *wanted], check, warn, report)
     finally:
         tidy(dest)
     if not is_container(dest):
-        raise LagunaError(f"The conversion of {source} broke off. The terminal may say why.")
+        raise LagunaError(f"The conversion of {wanted.name} broke off. The terminal may say why.")
 
 
-def _convert(source: str, dest: str, yes: bool, budget: dict[str, Any] | None) -> None:
-    check: Check = partial(plan_or_offer, **budget) if budget else lambda manifest: None  # a cluster plans as it loads
+def _convert(dest: str, yes: bool, name: str, precision: str, budget: Budget | None, template_given: bool) -> None:
+    choice = PRECISIONS[precision]
+    with preview_if_reachable(name, choice) as model:
+        if model:
+            Wanted(name, precision, budget, template_given).check(model)
+    # The conversion waits longer for the hub than a preview does, so it checks the memory too.
+    check: Check = partial(plan_or_offer, **budget) if budget else lambda manifest: None
     with suppress(ContainerExists):  # another process got there first
-        convert_and_report(source, dest, Choice(), yes=yes, report=report_to_parent, precompile=True, check=check)
+        convert_and_report(name, dest, choice, yes=yes, report=report_to_parent, precompile=True, check=check)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,21 @@ from ..checkpoints.consent import LargeDownload
 from ..checkpoints.hub import hub_id
 from ..errors import LagunaError, reading, whole_number
 from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
-from ..plan.budget import parse_ram, parse_rams
-from ..store.catalog import find_entry, remove_model
-from ..store.library import container_for, is_export, locate, models_folder
+from ..onnx_backend.dependents import dependent_exports
+from ..plan.budget import TooLittleMemory, parse_ram, parse_rams
+from ..store.catalog import CatalogEntry, find_entry, remove_model
+from ..store.library import folder_for, is_export, locate, models_folder
 from ..store.manifest import is_container
-from ..text.template import ChatTemplate
 from .catalog import ListedModel, catalog, size
-from .fetch import fetch
+from .fetch import Wanted, fetch
+from .fitting import DEFAULT_PRECISION, budget_of, memory_shortage
 from .live import LiveView
 
 log = logging.getLogger(__name__)
 
 # The other options suit only the first model.
 OF_THE_MACHINE = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
+OF_THE_PLAN = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"
 
 
 class Stopped(Exception):
@@ -53,6 +55,7 @@ class LoadStatus:
     busy: bool = False
     failed: bool = False
     asks: str | None = None  # the model whose large download waits for a yes
+    times: int = 1  # that switches in a row have ended like this
 
 
 class Host:
@@ -72,11 +75,13 @@ class Host:
         self._split = options.get("cluster") is not None
         self.ram = sum(parse_rams(options.get("ram"), several=self._split)) or parse_ram()
         self.first, self._options = first, options if self._split else {**options, "ram": self.ram}
-        self.allow_paths, self.threads = allow_paths, options.get("threads")
+        self.allow_paths = allow_paths
         self.model: Model | None = None
         self.name, self.loads = "", 0  # what the model was opened by; how many have been
         self.status, self.live = LoadStatus(), LiveView()
-        self._opened = [first]
+        self.catalog_changes = 0  # a page lists the models again when this grows
+        self._opened, self._precision = [first], DEFAULT_PRECISION  # that of the latest switch
+        self._loading = threading.Lock()  # no model is removed while one is being loaded
         self._turn, self._switching, self._cancel = threading.Lock(), threading.Lock(), Stop()
 
     @contextmanager
@@ -144,6 +149,8 @@ class Host:
 
     def explain(self, error: Exception) -> str:
         """A failure, as a visitor is told of it."""
+        if isinstance(error, TooLittleMemory):
+            return memory_shortage(error)
         if not isinstance(error, LagunaError):
             log.error("Unexpected error", exc_info=error)
             return f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
@@ -153,37 +160,56 @@ class Host:
         """Those who cannot name paths are not shown where the models are kept."""
         return message if self.allow_paths else message.replace(str(models_folder()), "models")
 
-    def switch(self, name: str, yes: bool = False) -> threading.Thread:
+    def switch(self, name: str, yes: bool = False, precision: str = DEFAULT_PRECISION) -> threading.Thread:
         """Fetch and load a model in the background. The old one serves until the new one is on disk."""
         if not self._switching.acquire(blocking=False):
             raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
         self._cancel.clear()
+        last, self._precision = self.status, precision
         self.status = LoadStatus(f"Looking for {name}", busy=True)
-        thread = threading.Thread(
-            target=self._switch,
-            args=[name, yes or (name == self.first and self._options.get("yes", False))],
-            daemon=True,
-        )
+        thread = threading.Thread(target=self._switch, args=[name, yes, precision, last], daemon=True)
         thread.start()
         return thread
 
-    def agree(self) -> None:
+    def agree(self) -> threading.Thread | None:
         """To the download that the status asks about."""
-        if name := self.status.asks:
-            self.switch(name, yes=True)
+        return self.switch(name, yes=True, precision=self._precision) if (name := self.status.asks) else None
+
+    def folders_in_use(self) -> set[Path]:
+        """The loaded model's folder, resolved, and that of the container which holds its experts."""
+        if not (model := self.model):
+            return set()
+        folder = model.folder.resolve()
+        containers = models_folder().glob("[!.]*/") if is_export(folder) else ()
+        return {folder, *(each.resolve() for each in containers if folder in dependent_exports(each))}
+
+    def removable(self, name: str) -> CatalogEntry:
+        """The entry of the models folder that `remove` would delete."""
+        if not self.allow_paths:
+            raise LagunaError("Visitors cannot remove models.")
+        entry = find_entry(name)
+        if entry.folder.resolve() in self.folders_in_use():
+            raise LagunaError(f"{name} is in use by the loaded model, {self.name}. Load another model first.")
+        return entry
 
     def remove(self, name: str) -> str:
         """Delete a model from the models folder, and say what was done."""
-        if not self.allow_paths:
-            raise LagunaError("Visitors cannot remove models.")
-        kept = find_entry(name)
-        if self.model and self.model.folder.resolve() == kept.folder.resolve():
-            raise LagunaError(f"{name} is in use. Load another model first.")
-        remove_model(kept)
-        return f"Removed {kept.name}, which frees {size(kept.nbytes)}."
+        with self._loading:
+            remove_model(entry := self.removable(name))
+        self.catalog_changes += 1
+        return f"Removed {entry.name}, which frees {size(entry.nbytes)}."
+
+    def plan_options(self, name: str) -> dict[str, Any]:
+        """The keywords that `name` would be loaded with, as far as they shape its plan."""
+        return {"ram": self.ram, **{key: value for key, value in self._options_for(name).items() if key in OF_THE_PLAN}}
 
     def cancel(self) -> None:
         self._cancel.set()
+
+    @property
+    def cancelling(self) -> bool:
+        """Whether a cancelled switch has yet to end. A model that is loading cannot be interrupted."""
+        return self.status.busy and self._cancel.is_set()
 
     def close(self) -> None:
         self.cancel()
@@ -191,15 +217,19 @@ class Host:
             self._free()
             self._turn.release()
 
-    def _switch(self, name: str, yes: bool) -> None:
+    def _switch(self, name: str, yes: bool, precision: str, last: LoadStatus) -> None:
         outcome = LoadStatus()
         try:
-            folder = self._fetch(name, yes)
-            given = name == self.first and self._options.get("chat_template")
-            if not (folder / "tokenizer.json").exists() or not (given or ChatTemplate(folder, {}).exists):
-                raise LagunaError(f"{name} cannot chat: it lacks a tokenizer, or a chat template (--chat-template).")
+            options = self._options_for(name)
+            budget = None if self._split else budget_of(options)
+            wanted = Wanted(name, precision, budget, bool(options.get("chat_template")))
+            with reading(name):
+                folder = folder_for(name)
+            if not is_export(folder) and not is_container(folder):
+                self._fetch(wanted, folder, yes or options.get("yes", False))
+            wanted.check_folder(folder)
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
-            with self.alone(self._cancel.check):
+            with self.alone(self._cancel.check), self._loading:
                 self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
                 self._replace(name)
         except Stopped:
@@ -210,15 +240,13 @@ class Host:
             outcome = LoadStatus(self.explain(error), failed=True)
             log.warning("%s", outcome.text)
         finally:
-            self.status = outcome
+            repeated = outcome.text and outcome.text == last.text
+            self.status = replace(outcome, times=last.times + 1) if repeated else outcome
+            self.catalog_changes += 1
             self._switching.release()
 
-    def _fetch(self, name: str, yes: bool) -> Path:
-        with reading(name):
-            found = locate(name)
-            if isinstance(found, Path) and is_export(found):
-                return found
-            folder = container_for(found)
+    def _fetch(self, wanted: Wanted, folder: Path, yes: bool) -> None:
+        name = wanted.name
         began: dict[str, tuple[float, int]] = {}
         reached: dict[str, int] = {}
 
@@ -235,10 +263,7 @@ class Host:
                 text += f", {time_left(seconds * (total - done) / (done - first))}"
             self.status = LoadStatus(text, done / max(total, 1), busy=True)
 
-        if not is_container(folder):
-            budget = {key: value for key, value in self._options_for(name).items() if key in ("ram", "context", "kv")}
-            fetch(name, folder, yes, None if self._split else budget, report, warn, self._cancel.check)
-        return folder
+        fetch(wanted, folder, yes, report, warn, self._cancel.check)
 
     def _replace(self, name: str) -> None:
         """Two models do not fit one budget, so the old one goes first. It comes back if the new one fails."""
@@ -256,7 +281,10 @@ class Host:
             self.loads += 1
 
     def _options_for(self, name: str) -> dict[str, Any]:
-        return {key: value for key, value in self._options.items() if name == self.first or key in OF_THE_MACHINE}
+        is_first = name == self.first
+        with suppress(LagunaError, OSError):  # it may be another name of the same model
+            is_first |= folder_for(name).resolve() == folder_for(self.first).resolve()
+        return {key: value for key, value in self._options.items() if is_first or key in OF_THE_MACHINE}
 
     def _load(self, name: str) -> None:
         options = self._options_for(name)

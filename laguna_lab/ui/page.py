@@ -23,6 +23,7 @@ def news(host: Host, seen: str | None) -> str:
     if model and model.cache.route_bias:
         about = f"{about} · route bias {model.cache.route_bias:g}"
     status = {**asdict(host.status), "model": about, "loads": host.loads, "tuning": host.tuning(), "number": number}
+    status |= {"cancelling": host.cancelling, "catalog": host.catalog_changes}
     return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')
 
 
@@ -31,8 +32,8 @@ class Page:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        # Uploads and downloads are deleted after an hour, and when the app ends.
-        with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 3600)) as page:
+        # Uploads and downloads are deleted after a day, and when the app ends.
+        with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 86400)) as page:
             status = widget("status")
             with gr.Tab("Chat"):
                 self.chat = chat = ChatTab(page, host)
@@ -45,7 +46,7 @@ class Page:
                 loads = {status: str(host.loads)}  # the page asks again when that changes
                 return loads | chat.settings.shown(host.model, kept) | chat.cache.shown(on_page) | models.refreshed()
 
-            # status.select: a model was loaded. status.input: the cache was tuned.
+            # status.select: a model was loaded. status.input: the cache was tuned. status.edit: the catalog changed.
             outputs = [status, *chat.settings.outputs, *chat.cache.outputs, *models.of_the_disk]
             inputs = [chat.settings.kept, chat.cache.on_page]
             gr.on([page.load, status.select], refresh, inputs, outputs, js=KEPT, **QUIET)
@@ -53,7 +54,7 @@ class Page:
             status.stop(host.cancel, **QUIET)
             status.apply(self._agree, **QUIET)
             status.submit(self._use_nano, **QUIET)
-            models_tab.select(models.refreshed, None, models.of_the_disk, **QUIET)
+            gr.on([models_tab.select, status.edit], models.refreshed, None, models.of_the_disk, **QUIET)
             self._jobs = chat.jobs, self.lab.jobs, models.jobs
             for jobs in self._jobs:
                 page.unload(jobs.stop)

@@ -2,7 +2,7 @@
 // Gradio supplies `element`, `props` and `trigger`. `props.value` counts the loads that the controls know of.
 const POLL_MS = 250;
 const part = (name) => element.querySelector(name);
-let seen = "", asked = null, tuning = null, dismissed = null, shown = null;
+let seen = "", asked = null, tuning = null, catalog = null, dismissed = null, shown = null;
 
 part(".cancel").onclick = () => trigger("stop");
 part(".agree").onclick = () => trigger("apply");
@@ -17,10 +17,12 @@ function show(status) {
   const now = JSON.stringify([{ ...status, number: 0 }, dismissed]);
   if (now === shown) return;
   shown = now;
-  if (status.busy) dismissed = null;
+  // A repeated outcome is counted, or a second try would seem to do nothing.
+  const text = status.cancelling ? "Cancelling…" : status.text + (status.times > 1 ? ` (${status.times} times)` : "");
+  if (text !== dismissed) dismissed = null;
   write(".model", status.model ?? "No model is loaded");
-  write(".text", status.text);
-  part(".banner").hidden = !status.text || status.text === dismissed;
+  write(".text", text);
+  part(".banner").hidden = !status.text || text === dismissed;
   part(".banner").classList.toggle("problem", status.failed);
   part("progress").hidden = part(".cancel").hidden = !status.busy;
   part(".agree").hidden = !status.asks;
@@ -32,6 +34,8 @@ function show(status) {
 
 function updateControls(status) {
   const loads = String(status.loads);
+  if (catalog !== null && status.catalog !== catalog) trigger("edit");
+  catalog = status.catalog;
   if (loads !== props.value) {
     if (loads !== asked) trigger("select");
     asked = loads;

@@ -1,6 +1,7 @@
 """The Models tab: plans, downloads and switches; and a real model."""
 
 import re
+import shutil
 import threading
 
 import pytest
@@ -89,8 +90,6 @@ def test_plan_download_cancel_and_an_export(visit, app, go_on, monkeypatch, tmp_
     expect(banner).to_contain_text(re.compile("Downloading owner/copy: [4-8] of"))
     press(page, "Cancel")
     expect(banner).to_contain_text("Cancelled")
-    tab(page, "Chat")
-    tab(page, "Models")
     expect(page.locator("#catalog")).to_contain_text("unfinished")
     expect(page.locator("#status .model")).to_contain_text("nano")
     go_on.set()
@@ -111,6 +110,69 @@ def test_plan_download_cancel_and_an_export(visit, app, go_on, monkeypatch, tmp_
     page.get_by_role("button", name="Delete owner/copy").click()
     expect(page.locator("#plan")).to_contain_text("Removed owner/copy")
     assert not (app.models / "owner--copy").exists()
+
+
+def test_a_container_that_an_export_needs_is_not_removed_unasked(visit, app, tmp_path):
+    page, container = visit(), app.models / "needed"
+    problem, delete = page.locator("#plan .problem"), page.get_by_role("button", name="Delete needed")
+    exported = export(convert(NANO, container), tmp_path / "elsewhere", "cpu", "host")  # the app learns of it on load
+    load(page, exported, "onnx cpu, host experts")
+    name_model(page, "needed")
+    press(page, "Remove…")
+    expect(problem).to_contain_text("needed is in use")
+    expect(delete).to_be_hidden()
+
+    load(page, "nano", "nano · numba")
+    name_model(page, "needed")
+    press(page, "Remove…")
+    expect(problem).to_contain_text(f"will not load without it: {exported.resolve()}.")
+    assert container.exists()
+    delete.click()
+    expect(page.locator("#plan")).to_contain_text("Removed needed")
+    assert not container.exists()
+
+
+def test_the_name_that_is_typed_is_the_name_that_counts(visit, app):
+    page = visit()
+    box, banner = page.get_by_label("Model", exact=True), page.locator("#status .banner")
+    name_model(page, "laguna-xs.2")
+    name_model(page, "laguna-xs")
+    expect(box).to_have_value("laguna-xs")
+    box.fill("laguna-xs.")
+    box.press("ArrowDown")
+    box.press("Enter")
+    expect(box).to_have_value("laguna-xs.2")
+
+    name_model(page, "")
+    for button, count in (("Show the plan", ""), ("Fetch and load", " (2 times)"), ("Remove…", " (3 times)")):
+        press(page, button)
+        expect(page.locator("#plan")).to_have_text(f"Name a model first.{count}")
+
+    name_model(page, "grnaite")
+    press(page, "Fetch and load")
+    expect(banner).to_contain_text("'grnaite' is not a folder")
+    press(page, "Dismiss")
+    expect(banner).to_be_hidden()
+    press(page, "Fetch and load")
+    expect(banner).to_be_visible()
+    expect(banner).to_contain_text("(2 times)")
+
+
+def test_no_weights_are_downloaded_in_vain(visit, app):
+    page, hub = visit(), app.hub
+    shutil.copytree(NANO, hub.root / "acme/base", ignore=shutil.ignore_patterns("chat_template.jinja"))
+    shutil.copytree(NANO, hub.root / "acme/x")
+    downloads = len(hub.downloads)
+    name_model(page, "acme/base")
+    press(page, "Fetch and load")
+    expect(page.locator("#status .banner")).to_contain_text("acme/base cannot chat: it has no chat template")
+    assert len(hub.downloads) == downloads
+
+    load(page, "acme/x", "acme/x · numba")
+    load(page, "nano", "nano · numba")
+    requests = len(hub.requests)
+    load(page, "ACME/x", "acme/x · numba")
+    assert len(hub.requests) == requests
 
 
 def test_granite_two_turns_stop_retry_and_a_closed_tab(visit, real):
