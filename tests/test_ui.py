@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import os
+import re
 import shutil
 import weakref
 from pathlib import Path
@@ -32,6 +33,9 @@ from laguna_lab.ui.host import Host, Stop, Stopped
 from laguna_lab.ui.markup import problem
 from laguna_lab.ui.page import Page, news
 from laguna_lab.ui.private_cache import private_cache
+from laguna_lab.worker import WorkerOptions
+
+from .editing import as_version_2
 
 SAMPLING = {"max_tokens": 12, "temperature": 0}
 
@@ -357,3 +361,40 @@ def test_the_precision_is_kept_until_the_yes_and_must_match_the_disk(host, conta
     host.switch(host.first, precision=small).join()
     assert "is on this disk in another precision" in host.status.text
     assert host.loads == 1
+
+
+def test_the_pass_over_an_older_container_is_shown_and_can_be_cancelled(host, own_container, monkeypatch, tmp_path):
+    monkeypatch.setenv("LAGUNA_LAB_MODELS", str(tmp_path / "models"))  # where no checksums are kept yet
+    name, shown, check = str(as_version_2(own_container)), [], host._cancel.check
+
+    def cancel_after_three_steps():
+        shown.append(host.status.text)
+        if len(shown) == 3:
+            host.cancel()
+        check()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(host._cancel, "check", cancel_after_three_steps)
+        host.switch(name).join()
+    assert shown[2].startswith(f"Checking {name}: ")
+    assert (host.status.text, host.name) == (f"Cancelled: {name} was not loaded.", host.first)
+    host.switch(name).join()
+    assert host.name == name
+
+
+def test_a_damaged_tokenizer_is_told_before_the_old_model_is_freed(host, own_container):
+    model = host.model
+    (own_container / "tokenizer.json").unlink()
+    host.switch(str(own_container)).join()
+    assert re.search("tokenizer.json is missing.*[Cc]onvert", host.status.text)
+    assert host.model is model
+
+
+@pytest.mark.parametrize(("options", "follows"), [({}, True), ({"expert_slots": 10}, False), ({"ram": "2GB"}, False)])
+def test_only_a_default_budget_follows_the_free_memory(container, monkeypatch, options, follows):
+    given = []
+    monkeypatch.setattr("laguna_lab.api.WorkerOptions", lambda *all_: given.append(WorkerOptions(*all_)) or given[0])
+    host = Host(str(container()), {"profile": False, **options})
+    host.switch(host.first).join()
+    host.close()
+    assert given[0].follows_memory is follows

@@ -112,13 +112,19 @@ class Export:
         except (LagunaError, KeyError, TypeError, AttributeError, ValueError) as error:
             raise LagunaError(f"{path} is damaged ({error}). {AGAIN}") from error
 
-    def check_graphs(self, report: Report | None = None) -> int:
-        """Check all of the graphs and their weights, since onnxruntime reads them by itself. Counts the files."""
+    def graph_checksums(self, report: Report | None = None) -> dict[str, list[str]]:
+        """By file, its one XXH3. For an older export, the first call ever reads all of the files."""
         names = [f"{MOVE}.onnx", *(name + suffix for name in self.graph_names for suffix in (".onnx", ".safetensors"))]
         for name in names:
             if name not in self.files or not os.path.isfile(self.folder / name):
                 raise LagunaError(f"{self.folder / name} is missing: the export is not whole. {AGAIN}")
         files = {name: WeightsFile([self.folder / name], self.files[name], WHOLE_FILE) for name in names}
+        with reading(self.folder):
+            return block_checksums(files, AGAIN, report)
+
+    def check_graphs(self) -> int:
+        """Check all of the graphs and their weights, since onnxruntime reads them by itself. Counts the files."""
+        checksums = self.graph_checksums()
 
         def check(name: str) -> None:
             with (path := self.folder / name).open("rb") as file:  # the page cache then serves onnxruntime
@@ -126,8 +132,7 @@ class Export:
                     raise DamagedFile(path, AGAIN)
 
         with reading(self.folder), ThreadPoolExecutor(THREADS) as pool:
-            checksums = block_checksums(files, AGAIN, report)
-            return len(list(pool.map(check, names)))
+            return len(list(pool.map(check, checksums)))
 
     def container(self, drives: Sequence[Path] = ()) -> Container:
         """The container that was exported: where it was, or among `drives`."""

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from ..api import Check, convert_and_report
 from ..errors import LagunaError
-from ..onnx_backend.export_folder import Export
+from ..onnx_backend.export_folder import AGAIN, Export
 from ..plan.choices import plan_or_offer
 from ..probes import Report
+from ..store.container import Container, all_folders
 from ..store.folder_lock import ContainerExists, tidy
 from ..store.footprint import Footprint
 from ..store.library import is_export
-from ..store.manifest import Manifest, is_container
+from ..store.manifest import CURE, Manifest, is_container
 from ..store.preview import Preview, preview_if_reachable
+from ..store.text_files import TEMPLATE_FILES, sound_text_folder
 from ..text.can_chat import check_can_chat
 from .child import report_to_parent, run_child, serve_parent
 from .fitting import PRECISIONS, Budget, check_precision, shortage
@@ -36,14 +38,25 @@ class Wanted(NamedTuple):
         if lacking := shortage(self.name, model, self.budget):
             raise LagunaError(f"Cannot load {self.name}. {lacking}")
 
-    def check_folder(self, folder: Path) -> None:
-        """The same for a container or an export, before the loaded model is freed for it."""
+    def check_folder(self, folder: Path, drives: list[Path], report: Report) -> None:
+        """The same for a container or an export, before the loaded model is freed for it.
+
+        A model from an earlier release gets its checksums here, where `report` can show that long pass and cancel it.
+        """
+        unused = TEMPLATE_FILES if self.template_given else ()
         if is_export(folder):
-            check_precision(self.name, Export.read(folder).model, self.precision)
-            check_can_chat(self.name, folder, self.template_given)
+            export = Export.read(folder)
+            check_precision(self.name, export.model, self.precision)
+            check_can_chat(self.name, sound_text_folder([folder], export.files, AGAIN, unused), self.template_given)
+            export.graph_checksums(report)
+            if export.streams:
+                export.container(drives).checksums(report)
         else:
             check_precision(self.name, manifest := Manifest.read(folder), self.precision)
-            self.check(Preview(manifest, Footprint(), texts=folder, folder=folder))
+            texts = sound_text_folder(all_folders(folder, manifest, drives), manifest.files, CURE, unused)
+            self.check(Preview(manifest, Footprint(), texts=texts, folder=folder))
+            if self.budget:  # or else the weights lie on a cluster's machines
+                Container(folder, drives).checksums(report)
 
 
 def fetch(

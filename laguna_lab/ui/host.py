@@ -19,7 +19,9 @@ from ..errors import LagunaError, reading, whole_number
 from ..experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from ..onnx_backend.dependents import dependent_exports
 from ..plan.budget import TooLittleMemory, parse_ram, parse_rams
+from ..probes import Report
 from ..store.catalog import CatalogEntry, find_entry, remove_model
+from ..store.container import folder_list
 from ..store.library import folder_for, is_export, locate, models_folder
 from ..store.manifest import is_container
 from .catalog import ListedModel, catalog, size
@@ -225,9 +227,16 @@ class Host:
             wanted = Wanted(name, precision, budget, bool(options.get("chat_template")))
             with reading(name):
                 folder = folder_for(name)
+            show_progress = self._progress_of(name)
+
+            def show_or_cancel(verb: str, done: int, total: int) -> None:
+                self._cancel.check()
+                show_progress(verb, done, total)
+
             if not is_export(folder) and not is_container(folder):
-                self._fetch(wanted, folder, yes or options.get("yes", False))
-            wanted.check_folder(folder)
+                fetch(wanted, folder, yes or options.get("yes", False), show_progress, self._warn, self._cancel.check)
+            with reading(name):
+                wanted.check_folder(folder, folder_list(options.get("drives")), show_or_cancel)
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
             with self.alone(self._cancel.check), self._loading:
                 self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
@@ -245,13 +254,13 @@ class Host:
             self.catalog_changes += 1
             self._switching.release()
 
-    def _fetch(self, wanted: Wanted, folder: Path, yes: bool) -> None:
-        name = wanted.name
+    def _warn(self, message: str) -> None:
+        self.status = LoadStatus(self.for_visitors(message), self.status.share, busy=True)
+
+    def _progress_of(self, name: str) -> Report:
+        """A function that shows the progress of the work on this model, in the status."""
         began: dict[str, tuple[float, int]] = {}
         reached: dict[str, int] = {}
-
-        def warn(message: str) -> None:
-            self.status = LoadStatus(self.for_visitors(message), self.status.share, busy=True)
 
         def report(verb: str, done: int, total: int) -> None:
             if reached.get(verb) == done:  # no progress, so a warning stays
@@ -263,7 +272,7 @@ class Host:
                 text += f", {time_left(seconds * (total - done) / (done - first))}"
             self.status = LoadStatus(text, done / max(total, 1), busy=True)
 
-        fetch(wanted, folder, yes, report, warn, self._cancel.check)
+        return report
 
     def _replace(self, name: str) -> None:
         """Two models do not fit one budget, so the old one goes first. It comes back if the new one fails."""
@@ -289,6 +298,8 @@ class Host:
     def _load(self, name: str) -> None:
         options = self._options_for(name)
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
+        if slots is not None and not self._split:
+            options["ram"] = int(self.ram)  # no longer a DefaultRam, so the cache keeps the size that was asked for
         self.model = model = load(name, **options)
         if slots is not None and model.plan.manifest.records:
             model.cache.retune(min(slots, model.plan.most_slots), model.cache.policy)

@@ -9,7 +9,7 @@ from ..plan.budget import Plan, TooLittleMemory, make_plan
 from ..plan.choices import fits_memory
 from ..plan.disk import disk_report
 from ..plan.placement import plan_export
-from ..plan.report import PROMPT_TOKENS, SHARE_TITLES, plan_report
+from ..plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, plan_report
 from ..store.container import folder_list
 from ..store.library import folder_for, is_export
 from ..store.manifest import Manifest, is_container
@@ -98,6 +98,7 @@ def _speed_rows(figures: dict[str, Any]) -> Rows:
     return [
         *([f"Forecast at {row['hit_rate']:.0%} hits", f"{row['tok_s']:,.1f} tokens/s"] for row in speeds),
         [f"Forecast for a prompt of {figures['prompt_tokens']:,} tokens", f"{figures['first_answer_seconds']:,.1f} s"],
+        *[["Note", BUSY_NOTE]] * figures["machine_was_busy"],
     ]
 
 

@@ -29,9 +29,8 @@ def private_cache() -> Iterator[None]:
         raise LagunaError(f"Cannot write {error.filename or parent}: {error.strerror or error}.") from error
     try:
         with file_lock(folder / LOCK):
-            (
-                cache := folder / "cache"
-            ).mkdir()  # only once the lock is held, so `_remove_abandoned` spares a new folder
+            cache = folder / "cache"
+            cache.mkdir()  # only once the lock is held, so that `_remove_abandoned` spares a new folder
             os.environ[VARIABLE] = str(cache)
             yield
     finally:
