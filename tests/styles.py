@@ -3,6 +3,8 @@
 import json
 from typing import NamedTuple
 
+from laguna_lab.store.text_files import accept_edits
+
 from . import tiny
 
 _JSON_CALL = r"""{{ '<tool_call>\n{"name": "' ~ call.name ~ '", "arguments": ' ~ call.arguments | tojson }}
@@ -113,4 +115,5 @@ def write_style(folder, style):
     tiny.write_json(folder / "tokenizer_config.json", {"eos_token": "<|endoftext|>"})
     tiny.write_json(folder / "generation_config.json", {"eos_token_id": tokenizer.token_to_id("<|endoftext|>")})
     (folder / "chat_template.jinja").write_text(style.template, encoding="utf-8")
+    accept_edits(folder / "manifest.json")
     return folder

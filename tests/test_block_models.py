@@ -112,7 +112,6 @@ def test_int3_and_int6_at_sizes_that_fill_no_block(container, name):
     small, exact = container(name, "int3", "int6"), container(name, "f32", "f32")
     for matrix, error in tiny.weight_errors(small, exact).items():
         assert error <= (0.17 if "experts" in matrix else 0 if "router" in matrix else 0.025)
-    assert (manifest_of(small)["version"], manifest_of(container(name))["version"]) == (2, 1)
     with laguna_lab.load(small) as model:
         assert tiny.forced_logits(model) == model.logits(tiny.PROMPT[:50])[29:].tobytes()
 
@@ -139,7 +138,7 @@ def test_a_conversion_that_began_by_rounding_goes_on_so(mixed, tmp_path, monkeyp
             api.convert_and_report(mixed[0], tmp_path / "out", Choice(keep_blocks=False))
     assert weights_of(laguna_lab.convert(mixed[0], tmp_path / "out")) == weights_of(whole)
     assert "Going on from" in caplog.text
-    assert manifest_of(whole)["version"] == 1
+    assert {each.partition("+")[0] for each in manifest_of(whole)["precision"].values()} == {"int4", "int8", "f32"}
 
 
 def assert_exports_exactly(container, exact, tmp_path, monkeypatch, target, place):

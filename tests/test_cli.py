@@ -50,7 +50,7 @@ def test_chat_keeps_history_and_sets_reasoning_apart(cli, model, monkeypatch):
     asked, chat = [], model.chat
     monkeypatch.setattr(model, "chat", lambda messages, **options: asked.append(messages) or chat(messages, **options))
     monkeypatch.setattr(api, "load", lambda *args, **options: model)
-    code, out, err = cli("chat", "any", "--thinking", "--system", "S", typed="a\n\nb\n/clear\nc\n/quit\nd\n")
+    code, out, err = cli("chat", model.folder, "--thinking", "--system", "S", typed="a\n\nb\n/clear\nc\n/quit\nd\n")
     assert (code, out, err) == (0, "One\nTwo\nThree\n", "[Thinking]\nHm\n[Answer]\n")
     assert [[m["content"] for m in messages] for messages in asked[-2:]] == [["S", "a", "One", "b"], ["S", "c"]]
     assert asked[-2][2]["reasoning"] == "Hm"

@@ -218,6 +218,6 @@ def test_a_closed_or_dropped_model_leaves_no_thread_or_file(container):
 
 
 def test_a_forked_process_gets_an_error_and_not_a_hang(model, monkeypatch):
-    monkeypatch.setattr(os, "getpid", lambda: -1)
+    monkeypatch.setattr(os, "getpid", os.getppid)
     with pytest.raises(LagunaError, match="forked"):
         model.logits(PROMPT)

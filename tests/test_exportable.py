@@ -61,9 +61,6 @@ def test_sigmoid_gates_are_kept_and_an_mtp_layer_is_left_out(exact, tmp_path, mo
     assert laguna_export.export(made.container, tmp_path / "x", "cpu", place, accuracy_level=0) == tmp_path / "x"
 
 
-@pytest.mark.parametrize(("name", "version"), [("laguna-s", 1), ("qwen3", 1), ("qwen2", 2), ("gemma2", 2)])
-def test_only_an_export_with_new_fields_is_closed_to_the_first_release(container, tmp_path, name, version):
-    """That release reads both manifests, and asks for an upgrade unless each has version 1."""
-    folder = laguna_export.export(container(name), tmp_path / "x")
-    found = [json.loads((folder / file).read_text())["version"] for file in ("export.json", "container.json")]
-    assert found == [1, version]
+def test_an_export_is_closed_to_releases_that_would_not_check_it(container, tmp_path):
+    folder = laguna_export.export(container(), tmp_path / "x")
+    assert [json.loads((folder / file).read_text())["version"] for file in ("export.json", "container.json")] == [3, 3]

@@ -251,7 +251,7 @@ def test_the_commands(container, tmp_path, cli, monkeypatch):
     stacked = graph_experts._stacked
 
     def one_layer_wrong(graph, name, matrices, *sizes):
-        return stacked(graph, name, matrices[::-1] if "003" in matrices[0].path.name else matrices, *sizes)
+        return stacked(graph, name, matrices[::-1] if "003" in matrices[0].block().path.name else matrices, *sizes)
 
     monkeypatch.setattr(graph_experts, "_stacked", one_layer_wrong)
     code, out, err = cli("--check", laguna_export.export(container(), tmp_path / "y"), "--json", main=export_cli.main)

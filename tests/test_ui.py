@@ -35,7 +35,7 @@ from laguna_lab.ui.page import Page, news
 from laguna_lab.ui.private_cache import private_cache
 from laguna_lab.worker import WorkerOptions
 
-from .editing import as_version_2
+from .editing import as_version_2, write_manifest
 
 SAMPLING = {"max_tokens": 12, "temperature": 0}
 
@@ -155,6 +155,9 @@ def test_a_switch_frees_the_old_model_and_a_failed_one_keeps_it(host, own_contai
     assert (host.status.failed, host.name) == (True, host.first)
     assert answer(host).error is None
     (broken / "tokenizer.json").unlink()
+    fields = json.loads((broken / "manifest.json").read_text())
+    del fields["files"]["tokenizer.json"]
+    write_manifest(broken / "manifest.json", fields)
     host.switch(str(broken)).join()
     assert "cannot chat" in host.status.text
 
