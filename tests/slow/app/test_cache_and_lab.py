@@ -133,7 +133,8 @@ def test_stop_ends_a_long_replay_and_its_process(visit, app, tmp_path):
     page.get_by_label("Cache sizes").fill("1, 2, 3, 4, 5, 6, 7, 8")
     press(page, "Compare")
     expect(page.locator("#lab")).to_contain_text("Replaying")
-    (child,) = (each for each in server_process(app.url).children() if each.status() != psutil.STATUS_ZOMBIE)
+    living = (each for each in server_process(app.url).children() if each.status() != psutil.STATUS_ZOMBIE)
+    (child,) = (each for each in living if "laguna_lab.ui.comparing" in each.cmdline())
     child.suspend()  # so the replay would never end
     page.locator("#lab").evaluate(RECORD_TEXTS)
     press(page, "Stop")
