@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from .checksums import WeightsFile, block_checksums, first_sound
 from .manifest import CURE, DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, Part, block_starts, experts_file
 
 log = logging.getLogger(__name__)
+
+READ_THREADS = 2  # for the dense weights: the disk reads while the system clears pages for another read
 
 Copies = dict[Path, dict[str, TensorInfo]]  # of one weights file: where its tensors lie in each copy
 
@@ -124,27 +127,33 @@ class Container:
 def _read_tensors(
     path: Path, tensors: dict[str, TensorInfo], checksums: dict[str, str], direct: bool
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Read the tensors that `checksums` names into one buffer. Another thread hashes each while the next is read."""
+    """Read the tensors that `checksums` names into one buffer. This thread hashes each while others read ahead."""
     # Direct I/O reads whole pages. A tensor may begin in the last page of the one before, which is read only once.
     pages, end = dict[str, range](), 0  # the bytes of the file that are read for each tensor
     for name in sorted(checksums, key=lambda name: tensors[name].offset):
         first = max(tensors[name].offset // PAGE * PAGE, end)
         pages[name] = range(first, end := round_up(tensors[name].offset + tensors[name].nbytes, PAGE))
-    memory, place, arrays, hashes = mapped_zeros((sum(map(len, pages.values())),)), 0, {}, {}
-    with closing(DiskFile(path, direct)) as file, ThreadPoolExecutor(1) as hasher:
-        data_end = max(tensor.offset + tensor.nbytes for tensor in tensors.values())
-        for name, span in pages.items():
-            file.read(span.start, memory[place : place + len(span)], min(span.stop, data_end) - span.start)
+    memory, arrays = mapped_zeros((sum(map(len, pages.values())),)), {}
+    places = dict(zip(pages, accumulate(map(len, pages.values()), initial=0), strict=False))  # of those, in `memory`
+    data_end = max(tensor.offset + tensor.nbytes for tensor in tensors.values())
+
+    def read(name: str) -> str:
+        span = pages[name]
+        file.read(span.start, memory[places[name] :][: len(span)], min(span.stop, data_end) - span.start)
+        return name
+
+    with closing(DiskFile(path, direct)) as file, ThreadPoolExecutor(READ_THREADS) as readers:
+        for name in readers.map(read, pages):
             tensor = tensors[name]
-            data = memory[place + tensor.offset - span.start :][: tensor.nbytes]
-            hashes[name] = hasher.submit(xxhash.xxh3_64_hexdigest, data.data)
+            data = memory[places[name] + tensor.offset - pages[name].start :][: tensor.nbytes]
+            if xxhash.xxh3_64_hexdigest(data.data) != checksums[name]:
+                break
             arrays[name] = data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
-            place += len(span)
-    if damaged := next((name for name in hashes if hashes[name].result() != checksums[name]), None):
-        arrays.clear()
-        del memory, data  # or the error would keep these weights in memory while another copy is read
-        raise DamagedFile(path, CURE, f"tensor {damaged}")
-    return memory, arrays
+        else:
+            return memory, arrays
+    arrays.clear()
+    memory = data = np.empty(0)  # or the error would keep these weights in memory while another copy is read
+    raise DamagedFile(path, CURE, f"tensor {name}")
 
 
 def _checked(copies: dict[Path, TensorInfo], checksum: str, what: str, path: Path) -> TensorInfo:
