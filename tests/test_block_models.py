@@ -24,6 +24,8 @@ from .gguf_files import WIDE, write_gguf
 from .marks import thorough
 from .test_convert import manifest_of, weights_of
 
+pytestmark = pytest.mark.thorough
+
 # As in a published file, the types differ by layer, within q, k and v, and between gate, up and down.
 MIX = {"attn_q": "Q5_K", "attn_[kv]": "Q6_K", "1.ffn_up_exps": "IQ4_XS", "2.ffn_down_exps": "Q6_K"}
 MIX |= {"down_exps": "IQ3_XXS", "_exps": "IQ2_XS"}

@@ -26,6 +26,8 @@ from .test_convert import manifest_of, weights_of
 from .test_hub import NAME, hub  # noqa: F401
 from .test_kernels import normal
 
+pytestmark = pytest.mark.thorough
+
 PROSE = (tiny.DATA / "prose.txt").read_text("utf-8")
 
 

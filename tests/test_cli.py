@@ -218,6 +218,7 @@ class FullDisk(io.RawIOBase):
         "ab MODEL lru ema --rounds 2 --new-tokens 3 --prompts prompts.json",
     ],
 )
+@pytest.mark.thorough
 def test_a_full_standard_output_is_one_line(cli, container, tmp_path, monkeypatch, line):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("laguna_lab.lab.report.ab_report", lambda _: "")  # drawing takes seconds

@@ -20,6 +20,8 @@ from laguna_lab.lab.quality import log_softmax
 from . import tiny
 from .test_simulator import random_events, trace_of
 
+pytestmark = pytest.mark.thorough
+
 PAGE = (Path(__file__).parents[1] / "docs" / "lab.md").read_text("utf-8")
 
 

@@ -22,6 +22,8 @@ from laguna_lab.store.container import Container
 from . import exports, tiny
 from .editing import write_manifest
 
+pytestmark = pytest.mark.thorough
+
 # From the table of supported operators in MIGraphX's documentation, and the list in its provider.
 MIGRAPHX = """Abs Add And Cast Concat DequantizeLinear Exp Gather GreaterOrEqual Less Log MatMul MatMulNBits Mul Neg Pad
 Relu Reshape RotaryEmbedding Sigmoid SimplifiedLayerNormalization Slice Softmax Split Sub Tanh Transpose Where"""

@@ -29,6 +29,8 @@ from .editing import write_manifest
 from .exports import HOT
 from .tiny import PROMPT
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def hot(container, tmp_path_factory):

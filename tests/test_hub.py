@@ -18,6 +18,8 @@ from . import tiny
 from .stand_in_hub import REVISION, Hub
 from .test_convert import manifest_of, weights_of
 
+pytestmark = pytest.mark.thorough
+
 NAME, SHARDS = "owner/tiny", [f"model-{n:05}-of-00005.safetensors" for n in range(1, 6)]
 
 

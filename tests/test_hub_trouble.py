@@ -18,7 +18,7 @@ from .stand_in_hub import Clock
 from .test_convert import weights_of
 from .test_hub import NAME, SHARDS, hub  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("hub")]
 MIDWAY = f"{SHARDS[2]}.* bytes=[1-9][0-9]{{4}}"  # a block inside the third shard
 
 

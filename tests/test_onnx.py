@@ -24,6 +24,8 @@ from laguna_lab.plan.report import find_model
 from . import exports, tiny
 from .tiny import PROMPT
 
+pytestmark = pytest.mark.thorough
+
 
 def f32_logits(exact, *which, prompt=PROMPT):
     with laguna_lab.load(exact(*which).f32) as model:

@@ -9,6 +9,8 @@ from laguna_lab.lab import plots, routing_stats
 
 from .test_simulator import trace_of
 
+pytestmark = pytest.mark.thorough
+
 NASTY = "$\\oops{$ 漢\n"
 
 

@@ -26,6 +26,8 @@ from .served import until
 from .test_block_models import write_mix
 from .test_load import python
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize(
     ("which", "kv"),

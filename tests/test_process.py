@@ -13,6 +13,8 @@ import laguna_lab
 from .marks import WINDOWS
 from .served import HELLO, Served
 
+pytestmark = pytest.mark.thorough
+
 COMMAND = Path(sysconfig.get_path("scripts")) / "laguna-lab"
 
 

@@ -19,7 +19,7 @@ from . import tiny
 from .stand_in_hub import REVISION
 from .test_hub import NAME, SHARDS, hub  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("hub")]
 
 
 @pytest.fixture

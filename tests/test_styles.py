@@ -18,6 +18,8 @@ from .styles import STYLES, write_style
 from .test_answers import tools
 from .test_chat import summary
 
+pytestmark = pytest.mark.thorough
+
 WITH_TOOLS = [name for name, style in STYLES.items() if style.call]
 THINKING = [name for name, style in STYLES.items() if style.thought]
 

@@ -37,6 +37,8 @@ from laguna_lab.worker import WorkerOptions
 
 from .editing import as_version_2, write_manifest
 
+pytestmark = pytest.mark.thorough
+
 SAMPLING = {"max_tokens": 12, "temperature": 0}
 
 
