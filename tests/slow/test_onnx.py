@@ -31,6 +31,7 @@ def test_the_sm80_bytes_are_onnxruntimes(bits):
     assert pack_sm80(codes, bits).tobytes() == theirs.tobytes()
 
 
+@pytest.mark.thorough
 def test_granite_chats_and_is_close_to_f32(real, tmp_path):
     prose, question = (tiny.DATA / "prose.txt").read_text("utf-8"), "What is the capital of France?"
     with (

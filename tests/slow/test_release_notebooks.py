@@ -40,12 +40,14 @@ def run(tmp_path_factory):
     return last_line
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CELLS)
 def test_a_released_notebook_runs(run, name):
     """`laguna-lab notebooks` does not copy course.py, so a user's old notebooks meet the new one."""
     assert run(name) == f"Ran {len(CELLS[name])} cells."
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["04-attention", "08-int4"])
 def test_the_released_course_module_runs(run, name):
     """Between them, these two call every function in it."""
