@@ -177,7 +177,7 @@ class Runner:
 
 
 def _watch_memory(reference: "weakref.ref[Runner]") -> None:
-    """A thread's whole life. It does not keep the model alive while it sleeps."""
+    """The memory thread's loop. The reference is weak, so that a model that is dropped can still be freed."""
     while True:
         time.sleep(LOOK_SECONDS)
         if not (runner := reference()) or not runner.adapt_to_memory():

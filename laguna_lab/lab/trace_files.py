@@ -36,7 +36,7 @@ def read_trace(source: TraceLike) -> Trace:
             return _read_arrays(io.BytesIO(bundled.read()), path)
     with suppress(MemoryError), reading(path), path.open("rb") as file:
         return _read_arrays(file, path) if file.peek(4)[:4] == b"PK\x03\x04" else read_csv(file, path)
-    # Raised out here, so that no traceback keeps the arrays alive.
+    # Raised after the block, since a MemoryError's traceback would keep the arrays alive.
     raise LagunaError(f"There is not enough memory to read {path}. Free some memory, or use a shorter trace.")
 
 

@@ -30,7 +30,7 @@ class Picks(NamedTuple):
     line: np.ndarray
 
     def of(self, groups: np.ndarray) -> "Picks":
-        """Those of the groups that a mask names."""
+        """The rows of the groups that the mask selects."""
         if groups.all():
             return self
         rows = groups.repeat(self.counts)
@@ -84,7 +84,7 @@ def _grouped(blocks: Iterable[Columns]) -> Columns:
         if needed > available_memory():  # the system may kill a process, rather than refuse it memory
             raise MemoryError
     columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-    return_scratch_memory()  # that of the blocks
+    return_scratch_memory()  # what parsing the blocks took
     return columns
 
 

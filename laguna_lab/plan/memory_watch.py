@@ -13,7 +13,7 @@ class MemoryWatch:
 
     def __init__(self, ram: int) -> None:
         self.affordable = self._ram = ram
-        self._reserve = min(ram // 8, MOST_RESERVE)  # at most half of what the default left free
+        self._reserve = min(ram // 8, MOST_RESERVE)  # the default ram leaves ram // 4 free; this is half of that
         self._looked_at = -LOOK_SECONDS
 
     @property
@@ -21,9 +21,9 @@ class MemoryWatch:
         return time.monotonic() - self._looked_at >= LOOK_SECONDS
 
     def look(self, held_bytes: int) -> None:
-        """Update `affordable`. `held_bytes` is what the model holds by its own account."""
+        """Update `affordable`. `held_bytes` is the model's memory according to its plan."""
         self._looked_at = time.monotonic()
-        # The account includes memory that is still untouched, and the RSS includes the rest of the program.
+        # Both overestimate: the plan counts pages that are still untouched, and the RSS counts the host program.
         now = min(self._ram, min(held_bytes, rss_bytes()) + available_memory() - self._reserve)
         # Free memory always wavers a little, and the cache should not follow that.
         if now == self._ram or abs(now - self.affordable) > self._reserve // 4:

@@ -33,7 +33,7 @@ FORMAT, VERSION = "laguna-lab checksums", 1
 DIGITS = 16  # of one XXH3, in hexadecimal. A file's are stored one after another, as one string
 THREADS = 4  # SHA-256 on one core is slower than a fast disk
 
-Advance = Callable[[int], object]  # is told of each further run of bytes
+Advance = Callable[[int], object]  # a progress callback: takes the number of bytes just read
 Result = TypeVar("Result")
 
 
@@ -49,7 +49,7 @@ class FileHasher:
         data = memoryview(piece).cast("B") if len(piece) else memoryview(b"")
         self._sha256.update(data)
         while data:
-            begun = bisect.bisect_right(self._starts, self._bytes)  # how many blocks
+            begun = bisect.bisect_right(self._starts, self._bytes)  # the number of blocks that have started
             count = min(len(data), self._starts[begun] - self._bytes) if begun < len(self._starts) else len(data)
             if begun:  # or else these bytes are the file's header
                 self._blocks[begun - 1].update(data[:count])
@@ -128,7 +128,7 @@ def _compute(files: list[WeightsFile], cure: str, report: Report | None) -> list
 
         return first_sound(file.copies, from_copy)
 
-    with suppress(OSError):  # the first write says why
+    with suppress(OSError):  # if this fails, so does the first write below, with a warning
         files[0].kept_at.parent.mkdir(parents=True, exist_ok=True)
     computed, unsaved = [], None
     with progress_bar("Checking", total, report) as advance, ThreadPoolExecutor(THREADS) as pool:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 READ_THREADS = 2  # for the dense weights: the disk reads while the system clears pages for another read
 
-Copies = dict[Path, dict[str, TensorInfo]]  # of one weights file: where its tensors lie in each copy
+Copies = dict[Path, dict[str, TensorInfo]]  # for each copy of one weights file, where its tensors lie
 
 
 def folder_list(drives: Any) -> list[Path]:
@@ -86,7 +86,7 @@ class Container:
 
     @property
     def is_old_and_was_sound(self) -> bool:
-        """Is it from before version 3, with no damage ever found in it? Ask after `checksums`."""
+        """Is it from before version 3, with no damage ever found in it? Call `checksums` first."""
         return self.manifest.version < 3 and not any(f.damage_mark.exists() for f in self._weights_files().values())
 
     def read_dense(
@@ -134,7 +134,7 @@ def _read_tensors(
         first = max(tensors[name].offset // PAGE * PAGE, end)
         pages[name] = range(first, end := round_up(tensors[name].offset + tensors[name].nbytes, PAGE))
     memory, arrays = mapped_zeros((sum(map(len, pages.values())),)), {}
-    places = dict(zip(pages, accumulate(map(len, pages.values()), initial=0), strict=False))  # of those, in `memory`
+    places = dict(zip(pages, accumulate(map(len, pages.values()), initial=0), strict=False))  # offsets in `memory`
     data_end = max(tensor.offset + tensor.nbytes for tensor in tensors.values())
 
     def read(name: str) -> str:
@@ -152,7 +152,7 @@ def _read_tensors(
         else:
             return memory, arrays
     arrays.clear()
-    memory = data = np.empty(0)  # or the error would keep these weights in memory while another copy is read
+    memory = data = np.empty(0)  # else the traceback keeps this buffer alive while another copy is read
     raise DamagedFile(path, CURE, f"tensor {name}")
 
 

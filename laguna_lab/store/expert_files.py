@@ -77,7 +77,7 @@ class ExpertFiles:
     """A container's open experts files, from which any thread can read one expert into a slot."""
 
     def __init__(self, container: Container | None, direct: bool = True, check: bool = True) -> None:
-        """Only a measure of the disk's speed, which uses no weight, leaves out the `check`."""
+        """`check=False` skips the checksums. It is only for timing the disk, where the weights are not used."""
         self._copies: dict[int, list[Copy]] = {}
         with ExitStack() as opened:
             for layer in container.manifest.records if container else ():

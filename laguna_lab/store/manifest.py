@@ -37,7 +37,7 @@ def data_bytes(entries: Entries) -> int:
 
 
 def block_starts(entries: Entries, data_start: int) -> list[int]:
-    """Where in a weights file each run of bytes begins that has a checksum: a dense tensor, or one expert."""
+    """The file offset of each block that has its own checksum: a dense tensor, or one expert."""
     if "experts" in entries:
         count, record_bytes = entries["experts"][1]
         sizes = [record_bytes] * count

@@ -56,7 +56,7 @@ def open_source(found: Path | str, work: Path, commit: str | None = None, *, pat
 
 
 def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource:
-    """People edit the config of a folder that they name, so only a hub name's snapshot has that checked too."""
+    """Text files are checked only for a model given by its hub name, since people edit those in their own folders."""
     with reading(path):
         files = source_files(path)
         weights = [file for file in files if file.suffix not in (".json", ".jinja")]

@@ -50,7 +50,7 @@ def atomic_write(
 
 
 def _copy_permissions(old: Path, draft: Path) -> None:
-    """If there is no old file, or its group cannot be given, the draft stays as it was made."""
+    """If there is no old file, or its group cannot be set, the new file keeps its own mode."""
     if sys.platform != "win32":  # where a file has its folder's permissions
         with suppress(OSError):
             status = old.stat()
