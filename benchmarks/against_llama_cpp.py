@@ -28,11 +28,11 @@ import laguna_lab
 from laguna_lab.kernels.jit import default_threads
 from laguna_lab.lab.intervals import confidence_interval
 from laguna_lab.lab.provenance import machine
-from laguna_lab.store.folder_lock import ContainerExists
-from laguna_lab.store.manifest import Manifest
 from laguna_lab.system.memory import mapped_zeros
+from laguna_lab.weights.container.folder_lock import ContainerExists
+from laguna_lab.weights.container.manifest import Manifest
 
-OURS = sys.executable, "-c", "from laguna_lab.cli import main; main()"
+OURS = sys.executable, "-c", "from laguna_lab.apps.cli import main; main()"
 WORKS = "decode", "prefill"
 Figures = dict[str, float]
 FLAGS = {

@@ -21,10 +21,10 @@ from pathlib import Path
 
 from playwright.sync_api import Page, expect, sync_playwright
 
-from laguna_lab.checkpoints.families import spec_from_config
-from laguna_lab.checkpoints.files import read_json
-from laguna_lab.store.precision import Choice
-from laguna_lab.store.synth import synthesize
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.families import spec_from_config
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.synth import synthesize
 
 ROOT = Path(__file__).parents[1]
 NANO = ROOT / "data" / "nano"

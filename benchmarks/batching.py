@@ -15,14 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import laguna_lab
+from laguna_lab.engine.runner import IDLE_SECONDS
 from laguna_lab.kernels.jit import release_workers
 from laguna_lab.lab.live import confidence_interval
-from laguna_lab.lab.workload import Turn, read_prompts, run_turn
-from laguna_lab.runner import IDLE_SECONDS
+from laguna_lab.lab.workload import RecordedTurn, read_prompts, run_turn
 from laguna_lab.stats import Stats
 
 
-def feed(model: laguna_lab.Model, turn: Turn) -> int:
+def feed(model: laguna_lab.Model, turn: RecordedTurn) -> int:
     """A checksum of the logits. The tokens are fixed, since a synthetic model's own would loop."""
     digest = hashlib.sha256()
     for logits in model.forced_logits(turn.tokens[: turn.prompt_tokens], turn.tokens[turn.prompt_tokens :]):
@@ -30,7 +30,7 @@ def feed(model: laguna_lab.Model, turn: Turn) -> int:
     return int.from_bytes(digest.digest())
 
 
-def timed(model: laguna_lab.Model, turns: list[Turn], at_once: int) -> tuple[float, Stats, list[int]]:
+def timed(model: laguna_lab.Model, turns: list[RecordedTurn], at_once: int) -> tuple[float, Stats, list[int]]:
     """The seconds by the clock, prefill included; the work; and each turn's checksum."""
     model.forget()
     time.sleep(1.5 * IDLE_SECONDS)  # until the threads of the run before have ended
@@ -40,7 +40,7 @@ def timed(model: laguna_lab.Model, turns: list[Turn], at_once: int) -> tuple[flo
     return time.perf_counter() - began, model.stats - before, checksums
 
 
-def throughput(model: laguna_lab.Model, turns: list[Turn], rounds: int) -> None:
+def throughput(model: laguna_lab.Model, turns: list[RecordedTurn], rounds: int) -> None:
     tokens = sum(len(turn.tokens) - turn.prompt_tokens for turn in turns)
     expected, speeds = timed(model, turns, 1)[2], np.empty((rounds, 2, 2))  # [round, at once?, by the clock or decode]
     for number in range(rounds):
@@ -61,7 +61,7 @@ def throughput(model: laguna_lab.Model, turns: list[Turn], rounds: int) -> None:
         print(f"{name}: {in_turn:.1f} tokens/s in turn, {at_once:.1f} at once: {ratio:.2f}x ({low:.2f}-{high:.2f})")
 
 
-def overtaking(model: laguna_lab.Model, short: Turn, long_tokens: int) -> None:
+def overtaking(model: laguna_lab.Model, short: RecordedTurn, long_tokens: int) -> None:
     short = short._replace(tokens=short.tokens[: short.prompt_tokens + 16])
     alone = timed(model, [short], 1)[0]
     model.forget()

@@ -17,9 +17,9 @@ from peer import PROSE, checkpoint_of
 from synthetic import write_safetensors
 
 import laguna_lab
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.lab.quality import evaluate
 from laguna_lab.plan.choices import GRANITE_KL
+from laguna_lab.weights.checkpoints.shapes import shape_spec
 
 CONVERT = """
 import json, sys, time, laguna_lab

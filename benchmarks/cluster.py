@@ -18,15 +18,15 @@ import numpy as np
 
 import laguna_lab
 from laguna_lab import Model, lab
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.lab.bench import feed
 from laguna_lab.lab.intervals import confidence_interval
 from laguna_lab.plan.budget import Plan, make_plan
 from laguna_lab.plan.forecast import Forecast
-from laguna_lab.plan.report import find_model
 from laguna_lab.plan.split import plan_split, split_layers
-from laguna_lab.store.precision import Choice
-from laguna_lab.store.synth import synthesize
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.preview import shape_manifest
+from laguna_lab.weights.container.synth import synthesize
 
 DEPTH = 2048  # tokens of context, in the forecast
 DISK, MEMORY = 3e9, 40e9  # bytes a second, of the forecast's machines
@@ -125,7 +125,7 @@ def hit_rate(trace: lab.Trace, plan: Plan) -> float:
 
 
 def forecast(trace: lab.Trace, idle: dict[int, float]) -> None:
-    manifest = find_model("laguna-s")[0]
+    manifest = shape_manifest("laguna-s")
     spec = manifest.spec
     for ram in (8 * 10**9, 20 * 10**9):
         whole = make_plan(manifest, ram)

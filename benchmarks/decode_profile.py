@@ -16,7 +16,8 @@ from numba import types
 from numba.extending import intrinsic
 
 import laguna_lab
-from laguna_lab.kernels import graph, isa, steps
+from laguna_lab.kernels import isa
+from laguna_lab.kernels.runtime import graph, steps
 from laguna_lab.lab.provenance import machine
 
 TOKENS = 200

@@ -16,13 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
-from laguna_lab.checkpoints.connections import download
-from laguna_lab.checkpoints.hub import HubName
-from laguna_lab.checkpoints.repository import Repository
-from laguna_lab.checkpoints.retries import MOMENT, Patience
 from laguna_lab.lab.intervals import confidence_interval
+from laguna_lab.weights.hub.connections import download
+from laguna_lab.weights.hub.names import HubName
+from laguna_lab.weights.hub.repository import Repository
+from laguna_lab.weights.hub.retries import MOMENT, RetryPolicy
 
-CLI = [sys.executable, "-c", "from laguna_lab.cli import main; main()"]
+CLI = [sys.executable, "-c", "from laguna_lab.apps.cli import main; main()"]
 SAMPLE_BYTES = 1 << 30  # from the end of the largest file
 
 
@@ -44,7 +44,7 @@ def peak_on_disk(model: str, work: Path) -> dict[str, float]:
 
 
 def connections_gain(model: str, rounds: int) -> dict[str, object]:
-    repository = Repository(HubName.parse(model), Patience(MOMENT))
+    repository = Repository(HubName.parse(model), RetryPolicy(MOMENT))
     file = max(repository.files, key=lambda name: repository.files[name].nbytes)
     start, end = max(repository.files[file].nbytes - SAMPLE_BYTES, 0), repository.files[file].nbytes
 

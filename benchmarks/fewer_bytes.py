@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.lab.live import confidence_interval
-from laguna_lab.store.precision import AS_FOUND, Choice, choose_precision
-from laguna_lab.store.synth import synthesize
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.precision import AS_FOUND, Choice, choose_precision
+from laguna_lab.weights.container.synth import synthesize
 
 # The types of Unsloth's UD-Q2_K_XL, by the end of a matrix's name. Those of the embedding and mlp.down are our guess.
 UNSLOTH = {"experts.gate_up": "iq2_xs", "experts.down": "iq3_xxs", "attention.qkv": "q5_k,int6,int6"}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec
+from laguna_lab.weights.checkpoints.shapes import shape_spec
 
 FAINT = 0.1  # the gain of what writes to the residual stream, so that the embedding outweighs it
 # Either gives the experts' use a Gini coefficient of about 0.53, which is reported for Laguna.

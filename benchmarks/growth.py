@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 import laguna_lab
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.model.decoder import Layer
-from laguna_lab.store.precision import AS_FOUND
-from laguna_lab.store.synth import synthesize
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.precision import AS_FOUND
+from laguna_lab.weights.container.synth import synthesize
 
 LAYERS, DECODED = 3, 64
 

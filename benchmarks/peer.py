@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, list_repo_tree
 
-from laguna_lab.checkpoints.hub import hub_id
+from laguna_lab.weights.hub.names import hub_id
 
 # Mixes of types, as llama-quantize's --tensor-type takes them. The first is that of Unsloth's Laguna S file.
 MIXES = {

@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 
 import laguna_lab
-from laguna_lab import worker
+from laguna_lab.backends import worker
 from laguna_lab.lab.bench import bench
-from laguna_lab.store.expert_files import ExpertFiles
+from laguna_lab.weights.container.expert_files import ExpertFiles
 
 
 def slow_the_disk(bytes_per_second: float) -> None:
@@ -64,7 +64,7 @@ def main() -> None:
     folder = args.work / (f"{args.shape}-{args.layers}" if args.layers else args.shape)
     if not (folder / "manifest.json").exists():
         layers = ["--layers", str(args.layers)] if args.layers else []
-        command = "from laguna_lab.cli import main; main()"
+        command = "from laguna_lab.apps.cli import main; main()"
         subprocess.run([sys.executable, "-c", command, "synth", args.shape, folder, *layers], check=True)
     if args.disk_speed:
         slow_the_disk(args.disk_speed * 1e9)

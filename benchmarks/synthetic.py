@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 from gguf_shapes import gguf_shape
 
-from laguna_lab.checkpoints.checkpoint import wanted_tensors
-from laguna_lab.checkpoints.families import spec_from_config
-from laguna_lab.checkpoints.names import sources_of
-from laguna_lab.checkpoints.shapes import shape_config
-from laguna_lab.store.writer import safetensors_header, write_file
+from laguna_lab.weights.checkpoints.checkpoint import wanted_tensors
+from laguna_lab.weights.checkpoints.families import spec_from_config
+from laguna_lab.weights.checkpoints.names import sources_of
+from laguna_lab.weights.checkpoints.shapes import shape_config
+from laguna_lab.weights.container.writer import safetensors_header, write_file
 
 
 def drop_from_page_cache(*paths: Path) -> None:

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.onnx_backend.kv_cache import head_size
+from laguna_lab.backends.onnx.kv_cache import head_size
 from laguna_lab.spec import AttentionSpec
-
 from .builder import Builder
 from .parts import linear, rms_norm, sigmoid, soft_cap, softplus
 from .source import ContainerTensors

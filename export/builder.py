@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from laguna_lab.onnx_backend.targets import Target
-from laguna_lab.store.writer import safetensors_header
+from laguna_lab.backends.onnx.targets import Target
+from laguna_lab.weights.container.writer import safetensors_header
 
 OPSET = 19  # the latest that MIGraphX documents
 CONTRIB = {"GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "QMoE", "RotaryEmbedding"}

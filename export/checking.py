@@ -8,24 +8,24 @@ import numpy as np
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.api import PathLike
+from laguna_lab.api.loading import PathLike
+from laguna_lab.backends.onnx.decoder import OnnxDecoder
+from laguna_lab.backends.onnx.device import node_providers
+from laguna_lab.backends.onnx.export_folder import Export
+from laguna_lab.backends.onnx.exportable import attentions
+from laguna_lab.backends.onnx.hot import HotExperts
+from laguna_lab.backends.onnx.providers import device_count
 from laguna_lab.errors import LagunaError, whole_number
-from laguna_lab.kernels.activations import quantize_rows
-from laguna_lab.kernels.experts import run_experts
+from laguna_lab.kernels.formats.activations import quantize_rows
 from laguna_lab.kernels.jit import using_threads
-from laguna_lab.kernels.routing import mix
-from laguna_lab.onnx_backend.decoder import OnnxDecoder
-from laguna_lab.onnx_backend.device import node_providers
-from laguna_lab.onnx_backend.export_folder import Export
-from laguna_lab.onnx_backend.exportable import attentions
-from laguna_lab.onnx_backend.hot import HotExperts
-from laguna_lab.onnx_backend.providers import device_count
+from laguna_lab.kernels.ops.experts import run_experts
+from laguna_lab.kernels.ops.routing import mix
 from laguna_lab.probes import Where
-from laguna_lab.store.container import folder_list
-from laguna_lab.store.expert_files import ExpertFiles
-from laguna_lab.store.library import is_export, locate
-from laguna_lab.store.manifest import Manifest
 from laguna_lab.system.memory import mapped_zeros
+from laguna_lab.weights.container.container import folder_list
+from laguna_lab.weights.container.expert_files import ExpertFiles
+from laguna_lab.weights.container.library import is_export, locate
+from laguna_lab.weights.container.manifest import Manifest
 
 DECODED = 8  # tokens after the prompt, one at a time: providers have other kernels for those
 LIMIT = 0.1  # rounding makes a few hundredths; a wrong layout or operator makes about 1

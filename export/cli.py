@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from laguna_lab.cli.commands import start
-from laguna_lab.cli.flags import LOADING, Drives, HotTrace, Json, Options, only, with_flags
-from laguna_lab.cli.terminal import note, show, show_table
+from laguna_lab.apps.cli.commands import start
+from laguna_lab.apps.cli.flags import LOADING, Drives, HotTrace, JsonFlag, Options, only, with_flags
+from laguna_lab.apps.cli.terminal import note, show, show_table
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.budget import parse_vram
 
@@ -43,7 +43,7 @@ def export_command(
     check: Annotated[bool, Option("--check", help="Compare the export with the numba engine, layer by layer.")] = False,
     tokens: Annotated[int | None, Option(help="The prompt of --check. Default: the window and 64 more.")] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before a download of 10 GB or more.")] = False,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Export a model as ONNX graphs for onnxruntime. The loading flags are for --check."""
     from . import checking, writer

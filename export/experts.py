@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.kernels.tiles import round_up
-from laguna_lab.kernels.weight_format import GROUP
-from laguna_lab.onnx_backend.graph_forms import uses_qmoe
-from laguna_lab.onnx_backend.targets import NOT_CHOSEN
+from laguna_lab.backends.onnx.graph_forms import uses_qmoe
+from laguna_lab.backends.onnx.targets import NOT_CHOSEN
+from laguna_lab.kernels.formats.tiles import round_up
+from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.spec import MoeSpec
-
 from .builder import Builder
 from .packing import SM80_COLUMNS, pack, pack_sm80
 from .parts import soft_cap, softplus, swiglu, vector

@@ -3,11 +3,10 @@
 import numpy as np
 import onnx
 
-from laguna_lab.onnx_backend.export_folder import MOVE, Export, hot_name, layer_name
-from laguna_lab.onnx_backend.exportable import attentions
+from laguna_lab.backends.onnx.export_folder import MOVE, Export, hot_name, layer_name
+from laguna_lab.backends.onnx.exportable import attentions
 from laguna_lab.spec import LayerSpec
-from laguna_lab.store.container import Container
-
+from laguna_lab.weights.container.container import Container
 from .attention import attention
 from .builder import Builder
 from .experts import mixture, routed_experts

@@ -2,15 +2,15 @@
 
 import logging
 
+from laguna_lab.backends.onnx import providers
+from laguna_lab.backends.onnx.placement import hot_count
+from laguna_lab.backends.onnx.targets import Target
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.lab.trace_files import TraceLike, read_trace
-from laguna_lab.onnx_backend import providers
-from laguna_lab.onnx_backend.targets import Target
 from laguna_lab.plan.budget import parse_vram
-from laguna_lab.plan.placement import hot_count
 from laguna_lab.plan.usage import Usage
-from laguna_lab.store.manifest import Manifest
+from laguna_lab.weights.container.manifest import Manifest
 
 log = logging.getLogger("laguna_lab.export")
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laguna_lab.kernels.block_types import from_tiles
-from laguna_lab.kernels.format_block import BLOCK_TYPES
+from laguna_lab.backends.onnx.graph_forms import GraphForm
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
+from laguna_lab.kernels.formats.block_types import from_tiles
+from laguna_lab.kernels.formats.tiles import Layout
+from laguna_lab.kernels.formats.weight_format import GROUP, SCALE_BYTES
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.tiles import Layout
-from laguna_lab.kernels.weight_format import GROUP, SCALE_BYTES
-from laguna_lab.onnx_backend.graph_forms import GraphForm
 
 SM80_COLUMNS = 64  # the tensor cores' tile
 

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from laguna_lab.checkpoints.tensors import TensorInfo
+from laguna_lab.backends.onnx.graph_forms import GraphForm, graph_form
 from laguna_lab.errors import LagunaError, reading
+from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up, unpack_rows
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.tiles import Layout, Stack, round_up, unpack_rows
-from laguna_lab.onnx_backend.graph_forms import GraphForm, graph_form
-from laguna_lab.store.container import Container
-from laguna_lab.store.manifest import Record
-
+from laguna_lab.weights.checkpoints.tensors import TensorInfo
+from laguna_lab.weights.container.container import Container
+from laguna_lab.weights.container.manifest import Record
 from .packing import widen
 
 PIECE = 1 << 22  # weights that are read at once

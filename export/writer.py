@@ -11,28 +11,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.api import PathLike, convert_and_report, open_container
-from laguna_lab.checkpoints.files import SIDE_FILES, read_json
+from laguna_lab.api.loading import PathLike, convert_and_report, open_container
+from laguna_lab.backends.onnx.dependents import record_dependency
+from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
+from laguna_lab.backends.onnx.exportable import exportable
+from laguna_lab.backends.onnx.graph_forms import graph_form
+from laguna_lab.backends.onnx.targets import Target, check_placement, find_target
 from laguna_lab.errors import LagunaError
-from laguna_lab.kernels.formats import PLAIN_FORMATS
-from laguna_lab.kernels.weight_format import GROUP
+from laguna_lab.kernels.formats.table import PLAIN_FORMATS
+from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
-from laguna_lab.onnx_backend.dependents import record_dependency
-from laguna_lab.onnx_backend.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
-from laguna_lab.onnx_backend.exportable import exportable, without_mtp
-from laguna_lab.onnx_backend.graph_forms import graph_form
-from laguna_lab.onnx_backend.targets import Target, check_placement, find_target
-from laguna_lab.store.checksums import hash_file
-from laguna_lab.store.container import Container, folder_list
-from laguna_lab.store.folder_lock import lock_folder, occupants
-from laguna_lab.store.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export, locate
-from laguna_lab.store.manifest import CURE, MANIFEST, Manifest, is_container
-from laguna_lab.store.precision import Choice
-from laguna_lab.store.progress import progress_bar
-from laguna_lab.store.text_files import sound_text_folder
-from laguna_lab.store.writer import write_file
 from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes, rename
-
+from laguna_lab.system.text_files import SIDE_FILES, read_json
+from laguna_lab.weights.container.checksums import hash_file
+from laguna_lab.weights.container.container import Container, folder_list
+from laguna_lab.weights.container.folder_lock import lock_folder, occupants
+from laguna_lab.weights.container.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export, locate
+from laguna_lab.weights.container.manifest import CURE, MANIFEST, Manifest, is_container
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.progress import progress_bar
+from laguna_lab.weights.container.text_files import sound_text_folder
+from laguna_lab.weights.container.writer import write_file
 from .builder import Builder
 from .graphs import build_graphs
 from .hot_choice import HotChoice
@@ -108,7 +107,7 @@ def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Targ
             if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
                 convert_and_report(model, plain, Choice(keep_blocks=False), yes=yes)
             container = Container(plain)
-        if what := _misfit(without_mtp(container.manifest), target):
+        if what := _misfit(container.manifest.without_mtp(), target):
             raise LagunaError(
                 f"These experts are {what}, and QMoE has no place for that. "
                 "Export with --experts host, or convert with --experts int8 first."

@@ -11,11 +11,11 @@ import ml_dtypes
 import numpy as np
 
 import laguna_lab
-from laguna_lab.checkpoints.safetensors_file import read_header
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.lab.plots import style
-from laguna_lab.store.claims import ContainerExists
-from laguna_lab.store.library import container_for, locate
+from laguna_lab.weights.checkpoints.safetensors_file import read_header
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.folder_lock import ContainerExists
+from laguna_lab.weights.container.library import container_for, locate
 
 S = shape_spec("laguna-s")
 CHECKPOINT, WITH_MTP = Path(locate("nano")), Path(locate("nano-mtp"))

@@ -4,7 +4,6 @@ import numpy as np
 
 from laguna_lab.model.rope import cos_sin
 from laguna_lab.spec import RopeSpec
-
 from .course import rms_norm, softmax
 
 Weights = dict[str, np.ndarray]  # as `course.weights` gives them

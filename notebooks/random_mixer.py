@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from laguna_lab.backend import Batch, Phase, Span
+from laguna_lab.kernels.formats.quantize import quantize
+from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.jit import using_threads
-from laguna_lab.kernels.quantize import quantize
-from laguna_lab.kernels.tiles import Layout
+from laguna_lab.model.batch import Batch, Phase, Span
 from laguna_lab.model.mixer import MIXERS
-from laguna_lab.model.state import State
+from laguna_lab.model.state import SequenceState
 from laguna_lab.model.weights import Weights
 from laguna_lab.probes import Probes
 from laguna_lab.spec import MixerSpec
@@ -25,7 +25,7 @@ class RandomMixer:
 
     def __call__(self, x: np.ndarray, chunk: int = 64) -> np.ndarray:  # [T, D] -> [T, D]
         """Pass a new sequence through it, `chunk` tokens at a time."""
-        state, outputs = State([self._mixer.new_state(len(x), "f32")]), []
+        state, outputs = SequenceState([self._mixer.new_state(len(x), "f32")]), []
         state.resize(len(x))
         with using_threads(1):
             for start in range(0, len(x), chunk):

@@ -29,7 +29,7 @@ def models_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def python_reader(monkeypatch):
     """Models that are loaded from now on read as on Windows and macOS, through methods that a test can replace."""
-    monkeypatch.setattr("laguna_lab.worker.HAS_EVENTS", False)
+    monkeypatch.setattr("laguna_lab.backends.worker.HAS_EVENTS", False)
 
 
 @pytest.fixture(scope="session")
@@ -60,7 +60,6 @@ def container(checkpoint, tmp_path_factory):
 def exact(tmp_path_factory):
     """exact(name, experts, dense): a checkpoint that these precisions hold exactly, its container, and its f32 one."""
     import laguna_lab
-
     from . import exports, tiny
 
     @functools.cache
@@ -109,7 +108,6 @@ def served_laguna(laguna):
 @pytest.fixture
 def served_nano():
     import laguna_lab
-
     from .served import serving
 
     with laguna_lab.load("nano") as loaded, serving(loaded, {"max_tokens": 24}) as served:
@@ -120,7 +118,6 @@ def served_nano():
 def expected(container):
     """What `forced_logits` gives for the tiny Laguna."""
     import laguna_lab
-
     from .tiny import forced_logits
 
     with laguna_lab.load(container(), profile=False) as loaded:
@@ -130,7 +127,7 @@ def expected(container):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """cli(*arguments): the exit code, standard output and standard error."""
-    from laguna_lab.cli import main
+    from laguna_lab.apps.cli import main
 
     def run(*args, typed="", main=main):
         capsys.readouterr()

@@ -3,9 +3,8 @@
 import json
 import os
 
-from laguna_lab.store.checksums import hash_file
-from laguna_lab.store.manifest import Manifest, block_starts, data_bytes, with_checksum
-
+from laguna_lab.weights.container.checksums import hash_file
+from laguna_lab.weights.container.manifest import Manifest, block_starts, data_bytes, with_checksum
 from .tiny import write_json
 
 

@@ -12,12 +12,11 @@ from onnx import numpy_helper
 
 import laguna_export
 import laguna_lab
-from laguna_lab.kernels.tiles import unpack_rows
-from laguna_lab.onnx_backend import providers, targets
-from laguna_lab.onnx_backend.export_folder import WHOLE_FILE
+from laguna_lab.backends.onnx import providers, targets
+from laguna_lab.backends.onnx.export_folder import WHOLE_FILE
+from laguna_lab.kernels.formats.tiles import unpack_rows
 from laguna_lab.plan.usage import Usage
-from laguna_lab.store.checksums import hash_file
-
+from laguna_lab.weights.container.checksums import hash_file
 from . import tiny
 from .editing import write_manifest
 

@@ -7,9 +7,8 @@ import zlib
 import gguf
 import numpy as np
 
-from laguna_lab.checkpoints.families import spec_from_config
 from laguna_lab.model.rope import frequencies
-
+from laguna_lab.weights.checkpoints.families import spec_from_config
 from . import tiny
 
 ARCHITECTURES = {"granitemoe": "granitemoe", "qwen3_moe": "qwen3moe"}

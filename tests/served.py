@@ -11,8 +11,7 @@ import anthropic
 import httpx2
 import openai
 
-from laguna_lab.server.serving import open_port, server_for
-
+from laguna_lab.apps.server.serving import open_port, server_for
 from .marks import WINE
 
 HELLO = [{"role": "user", "content": "Hello"}]

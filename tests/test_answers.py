@@ -10,7 +10,6 @@ from laguna_lab.text.answer import AnswerParser
 from laguna_lab.text.reasoning import NO_PADDING, Padding
 from laguna_lab.text.request import Chat
 from laguna_lab.text.tool_syntax import FUNCTION_TAGS, GRANITE, JSON_OBJECT, LAGUNA
-
 from .scripted import script
 from .served import HELLO
 from .styles import function_call, json_call, parameter

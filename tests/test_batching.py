@@ -11,12 +11,11 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.backend import Phase
-from laguna_lab.generation.sequence import Cancelled, Sequence, Status, Token
-from laguna_lab.generation.settings import Settings
-from laguna_lab.generation.speculation import PromptLookup
-from laguna_lab.store.expert_files import ExpertFiles
-
+from laguna_lab.engine.sequence import Cancelled, Sequence, Status, Token
+from laguna_lab.engine.settings import Settings
+from laguna_lab.engine.speculation import PromptLookup
+from laguna_lab.model.batch import Phase
+from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
 from .test_prefixes import text
 
@@ -161,7 +160,7 @@ def test_a_short_request_overtakes_a_long_chunk(model, monkeypatch):
         now += 1
 
     monkeypatch.setattr(backend, "forward", slow)
-    monkeypatch.setattr("laguna_lab.generation.forward_pass.time.perf_counter", lambda: now)
+    monkeypatch.setattr("laguna_lab.engine.forward_pass.time.perf_counter", lambda: now)
     long, short, endless = sampled(text(0, 800), 1), sampled(text(1, 20), 12), sampled(text(2, 20), 500)
     scheduler.step([long], [])
     while not short.ending:

@@ -7,17 +7,16 @@ import gguf
 import numpy as np
 import pytest
 
-from laguna_lab.checkpoints.gguf.block_types import BLOCK_READERS
-from laguna_lab.kernels import nonlinear
-from laguna_lab.kernels.activations import quantize_rows
-from laguna_lab.kernels.block_types import BlockCodes, to_tiles
-from laguna_lab.kernels.embedding import embed
-from laguna_lab.kernels.experts import run_experts
-from laguna_lab.kernels.format_block import BLOCK_TYPES
-from laguna_lab.kernels.matmul import matmul
-from laguna_lab.kernels.quantize import quantize, round_matrix
-from laguna_lab.kernels.tiles import Layout, Stack, unpack_rows
-
+from laguna_lab.kernels.formats.activations import quantize_rows
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
+from laguna_lab.kernels.formats.block_types import BlockCodes, to_tiles
+from laguna_lab.kernels.formats.quantize import quantize, round_matrix
+from laguna_lab.kernels.formats.tiles import Layout, Stack, unpack_rows
+from laguna_lab.kernels.ops import nonlinear
+from laguna_lab.kernels.ops.embedding import embed
+from laguna_lab.kernels.ops.experts import run_experts
+from laguna_lab.kernels.ops.matmul import matmul
+from laguna_lab.weights.checkpoints.gguf.block_types import BLOCK_READERS
 from .marks import thorough
 from .test_kernels import F32, normal, threads  # noqa: F401
 

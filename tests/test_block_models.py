@@ -9,15 +9,15 @@ import pytest
 
 import laguna_export
 import laguna_lab
-from laguna_lab import LagunaError, api
-from laguna_lab.checkpoints.gguf.block_types import BLOCK_READERS
+from laguna_lab import LagunaError
+from laguna_lab.api import loading as api
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.choices import GRANITE_KL
-from laguna_lab.plan.report import find_model
-from laguna_lab.store import output
-from laguna_lab.store.manifest import Manifest
-from laguna_lab.store.precision import Choice
-
+from laguna_lab.weights.checkpoints.gguf.block_types import BLOCK_READERS
+from laguna_lab.weights.container import output
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.preview import shape_manifest
 from . import exports, tiny
 from .editing import write_manifest
 from .gguf_files import WIDE, write_gguf
@@ -185,7 +185,7 @@ def test_a_plan_compares_the_choices(cli, offline):
     assert default["disk_bytes"] == figures["disk_bytes"]
     assert small["disk_bytes"] / default["disk_bytes"] == pytest.approx(3.4375 / 4.5, abs=0.01)
     assert small["cached_share"] > 1.3 * default["cached_share"]
-    assert find_model("laguna-s", Choice("int3", "int6"))[0].formats == {"int3", "int6", "f32"}
+    assert shape_manifest("laguna-s", Choice("int3", "int6")).formats == {"int3", "int6", "f32"}
     assert "--calibrate" in cli("plan", "laguna-xs", "--experts", "int3", "--ram", "8GB", "--disk-speed", 1)[1]
 
 

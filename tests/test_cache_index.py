@@ -7,8 +7,9 @@ from laguna_lab import LagunaError
 from laguna_lab.experts.index import EMA_RATE, CacheIndex
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.experts.policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, RoutingEMA
-from laguna_lab.experts.policy import Request, follow_routing
+from laguna_lab.experts.policy import Request
 from laguna_lab.experts.prefetch import Lookahead
+from laguna_lab.kernels.ops.routing import follow_routing
 
 
 def ledger_of(policy, capacity, sizes=None, **options):

@@ -12,14 +12,13 @@ from laguna_lab import LagunaError, lab
 from laguna_lab.calibration import feedback, layerwise, moments
 from laguna_lab.calibration.feedback import round_with_feedback
 from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
-from laguna_lab.kernels.quantize import quantize
-from laguna_lab.kernels.tiles import Layout, unpack_rows
+from laguna_lab.kernels.formats.quantize import quantize
+from laguna_lab.kernels.formats.tiles import Layout, unpack_rows
 from laguna_lab.lab.quality import evaluate
-from laguna_lab.store import output
-from laguna_lab.store.library import locate
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
-
+from laguna_lab.weights.container import output
+from laguna_lab.weights.container.library import locate
 from . import tiny
 from .gguf_files import write_gguf
 from .test_convert import manifest_of, weights_of

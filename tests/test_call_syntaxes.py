@@ -5,7 +5,6 @@ import pytest
 from laguna_lab.text.grammar import SchemaError
 from laguna_lab.text.request import Chat, answer_grammar
 from laguna_lab.text.tool_syntax import FUNCTION_TAGS, JSON_OBJECT, LAGUNA
-
 from .served import HELLO
 from .styles import function_call, json_call, parameter
 from .test_chat import parsed

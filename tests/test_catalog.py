@@ -8,9 +8,8 @@ import pytest
 
 import laguna_lab
 from laguna_export.writer import export
-from laguna_lab.store.folder_lock import lock_folder
-from laguna_lab.store.journal import Journal
-
+from laguna_lab.weights.container.folder_lock import lock_folder
+from laguna_lab.weights.container.journal import Journal
 from .marks import WINDOWS, WINE
 
 
@@ -75,7 +74,7 @@ def test_remove_names_the_exports_that_need_a_container(cli, checkpoint, models_
     assert f"without it: {inside}, {moved}. To" in cli("remove", container.name)[2]
 
     with monkeypatch.context() as patch:
-        patch.setattr("laguna_lab.cli.containers.can_ask", lambda: True)
+        patch.setattr("laguna_lab.apps.cli.containers.can_ask", lambda: True)
         assert "Go ahead? [y/N] Error: Nothing was removed." in cli("remove", container.name, typed="\n")[2]
         assert cli("remove", container.name, typed="y\n")[0] == 0
     laguna_lab.convert(checkpoint("granite"), container)

@@ -13,7 +13,6 @@ from laguna_lab.text.calls import declared
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tool_calls import ToolCallParser
 from laguna_lab.text.tool_syntax import GRANITE, LAGUNA
-
 from . import tiny
 from .scripted import script, spelled
 from .tiny import ASSISTANT, BOS, END, END_THINK, THINK

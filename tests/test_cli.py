@@ -17,13 +17,13 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from laguna_export.cli import main as export_main
-from laguna_lab import api, lab, load
-from laguna_lab.cli import main
-from laguna_lab.cli.chat import chat_loop
-from laguna_lab.cli.terminal import show
+from laguna_lab import lab, load
+from laguna_lab.api import loading as api
+from laguna_lab.apps.cli import main
+from laguna_lab.apps.cli.chat import chat_loop
+from laguna_lab.apps.cli.terminal import show
 from laguna_lab.system.cores import cpu_name
 from laguna_lab.text import tokenizer
-
 from .marks import WINDOWS
 from .release.commands import command_line
 from .scripted import script

@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[1]
 def test_a_clone_finds_the_folders_that_install_under_other_names():
     folders = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
     program = (
-        "import importlib.util, sys, laguna_lab.store.library\n"
-        "print(laguna_lab.store.library.locate('nano'))\n"
+        "import importlib.util, sys, laguna_lab.weights.container.library\n"
+        "print(laguna_lab.weights.container.library.locate('nano'))\n"
         "for name in sys.argv[1:]: print(*importlib.util.find_spec(name).submodule_search_locations)"
     )
     # With -S, no .pth file is read, so the libraries are there but an editable install's finder is not.

@@ -6,10 +6,9 @@ from dataclasses import asdict
 import pytest
 
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.families import spec_from_config
 from laguna_lab.model.rope import cos_sin
 from laguna_lab.spec import DeltaNetSpec, ModelSpec, MoeSpec, RopeSpec
-
+from laguna_lab.weights.checkpoints.families import spec_from_config
 from . import tiny
 
 S = {"layers": 48, "hidden": 3072, "dense": 12288, "top_k": 10, "width": 1024, "sliding_heads": 72}

@@ -7,7 +7,6 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-
 from . import tiny
 from .editing import rehash, write_manifest
 from .test_configs import mutate

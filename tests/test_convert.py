@@ -14,10 +14,9 @@ from safetensors.numpy import load_file
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.safetensors_file import read_header
-from laguna_lab.store import jobs, output
-from laguna_lab.store.verify import verify
-
+from laguna_lab.weights.checkpoints.safetensors_file import read_header
+from laguna_lab.weights.container import jobs, output
+from laguna_lab.weights.container.verify import verify
 from . import tiny
 
 CONFIG = tiny.CONFIGS["laguna-s"]

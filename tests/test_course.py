@@ -13,7 +13,6 @@ import laguna_lab
 from laguna_lab import lab
 from laguna_lab.lab.quality import evaluate
 from laguna_lab.notebooks.inserts import DIAGRAMS, listing
-
 from .chapters import NOTEBOOKS, ROOT, cells_of, prose_of
 
 README = (ROOT / "notebooks" / "README.md").read_text("utf-8")

@@ -11,10 +11,9 @@ import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.kernels import code_cache
-from laguna_lab.kernels.variants import VARIANTS
-from laguna_lab.store import checksums
-from laguna_lab.store.checksums import FileHasher
-
+from laguna_lab.kernels.ops.variants import VARIANTS
+from laguna_lab.weights.container import checksums
+from laguna_lab.weights.container.checksums import FileHasher
 from . import exports, tiny
 from .editing import as_version_2, flip
 from .marks import thorough

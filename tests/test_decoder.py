@@ -14,7 +14,6 @@ from laguna_lab.model import rope
 from laguna_lab.model.kv_cache import MARGIN
 from laguna_lab.model.state import kv_bytes
 from laguna_lab.spec import RopeSpec
-
 from . import tiny
 from .marks import thorough
 from .tiny import PROMPT

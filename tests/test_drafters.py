@@ -9,11 +9,10 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.generation.drafter import FirstOf
-from laguna_lab.generation.mtp_drafter import LONGEST, DraftLength
+from laguna_lab.engine.drafter import FirstOf
+from laguna_lab.engine.mtp_drafter import LONGEST, DraftLength
 from laguna_lab.model.mtp import Mtp
-from laguna_lab.store.manifest import Manifest
-
+from laguna_lab.weights.container.manifest import Manifest
 from . import tiny
 from .marks import thorough
 from .test_batching import bits, run_together

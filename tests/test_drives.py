@@ -7,8 +7,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.store.expert_files import Copy
-
+from laguna_lab.weights.container.expert_files import Copy
 from . import tiny
 from .editing import flip
 from .test_faults import FILE

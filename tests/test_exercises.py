@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from laguna_lab.notebooks.exercises import EXERCISES, RIGHT, UNTRIED, check
-
 from .chapters import NOTEBOOKS, cells_of, prose_of
 
 

@@ -16,7 +16,6 @@ from laguna_lab.experts.policies import LRU
 from laguna_lab.lab.intervals import block_sums, confidence_interval, mean_interval, ratio_interval
 from laguna_lab.lab.provenance import machine
 from laguna_lab.lab.quality import log_softmax
-
 from . import tiny
 from .test_simulator import random_events, trace_of
 

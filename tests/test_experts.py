@@ -19,8 +19,7 @@ from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.reader import Read, Reader
 from laguna_lab.stats import DEMAND, PREFETCH, WARMING
-from laguna_lab.store.expert_files import ExpertFiles
-
+from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
 from .marks import thorough
 from .tiny import PROMPT, forced_logits
@@ -56,7 +55,7 @@ def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatc
     decisions = []
     for troubled in (False, True):
         if troubled:
-            monkeypatch.setattr("laguna_lab.worker.HAS_EVENTS", False)  # native threads would not call `late`
+            monkeypatch.setattr("laguna_lab.backends.worker.HAS_EVENTS", False)  # native threads would not call `late`
             monkeypatch.setattr(ExpertFiles, "read", late)
             monkeypatch.setattr(reader, "THREADS", chance.choice([1, 3, 9]))
         with laguna_lab.load(mixed, kv=kv, profile=False, **options) as model:
@@ -95,7 +94,7 @@ def test_waiting_for_a_read_counts_as_a_stall(container, monkeypatch):
         time.sleep(0.05)
         read(files, key, slot)
 
-    monkeypatch.setattr("laguna_lab.worker.HAS_EVENTS", False)  # native threads would not call `slow`
+    monkeypatch.setattr("laguna_lab.backends.worker.HAS_EVENTS", False)  # native threads would not call `slow`
     monkeypatch.setattr(ExpertFiles, "read", slow)
     with laguna_lab.load(container(), expert_slots=1, prefetch=False, profile=False) as model:
         list(model.generate([1], max_tokens=4, stop_ids=[]))

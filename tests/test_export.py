@@ -14,11 +14,10 @@ import laguna_export
 import laguna_lab
 from laguna_export import source, writer
 from laguna_lab import LagunaError
-from laguna_lab.kernels.tiles import unpack_rows
-from laguna_lab.onnx_backend.export_folder import Export
-from laguna_lab.onnx_backend.memory import Needs
-from laguna_lab.store.container import Container
-
+from laguna_lab.backends.onnx.export_folder import Export
+from laguna_lab.backends.onnx.memory import Needs
+from laguna_lab.kernels.formats.tiles import unpack_rows
+from laguna_lab.weights.container.container import Container
 from . import exports, tiny
 from .editing import write_manifest
 

@@ -9,7 +9,6 @@ import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.spec import AttentionSpec, LayerSpec, ModelSpec, MoeSpec
-
 from . import exports, tiny
 
 # A new field goes here once the graphs follow it, or `exportable` refuses it.

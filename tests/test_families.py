@@ -8,11 +8,10 @@ from safetensors.numpy import load_file, save_file
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.families import spec_from_config
-from laguna_lab.checkpoints.safetensors_folder import INDEX, open_folder
-from laguna_lab.checkpoints.tensors import read_rows
-from laguna_lab.store import jobs
-
+from laguna_lab.weights.checkpoints.families import spec_from_config
+from laguna_lab.weights.checkpoints.safetensors_folder import INDEX, open_folder
+from laguna_lab.weights.checkpoints.tensors import read_rows
+from laguna_lab.weights.container import jobs
 from . import tiny
 from .test_convert import manifest_of, weights_of
 from .test_hub import hub  # noqa: F401

@@ -14,10 +14,9 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.store.expert_files import ExpertFiles
 from laguna_lab.system import direct_io as reads
 from laguna_lab.system.direct_io import DiskFile
-
+from laguna_lab.weights.container.expert_files import ExpertFiles
 from .editing import flip
 from .tiny import forced_logits
 

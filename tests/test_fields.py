@@ -2,9 +2,9 @@
 
 import pytest
 
-from laguna_lab.server.errors import Refusal
-from laguna_lab.server.protocols import PROTOCOLS
-from laguna_lab.server.protocols.protocol import Shared
+from laguna_lab.apps.server.errors import Refusal
+from laguna_lab.apps.server.protocols import PROTOCOLS
+from laguna_lab.apps.server.protocols.protocol import Shared
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {

@@ -10,7 +10,6 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-
 from . import tiny
 from .scripted import script
 from .tiny import BOS, END, END_THINK, PROMPT

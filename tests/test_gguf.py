@@ -7,7 +7,6 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
-
 from . import tiny
 from .gguf_files import WIDE, write_gguf
 from .gguf_layouts import ARCHITECTURES

@@ -9,13 +9,12 @@ from tokenizers import Tokenizer
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.gguf.families import Metadata
-from laguna_lab.checkpoints.gguf.header import Header, read_header
-from laguna_lab.checkpoints.gguf.model import spec_from_metadata
-from laguna_lab.checkpoints.gguf.quants import gguf_models
-from laguna_lab.checkpoints.gguf.reader import find_gguf, open_gguf
-from laguna_lab.checkpoints.gguf.text import write_text_files
-
+from laguna_lab.weights.checkpoints.gguf.families import Metadata
+from laguna_lab.weights.checkpoints.gguf.header import GgufHeader, read_header
+from laguna_lab.weights.checkpoints.gguf.model import spec_from_metadata
+from laguna_lab.weights.checkpoints.gguf.reader import find_gguf, open_gguf
+from laguna_lab.weights.checkpoints.gguf.text import write_text_files
+from laguna_lab.weights.hub.quants import gguf_models
 from . import tiny
 from .gguf_layouts import ARCHITECTURES, metadata_of, tensors_of, write_gguf
 from .test_convert import manifest_of, weights_of
@@ -88,7 +87,7 @@ def spec_of(name, changes, others=()):
     keys = metadata_of(tiny.CONFIGS[name]) | {"vocab_size": tiny.VOCAB} | changes
     keys = {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
     return spec_from_metadata(
-        Metadata(Header(None, {"general.architecture": architecture, **keys, **dict(others)}, {}))
+        Metadata(GgufHeader(None, {"general.architecture": architecture, **keys, **dict(others)}, {}))
     )
 
 
@@ -147,7 +146,7 @@ def test_a_vision_tower_or_a_lone_mtp_layer_is_no_model(tmp_path):
 
 def text_files(folder, architecture, **keys):
     metadata = {"general.architecture": architecture} | {f"tokenizer.ggml.{key}": each for key, each in keys.items()}
-    write_text_files(Header(folder / "model.gguf", metadata, {}), folder)
+    write_text_files(GgufHeader(folder / "model.gguf", metadata, {}), folder)
     stops = json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
     return Tokenizer.from_file(str(folder / "tokenizer.json")), [keys["tokens"][each] for each in stops]
 

@@ -9,14 +9,13 @@ import jsonschema
 import numpy as np
 import pytest
 
-from laguna_lab.generation.constraints import Constraints, Grammar
+from laguna_lab.engine.constraints import Constraints, Grammar
 from laguna_lab.text.answer import AnswerParser
 from laguna_lab.text.grammar import FORMATS, Schema, SchemaError
 from laguna_lab.text.request import Chat, answer_grammar, unenforced_keywords
 from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
 from laguna_lab.text.tool_syntax import GRANITE, JSON_OBJECT, LAGUNA
-
 from . import tiny
 from .marks import thorough
 from .scripted import script

@@ -4,7 +4,6 @@ import pytest
 import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.model.probing import activation_shapes
-
 from . import tiny
 from .tiny import PROMPT
 

@@ -14,16 +14,15 @@ import laguna_lab
 from laguna_export import cli as export_cli
 from laguna_export import experts as graph_experts
 from laguna_lab import LagunaError, lab
+from laguna_lab.apps.ui import live
+from laguna_lab.apps.ui.host import Host
+from laguna_lab.backends.onnx.export_folder import Export
+from laguna_lab.backends.onnx.hot import HotExperts
+from laguna_lab.backends.onnx.memory import DRIVER_BYTES, Needs
+from laguna_lab.backends.onnx.targets import TARGETS
 from laguna_lab.lab.trace import ON_DEVICE
 from laguna_lab.model.moe import Moe
-from laguna_lab.onnx_backend.export_folder import Export
-from laguna_lab.onnx_backend.hot import HotExperts
-from laguna_lab.onnx_backend.memory import DRIVER_BYTES, Needs
-from laguna_lab.onnx_backend.targets import TARGETS
-from laguna_lab.store.manifest import Manifest
-from laguna_lab.ui import live
-from laguna_lab.ui.host import Host
-
+from laguna_lab.weights.container.manifest import Manifest
 from . import exports, tiny
 from .editing import write_manifest
 from .exports import HOT
@@ -193,7 +192,7 @@ def test_by_default_it_holds_what_the_vram_does(container, tmp_path, monkeypatch
     exports.two_devices(monkeypatch, vram)
     laguna_export.export(container(), tmp_path / "b", "cuda", "hot", context=512)
     assert len(Export.read(tmp_path / "a").hot) == len(Export.read(tmp_path / "b").hot) == 10
-    monkeypatch.setattr("laguna_lab.cli.plan.plan_report", lambda *_, **__: {})
+    monkeypatch.setattr("laguna_lab.apps.cli.plan.plan_report", lambda *_, **__: {})
     planned = json.loads(cli("plan", container(), *flags, "--json")[1])["onnx"]
     assert (planned["placements"][2]["device_experts"], planned["recommended"]) == (10, "hot")
 

@@ -11,9 +11,9 @@ from huggingface_hub import constants
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints import consent, retries
-from laguna_lab.store.output import Output
-
+from laguna_lab.system import consent
+from laguna_lab.weights.container.output import Output
+from laguna_lab.weights.hub import retries
 from . import tiny
 from .stand_in_hub import REVISION, Hub
 from .test_convert import manifest_of, weights_of
@@ -92,7 +92,7 @@ def test_a_broken_download_goes_on_from_its_byte_and_its_revision(hub, tmp_path,
 
 KILL = """
 import os, sys, laguna_lab
-from laguna_lab.store import output
+from laguna_lab.weights.container import output
 output.SAVE_BYTES, left = 20_000, int(sys.argv[1])
 def deadly(step):
     def run(*args, **more):

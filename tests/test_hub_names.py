@@ -8,12 +8,11 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints import retries
-from laguna_lab.checkpoints.gguf.quants import choose_gguf
-from laguna_lab.checkpoints.hub import HubName, hub_id
-from laguna_lab.store.journal import Journal
-from laguna_lab.store.library import container_for, locate
-
+from laguna_lab.weights.container.journal import Journal
+from laguna_lab.weights.container.library import container_for, locate
+from laguna_lab.weights.hub import retries
+from laguna_lab.weights.hub.names import HubName, hub_id
+from laguna_lab.weights.hub.quants import choose_gguf
 from . import tiny
 from .gguf_files import write_gguf
 from .stand_in_hub import REVISION

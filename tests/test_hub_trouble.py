@@ -11,9 +11,9 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints import connections, consent, retries
-from laguna_lab.checkpoints.repository import HubFile
-
+from laguna_lab.system import consent
+from laguna_lab.weights.hub import connections, retries
+from laguna_lab.weights.hub.repository import HubFile
 from .stand_in_hub import Clock
 from .test_convert import weights_of
 from .test_hub import NAME, SHARDS, hub  # noqa: F401

@@ -6,16 +6,18 @@ import os
 import numpy as np
 import pytest
 
-from laguna_lab.kernels import attention, isa, nonlinear, pointwise, routing, steps
-from laguna_lab.kernels.activations import quantize_rows
-from laguna_lab.kernels.embedding import embed
-from laguna_lab.kernels.experts import group_picks, run_experts
-from laguna_lab.kernels.formats import FORMATS
+from laguna_lab.kernels import isa
+from laguna_lab.kernels.formats.activations import quantize_rows
+from laguna_lab.kernels.formats.quantize import quantize
+from laguna_lab.kernels.formats.repack import Codes
+from laguna_lab.kernels.formats.table import FORMATS
+from laguna_lab.kernels.formats.tiles import Layout, unpack_rows
 from laguna_lab.kernels.jit import Launch, max_threads, using_threads
-from laguna_lab.kernels.matmul import Groups, matmul, multiply_groups
-from laguna_lab.kernels.quantize import quantize
-from laguna_lab.kernels.repack import Codes
-from laguna_lab.kernels.tiles import Layout, unpack_rows
+from laguna_lab.kernels.ops import attention, nonlinear, pointwise, routing
+from laguna_lab.kernels.ops.embedding import embed
+from laguna_lab.kernels.ops.experts import group_picks, run_experts
+from laguna_lab.kernels.ops.matmul import Groups, matmul, multiply_groups
+from laguna_lab.kernels.runtime import steps
 
 F32 = np.float32
 

@@ -73,7 +73,7 @@ def test_a_converted_short_name_loads_with_no_hub_and_no_compiling(own_container
     models_folder.mkdir()
     own_container.rename(models_folder / "HuggingFaceTB--SmolLM2-135M-Instruct")
     done = python(
-        "import sys, laguna_lab.cli; next(laguna_lab.load('smollm2').generate('a'));"
+        "import sys, laguna_lab.apps.cli; next(laguna_lab.load('smollm2').generate('a'));"
         "print({'huggingface_hub', 'gradio', 'torch'} & set(sys.modules))"
     )
     assert (done.stdout, done.stderr) == ("set()\n", "")
@@ -81,7 +81,7 @@ def test_a_converted_short_name_loads_with_no_hub_and_no_compiling(own_container
 
 @pytest.mark.thorough
 def test_the_first_compile_says_so_and_is_kept(tmp_path):
-    code = "import numpy, laguna_lab.kernels.nonlinear as p; p.softplus(numpy.ones((1, 1), 'f4'))"
+    code = "import numpy, laguna_lab.kernels.ops.nonlinear as p; p.softplus(numpy.ones((1, 1), 'f4'))"
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr.startswith("Compiling kernels for this CPU")
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
     (tmp_path / "file").touch()

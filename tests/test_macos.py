@@ -11,11 +11,11 @@ import numpy as np
 import psutil
 import pytest
 
-from laguna_lab.store.writer import write_file
 from laguna_lab.system.cores import cpu_name, fast_cores
 from laguna_lab.system.direct_io import ALIGNMENT, DiskFile
 from laguna_lab.system.files import atomic_write
 from laguna_lab.system.memory import give_back, map_memory, mapped_zeros
+from laguna_lab.weights.container.writer import write_file
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins for macOS need POSIX beneath them")
 

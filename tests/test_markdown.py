@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from laguna_lab.ui.markdown import as_html
+from laguna_lab.apps.ui.markdown import as_html
 
 TAGS = re.compile(r"p|h[2-6]|[uo]l|li|blockquote|hr|table|thead|tbody|t[rhd]|div|span|pre|code|button|a|em|strong|s")
 ATTRIBUTES = {"class", "href", "title", "target", "rel", "start", "value", "tabindex", "style"}

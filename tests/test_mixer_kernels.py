@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from laguna_lab.kernels import delta_rule, indexer, latent, pointwise, steps
+from laguna_lab.kernels.formats.quantize import quantize
+from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.jit import max_threads, using_threads
-from laguna_lab.kernels.matmul import matmul, matmul_per_head
-from laguna_lab.kernels.quantize import quantize
-from laguna_lab.kernels.tiles import Layout
-
+from laguna_lab.kernels.ops import delta_rule, indexer, latent, pointwise
+from laguna_lab.kernels.ops.matmul import matmul, matmul_per_head
+from laguna_lab.kernels.runtime import steps
 from .test_kernels import kv_twin, normal
 
 

@@ -9,13 +9,12 @@ import pytest
 import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.calibration import layerwise
-from laguna_lab.checkpoints.families import spec_from_config
-from laguna_lab.kernels.delta_rule import MARGIN
+from laguna_lab.kernels.ops.delta_rule import MARGIN
 from laguna_lab.model.probing import activation_shapes
 from laguna_lab.model.state import attended_bytes, kv_bytes, snapshot_bytes
 from laguna_lab.spec import ModelSpec
-from laguna_lab.store.manifest import Manifest
-
+from laguna_lab.weights.checkpoints.families import spec_from_config
+from laguna_lab.weights.container.manifest import Manifest
 from . import tiny
 from .test_prefixes import text
 from .tiny import PROMPT

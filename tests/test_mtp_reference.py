@@ -9,10 +9,9 @@ import pytest
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.backend import Batch, Phase, Span
 from laguna_lab.kernels.jit import using_threads
-from laguna_lab.store.library import locate
-
+from laguna_lab.model.batch import Batch, Phase, Span
+from laguna_lab.weights.container.library import locate
 from . import plain_mtp, tiny
 
 SAMPLE = (Path(__file__).parents[1] / "notebooks" / "sample.txt").read_text("utf-8")

@@ -10,7 +10,6 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-
 from . import tiny
 from .gguf_files import metadata_of, write_gguf
 from .test_quantized import FP8_CONFIG, fp8, guppy, write_quantized

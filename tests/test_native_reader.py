@@ -11,13 +11,12 @@ import laguna_lab
 from laguna_lab.experts import reader
 from laguna_lab.experts.native_reader import NativeReader
 from laguna_lab.experts.reader import DONE, FAILED, QUEUED, Read
-from laguna_lab.kernels.reads import FINISHED, IDLE_DEPTH
+from laguna_lab.kernels.ops.reads import FINISHED, IDLE_DEPTH
 from laguna_lab.stats import DEMAND, PREFETCH, WARMING
-from laguna_lab.store.container import Container
-from laguna_lab.store.expert_files import ExpertFiles
 from laguna_lab.system.events import HAS_EVENTS
 from laguna_lab.system.memory import mapped_zeros
-
+from laguna_lab.weights.container.container import Container
+from laguna_lab.weights.container.expert_files import ExpertFiles
 from .tiny import forced_logits
 
 pytestmark = pytest.mark.skipif(not HAS_EVENTS, reason="only Linux has this reader")

@@ -14,13 +14,13 @@ from laguna_export import cli as export_cli
 from laguna_export import experts as graph_experts
 from laguna_export import packing
 from laguna_lab import LagunaError, lab
+from laguna_lab.backends.onnx import device, providers
+from laguna_lab.backends.onnx.graph import OnnxGraph
+from laguna_lab.backends.onnx.memory import DRIVER_BYTES, Needs, split_layers
+from laguna_lab.backends.onnx.targets import TARGETS
 from laguna_lab.model.kv_cache import MARGIN
-from laguna_lab.onnx_backend import device, providers
-from laguna_lab.onnx_backend.graph import Graph
-from laguna_lab.onnx_backend.memory import DRIVER_BYTES, Needs, split_layers
-from laguna_lab.onnx_backend.targets import TARGETS
-from laguna_lab.plan.report import find_model
-
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.preview import shape_manifest
 from . import exports, tiny
 from .tiny import PROMPT
 
@@ -99,7 +99,7 @@ def test_any_order_of_steps_cuts_and_restores(exact, tmp_path, monkeypatch, targ
 @pytest.mark.parametrize("place", ["device", "host"])
 def test_an_interruption_at_any_graph_leaves_the_model_usable(plain, monkeypatch, place):
     with laguna_lab.load(plain[place]) as model:
-        expected, call = tiny.prompt_logits(model, PROMPT * 2), Graph.__call__
+        expected, call = tiny.prompt_logits(model, PROMPT * 2), OnnxGraph.__call__
         for stop in (0, 3, 7, 9, 12, 14):
             model.forget()
             tiny.prompt_logits(model, PROMPT[:400])
@@ -111,7 +111,7 @@ def test_an_interruption_at_any_graph_leaves_the_model_usable(plain, monkeypatch
                     raise KeyboardInterrupt
                 return result
 
-            monkeypatch.setattr(Graph, "__call__", stopping)
+            monkeypatch.setattr(OnnxGraph, "__call__", stopping)
             with pytest.raises(KeyboardInterrupt):
                 tiny.prompt_logits(model, PROMPT * 2)
             assert tiny.error(tiny.prompt_logits(model, PROMPT * 2), expected) < 0.05
@@ -185,7 +185,7 @@ def test_nothing_falls_to_the_cpu(plain, monkeypatch):
 
 
 def test_a_split_is_the_most_even_one_that_fits():
-    chance, manifest, fitted = random.Random(0), find_model("laguna-s")[0], 0
+    chance, manifest, fitted = random.Random(0), shape_manifest("laguna-s"), 0
     needs = Needs(manifest, TARGETS["cuda"], "device")
     for _ in range(20):
         rooms, tokens = {n: chance.randrange(4 * 10**9, 48 * 10**9) for n in (2, 0, 1)}, chance.randrange(1, 10**5)
@@ -202,7 +202,7 @@ def test_a_split_is_the_most_even_one_that_fits():
 
 
 def test_devices_are_chosen_by_their_memory(plain, container, monkeypatch):
-    needs = Needs(find_model(str(container()))[0], TARGETS["cpu"], "device")
+    needs = Needs(Manifest.read(container()), TARGETS["cpu"], "device")
     whole = DRIVER_BYTES + needs.total(2048)
     for free, used in (((whole, whole), 1), ((whole - 10**6, whole), 2)):
         exports.two_devices(monkeypatch, *free)
@@ -218,7 +218,7 @@ def test_devices_are_chosen_by_their_memory(plain, container, monkeypatch):
 
 
 def test_plan_recommends_a_placement(cli, offline, monkeypatch):
-    monkeypatch.setattr("laguna_lab.cli.plan.plan_report", lambda plan, *_, **__: {"slots": plan.slots(0)})
+    monkeypatch.setattr("laguna_lab.apps.cli.plan.plan_report", lambda plan, *_, **__: {"slots": plan.slots(0)})
 
     def plan(vram, *flags):
         return json.loads(cli("plan", "laguna-s", "--ram", "20GB", "--vram", vram, "--json", *flags)[1])

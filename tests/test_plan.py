@@ -10,23 +10,23 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.safetensors_folder import read_shape
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.plan import speeds
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.forecast import Forecast
-from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, find_model
-from laguna_lab.store.precision import Choice
+from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES
 from laguna_lab.system import load
 from laguna_lab.system.available import available_memory
-
+from laguna_lab.weights.checkpoints.safetensors_folder import read_shape
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.preview import shape_manifest
 from . import tiny
 
 
 def test_a_plan_never_spends_more_than_its_budget():
     chance, planned = random.Random(0), 0
     manifests = [
-        find_model(name, Choice(experts))[0]
+        shape_manifest(name, Choice(experts))
         for name in ("laguna-s", "laguna-xs", "qwen3.6", "glm-5.2")
         for experts in ("int4", "int8")
     ]
@@ -52,7 +52,7 @@ def test_a_plan_never_spends_more_than_its_budget():
 
 
 def test_the_plans_of_the_real_shapes():
-    s, xs = (find_model(name)[0] for name in ("laguna-s", "laguna-xs"))
+    s, xs = (shape_manifest(name) for name in ("laguna-s", "laguna-xs"))
     assert make_plan(xs, 6 * 10**9).chunk >= 2048
     plan, int8 = make_plan(s, 20 * 10**9), make_plan(s, 20 * 10**9, kv="int8")
     assert plan.slots(0) > 2700 > plan.slots(plan.context) > 2 * 470  # still more than two tokens' experts
@@ -121,7 +121,7 @@ def test_container_limits(tmp_path, monkeypatch, files, expected):
 
 
 def test_the_forecast_by_hand():
-    plan = make_plan(find_model("laguna-s")[0], 20 * 10**9)
+    plan = make_plan(shape_manifest("laguna-s"), 20 * 10**9)
     instant = dict.fromkeys(("int4", "int8", "f32"), 1e30)
     disk_bound = Forecast(plan, 1e9, 1e30, instant, 1e30)
     assert disk_bound.decode_tok_s(0.5, 100) == pytest.approx([1e9 / (235 * 5_308_416)] * 2)

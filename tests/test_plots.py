@@ -6,7 +6,6 @@ from matplotlib.text import Text
 
 from laguna_lab import lab
 from laguna_lab.lab import plots, routing_stats
-
 from .test_simulator import trace_of
 
 pytestmark = pytest.mark.thorough

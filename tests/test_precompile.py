@@ -13,15 +13,15 @@ import psutil
 import pytest
 
 import laguna_lab
-from laguna_lab import precompile
-from laguna_lab.kernels import code_cache, tiles
+from laguna_lab.backends import precompile
+from laguna_lab.kernels import code_cache
+from laguna_lab.kernels.formats import tiles
 from laguna_lab.kernels.jit import KERNELS, inline
-from laguna_lab.kernels.steps import Step
-from laguna_lab.kernels.variants import VARIANTS
+from laguna_lab.kernels.ops.variants import VARIANTS
+from laguna_lab.kernels.runtime.steps import Step
 from laguna_lab.model.needs import decoder_kernels
-from laguna_lab.store.manifest import Manifest
 from laguna_lab.system.children import python_child
-
+from laguna_lab.weights.container.manifest import Manifest
 from .served import until
 from .test_block_models import write_mix
 from .test_load import python
@@ -125,8 +125,8 @@ def lacking(model, tmp_path):
 
 BESIDE = """
 import pathlib, sys, time, psutil
-from laguna_lab import precompile
-from laguna_lab.store.manifest import Manifest
+from laguna_lab.backends import precompile
+from laguna_lab.weights.container.manifest import Manifest
 softplus, children = precompile.VARIANTS["softplus"], psutil.Process().children
 try:
     with precompile.compiling_for(Manifest.read(pathlib.Path(sys.argv[1]))):
@@ -157,7 +157,7 @@ def test_compiling_beside_a_download(container, lacking, download, outcome):
 
 SEVERAL = """
 import sys, laguna_lab
-from laguna_lab import precompile
+from laguna_lab.backends import precompile
 precompile.KERNELS_PER_CHILD, precompile.REPORT_SECONDS = 1, 0
 laguna_lab.load(sys.argv[1], threads=2, ram="2GB")
 print(sum(sum(each.kernel.stats.cache_misses.values()) for each in precompile.VARIANTS.values()))

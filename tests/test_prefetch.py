@@ -14,7 +14,6 @@ from laguna_lab.experts.policy import Request
 from laguna_lab.experts.prefetch import PausingLookahead, Payoff
 from laguna_lab.lab.routing_stats import recall_by_layer
 from laguna_lab.lab.trace import COLUMNS
-
 from .tiny import PROMPT, forced_logits
 
 COUNTS = "hits", "misses", "prefetch_hits", "wasted_guesses"

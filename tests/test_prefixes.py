@@ -13,9 +13,8 @@ import pytest
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.generation.saved_prefixes import SavedPrefixes
-from laguna_lab.generation.speculation import LONGEST, PromptLookup
-
+from laguna_lab.backends.saved_prefixes import SavedPrefixes
+from laguna_lab.engine.speculation import LONGEST, PromptLookup
 from . import tiny
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import laguna_lab
-
 from .marks import WINDOWS
 from .served import HELLO, Served
 
@@ -38,7 +37,7 @@ def test_nano_chats_through_pipes_in_utf8(tmp_path):
 
 NO_ROOM = """
 import resource
-from laguna_lab.cli import main
+from laguna_lab.apps.cli import main
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))  # no file can grow
 main()
 """
@@ -65,7 +64,7 @@ def test_nano_chats_on_a_full_disk(tmp_path):
 # Windows sends Ctrl-Break only within a console, which a test may lack. So the server raises it, once a file appears.
 BREAK_ON_CUE = """
 import os, signal, sys, threading, time
-from laguna_lab.cli import main
+from laguna_lab.apps.cli import main
 def watch(cue):
     while not os.path.exists(cue):
         time.sleep(0.05)

@@ -5,8 +5,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab.experts.profile import MEMORY, Profile
-from laguna_lab.store.library import profile_path
-
+from laguna_lab.weights.container.library import profile_path
 from .tiny import PROMPT, forced_logits
 
 

@@ -16,10 +16,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 from prometheus_client.parser import text_string_to_metric_families
 
 import laguna_lab
-from laguna_lab.server import sending, workers
-from laguna_lab.server import serving as serving_module
-from laguna_lab.server.protocols import response_store
-
+from laguna_lab.apps.server import sending, workers
+from laguna_lab.apps.server import serving as serving_module
+from laguna_lab.apps.server.protocols import response_store
 from . import tiny, tool_loops
 from .editing import rehash
 from .scripted import script, spelled

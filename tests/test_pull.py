@@ -8,13 +8,12 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints import retries, shards
+from laguna_lab.apps.ui.host import Host
+from laguna_lab.apps.ui.planning import plan_table
 from laguna_lab.plan import speeds
-from laguna_lab.store import convert
-from laguna_lab.store.catalog import folder_bytes
-from laguna_lab.ui.host import Host
-from laguna_lab.ui.planning import plan_table
-
+from laguna_lab.weights.container import convert
+from laguna_lab.weights.container.catalog import folder_bytes
+from laguna_lab.weights.hub import retries, shards
 from . import tiny
 from .stand_in_hub import REVISION
 from .test_hub import NAME, SHARDS, hub  # noqa: F401

@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 
 import laguna_lab
 from laguna_lab import LagunaError
-
 from . import tiny
 from .test_convert import manifest_of, weights_of
 

@@ -6,7 +6,6 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import lab
-
 from .release import DATA, stored
 from .release.stored import PROMPT, is_untouched, read_json
 from .test_release_stored import about, assert_logits, assert_sound, save_for_every_cpu

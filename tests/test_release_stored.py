@@ -13,7 +13,6 @@ import laguna_export
 import laguna_lab
 from laguna_lab import lab
 from laguna_lab.lab import plots
-
 from .release import RELEASE, stored
 from .release.commands import run
 from .release.stored import HUB_ID, PROMPT, is_untouched, read_json

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import laguna_lab
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.experts.policies import Due
 from laguna_lab.experts.prefetch import Payoff
-from laguna_lab.kernels import graph, pointwise, steps
 from laguna_lab.kernels.jit import Launch, using_threads
+from laguna_lab.kernels.ops import pointwise
+from laguna_lab.kernels.runtime import graph, steps
 from laguna_lab.model import attention, decoder, moe, replay
-from laguna_lab.store.precision import AS_FOUND
-from laguna_lab.store.synth import synthesize
-
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.precision import AS_FOUND
+from laguna_lab.weights.container.synth import synthesize
 from .marks import thorough
 from .tiny import PROMPT, forced_logits
 
@@ -124,7 +124,7 @@ def test_a_graph_keeps_no_state_alive_and_only_one_is_kept(container):
 
 
 def test_a_graph_uses_its_memory_again_and_can_be_run_again():
-    recorded, ones = graph.Graph(), np.ones((1, 64), np.float32)
+    recorded, ones = graph.OnnxGraph(), np.ones((1, 64), np.float32)
     x, addresses = recorded.placeholder((1, 64)), set()
 
     def add_fifty(y):
@@ -152,7 +152,7 @@ def test_ctrl_c_at_any_line_of_a_recording_ends_it():
     with using_threads(1):
         pointwise.add(ones, ones)  # so that compiling is not traced
         for fatal in itertools.count():
-            recorded, lines = graph.Graph(), itertools.count()
+            recorded, lines = graph.OnnxGraph(), itertools.count()
             sys.settrace(trace)
             with contextlib.suppress(KeyboardInterrupt):
                 recorded.record(pointwise.add, ones, ones)

@@ -14,8 +14,7 @@ from laguna_lab import LagunaError, lab
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.lab.report import ab_report
 from laguna_lab.model.moe import Router
-from laguna_lab.store.expert_files import ExpertFiles
-
+from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
 from .tiny import PROMPT, forced_logits
 

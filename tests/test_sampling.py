@@ -5,9 +5,8 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.generation.sampling import Sampler, candidates
-from laguna_lab.generation.settings import Settings, read_defaults
-
+from laguna_lab.engine.sampling import Sampler, candidates
+from laguna_lab.engine.settings import Settings, read_defaults
 from . import tiny
 from .editing import rehash
 

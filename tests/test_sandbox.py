@@ -11,11 +11,10 @@ from types import MappingProxyType
 import pytest
 
 from laguna_lab import LagunaError, load
+from laguna_lab.apps.ui.host import Host
 from laguna_lab.system.limited import LimitedChild
 from laguna_lab.text import renderer, sandbox
 from laguna_lab.text.template import ChatTemplate
-from laguna_lab.ui.host import Host
-
 from .marks import WINDOWS, thorough
 from .served import HELLO, serving
 from .test_chat import TEMPLATES

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from laguna_lab.apps.server import guard, sending
+from laguna_lab.apps.server.protocols import PROTOCOLS
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.model import moe
-from laguna_lab.server import guard, sending
-from laguna_lab.server.protocols import PROTOCOLS
-
 from . import tiny
 from .scripted import script, spelled
 from .served import serving, until

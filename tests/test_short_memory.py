@@ -4,14 +4,13 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.shapes import shape_spec
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.plan import memory_budget, memory_watch
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.memory_budget import MemoryBudget
-from laguna_lab.store.manifest import Manifest
-from laguna_lab.store.precision import Choice, choose_precision
-
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.precision import Choice, choose_precision
 from .served import until
 from .tiny import forced_logits
 

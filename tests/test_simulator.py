@@ -12,8 +12,7 @@ from laguna_lab import LagunaError, lab
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.lab.oracles import Static
 from laguna_lab.lab.trace import COLUMNS, HIT, Start
-from laguna_lab.store.expert_files import ExpertFiles
-
+from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
 from .marks import thorough
 from .test_experts import mixed  # noqa: F401

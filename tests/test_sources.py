@@ -8,8 +8,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.store.output import Output
-
+from laguna_lab.weights.container.output import Output
 from . import gguf_files, tiny
 from .stand_in_hub import REVISION
 from .test_convert import weights_of

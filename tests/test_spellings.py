@@ -10,7 +10,7 @@ from laguna_export.cli import main as export_main
 from laguna_lab import LagunaError, lab
 from laguna_lab.lab.workload import read_prompts
 from laguna_lab.plan import budget
-from laguna_lab.store.library import models_folder
+from laguna_lab.weights.container.library import models_folder
 
 MINE = "from laguna_lab.experts.policies import LRU\nclass Mine(LRU): pass\n"
 

@@ -10,17 +10,16 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.backend import Batch, Phase, Span
+from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.experts.policies import Due
 from laguna_lab.experts.prefetch import Lookahead
 from laguna_lab.kernels.jit import using_threads
-from laguna_lab.plan.report import find_model
+from laguna_lab.model.batch import Batch, Phase, Span
 from laguna_lab.plan.split import plan_split, split_layers
-from laguna_lab.store.container import Container
-from laguna_lab.store.footprint import weights_bytes
-from laguna_lab.store.manifest import DENSE_FILE, MANIFEST, Manifest, Part, experts_file
-from laguna_lab.worker import Worker, WorkerOptions
-
+from laguna_lab.weights.container.container import Container
+from laguna_lab.weights.container.footprint import weights_bytes
+from laguna_lab.weights.container.manifest import DENSE_FILE, MANIFEST, Manifest, StageManifest, experts_file
+from laguna_lab.weights.container.preview import shape_manifest
 from . import tiny
 
 
@@ -56,11 +55,11 @@ def test_the_parts_in_turn_give_the_bits_of_the_whole(container, tmp_path, name)
 
 
 def test_cuts_follow_the_shares_and_keep_an_indexer_with_its_layers():
-    laguna, glm = find_model("laguna-s")[0], find_model("glm-5.2")[0]
+    laguna, glm = shape_manifest("laguna-s"), shape_manifest("glm-5.2")
     for shares in ([1, 1], [1, 1, 1, 1], [3, 1], [1, 1000], [1000, 1, 1]):
         ranges = split_layers(laguna, shares)
         assert [layer for layers in ranges for layer in layers] == list(range(48))
-        sizes = np.array([weights_bytes(Part.of(laguna, layers)) for layers in ranges])
+        sizes = np.array([weights_bytes(StageManifest.of(laguna, layers)) for layers in ranges])
         assert sizes / weights_bytes(laguna) == pytest.approx(np.divide(shares, sum(shares)), abs=0.05)
     assert split_layers(laguna, [1] * 48) == [range(n, n + 1) for n in range(48)]
     assert all(glm.spec.layers[layers.start].attention.indexer for layers in split_layers(glm, [1] * 7))
@@ -71,7 +70,7 @@ def test_cuts_follow_the_shares_and_keep_an_indexer_with_its_layers():
 def test_what_fits_the_whole_plan_fits_every_stage():
     chance = random.Random(0)
     for name in ("laguna-s", "qwen3.6"):
-        manifest = find_model(name)[0]
+        manifest = shape_manifest(name)
         rams = [chance.randint(4, 30) * 10**9 for _ in range(3)]
         plan = plan_split(manifest, split_layers(manifest, [1, 2, 1]), rams)
         for _ in range(40):

@@ -14,7 +14,7 @@ def nodes(*folders):
 
 
 def test_no_front_reaches_through_a_model_to_its_engine():
-    found = nodes("cli", "ui", "server", "lab")
+    found = nodes("apps", "lab")
     assert [
         name for name, node in found if isinstance(node, ast.Attribute) and node.attr in ("engine", "_runner")
     ] == []

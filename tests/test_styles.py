@@ -7,10 +7,9 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
+from laguna_lab.apps.ui.answering import thinks_by_default
 from laguna_lab.text.request import Chat
 from laguna_lab.text.tool_syntax import FUNCTION_TAGS, JSON_OBJECT, LAGUNA
-from laguna_lab.ui.answering import thinks_by_default
-
 from . import tiny, tool_loops
 from .scripted import ScriptedBackend, script, spelled
 from .served import HELLO, serving

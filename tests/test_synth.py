@@ -6,17 +6,16 @@ import pytest
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.checkpoints.shapes import shape_spec
-from laguna_lab.cli import containers
+from laguna_lab.apps.cli import containers
 from laguna_lab.lab.bench import feed
 from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer
 from laguna_lab.plan.budget import make_plan
-from laguna_lab.plan.report import find_model
 from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec
-from laguna_lab.store.circuit import TOPIC
-from laguna_lab.store.precision import Choice
-from laguna_lab.store.synth import synthesize
-
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.circuit import TOPIC
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.preview import shape_manifest
+from laguna_lab.weights.container.synth import synthesize
 from .marks import thorough
 
 ONE_HEAD = {
@@ -81,7 +80,7 @@ def test_a_shape_is_shown_and_planned_without_the_hub(cli, offline, shape, billi
     about = json.loads(cli("show", shape, "--json")[1])
     assert [round(about[key] / 1e9, 1) for key in ("parameters", "active_parameters")] == [billions, active]
     assert about["download_bytes"] == 2 * about["parameters"]
-    assert make_plan(find_model(shape)[0], 32 * 10**9).slots(0) > 0
+    assert make_plan(shape_manifest(shape), 32 * 10**9).slots(0) > 0
 
 
 def test_a_few_layers_of_glm_are_of_every_kind():

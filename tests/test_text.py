@@ -12,7 +12,6 @@ from laguna_lab.text.reasoning import ReasoningParser
 from laguna_lab.text.streaming import MOST_PENDING, Detokenizer, MarkerSearch
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
-
 from . import tiny
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -11,7 +11,6 @@ import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.lab import csv_table, trace_rows
 from laguna_lab.lab.trace import HIT, LAYER
-
 from . import tiny
 from .marks import WINDOWS
 from .test_configs import mutate

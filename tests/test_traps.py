@@ -10,7 +10,6 @@ import pytest
 
 import laguna_lab
 from laguna_lab.model import attention, decoder, moe, rope
-
 from . import tiny
 from .editing import write_manifest
 

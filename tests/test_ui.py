@@ -13,13 +13,10 @@ import numpy as np
 import pytest
 
 from laguna_lab import LagunaError, lab
-from laguna_lab.checkpoints.consent import LargeDownload
-from laguna_lab.generation.settings import Settings
-from laguna_lab.text.request import Chat
-from laguna_lab.ui import live
-from laguna_lab.ui.answering import Answering
-from laguna_lab.ui.child import run_child
-from laguna_lab.ui.comparing import (
+from laguna_lab.apps.ui import live
+from laguna_lab.apps.ui.answering import Answering
+from laguna_lab.apps.ui.child import run_child
+from laguna_lab.apps.ui.comparing import (
     check_policies,
     check_upload,
     conversation_trace,
@@ -27,14 +24,16 @@ from laguna_lab.ui.comparing import (
     parse_sizes,
     uploaded_trace,
 )
-from laguna_lab.ui.conversation import Conversation, Exchange
-from laguna_lab.ui.guard import AppAccessMiddleware
-from laguna_lab.ui.host import Host, Stop, Stopped
-from laguna_lab.ui.markup import problem
-from laguna_lab.ui.page import Page, news
-from laguna_lab.ui.private_cache import private_cache
-from laguna_lab.worker import WorkerOptions
-
+from laguna_lab.apps.ui.conversation import Conversation, Exchange
+from laguna_lab.apps.ui.guard import AppAccessMiddleware
+from laguna_lab.apps.ui.host import Host, StopFlag, Stopped
+from laguna_lab.apps.ui.markup import problem
+from laguna_lab.apps.ui.page import Page, news
+from laguna_lab.apps.ui.private_cache import private_cache
+from laguna_lab.backends.worker import WorkerOptions
+from laguna_lab.engine.settings import Settings
+from laguna_lab.system.consent import LargeDownload
+from laguna_lab.text.request import Chat
 from .editing import as_version_2, write_manifest
 
 pytestmark = pytest.mark.thorough
@@ -51,7 +50,7 @@ def host(container):
 
 
 def answer(host, question="Hello", stop=None):
-    answering = Answering(host, Conversation(exchanges=[Exchange(question)]), False, SAMPLING, stop or Stop())
+    answering = Answering(host, Conversation(exchanges=[Exchange(question)]), False, SAMPLING, stop or StopFlag())
     answering.run()
     return answering
 
@@ -62,7 +61,7 @@ def said(answering):
 
 def stop_at(host, layer, passes):
     """A Stop that is pressed while `layer` is routed for the `passes`-th time, and the layers that were routed."""
-    stop, routed = Stop(), []
+    stop, routed = StopFlag(), []
 
     def listener(event, fields):
         if event == "route":
@@ -259,7 +258,7 @@ def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
             raise LargeDownload("It is 72 GB.")
         shutil.copytree(container("granite"), folder)
 
-    monkeypatch.setattr("laguna_lab.ui.host.fetch", fetch)
+    monkeypatch.setattr("laguna_lab.apps.ui.host.fetch", fetch)
     host.switch("laguna-s").join()
     assert (host.status.text, host.status.asks, host.name) == ("It is 72 GB.", "laguna-s", host.first)
     host.switch("laguna-s", yes=True).join()
@@ -293,7 +292,7 @@ def test_the_advice_on_a_full_context_fits_its_cause(container):
     def told(*exchanges, system=""):
         conversation = Conversation(system=system, exchanges=list(exchanges))
         endless = {"temperature": 0, "logit_bias": {host.model.tokenizer.encode("a")[-1]: 100}}
-        answering = Answering(host, conversation, False, endless, Stop())
+        answering = Answering(host, conversation, False, endless, StopFlag())
         answering.run()
         assert "start the app with a larger --context or --ram" in answering.exchange.note
         return answering.exchange.note
@@ -315,7 +314,7 @@ def test_a_warning_stays_until_the_download_goes_on(host, monkeypatch):
             shown.append((host.status.text.partition(",")[0], host.status.share))
         raise Stopped
 
-    monkeypatch.setattr("laguna_lab.ui.host.fetch", fetch)
+    monkeypatch.setattr("laguna_lab.apps.ui.host.fetch", fetch)
     host.switch("owner/name").join()
     waits = [("Waiting for 60 s.", 0.25)] * 2 + [("Compiling.", 0.25)]
     assert shown[1:] == [*waits, ("Downloading owner/name: 2 of 4 MB", 0.5)]
@@ -324,7 +323,7 @@ def test_a_warning_stays_until_the_download_goes_on(host, monkeypatch):
 def test_a_stopped_child_removes_its_temporary_files(tmp_path, monkeypatch):
     (tmp_path / "waiting.py").write_text(
         "import logging, tempfile, time\n"
-        "from laguna_lab.ui.child import serve_parent\n"
+        "from laguna_lab.apps.ui.child import serve_parent\n"
         "def work(folder):\n"
         "    with tempfile.TemporaryDirectory(dir=folder) as trial:\n"
         "        logging.getLogger('laguna_lab.hub').warning('%s', trial)\n"
@@ -332,8 +331,8 @@ def test_a_stopped_child_removes_its_temporary_files(tmp_path, monkeypatch):
         "serve_parent(work)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("laguna_lab.ui.child.TIDY_SECONDS", 60)  # however busy this machine is
-    stop, trials = Stop(), []
+    monkeypatch.setattr("laguna_lab.apps.ui.child.TIDY_SECONDS", 60)  # however busy this machine is
+    stop, trials = StopFlag(), []
     with pytest.raises(Stopped):
         run_child("waiting", [str(tmp_path)], stop.check, lambda trial: (trials.append(Path(trial)), stop.set()))
     assert [(trial.parent, trial.exists()) for trial in trials] == [(tmp_path, False)]
@@ -359,7 +358,7 @@ def test_the_precision_is_kept_until_the_yes_and_must_match_the_disk(host, conta
         raise Stopped
 
     asked, small = [], "int3 experts, int6 dense weights"
-    monkeypatch.setattr("laguna_lab.ui.host.fetch", fetch)
+    monkeypatch.setattr("laguna_lab.apps.ui.host.fetch", fetch)
     host.switch("laguna-s", precision=small).join()
     host.agree().join()
     assert asked == [small]
@@ -398,7 +397,9 @@ def test_a_damaged_tokenizer_is_told_before_the_old_model_is_freed(host, own_con
 @pytest.mark.parametrize(("options", "follows"), [({}, True), ({"expert_slots": 10}, False), ({"ram": "2GB"}, False)])
 def test_only_a_default_budget_follows_the_free_memory(container, monkeypatch, options, follows):
     given = []
-    monkeypatch.setattr("laguna_lab.api.WorkerOptions", lambda *all_: given.append(WorkerOptions(*all_)) or given[0])
+    monkeypatch.setattr(
+        "laguna_lab.api.loading.WorkerOptions", lambda *all_: given.append(WorkerOptions(*all_)) or given[0]
+    )
     host = Host(str(container()), {"profile": False, **options})
     host.switch(host.first).join()
     host.close()

@@ -9,11 +9,11 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from laguna_lab import LagunaError
-from laguna_lab.ui.answering import Answering
-from laguna_lab.ui.chat_routes import ChatRoutes
-from laguna_lab.ui.conversation import Conversation, Exchange
-from laguna_lab.ui.host import Host
-from laguna_lab.ui.settings_panel import chat_options
+from laguna_lab.apps.ui.answering import Answering
+from laguna_lab.apps.ui.chat_routes import ChatRoutes
+from laguna_lab.apps.ui.conversation import Conversation, Exchange
+from laguna_lab.apps.ui.host import Host
+from laguna_lab.apps.ui.settings_panel import chat_options
 
 
 def request_body(question, system=""):

@@ -14,12 +14,11 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from laguna_lab.backend import Batch, Phase, Span
+from laguna_lab.kernels.formats.tiles import unpack_rows
 from laguna_lab.kernels.jit import using_threads
-from laguna_lab.kernels.tiles import unpack_rows
+from laguna_lab.model.batch import Batch, Phase, Span
 from laguna_lab.model.state import capacity_for
-from laguna_lab.store.manifest import Manifest
-
+from laguna_lab.weights.container.manifest import Manifest
 from .tiny_configs import CONFIGS, VOCAB
 from .tiny_weights import random_tensors
 

@@ -8,13 +8,13 @@ value that would make its term zero. H is never inverted.
 
 import numpy as np
 
-from ..kernels.block_rounding import block_tiles, transposed
-from ..kernels.format_block import BLOCK_TYPES
-from ..kernels.format_int import INT4
-from ..kernels.formats import FORMATS
-from ..kernels.repack import Codes
-from ..kernels.scale_search import SEARCHES, round_groups, units_for
-from ..kernels.weight_format import GROUP, Rounded
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
+from laguna_lab.kernels.formats.block_rounding import block_tiles, transposed
+from laguna_lab.kernels.formats.integer import INT4
+from laguna_lab.kernels.formats.repack import Codes
+from laguna_lab.kernels.formats.scale_search import SEARCHES, round_groups, units_for
+from laguna_lab.kernels.formats.table import FORMATS
+from laguna_lab.kernels.formats.weight_format import GROUP, Rounded
 
 BLOCK = 256  # columns that take in the later ones' errors with one large product
 DAMPING = 0.05  # of H's mean diagonal, added to it: directions that the text never showed still count for something

@@ -14,25 +14,25 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ..backend import Batch, Phase, Span
-from ..errors import LagunaError
-from ..experts.cache import WINDOW, ExpertCache
-from ..experts.policies import LRU
-from ..experts.reader import Reader
-from ..kernels.jit import default_threads, using_threads
-from ..kernels.pointwise import rms_norm
-from ..kernels.weight_format import Rounded
-from ..model.decoder import Layer
-from ..model.moe import Moe
-from ..model.state import State
-from ..model.weights import Weights
-from ..plan.budget import RUNTIME_BYTES, activation_bytes
-from ..probes import Probes
-from ..spec import LatentSpec, ModelSpec
-from ..store.jobs import ExpertMatrix
-from ..store.manifest import Manifest
-from ..store.output import Output
-from ..system.memory import return_scratch_memory
+from laguna_lab.errors import LagunaError
+from laguna_lab.experts.cache import WINDOW, ExpertCache
+from laguna_lab.experts.policies import LRU
+from laguna_lab.experts.reader import Reader
+from laguna_lab.kernels.formats.weight_format import Rounded
+from laguna_lab.kernels.jit import default_threads, using_threads
+from laguna_lab.kernels.ops.pointwise import rms_norm
+from laguna_lab.model.batch import Batch, Phase, Span
+from laguna_lab.model.decoder import Layer
+from laguna_lab.model.moe import Moe
+from laguna_lab.model.state import SequenceState
+from laguna_lab.model.weights import Weights
+from laguna_lab.plan.budget import RUNTIME_BYTES, activation_bytes
+from laguna_lab.probes import Probes
+from laguna_lab.spec import LatentSpec, ModelSpec
+from laguna_lab.system.memory import return_scratch_memory
+from laguna_lab.weights.container.jobs import ExpertMatrix
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.output import Output
 from .feedback import round_with_feedback
 from .moments import LayerInputs
 
@@ -56,7 +56,9 @@ class LayerwiseCalibrator:
         self._x = np.empty((0, 0), np.float32)  # [N, D]: the residual stream,
         self._halves = 0  # after so many mixers and MLPs
         self._inputs: LayerInputs | None = None
-        self._batches = [_batch(ids, State([])) for ids in sequences]  # kept, for what one layer hands to later ones
+        self._batches = [
+            _batch(ids, SequenceState([])) for ids in sequences
+        ]  # kept, for what one layer hands to later ones
         self._counts: dict[int, np.ndarray] = {}  # by layer: the tokens of each expert
 
     @contextmanager
@@ -137,7 +139,7 @@ class LayerwiseCalibrator:
         self._halves += 1
 
 
-def _batch(ids: list[int], state: State | None) -> Batch:
+def _batch(ids: list[int], state: SequenceState | None) -> Batch:
     return Batch([Span(state, 0, ids, Phase.PREFILL, 0)], np.empty((0, 0), np.float32))
 
 

@@ -8,10 +8,10 @@ from datetime import datetime
 from importlib import resources
 from typing import Any
 
-from ..checkpoints.files import read_text, refuse_stand_in
-from ..errors import LagunaError, reading, user_path
-from ..text.template import ChatTemplate
-from ..text.tokenizer import Tokenizer
+from laguna_lab.errors import LagunaError, reading, user_path
+from laguna_lab.system.text_files import read_text, refuse_stand_in
+from laguna_lab.text.template import ChatTemplate
+from laguna_lab.text.tokenizer import Tokenizer
 
 WINDOW = 1024  # the most tokens of one sequence
 LEAST_TOKENS = 512

@@ -7,8 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
-from ..probes import Probes
-from ..stats import DEMAND, HISTORY, PREFETCH, WARMING
+from laguna_lab.probes import Probes
+from laguna_lab.stats import DEMAND, HISTORY, PREFETCH, WARMING
 from .index import CacheIndex
 from .native_reader import NativeReader
 from .policy import Key, NewPolicy, Request
@@ -21,7 +21,7 @@ GROUP_PICKS = 1024  # a group of several experts serves at most so many tokens, 
 
 # Experts that are ready to be multiplied: their numbers, the memory that they lie in, and where each begins in that.
 # They stay in place until the next group is asked for.
-Group = tuple[np.ndarray, np.ndarray, np.ndarray]
+ExpertGroup = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Experts(Protocol):
@@ -81,7 +81,7 @@ class ExpertCache:
         self.skips_fetch = np.zeros(1, np.int64)  # whether the graph that is running may do so
         self._interrupted = False  # set while the books are changing, so it stays set after an error or Ctrl-C
 
-    def fetch(self, layer: int, chosen: np.ndarray, prefill: bool) -> Iterable[Group]:
+    def fetch(self, layer: int, chosen: np.ndarray, prefill: bool) -> Iterable[ExpertGroup]:
         """Start reading what the tokens of chosen [T, K] need. Each that is not on a device comes in one group."""
         if self._interrupted:
             self._recover()
@@ -127,7 +127,7 @@ class ExpertCache:
         return self._slots.pools[self.index.sizes[layer]].memory
 
     @property
-    def hits_can_wait(self) -> bool:
+    def can_defer_hit_counting(self) -> bool:
         """May the next token use `places`, and report its hits afterwards? Only if no decision comes of that."""
         return not (self._interrupted or self.index.may_prefetch_soon)
 
@@ -159,7 +159,7 @@ class ExpertCache:
 
     def read_ahead(self, layer: int, likeliest_first: list[int]) -> None:
         """After a prefill's `fetch`: `layer` comes next. Its reads follow these, so the disk works during attention."""
-        at_hand = self.index.at_hand(layer)
+        at_hand = self.index.cached_or_prefetched(layer)
         self._wanted_ahead.extend([(layer, expert) for expert in likeliest_first if not at_hand[expert]][:WINDOW])
         if not self._interrupted:  # this layer has nothing to read
             self._interrupted = True
@@ -225,7 +225,7 @@ class ExpertCache:
 
     def _groups(
         self, size: int, picks: np.ndarray, ready: list[Read], reading: list[Read], waiting: deque[Key]
-    ) -> Iterator[Group]:
+    ) -> Iterator[ExpertGroup]:
         """Experts that have just arrived go first, which frees the window for more. Hits fill the gaps."""
         while ready or reading:
             self.reader.collect()
@@ -248,7 +248,7 @@ class ExpertCache:
             self._read_on(waiting, reading)
         self._interrupted = False
 
-    def _group(self, size: int, reads: list[Read]) -> Group:
+    def _group(self, size: int, reads: list[Read]) -> ExpertGroup:
         experts, starts = [], []
         for read in reads:
             experts.append(read.key[1])

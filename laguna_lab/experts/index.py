@@ -11,10 +11,10 @@ from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from ..errors import LagunaError
-from ..kernels.routing import follow_layers
+from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.ops.routing import follow_layers, follow_routing
 from .policies import Due
-from .policy import Key, NewPolicy, Policy, Request, follow_routing
+from .policy import Key, NewPolicy, Policy, Request
 from .prefetch import Lookahead, NewPredictor, PausingLookahead, Payoff
 
 EMA_RATE = 0.05  # per token
@@ -86,7 +86,7 @@ class CacheIndex:
         self.counts = Counts()
         self.routing_ema = routing_ema.astype(np.float64)  # [layers, E]
         self.cached_mask = np.zeros(routing_ema.shape, bool)  # `cached`, as [layers, E]
-        self._at_hand = self.cached_mask.copy()  # and `_prefetched`
+        self._cached_or_prefetched = self.cached_mask.copy()  # and `_prefetched`
         self.policy = new_policy(_read_only(self.routing_ema))
         self.policy._cached_mask = _read_only(self.cached_mask)
         self.predictor = new_predictor(_read_only(self.routing_ema)) if new_predictor else None
@@ -99,7 +99,7 @@ class CacheIndex:
         self.on_device = frozenset(on_device)
         for key in self.on_device:
             self.cached.add(key)
-            self.cached_mask[key] = self._at_hand[key] = True
+            self.cached_mask[key] = self._cached_or_prefetched[key] = True
 
     @property
     def prefetches(self) -> bool:
@@ -115,9 +115,9 @@ class CacheIndex:
         paused = self.predictor is None or (self._payoff is not None and self._payoff.stays_paused)
         return bool(self._prefetched) or not (paused or self.holds_all)
 
-    def at_hand(self, layer: int) -> np.ndarray:
+    def cached_or_prefetched(self, layer: int) -> np.ndarray:
         """Which of a layer's experts [E] need no further read: the cached and the prefetched. It stays current."""
-        return self._at_hand[layer]
+        return self._cached_or_prefetched[layer]
 
     @_blaming_the_policy
     def preload(self, hottest_first: Iterable[Key]) -> list[Key]:
@@ -195,7 +195,7 @@ class CacheIndex:
                 # The eviction guard: a guess never displaces an expert that is likelier to be used than itself.
                 if self._take_room(key, evicted, self.routing_ema.item, chance):
                     self._prefetched.add(key)
-                    self._at_hand[key] = True
+                    self._cached_or_prefetched[key] = True
                     guesses.append(key)
         return guesses, evicted
 
@@ -204,7 +204,7 @@ class CacheIndex:
         """Between requests. Returns what was dropped: prefetched experts first, and pinned ones last."""
         dropped, self._prefetched, self._in_use = sorted(self._prefetched), set(), set()
         self.used -= sum(self.sizes[key[0]] for key in dropped)
-        self.capacity, self._at_hand[:] = capacity, self.cached_mask
+        self.capacity, self._cached_or_prefetched[:] = capacity, self.cached_mask
         while self.used > capacity:
             if self._evictable:
                 key = self._victim()
@@ -219,7 +219,7 @@ class CacheIndex:
         due = {key for key in self._prefetched if key[0] == layer}
         right, wrong = sorted(due.intersection(keys)), sorted(due.difference(keys))
         self._prefetched -= due
-        self._at_hand[layer] = self.cached_mask[layer]  # the right ones are admitted next
+        self._cached_or_prefetched[layer] = self.cached_mask[layer]  # the right ones are admitted next
         self.used -= len(wrong) * self.sizes[layer]
         self.counts.prefetch_hits += len(right)
         self.counts.wasted_guesses += len(wrong)
@@ -263,7 +263,7 @@ class CacheIndex:
 
     def _admit(self, key: Key) -> None:
         self.cached.add(key)
-        self.cached_mask[key] = self._at_hand[key] = True
+        self.cached_mask[key] = self._cached_or_prefetched[key] = True
         if key not in self.pinned:
             self._evictable.add(key)
             self._in_use.add(key)
@@ -271,7 +271,7 @@ class CacheIndex:
 
     def _evict(self, key: Key) -> None:
         self.cached.remove(key)
-        self.cached_mask[key] = self._at_hand[key] = False
+        self.cached_mask[key] = self._cached_or_prefetched[key] = False
         self.used -= self.sizes[key[0]]
         if key in self._evictable:
             self._evictable.remove(key)

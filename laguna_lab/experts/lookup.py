@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..checkpoints.files import read_text
-from ..errors import LagunaError, real_number, user_path
+from laguna_lab.errors import LagunaError, real_number, user_path
+from laguna_lab.system.text_files import read_text
 from .neighbours import Neighbours
 from .policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, Random, RoutingEMA
 from .policy import NewPolicy, Policy

@@ -13,12 +13,12 @@ from collections import deque
 import numpy as np
 import xxhash._xxhash
 
-from ..errors import LagunaError
-from ..kernels import reads
-from ..kernels.reads import FREE, PRIORITY, TAKEN, next_finished, rerank, serve_reads
-from ..stats import DEMAND, HISTORY
-from ..store.expert_files import ExpertFiles, OpenFile
-from ..system.events import Event
+from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.ops import reads
+from laguna_lab.kernels.ops.reads import FREE, PRIORITY, TAKEN, next_finished, rerank, serve_reads
+from laguna_lab.stats import DEMAND, HISTORY
+from laguna_lab.system.events import EventFd
+from laguna_lab.weights.container.expert_files import ExpertFiles, OpenFile
 from . import reader
 from .reader import DONE, FAILED, FORKED, QUEUED, Read
 
@@ -30,7 +30,7 @@ class NativeReader:
         self.bytes_read, self.threads = 0, reader.THREADS
         self._files, self._process = files, os.getpid()
         self._jobs, self._ranks = np.zeros((most_reads, len(reads.JOB_COLUMNS)), np.int64), np.full(most_reads, FREE)
-        self._wake, self._done = Event(one_at_a_time=True), Event(one_at_a_time=False)
+        self._wake, self._done = EventFd(one_at_a_time=True), EventFd(one_at_a_time=False)
         self._shared = np.array([0, 0, reader.IDLE_DEPTH, self._wake.descriptor, self._done.descriptor, 0])
         self._numbers: dict[Read, int] = {}  # of the reads that have not been collected
         self._reads: dict[int, tuple[Read, OpenFile]] = {}

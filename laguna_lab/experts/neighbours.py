@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from ..kernels.neighbours import compare_routes, forecast_nearness
+from laguna_lab.kernels.ops.neighbours import compare_routes, forecast_nearness
 from .policies import Due
 from .policy import Request
 

@@ -6,8 +6,8 @@ from collections.abc import Container
 
 import numpy as np
 
-from ..kernels.routing import follow_layers
-from .policy import Key, Policy, Request, ScoredPolicy, follow_routing
+from laguna_lab.kernels.ops.routing import follow_layers, follow_routing
+from .policy import Key, Policy, Request, ScoredPolicy
 
 HEAD_START = 20  # a new count of uses starts from the routing EMA, as if this many tokens had passed
 

@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.routing import follow_routing as follow_routing  # a policy may keep averages of its own
-
 Key = tuple[int, int]  # layer, expert
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints.files import read_json
-from ..errors import LagunaError
-from ..system.files import atomic_write, rename
-from ..system.locks import file_lock
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.files import atomic_write, rename
+from laguna_lab.system.locks import file_lock
+from laguna_lab.system.text_files import read_json
 
 log = logging.getLogger(__name__)
 

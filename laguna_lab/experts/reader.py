@@ -13,8 +13,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from ..errors import LagunaError
-from ..stats import DEMAND, HISTORY
+from laguna_lab.errors import LagunaError
+from laguna_lab.stats import DEMAND, HISTORY
 from .policy import Key
 
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled

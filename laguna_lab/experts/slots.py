@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..system.memory import give_back, map_memory
+from laguna_lab.system.memory import give_back, map_memory
 
 
 class Pool:

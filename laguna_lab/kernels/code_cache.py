@@ -24,8 +24,8 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 
-from ..errors import user_path
-from ..system.files import atomic_write, check_can_write
+from laguna_lab.errors import user_path
+from laguna_lab.system.files import atomic_write, check_can_write
 from .isa import ISA
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ CACHE_ROOT = user_path(numba.config.CACHE_DIR or platformdirs.user_cache_dir("la
 @functools.cache
 def cache_folder() -> Path | None:
     """The folder for this source, compiler and CPU; or None if it cannot be written."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     cpu = cpu_target.target_context.codegen().magic_tuple()
     compiler = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
     folder = CACHE_ROOT / "kernels" / f"{ISA}-{_digest(source + repr((cpu, compiler)).encode())}"

@@ -12,8 +12,8 @@ from typing import Any
 import numba
 from numba.core import event, sigutils
 
-from ..errors import LagunaError, whole_number
-from ..system.cores import fast_cores
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.system.cores import fast_cores
 from .compiler import Helper, Kernel
 from .isa import ISA
 

@@ -3,8 +3,8 @@
 The plots are in `laguna_lab.lab.plots`, which imports matplotlib.
 """
 
-from ..experts.policy import Policy, ScoredPolicy
-from ..experts.prefetch import Lookahead
+from laguna_lab.experts.policy import Policy, ScoredPolicy
+from laguna_lab.experts.prefetch import Lookahead
 from .hooks import activations, force_route, hook, lower_top_k, switch_off
 from .learned import recall, train_predictor
 from .live import ab

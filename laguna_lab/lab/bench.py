@@ -6,10 +6,10 @@ from typing import Any
 import numba
 import numpy as np
 
-from ..api import Model
-from ..errors import ContextError, whole_number
-from ..experts.lookup import policy_name
-from ..stats import Stats
+from laguna_lab.api.model import Model
+from laguna_lab.errors import ContextError, whole_number
+from laguna_lab.experts.lookup import policy_name
+from laguna_lab.stats import Stats
 from .provenance import machine
 
 

@@ -9,8 +9,8 @@ from typing import TextIO
 import numpy as np
 import pandas as pd
 
-from ..errors import LagunaError
-from .csv_table import Header, read_lines
+from laguna_lab.errors import LagunaError
+from .csv_table import CsvHeader, read_lines
 from .trace import MAX_EXPERTS, MAX_LAYERS
 
 # The numbers in each column stay below these.
@@ -22,7 +22,7 @@ _GROUPED = re.compile(r"([0-9]+|[0-9]{1,3}(?:[,. '\u2019\xa0\u202f][0-9]{3})+)(?
 
 def read_columns(text: TextIO, path: Path) -> Iterator[dict[str, np.ndarray]]:
     """The known columns and each row's `line`, for a block of rows at a time, in the smallest types that hold them."""
-    header, blocks = Header.find(read_lines(text, path), path)
+    header, blocks = CsvHeader.find(read_lines(text, path), path)
     rows = 0
     for frame in header.frames(blocks):
         if len(frame):
@@ -32,7 +32,7 @@ def read_columns(text: TextIO, path: Path) -> Iterator[dict[str, np.ndarray]]:
         raise LagunaError(f"{path}, line {header.line}: no rows follow the header.")
 
 
-def _numbers(frame: pd.DataFrame, header: Header) -> dict[str, np.ndarray]:
+def _numbers(frame: pd.DataFrame, header: CsvHeader) -> dict[str, np.ndarray]:
     """Most cells repeat, so each distinct one is converted once."""
     columns, mistakes = {"line": frame.index.to_numpy()}, []
     for place in frame.columns:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self, TextIO
 import numpy as np
 import pandas as pd
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 
 MAX_LINES, MAX_LINE, HEADER_WITHIN = 30_000_000, 100_000, 10_000
 BLOCK_CHARACTERS = 1 << 20  # that are parsed at a time
@@ -44,7 +44,7 @@ def read_lines(text: TextIO, path: Path) -> Iterator[Lines]:
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     """The line that names a table's columns."""
 
     path: Path

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from ..api import Model
-from ..errors import LagunaError, whole_number
-from ..probes import Hook, Where
-from ..spec import MoeSpec
-from ..system.available import available_memory
+from laguna_lab.api.model import Model
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.probes import Hook, Where
+from laguna_lab.spec import MoeSpec
+from laguna_lab.system.available import available_memory
 from .quality import needs_decode
 
 Names = str | Sequence[str]

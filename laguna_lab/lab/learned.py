@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import LagunaError, real_number, whole_number
-from ..experts.index import EMA_RATE
-from ..experts.policy import Key, Request, follow_routing
-from ..experts.prefetch import Lookahead, NewPredictor
+from laguna_lab.errors import LagunaError, real_number, whole_number
+from laguna_lab.experts.index import EMA_RATE
+from laguna_lab.experts.policy import Key, Request
+from laguna_lab.experts.prefetch import Lookahead, NewPredictor
+from laguna_lab.kernels.ops.routing import follow_routing
 from .intervals import block_sums, ratio_interval
 from .table import Table
 from .trace import Trace
@@ -24,7 +25,7 @@ RIDGE = 100.0  # a weight counts as if so many more tokens had said that it is z
 LEAST_TOKENS = 32
 
 
-class Forecast(NamedTuple):
+class ExpertChances(NamedTuple):
     """One layer's chance for each of its E experts, as a sum."""
 
     layer: int
@@ -33,14 +34,14 @@ class Forecast(NamedTuple):
     by_ema: float  # times its routing EMA
 
 
-Forecasts = dict[int, list[Forecast]]  # by the layer of the candidates: for that layer, and those that follow
+LayerChances = dict[int, list[ExpertChances]]  # by the layer of the candidates: for that layer, and those that follow
 
 
 class Learned(Lookahead):
     """Guesses by trained forecasts. It takes half the risk for each further layer, as a better forecast follows."""
 
     def __init__(
-        self, routing_ema: np.ndarray, forecasts: Forecasts, shape: tuple[int, int], confidence: float
+        self, routing_ema: np.ndarray, forecasts: LayerChances, shape: tuple[int, int], confidence: float
     ) -> None:
         super().__init__(routing_ema, confidence)
         if routing_ema.shape != shape:
@@ -78,7 +79,7 @@ def train_predictor(trace: TraceLike, ahead: int = 2, confidence: float = 0.5) -
     real_number("confidence", confidence, 0.01, 0.99)
     trace = _with_lookahead(trace)
     layers, routes = trace.layers, functools.lru_cache(ahead + 1)(functools.partial(_routes, trace))
-    forecasts: Forecasts = {}
+    forecasts: LayerChances = {}
     for place, layer in enumerate(layers[1:], 1):
         before, ranks = routes(layers[place - 1]).used, routes(layer).ranks
         if len(rows := np.flatnonzero(ranks.any(axis=1))) < LEAST_TOKENS:
@@ -116,7 +117,9 @@ def _routes(trace: Trace, layer: int) -> Routes:
     return Routes(used, ranks, ema)
 
 
-def _fit(layer: int, routes: Routes, rows: np.ndarray, before: np.ndarray, ranks: np.ndarray, ranked: bool) -> Forecast:
+def _fit(
+    layer: int, routes: Routes, rows: np.ndarray, before: np.ndarray, ranks: np.ndarray, ranked: bool
+) -> ExpertChances:
     """In turns, the weights that all experts share, and those of pairs of experts, which need the ridge."""
     y, last, experts = routes.used[rows], routes.used[rows - 1], ranks.shape[1]
     pairs = np.hstack([before, ranks > 0, last], dtype=np.float32)  # [n, 3E]
@@ -129,7 +132,7 @@ def _fit(layer: int, routes: Routes, rows: np.ndarray, before: np.ndarray, ranks
         by_own = solve_shared @ (shared @ (y - pairs @ by_expert).ravel())
         by_expert = solve_pairs @ (pairs.T @ (y - (by_own @ shared).reshape(y.shape)))
     by_expert[2 * experts :] += by_own[1] * np.eye(experts, dtype=np.float32)
-    return Forecast(layer, by_expert, by_own[2:], float(by_own[0]))
+    return ExpertChances(layer, by_expert, by_own[2:], float(by_own[0]))
 
 
 def recall(trace: TraceLike, predictor: NewPredictor | None = None) -> Table:

@@ -11,20 +11,20 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from .. import api
-from ..cache_control import check_route_bias
-from ..errors import LagunaError, whole_number
-from ..experts.lookup import DEFAULT_POLICY, policy_name
-from ..experts.policy import Key
-from ..plan.budget import check_kv
-from ..stats import Stats
-from ..system.available import available_memory
+from laguna_lab.api import loading as api
+from laguna_lab.api.cache_control import check_route_bias
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.experts.lookup import DEFAULT_POLICY, policy_name
+from laguna_lab.experts.policy import Key
+from laguna_lab.plan.budget import check_kv
+from laguna_lab.stats import Stats
+from laguna_lab.system.available import available_memory
 from .intervals import confidence_interval, mean_interval
 from .provenance import machine, python_call
 from .quality import divergence, log_softmax
 from .simulator import lab_policy, lab_predictor
 from .table import Table
-from .workload import Turn, forced_logits, read_prompts, run_turn
+from .workload import RecordedTurn, forced_logits, read_prompts, run_turn
 
 LOSSY = "route_bias", "kv", "hook"  # these change the logits
 SETTINGS = "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io", *LOSSY
@@ -111,7 +111,7 @@ def _loaded(model: str | os.PathLike[str], options: dict[str, Any]) -> Iterator[
             yield loaded
 
 
-def _exact_logits(model: api.Model, turns: list[Turn]) -> list[np.ndarray]:
+def _exact_logits(model: api.Model, turns: list[RecordedTurn]) -> list[np.ndarray]:
     nbytes = 4 * model.vocab_size * sum(len(turn.tokens) - turn.prompt_tokens + 1 for turn in turns)
     if nbytes > available_memory() / 2:
         raise LagunaError(f"The exact logits, for KL, would take {nbytes / 1e9:.1f} GB. Ask for fewer new tokens.")
@@ -140,7 +140,11 @@ def _label(setting: Mapping[str, Any]) -> str:
 
 
 def _run(
-    model: api.Model, turns: list[Turn], hottest_first: list[Key], ema: np.ndarray, expected: list[np.ndarray] | None
+    model: api.Model,
+    turns: list[RecordedTurn],
+    hottest_first: list[Key],
+    ema: np.ndarray,
+    expected: list[np.ndarray] | None,
 ) -> dict[str, Any]:
     model.cache.restart(hottest_first, ema)
     digest, before, divergences = hashlib.sha256(), model.stats, list[float]()

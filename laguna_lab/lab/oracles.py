@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..experts.index import CacheIndex
-from ..experts.policy import Key, Request, ScoredPolicy
+from laguna_lab.experts.index import CacheIndex
+from laguna_lab.experts.policy import Key, Request, ScoredPolicy
 from .trace import Trace
 
 

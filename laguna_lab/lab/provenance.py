@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from ..experts.lookup import policy_name
-from ..system.cores import cpu_name, fast_cores
+from laguna_lab.experts.lookup import policy_name
+from laguna_lab.system.cores import cpu_name, fast_cores
 
 
 def machine() -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from ..api import Model
-from ..errors import ContextError, LagunaError, whole_number
+from laguna_lab.api.model import Model
+from laguna_lab.errors import ContextError, LagunaError, whole_number
 
 
 def evaluate(

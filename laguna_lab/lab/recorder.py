@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..api import Model
-from ..errors import LagunaError
-from ..experts.lookup import policy_name
-from ..experts.prefetch import PausingLookahead
-from ..stats import HISTORY
+from laguna_lab.api.model import Model
+from laguna_lab.errors import LagunaError
+from laguna_lab.experts.lookup import policy_name
+from laguna_lab.experts.prefetch import PausingLookahead
+from laguna_lab.stats import HISTORY
 from .trace import COLUMNS, LAYER, MISS, ON_DEVICE, PREFETCHED, STALL, Start, Trace
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 from . import plots
 from .provenance import machine
 from .simulator import Replay

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ..errors import LagunaError
-from ..system.files import atomic_write, check_can_write
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.files import atomic_write, check_can_write
 
 
 def check_writable(path: Path) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import LagunaError, real_number, whole_number
-from ..experts.index import CacheIndex, Counts
-from ..experts.lookup import find_policy, find_predictor, normal_name, policy_name
-from ..experts.policy import Key, NewPolicy
-from ..experts.prefetch import NewPredictor
-from ..kernels.reuse import reuse_distances
+from laguna_lab.errors import LagunaError, real_number, whole_number
+from laguna_lab.experts.index import CacheIndex, Counts
+from laguna_lab.experts.lookup import find_policy, find_predictor, normal_name, policy_name
+from laguna_lab.experts.policy import Key, NewPolicy
+from laguna_lab.experts.prefetch import NewPredictor
+from laguna_lab.kernels.ops.reuse import reuse_distances
 from .intervals import block_sums, ratio_interval
 from .learned import train_predictor
 from .oracles import Belady, BeladyIndex, Static

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..api import Model
-from ..errors import LagunaError, whole_number
+from laguna_lab.api.model import Model
+from laguna_lab.errors import LagunaError, whole_number
 from .hooks import activations
 from .quality import each_logits, log_softmax
 from .table import Table

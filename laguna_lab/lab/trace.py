@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import LagunaError, one_of, real_number, whole_number
-from ..experts.policy import Key, Request
-from ..spec import ModelSpec
+from laguna_lab.errors import LagunaError, one_of, real_number, whole_number
+from laguna_lab.experts.policy import Key, Request
+from laguna_lab.spec import ModelSpec
 
 MAX_LAYERS, MAX_EXPERTS, MAX_KEYS = 1024, 1 << 14, 1 << 20
 HIT, PREFETCHED, MISS, ON_DEVICE = range(4)  # outcomes

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints.files import marked_encoding
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.text_files import marked_encoding
 from .trace import MAX_LAYERS, Trace
 from .trace_rows import to_events
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..errors import LagunaError, reading, user_path
+from laguna_lab.errors import LagunaError, reading, user_path
 from .saving import replacing
 from .trace import COLUMNS, Start, Trace
 from .trace_csv import read_csv, write_csv

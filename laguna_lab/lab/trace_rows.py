@@ -11,9 +11,9 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ..errors import LagunaError
-from ..system.available import available_memory
-from ..system.memory import return_scratch_memory
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.available import available_memory
+from laguna_lab.system.memory import return_scratch_memory
 from .trace import MAX_KEYS, Trace
 
 OF_A_GROUP = "turn", "phase", "chunk", "step", "layer"

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..api import Model
-from ..checkpoints.files import read_json
-from ..errors import LagunaError, user_path, whole_number
+from laguna_lab.api.model import Model
+from laguna_lab.errors import LagunaError, user_path, whole_number
+from laguna_lab.system.text_files import read_json
 
 BUNDLED = "train", "test", "long-train", "long-test"
 RANDOM_PROMPT_TOKENS = 32
 
 
-class Turn(NamedTuple):
+class RecordedTurn(NamedTuple):
     """A prompt and the answer that a model gave, to be fed again."""
 
     topic: str
@@ -37,13 +37,13 @@ def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
     return prompts
 
 
-def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) -> Turn:
+def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) -> RecordedTurn:
     """Let the model answer, at temperature 0.8. One with no tokenizer gets random ids, as its own would loop."""
     whole_number("new-tokens", new_tokens, 2)
     model.forget()
     if model.tokenizer is None:
         random = np.random.default_rng([whole_number("seed", seed, 0), *topic.encode(errors="replace")])
-        turn = Turn(
+        turn = RecordedTurn(
             topic,
             random.integers(model.vocab_size, size=RANDOM_PROMPT_TOKENS + new_tokens).tolist(),
             RANDOM_PROMPT_TOKENS,
@@ -55,10 +55,10 @@ def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) 
     if model.template.exists:
         ids = model.tokenizer.encode(model.template.render([{"role": "user", "content": prompt}]), model.context)
     answer = [token.id for token in model.generate(ids, max_tokens=new_tokens, temperature=0.8, seed=seed)]
-    return Turn(topic, ids + answer[:-1], len(ids))
+    return RecordedTurn(topic, ids + answer[:-1], len(ids))
 
 
-def forced_logits(model: Model, turn: Turn) -> Iterator[np.ndarray]:
+def forced_logits(model: Model, turn: RecordedTurn) -> Iterator[np.ndarray]:
     """Prefill a turn's prompt from nothing, then decode its answer, whatever the model would have said."""
     model.forget()
     return model.forced_logits(turn.tokens[: turn.prompt_tokens], turn.tokens[turn.prompt_tokens :])

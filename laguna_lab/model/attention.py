@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from ..backend import Batch
-from ..kernels.nonlinear import logistic, softplus
-from ..kernels.pointwise import norm_heads, rotate_heads, times
-from ..probes import Probes
-from ..spec import AttentionSpec
+from laguna_lab.kernels.ops.nonlinear import logistic, softplus
+from laguna_lab.kernels.ops.pointwise import norm_heads, rotate_heads, times
+from laguna_lab.probes import Probes
+from laguna_lab.spec import AttentionSpec
+from .batch import Batch
 from .kv_cache import KVCache
 from .probing import probed_attention
 from .rope import batch_tables

@@ -6,16 +6,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend import Batch, check_batch
-from ..experts.cache import ExpertCache
-from ..kernels.nonlinear import cap_softly
-from ..kernels.pointwise import add, divide, rms_norm
-from ..store.manifest import Manifest
+from laguna_lab.experts.cache import ExpertCache
+from laguna_lab.kernels.ops.nonlinear import cap_softly
+from laguna_lab.kernels.ops.pointwise import add, divide, rms_norm
+from laguna_lab.weights.container.manifest import Manifest
+from .batch import Batch, check_batch
 from .mixer import MIXERS, Mixer, MixerState
 from .moe import Mlp, Moe, Router, link_layers
 from .mtp import Mtp, Recent
 from .replay import Replays
-from .state import State, attended_bytes
+from .state import SequenceState, attended_bytes
 from .weights import BLOCK, Linear, Weights
 
 HEAD_ROWS = BLOCK // 8  # that pass the head at once, as logits are wide
@@ -102,15 +102,15 @@ class Decoder:
     def check(self) -> None:
         """Nothing of it can break while it is idle."""
 
-    def new_state(self) -> State:
+    def new_state(self) -> SequenceState:
         states = [layer.mixer.new_state(self.context, self.kv) for layer in self.layers]
         if self.mtp:
             states += [self.mtp.layer.mixer.new_state(self.context, self.kv), Recent(self.spec.hidden_size)]
-        return State(states)
+        return SequenceState(states)
 
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. With prefill, it pauses after each layer."""
-        check_batch(self, batch)
+        check_batch(batch, self.vocab_size, self.context)
         if replay := self.replays.of(self._one_token, batch):
             replay(batch)
         else:

@@ -7,14 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from ..backend import Batch, Phase
-from ..kernels.delta_rule import MARGIN, convolve, delta_rule, gates, memory_shape, remember
-from ..kernels.graph import RECORDING, by_position
-from ..kernels.nonlinear import silu
-from ..kernels.pointwise import rms_norm, times
-from ..probes import Probes
-from ..spec import DeltaNetSpec
-from ..system.memory import mapped_copy, mapped_zeros
+from laguna_lab.kernels.ops.delta_rule import MARGIN, convolve, delta_rule, gates, memory_shape, remember
+from laguna_lab.kernels.ops.nonlinear import silu
+from laguna_lab.kernels.ops.pointwise import rms_norm, times
+from laguna_lab.kernels.runtime.graph import RECORDING, by_position
+from laguna_lab.probes import Probes
+from laguna_lab.spec import DeltaNetSpec
+from laguna_lab.system.memory import mapped_copy, mapped_zeros
+from .batch import Batch, Phase
 from .weights import BLOCK, Weights
 
 

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from ..kernels.attention import TILE, attend, cache_shapes, empty_cache
-from ..kernels.graph import by_position, position_array
-from ..kernels.tiles import round_up
-from ..spec import AttentionSpec
+from laguna_lab.kernels.formats.tiles import round_up
+from laguna_lab.kernels.ops.attention import TILE, attend, cache_shapes, empty_cache
+from laguna_lab.kernels.runtime.graph import by_position, position_array
+from laguna_lab.spec import AttentionSpec
 
 MARGIN = 128  # a ring's slots beyond its window: tokens that can be added in one step, or taken back
 

@@ -9,13 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from ..backend import Batch
-from ..kernels.graph import position_array
-from ..kernels.indexer import choose
-from ..kernels.latent import mix_latents, store_latents, weigh
-from ..kernels.pointwise import columns, layer_norm, norm_leading, rms_norm, rotate_pairs
-from ..probes import Probes
-from ..spec import LatentSpec
+from laguna_lab.kernels.ops.indexer import choose
+from laguna_lab.kernels.ops.latent import mix_latents, store_latents, weigh
+from laguna_lab.kernels.ops.pointwise import columns, layer_norm, norm_leading, rms_norm, rotate_pairs
+from laguna_lab.kernels.runtime.graph import position_array
+from laguna_lab.probes import Probes
+from laguna_lab.spec import LatentSpec
+from .batch import Batch
 from .latent_cache import LatentCache
 from .probing import probed_sparse_weights
 from .rope import batch_tables

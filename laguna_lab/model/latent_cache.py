@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from ..kernels.attention import TILE
-from ..kernels.indexer import KEY_TYPES, key_precision
-from ..kernels.isa import LANES
-from ..kernels.latent import cache_shapes
-from ..kernels.tiles import round_up
-from ..spec import LatentSpec
-from ..system.memory import mapped_zeros
+from laguna_lab.kernels.formats.tiles import round_up
+from laguna_lab.kernels.isa import LANES
+from laguna_lab.kernels.ops.attention import TILE
+from laguna_lab.kernels.ops.indexer import KEY_TYPES, key_precision
+from laguna_lab.kernels.ops.latent import cache_shapes
+from laguna_lab.spec import LatentSpec
+from laguna_lab.system.memory import mapped_zeros
 
 
 class LatentCache:

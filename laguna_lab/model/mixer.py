@@ -4,9 +4,9 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from ..backend import Batch
-from ..spec import AttentionSpec, DeltaNetSpec, LatentSpec
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec
 from .attention import Attention
+from .batch import Batch
 from .delta_net import DeltaNet
 from .latent_attention import LatentAttention
 

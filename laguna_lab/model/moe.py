@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..backend import Batch
-from ..experts.cache import ExpertCache, Group
-from ..kernels.activations import quantize_rows
-from ..kernels.experts import run_experts
-from ..kernels.graph import RECORDING, empty
-from ..kernels.nonlinear import geglu, logistic, swiglu
-from ..kernels.pointwise import add, times
-from ..kernels.routing import Route, mix, prefer_cached, route_sigmoid, route_softmax
-from ..spec import MoeSpec
-from ..store.manifest import Record
+from laguna_lab.experts.cache import ExpertCache, ExpertGroup
+from laguna_lab.kernels.formats.activations import quantize_rows
+from laguna_lab.kernels.ops.experts import run_experts
+from laguna_lab.kernels.ops.nonlinear import geglu, logistic, swiglu
+from laguna_lab.kernels.ops.pointwise import add, times
+from laguna_lab.kernels.ops.routing import Route, mix, prefer_cached, route_sigmoid, route_softmax
+from laguna_lab.kernels.runtime.graph import RECORDING, empty
+from laguna_lab.spec import MoeSpec
+from laguna_lab.weights.container.manifest import Record
+from .batch import Batch
 from .probed_router import Preference, ProbedRouter
 from .probing import probed_outputs
 from .replay import Detour
@@ -83,12 +83,14 @@ class Moe:
         routed = self.routed(x, chosen, weights, groups)
         return routed if shared is None else add(routed, shared)
 
-    def routed(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray, groups: Iterable[Group]) -> np.ndarray:
+    def routed(
+        self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray, groups: Iterable[ExpertGroup]
+    ) -> np.ndarray:
         """The weighted sum of each token's experts: [T, D]."""
         outputs, probes = self.outputs(x, chosen, groups), self.cache.probes
         return mix(probed_outputs(probes, self.layer, outputs, chosen) if probes.hooks else outputs, weights)
 
-    def outputs(self, x: np.ndarray, chosen: np.ndarray, groups: Iterable[Group]) -> np.ndarray:
+    def outputs(self, x: np.ndarray, chosen: np.ndarray, groups: Iterable[ExpertGroup]) -> np.ndarray:
         """[T * K, D]: a row for each of each token's experts. An expert is fetched once, for all of its tokens."""
         record = self.record
         inputs, outputs = quantize_rows(x, record.gate_up.code_columns), empty((chosen.size, x.shape[1]))
@@ -98,7 +100,7 @@ class Moe:
 
     def fetch(
         self, x: np.ndarray, chosen: np.ndarray, decode_rows: int, guess: np.ndarray | None = None
-    ) -> Iterable[Group]:
+    ) -> Iterable[ExpertGroup]:
         """Start reading the chosen experts that are missing, and some that the next layer may choose."""
         cache, following = self.cache, self.following
         if RECORDING.get():  # the graph makes its guess on the way, and calls this method only when it has to
@@ -119,7 +121,7 @@ class Moe:
         """The route bias, if it is on. Only decode gets it."""
         cache = self.cache
         if cache.route_bias and decode_rows:
-            return cache.index.at_hand(self.layer), cache.route_bias, decode_rows
+            return cache.index.cached_or_prefetched(self.layer), cache.route_bias, decode_rows
         return None
 
     def look_ahead(self, x: np.ndarray, following: "Moe", renorm: np.ndarray) -> np.ndarray:

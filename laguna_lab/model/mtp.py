@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from ..backend import Batch, Phase, Span
-from ..kernels.pointwise import rms_norm
+from laguna_lab.kernels.ops.pointwise import rms_norm
+from .batch import Batch, Phase, Span
 from .weights import BLOCK, Weights
 
 if TYPE_CHECKING:

@@ -1,10 +1,10 @@
-"""Which kernels a model runs, by their names in kernels/variants.py. Only those are compiled before it answers."""
+"""Which kernels a model runs, by their names in kernels/ops/variants.py. Only those are compiled before it answers."""
 
-from ..kernels.indexer import key_precision
-from ..kernels.tiles import Layout, Stack
-from ..spec import DeltaNetSpec, LatentSpec, MixerSpec
-from ..store.manifest import Manifest
-from ..system.events import HAS_EVENTS
+from laguna_lab.kernels.formats.tiles import Layout, Stack
+from laguna_lab.kernels.ops.indexer import key_precision
+from laguna_lab.spec import DeltaNetSpec, LatentSpec, MixerSpec
+from laguna_lab.system.events import HAS_EVENTS
+from laguna_lab.weights.container.manifest import Manifest
 
 
 def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backend import Batch
-from ..experts.cache import ExpertCache
-from ..store.manifest import Part
+from laguna_lab.experts.cache import ExpertCache
+from laguna_lab.weights.container.manifest import StageManifest
+from .batch import Batch
 from .decoder import Decoder
-from .state import State
+from .state import SequenceState
 from .weights import Weights
 
 
@@ -35,14 +35,16 @@ class PartDecoder(Decoder):
     The input is `batch.shared["input"]`. The output takes the place of the logits.
     """
 
-    def __init__(self, part: Part, weights: Weights, experts: ExpertCache, *, stages: int, **sizes: Any) -> None:
+    def __init__(
+        self, part: StageManifest, weights: Weights, experts: ExpertCache, *, stages: int, **sizes: Any
+    ) -> None:
         self.part, self.stages = part, stages
         super().__init__(part, weights, experts, **sizes)
         self._one_row = np.empty((1, part.spec.hidden_size), np.float32)  # a graph holds this address
 
-    def new_state(self) -> State:
+    def new_state(self) -> SequenceState:
         before: list[Any] = [Elsewhere() for _ in range(self.part.first)]  # a mixer finds its state by its number
-        return State(before + super().new_state().layers)
+        return SequenceState(before + super().new_state().layers)
 
     def forward(self, batch: Batch) -> Iterator[float]:
         if self.part.first and len(batch.ids) == 1:

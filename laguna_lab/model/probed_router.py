@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import LagunaError
-from ..kernels.routing import Route
-from ..probes import Probes
-from ..spec import MoeSpec
+from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.ops.routing import Route
+from laguna_lab.probes import Probes
+from laguna_lab.spec import MoeSpec
 from .probing import softmax
 
 Preference = tuple[np.ndarray, float, int]  # which experts are cached [E], the route bias, and the rows that get it

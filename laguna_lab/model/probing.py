@@ -5,9 +5,9 @@ Where no hook changes anything, the kernels' own results go on, so looking never
 
 import numpy as np
 
-from ..errors import LagunaError
-from ..probes import Probes
-from ..spec import ModelSpec
+from laguna_lab.errors import LagunaError
+from laguna_lab.probes import Probes
+from laguna_lab.spec import ModelSpec
 from .kv_cache import MARGIN, KVCache
 
 

@@ -11,10 +11,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend import Batch
-from ..experts.cache import ExpertCache, Group
-from ..kernels.experts import find_experts
-from ..kernels.graph import RECORDING, Graph
+from laguna_lab.experts.cache import ExpertCache, ExpertGroup
+from laguna_lab.kernels.ops.experts import find_experts
+from laguna_lab.kernels.runtime.graph import RECORDING, Graph
+from .batch import Batch
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,9 @@ Forward = Callable[[np.ndarray, Batch], np.ndarray]  # ids [1] -> logits [1, V]
 class Detour:
     """One layer's visit to the expert cache, which a graph skips when it finds all of the chosen experts by itself."""
 
-    def __init__(self, layer: int, cache: ExpertCache, fetch: Callable[..., Iterable[Group]], *arguments: Any) -> None:
+    def __init__(
+        self, layer: int, cache: ExpertCache, fetch: Callable[..., Iterable[ExpertGroup]], *arguments: Any
+    ) -> None:
         """Record the step that may pause. `fetch` is the Moe's, and the placeholders are its x, chosen and guess."""
         graph = cast(Graph, RECORDING.get())
         self.layer, self._memory, self._fetch, self._arguments = layer, cache.memory(layer), fetch, arguments
@@ -32,7 +34,7 @@ class Detour:
         self._group: Any = find_experts(arguments[1], cache.places[layer], cache.skips_fetch)
         self._after_fetch = graph.steps
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self) -> Iterator[ExpertGroup]:
         """What `fetch` returns during a recording: one group, of placeholders. It notes which steps the loop has."""
         graph = cast(Graph, RECORDING.get())
         first = graph.steps
@@ -76,7 +78,7 @@ class Replay:
 
     def __call__(self, batch: Batch) -> None:
         graph, cache, counted = self._graph, self._cache, 0
-        self._ids[0], cache.skips_fetch[0] = batch.ids[0], cache.hits_can_wait
+        self._ids[0], cache.skips_fetch[0] = batch.ids[0], cache.can_defer_hit_counting
         graph.set_position(batch.spans[0].start)
         step = graph.run(0, graph.steps)
         while step < graph.steps:

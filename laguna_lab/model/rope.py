@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from ..backend import Batch
-from ..kernels.graph import by_position
-from ..spec import RopeSpec
+from laguna_lab.kernels.runtime.graph import by_position
+from laguna_lab.spec import RopeSpec
+from .batch import Batch
 
 
 @functools.lru_cache(maxsize=16)

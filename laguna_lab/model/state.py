@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.tiles import round_up
-from ..spec import ModelSpec
+from laguna_lab.kernels.formats.tiles import round_up
+from laguna_lab.spec import ModelSpec
 from .mixer import MIXERS, MixerState
 from .mtp import Recent
 
@@ -60,7 +60,7 @@ class Snapshot:
     layers: list[Any]
 
 
-class State:
+class SequenceState:
     """The numba decoder's side of backend.State."""
 
     def __init__(self, layers: list[MixerState], length: int = 0, kv_capacity: int = 0) -> None:
@@ -87,8 +87,8 @@ class State:
             layer.oldest = min(layer.oldest, length)
         return True
 
-    def copy(self) -> "State":
-        return State([layer.copy() for layer in self.layers], self.length, self.kv_capacity)
+    def copy(self) -> "SequenceState":
+        return SequenceState([layer.copy() for layer in self.layers], self.length, self.kv_capacity)
 
     def save(self) -> Snapshot:
         return Snapshot(self.length, [layer.snapshot() for layer in self.layers])

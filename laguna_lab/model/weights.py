@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from ..kernels.embedding import embed
-from ..kernels.matmul import matmul, matmul_per_head
-from ..kernels.pointwise import add
-from ..kernels.tiles import Layout, Stack
+from laguna_lab.kernels.formats.tiles import Layout, Stack
+from laguna_lab.kernels.ops.embedding import embed
+from laguna_lab.kernels.ops.matmul import matmul, matmul_per_head
+from laguna_lab.kernels.ops.pointwise import add
 
 BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
 

@@ -8,17 +8,19 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import LagunaError, one_of, whole_number
-from ..experts.cache import GROUP_PICKS, WINDOW
-from ..kernels.attention import KV_TYPES
-from ..model.state import kv_bytes, snapshot_bytes
-from ..model.weights import BLOCK
-from ..onnx_backend.memory import Needs
-from ..spec import LatentSpec, ModelSpec
-from ..store.manifest import Manifest, Part, Record
-from ..system.available import available_memory
+from laguna_lab.errors import LagunaError, one_of, whole_number
+from laguna_lab.experts.cache import GROUP_PICKS, WINDOW
+from laguna_lab.kernels.ops.attention import KV_TYPES
+from laguna_lab.model.state import kv_bytes, snapshot_bytes
+from laguna_lab.model.weights import BLOCK
+from laguna_lab.spec import LatentSpec, ModelSpec
+from laguna_lab.system.available import available_memory
+from laguna_lab.weights.container.manifest import Manifest, Record, StageManifest
+
+if TYPE_CHECKING:
+    from laguna_lab.backends.onnx.memory import Needs
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +121,7 @@ class Plan:
     context: int
     chunk: int
     most_slots: int
-    onnx: Needs | None = None  # for an export
+    onnx: "Needs | None" = None  # for an export
     on_gpu: bool = False  # its weights and KV cache take none of `ram`
     kv_budget: int = 0  # for all sequences, running or kept, in the measure of `state_bytes`
 
@@ -137,7 +139,7 @@ class Plan:
     @property
     def runtime_bytes(self) -> int:
         spec = self.manifest.spec
-        if isinstance(self.manifest, Part):  # a stage has Ray, and no tokenizer
+        if isinstance(self.manifest, StageManifest):  # a stage has Ray, and no tokenizer
             logits = BLOCK // 4 * spec.vocab_size * self.manifest.is_last
             return RUNTIME_BYTES + IN_TRANSIT * 4 * max(PIECE_ROWS * spec.hidden_size, logits)
         return RUNTIME_BYTES + VOCABULARY_TOKEN_BYTES * max(spec.vocab_size - USUAL_VOCABULARY, 0)
@@ -234,7 +236,7 @@ def make_plan(
     context: int | None = None,
     kv: str | None = None,
     *,
-    onnx: Needs | None = None,
+    onnx: "Needs | None" = None,
     gpu_context: int | None = None,
 ) -> Plan:
     """`gpu_context` is the most tokens that the devices hold, for an export that runs in memory of their own."""

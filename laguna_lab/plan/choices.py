@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..errors import LagunaError
-from ..store.footprint import Footprint, weights_bytes
-from ..store.manifest import Manifest
-from ..store.precision import Choice, choose_precision
-from ..store.smaller import offer_smaller
+from laguna_lab.errors import LagunaError
+from laguna_lab.weights.container.footprint import Footprint, weights_bytes
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.precision import Choice, choose_precision
+from laguna_lab.weights.container.smaller import offer_smaller
 from .budget import Plan, make_plan
 from .forecast import Forecast
 

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..store.footprint import weights_bytes
-from ..store.library import models_folder
-from ..store.preview import Preview
-from ..store.smaller import offer_smaller
-from ..system.files import free_disk_bytes
+from laguna_lab.system.files import free_disk_bytes
+from laguna_lab.weights.container.footprint import weights_bytes
+from laguna_lab.weights.container.library import models_folder
+from laguna_lab.weights.container.preview import Preview
+from laguna_lab.weights.container.smaller import offer_smaller
 from .choices import fits_memory
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ..kernels.tiles import Layout, Stack
-from ..model.state import attended_bytes
-from ..spec import MoeSpec
+from laguna_lab.kernels.formats.tiles import Layout, Stack
+from laguna_lab.model.state import attended_bytes
+from laguna_lab.spec import MoeSpec
 from .budget import Plan
 
 

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import LagunaError
-from ..model.weights import BLOCK
-from ..system.available import available_memory
-from ..system.memory import return_scratch_memory
+from laguna_lab.errors import LagunaError
+from laguna_lab.model.weights import BLOCK
+from laguna_lab.system.available import available_memory
+from laguna_lab.system.memory import return_scratch_memory
 from .budget import Plan, Shares
 from .memory_watch import MemoryWatch
 

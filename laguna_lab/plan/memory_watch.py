@@ -2,7 +2,7 @@
 
 import time
 
-from ..system.available import available_memory, rss_bytes
+from laguna_lab.system.available import available_memory, rss_bytes
 
 LOOK_SECONDS = 0.25  # between two looks at the machine
 MOST_RESERVE = 500_000_000

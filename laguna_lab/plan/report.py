@@ -1,18 +1,13 @@
 """The figures of `laguna-lab plan`, for a container or for a model that is not converted yet."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.shapes import SHAPES, shape_spec
-from ..errors import real_number, whole_number
-from ..kernels.jit import thread_count
-from ..kernels.tiles import round_up
-from ..store.container import Container
-from ..store.library import container_for, locate
-from ..store.manifest import PAGE, Manifest, is_container
-from ..store.precision import AS_FOUND, Choice
-from ..store.preview import Preview, bare_manifest, preview
+from laguna_lab.errors import real_number, whole_number
+from laguna_lab.kernels.formats.tiles import round_up
+from laguna_lab.kernels.jit import thread_count
+from laguna_lab.weights.container.manifest import PAGE
+from laguna_lab.weights.container.preview import Preview
 from . import speeds
 from .budget import Plan, Shares
 from .choices import GRANITE_KL, compare_choices
@@ -33,16 +28,6 @@ SHARE_TITLES = {
     "expert_cache": "Expert cache",
     "free": "Free",
 }
-
-
-def find_model(name: str, choice: Choice = AS_FOUND, drives: Sequence[Path] = ()) -> tuple[Manifest, Container | None]:
-    """The manifest and the container of `preview`. For the course, the shapes are all int4 and the hub is not asked."""
-    if name.lower() in SHAPES and isinstance(found := locate(name), str):
-        converted = choice == AS_FOUND and is_container(container_for(found))
-        if not converted:
-            return bare_manifest(name, shape_spec(name), choice), None
-    with preview(name, choice, drives) as model:
-        return model.manifest, model.container
 
 
 def plan_report(

@@ -16,21 +16,21 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from ..errors import LagunaError
-from ..experts.reader import THREADS
-from ..kernels.activations import quantize_rows
-from ..kernels.attention import attend, empty_cache
-from ..kernels.jit import using_threads
-from ..kernels.matmul import Groups, matmul, multiply_groups
-from ..kernels.tiles import Layout
-from ..stats import Speeds
-from ..store.container import Container
-from ..store.expert_files import ExpertFiles
-from ..store.writer import write_file
-from ..system.available import available_memory
-from ..system.direct_io import DiskFile
-from ..system.load import SpareCores
-from ..system.memory import mapped_zeros
+from laguna_lab.errors import LagunaError
+from laguna_lab.experts.reader import THREADS
+from laguna_lab.kernels.formats.activations import quantize_rows
+from laguna_lab.kernels.formats.tiles import Layout
+from laguna_lab.kernels.jit import using_threads
+from laguna_lab.kernels.ops.attention import attend, empty_cache
+from laguna_lab.kernels.ops.matmul import Groups, matmul, multiply_groups
+from laguna_lab.stats import Speeds
+from laguna_lab.system.available import available_memory
+from laguna_lab.system.direct_io import DiskFile
+from laguna_lab.system.load import SpareCores
+from laguna_lab.system.memory import mapped_zeros
+from laguna_lab.weights.container.container import Container
+from laguna_lab.weights.container.expert_files import ExpertFiles
+from laguna_lab.weights.container.writer import write_file
 
 DISK_SECONDS = 1.0
 TRIAL_FILE_BYTES = 512 << 20

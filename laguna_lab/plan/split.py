@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import LagunaError
-from ..model.weights import BLOCK
-from ..spec import LatentSpec
-from ..store.footprint import weights_bytes
-from ..store.manifest import Manifest, Part
+from laguna_lab.errors import LagunaError
+from laguna_lab.model.weights import BLOCK
+from laguna_lab.spec import LatentSpec
+from laguna_lab.weights.container.footprint import weights_bytes
+from laguna_lab.weights.container.manifest import Manifest, StageManifest
 from .budget import CHUNKS, PIECE_ROWS, Plan, Shares, make_plan
 
 LEAST_PIECE = 1024  # rows, where experts stream: each piece of a prefill reads most of the missing ones again
@@ -25,7 +25,7 @@ def split_layers(manifest: Manifest, shares: Sequence[float]) -> list[range]:
     places = [index for index, mixer in mixers if index and (not isinstance(mixer, LatentSpec) or mixer.indexer)]
     if len(shares) > len(places) + 1:
         raise LagunaError(f"{manifest.name} can be split into at most {len(places) + 1} stages, not {len(shares)}.")
-    sizes = [weights_bytes(Part.of(manifest, range(index, index + 1))) for index in manifest.layers]
+    sizes = [weights_bytes(StageManifest.of(manifest, range(index, index + 1))) for index in manifest.layers]
     before, cuts = [0, *itertools.accumulate(sizes)], [0]
     for number, share in enumerate(itertools.accumulate(shares[:-1])):
         free = [place for place in places[: len(places) - (len(shares) - 2 - number)] if place > cuts[-1]]
@@ -93,7 +93,7 @@ def plan_split(
     context: int | None = None,
     kv: str | None = None,
 ) -> SplitPlan:
-    parts, plans = [Part.of(manifest, layers) for layers in ranges], []
+    parts, plans = [StageManifest.of(manifest, layers) for layers in ranges], []
     experts = [sum(moe.experts for moe in part.moe_layers.values()) for part in parts]
     slots = share_out(expert_slots, experts) if expert_slots else [None] * len(parts)
     for number, (part, ram, own_slots) in enumerate(zip(parts, rams, slots, strict=True), 1):

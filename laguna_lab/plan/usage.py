@@ -6,11 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ..experts.policy import Key
-from ..experts.profile import Profile
-from ..onnx_backend.exportable import without_mtp
-from ..store.library import profile_path
-from ..store.manifest import Manifest
+from laguna_lab.experts.policy import Key
+from laguna_lab.experts.profile import Profile
+from laguna_lab.weights.container.library import profile_path
+from laguna_lab.weights.container.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Usage:
     def of_profile(cls, model: Manifest, *alike: Manifest) -> "Usage":
         """The runs of its containers, and of their exports."""
         layers = len(model.spec.layers)
-        runs = {each.identity: each for one in (model, *alike) for each in (without_mtp(one), one)}.values()
+        runs = {each.identity: each for one in (model, *alike) for each in (one.without_mtp(), one)}.values()
         uses = np.sum([Profile(profile_path(each), each.spec.experts_shape).read()[:layers] for each in runs], axis=0)
         return cls(model, uses, "the usage profile" if uses.any() else None)
 

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 18

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import LagunaError, real_number, whole_number
+from laguna_lab.errors import LagunaError, real_number, whole_number
 from .fields import MAX_POSITIONS, MAX_WIDTH, Shapes, check_choice, linear, since_version_2, stored_repr
 
 ROPE_KINDS = ("default", "linear", "yarn", "llama3")

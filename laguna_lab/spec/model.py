@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import LagunaError, real_number, whole_number
+from laguna_lab.errors import LagunaError, real_number, whole_number
 from .fields import (
     MAX_LAYERS,
     MAX_POSITIONS,

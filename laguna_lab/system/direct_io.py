@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import LagunaError, reading
+from laguna_lab.errors import LagunaError, reading
 from .files import drop_page_cache
 from .memory import mapped_zeros
 

@@ -6,7 +6,7 @@ import sys
 HAS_EVENTS = sys.platform == "linux" and sys.maxsize > 2**32
 
 
-class Event:
+class EventFd:
     """A count of signals with a file descriptor, which native code can wait on and signal too."""
 
     def __init__(self, one_at_a_time: bool) -> None:

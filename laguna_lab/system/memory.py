@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 
 if sys.platform == "win32":
     from . import windows

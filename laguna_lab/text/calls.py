@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 from .arguments import read_arguments
 from .cursor import Cursor, Waits
 from .events import ChatEvent, ToolCall

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 from .template import ChatTemplate
 
 

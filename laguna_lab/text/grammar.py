@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 from .arguments import listed
 from .patterns import loosened, split_lookaheads
 

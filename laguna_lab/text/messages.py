@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-from ..errors import LagunaError
+from laguna_lab.errors import LagunaError
 from .arguments import read_arguments, recover_arguments
 
 ROLES = ("system", "user", "assistant", "tool")

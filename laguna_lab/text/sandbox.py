@@ -6,8 +6,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from ..errors import LagunaError
-from ..system.limited import LimitedChild, Limits, OverLimit
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.limited import LimitedChild, Limits, OverLimit
 from . import renderer
 
 BASE = Limits(cpu_seconds=2.0, memory_bytes=64_000_000, reply_bytes=4_000_000)  # for any conversation

@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
-from ..checkpoints.files import is_usable_template, read_json, read_text, refuse_stand_in
-from ..errors import LagunaError, user_path
+from laguna_lab.errors import LagunaError, user_path
+from laguna_lab.system.text_files import is_usable_template, read_json, read_text, refuse_stand_in
 from . import sandbox
 from .conventions import Conventions
 from .json_calls import write_calls

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tokenizers
 
-from ..checkpoints.files import read_text
-from ..errors import ContextError, LagunaError
+from laguna_lab.errors import ContextError, LagunaError
+from laguna_lab.system.text_files import read_text
 
 WINDOW = 1 << 15  # characters that are tokenized at once. The library needs some 200 bytes for each, and holds the GIL
 OVERLAP = 64  # tokens at a window's end, which the text after it may change

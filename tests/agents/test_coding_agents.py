@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import laguna_lab
-
 from .. import tiny
 from ..scripted import ScriptedBackend, script
 from ..served import serving

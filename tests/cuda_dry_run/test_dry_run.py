@@ -9,14 +9,13 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.checkpoints.shapes import shape_spec
-from laguna_lab.onnx_backend.decoder import OnnxDecoder
-from laguna_lab.onnx_backend.device import node_providers
-from laguna_lab.onnx_backend.memory import DRIVER_BYTES
-from laguna_lab.store.manifest import Manifest
-from laguna_lab.store.precision import Choice
-from laguna_lab.store.synth import synthesize
-
+from laguna_lab.backends.onnx.decoder import OnnxDecoder
+from laguna_lab.backends.onnx.device import node_providers
+from laguna_lab.backends.onnx.memory import DRIVER_BYTES
+from laguna_lab.weights.checkpoints.shapes import shape_spec
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.synth import synthesize
 from .. import exports, tiny
 
 RUNTIME = ctypes.CDLL("libcudart.so.13")

@@ -6,10 +6,9 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
+from laguna_lab.backends.onnx.providers import device_count
+from laguna_lab.backends.onnx.targets import TARGETS
 from laguna_lab.model.moe import Moe
-from laguna_lab.onnx_backend.providers import device_count
-from laguna_lab.onnx_backend.targets import TARGETS
-
 from .. import exports, tiny
 
 PLACES = [*((target, place) for target in ("cuda", "webgpu") for place in ("device", "host", "hot")), ("rocm", "host")]

@@ -14,7 +14,7 @@ WIDE = tiny.CONFIGS["granite"] | {"intermediate_size": 8192}  # shards of severa
 
 def test_a_minutes_rate_limit_expired_addresses_and_drops_change_no_byte(tmp_path):
     def pull(name):
-        command = [sys.executable, "-c", "from laguna_lab.cli import main; main()", "pull", "owner/wide"]
+        command = [sys.executable, "-c", "from laguna_lab.apps.cli import main; main()", "pull", "owner/wide"]
         environment = hub.environment() | {"LAGUNA_LAB_MODELS": str(tmp_path / name)}
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

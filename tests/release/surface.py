@@ -21,7 +21,6 @@ import typer
 
 import laguna_lab
 from laguna_lab import lab
-
 from . import RELEASE, stored
 from .commands import command_line, listening, run
 

@@ -23,7 +23,6 @@ import numpy as np
 import laguna_export
 import laguna_lab
 from laguna_lab import lab
-
 from .. import gguf_files, tiny
 from ..stand_in_hub import Hub
 from . import stored

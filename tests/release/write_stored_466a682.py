@@ -16,7 +16,6 @@ import numpy as np
 import laguna_export
 import laguna_lab
 from laguna_lab import lab
-
 from .. import gguf_files, tiny
 from . import stored
 from .write_stored import save_logits, small_checkpoint

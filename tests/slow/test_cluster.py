@@ -19,11 +19,10 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.generation.sequence import Sequence, Token
-from laguna_lab.generation.settings import Settings
-from laguna_lab.store.manifest import DENSE_FILE
-from laguna_lab.ui.host import Host
-
+from laguna_lab.apps.ui.host import Host
+from laguna_lab.engine.sequence import Sequence, Token
+from laguna_lab.engine.settings import Settings
+from laguna_lab.weights.container.manifest import DENSE_FILE
 from .. import tiny
 from ..ray_cluster import ray_cluster
 from ..served import serving
@@ -265,7 +264,15 @@ def test_an_address_with_no_cluster_is_refused_at_once(cluster, container):
 
 def test_a_wrong_token_and_a_crashed_cluster_are_named(cluster):
     def error(**settings):
-        command = [sys.executable, "-c", "from laguna_lab.cli import main; main()", "chat", "nano", "--cluster", "auto"]
+        command = [
+            sys.executable,
+            "-c",
+            "from laguna_lab.apps.cli import main; main()",
+            "chat",
+            "nano",
+            "--cluster",
+            "auto",
+        ]
         return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=60).stderr
 
     assert re.search("Error: Cannot join the Ray cluster: .*token", error(RAY_AUTH_TOKEN="wrong"))

@@ -13,7 +13,6 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import save_file
 
 import laguna_lab
-
 from .. import tiny
 from ..gguf_files import WIDE
 from ..test_convert import manifest_of

@@ -8,7 +8,6 @@ import laguna_export
 import laguna_lab
 from laguna_export.packing import pack, pack_sm80
 from laguna_lab.lab.quality import evaluate
-
 from .. import exports, tiny
 from .reference import load_reference, logits_of
 

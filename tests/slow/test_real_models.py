@@ -4,10 +4,9 @@ import torch
 from transformers import AutoTokenizer
 
 import laguna_lab
-from laguna_lab.checkpoints.hub import SHORT_NAMES
 from laguna_lab.lab.quality import evaluate
-from laguna_lab.store.library import locate
-
+from laguna_lab.weights.container.library import locate
+from laguna_lab.weights.hub.names import SHORT_NAMES
 from .. import tiny
 from .reference import load_reference, logits_of
 

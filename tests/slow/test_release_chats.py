@@ -5,8 +5,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from laguna_lab.ui.settings_panel import chat_options
-
+from laguna_lab.apps.ui.settings_panel import chat_options
 from ..release import DATA, RELEASE
 from ..release.browser import app_page, ask
 from ..release.stored import read_json

@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from benchmarks.serving import server
-
 from .. import tool_loops
 
 # Granite's own system prompt has the date in it. With this one, the answers are the same every day.

@@ -6,10 +6,9 @@ import torch
 import transformers
 
 import laguna_lab
-from laguna_lab.generation.sampling import Sampler, candidates
-from laguna_lab.generation.settings import Settings
+from laguna_lab.engine.sampling import Sampler, candidates
+from laguna_lab.engine.settings import Settings
 from laguna_lab.text.template import ChatTemplate
-
 from .. import tiny
 from .reference import load_reference, logits_of
 

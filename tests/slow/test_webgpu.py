@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import laguna_lab
-
 from .. import exports, tiny
 
 DRIVER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
@@ -18,7 +17,7 @@ DRIVER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 # Each new shape compiles shaders, so there are few: 32 tokens at a time until a cache has grown and moved, then decode.
 PROGRAM = """
 import json, sys, numpy as np, laguna_lab
-from laguna_lab.onnx_backend import kv_cache
+from laguna_lab.backends.onnx import kv_cache
 from laguna_lab.model.moe import Moe
 from tests import exports
 kv_cache.MARGIN = 0

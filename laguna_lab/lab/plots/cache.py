@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import AutoLocator, LogLocator, StrMethodFormatter
 
-from ...errors import LagunaError, whole_number
-from ...stats import DEMAND, PREFETCH, WARMING
-from ..simulator import Replay, decode_distances
-from ..trace import LAYER, STALL
-from ..trace_files import TraceLike, read_trace
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.lab.simulator import Replay, decode_distances
+from laguna_lab.lab.trace import LAYER, STALL
+from laguna_lab.lab.trace_files import TraceLike, read_trace
+from laguna_lab.stats import DEMAND, PREFETCH, WARMING
 from .style import (
     BLUE,
     GREEN,

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, PercentFormatter
 
-from ...errors import LagunaError, whole_number
+from laguna_lab.errors import LagunaError, whole_number
 from .style import BLUE, GREY, HEAT, LITERAL, literal, new_plot
 
 

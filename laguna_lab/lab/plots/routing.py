@@ -4,11 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ...errors import LagunaError, real_number, whole_number
-from ...experts.index import EMA_RATE
-from ..routing_stats import gini, recall_by_layer, repeats_by_layer
-from ..trace import Trace
-from ..trace_files import TraceLike, read_trace
+from laguna_lab.errors import LagunaError, real_number, whole_number
+from laguna_lab.experts.index import EMA_RATE
+from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer
+from laguna_lab.lab.trace import Trace
+from laguna_lab.lab.trace_files import TraceLike, read_trace
 from .style import BLUE, GREY, LITERAL, RED, SKY, heat_map, legend, literal, mark_topics, new_plot, percent_axis
 
 MAX_COLUMNS = 2000  # more tokens than this are thinned out

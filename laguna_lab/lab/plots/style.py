@@ -13,8 +13,8 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ...experts.lookup import POLICIES
-from ..trace import Trace
+from laguna_lab.experts.lookup import POLICIES
+from laguna_lab.lab.trace import Trace
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, RED, GREEN, ORANGE, PINK, SKY, GREY = "#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#777777"

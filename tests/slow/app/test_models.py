@@ -9,7 +9,6 @@ from playwright.sync_api import expect
 
 from laguna_export.writer import export
 from laguna_lab import convert
-
 from .driving import NANO, answered, limit, load, name_model, note, press, say, tab, wait_until
 
 

@@ -12,8 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from laguna_lab.plan.budget import TooLittleMemory, make_plan
-from laguna_lab.store.preview import preview
-
+from laguna_lab.weights.container.preview import preview
 from ...stand_in_hub import Hub
 from .driving import NANO, name_model, open_saved, press, serving, tab, wait_until
 from .lab_driving import download, server_process, upload

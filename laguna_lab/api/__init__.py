@@ -1,0 +1,1 @@
+"""The Python API: `convert`, `load`, and the `Model` that `load` returns. The apps and the lab use only this."""

@@ -1,0 +1,219 @@
+"""`Model`: what `load` returns, and all of a running engine that the fronts and the lab use."""
+
+import reprlib
+from collections import abc
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from laguna_lab.backends.worker import Worker
+from laguna_lab.engine.chat import ChatTurn
+from laguna_lab.engine.constraints import Constraints, Grammar
+from laguna_lab.engine.engine import Engine
+from laguna_lab.engine.runner import OnPrefill, Runner
+from laguna_lab.engine.sequence import Cancelled, Sequence, Token
+from laguna_lab.engine.settings import Settings, read_call_patience
+from laguna_lab.errors import ContextError, LagunaError, whole_number
+from laguna_lab.kernels.isa import ISA
+from laguna_lab.plan.budget import Shares
+from laguna_lab.stats import StageInfo, Stats
+from laguna_lab.text.answer import AnswerParser
+from laguna_lab.text.events import ChatEvent
+from laguna_lab.text.reasoning import CLOSE, OPEN
+from laguna_lab.text.remembered import RememberedReasoning
+from laguna_lab.text.request import Chat, answer_grammar
+from laguna_lab.text.template import ChatTemplate, special_tokens
+from laguna_lab.text.tokenizer import Tokenizer
+from .cache_control import CacheControl
+from .probe_control import ProbeControl
+
+__all__ = ["Cancelled", "ChatTurn", "Model", "Sequence", "Token"]  # what its methods take and give
+
+Prompt = str | abc.Sequence[int] | np.ndarray
+
+
+class Model:
+    """A loaded model; `load` makes one. Only what docs/api.md lists is promised to stay."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        folder: Path,
+        texts: Path,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate,
+        defaults: Settings,
+    ) -> None:
+        """`texts` is the folder with its text files: its own, unless only a copy on another drive is sound."""
+        self.engine, self._runner = engine, Runner(engine)  # `engine` is for tests and benchmarks, not for fronts
+        self.cache, self.probes = CacheControl(engine, self._runner), ProbeControl(engine, self._runner)
+        self.folder, self.plan, self.spec = folder, engine.plan, engine.plan.manifest.spec
+        self.name, self.vocab_size, self.context = engine.plan.manifest.name, self.spec.vocab_size, engine.plan.context
+        self.threads, self.instructions, self.direct_io = engine.worker.threads, ISA, engine.worker.direct_io
+        onnx = engine.plan.onnx
+        self.backend = f"onnx {onnx.target.name}, {onnx.experts} experts" if onnx else "numba"
+        if self.stages:
+            self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
+        self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
+        self._end_of_turn = special_tokens(texts).get("eos_token")
+        self._remembered, self._call_patience = RememberedReasoning(), read_call_patience(texts)
+
+    def logits(self, prompt: Prompt) -> np.ndarray:
+        """The logits after each token: float32 [tokens, vocabulary]."""
+        ids = self.prompt_ids(prompt)
+        logits = np.empty((len(ids), self.vocab_size), np.float32)
+        list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, prompt_logits=logits)))
+        return logits
+
+    def generate(self, prompt: Prompt, **options: Any) -> Iterator[Token]:
+        """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's own."""
+        return self.read(self.sequence(prompt, options))
+
+    def chat(
+        self,
+        messages: abc.Sequence[Mapping[str, Any]],
+        tools: abc.Sequence[dict[str, Any]] | None = None,
+        *,
+        thinking: bool | None = None,
+        thinking_budget: int | None = None,
+        **options: Any,
+    ) -> Iterator[ChatEvent]:
+        """Stream the next turn, as events of reasoning, text and tool calls, and a last one that says why it ended."""
+        turn = self.turn(Chat(messages, tools, thinking))
+        return turn.events(self.read(self.answer(turn, {**options, "thinking_budget": thinking_budget})))
+
+    def sequence(self, prompt: Prompt, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
+        """What `generate` reads, for a front that cancels it or wants its counts."""
+        ids, settings = self.prompt_ids(prompt), self._settings(options)
+        tokenizer = self.require_tokenizer() if settings.stop else self.tokenizer
+        return Sequence(ids, settings, self.context, tokenizer, with_logits=with_logits)
+
+    def turn(self, chat: Chat, limit: int | None = None) -> ChatTurn:
+        """The prompt that `chat` makes. One that is far beyond `limit` tokens, or else the context, is refused."""
+        return ChatTurn(chat, self.template, self.require_tokenizer(), self._remembered, limit or self.context)
+
+    def answer(self, turn: ChatTurn, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
+        """What `chat` reads, for a front that cancels it or wants its counts. `turn.events` takes its tokens."""
+        budget = (options := dict(options)).pop("thinking_budget", None)
+        budget = None if budget is None else whole_number("thinking_budget", budget, 0)
+        settings, tokenizer = self._settings(options, speculate=True), self.require_tokenizer()
+        ids, ends, syntax, grammar = self.prompt_ids(turn.ids), self.turn_ends, self.template.tool_syntax, None
+        settings = replace(settings, stop_ids=settings.stop_ids | ends)
+        conventions = self.template.conventions
+        may_open = turn.place == "start" and turn.chat.thinking is not False and conventions.model_opens_reasoning
+        if lark := answer_grammar(turn.chat, syntax, conventions.padding, may_open):
+            tags = (syntax.markers + syntax.tags if syntax else ()) + (OPEN,) * may_open
+            grammar = Grammar(lark, tokenizer, self.vocab_size, ends, tags)
+            grammar.begin_with(turn.answer_so_far)
+        markers = tokenizer.plain_markers(settings.stop_ids)  # a model may spell one out in ordinary tokens
+        allows = grammar.allows if grammar else None
+        parser = AnswerParser(turn.chat, syntax, turn.place, settings.stop, markers, allows, conventions.padding)
+        patience = self._call_patience if turn.chat.required else None
+        limits = Constraints(parser, ends, tokenizer.encode(conventions.padding.end + CLOSE), budget, grammar, patience)
+        return Sequence(
+            ids, settings, self.context, tokenizer, parser=parser, constraints=limits, with_logits=with_logits
+        )
+
+    def _settings(self, options: Mapping[str, Any], speculate: bool = False) -> Settings:
+        """`speculate` is the default, unless `mtp_tokens` asks for drafts."""
+        settings = self._defaults.updated(options, self.vocab_size)
+        if settings.speculate is None:
+            settings = replace(settings, speculate=speculate or bool(settings.mtp_tokens))
+        if settings.mtp_tokens and "mtp" not in settings.drafters:
+            raise LagunaError(f"mtp_tokens has no effect with speculate={settings.speculate!r}.")
+        if (settings.mtp_tokens or settings.speculate == "mtp") and (self.plan.onnx or not self.spec.mtp):
+            raise LagunaError(f"{self.name} has no MTP layer to draft with.")
+        return settings
+
+    def read(
+        self, sequence: Sequence, on_prefill: OnPrefill | None = None, in_background: bool = False
+    ) -> Iterator[Token]:
+        """Run a sequence, once its first token is asked for. `on_prefill` is called on the reader's thread.
+
+        `in_background` is for a server's many threads: none of them then computes, even while it is alone.
+        """
+        return self._runner.read(sequence, on_prefill, in_background)
+
+    def forced_logits(
+        self, prompt: Prompt, answer: abc.Sequence[int] = (), on_prefill: OnPrefill | None = None
+    ) -> Iterator[np.ndarray]:
+        """Prefill a prompt, then decode `answer`, whatever the model would have said: logits [V] after each."""
+        ids = self.prompt_ids(prompt)
+        forced = self.prompt_ids([*ids, *answer])[len(ids) :]
+        sequence = Sequence(ids, Settings(max_tokens=len(forced) + 1), self.context, forced=forced, with_logits=True)
+        return (token.logits for token in self.read(sequence, on_prefill) if token.logits is not None)
+
+    def forget(self) -> None:
+        """Let later prompts reuse nothing that was computed until now, in memory or on the disk."""
+
+        def forget() -> None:
+            scheduler.suspend_all()
+            scheduler.prefixes.forget()
+            if scheduler.prefixes.saved:
+                scheduler.prefixes.saved.forget()
+
+        scheduler = self.engine.scheduler
+        self._runner.between_steps(forget)
+
+    @property
+    def turn_ends(self) -> frozenset[int]:
+        """The config's stop ids, the tokenizer's end, and each added token with which the template ends an answer."""
+        tokenizer = self.require_tokenizer()
+        end = tokenizer.token_id(self._end_of_turn) if self._end_of_turn else None
+        ends = {end, *map(tokenizer.opening_marker, self.template.conventions.after_answer)}
+        return self._defaults.stop_ids | {each for each in ends if each is not None and each < self.vocab_size}
+
+    @property
+    def defaults(self) -> Settings:
+        return self._defaults
+
+    @property
+    def expert_slots(self) -> int:
+        """The cache's size now. It gives way as the KV cache grows."""
+        return self.cache.slots
+
+    @property
+    def memory(self) -> Shares:
+        """What each part has of `ram` now."""
+        return self.engine.memory.shares
+
+    @property
+    def stages(self) -> list[StageInfo]:
+        """Those of a cluster, as they are now; or none."""
+        return [] if isinstance(worker := self.engine.worker, Worker) else worker.stages()
+
+    @property
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    def close(self) -> None:
+        """Save the usage profile, and free the model's memory and files."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise LagunaError(f"{self.name} came with no tokenizer.json, so it works on token ids only, not on text.")
+        return self.tokenizer
+
+    def prompt_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist()
+        if not isinstance(prompt, str | list | tuple | range):
+            raise LagunaError(f"A prompt is text or a list of token ids, not {reprlib.repr(prompt)}.")
+        if isinstance(prompt, str) and prompt:
+            tokenizer = self.require_tokenizer()
+            prompt = tokenizer.with_start(tokenizer.encode(prompt, self.context))
+        if not prompt:
+            raise LagunaError("The prompt is empty. Give some text, or at least one token id.")
+        if len(prompt) > self.context:
+            raise ContextError(len(prompt), self.context)
+        return [whole_number("A token id", token, 0, self.vocab_size - 1) for token in prompt]

@@ -1,0 +1,94 @@
+"""How the app and the lab attach hooks and listeners to a model."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+
+from laguna_lab.engine.engine import Engine
+from laguna_lab.engine.runner import Runner
+from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.jit import using_threads
+from laguna_lab.model.decoder import HEAD_ROWS
+from laguna_lab.model.probing import activation_shapes
+from laguna_lab.plan.split import SplitPlan
+from laguna_lab.probes import Hook, Listener
+
+R = TypeVar("R")
+
+ATTENTION_PARTS = "q", "k", "v", "attention_weights", "gate"
+ROUTING_PARTS = "router_logits", "router_scores", "chosen", "routing_weights", "expert_outputs"
+
+
+class ProbeControl:
+    """A model's probes, from outside. One is attached between passes, so that it never sees half of one."""
+
+    def __init__(self, engine: Engine, runner: Runner) -> None:
+        self._probes, self._plan, self._cache, self._runner = engine.probes, engine.plan, engine.cache, runner
+        self._scheduler = engine.scheduler
+
+    def activation_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
+        """Every name that a hook can have, and its shape for a prompt. What stays inside an ONNX graph has none."""
+        plan = self._plan
+        inside = () if not plan.onnx else ATTENTION_PARTS if plan.records else ATTENTION_PARTS + ROUTING_PARTS
+        shapes = activation_shapes(plan.manifest.spec, tokens)
+        return {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] not in inside}
+
+    @contextmanager
+    def hooked(self, names: Iterable[str], hook: Hook) -> Iterator[None]:
+        """Keys and values from one side of the block are wrong on the other. So none cross it, or go to the disk."""
+        self._require_one_process("Hooks")
+        entry, hooks, prefixes = (frozenset(names), hook), self._probes.hooks, self._scheduler.prefixes
+
+        def switch(on: bool) -> None:
+            self._scheduler.suspend_all()
+            prefixes.forget()
+            if on:
+                hooks.append(entry)
+            elif entry in hooks:
+                hooks.remove(entry)
+            if prefixes.saved:
+                prefixes.saved.paused = bool(hooks)
+
+        self._runner.between_steps(switch, True)
+        try:
+            yield
+        finally:
+            self._runner.between_steps(switch, False)
+
+    def listen(self, listener: Listener, from_a_restart: bool = False) -> None:
+        """With `from_a_restart`, the cache's policy starts anew, so that the listener knows all of its state."""
+        if from_a_restart:
+            self._require_one_process("Traces")
+
+        def attach() -> None:
+            self._runner.require_open()
+            self._scheduler.drop_passes()
+            self._probes.listeners.append(listener)
+            if from_a_restart:
+                self._cache.renew()
+
+        self._runner.between_steps(attach)
+
+    def stop_listening(self, listener: Listener) -> None:
+        self._runner.between_steps(self._probes.listeners.remove, listener)
+
+    def unembed(self, residual: np.ndarray) -> Iterator[np.ndarray]:
+        """The logits [V] of each row of a residual stream [T, D], by the final norm and the head."""
+
+        def logits_of(rows: np.ndarray) -> np.ndarray:
+            backend = self._runner.require_open()
+            with using_threads(backend.threads):
+                return backend.unembed(rows)
+
+        for t in range(0, len(residual), HEAD_ROWS):
+            yield from self._runner.between_steps(logits_of, residual[t : t + HEAD_ROWS])
+
+    def while_quiet(self, work: Callable[[], R]) -> R:
+        """Call `work` while no event can come."""
+        return self._runner.between_steps(work)
+
+    def _require_one_process(self, what: str) -> None:
+        if isinstance(self._plan, SplitPlan):
+            raise LagunaError(f"{what} need the whole model in one process. Load it without a cluster.")

@@ -1,0 +1,173 @@
+"""The commands that run a model, and the list of them all."""
+
+import re
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from laguna_lab.errors import LagunaError, user_path
+from laguna_lab.lab.bench import bench, summary
+from laguna_lab.lab.quality import evaluate
+from laguna_lab.plan.budget import DefaultRam, parse_ram
+from laguna_lab.system.text_files import read_text
+from . import containers, lab, notebooks
+from .app import app
+from .chat import chat_loop, check_before_download
+from .flags import CLUSTER, LOADING, SAMPLING, JsonFlag, ModelName, Options, with_flags, without
+from .loading import load
+from .plan import plan
+from .pull import pull, show_model
+from .serve import serve
+from .terminal import note_error, note_finish, plain_errors, report, show
+
+cli = typer.Typer(help="Run mixture-of-experts models that are larger than your RAM.", add_completion=False)
+app_cli = typer.Typer(add_completion=False)
+app_cli.command()(app)
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        print(f"laguna-lab {version('laguna-lab')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def options(
+    _: Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
+def run(
+    model: ModelName,
+    loading: Options,
+    sampling: Options,
+    prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
+    ids: Annotated[str | None, Option(help="Token ids to continue instead, such as 2,785,5215. Prints ids.")] = None,
+) -> None:
+    """Continue a prompt, with no chat template, for 256 tokens unless --max-tokens is given."""
+    if (prompt is None) == (ids is None):
+        raise LagunaError("Give either a prompt or --ids.")
+    given = _parse_ids(ids) if ids is not None else prompt or ""
+    with load(model, loading) as loaded:
+        finish = None
+        for count, token in enumerate(loaded.generate(given, **{"max_tokens": 256, **sampling})):
+            show(token.text if ids is None else f"{' ' if count else ''}{token.id}", sys.stdout)
+            finish = token.finish_reason
+        print(flush=True)
+        note_finish(finish, loaded)
+
+
+def _parse_ids(text: str) -> list[int]:
+    words = re.findall(r"[^\s,\[\]]+", text)
+    for word in words:
+        if not re.fullmatch(r"-?[0-9]{1,18}", word):
+            raise LagunaError(f"--ids takes whole numbers, such as 2,785,5215, not {word!r}.")
+    return [int(word) for word in words]
+
+
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
+def chat(
+    model: ModelName,
+    loading: Options,
+    sampling: Options,
+    system: Annotated[str | None, Option(help="The system prompt.")] = None,
+    thinking: Annotated[bool | None, Option(help="For a model that can reason first. Default: its own.")] = None,
+    thinking_budget: Annotated[int | None, Option(help="End the reasoning after this many tokens.")] = None,
+) -> None:
+    """Chat in the terminal. Piped input is one message a line."""
+    check_before_download(model, template_given="chat_template" in loading)
+    with load(model, loading) as loaded:
+        chat_loop(loaded, system, {"thinking": thinking, "thinking_budget": thinking_budget, **sampling})
+
+
+@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template") | CLUSTER)
+def bench_command(
+    model: ModelName,
+    loading: Options,
+    prompt_tokens: Annotated[int, Option(help="Tokens to prefill.")] = 512,
+    new_tokens: Annotated[int, Option(help="Tokens to decode after them.")] = 64,
+    follow_up_tokens: Annotated[int, Option(help="Tokens of a second turn, to prefill after those.")] = 0,
+    warm_up: Annotated[bool, Option(help="Run once before measuring, on other tokens.")] = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure prefill and decode speed, as a block for a report. The usage profile is neither read nor written."""
+    with load(model, loading, profile=False) as loaded:
+        result = bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up)
+    if as_json:
+        report(result, as_json)
+    else:  # fenced, so that Markdown keeps its columns
+        show(f"```\n{summary(result)}\n", sys.stdout)
+        report({name: value for name, value in result.items() if name != "machine"}, as_json)
+        show("```\n", sys.stdout)
+
+
+@with_flags(loading=without(LOADING, "context", "pin", "profile", "prefix_cache", "chat_template"))
+def eval_command(
+    model: ModelName,
+    text: Annotated[Path, Argument(help="A text file.")],
+    loading: Options,
+    reference: Annotated[str | None, Option(help="A second model, for KL and top-token agreement.")] = None,
+    window: Annotated[int, Option(help="Tokens in a window; its second half is scored.")] = 512,
+    max_windows: Annotated[int | None, Option(help="Score only this many. Default: all.")] = None,
+    decode: Annotated[bool, Option("--decode", help="Feed tokens one by one, and give the hit rate too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads."""
+    content = read_text(user_path(text))
+    share = (ram := parse_ram(loading.get("ram"))) // (2 if reference else 1)
+    both: Options = {"ram": DefaultRam(share) if isinstance(ram, DefaultRam) else f"{share}B"}
+    both |= {"threads": loading.get("threads"), "yes": loading.get("yes", False)}
+    with ExitStack() as stack:
+        first = stack.enter_context(load(model, loading | both, profile=False))
+        second = None if reference is None else stack.enter_context(load(reference, both, profile=False))
+        report(evaluate(first, content, second, window, max_windows, decode=decode), as_json)
+
+
+# In the order of --help: using a model, keeping models, measuring, and the lab.
+COMMANDS: dict[str, Callable[..., None]] = {
+    "app": app,
+    "chat": chat,
+    "serve": serve,
+    "run": run,
+    "plan": plan,
+    "pull": pull,
+    "show": show_model,
+    "convert": containers.convert,
+    "list": containers.list_models,
+    "verify": containers.verify,
+    "remove": containers.remove,
+    "synth": containers.synth,
+    "bench": bench_command,
+    "eval": eval_command,
+    "trace": lab.trace,
+    "simulate": lab.simulate,
+    "ab": lab.ab,
+    "notebooks": notebooks.notebooks,
+}
+for name, command in COMMANDS.items():
+    cli.command(name)(command)
+
+
+def start(commands: typer.Typer, arguments: list[str]) -> None:
+    with plain_errors():
+        try:
+            sys.exit(typer.main.get_command(commands).main(arguments, standalone_mode=False))
+        except typer.TyperException as error:  # a wrong flag: one line, like every other mistake
+            note_error(f"{error.format_message()} See --help.")
+            sys.exit(2)
+
+
+def main() -> None:
+    start(cli, sys.argv[1:] or ["--help"])
+
+
+def app_main() -> None:
+    start(app_cli, sys.argv[1:])

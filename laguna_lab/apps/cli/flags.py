@@ -1,0 +1,106 @@
+"""Flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES
+
+Options = dict[str, Any]  # those of a group that the user gave
+Command = Callable[..., None]
+
+ModelName = Annotated[
+    str, Argument(help="A container, an ONNX export, a checkpoint folder, a GGUF file, a hub id or a short name.")
+]
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
+Drives = Annotated[list[Path] | None, Option("--drive", help="A folder on another drive. May be repeated.")]
+HotTrace = Annotated[str | None, Option(help="A trace by which to rank the hot experts. Default: the usage profile.")]
+
+
+def _group(title: str, **flags: tuple) -> dict[str, Any]:
+    """Each flag is its type, its help, and any spelling other than its name."""
+    return {
+        name: Annotated[kind | None, Option(*spelling, help=help, rich_help_panel=title, show_default=False)]
+        for name, (kind, help, *spelling) in flags.items()
+    }
+
+
+LOADING = _group(
+    "Loading",
+    ram=(str, "Memory to use, such as 20GB. Default: 80% of what is available."),
+    expert_slots=(int, "Experts in the cache, over all layers. Default: what fits."),
+    context=(int, "Tokens of context. Default: what fits."),
+    kv=(str, "The KV cache's precision: f16, int8 or f32. Default: f16, or f32 in an f32 model."),
+    threads=(int, "Default: one per physical performance core."),
+    policy=(
+        str,
+        f"Which expert leaves a full cache: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}.",
+    ),
+    prefetch=(bool, "Read the next layer's likely experts early, while that pays. Default: on."),
+    confidence=(float, "Prefetch guesses that are at least this likely, and never pause. Default: 0.5."),
+    route_bias=(float, "Prefer cached experts in decode, from 0 to 1; try 0.1. It changes the output. Default: 0."),
+    pin=(int, "Never evict this many of the usage profile's hottest experts."),
+    profile=(bool, "Warm the cache from the usage profile, and add to that. Default: on."),
+    drives=(list[Path], "Another folder with this model's experts. May be repeated.", "--drive"),
+    direct_io=(bool, "Read past the page cache where the system can. Default: on."),
+    devices=(str, "For an export: GPUs to split it over, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
+    vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
+    prefix_cache=(str, "Disk space for keeping prompts across restarts, such as 20GB. Default: none."),
+    chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
+    yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes", "-y"),
+)
+CLUSTER = _group(
+    "A cluster (--ram and --threads are then each stage's; --ram 16GB,8GB sets them apart)",
+    cluster=(str, "Split the layers over a running Ray cluster: auto, or its address as HOST:PORT."),
+    stages=(int, "Into how many stages. Default: one for each machine."),
+)
+SAMPLING = _group(
+    "Sampling (unset: the model's own defaults)",
+    max_tokens=(int, "Stop after this many new tokens."),
+    temperature=(float, "0 is greedy."),
+    top_k=(int, "Keep the k likeliest tokens; 0 keeps all."),
+    top_p=(float, "Keep the likeliest tokens that together reach this probability."),
+    min_p=(float, "Drop tokens less likely than this share of the likeliest."),
+    presence_penalty=(float, "Subtracted from the logit of a token that was generated."),
+    frequency_penalty=(float, "The same, once for each time."),
+    repetition_penalty=(float, "Scales down tokens seen in the prompt or the answer; 1 is off."),
+    seed=(int, "Makes sampling repeatable."),
+    stop=(list[str], "Stop before this text. May be repeated."),
+    speculate=(bool, "Guess tokens by lookup or an MTP layer; the output is the same. Default: on, except in run."),
+    mtp_tokens=(int, "The length of an MTP layer's drafts, from 0 to 7. Default: what is measured to pay."),
+)
+
+
+def only(group: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: group[name] for name in names}
+
+
+def without(group: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: flag for name, flag in group.items() if name not in names}
+
+
+def with_flags(**groups: dict[str, Any]) -> Callable[[Command], Command]:
+    """Show typer each group's flags in place of the parameter of its name, which then gets them as `Options`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            for name, group in groups.items():
+                values = {flag: given.pop(flag) for flag in group}
+                given[name] = {flag: value for flag, value in values.items() if value is not None}
+            command(**given)
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
+        flags = {name: flag for group in groups.values() for name, flag in group.items()}
+        more = [
+            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=f) for n, f in flags.items()
+        ]
+        wrapper.__signature__ = inspect.Signature([*own, *more])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in (*own, *more)}
+        return wrapper
+
+    return decorate

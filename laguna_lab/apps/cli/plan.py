@@ -1,0 +1,148 @@
+"""The command that shows what a model would need, and how fast it would run."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from laguna_lab.backends.onnx.placement import recommend
+from laguna_lab.errors import LagunaError
+from laguna_lab.lab.trace_files import read_trace
+from laguna_lab.plan.budget import parse_ram, parse_vram
+from laguna_lab.plan.choices import plan_or_offer
+from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, plan_report
+from laguna_lab.plan.usage import Usage
+from laguna_lab.weights.container.container import folder_list
+from laguna_lab.weights.container.preview import preview
+from .containers import precision_choice
+from .flags import LOADING, HotTrace, JsonFlag, Options, only, with_flags
+from .terminal import show
+
+
+@with_flags(loading=only(LOADING, "ram", "expert_slots", "context", "kv", "threads"))
+def plan(
+    model: Annotated[str, Argument(help="Any model, on disk or on the hub, or a config.json.")],
+    loading: Options,
+    prompt_tokens: Annotated[int | None, Option(help="The first prompt's length. Default: --context, or 2048.")] = None,
+    follow_up_tokens: Annotated[int, Option(help="What the next turn adds.")] = 64,
+    experts: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
+    dense: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
+    precision: Annotated[list[str] | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
+    disk_speed: Annotated[float | None, Option(help="In GB/s. Default: measure it.")] = None,
+    drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
+    vram: Annotated[str | None, Option(help="Plan an ONNX export too, for GPUs such as 12GB or 24GB,24GB.")] = None,
+    target: Annotated[str | None, Option(help="With --vram: cuda, webgpu or rocm. Default: cuda.")] = None,
+    trace: HotTrace = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the room that a model needs on disk and in memory, and the speed to expect. No weights are downloaded."""
+    ram, threads, folders = parse_ram(loading.pop("ram", None)), loading.pop("threads", None), folder_list(drives)
+    if vram is None and (target, trace) != (None, None):
+        raise LagunaError(f"{'--trace' if target is None else '--target'} belongs to --vram.")
+    sizes = [] if vram is None else parse_vram(vram)
+    with preview(model, precision_choice(experts, dense, precision), folders) as seen:
+        manifest = seen.manifest
+    usage = None if trace is None else Usage(manifest, read_trace(trace).uses_of(manifest.spec), f"the trace {trace}")
+    onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context"), usage) if sizes else None
+    figures = plan_report(
+        plan_or_offer(manifest, ram, **loading),
+        seen,
+        threads=threads,
+        prompt_tokens=loading.get("context") if prompt_tokens is None else prompt_tokens,
+        follow_up_tokens=follow_up_tokens,
+        disk_speed=disk_speed,
+        folder=folders[0] if folders else None,
+    )
+    figures |= {"onnx": onnx} if onnx else {}
+    show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n", sys.stdout)
+
+
+def _plan_text(plan: dict[str, Any], measured: bool) -> str:
+    def wait(seconds: float) -> str:
+        return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+    disk = {
+        "Download": plan["download_bytes"],
+        "The container" if plan["on_disk"] else "Once converted": plan["disk_bytes"],
+        "At the peak": not plan["on_disk"] and plan["peak_disk_bytes"],
+    }
+    lines = [
+        plan["model"] + (f", revision {plan['revision']}" if plan["revision"] else ""),
+        *filter(None, [plan["estimate"]]),
+        "",
+        f"Disk: {_gb(plan['disk_free_bytes'])} is free",
+        *(f"  {title:22}{_gb(nbytes):>11}" for title, nbytes in disk.items() if nbytes),
+        *([f"  {plan['disk_advice']}"] if plan["disk_advice"] else []),
+        "",
+        f"Memory: {_gb(plan['ram_bytes'])}, for prompts of {plan['prompt_tokens']:,} tokens",
+        f"  {'':22}" + "".join(f"{moment.capitalize():>11}" for moment in plan["memory"]),
+        *(
+            f"  {title:22}" + "".join(f"{_gb(shares[name]):>11}" for shares in plan["memory"].values())
+            for name, title in SHARE_TITLES.items()
+        ),
+        "  At the busiest, up to four requests run, and kept conversations fill the KV cache's share.",
+        "",
+        f"  The expert cache gives way as the KV cache ({plan['kv']}) grows:",
+        f"  {'Tokens':>9}{'KV cache':>11}{'Expert cache':>14}  Experts, of {plan['experts']:,}",
+        *(
+            f"  {at['tokens']:9,}{_gb(at['kv_bytes']):>11}{_gb(at['cache_bytes']):>14}  {at['expert_slots']:,}"
+            for at in plan["growth"]
+        ),
+        f"  The context is {plan['context']:,} tokens. Prefill takes {plan['chunk']:,} at a time"
+        + (f", and borrows {_gb(plan['chunk_bytes'])} for that." if plan["chunk_bytes"] else "."),
+        "",
+        f"This machine: the disk reads {_gb(plan['disk_bytes_s'])}/s{'' if measured else ' (as given)'}, "
+        f"and memory {_gb(plan['memory_bytes_s'])}/s on {plan['threads']} threads.",
+        *([BUSY_NOTE] if plan["machine_was_busy"] else []),
+        "",
+        f"Estimated tokens/s after {plan['prompt_tokens']:,} tokens, with no overlap of reads and at the limit:",
+        *(f"  {row['hit_rate']:4.0%} hits  {row['tok_s']:6.1f} to {row['limit_tok_s']:.1f}" for row in plan["decode"]),
+        "",
+        "Estimated waits:",
+        f"  {wait(plan['load_seconds']):>8}  to read the dense weights",
+        f"  {wait(plan['first_answer_seconds']):>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
+        f"  {wait(plan['follow_up_seconds']):>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
+    ]
+    if plan["choices"]:
+        lines += [
+            "",
+            "Choices for pull and convert. With neither flag, a quantized checkpoint keeps its own precisions.",
+            "Hits are a guess from the share that is cached; KL was measured on Granite:",
+        ]
+        lines.append(f"  --experts  --dense{'Disk':>11}{'Peak':>11}  Cached  Hits  Tokens/s     KL  with --calibrate")
+        lines += [
+            f"  {row['experts']:11}{row['dense']:7}{_gb(row['disk_bytes']):>11}{_gb(row['peak_disk_bytes']):>11}"
+            f"{row['cached_share']:8.0%}{row['hit_rate']:6.0%}{row['tok_s']:10.1f}"
+            f"{row['granite_kl']:7.3f}{row['granite_kl_calibrated']:7.3f}"
+            for row in plan["choices"]
+        ]
+    return "\n".join(lines + (_placements_text(plan["onnx"]) if "onnx" in plan else []))
+
+
+def _placements_text(onnx: dict[str, Any]) -> list[str]:
+    lines = [
+        "",
+        f"Exported for {onnx['target']}, on {' + '.join(map(_gb, onnx['vram_bytes']))} (estimates):",
+        "  --experts    Weights    Context  Experts on the device  Share of uses  Cached in RAM",
+    ]
+    for row in onnx["placements"]:
+        line = f"  {row['experts']:9}{_gb(row['weight_bytes']):>11}"
+        if row["fits"]:
+            line += (
+                f"{row['context']:11,}{row['device_experts']:23,}{row['device_share']:15.0%}{row['expert_slots']:15,}"
+            )
+            line += f"  layers {' + '.join(map(str, row['layers']))}" if len(row["layers"]) > 1 else ""
+        lines.append(line if row["fits"] else f"{line}  does not fit")
+    if any(row["experts"] == "hot" and row["fits"] for row in onnx["placements"]):
+        evenly = "taken evenly. With a usage profile or a --trace, they would serve more uses"
+        lines.append(f"  Hot experts are {'ranked by ' + onnx['ranked_by'] if onnx['ranked_by'] else evenly}.")
+    best = f"laguna-export MODEL DEST --target {onnx['target']} --experts {onnx['recommended']}"
+    if onnx["recommended"] == "hot":
+        best += f" --device-experts {onnx['placements'][-1]['device_experts']}"
+    return [*lines, f"  Recommended: {best if onnx['recommended'] else 'no export; run it on the CPU, as above.'}"]
+
+
+def _gb(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.2f} GB"

@@ -1,0 +1,93 @@
+"""The commands that fetch a model, and that tell what one is."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from laguna_lab.api import loading as api
+from laguna_lab.api.description import describe
+from laguna_lab.errors import LagunaError
+from .containers import Calibrate, CalibrationRam, CalibrationTextFlag, Dense, ExpertsFlag, Patterns, precision_choice
+from .flags import LOADING, JsonFlag, ModelName, Options, only, with_flags
+from .terminal import note, show
+
+KINDS = {"experts": "ExpertsFlag", "dense": "Dense", "embedding": "Embedding", "head": "Head", "routers": "Routers"}
+
+
+@with_flags(loading=only(LOADING, "chat_template", "yes"))
+def pull(
+    model: Annotated[str, Argument(help="A short name, owner/name[@revision][:QUANT], a hub address or a path.")],
+    loading: Options,
+    experts: ExpertsFlag = None,
+    dense: Dense = None,
+    precision: Patterns = None,
+    calibrate: Calibrate = False,
+    calibration_text: CalibrationTextFlag = None,
+    ram: CalibrationRam = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fetch and convert a model without loading it, or go on with that. One that is there is left as it is."""
+    loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
+    folder, fetched = api.pull(model, precision_choice(experts, dense, precision), precompile=True, **loading)
+    if as_json:
+        show(json.dumps(describe(str(folder)) | {"fetched": fetched}) + "\n", sys.stdout)
+    else:
+        note(f"{model} is {'ready' if fetched else 'already'} in {folder}.")
+
+
+def show_model(
+    model: ModelName,
+    template: Annotated[bool, Option("--template", help="Print only the chat template, whole.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Tell a model's source, precisions, sizes, context, template and sampling defaults. No weights are downloaded."""
+    about = describe(model)
+    if template and not about["template"]:
+        raise LagunaError(about["estimate"] or f"{model} has no usable chat template.")
+    if as_json:
+        show(json.dumps({"template": about["template"]} if template else about) + "\n", sys.stdout)
+    else:
+        show(about["template"] if template else _text(about), sys.stdout)
+
+
+def _text(about: dict[str, Any]) -> str:
+    shape = f"{_count(about['parameters'])} in {about['layers']} layers"
+    if about["experts"]:
+        shape += (
+            f"; a token takes {about['top_k']} of {about['experts']} experts, so {_count(about['active_parameters'])}"
+        )
+    rows = {
+        "Source": about["source"] + " (random weights)" * about["synthetic"],
+        "Revision": about["revision"],
+        "State": about["state"] + (f", in {about['folder']}" if about["state"] != "not converted" else ""),
+        "Parameters": shape,
+        "Context": f"{about['context']:,} tokens at most",
+        **{KINDS[kind]: _formats(about["precisions"].get(kind, {})) for kind in KINDS},
+        "On disk": f"{_size(about['disk_bytes'])}, of which {_size(about['dense_bytes'])} stays in memory",
+        "Download": about["download_bytes"]
+        and f"{_size(about['download_bytes'])}; the disk holds {_size(about['peak_disk_bytes'])} at the peak",
+    }
+    if about["calibrated"]:
+        rows["ExpertsFlag"] += ", calibrated"
+    if about["sampling"]:
+        can = [f"with {what}" if about[what] else f"no {what}" for what in ("thinking", "tools")]
+        rows["Tokenizer"] = None if about["tokenizer"] else "none, so it runs on token ids"
+        rows["Template"] = f"{', '.join(can)}; --template prints it" if about["template"] else "none"
+        given = {name: value for name, value in about["sampling"].items() if value not in (None, [])}
+        rows["Sampling"] = ", ".join(f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in given.items())
+    lines = [f"{title:12}{text}" for title, text in rows.items() if text]
+    return "\n".join([*lines, *filter(None, [about["estimate"]]), ""])
+
+
+def _formats(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({_size(nbytes)})" for name, nbytes in sizes.items())
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.{0 if nbytes >= 1e7 else 2}f} MB"
+
+
+def _count(weights: int) -> str:
+    return f"{weights / 1e9:.1f}B" if weights >= 1e9 else f"{weights / 1e6:.3g}M"

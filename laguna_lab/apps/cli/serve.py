@@ -1,0 +1,70 @@
+"""The `serve` command."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler, QueueListener
+from queue import SimpleQueue
+from typing import Annotated
+
+from typer import Option
+
+from laguna_lab.system.process import interrupt_on_termination
+from .flags import CLUSTER, LOADING, SAMPLING, ModelName, Options, with_flags
+from .loading import load
+from .terminal import note
+
+
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
+def serve(
+    model: ModelName,
+    loading: Options,
+    sampling: Options,
+    host: Annotated[str, Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="LAGUNA_LAB_API_KEY", help="Clients must send this.")] = None,
+    allow_host: Annotated[list[str] | None, Option(help="A name that clients may use for this machine.")] = None,
+    cors: Annotated[list[str] | None, Option(help="The origin of a web page that may use the server.")] = None,
+    parallel: Annotated[int, Option(min=1, max=64, help="Requests that are answered at once, in one batch.")] = 4,
+    queue: Annotated[int, Option(min=1, help="Requests that may wait; one client may have half of them.")] = 32,
+    thinking: Annotated[bool | None, Option(help="For requests that do not say. Default: the model's own.")] = None,
+    thinking_budget: Annotated[int | None, Option(help="The same, in tokens of reasoning. Default: no limit.")] = None,
+    stream_tool_calls: Annotated[bool, Option(help="In chat completions, send a call as it is written.")] = False,
+) -> None:
+    """Serve OpenAI's and Anthropic's APIs. The sampling flags are defaults, which a request may override."""
+    from laguna_lab.apps.server.serving import open_port, server_for
+
+    defaults = {"thinking": thinking, "thinking_budget": thinking_budget, **sampling}
+    options: Options = {"api_key": api_key, "hosts": [host, *(allow_host or ())], "origins": cors or []}
+    options |= {"queue": queue, "parallel": parallel, "stream_tool_calls": stream_tool_calls}
+    with (
+        open_port(host, port, api_key) as listener,
+        load(model, loading) as loaded,
+        server_for(loaded, defaults, **options) as server,
+        _request_log(),
+        suppress(KeyboardInterrupt),
+    ):
+        interrupt_on_termination()  # so that the model is closed, and saves its prefixes
+        address = f"[{host}]" if ":" in host else host
+        biased = f" with a route bias of {loaded.cache.route_bias:g}" if loaded.cache.route_bias else ""
+        note(f"Serving {loaded.name}{biased} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
+        server.run([listener])
+
+
+@contextmanager
+def _request_log() -> Iterator[None]:
+    """Print each request's line from a thread of its own, so that a slow reader of the log holds up no client."""
+    log, printer, lines = (
+        logging.getLogger("laguna_lab.requests"),
+        logging.StreamHandler(),
+        SimpleQueue[logging.LogRecord](),
+    )
+    printer.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.setLevel(logging.INFO)
+    log.addHandler(handler := QueueHandler(lines))
+    (listener := QueueListener(lines, printer)).start()
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        listener.stop()

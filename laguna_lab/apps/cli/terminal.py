@@ -1,0 +1,133 @@
+"""What the commands print."""
+
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO, cast
+
+from laguna_lab.api.model import Model
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.process import use_utf8_streams
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def show(text: str, stream: TextIO) -> None:
+    """Print now. On a terminal, control characters are spelled out, so that a model's text cannot drive it."""
+    if stream.isatty():
+        text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
+    print(text, end="", file=stream, flush=True)
+
+
+def note(text: str) -> None:
+    show(text + "\n", sys.stderr)
+
+
+def note_error(message: object) -> None:
+    note("Error: " + " ".join(str(message).splitlines()))
+
+
+def note_finish(reason: str | None, model: Model) -> None:
+    if reason == "length":
+        note("[Stopped at the limit of new tokens; --max-tokens sets it.]")
+    elif reason == "context":
+        note(f"[Stopped: the context of {model.context} tokens is full.]")
+
+
+def report(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, value in result.items():
+        show(f"{name:22}{round(value, 4) if isinstance(value, float) else value}\n", sys.stdout)
+
+
+def show_table(table: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for name, *cells in table:
+        show("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) + "\n", sys.stdout)
+
+
+class OutputError(Exception):
+    """Standard output cannot be written. It is no LagunaError, after which a chat would go on."""
+
+
+class GuardedStream:
+    """A standard stream that hands a failed write to `failed`: typer and rich would hide it, or let it through."""
+
+    def __init__(self, stream: TextIO, failed: Callable[[OSError], None]) -> None:
+        self._stream, self._failed = stream, failed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._guarded(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._guarded(self._stream.flush)
+
+    def _guarded(self, method: Callable[..., Any], *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            self._failed(error)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """A user's mistake, a full disk or a closed pipe is one line and a non-zero exit, with no traceback."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # the program was started without one
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    use_utf8_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page must not end an answer
+    with _guarded_stderr():
+        try:
+            with _guarded_stdout():
+                yield
+        except (OutputError, LagunaError) as error:
+            note_error(error)
+            sys.exit(1)
+
+
+@contextmanager
+def _guarded_stdout() -> Iterator[None]:
+    """A failure to write is an OutputError."""
+
+    def fail(error: OSError) -> None:
+        raise OutputError(f"Cannot write to standard output: {error.strerror or error}.") from error
+
+    try:
+        with redirect_stdout(cast(TextIO, GuardedStream(sys.stdout, fail))) as output:
+            try:
+                yield
+            finally:
+                output.flush()
+    finally:
+        _drop_unwritten(sys.stdout)
+
+
+@contextmanager
+def _guarded_stderr() -> Iterator[None]:
+    """A failure to write, as to a log on a full disk, costs only the notes."""
+    try:
+        with redirect_stderr(cast(TextIO, GuardedStream(sys.stderr, lambda error: None))):
+            yield
+    finally:
+        _drop_unwritten(sys.stderr)
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """Close a stream that cannot be flushed, or Python would try again as it exits, and change the exit code."""
+    try:
+        stream.flush()
+    except OSError:
+        with suppress(OSError):
+            stream.close()

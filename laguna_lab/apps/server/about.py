@@ -1,0 +1,130 @@
+"""The routes that tell about the model and its tokenizer."""
+
+from dataclasses import fields
+from typing import Any
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from laguna_lab.api.model import Model
+from laguna_lab.errors import ContextError, LagunaError, whole_number
+from .answer import turn_for
+from .intake import Intake
+from .protocols import AnthropicMessages, ChatCompletions, Protocol
+from .protocols.fields import Fields
+from .protocols.protocol import Shared
+from .request import Json
+from .workers import Workers
+
+MOST_COUNTED = 1 << 20  # tokens. Clients count a prompt to learn whether it fits, so this goes beyond the context
+
+
+class TokenizeBody(Fields):
+    """Text to tokenize, in llama.cpp's words or in vLLM's."""
+
+    harmless = {"model"}
+    neutral = {"parse_special": True, "return_token_strs": False}
+
+    content: str | None = None
+    prompt: str | None = None
+    add_special: bool | None = None
+    add_special_tokens: bool | None = None
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Fields):
+    """Token ids to turn into text."""
+
+    harmless = {"model"}
+
+    tokens: list[int]
+
+
+def about_routes(model: Model, workers: Workers, intake: Intake, shared: Shared) -> APIRouter:
+    router, tokenizer, limit = APIRouter(), model.require_tokenizer(), max(MOST_COUNTED, model.context)
+    entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "laguna-lab"}
+    entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    entry |= dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context)
+
+    def prompt_of(protocol: type[Protocol], body: Json) -> list[int]:
+        return turn_for(model, protocol(body, shared).request, shared.defaults, limit).ids
+
+    def tokenized(body: Json) -> Json:
+        tokens: list[Any]
+        if "messages" in body:
+            tokens = prompt_of(ChatCompletions, body)
+        else:
+            given = TokenizeBody.read(body)
+            if (text := given.prompt if given.content is None else given.content) is None:
+                raise LagunaError("Give the text as content or prompt, or a chat as messages.")
+            tokens, asked = tokenizer.encode(text, limit), (given.add_special, given.add_special_tokens)
+            if any(asked) or (given.content is None and False not in asked):  # the two servers' defaults differ
+                tokens = tokenizer.with_start(tokens)
+            if given.with_pieces and len(tokens) > model.context:
+                raise ContextError(len(tokens), model.context)
+            tokens = [{"id": i, "piece": tokenizer.decode([i])} for i in tokens] if given.with_pieces else tokens
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
+
+    def detokenized(body: Json) -> Json:
+        if len(ids := DetokenizeBody.read(body).tokens) > model.context:
+            raise ContextError(len(ids), model.context)
+        text = tokenizer.decode([whole_number("A token id", i, 0, model.vocab_size - 1) for i in ids])
+        return {"content": text, "prompt": text}
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await intake.take(request, lambda body: JSONResponse(tokenized(body)))
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await intake.take(request, lambda body: JSONResponse(detokenized(body)))
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Json:
+        return {"input_tokens": await intake.take(request, lambda body: len(prompt_of(AnthropicMessages, body)))}
+
+    @router.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [entry], "has_more": False, "first_id": model.name, "last_id": model.name}
+
+    @router.get("/v1/models/{id:path}")
+    async def one_model() -> Json:
+        return entry  # whatever its name, as in a request
+
+    @router.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @router.get("/props")
+    async def props() -> Json:
+        manifest = model.plan.manifest
+        kinds = {name: ".experts." in name for name in manifest.precision if not name.endswith(".router")}
+        experts, dense = ({manifest.precision[name] for name in kinds if kinds[name] == kind} for kind in (True, False))
+        return {
+            "model": model.name,
+            "revision": manifest.source.get("revision"),
+            "synthetic": manifest.synthetic,
+            "checksum": manifest.identity,
+            "precision": {"experts": sorted(experts), "dense": sorted(dense), "kv": model.plan.kv},
+            "backend": model.backend,
+            "context": model.context,
+            "route_bias": model.cache.route_bias,
+        }
+
+    @router.get("/experts")
+    async def experts() -> Json:
+        cache = model.cache
+        figures = {"uses": cache.uses.tolist(), "routing_ema": cache.routing_ema().round(4).tolist()}
+        return {"slots": model.expert_slots, "cached": sorted(cache.cached()), **figures}
+
+    @router.get("/profile")
+    async def profile() -> Json:
+        stats = model.stats
+        names = [*(each.name for each in fields(stats) if each.repr), "prefill_tok_s", "decode_tok_s", "hit_rate"]
+        return {name: getattr(stats, name) for name in names} | {
+            "busy": bool(workers.running),
+            "running": len(workers.running),
+            "waiting": workers.waiting,
+        }
+
+    return router

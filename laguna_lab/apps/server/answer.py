@@ -1,0 +1,169 @@
+"""The one stream of events that every protocol maps from: blocks that open, grow and close."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from laguna_lab.api.model import ChatTurn, Model, Sequence, Token
+from laguna_lab.errors import LagunaError
+from laguna_lab.text.arguments import write_value
+from laguna_lab.text.events import ChatEvent, ToolCall
+from laguna_lab.text.messages import clean_messages
+from laguna_lab.text.request import Chat, unenforced_keywords
+from .logprobs import Logprobs
+from .request import ClientRequest, Json
+
+VERBOSITY = {"low": "\n\nKeep your answers short.", "medium": "", "high": "\n\nGive thorough, detailed answers."}
+
+
+@dataclass
+class ContentBlock:
+    """A run of reasoning, a run of text, or one tool call, whose text is the JSON of its arguments."""
+
+    kind: Literal["reasoning", "text", "call"]
+    index: int  # in its choice
+    call: ToolCall | None = None
+    broken: bool = False  # a call that has not come to its end
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass
+class AnswerChoice:
+    """One answer to a prompt."""
+
+    index: int
+    blocks: list[ContentBlock] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # of all its tokens
+    finish_reason: str = ""  # "stop", "tool_calls", "length" or "context"
+    stop: str | None = None  # the stop string that ended it
+
+    def text_of(self, kind: str) -> str:
+        return "".join(block.text for block in self.blocks if block.kind == kind)
+
+
+class AnswerEvent(NamedTuple):
+    """A step of an answer. A block's events are "open", any "delta"s and "close". A choice's last is "finish"."""
+
+    kind: Literal["start", "open", "delta", "close", "finish"]
+    choice: AnswerChoice
+    block: ContentBlock = ContentBlock("text", -1)
+    text: str = ""
+    logprobs: tuple[Logprobs, ...] = ()  # of the tokens since the last "delta"
+
+
+class Answer:
+    """A request's sequences, and what they have said so far. Making one checks all that can be checked."""
+
+    def __init__(self, model: Model, request: ClientRequest, defaults: Json) -> None:
+        self.model, self.request, self.choices = model, request, list[AnswerChoice]()
+        self.id, self.created = secrets.token_hex(12), int(time.time())
+        self.tokens = self.reasoning_tokens = self.reused_tokens = 0
+        self.first_token_at = self.last_token_at = 0.0  # by the monotonic clock
+        self._options = {name: value for name, value in (defaults | request.options).items() if name != "thinking"}
+        self._turn = turn_for(model, request, defaults) if isinstance(request.prompt, Chat) else None
+        self._sequence, self._cancelled = self._new_sequence(0), False
+        self.prompt_tokens = self._sequence.prompt_length
+        self.unenforced = unenforced_keywords(self._turn.chat, model.template.tool_syntax) if self._turn else []
+        self._unsent: list[Logprobs] = []
+
+    def cancel(self) -> None:
+        """Any thread may call this."""
+        self._cancelled = True
+        self._sequence.cancel()
+
+    def run(self, in_background: bool) -> Iterator[AnswerEvent]:
+        """Choices run one after another, so later ones reuse the prompt, and a request takes one place."""
+        for index in range(self.request.choices):
+            self._sequence = self._new_sequence(index) if index else self._sequence
+            if self._cancelled:
+                self._sequence.cancel()
+            self.choices.append(choice := AnswerChoice(index))
+            yield AnswerEvent("start", choice)
+            tokens = self._counted(choice, self.model.read(self._sequence, in_background=in_background))
+            for event in self._turn.events(tokens) if self._turn else _plain_events(tokens):
+                yield from self._into_blocks(choice, event)
+
+    def _new_sequence(self, index: int) -> Sequence:
+        options, with_logits = dict(self._options), self.request.top_logprobs is not None
+        if index and options.get("seed") is not None:
+            options["seed"] += index
+        if self._turn:
+            return self.model.answer(self._turn, options, with_logits)
+        options.pop("thinking_budget", None)
+        assert not isinstance(self.request.prompt, Chat)
+        return self.model.sequence(self.request.prompt, options, with_logits)
+
+    def _counted(self, choice: AnswerChoice, tokens: Iterator[Token]) -> Iterator[Token]:
+        offset, thinking = 0, bool(self._turn and self._turn.place == "reasoning")
+        for token in tokens:
+            self.last_token_at = time.monotonic()
+            if not self.tokens:
+                self.first_token_at, self.reused_tokens = self.last_token_at, self._sequence.counts.reused_tokens
+            thinking = token.events[-1].kind == "reasoning" if token.events else thinking
+            self.tokens, self.reasoning_tokens = self.tokens + 1, self.reasoning_tokens + thinking
+            if token.logits is not None:
+                top, tokenizer = self.request.top_logprobs or 0, self.model.require_tokenizer()
+                choice.logprobs.append(Logprobs(tokenizer, token.id, token.logits, top, offset))
+                self._unsent.append(choice.logprobs[-1])
+            offset += len(token.text)
+            yield token
+
+    def _into_blocks(self, choice: AnswerChoice, event: ChatEvent) -> Iterator[AnswerEvent]:
+        last = choice.blocks[-1] if choice.blocks else None
+        if event.kind == "reasoning" and self.request.hide_reasoning:
+            return
+        if last and last.broken and event.kind == "tool_call":  # the end of a call that was streamed
+            last.call, last.broken = event.tool_call, False
+            return
+        if last and event.kind not in (last.kind, "arguments"):
+            yield AnswerEvent("close", choice, last)
+        if event.kind == "done":
+            # No protocol has a word for a call that broke off, except that the answer is not complete.
+            broken = any(block.broken for block in choice.blocks) and event.finish_reason != "context"
+            choice.finish_reason = "length" if broken else event.finish_reason or "length"
+            choice.stop = self._sequence.parser.stop
+            yield AnswerEvent("finish", choice, logprobs=self._take_logprobs())
+            return
+        if not last or event.kind not in (last.kind, "arguments"):
+            kind: Literal["reasoning", "text"] = "reasoning" if event.kind == "reasoning" else "text"
+            last = ContentBlock("call" if event.tool_call else kind, len(choice.blocks), event.tool_call)
+            last.broken = event.kind == "call_start"
+            choice.blocks.append(last)
+            yield AnswerEvent("open", choice, last)
+        text = write_value(last.call.arguments) if last.call and event.kind == "tool_call" else event.text
+        if text:
+            last.pieces.append(text)
+            last.logprobs += (logprobs := self._take_logprobs())
+            yield AnswerEvent("delta", choice, last, text, logprobs)
+
+    def _take_logprobs(self) -> tuple[Logprobs, ...]:
+        taken, self._unsent = tuple(self._unsent), []
+        return taken
+
+
+def turn_for(model: Model, request: ClientRequest, defaults: Json, limit: int | None = None) -> ChatTurn:
+    """The prompt of a chat, as this model and this server's defaults make it."""
+    chat, template = request.prompt, model.template
+    assert isinstance(chat, Chat)
+    if chat.tools and not template.tool_syntax:
+        raise LagunaError("tools are not supported for this model: its way to write a call is not known.")
+    # Agents ask every model to think. One that has no switch for it answers as it always does.
+    thinking = (defaults | request.options).get("thinking") if template.uses("enable_thinking") else None
+    first, *rest = clean_messages(chat.messages)
+    first |= {"content": first["content"] + VERBOSITY[request.verbosity]}  # the same in every turn, for reuse
+    return model.turn(replace(chat, messages=[first, *rest], thinking=thinking, any_tool=True), limit)
+
+
+def _plain_events(tokens: Iterator[Token]) -> Iterator[ChatEvent]:
+    for token in tokens:
+        yield from token.events
+        if token.finish_reason:
+            yield ChatEvent("done", finish_reason=token.finish_reason)

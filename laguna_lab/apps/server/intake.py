@@ -1,0 +1,114 @@
+"""Reads requests' bodies and makes sense of them, in memory that does not grow with the number of clients."""
+
+import asyncio
+import json
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.memory import return_scratch_memory
+from laguna_lab.text.arguments import valid_text
+from . import guard
+from .errors import Refusal
+from .request import Json
+
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_CONTAINERS = 200_000  # lists and objects in a body. Python needs some 30 times their text
+HELD_BYTES = 3 * MAX_BODY_BYTES  # of all the bodies that are being read
+SMALL_BYTES = 64 << 10  # such a body never waits
+
+R = TypeVar("R")
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+class Intake:
+    """A large body waits, unread, until there is room for it. One thread parses and tokenizes, a body at a time."""
+
+    def __init__(self) -> None:
+        self._held, self._room = 0, asyncio.Condition()
+        self._thread = ThreadPoolExecutor(1, "intake")
+
+    async def take(self, request: Request, prepare: Callable[[Json], R]) -> R:
+        """What `prepare` makes of the request's JSON. The body's length is left in `request.state.body_bytes`."""
+        size = int(request.headers.get("content-length", MAX_BODY_BYTES))
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+        size = size if size > SMALL_BYTES else 0
+        async with self._room:
+            await self._room.wait_for(lambda: self._held + size <= HELD_BYTES)
+            self._held += size
+        try:
+            request.state.body_bytes = len(body := await _read(request))
+            result = await asyncio.wrap_future(self._thread.submit(_prepared, body, prepare))
+        finally:
+            self._held -= size
+            async with self._room:
+                self._room.notify_all()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+def _too_large() -> Refusal:
+    return Refusal(413, f"A request may have at most {MAX_BODY_BYTES >> 20} MiB.")
+
+
+async def _read(request: Request) -> bytearray:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(guard.SLOW_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise _too_large()
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(408, f"The request did not arrive whole within {guard.SLOW_SECONDS:g} seconds.") from None
+    return body
+
+
+def _prepared(body: bytearray, prepare: Callable[[Json], R]) -> R | Exception:
+    """A refusal is returned without its traceback, whose frames would keep copies of the text alive."""
+    is_large = len(body) > 1 << 20
+    try:
+        return prepare(_parsed(body))
+    except LagunaError as error:
+        error.__cause__ = error.__context__ = None
+        return error.with_traceback(None)
+    finally:
+        if is_large:
+            return_scratch_memory()
+
+
+def _parsed(body: bytearray) -> Json:
+    if len(body) > MAX_CONTAINERS and sum(map(_STRING.sub(b"", body).count, b"[{")) > MAX_CONTAINERS:
+        raise Refusal(400, f"The body has more than {MAX_CONTAINERS:,} lists and objects.")
+    try:
+        value = _repaired(json.loads(body), MAX_DEPTH)
+    except RecursionError:
+        raise Refusal(400, f"The body is nested more than {MAX_DEPTH} deep.") from None
+    except ValueError as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+    body.clear()
+    if not isinstance(value, dict):
+        raise Refusal(400, "The body must be a JSON object.")
+    return value
+
+
+def _repaired(value: Any, depth: int) -> Any:
+    """With valid text in every string."""
+    if not depth:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {valid_text(key): _repaired(each, depth - 1) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_repaired(each, depth - 1) for each in value]
+    return valid_text(value) if isinstance(value, str) else value

@@ -1,0 +1,119 @@
+"""A line in the log for each request, and metrics for Prometheus. Neither holds any of a request's text."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from laguna_lab.api.model import Model
+from .errors import error_response, shutting_down
+from .workers import QueuedRequest, Workers
+
+log = logging.getLogger("laguna_lab.requests")
+
+SECONDS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000  # the histograms' buckets
+TOTALS = {  # of `stats`
+    "prefill_tokens": "Prompt tokens that were computed",
+    "reused_tokens": "Prompt tokens that did not have to be",
+    "decode_tokens": "Generated tokens that passed the model",
+    "drafted_tokens": "Tokens that speculation guessed",
+    "accepted_tokens": "Guesses that were right",
+    "prefill_seconds": "Time in prefill",
+    "decode_seconds": "Time in decode",
+    "hits": "Experts that were in the cache",
+    "misses": "Experts that had to be read",
+    "bytes_read": "Bytes of experts that were read",
+    "stall_seconds": "Time spent waiting for experts",
+}
+
+
+class Monitor(Collector):
+    """The record of a server's requests."""
+
+    def __init__(self, model: Model, workers: Workers) -> None:
+        self._model, self._workers = model, workers
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        self._requests = Counter("laguna_requests", "Requests that ended", ["route", "status"], registry=registry)
+        self._wait, self._first_token, self._duration = (
+            Histogram(f"laguna_{name}_seconds", about, buckets=SECONDS, registry=registry)
+            for name, about in (
+                ("queue", "From a prompt's being checked to its having a place"),
+                ("first_token", "From a request's arrival to its first token"),
+                ("request", "From a request's arrival to the end of its answer"),
+            )
+        )
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, workers = self._model.stats, self._workers
+        for name, about in TOTALS.items():
+            yield CounterMetricFamily(f"laguna_{name}", about, getattr(stats, name))
+        yield GaugeMetricFamily("laguna_requests_running", "Requests that have a place", len(workers.running))
+        yield GaugeMetricFamily("laguna_requests_waiting", "Requests in the queue", workers.waiting)
+        yield GaugeMetricFamily("laguna_expert_slots", "The expert cache's size", self._model.expert_slots)
+        yield GaugeMetricFamily("laguna_peak_rss_bytes", "The process's peak memory", stats.peak_rss_bytes)
+
+    def record(self, route: str, status: int, arrived: float, job: QueuedRequest | None) -> None:
+        """A GET that went well is counted, and not logged: monitors send those all day."""
+        self._requests.labels(route, status).inc()
+        seconds = time.monotonic() - arrived
+        parts = [f"{route} {status} in {seconds:.1f} s"]
+        if job:
+            answer, wait = job.answer, (job.started_at or time.monotonic()) - job.submitted_at
+            self._wait.observe(wait)
+            self._duration.observe(seconds)
+            parts += [f"prompt {answer.prompt_tokens}", f"reused {answer.reused_tokens}", f"wrote {answer.tokens}"]
+            parts += [f"waited {wait:.1f} s"]
+            if answer.tokens:
+                self._first_token.observe(first := answer.first_token_at - arrived)
+                speed = (answer.tokens - 1) / max(answer.last_token_at - answer.first_token_at, 1e-3)
+                parts += [f"first token {first:.1f} s", f"{speed:.1f} tokens/s"]
+            if job.stats_at_start and (stats := self._model.stats - job.stats_at_start).hits + stats.misses:
+                parts += [f"hit rate {stats.hit_rate:.0%}"]
+            if answer.unenforced:
+                parts += [f"schema keywords not enforced: {' '.join(answer.unenforced)}"]
+            parts += [job.outcome]
+        if status >= 400 or not route.startswith("GET"):
+            log.info(", ".join(parts))
+
+
+class MonitorMiddleware:
+    """ASGI middleware that records each request as it ends, and answers one that a shutdown cuts off."""
+
+    def __init__(self, app: ASGIApp, monitor: Monitor, routes: Sequence[Route]) -> None:
+        self.app, self._monitor, self._routes = app, monitor, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        arrived, status, state = time.monotonic(), 0, scope.setdefault("state", {})
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, watch)
+        except asyncio.CancelledError:
+            with suppress(RuntimeError):  # its answer has begun
+                await error_response(shutting_down(), scope)(scope, receive, watch if not status else send)
+        finally:
+            # A client chooses the method and the path, so only known ones are recorded.
+            known = (
+                f"{scope['method']} {route.path_format}"
+                for route in self._routes
+                if route.path_regex.match(scope["path"]) and scope["method"] in (route.methods or ())
+            )
+            self._monitor.record(next(known, "unknown"), status or 500, arrived, state.pop("job", None))

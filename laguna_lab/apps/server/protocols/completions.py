@@ -1,0 +1,144 @@
+"""OpenAI's completions of plain text, and what its chat completions share with them."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from laguna_lab.apps.server.answer import Answer, AnswerChoice, AnswerEvent
+from laguna_lab.apps.server.errors import Refusal, openai_error
+from laguna_lab.apps.server.logprobs import Logprobs
+from laguna_lab.apps.server.request import ClientRequest, Json
+from laguna_lab.errors import LagunaError
+from .fields import Count, Fields, Sampling, Stop, Stops, TopCount
+from .protocol import Protocol, Shared
+
+HARMLESS = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt", "keep_alive"}
+HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+
+Limit = Count | Literal[-1]  # llama.cpp's and Ollama's way to say "none"
+
+
+class StreamOptions(Fields):
+    """What a stream carries besides the answer."""
+
+    harmless = {"include_obfuscation"}
+
+    include_usage: bool = False
+
+
+class CommonBody(Sampling):
+    """The fields that both kinds of completion share."""
+
+    harmless = HARMLESS
+    neutral: ClassVar[Json] = {"best_of": 1, "echo": False, "suffix": "", "modalities": ["text"]}
+
+    user: str = ""
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=16)] = 1
+    max_tokens: Limit | None = None
+    stop: Stop | Stops | None = None
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] = {}
+
+    def request(self, prompt: Any, context: int, max_tokens: int | None, options: Json, **more: Any) -> ClientRequest:
+        biases = {int(token): bias for token, bias in self.logit_bias.items()} or None
+        given = self.options(max_tokens=context if max_tokens == -1 else max_tokens, stop=self.stop, logit_bias=biases)
+        return ClientRequest(prompt, given | options, self.stream, self.n, user=self.user, **more)
+
+
+class Choices(Protocol):
+    """A protocol whose answers and chunks have `choices` and `usage`."""
+
+    names_events = False
+    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    include_usage: bool
+
+    @abstractmethod
+    def whole_choice(self, choice: AnswerChoice) -> Json: ...
+
+    @abstractmethod
+    def chunk_choice(self, event: AnswerEvent) -> Json | None: ...
+
+    def whole(self, answer: Answer) -> Json:
+        choices = [
+            {"index": each.index, **self.whole_choice(each), "finish_reason": _reason(each)} for each in answer.choices
+        ]
+        return self._body(answer, self.whole_object, choices) | {"usage": _usage(answer)}
+
+    def on_event(self, answer: Answer, event: AnswerEvent) -> Iterator[Json]:
+        if (fields := self.chunk_choice(event)) is not None:
+            reason = _reason(event.choice) if event.kind == "finish" else None
+            choice = {"index": event.choice.index, **fields, "finish_reason": reason}
+            yield self._body(answer, self.chunk_object, [choice]) | ({"usage": None} if self.include_usage else {})
+
+    def closing(self, answer: Answer, error: LagunaError | None) -> Iterable[Json | str]:
+        if error:
+            yield openai_error(error)
+        elif self.include_usage:
+            yield self._body(answer, self.chunk_object, []) | {"usage": _usage(answer)}
+        yield "[DONE]"
+
+    def _body(self, answer: Answer, kind: str, choices: list[Json]) -> Json:
+        head = {"id": f"{self.prefix}-{answer.id}", "created": answer.created, "model": answer.model.name}
+        return head | {"object": kind, "choices": choices}
+
+
+def _reason(choice: AnswerChoice) -> str:
+    return "length" if choice.finish_reason == "context" else choice.finish_reason
+
+
+def _usage(answer: Answer) -> Json:
+    return {
+        "prompt_tokens": answer.prompt_tokens,
+        "completion_tokens": answer.tokens,
+        "total_tokens": answer.prompt_tokens + answer.tokens,
+        "prompt_tokens_details": {"cached_tokens": answer.reused_tokens},
+        "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+    }
+
+
+class CompletionsBody(CommonBody):
+    """The body of POST /v1/completions."""
+
+    prompt: str | list[int]
+    logprobs: TopCount | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _out_of_a_batch(cls, prompt: Any) -> Any:
+        """OpenAI takes a list of prompts, and some clients always send one."""
+        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+            return prompt
+        if len(prompt) > 1:
+            raise Refusal(400, f"prompt: a request may have 1 prompt, not {len(prompt)}.", param="prompt")
+        return prompt[0]
+
+
+class Completions(Choices):
+    """POST /v1/completions."""
+
+    def __init__(self, body: Json, shared: Shared) -> None:
+        given = CompletionsBody.read(body)
+        self.request = given.request(given.prompt, shared.context, given.max_tokens, {}, top_logprobs=given.logprobs)
+        self.include_usage = given.stream_options.include_usage
+
+    def whole_choice(self, choice: AnswerChoice) -> Json:
+        return {"text": choice.text_of("text"), "logprobs": _columns(choice.logprobs)}
+
+    def chunk_choice(self, event: AnswerEvent) -> Json | None:
+        return {"text": event.text, "logprobs": _columns(event.logprobs)} if event.kind in ("delta", "finish") else None
+
+
+def _columns(logprobs: Sequence[Logprobs]) -> Json | None:
+    def top(token: Logprobs) -> Json:
+        return {each["token"]: each["logprob"] for each in reversed(token.top())}
+
+    columns = {
+        "tokens": [token.chosen()["token"] for token in logprobs],
+        "token_logprobs": [token.chosen()["logprob"] for token in logprobs],
+        "top_logprobs": [partial(top, token) for token in logprobs],
+        "text_offset": [token.offset for token in logprobs],
+    }
+    return columns if logprobs else None

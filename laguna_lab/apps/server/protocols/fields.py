@@ -1,0 +1,156 @@
+"""Reading a body's fields. One that is unknown, or that we cannot honour, is refused by name and never ignored."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from laguna_lab.apps.server.errors import Refusal, unsupported
+from laguna_lab.apps.server.request import Json
+from laguna_lab.errors import LagunaError
+from laguna_lab.text.calls import declared
+from laguna_lab.text.messages import media_in
+
+EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}  # tokens
+
+Count = Annotated[int, Field(ge=1)]
+Budget = Annotated[int, Field(ge=0)]
+TopCount = Annotated[int, Field(ge=0, le=20)]
+Stop = Annotated[str, Field(max_length=256)]
+Stops = Annotated[list[Stop], Field(max_length=16)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+
+class Fields(BaseModel):
+    """A body, or a part of one, in which an unknown field or a wrong type is an error. Null means unset."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+    harmless: ClassVar[set[str]] = set()  # fields that cannot change an answer
+    neutral: ClassVar[Json] = {}  # fields that are supported with this one value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        unset = {name for name, value in fields.items() if value is None or value == cls.neutral.get(name)}
+        return {name: value for name, value in fields.items() if name not in cls.harmless and name not in unset}
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as errors:
+            raise _refusal(errors.errors(include_input=False), body) from None
+
+
+def _refusal(errors: list[ErrorDetails], body: Json) -> Refusal:
+    """The error for the first field that is at fault."""
+    error = errors[0]
+    if (union := _path(error, body)) == error["loc"][:-1]:  # the location ends in a member's label
+        error = _cause([each for each in errors if each["loc"][: len(union)] == union], len(union))
+    name = ".".join(map(str, _path(error, body)))[:100]
+    if error["type"] == "extra_forbidden":
+        return unsupported(name, " with this value")
+    return Refusal(400, f"{name}: {error['msg']}.", param=name)
+
+
+def _cause(errors: list[ErrorDetails], depth: int) -> ErrorDetails:
+    """Of the errors of a union's members, that of the member with the value's type. If none has it, name them all."""
+    for error in errors:
+        if len(error["loc"]) > depth + 1 or not error["type"].endswith(("_type", "literal_error")):
+            return error
+    wanted = (error["msg"].removeprefix("Input should be ") for error in errors)
+    return {**errors[0], "msg": f"Input should be {', or '.join(wanted)}"}
+
+
+def _path(error: ErrorDetails, body: Json) -> tuple[int | str, ...]:
+    """An error's location, without pydantic's labels for the members of unions, such as "constrained-str"."""
+    missing = error["loc"][-1:] if error["type"] == "missing" else ()
+    value: Any = body
+    path: list[int | str] = []
+    for step in error["loc"][: len(error["loc"]) - len(missing)]:
+        if isinstance(step, int) or (isinstance(value, dict) and step in value):
+            path.append(step)
+            with suppress(LookupError):  # a validator may have unwrapped a list
+                value = value[step]
+    return (*path, *missing)
+
+
+class Sampling(Fields):
+    """The fields that every protocol takes. Most are extensions somewhere, which clients of local servers send."""
+
+    model: str = ""  # there is only one
+    stream: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None  # llama.cpp's and Ollama's name for it
+    seed: int | None = None
+
+    def options(self, **more: Any) -> Json:
+        """Those that were given, as `Model.chat` takes them."""
+        options = self.model_dump(include=set(Sampling.model_fields) - {"model", "stream", "repeat_penalty"})
+        options["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's way to say "off"
+        options["seed"] = self.seed and self.seed % (1 << 64)
+        if self.repetition_penalty is None:
+            options["repetition_penalty"] = self.repeat_penalty
+        return {name: value for name, value in (options | more).items() if value is not None}
+
+
+def effort_options(effort: str | None) -> Json:
+    return {"thinking": effort != "none", "thinking_budget": EFFORTS[effort]} if effort else {}
+
+
+def text_of(content: Any, where: str, separator: str = "") -> str:
+    """Content that is a string, or a list of text parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+        if media_in(part) or not isinstance(text, str):
+            kind = media_in(part) or (part.get("type") if isinstance(part, dict) else type(part).__name__)
+            raise unsupported(f"{where}: content of type {kind}", ". Only text is")
+        texts.append(text)
+    return separator.join(texts)
+
+
+def assistant_turn(messages: list[Json]) -> Json:
+    """The assistant's message at the end, which is added if need be. A protocol may send one turn in many parts."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": "", "reasoning": "", "tool_calls": []})
+    return messages[-1]
+
+
+def function_tool(name: Any, description: Any, parameters: Any) -> Json:
+    """A tool as templates expect it, which is the form of chat completions."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def tool_fields(tools: list[Json], strict: Iterable[Any], mode: str, names: list[Any] | None = None) -> Json:
+    """The fields of a `Chat` about tools. `mode` is "auto", "none" or "required", and `names` may limit the choice."""
+    known = list(declared(tools))
+    if (mode == "required" and not known) or names == [] or any(name not in known for name in names or ()):
+        raise Refusal(400, "tool_choice must name one of the tools that were given.", param="tool_choice")
+    if mode == "required":
+        return {"tools": tools, "strict": tuple(strict), "required": tuple(dict.fromkeys(names or known))}
+    offered = [tool for tool, name in zip(tools, known, strict=True) if mode == "auto" and name in (names or known)]
+    return {"tools": offered or None, "strict": tuple(strict)}
+
+
+def format_fields(kind: str, holder: Mapping[str, Any], where: str) -> Json:
+    """The fields of a `Chat` about the form of its answer. `holder` has the "schema", and may have "strict"."""
+    if kind != "json_schema":
+        return {"schema": {"type": "object"}} if kind == "json_object" else {}
+    if not isinstance(schema := holder.get("schema"), dict):
+        raise LagunaError(f"{where} needs a schema, which is a JSON object.")
+    return {"schema": schema, "strict_schema": bool(holder.get("strict"))}

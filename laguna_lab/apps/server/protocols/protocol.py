@@ -1,0 +1,51 @@
+"""What a wire format has to give."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from laguna_lab.apps.server.answer import Answer, AnswerEvent
+from laguna_lab.apps.server.request import ClientRequest, Json
+from laguna_lab.errors import LagunaError
+from .response_store import ResponseStore
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all the requests to one server share."""
+
+    defaults: Json  # the options of `Model.chat`, for requests that leave them unset
+    context: int
+    stream_tool_calls: bool = False
+    responses: ResponseStore = field(default_factory=ResponseStore)
+
+
+class Protocol(ABC):
+    """One request in one wire format. Making it reads the body into `request`.
+
+    Where its JSON holds a function, that is called as it is written. So what is large never exists all at once.
+    """
+
+    request: ClientRequest
+    names_events = True  # a streamed event's "type" is also its name
+
+    @abstractmethod
+    def __init__(self, body: Json, shared: Shared) -> None: ...
+
+    @abstractmethod
+    def whole(self, answer: Answer) -> Json:
+        """The answer, if it is not streamed."""
+
+    def opening(self, answer: Answer) -> Iterable[Json]:
+        """What is streamed at once, while the request may still be waiting."""
+        return ()
+
+    @abstractmethod
+    def on_event(self, answer: Answer, event: AnswerEvent) -> Iterable[Json]: ...
+
+    def keep_alive(self, answer: Answer) -> Json | None:
+        """An event that says nothing new. Without one, a comment is sent."""
+        return None
+
+    @abstractmethod
+    def closing(self, answer: Answer, error: LagunaError | None) -> Iterable[Json | str]: ...

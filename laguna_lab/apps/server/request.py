@@ -1,0 +1,22 @@
+"""The one request that every protocol maps to."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from laguna_lab.text.request import Chat
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ClientRequest:
+    """What a client asks for, whatever its protocol."""
+
+    prompt: Chat | str | list[int]
+    options: Json = field(default_factory=dict)  # of `Model.chat`. Those that are missing are the server's defaults
+    stream: bool = False
+    choices: int = 1  # answers to the same prompt
+    top_logprobs: int | None = None  # alternatives to list for each token. None: no logprobs at all
+    hide_reasoning: bool = False
+    verbosity: str = "medium"
+    user: str = ""  # tells clients at one address apart

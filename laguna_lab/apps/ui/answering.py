@@ -1,0 +1,151 @@
+"""Runs the model for a visitor. It has a thread of its own, so that it never waits for a browser."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from laguna_lab.api.model import Model, Sequence, Token
+from laguna_lab.errors import ContextError, LagunaError
+from laguna_lab.text.request import Chat
+from .catalog import size
+from .conversation import Conversation
+from .host import Host, StopFlag, Stopped, time_left
+from .markup import counted
+
+SAMPLE_CHARACTERS = 200_000  # tokenizing all of a huge paste would keep the model from other visitors
+
+
+def thinks_by_default(model: Model) -> bool | None:
+    """None if the model's template has no switch."""
+    messages = [{"role": "user", "content": "?"}]
+    try:
+        return model.template.render(messages) == model.template.render(messages, thinking=True)
+    except LagunaError:
+        return None
+
+
+def _more_context(model: Model) -> str:
+    """How to get a longer context, if the model has one to give."""
+    if model.context >= (most := model.spec.max_positions):
+        return ""
+    return f" The model can hold {most:,} tokens: start the app with a larger --context or --ram."
+
+
+def _estimated_tokens(model: Model, conversation: Conversation) -> int:
+    """The length of a prompt that was too long to tokenize whole, to two significant digits."""
+    messages = conversation.messages(len(conversation.exchanges) - 1)
+    text = "\n".join(message.get("reasoning", "") + message["content"] for message in messages)
+    sample = text[:SAMPLE_CHARACTERS]
+    tokens = len(model.require_tokenizer().encode(sample)) * len(text) / len(sample)
+    return int(float(f"{tokens:.2g}"))
+
+
+class Answering(threading.Thread):
+    """A thread that fills in the conversation's last exchange."""
+
+    def __init__(
+        self, host: Host, conversation: Conversation, thinking: bool, options: dict[str, Any], stop: StopFlag
+    ) -> None:
+        super().__init__(daemon=True)
+        self.host, self.conversation, self.thinking, self.options = host, conversation, thinking, options
+        self.stop, self.exchange = stop, conversation.exchanges[-1]
+        self.error: str | None = None
+        self.stopped = False
+        self.exchange.note = "Waiting for the model"
+        self.new_tokens, self.speed = 0, 0.0  # by the clock, from the first token on
+
+    def run(self) -> None:
+        try:
+            with self.host.using(self.stop.check) as model:
+                try:
+                    self._answer(model)
+                except ContextError as error:
+                    raise LagunaError(self._too_long(model, error)) from error
+        except Stopped:
+            self.stopped, self.exchange.note = True, "Stopped before the answer began"
+        except Exception as error:
+            self.error = self.exchange.note = self.host.explain(error)
+
+    def _chat(self, model: Model, conversation: Conversation) -> Chat:
+        thinking = None if thinks_by_default(model) is None else self.thinking
+        return Chat(conversation.messages(len(conversation.exchanges) - 1), None, thinking)
+
+    def _too_long(self, model: Model, error: ContextError) -> str:
+        """What helps depends on what fills the context: the earlier exchanges, or the message itself."""
+        cause, remedy = "This message needs", "Shorten it"
+        if self.conversation.system.strip():
+            cause, remedy = "This message and the system prompt need", "Shorten them"
+        with suppress(ContextError):
+            alone = self._chat(model, Conversation(system=self.conversation.system, exchanges=[self.exchange]))
+            if len(model.turn(alone).ids) < model.context:
+                cause = "With this message, the chat needs"
+                remedy = "Press New chat and send it there, or edit an earlier question, which drops all after it"
+        tokens = error.args[0]
+        needed = f"{tokens:,}" if isinstance(tokens, int) else f"about {_estimated_tokens(model, self.conversation):,}"
+        return f"{cause} {needed} tokens, but the context holds {model.context:,}. {remedy}.{_more_context(model)}"
+
+    def _ending(self, model: Model, finish_reason: str | None) -> str | None:
+        if finish_reason != "context":
+            return "Reached the limit of new tokens" if finish_reason == "length" else None
+        if len(self.conversation.exchanges) > 1:
+            return f"The context is full. Press New chat, or edit an earlier question.{_more_context(model)}"
+        less = "Ask for less, or set a thinking budget" if self.exchange.reasoning else "Ask for less at a time"
+        return f"The context is full after one answer. {less}.{_more_context(model)}"
+
+    def _answer(self, model: Model) -> None:
+        exchange, before = self.exchange, model.stats
+        turn = model.turn(self._chat(model, self.conversation))
+        sequence = model.answer(turn, self.options)
+        ending, prompt_tokens = None, len(turn.ids)
+        try:
+            for event in turn.events(self._tokens(model, sequence)):
+                if event.kind == "reasoning":
+                    exchange.reasoning += event.text
+                else:
+                    exchange.answer += event.text
+                ending = self._ending(model, event.finish_reason)
+        except Stopped:
+            if not self.new_tokens:
+                raise
+            self.stopped, ending = True, "Stopped"
+        finally:
+            self.host.live.after_pass(model, last=True)
+
+        stats, used = model.stats - before, min(prompt_tokens + self.new_tokens, model.context)
+        parts = [
+            ending,
+            counted(self.new_tokens, "token"),
+            self.speed and f"{self.speed:,.1f} tokens/s",
+            f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {sequence.counts.reused_tokens:,} reused",
+            f"context {used:,} of {model.context:,}",
+            stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
+            model.cache.route_bias and f"route bias {model.cache.route_bias:g}",
+        ]
+        exchange.note = " · ".join(str(part) for part in parts if part)
+
+    def _tokens(self, model: Model, sequence: Sequence) -> Iterator[Token]:
+        live, began = self.host.live, time.monotonic()
+
+        def on_prefill(position: float) -> None:
+            self.stop.check()
+            reused = sequence.counts.reused_tokens
+            new = sequence.prompt_length - reused
+            share = max(position - reused, 0) / new
+            left = f", {time_left((time.monotonic() - began) * (1 - share) / share)}" if share else ""
+            self.exchange.note = f"Reading {counted(new, 'token')} of the prompt: {share:.0%}{left}"
+            live.during_prefill(model)
+
+        live.before_pass(model)
+        for token in model.read(sequence, on_prefill):
+            if not self.new_tokens:
+                began = time.monotonic()
+            self.new_tokens += 1
+            self.speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
+            self.exchange.note = f"Writing: {counted(self.new_tokens, 'token')} · {self.speed:,.1f} tokens/s"
+            live.after_pass(model)
+            yield token
+            if not token.finish_reason:
+                self.stop.check()
+                live.before_pass(model)

@@ -1,0 +1,54 @@
+"""The models that are on this disk."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from laguna_lab.backends.onnx.export_folder import Export
+from laguna_lab.errors import LagunaError
+from laguna_lab.weights.checkpoints.bundled import BUNDLED, NANO
+from laguna_lab.weights.container.catalog import folder_bytes, list_models
+from laguna_lab.weights.container.library import container_for, is_export, locate
+from laguna_lab.weights.container.manifest import Manifest, is_container
+from laguna_lab.weights.hub.names import SHORT_NAMES
+
+
+class ListedModel(NamedTuple):
+    """A row of the Models tab."""
+
+    name: str  # what `load` opens it by
+    title: str
+    backend: str  # or why it does not load
+    nbytes: int
+    folder: Path  # resolved
+
+
+def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
+    """nano, the models folder, and those of `also` that are ready to load."""
+    found: dict[Path, ListedModel] = {}
+    kept = list_models()
+    for name in (*BUNDLED, *SHORT_NAMES, *also, *(each.name for each in kept)):  # a model is listed by its first name
+        with suppress(LagunaError, OSError):
+            source = locate(name)
+            if isinstance(source, Path) and is_export(source):
+                export = Export.read(folder := source)
+                title, backend = folder.name, f"onnx {export.target.name}, {export.experts} experts"
+            elif is_container(folder := container_for(source)):
+                manifest = Manifest.read(folder)
+                title, backend = manifest.name, f"numba ({', '.join(sorted(manifest.formats))})"
+                if any(title == each.title for each in found.values()):
+                    title += f" ({folder.name})"
+            elif name == NANO:
+                folder, title, backend = Path(source), NANO, "numba"
+            else:
+                continue
+            found.setdefault(
+                folder.resolve(), ListedModel(name, title, backend, folder_bytes(folder), folder.resolve())
+            )
+    rest = (each for each in kept if each.state in ("unfinished", "damaged"))
+    return [*found.values(), *(ListedModel(m.name, m.name, m.state, m.nbytes, m.folder.resolve()) for m in rest)]
+
+
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.{0 if nbytes >= 1e7 else 1}f} MB"

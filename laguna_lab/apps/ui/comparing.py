@@ -1,0 +1,143 @@
+"""The Lab tab's work: a conversation's trace, and a comparison of policies on any trace.
+
+A child process compares, so that Stop ends the work at once, and a large trace stays out of the model's memory budget.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from laguna_lab import lab
+from laguna_lab.api.model import Model
+from laguna_lab.errors import LagunaError
+from laguna_lab.experts.lookup import POLICIES
+from laguna_lab.lab.saving import replacing
+from laguna_lab.lab.trace_files import BUNDLED
+from laguna_lab.text.reasoning import CLOSE
+from laguna_lab.text.request import Chat
+from .answering import thinks_by_default
+from .child import report_to_parent, run_child, serve_parent
+from .conversation import Conversation
+from .markup import counted
+
+COMPARABLE = [*POLICIES, "belady"]
+SHARES = 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
+MOST_SIZES = 8
+UPLOAD_EXPIRED = "The upload has expired. Upload the trace again."
+
+Tell = Callable[[str], None]  # hears of progress, and stops the work by raising
+
+
+class Comparison(NamedTuple):
+    """What a visitor asked to compare."""
+
+    source: str  # a bundled trace's name, or a path
+    title: str
+    policies: Sequence[str]
+    sizes: Sequence[int]
+    prefetch: bool
+
+
+def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> lab.Trace:
+    """Recording would slow every chat, so the conversation is run again now, with its answers fed token by token."""
+    if not conversation.exchanges:
+        raise LagunaError("This conversation is empty. Chat first, or choose another trace.")
+    tokenizer, has_switch = model.require_tokenizer(), thinks_by_default(model) is not None
+    with lab.record(model) as recording:
+        model.forget()
+        for number, each in enumerate(conversation.exchanges):
+            step = f"Recording turn {number + 1} of {len(conversation.exchanges)}"
+            prompt = model.turn(Chat(conversation.messages(number), None, has_switch and bool(each.reasoning))).ids
+            said = each.reasoning + CLOSE + each.answer if each.reasoning else each.answer
+            answer = tokenizer.encode(said, model.context)[: model.context - len(prompt)]  # the last was never fed
+            recording.topic(f"turn {number + 1}")
+            for count, _ in enumerate(model.forced_logits(prompt, answer, lambda _, step=step: tell(step))):  # type: ignore[misc]
+                tell(f"{step}: {count:,} of {counted(len(answer), 'token')}")
+    return recording.trace
+
+
+def check_upload(path: str | None) -> str:
+    if not path:
+        raise LagunaError("Upload a trace first.")
+    if not Path(path).exists():
+        raise LagunaError(UPLOAD_EXPIRED)
+    return path
+
+
+def uploaded_trace(path: str) -> lab.Trace:
+    try:
+        return lab.read_trace(Path(path))
+    except LagunaError as error:  # the visitor knows the file by its name alone
+        raise LagunaError(str(error).replace(path, Path(path).name)) from error
+
+
+def file_names(title: str) -> tuple[str, str]:
+    """The names under which the trace of this title, and its report, are downloaded."""
+    stem = "-".join(re.findall(r"\w+", re.sub(r"(\.(trace|csv|gz))+$", "", title)))[:50].rstrip("-") or "run"
+    return f"{stem}.trace", f"{stem}-report.html"
+
+
+def parse_sizes(text: str | None) -> list[int]:
+    for number in (each.strip(",") for each in (text or "").split()):
+        if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+", number):
+            one, several = number.replace(",", ""), number.replace(",", ", ")
+            raise LagunaError(f"{number:.30} is ambiguous. Write {one:.30} for one size, or {several:.30} for several.")
+    words = re.findall(r"[^\s,]+", text or "")
+    for word in words:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", word):
+            raise LagunaError(f"Cache sizes are whole numbers from 1, such as 200, 400; not {word!r:.30}.")
+    if len(words) > MOST_SIZES:
+        raise LagunaError(f"Give at most {MOST_SIZES} cache sizes.")
+    return sorted({int(word) for word in words})
+
+
+def check_policies(policies: Sequence[str]) -> None:
+    """Only built-in names: any other could name a file to run."""
+    if not policies or not set(policies) <= set(COMPARABLE):
+        raise LagunaError(f"Choose one or more of these policies: {', '.join(COMPARABLE)}.")
+
+
+def compare(comparison: Comparison, folder: Path, tell: Callable[[str], None], check: Callable[[], None]) -> list[Path]:
+    """The trace and the report, as files in `folder`. `tell` hears of progress, and `check` cancels by raising."""
+    if not run_child(__name__, [folder, comparison], check, tell, tell):
+        raise LagunaError("The comparison broke off. The terminal may say why.")
+    return [folder / name for name in file_names(comparison.title)]
+
+
+def _write_files(folder: str, fields: list[Any]) -> bool:
+    comparison = Comparison(*fields)
+    trace_file, report_file = (Path(folder, name) for name in file_names(comparison.title))
+    trace = lab.read_trace(comparison.source) if comparison.source in BUNDLED else uploaded_trace(comparison.source)
+    report = _report(trace, comparison, report_to_parent)
+    if not trace_file.exists():  # a conversation's trace is there already
+        lab.write_trace(trace, trace_file)
+    with replacing(report_file) as file:
+        file.write(report.encode(errors="backslashreplace"))
+    return True
+
+
+def _report(trace: lab.Trace, comparison: Comparison, tell: Tell) -> str:
+    """The report, as a page of HTML. Its command names the files as they are downloaded."""
+    from laguna_lab.lab.report import trace_report  # imports matplotlib
+
+    _, title, policies, sizes, prefetch = comparison
+    check_policies(policies)
+    sizes = sizes or sorted({max(round(share * len(trace.layers) * trace.shape[1]), 1) for share in SHARES})
+    rows, replays, middle = lab.Table(), [], sizes[len(sizes) // 2]
+    for slots in sizes:
+        tell(f"Replaying with {counted(slots, 'slot')}")
+        rows += lab.sweep(trace, policies, [slots], prefetch=prefetch)
+    for policy in policies:
+        tell(f"Following {policy} over time")
+        replays.append(lab.simulate(trace, policy, middle, prefetch=prefetch))
+    tell("Drawing the plots")
+    flags = ["--policy", ",".join(policies), "--slots", ",".join(map(str, sizes)), *["--prefetch"] * prefetch]
+    file, report = file_names(title)
+    command = shlex.join(["laguna-lab", "simulate", file, *flags, "--html", report])
+    return trace_report(trace, rows, replays, command, title)
+
+
+if __name__ == "__main__":
+    serve_parent(_write_files)

@@ -1,0 +1,68 @@
+"""Who may reach the app, and what its page may fetch."""
+
+import base64
+import re
+import secrets
+
+from starlette.datastructures import Headers
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from laguna_lab.apps.server.guard import is_loopback
+from laguna_lab.errors import LagunaError
+
+# Tells the browser to fetch nothing from another site, whatever an answer's Markdown asks for.
+POLICY = (
+    b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; "
+    b"base-uri 'self'; form-action 'self'; frame-ancestors 'self'"
+)
+_RELAY = re.compile(r"/(proxy=|file[=/]\s*\w+://)", re.IGNORECASE)  # Gradio's routes that fetch a URL for the page
+_STARTUP = "/gradio_api/startup-events"  # Gradio calls this on itself, with no password. It tells nothing
+
+
+def check_address(address: str, password: str | None) -> None:
+    if password is not None and not password.strip():
+        raise LagunaError("The password is empty. Give one, or leave --password out.")
+    if not password and not is_loopback(address):
+        raise LagunaError(f"Other machines could reach {address!r}. Give --password, or set LAGUNA_LAB_PASSWORD.")
+
+
+class AppAccessMiddleware:
+    """ASGI middleware that checks the app's password or Host, and sets the page's content security policy.
+
+    It stands before every route, because Gradio's own login leaves some of them open.
+    """
+
+    def __init__(self, app: ASGIApp, password: str | None) -> None:
+        self.app, self.password = app, password
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", []), (b"content-security-policy", POLICY)]
+            await send(message)
+
+        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+        await (refusal or self.app)(scope, receive, send_with_policy)
+
+    def _refusal(self, scope: Scope) -> PlainTextResponse | None:
+        headers = Headers(scope=scope)
+        if self.password:
+            if scope["path"] != _STARTUP and not self._knows(self.password, headers.get("authorization", "")):
+                challenge = {"WWW-Authenticate": 'Basic realm="laguna-lab", charset="UTF-8"'}
+                return PlainTextResponse("Give the password, with any user name.", 401, challenge)
+        elif not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):  # another site's name, pointed at us
+            return PlainTextResponse("With no password, the app answers only as localhost or 127.0.0.1.", 403)
+        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and scope["path"] != "/":
+            return PlainTextResponse("Another site may link to the app, and no more.", 403)
+        if _RELAY.search(scope["path"]):
+            return PlainTextResponse("The app fetches nothing from other sites.", 403)
+        return None
+
+    @staticmethod
+    def _knows(password: str, authorization: str) -> bool:
+        try:
+            given = base64.b64decode(authorization.partition(" ")[2]).partition(b":")[2]
+        except ValueError:
+            return False
+        return secrets.compare_digest(given, password.encode(errors="surrogateescape"))

@@ -1,0 +1,319 @@
+"""The one model that all visitors share: taking turns with it, tuning its cache, and replacing it."""
+
+import gc
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from laguna_lab.api.loading import Model, load
+from laguna_lab.backends.onnx.dependents import dependent_exports
+from laguna_lab.errors import LagunaError, reading, whole_number
+from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
+from laguna_lab.plan.budget import TooLittleMemory, parse_ram, parse_rams
+from laguna_lab.probes import Report
+from laguna_lab.system.consent import LargeDownload
+from laguna_lab.weights.checkpoints.bundled import BUNDLED
+from laguna_lab.weights.container.catalog import CatalogEntry, find_entry, remove_model
+from laguna_lab.weights.container.container import folder_list
+from laguna_lab.weights.container.library import folder_for, is_export, locate, models_folder
+from laguna_lab.weights.container.manifest import is_container
+from laguna_lab.weights.hub.names import hub_id
+from .catalog import ListedModel, catalog, size
+from .fetch import WantedModel, fetch
+from .fitting import DEFAULT_PRECISION, budget_of, memory_shortage
+from .live import LiveView
+
+log = logging.getLogger(__name__)
+
+# The other options suit only the first model.
+OF_THE_MACHINE = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
+OF_THE_PLAN = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"
+
+
+class Stopped(Exception):
+    """The visitor no longer wants this work."""
+
+
+class StopFlag(threading.Event):
+    """A flag by which a visitor ends a job, and which the job checks as it goes."""
+
+    def check(self) -> None:
+        if self.is_set():
+            raise Stopped
+
+
+@dataclass(frozen=True)
+class LoadStatus:
+    """What the page shows of a model that is being fetched, converted or loaded."""
+
+    text: str = ""
+    share: float | None = None  # of the work, where that is known
+    busy: bool = False
+    failed: bool = False
+    asks: str | None = None  # the model whose large download waits for a yes
+    times: int = 1  # that switches in a row have ended like this
+
+
+class Host:
+    """The owner of the app's one loaded model. It switches models, and lends the model to one job at a time."""
+
+    def __init__(self, first: str, options: dict[str, Any], allow_paths: bool = True) -> None:
+        """`options` are the keywords of `load`. Nothing is loaded until `switch` is called."""
+        with reading(first):
+            locate(first)  # a mistake on the command line is told there
+        if options.get("expert_slots") is not None:
+            whole_number("expert_slots", options["expert_slots"], 1)
+        self.policies = dict(POLICIES)
+        if options.get("policy", DEFAULT_POLICY) != DEFAULT_POLICY:  # it may be the user's own
+            options = {**options, "policy": (policy := find_policy(options["policy"]))}
+            self.policies[policy_name(policy)] = policy
+        # The budget is fixed now: later, the old model's memory would not count as available.
+        self._split = options.get("cluster") is not None
+        self.ram = sum(parse_rams(options.get("ram"), several=self._split)) or parse_ram()
+        self.first, self._options = first, options if self._split else {**options, "ram": self.ram}
+        self.allow_paths = allow_paths
+        self.model: Model | None = None
+        self.name, self.loads = "", 0  # what the model was opened by; how many have been
+        self.status, self.live = LoadStatus(), LiveView()
+        self.catalog_changes = 0  # a page lists the models again when this grows
+        self._opened, self._precision = [first], DEFAULT_PRECISION  # that of the latest switch
+        self._loading = threading.Lock()  # no model is removed while one is being loaded
+        self._turn, self._switching, self._cancel = threading.Lock(), threading.Lock(), StopFlag()
+
+    @contextmanager
+    def alone(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Wait until nobody else computes. `check` ends the wait by raising."""
+        while not self._turn.acquire(timeout=0.05):
+            check()
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    @contextmanager
+    def using(self, check: Callable[[], None] = lambda: None) -> Iterator[Model]:
+        with self.alone(check):
+            if self.model is None:
+                remedy = "Wait for it" if self.status.busy else "Choose one in the Models tab"
+                raise LagunaError(f"No model is loaded yet. {remedy}.")
+            yield self.model
+
+    @property
+    def at_work(self) -> bool:
+        """Whether a model is computing, or being fetched."""
+        return self._turn.locked() or self.status.busy
+
+    def tuning(self) -> dict[str, Any]:
+        """The cache's settings that visitors can change, by name. It is empty while no model is loaded."""
+        if not (model := self.model):
+            return {}
+        cache = model.cache
+        return {"slots": max(cache.slot_limit, 1), "policy": policy_name(cache.policy), "route_bias": cache.route_bias}
+
+    def tune(self, name: str, value: Any) -> None:
+        """Change one of those, once no answer is running. The others stay, whoever set them."""
+        if name == "policy" and value not in self.policies:
+            raise LagunaError(f"Choose one of these policies: {', '.join(self.policies)}.")
+        with self.using() as model:
+            if (wanted := self.tuning() | {name: value}) == self.tuning():
+                return
+            if name == "route_bias":
+                model.cache.set_route_bias(value)
+                self.live.mark(f"bias {value:g}")
+            else:
+                model.cache.retune(wanted["slots"], self.policies[value] if name == "policy" else model.cache.policy)
+                self.live.mark("{policy}, {slots:,}".format_map(wanted))
+                self.live.draw(model)
+
+    def catalog(self) -> list[ListedModel]:
+        return catalog(self._opened)
+
+    def permitted(self, name: str | None) -> str:
+        """The name that a visitor typed, if they may."""
+        name = (name or "").strip()
+        if not name or "\0" in name:
+            raise LagunaError("Name a model first.")
+        if self.allow_paths or name in (*BUNDLED, self.first) or any(name == each.name for each in self.catalog()):
+            return name
+        with suppress(LagunaError):
+            hub_id(name)
+            if not os.path.lexists(name):  # owner/name may be a path too, and a folder would win
+                return name
+        raise LagunaError(
+            "Visitors cannot name paths on the server. Choose from the list, or give a hub id or address."
+        )
+
+    def explain(self, error: Exception) -> str:
+        """A failure, as a visitor is told of it."""
+        if isinstance(error, TooLittleMemory):
+            return memory_shortage(error)
+        if not isinstance(error, LagunaError):
+            log.error("Unexpected error", exc_info=error)
+            return f"Something went wrong ({type(error).__name__}). The server's terminal has the details."
+        return self.for_visitors(str(error))
+
+    def for_visitors(self, message: str) -> str:
+        """Those who cannot name paths are not shown where the models are kept."""
+        return message if self.allow_paths else message.replace(str(models_folder()), "models")
+
+    def switch(self, name: str, yes: bool = False, precision: str = DEFAULT_PRECISION) -> threading.Thread:
+        """Fetch and load a model in the background. The old one serves until the new one is on disk."""
+        if not self._switching.acquire(blocking=False):
+            raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
+        self._cancel.clear()
+        last, self._precision = self.status, precision
+        self.status = LoadStatus(f"Looking for {name}", busy=True)
+        thread = threading.Thread(target=self._switch, args=[name, yes, precision, last], daemon=True)
+        thread.start()
+        return thread
+
+    def agree(self) -> threading.Thread | None:
+        """To the download that the status asks about."""
+        return self.switch(name, yes=True, precision=self._precision) if (name := self.status.asks) else None
+
+    def folders_in_use(self) -> set[Path]:
+        """The loaded model's folder, resolved, and that of the container which holds its experts."""
+        if not (model := self.model):
+            return set()
+        folder = model.folder.resolve()
+        containers = models_folder().glob("[!.]*/") if is_export(folder) else ()
+        return {folder, *(each.resolve() for each in containers if folder in dependent_exports(each))}
+
+    def removable(self, name: str) -> CatalogEntry:
+        """The entry of the models folder that `remove` would delete."""
+        if not self.allow_paths:
+            raise LagunaError("Visitors cannot remove models.")
+        entry = find_entry(name)
+        if entry.folder.resolve() in self.folders_in_use():
+            raise LagunaError(f"{name} is in use by the loaded model, {self.name}. Load another model first.")
+        return entry
+
+    def remove(self, name: str) -> str:
+        """Delete a model from the models folder, and say what was done."""
+        with self._loading:
+            remove_model(entry := self.removable(name))
+        self.catalog_changes += 1
+        return f"Removed {entry.name}, which frees {size(entry.nbytes)}."
+
+    def plan_options(self, name: str) -> dict[str, Any]:
+        """The keywords that `name` would be loaded with, as far as they shape its plan."""
+        return {"ram": self.ram, **{key: value for key, value in self._options_for(name).items() if key in OF_THE_PLAN}}
+
+    def cancel(self) -> None:
+        self._cancel.set()
+
+    @property
+    def cancelling(self) -> bool:
+        """Whether a cancelled switch has yet to end. A model that is loading cannot be interrupted."""
+        return self.status.busy and self._cancel.is_set()
+
+    def close(self) -> None:
+        self.cancel()
+        if self._turn.acquire(timeout=5):  # a model that is still loading has nothing to save
+            self._free()
+            self._turn.release()
+
+    def _switch(self, name: str, yes: bool, precision: str, last: LoadStatus) -> None:
+        outcome = LoadStatus()
+        try:
+            options = self._options_for(name)
+            budget = None if self._split else budget_of(options)
+            wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")))
+            with reading(name):
+                folder = folder_for(name)
+            show_progress = self._progress_of(name)
+
+            def show_or_cancel(verb: str, done: int, total: int) -> None:
+                self._cancel.check()
+                show_progress(verb, done, total)
+
+            if not is_export(folder) and not is_container(folder):
+                fetch(wanted, folder, yes or options.get("yes", False), show_progress, self._warn, self._cancel.check)
+            with reading(name):
+                wanted.check_folder(folder, folder_list(options.get("drives")), show_or_cancel)
+            self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
+            with self.alone(self._cancel.check), self._loading:
+                self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
+                self._replace(name)
+        except Stopped:
+            outcome = LoadStatus(f"Cancelled: {name} was not loaded.")
+        except LargeDownload as question:
+            outcome = LoadStatus(self.for_visitors(question.args[0]), asks=name)
+        except Exception as error:
+            outcome = LoadStatus(self.explain(error), failed=True)
+            log.warning("%s", outcome.text)
+        finally:
+            repeated = outcome.text and outcome.text == last.text
+            self.status = replace(outcome, times=last.times + 1) if repeated else outcome
+            self.catalog_changes += 1
+            self._switching.release()
+
+    def _warn(self, message: str) -> None:
+        self.status = LoadStatus(self.for_visitors(message), self.status.share, busy=True)
+
+    def _progress_of(self, name: str) -> Report:
+        """A function that shows the progress of the work on this model, in the status."""
+        began: dict[str, tuple[float, int]] = {}
+        reached: dict[str, int] = {}
+
+        def report(verb: str, done: int, total: int) -> None:
+            if reached.get(verb) == done:  # no progress, so a warning stays
+                return
+            reached[verb] = done
+            since, first = began.setdefault(verb, (time.monotonic(), done))
+            seconds, text = time.monotonic() - since, f"{verb} {name}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+            if seconds > 1 and done > first:
+                text += f", {time_left(seconds * (total - done) / (done - first))}"
+            self.status = LoadStatus(text, done / max(total, 1), busy=True)
+
+        return report
+
+    def _replace(self, name: str) -> None:
+        """Two models do not fit one budget, so the old one goes first. It comes back if the new one fails."""
+        old = self.name
+        self._free()
+        try:
+            self._load(name)
+            self._cancel.check()
+        except Exception:
+            self._free()
+            if old:
+                self._load(old)
+            raise
+        finally:
+            self.loads += 1
+
+    def _options_for(self, name: str) -> dict[str, Any]:
+        is_first = name == self.first
+        with suppress(LagunaError, OSError):  # it may be another name of the same model
+            is_first |= folder_for(name).resolve() == folder_for(self.first).resolve()
+        return {key: value for key, value in self._options.items() if is_first or key in OF_THE_MACHINE}
+
+    def _load(self, name: str) -> None:
+        options = self._options_for(name)
+        slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
+        if slots is not None and not self._split:
+            options["ram"] = int(self.ram)  # no longer a DefaultRam, so the cache keeps the size that was asked for
+        self.model = model = load(name, **options)
+        if slots is not None and model.plan.manifest.records:
+            model.cache.retune(min(slots, model.plan.most_slots), model.cache.policy)
+        self.name = name
+        self._opened.append(name)
+        self.live.start(model)
+
+    def _free(self) -> None:
+        if self.model:
+            self.model.close()
+        self.model, self.name = None, ""
+        self.live.start(None)
+        gc.collect()
+
+
+def time_left(seconds: float) -> str:
+    return f"about {max(seconds, 1):.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"

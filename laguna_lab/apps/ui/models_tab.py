@@ -1,0 +1,117 @@
+"""The Models tab: what is on disk, the plan for a model, and the switch to it."""
+
+import html
+import json
+from collections.abc import Iterator
+from concurrent.futures import wait
+from typing import Any
+
+import gradio as gr
+
+from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
+from laguna_lab.errors import LagunaError
+from laguna_lab.weights.hub.names import SHORT_NAMES
+from .catalog import size
+from .fitting import DEFAULT_PRECISION, PRECISIONS
+from .host import Host, Stopped
+from .markup import hint, problem, table
+from .parts import QUIET, Jobs, Values, in_background, static
+from .planning import plan
+
+HUB_NAMES = "a hub id (`owner/name`, `owner/name@revision` or `owner/name:QUANT`), or a model's address on the hub"
+DISTURBED = "A model was at work while this machine was measured, so the forecast may be too low."
+PRECISION = "For a model that is not on this disk yet. Fewer bits need less memory and disk, and lose quality."
+EXPORTS = (
+    "To change the backend, load an ONNX export. `laguna-export` makes one; those in the models folder are listed."
+)
+
+
+class ModelsTab:
+    """The app's Models tab: the widgets that list, plan, fetch, load and remove models, and their handlers."""
+
+    def __init__(self, host: Host) -> None:
+        self.host, self.jobs = host, Jobs("A plan is still being made. Cancel it, or wait for it.")
+        kinds = f"a short name, {'a folder, a GGUF file, ' if host.allow_paths else ''}{HUB_NAMES}"
+        with gr.Row():
+            with gr.Column(min_width=340):
+                gr.Markdown("## On disk")
+                self.listing = gr.HTML(elem_id="catalog")
+                gr.Markdown(EXPORTS)
+            with gr.Column(min_width=340):
+                gr.Markdown("## Switch")
+                self.name = gr.Dropdown(
+                    label="Model", info=f"Choose one, or type {kinds}.", allow_custom_value=True, elem_id="model-name"
+                )
+                self.precision = gr.Dropdown(list(PRECISIONS), label="Precision", info=PRECISION, filterable=False)
+                with gr.Row():
+                    show = gr.Button("Show the plan")
+                    switch = gr.Button("Fetch and load", variant="primary")
+                    remove = gr.Button("Remove…", visible=host.allow_paths)
+                self.plan = gr.HTML(elem_id="plan", js_on_load=static("model_name.js"))
+                self.cancel = gr.Button("Cancel the plan", visible=False)
+                self.really = gr.Button(variant="stop", visible=False)
+        self.doomed = gr.State("")
+        self.of_the_disk = [self.listing, self.name]
+        self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
+        inputs = [self.name, self.precision, self.plan]
+        show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
+        self.cancel.click(self.jobs.stop, **QUIET)
+        switch.click(self._switch, inputs, self.plan, **QUIET)
+        remove.click(self._ask_to_remove, [self.name, self.plan], [self.plan, self.really, self.doomed], **QUIET)
+        self.really.click(self._remove, self.doomed, [self.plan, self.really, *self.of_the_disk], **QUIET)
+        gr.on(
+            [self.name.change, show.click, switch.click], lambda: gr.update(visible=False), None, self.really, **QUIET
+        )
+
+    def refreshed(self) -> Values:
+        models, used = self.host.catalog(), self.host.folders_in_use()
+        rows = [[m.title, m.backend, size(m.nbytes), "in use" if m.folder in used else ""] for m in models]
+        names = [m.name for m in models]
+        choices = [*names, *(name for name in SHORT_NAMES if name not in names)]
+        return {self.listing: table(rows, ["Model", "Backend", "Size", "State"]), self.name: gr.update(choices=choices)}
+
+    def _plan(self, name: str | None, precision: str, shown: str | None, request: gr.Request) -> Iterator[Values]:
+        """It holds no model, since the hub may take minutes to answer. So it notes whether one ran meanwhile."""
+        host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
+        try:
+            name = host.permitted(name)
+            with self.jobs.one(request) as stop:
+                work = in_background(plan, name, host.plan_options(name), precision, steps.append, stop.check)
+                while not work.done():
+                    disturbed |= host.at_work
+                    step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])
+                    yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
+                    wait([work], 0.25)
+            rows, shortage = work.result()
+            outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
+            outcome += table([[title, host.for_visitors(text)] for title, text in rows])
+            outcome += hint(DISTURBED) if disturbed and not shortage else ""
+        except Stopped:
+            outcome = hint("The plan was cancelled.")
+        except LagunaError as error:
+            outcome = problem(host.explain(error), shown)
+        yield {self.plan: outcome, self.cancel: gr.update(visible=False)}
+
+    def _switch(self, name: str | None, precision: str, shown: str | None) -> str:
+        try:
+            self.host.switch(self.host.permitted(name), precision=precision)
+        except LagunaError as error:
+            return problem(self.host.explain(error), shown)
+        return ""
+
+    def _ask_to_remove(self, name: str | None, shown: str | None) -> tuple[str, Any, str]:
+        try:
+            entry = self.host.removable(name := self.host.permitted(name))
+        except LagunaError as error:
+            return problem(self.host.explain(error), shown), gr.update(visible=False), ""
+        exports = dependent_exports(entry.folder)
+        warning = problem(removal_warning(entry.name, exports)) if exports else ""
+        question = f"Delete {entry.name} ({size(entry.nbytes)}) from this disk{' anyway' if exports else ''}"
+        return warning, gr.update(value=question, visible=True), name
+
+    def _remove(self, name: str) -> Values:
+        try:
+            outcome = f"<p>{html.escape(self.host.remove(name))}</p>"
+        except LagunaError as error:
+            outcome = problem(self.host.explain(error))
+        return {self.plan: outcome, self.really: gr.update(visible=False), **self.refreshed()}

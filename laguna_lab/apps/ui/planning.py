@@ -1,0 +1,106 @@
+"""The plan for a model: its disk, memory and speed. A child process makes it, since the hub may keep it waiting."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from laguna_lab.backends.onnx.export_folder import Export
+from laguna_lab.backends.onnx.placement import plan_export
+from laguna_lab.errors import LagunaError, reading
+from laguna_lab.plan.budget import Plan, TooLittleMemory, make_plan
+from laguna_lab.plan.choices import fits_memory
+from laguna_lab.plan.disk import disk_report
+from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, plan_report
+from laguna_lab.weights.container.container import folder_list
+from laguna_lab.weights.container.library import folder_for, is_export
+from laguna_lab.weights.container.manifest import Manifest, is_container
+from laguna_lab.weights.container.preview import Preview, preview
+from .catalog import size
+from .child import run_child, serve_parent
+from .fitting import DEFAULT_PRECISION, PRECISIONS, budget_of, check_precision, memory_shortage, shortage
+
+TableRows = list[list[str]]
+
+
+class PlanTable(NamedTuple):
+    """A plan, as the Models tab shows it."""
+
+    rows: TableRows
+    shortage: str | None = None  # of memory or disk, with what would help
+
+
+def plan(
+    name: str, options: dict[str, Any], precision: str, warn: Callable[[str], None], check: Callable[[], None]
+) -> PlanTable:
+    """`plan_table`, in a child process. `warn` hears what it is waiting for; `check` cancels by raising."""
+    if (table := run_child(__name__, [name, options, precision], check, warn)) is None:
+        raise LagunaError(f"The plan for {name} broke off. The terminal may say why.")
+    return PlanTable(*table)
+
+
+def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PRECISION) -> PlanTable:
+    """What `name` would need, and how fast it would run, with these keywords of `load`. No weights are fetched."""
+    choice = PRECISIONS[precision]
+    with reading(name):
+        if is_export(folder := folder_for(name)):
+            return _export_table(name, Export.read(folder), options, precision)
+        if is_container(folder):
+            check_precision(name, Manifest.read(folder), precision)
+            choice = PRECISIONS[DEFAULT_PRECISION]
+    with preview(name, choice, folder_list(options.get("drives"))) as model:
+        budget = budget_of(options)
+    rows, lacking = _disk_rows(model, options["ram"]), shortage(name, model, budget)
+    if fits_memory(model.manifest, **budget):
+        memory = make_plan(model.manifest, **budget)
+        rows += _memory_rows(memory, options.get("expert_slots"))
+        if not lacking:  # measuring the disk takes room on it
+            rows += _speed_rows(plan_report(memory, model, threads=options.get("threads")))
+    return PlanTable(rows, lacking)
+
+
+def _export_table(name: str, export: Export, options: dict[str, Any], precision: str) -> PlanTable:
+    check_precision(name, export.model, precision)
+    try:
+        memory, _ = plan_export(export, options["ram"], None, *map(options.get, ("context", "devices", "vram")))
+    except TooLittleMemory as error:
+        return PlanTable([], memory_shortage(error))
+    return PlanTable(_memory_rows(memory, options.get("expert_slots")))
+
+
+def _disk_rows(model: Preview, ram: int) -> TableRows:
+    figures = disk_report(model, ram)
+    peak = f"{size(figures['peak_disk_bytes'])}, of {size(figures['disk_free_bytes'])} that is free"
+    rows = {
+        "Estimate": figures["estimate"],
+        "Precision": ", ".join(sorted(model.manifest.formats)),
+        "Download": figures["download_bytes"] and size(figures["download_bytes"]),
+        "Disk": size(figures["disk_bytes"]) + (", and it is there" if figures["on_disk"] else " once converted"),
+        "Disk at the peak": not figures["on_disk"] and peak,
+    }
+    return [[title, text] for title, text in rows.items() if text]
+
+
+def _memory_rows(memory: Plan, slot_limit: int | None) -> TableRows:
+    """The shares of one moment, so that they add up to the budget."""
+    tokens = min(PROMPT_TOKENS, memory.context)
+    shares = memory.shares([tokens], slot_limit=slot_limit)
+    sizes = {name: size(nbytes) for name, nbytes in shares._asdict().items() if nbytes}
+    if shares.expert_cache:
+        sizes["expert_cache"] += f", for {shares.expert_cache // memory.slot_bytes:,} of {memory.most_slots:,} experts"
+    return [
+        [f"Memory, at {tokens:,} tokens", f"{size(memory.ram)} in all:"],
+        *([f"· {SHARE_TITLES[name]}", text] for name, text in sizes.items()),
+        ["Context", f"{memory.context:,} tokens" + ". The expert cache shrinks as it fills" * bool(memory.records)],
+    ]
+
+
+def _speed_rows(figures: dict[str, Any]) -> TableRows:
+    speeds = [row for row in figures["decode"] if row["hit_rate"] in (0.5, 0.8, 1)]
+    return [
+        *([f"Forecast at {row['hit_rate']:.0%} hits", f"{row['tok_s']:,.1f} tokens/s"] for row in speeds),
+        [f"Forecast for a prompt of {figures['prompt_tokens']:,} tokens", f"{figures['first_answer_seconds']:,.1f} s"],
+        *[["Note", BUSY_NOTE]] * figures["machine_was_busy"],
+    ]
+
+
+if __name__ == "__main__":
+    serve_parent(plan_table)

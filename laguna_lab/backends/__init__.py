@@ -1,0 +1,1 @@
+"""What runs a batch: the protocol, a worker on numba or onnxruntime in this process, or a cluster of workers."""

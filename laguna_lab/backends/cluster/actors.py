@@ -1,0 +1,190 @@
+"""The driver's line to the stages: starting them, calling them, and learning that one has died."""
+
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import ray
+
+from laguna_lab.backends.worker import WorkerOptions
+from laguna_lab.errors import LagunaError, StageLost
+from laguna_lab.stats import Speeds
+from .machines import Machine, StageAssignment, last_line, on_node
+from .stage import Order, Reply, Stage
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
+
+OnReply = Callable[[Reply, Any], None]  # is also given Ray's reference to the rows that came with it
+
+
+@dataclass
+class Call:
+    """One that a stage is working on."""
+
+    reply: Any  # Ray's references
+    rows: Any
+    on_reply: OnReply
+    about: Collection[int]  # the states that it changes
+
+
+class Actors:
+    """The stages' actors. Each has at most one call, so the driver decides what it does next, not a queue in Ray.
+
+    What needs no answer is an order: it goes to every stage with that stage's next call, and costs no trip of its own.
+    """
+
+    def __init__(self, layout: StageAssignment, options: WorkerOptions) -> None:
+        self.layout, self._options, self.count = layout, options, len(layout.machines)
+        self.pids: list[int | None] = [None] * self.count
+        self.direct_io = True
+        self.calls: dict[int, Call] = {}  # by stage
+        self.on_reply: list[Callable[[int, Reply], None]] = []  # hear of every reply, and of its stage
+        self.on_reset: list[Callable[[StageLost], None]] = []  # hear that all states are gone, and post what must stay
+        self._actors: list[Any] = [None] * self.count
+        self._posted: deque[Order] = deque()
+        self._orders: list[list[Order]] = [[] for _ in range(self.count)]
+        self._lost: StageLost | None = None  # until the stage has started again
+        self._interrupted = False  # set while the books are changing, so it stays set after Ctrl-C
+        self._start(dict(enumerate(layout.machines)))
+
+    def post(self, *order: Any) -> None:
+        """Any thread may call this, at any time: finalizers do."""
+        self._posted.append(order)
+
+    def send(
+        self, stage: int, request: Order, on_reply: OnReply, rows: Any = None, about: Collection[int] = ()
+    ) -> None:
+        """The stage must have no call. `rows` is a reference, which Ray turns into the array on the stage."""
+        if self._lost or not ray.is_initialized():  # Ray would start a cluster of its own
+            raise StageLost(str(self._lost or "This process has left the Ray cluster. Load the model again."))
+        with self._changing():
+            while self._posted:
+                order = self._posted.popleft()
+                for orders in self._orders:
+                    orders.append(order)
+            orders, self._orders[stage] = self._orders[stage], []
+            reply, output = self._actors[stage].call.options(num_returns=2).remote(orders, request, rows)
+            self.calls[stage] = Call(reply, output, on_reply, about)
+
+    def wait(self) -> None:
+        """Until one of the calls has been answered."""
+        stages = {call.reply: stage for stage, call in self.calls.items()}
+        while not (ready := ray.wait(list(stages), timeout=POLL_SECONDS)[0]):
+            pass
+        stage = stages[ready[0]]
+        try:
+            with self._changing():
+                reply, call = ray.get(ready[0]), self.calls.pop(stage)
+                for warning in reply.warnings:
+                    log.warning("Stage %d: %s", stage + 1, warning)
+                for hear in self.on_reply:
+                    hear(stage, reply)
+                call.on_reply(reply, call.rows)
+        except ray.exceptions.RayError as error:
+            raise self._lose(stage, error) from error
+
+    def ask(self, request: Order, stages: range | None = None) -> list[Any]:
+        """Each of these stages' results, or all stages'."""
+        self.mend()
+        stages, results = stages or range(self.count), dict[int, Any]()
+        for stage in stages:
+            while stage in self.calls:
+                self.wait()
+            self.send(stage, request, lambda reply, _, stage=stage: results.update({stage: reply.result}))  # type: ignore[misc]
+        while len(results) < len(stages):
+            self.wait()
+        return [results[stage] for stage in stages]
+
+    def mend(self) -> None:
+        """After Ctrl-C in the middle of a change, an order may have been lost. So nothing on the stages is trusted."""
+        if self._interrupted:
+            self._reset(StageLost("This generation was interrupted, together with another. Start it again."))
+
+    def revive(self) -> None:
+        """Start the stages that have died."""
+        if self._lost:
+            self._start({n: self.layout.machine_again(n) for n, actor in enumerate(self._actors) if not actor})
+            self._lost = None
+
+    def speeds(self) -> list[Speeds]:
+        """Any thread may ask. The stages measure in turn, since some may share a machine."""
+        with suppress(ray.exceptions.RayError):
+            if all(actors := list(self._actors)) and ray.is_initialized():
+                return [ray.get(actor.speeds.remote()) for actor in actors]
+        raise LagunaError("The machines' speeds can be measured only while all stages run.")
+
+    def close(self) -> None:
+        self.on_reply, self.on_reset = [], []
+        for stage in range(self.count):
+            self._kill(stage)
+
+    def _start(self, machines: dict[int, Machine]) -> None:
+        """If any fails, the others' actors end with their handles."""
+        for maker in self._options.policy, self._options.predictor:
+            send_by_value(maker)
+        if self.layout.plan.manifest.version < 3:  # a stage's own warnings arrive only once it has loaded
+            log.warning("This container is from an earlier release. Each machine checks all of its files once.")
+        actors, opening = {}, {}
+        for stage, machine in machines.items():
+            plan, options = self.layout.plan.stages[stage], replace(self._options, threads=self.layout.threads[stage])
+            log.warning("%s is loading, into %.1f GB.", self.layout.name(stage), plan.ram / 1e9)
+            sizes = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name != "manifest"}
+            actors[stage] = ray.remote(Stage).options(**on_node(machine.node)).remote()
+            where = machine.folder, machine.drives, plan.manifest.layers
+            opening[stage] = actors[stage].open.remote(*where, sizes, options, range(stage, self.count))
+        opened = {}
+        for stage, answer in opening.items():
+            try:
+                opened[stage] = ray.get(answer)
+            except ray.exceptions.RayError as error:
+                opened[stage] = LagunaError(last_line(error))
+            if isinstance(opened[stage], LagunaError):
+                for actor in actors.values():
+                    ray.kill(actor)
+                raise LagunaError(f"{self.layout.name(stage)} could not load: {opened[stage]}")
+        for stage, (pid, direct_io) in opened.items():
+            self._actors[stage], self.pids[stage], self.direct_io = actors[stage], pid, self.direct_io and direct_io
+
+    def _lose(self, stage: int, cause: Exception) -> StageLost:
+        self._kill(stage)
+        if isinstance(cause, ray.exceptions.RayActorError):
+            why = "its process was ended, perhaps for want of memory, or its machine is out of reach."
+        else:
+            why = last_line(cause)
+        self._lost = StageLost(f"{self.layout.name(stage)} has died: {why} The next request starts it again.")
+        self._reset(self._lost)
+        return self._lost
+
+    def _kill(self, stage: int) -> None:
+        actor, self._actors[stage], self.pids[stage] = self._actors[stage], None, None
+        if actor and ray.is_initialized():
+            with suppress(Exception):  # it belongs to a cluster that this process has left
+                ray.kill(actor)
+
+    def _reset(self, error: StageLost) -> None:
+        self._interrupted = True
+        self.calls, self._orders = {}, [[] for _ in range(self.count)]
+        self._posted.clear()
+        self.post("clear")
+        for hear in self.on_reset:
+            hear(error)
+        self._interrupted = False
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._interrupted = True
+        yield
+        self._interrupted = False
+
+
+def send_by_value(maker: Any) -> None:
+    """Have Ray send the code of a user's own policy or predictor, whose file the other machines lack."""
+    module = getattr(maker, "func", maker).__module__ if maker else "laguna_lab."
+    if not module.startswith("laguna_lab.") and module in sys.modules:
+        ray.cloudpickle.register_pickle_by_value(sys.modules[module])

@@ -1,0 +1,99 @@
+"""The stages' expert caches and memory, as the driver sees them: one cache, and one budget."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from typing import Any, cast
+
+import numpy as np
+
+from laguna_lab.errors import StageLost
+from laguna_lab.experts.index import EMA_RATE, CacheIndex, Counts
+from laguna_lab.experts.policies import LRU
+from laguna_lab.experts.policy import Key, NewPolicy
+from laguna_lab.experts.prefetch import NewPredictor
+from laguna_lab.kernels.ops.routing import follow_layers, follow_routing
+from laguna_lab.plan.memory_budget import MemoryBudget
+from laguna_lab.plan.split import SplitPlan
+from laguna_lab.probes import Probes
+from .actors import Actors, send_by_value
+from .stage import Reply
+
+
+class Caches:
+    """An experts.cache.Experts. Each stage's cache decides for itself, and `index` only gathers what they report."""
+
+    def __init__(self, plan: SplitPlan, actors: Actors, policy: NewPolicy, predictor: NewPredictor | None) -> None:
+        self._plan, self._actors, self.new_policy, self.new_predictor = plan, actors, policy, predictor
+        sizes = {layer: record.nbytes for layer, record in plan.records.items()}
+        self.index = CacheIndex(sizes, 0, np.zeros(plan.manifest.spec.experts_shape), LRU)
+        self.probes, self.route_bias, self.stall_seconds, self.bytes_read = Probes(), 0.0, 0.0, 0
+        self.peak_rss_bytes, self.busy_seconds = [0] * actors.count, [0.0] * actors.count
+        self._posted: dict[str, Any] = {}  # the latest argument of each standing order
+        self.resize([each.expert_cache for each in plan.shares_by_stage([0])])
+        actors.on_reply.append(self._gather)
+        actors.on_reset.append(self._post_again)
+
+    def resize(self, capacities: list[int]) -> None:
+        self._actors.post("resize_cache", capacities)
+        self._posted["resize_cache"] = capacities
+        self.slots = [size // max(each.slot_bytes, 1) for size, each in zip(capacities, self._plan.stages, strict=True)]
+        self.index.capacity = sum(self.slots) * self._plan.slot_bytes
+
+    def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray, pinned: Sequence[Key] = ()) -> None:
+        send_by_value(self.new_policy)
+        self.index.routing_ema[:], self.index.pinned = routing_ema, set(pinned)
+        self._actors.post("restart", self.new_policy, list(hottest_first), routing_ema.copy(), list(pinned))
+
+    def renew(self, keys: Iterable[Key] | None = None) -> None:
+        ema, keys = self.index.routing_ema, self.index.cached if keys is None else keys
+        self.restart(sorted(sorted(keys), key=ema.item, reverse=True), ema, sorted(self.index.pinned))
+
+    def finish_warming(self) -> None:
+        self._actors.ask(("finish_warming",))
+
+    def pass_on_settings(self) -> None:
+        """Those that are changed by assignment."""
+        for order, value in ("set_route_bias", self.route_bias), ("listen", bool(self.probes.listeners)):
+            if value != self._posted.get(order, 0):
+                self._actors.post(order, value)
+                self._posted[order] = value
+
+    def follow(self, routes: list[tuple[Any, np.ndarray]]) -> None:
+        """Keep the routing EMA as the stages do, which is less to send."""
+        for layer, chosen in routes:
+            if isinstance(layer, np.ndarray):
+                follow_layers(self.index.routing_ema, layer.ravel().copy(), chosen, EMA_RATE)
+            else:
+                follow_routing(self.index.routing_ema[layer], chosen, EMA_RATE)
+
+    def _gather(self, stage: int, reply: Reply) -> None:
+        index, (*counts, bytes_read, stalled, moved) = self.index, reply.counts.tolist()
+        index.counts = Counts(*(old + int(new) for old, new in zip(astuple(index.counts), counts, strict=True)))
+        self.bytes_read, self.stall_seconds = self.bytes_read + int(bytes_read), self.stall_seconds + stalled
+        self.probes.memory_bytes += int(moved)
+        self.busy_seconds[stage] += reply.seconds
+        self.peak_rss_bytes[stage] = max(self.peak_rss_bytes[stage], reply.peak_rss_bytes)
+
+        layers = self._plan.stages[stage].manifest.layers
+        theirs = np.unpackbits(reply.cached, count=index.cached_mask.size).reshape(index.cached_mask.shape)
+        for row, expert in np.argwhere((theirs != index.cached_mask)[layers.start : layers.stop]).tolist():
+            key = layers[row], expert
+            index.cached_mask[key] = theirs[key]
+            (index.cached.add if theirs[key] else index.cached.discard)(key)
+        for event, fields in reply.events:
+            self.probes.emit(event, **fields)
+
+    def _post_again(self, error: StageLost) -> None:
+        """A stage that starts again is warmed with the experts that it had."""
+        for order, value in self._posted.items():
+            self._actors.post(order, value)
+        self.pass_on_settings()
+        self.renew()
+
+
+class SplitBudget(MemoryBudget):
+    """The owner of every stage's `ram`."""
+
+    def _cache_bytes(self) -> list[int]:
+        held = self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit
+        return [each.expert_cache for each in cast(SplitPlan, self.plan).shares_by_stage(*held)]

@@ -1,0 +1,161 @@
+"""What the cluster's machines have, and which stage goes to which."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.kernels.jit import default_threads
+from laguna_lab.plan.budget import parse_ram
+from laguna_lab.plan.split import SplitPlan, plan_split, split_layers
+from laguna_lab.weights.container.container import all_folders
+from laguna_lab.weights.container.library import models_folder
+from laguna_lab.weights.container.manifest import DENSE_FILE, MANIFEST, Manifest, experts_file
+
+log = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 120  # for a machine to start Python, and look at its disk
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One of Ray's nodes, and what it has of a model."""
+
+    node: str  # Ray's id, which is new each time that Ray starts there
+    address: str
+    folder: Path | None  # with the manifest and the dense weights
+    drives: list[Path]
+    layers: set[int]  # whose experts it has
+    ram: int  # by default, for all of its stages
+    threads: int
+    release: str
+
+    def lacks(self, manifest: Manifest, layers: range) -> list[str]:
+        """The files that it would need for these layers."""
+        experts = [experts_file(layer) for layer in manifest.records if layer in layers and layer not in self.layers]
+        return experts if self.folder else [MANIFEST, DENSE_FILE, *experts]
+
+
+@dataclass(frozen=True)
+class StageAssignment:
+    """A model's stages: their plan, and for each its machine and threads."""
+
+    folder: Path  # on this machine
+    drives: list[Path]
+    plan: SplitPlan
+    machines: list[Machine]
+    threads: list[int]
+
+    def machine_again(self, stage: int) -> Machine:
+        """A stage's machine as it is now. No other will do, since each was planned to be full."""
+        manifest, address = self.plan.manifest, self.machines[stage].address
+        for machine in survey(manifest, self.folder, self.drives, address):
+            if not machine.lacks(manifest, self.plan.stages[stage].manifest.layers):
+                return machine
+        raise LagunaError(f"{self.name(stage)} cannot start again, until that machine is back with Ray and its files.")
+
+    def name(self, stage: int) -> str:
+        layers, address = self.plan.stages[stage].manifest.layers, self.machines[stage].address
+        return f"Stage {stage + 1} of {len(self.machines)} (layers {layers[0]} to {layers[-1]}, on {address})"
+
+
+def lay_out(
+    folder: Path, drives: list[Path], stages: int | None, rams: list[int], threads: int | None, **sizes: Any
+) -> StageAssignment:
+    """`rams` has no size, one for all stages, or one for each. Only the last shifts the cuts."""
+    manifest, folder, drives = Manifest.read(folder), folder.resolve(), [drive.resolve() for drive in drives]
+    threads = None if threads is None else whole_number("threads", threads, 1)
+    if len(rams) > 1 and stages not in (None, len(rams)):
+        raise LagunaError(f"ram has {len(rams)} sizes, but there are {stages} stages. Give one, or one for each.")
+    machines = survey(manifest, folder, drives)
+    count = len(rams) if len(rams) > 1 else min(stages or len(machines), len(manifest.layers) + 1)
+    rams = rams if len(rams) > 1 else rams * count
+    ranges = split_layers(manifest, rams or [1] * count)
+    places = _place(manifest, ranges, machines, rams or [0] * count, folder)
+    sharing = Counter(machine.address for machine in places)
+    plan = plan_split(manifest, ranges, rams or [each.ram // sharing[each.address] for each in places], **sizes)
+    own_threads = [threads or max(each.threads // sharing[each.address], 1) for each in places]
+    return StageAssignment(folder, drives, plan, places, own_threads)
+
+
+def on_node(node: str) -> dict[str, Any]:
+    """Ray's options for work there. It reserves no CPUs, so it never waits in Ray's queue."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+def survey(manifest: Manifest, folder: Path, drives: list[Path], address: str | None = None) -> list[Machine]:
+    """This machine first, and then the others by their addresses."""
+    here = ray.get_runtime_context().get_node_id()
+    nodes = {each["NodeID"]: each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"]}
+    order = sorted((node for node in nodes if address in (None, nodes[node])), key=lambda n: (n != here, nodes[n]))
+    look = ray.remote(max_calls=1, max_retries=0)(_look_around)  # so that its process ends, and frees its memory
+    asked = [
+        look.options(**on_node(node)).remote(node, nodes[node], manifest.identity, folder, drives) for node in order
+    ]
+    machines: list[Machine] = []
+    for node, answer in zip(order, asked, strict=True):
+        try:
+            machines.append(ray.get(answer, timeout=ANSWER_SECONDS))
+        except ray.exceptions.RayError as error:
+            if address:  # Ray takes a while to notice that a node is gone
+                continue
+            raise LagunaError(
+                f"{nodes[node]} cannot run a stage: {last_line(error)} Every machine needs laguna-lab[cluster], in "
+                "the environment in which Ray was started."
+            ) from error
+        if (theirs := machines[-1].release) != (ours := version("laguna-lab")):
+            raise LagunaError(f"{nodes[node]} has laguna-lab {theirs}, and this machine {ours}. Install the same.")
+    return machines
+
+
+def last_line(error: Exception) -> str:
+    """Of one of Ray's errors, which holds a whole traceback."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1][:300].rstrip(".") + "."
+
+
+def _look_around(node: str, address: str, identity: str, folder: Path, drives: list[Path]) -> Machine:
+    """Runs on each machine. The model is in its models folder, at the same path as here, or in one of `drives`."""
+    drives, copies = [drive for drive in drives if drive.is_dir()], dict[Path, set[int]]()
+    for place in (models_folder() / folder.name, folder, *drives):
+        with suppress(LagunaError):
+            if (place / DENSE_FILE).is_file() and (theirs := Manifest.read(place)).identity == identity:
+                folders = all_folders(place, theirs, drives)
+                copies[place] = {n for n in theirs.records if any((f / experts_file(n)).is_file() for f in folders)}
+    found, layers = max(copies.items(), key=lambda pair: len(pair[1]), default=(None, set[int]()))
+    return Machine(node, address, found, drives, layers, parse_ram(), default_threads(), version("laguna-lab"))
+
+
+def _place(
+    manifest: Manifest, ranges: Sequence[range], machines: list[Machine], rams: Sequence[int], folder: Path
+) -> list[Machine]:
+    """Each stage goes to the machine with the fewest, of those that have its files. The choosiest choose first."""
+
+    def lacking(layers: range, among: list[Machine]) -> str:
+        files = {each.address: each.lacks(manifest, layers) for each in among}
+        listed = "; ".join(f"{address} lacks {_few(names)}" for address, names in files.items() if names)
+        return f"{listed}. Copy them to {folder} there, or to {folder.name} in that machine's models folder."
+
+    able = [[each for each in machines if not each.lacks(manifest, layers)] for layers in ranges]
+    places, load = dict[int, Machine](), Counter[str]()
+    for stage in sorted(range(len(ranges)), key=lambda stage: (len(able[stage]), -rams[stage])):
+        if not able[stage]:
+            layers = ranges[stage]
+            raise LagunaError(f"No machine has layers {layers[0]} to {layers[-1]}: {lacking(layers, machines)}")
+        places[stage] = min(able[stage], key=lambda each: (load[each.node], each.ram < rams[stage]))
+        load[places[stage].node] += 1
+    doubled = [stage for stage, machine in places.items() if load[machine.node] > 1]
+    if doubled and (idle := [each for each in machines if not load[each.node]]):
+        log.warning("Stages share a machine while another is idle: %s", lacking(ranges[max(doubled)], idle))
+    return [places[stage] for stage in range(len(ranges))]
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])} to {names[-1]}"

@@ -1,0 +1,230 @@
+"""One stage: the Ray actor that has some of the layers, their experts' cache, and their part of each state.
+
+It decides nothing. The driver numbers states, snapshots and pieces, and sends orders by the names of these methods.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import astuple
+from logging.handlers import QueueHandler
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from laguna_lab.backends.saved_prefixes import Saved, SavedPrefixes
+from laguna_lab.backends.worker import Worker, WorkerOptions
+from laguna_lab.errors import LagunaError, reading
+from laguna_lab.experts.policy import Key, NewPolicy
+from laguna_lab.kernels.jit import thread_count, using_threads
+from laguna_lab.model.batch import DECODE_ROWS, Batch, Span
+from laguna_lab.model.decoder import HEAD_ROWS
+from laguna_lab.model.part_decoder import PartDecoder
+from laguna_lab.model.state import SequenceState, Snapshot
+from laguna_lab.plan.budget import Plan
+from laguna_lab.stats import Speeds
+from laguna_lab.system.memory import return_scratch_memory
+from laguna_lab.weights.container.container import Container
+
+SLICE_SECONDS = 0.05  # after which a prefill pauses at the next layer, so that other passes get their turn
+
+Order = tuple[Any, ...]  # a method's name, and its arguments
+
+
+class Progress(NamedTuple):
+    """How far a piece has come in one stage."""
+
+    share: float
+    routes: list[tuple[Any, np.ndarray]]  # once the share is 1
+    has_rows: bool = False  # some came with it: a block of logits, or all of the residuals
+    error: LagunaError | None = None
+
+
+class Reply(NamedTuple):
+    """A call's result, and what has changed on the stage since the last one."""
+
+    result: Any
+    earliest: dict[int, int]  # of the states that it touched
+    counts: np.ndarray  # those of Counts, then bytes read, seconds stalled and bytes passed over
+    cached: np.ndarray  # the cache's mask, as bits
+    seconds: float  # that the call took there
+    peak_rss_bytes: int
+    events: list[tuple[str, dict[str, Any]]]  # of the cache, while the driver listens
+    warnings: list[str]
+
+
+class Stage:
+    """The actor. Errors of a pass come back in its Progress. Any other means that the stage is lost."""
+
+    def __init__(self) -> None:
+        self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
+        logging.getLogger("laguna_lab").addHandler(QueueHandler(self._log))
+        self._events: list[tuple[str, dict[str, Any]]] = []
+        self._counted: Any = 0
+        self.clear()
+
+    def open(
+        self,
+        folder: Path,
+        drives: list[Path],
+        layers: range,
+        plan: dict[str, Any],
+        options: WorkerOptions,
+        place: range,
+    ) -> tuple[int, bool] | LagunaError:
+        """`plan` has the fields of its Plan but the manifest. It is stage `place.start` of `place.stop`."""
+        try:
+            thread_count(options.threads)
+            with reading(folder):
+                container = Container(folder, drives, layers)
+            self._number, self._worker = place.start, Worker(container, Plan(container.manifest, **plan), options)
+            self._cache, self._decoder = self._worker.cache, cast(PartDecoder, self._worker.start(place.stop))
+        except LagunaError as error:
+            return error
+        return os.getpid(), self._worker.direct_io
+
+    def call(self, orders: list[Order], request: Order, x: np.ndarray | None) -> tuple[Reply, np.ndarray | None]:
+        """Carry out the orders, then the request. Rows travel apart from the reply, straight to whoever needs them."""
+        self._input, self._touched, began = x, list[int](), time.perf_counter()
+        self._output: np.ndarray | None = None
+        with using_threads(self._worker.threads), np.errstate(all="ignore"):
+            if self._worker.memory.must_adapt():
+                self._worker.memory.adapt()
+            for name, *arguments in (*orders, request):
+                result = getattr(self, name)(*arguments)
+        cache, seconds, self._input = self._cache, time.perf_counter() - began, None
+        counts = np.array(
+            [*astuple(cache.index.counts), cache.bytes_read, cache.stall_seconds, cache.probes.memory_bytes]
+        )
+        new, self._counted, events, self._events = counts - self._counted, counts, self._events, []
+        earliest = {number: self._states[number].earliest for number in self._touched}
+        warnings = [self._log.get().getMessage() for _ in range(self._log.qsize())]
+        cached, peak = np.packbits(cache.index.cached_mask), self._worker.peak_rss_bytes()
+        return Reply(result, earliest, new, cached, seconds, peak, events, warnings), self._output
+
+    def ping(self) -> None:
+        """A request that only brings the orders."""
+
+    def speeds(self) -> Speeds:
+        return self._worker.speeds()
+
+    # Passes.
+
+    def advance(self, piece: int, spans: list[Span], begin: bool) -> Progress:
+        """Run a piece for a while. Its spans have numbers for their states."""
+        self._touched = [span.state for span in spans]
+        if begin:
+            self._pieces[piece] = self._run([span._replace(state=self._states[span.state]) for span in spans])
+        pause_at = time.perf_counter() + SLICE_SECONDS
+        try:
+            for progress in self._pieces[piece]:
+                if progress.share < 1 and (progress.has_rows or time.perf_counter() > pause_at):
+                    return progress
+        except LagunaError as error:
+            progress = Progress(0, [], error=error)
+        del self._pieces[piece]
+        return progress
+
+    def _run(self, spans: list[Span]) -> Iterator[Progress]:
+        decoder, rows = self._decoder, Batch(spans, np.empty(0)).outputs
+        in_blocks = decoder.part.is_last and len(rows) > DECODE_ROWS  # the plan has no room for more logits
+        if in_blocks or not decoder.part.is_last:
+            spans = [span._replace(outputs=0 if in_blocks else len(span.ids)) for span in spans]
+        width = decoder.vocab_size if decoder.part.is_last else decoder.spec.hidden_size
+        batch = Batch(spans, np.empty((sum(span.outputs for span in spans), width), np.float32))
+        batch.shared["input"] = self._input
+        for share in decoder.forward(batch):
+            yield Progress(share, [])
+        for first in range(0, len(rows) if in_blocks else 0, HEAD_ROWS):
+            self._output = decoder.unembed(batch.shared["residual"][rows[first : first + HEAD_ROWS]])
+            yield Progress(0.99, [], has_rows=True)
+        self._output = batch.logits
+        yield Progress(1, [(layer, chosen.astype(np.int16)) for layer, chosen in batch.routes], has_rows=True)
+
+    def draft(self, state: int, token: int, count: int) -> list[int] | LagunaError:
+        assert self._decoder.mtp
+        try:
+            return self._decoder.mtp.draft(self._states[state], token, count)
+        except LagunaError as error:
+            return error
+
+    # States.
+
+    def clear(self) -> None:
+        self._states: dict[int, SequenceState] = {}
+        self._snapshots: dict[int, Snapshot] = {}
+        self._pieces: dict[int, Iterator[Progress]] = {}
+
+    def drop(self, number: int) -> None:
+        for kept in self._states, self._snapshots, self._pieces:
+            kept.pop(number, None)
+
+    def resize(self, state: int, kv_capacity: int) -> None:
+        if state not in self._states:
+            self._states[state] = self._decoder.new_state()
+        self._states[state].resize(kv_capacity)
+
+    def cut_back(self, state: int, length: int) -> None:
+        if not self._states[state].cut_back(length):
+            raise RuntimeError(f"A state cannot go back to {length}, though the driver's books say so.")
+
+    def copy(self, state: int, twin: int) -> None:
+        self._states[twin] = self._states[state].copy()
+
+    def save(self, state: int, snapshot: int) -> None:
+        self._snapshots[snapshot] = self._states[state].save()
+
+    def restore(self, state: int, snapshot: int) -> None:
+        self._states[state].restore(self._snapshots[snapshot])
+
+    # The cache.
+
+    def resize_cache(self, capacities: list[int]) -> None:
+        if capacities[self._number] >= self._cache.index.capacity:  # a long chunk may have ended
+            return_scratch_memory()
+        self._worker.memory.limit_slots(capacities[self._number] // max(self._worker.plan.slot_bytes, 1))
+
+    def restart(self, policy: NewPolicy, hottest_first: list[Key], routing_ema: np.ndarray, pinned: list[Key]) -> None:
+        own = self._cache.index.sizes
+        self._cache.new_policy = policy
+        self._cache.restart([k for k in hottest_first if k[0] in own], routing_ema, [k for k in pinned if k[0] in own])
+
+    def finish_warming(self) -> None:
+        self._cache.finish_warming()
+
+    def set_route_bias(self, route_bias: float) -> None:
+        self._cache.route_bias = route_bias
+        if saved := self._worker.saved_prefixes:
+            saved.set_route_bias(route_bias)
+
+    def listen(self, on: bool) -> None:
+        self._cache.probes.listeners[:] = [self._hear] * on
+
+    def _hear(self, event: str, fields: dict[str, Any]) -> None:
+        if event == "experts":
+            self._events.append((event, fields))
+
+    # Saved prefixes: each stage keeps its own layers' on its own disk.
+
+    @property
+    def _saved(self) -> SavedPrefixes:
+        return cast(SavedPrefixes, self._worker.saved_prefixes)
+
+    def find_prefix(self, tokens: list[int], beyond: int) -> Saved | None:
+        return self._saved.find(tokens, beyond)
+
+    def read_prefix(self, found: list[Saved], state: int) -> bool:
+        self._touched = [state]
+        return self._saved.read(found[self._number], self._states[state])
+
+    def write_prefix(
+        self, tokens: list[int], state: int, replaced: list[list[Path]], spared: list[Path] | None
+    ) -> Path | None:
+        with self._saved.sparing(spared[self._number] if spared else None):
+            return self._saved.write(tokens, self._states[state], [paths[self._number] for paths in replaced])
+
+    def forget_prefixes(self) -> None:
+        self._saved.forget()

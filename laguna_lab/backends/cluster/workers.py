@@ -1,0 +1,54 @@
+"""A cluster's stages together, in the place of one Worker."""
+
+import functools
+from statistics import harmonic_mean
+
+from laguna_lab.backends.worker import WorkerOptions
+from laguna_lab.stats import Speeds, StageInfo
+from .actors import Actors
+from .caches import Caches, SplitBudget
+from .machines import StageAssignment
+from .pipeline import Pipeline
+from .prefixes import StagePrefixes
+
+
+class Cluster:
+    """What the engine needs of a worker: a backend, its experts, its memory and its saved prefixes."""
+
+    def __init__(self, layout: StageAssignment, options: WorkerOptions) -> None:
+        self.plan, self._layout, self._actors = layout.plan, layout, Actors(layout, options)
+        self.threads, self.direct_io, self.close = min(layout.threads), self._actors.direct_io, self._actors.close
+        self.cache = Caches(self.plan, self._actors, options.policy, options.predictor)
+        self.memory = SplitBudget(self.plan, self.cache.resize)
+        self.saved_prefixes = StagePrefixes(self._actors) if options.prefix_bytes else None
+        self.speeds = functools.cache(functools.partial(_speeds, self._actors))
+
+    def start(self) -> Pipeline:
+        pipeline = Pipeline(self.plan, self._actors, self.cache)
+        self._actors.ask(("ping",))  # so that the caches begin to warm, and what loading had to say is shown
+        return pipeline
+
+    def peak_rss_bytes(self) -> int:
+        return sum(self.cache.peak_rss_bytes)
+
+    def stages(self) -> list[StageInfo]:
+        layout, cache = self._layout, self.cache
+        return [
+            StageInfo(
+                layout.machines[n].address,
+                self._actors.pids[n],
+                plan.manifest.layers,
+                plan.ram,
+                layout.threads[n],
+                cache.slots[n],
+                cache.peak_rss_bytes[n],
+                cache.busy_seconds[n],
+            )
+            for n, plan in enumerate(self.plan.stages)
+        ]
+
+
+def _speeds(actors: Actors) -> Speeds:
+    """A token passes the stages in turn, and about as many bytes in each. One with no experts measures no disk."""
+    disks, memories = zip(*actors.speeds(), strict=True)
+    return Speeds(harmonic_mean([each for each in disks if each] or [0]), harmonic_mean(memories))

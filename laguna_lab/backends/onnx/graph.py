@@ -1,0 +1,68 @@
+"""One graph of an export, run through an IOBinding so that tensors can stay on the device."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from laguna_lab.errors import LagunaError, reading
+from laguna_lab.weights.checkpoints.safetensors_file import read_header
+from .device import Device, Session, Tensor
+from .export_folder import AGAIN, MOVE, Export
+
+GraphValue = Tensor  # or a numpy array, in RAM
+_DTYPES = {"F32": np.float32, "U8": np.uint8}
+
+
+class OnnxGraph:
+    """One of an export's ONNX files, opened on a device."""
+
+    def __init__(self, export: Export, name: str, device: Device) -> None:
+        self.name, self.device, self.path = name, device, export.folder / f"{name}.onnx"
+        self._checksum = export.files[self.path.name]["sha256"]
+        self._weights: dict[str, Tensor] = {}
+        self._seen: set[int] = set()
+        self.session: Session = None  # the latest, where there is one for each shape
+        if not export.target.compiled:
+            self.session = device.open(self.path)
+        elif name != MOVE:
+            for weight, tensor in read_header(self.path.with_suffix(".safetensors")).items():
+                if tensor.dtype not in _DTYPES:
+                    raise LagunaError(f"{tensor.path} is damaged: {weight} is {tensor.dtype}. {AGAIN}")
+                with reading(tensor.path):
+                    data = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
+                self._weights[weight] = device.upload(data.view(_DTYPES[tensor.dtype]).reshape(tensor.shape))
+
+    def __call__(
+        self, inputs: Mapping[str, GraphValue], outputs: Mapping[str, GraphValue | None], **sizes: int
+    ) -> list[GraphValue]:
+        """Each output is written to the array or tensor that is given for it. For None, the device finds room."""
+        device = self.device
+        if device.target.compiled:
+            key = self._checksum, *sizes.values()
+            if key not in device.programs:
+                device.programs[key] = device.open(self.path, sizes)
+            self.session = device.programs[key]
+        with device.errors(f"running {self.name}"):
+            binding = self.session.io_binding()
+            for name, value in (*inputs.items(), *self._weights.items()):
+                if isinstance(value, np.ndarray):
+                    binding.bind_cpu_input(name, value)
+                else:
+                    binding.bind_ortvalue_input(name, value)
+            for name, value in outputs.items():
+                if value is None:
+                    binding.bind_output(name, *device.place)
+                elif isinstance(value, np.ndarray):
+                    binding.bind_output(name, "cpu", 0, value.dtype.type, value.shape, value.ctypes.data)
+                else:
+                    binding.bind_ortvalue_output(name, value)
+            binding.synchronize_inputs()
+            # For each power of two of tokens, CUDA's QMoE first times its kernels on a layer's worth of made-up
+            # experts. The arena would keep every one of those.
+            size_class = (sizes.get("tokens", 1) - 1).bit_length()
+            self.session.run_with_iobinding(binding, None if size_class in self._seen else device.shrinking)
+            self._seen.add(size_class)
+            if all(value is not None for value in outputs.values()):
+                return list(outputs.values())
+            made = binding.get_outputs()
+            return [made[i] if value is None else value for i, value in enumerate(outputs.values())]

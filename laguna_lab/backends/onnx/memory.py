@@ -1,0 +1,151 @@
+"""What an export takes of its devices' memory, and which layers each device gets."""
+
+import bisect
+import functools
+import itertools
+import reprlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.experts.policy import Key
+from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
+from laguna_lab.weights.container.manifest import Manifest
+from .exportable import attentions, exportable
+from .graph_forms import graph_form
+from .kv_cache import head_size, slots_for
+from .targets import Target
+
+DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
+WHOLE = 1 << 30  # a share of a device's memory is so many parts
+Devices = Sequence[int] | Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Estimates of the device memory that an export needs, in bytes.
+
+    They follow from the container's manifest alone, so `plan` can give them before there is an export.
+    """
+
+    model: Manifest
+    target: Target
+    experts: str
+    hot: tuple[Key, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "model", exportable(self.model, self.target))
+
+    @functools.cached_property
+    def in_graphs(self) -> Counter[int]:
+        """How many of each layer's experts the devices hold."""
+        if self.experts == "device":
+            return Counter({index: moe.experts for index, moe in self.model.spec.moe_layers.items()})
+        return Counter(layer for layer, _ in self.hot)
+
+    @functools.cached_property
+    def weights(self) -> list[int]:
+        """By layer. The embedding goes with the first, and the head with the last."""
+        model, sizes = self.model, [0] * len(self.model.spec.layers)
+        for name, layout in model.matrices.items():
+            if name.startswith("layers."):
+                sizes[int(name.split(".")[1])] += self._matrix(layout)
+        for index in self.in_graphs:
+            sizes[index] += self._experts(index)
+        sizes[0] += self._matrix(model.matrices["embedding"], scale_bytes=4)
+        sizes[-1] += self._matrix(model.matrices.get("head", model.matrices["embedding"]))
+        return sizes
+
+    def kv(self, tokens: int) -> list[int]:
+        """By layer, with one snapshot."""
+        mixers = attentions(self.model.spec)
+        row_bytes = [2 * each.kv_heads * head_size(each) * (2 if self.target.bf16 else 4) for each in mixers]
+        slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in mixers]
+        return [a * b for a, b in zip(row_bytes, slots, strict=True)]
+
+    def scratch(self, tokens: int) -> int:
+        """On each device: a step's activations, a matrix expanded for a batch, and a cache while it is copied."""
+        spec, step = self.model.spec, self.target.step
+        floats = 64 * spec.vocab_size
+        for index, (layer, attention) in enumerate(zip(spec.layers, attentions(spec), strict=True)):
+            moe = layer.moe if self.in_graphs[index] else None
+            width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
+            width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
+            if self.target.name != "cuda":  # where attention may hold all its scores
+                width += attention.heads * slots_for(self.target, attention, tokens) * (1 + self.target.compiled)
+            floats = max(floats, step * width)
+        largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
+        expanded = {"cuda": 2, "rocm": 4}.get(self.target.name, 0) * largest
+        if self.target.sm80:  # see graph.py
+            expanded += max(map(self._experts, self.in_graphs), default=0)
+        return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
+
+    def total(self, tokens: int) -> int:
+        """On one device, without the driver's share."""
+        return sum(self.weights) + sum(self.kv(tokens)) + self.scratch(tokens)
+
+    def _experts(self, layer: int) -> int:
+        record = self.model.records[layer]
+        return self.in_graphs[layer] * (self._matrix(record.gate_up) + self._matrix(record.down))
+
+    def _matrix(self, layout: Layout | Stack, scale_bytes: int | None = None) -> int:
+        bits, group, minimums = graph_form(layout)
+        weights = layout.rows * round_up(layout.columns, group)
+        group_bytes = 0 if bits == 32 else (scale_bytes or (2 if self.target.bf16 else 4)) + 4 * minimums
+        return weights * bits // 8 + weights // group * group_bytes
+
+
+def read_devices(devices: Any) -> dict[int, int | None] | None:
+    """Device numbers in order, each with its count of layers if that was given: [0, 1], {0: 20, 1: 28}, "0:20,1:28"."""
+    if devices is None:
+        return None
+    pairs: list[Sequence[Any]] = []
+    if isinstance(devices, str):
+        words = [part.split(":") for part in devices.replace(" ", "").split(",")]
+        pairs = [[int(w) if w.isdecimal() and len(w) < 9 else w for w in part] for part in words]
+    elif isinstance(devices, Mapping):
+        pairs = list(devices.items())
+    elif isinstance(devices, list | tuple | range | int):
+        pairs = [[number] for number in ([devices] if isinstance(devices, int) else devices[:1024])]
+    if {len(pair) for pair in pairs} not in ({1}, {2}):
+        raise LagunaError(f"devices is like 0,1 or, with counts of layers, 0:20,1:28; not {reprlib.repr(devices)}.")
+    found: dict[int, int | None] = {
+        whole_number("A device", number, 0): whole_number("A count of layers", count[0], 1) if count else None
+        for number, *count in pairs
+    }
+    if len(found) < len(pairs):
+        raise LagunaError("A device is named twice. Each takes one range of layers.")
+    return found
+
+
+def split_layers(
+    needs: Needs, rooms: dict[int, int], tokens: int, by_hand: Sequence[int] = ()
+) -> dict[int, int] | None:
+    """How many layers each device takes, so that the fullest is as empty as can be; or None if they do not fit."""
+    ends = [0, *itertools.accumulate(a + b for a, b in zip(needs.weights, needs.kv(tokens), strict=True))]
+    free = [room - DRIVER_BYTES - needs.scratch(tokens) for room in rooms.values()]
+
+    def fill(share: int) -> list[int]:
+        bounds = [0]
+        for room in free:
+            bounds.append(bisect.bisect_right(ends, ends[bounds[-1]] + max(room, 0) * share // WHOLE) - 1)
+        return bounds
+
+    if by_hand:
+        bounds = [0, *itertools.accumulate(by_hand)]
+    else:
+        bounds = fill(bisect.bisect_left(range(WHOLE), len(ends) - 1, key=lambda share: fill(share)[-1]))
+    ranges = list(itertools.pairwise(bounds))
+    if bounds[-1] < len(ends) - 1 or any(
+        a < b and ends[b] - ends[a] > f for (a, b), f in zip(ranges, free, strict=True)
+    ):
+        return None
+    return {number: b - a for number, (a, b) in zip(rooms, ranges, strict=True) if a < b}
+
+
+def most_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int] = ()) -> int:
+    """0 if not even the weights fit."""
+    contexts = range(1, needs.model.spec.max_positions + 1)
+    return bisect.bisect_left(contexts, True, key=lambda n: split_layers(needs, rooms, n, by_hand) is None)

@@ -1,0 +1,117 @@
+"""The plan for an ONNX export: which device takes which layers, and what that leaves to the host."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+from laguna_lab.errors import LagunaError
+from laguna_lab.plan.budget import MIN_CONTEXT, Plan, make_plan, parse_size
+from laguna_lab.plan.usage import Usage
+from laguna_lab.weights.container.manifest import Manifest
+from . import providers
+from .export_folder import Export
+from .memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
+from .targets import PLACEMENTS, Target, find_target
+
+USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or fewer experts go on the device
+
+
+def plan_export(
+    export: Export, ram: int, expert_slots: int | None, context: int | None, devices: Any, vram: str | int | None
+) -> tuple[Plan, dict[int, int]]:
+    """The host's plan, and how many layers each device takes."""
+    manifest, target, layers = export.model, export.target, len(export.model.spec.layers)
+    needs, count, chosen = (
+        Needs(manifest, target, export.experts, export.hot),
+        providers.device_count(target),
+        read_devices(devices),
+    )
+    if missing := [number for number in chosen or () if number >= count]:
+        raise LagunaError(f"There is no {target.name} device {missing[0]}: this machine has {count}, numbered from 0.")
+    by_hand = [n for n in (chosen or {}).values() if n]
+    if by_hand and sum(by_hand) != layers:
+        raise LagunaError(f"devices shares out {sum(by_hand)} layers, but the model has {layers}.")
+
+    def room(number: int) -> int | None:
+        free = providers.free_memory(target, number)
+        return free if vram is None else min(parse_size("vram", vram), free or 1 << 62)
+
+    first = next(iter(chosen or [0]))
+    if target.name == "cpu" and vram is not None:
+        raise LagunaError("vram has no meaning for the cpu target. Its memory is part of ram.")
+    if (free := room(first)) is None:  # the CPU, or a GPU that may be using the same memory
+        return make_plan(manifest, ram, expert_slots, context, onnx=needs), {first: layers}
+
+    rooms = {first: free}
+    wanted = context or min(USEFUL_CONTEXT, manifest.spec.max_positions)
+    for number in list(chosen or range(count))[1:]:
+        if chosen or split_layers(needs, rooms, wanted) is None:
+            rooms[number] = room(number) or 0
+    most, least = most_context(needs, rooms, by_hand), context or min(MIN_CONTEXT, wanted)
+    plan = make_plan(manifest, ram, expert_slots, context, onnx=needs, gpu_context=max(most, least))
+    if (split := split_layers(needs, rooms, plan.context, by_hand)) is None:
+        need = needs.total(least) + (len(rooms) - 1) * needs.scratch(least) + len(rooms) * DRIVER_BYTES
+        has = " and ".join(f"{target.name}:{number} has {size / 1e9:.1f} GB" for number, size in rooms.items())
+        remedies = [f"set context to at most {most}"] * (most > 0) + ["split the layers differently"] * bool(by_hand)
+        if needs.in_graphs:
+            remedies.append("export fewer --device-experts" if export.hot else "export with --experts host or hot")
+        raise LagunaError(
+            f"With {least} tokens of context, the export needs about {need / 1e9:.1f} GB of device memory, but {has}. "
+            f"{', or '.join([*remedies, 'use more devices']).capitalize()}."
+        )
+    return plan, split
+
+
+def hot_count(usage: Usage, target: Target, vram: Sequence[int], context: int | None) -> int:
+    """How many of the most used experts fit on GPUs of these sizes, beside the dense weights and a useful context."""
+    tokens = context or min(USEFUL_CONTEXT, usage.model.spec.max_positions)
+
+    def too_many(count: int) -> bool:
+        needs = Needs(usage.model, target, "hot", usage.hottest(count))
+        return split_layers(needs, dict(enumerate(vram)), tokens) is None
+
+    return bisect.bisect_left(range(1, len(usage.ranking) + 1), True, key=too_many)
+
+
+def recommend(
+    manifest: Manifest,
+    ram: int,
+    vram: Sequence[int],
+    target_name: str,
+    context: int | None,
+    usage: Usage | None = None,
+) -> dict[str, Any]:
+    """For `plan --vram`: each placement on GPUs of these sizes, and the best one."""
+    target, rooms = find_target(target_name), dict(enumerate(vram))
+    if target.name == "cpu":
+        raise LagunaError("--vram needs a GPU's target: cuda, webgpu or rocm.")
+    usage, rows = usage or Usage.of_profile(manifest), dict[str, dict[str, Any]]()
+    for experts in ["host"] if target.compiled else PLACEMENTS if manifest.records else ["device"]:
+        hot = usage.hottest(hot_count(usage, target, vram, context)) if experts == "hot" else ()
+        needs = Needs(manifest, target, experts, hot)
+        most = most_context(needs, rooms)
+        rows[experts] = row = {
+            "experts": experts,
+            "weight_bytes": sum(needs.weights),
+            "context": most,
+            "fits": most >= (context or min(MIN_CONTEXT, manifest.spec.max_positions))
+            and (experts != "hot" or bool(hot)),
+            "layers": [],
+            "expert_slots": 0,
+            "device_experts": needs.in_graphs.total(),
+            "device_share": 1.0 if experts == "device" else usage.share(hot),
+        }
+        if row["fits"]:
+            plan = make_plan(manifest, ram, None, context, onnx=needs, gpu_context=most)
+            split = split_layers(needs, rooms, plan.context) or {}
+            row |= {"layers": [split.get(number, 0) for number in rooms], "expert_slots": plan.slots(0)}
+    useful = context or min(USEFUL_CONTEXT, manifest.spec.max_positions)
+    fitting = [name for name in ("device", "hot", "host") if name in rows and rows[name]["fits"]]
+    roomy = [name for name in fitting if rows[name]["context"] >= useful]
+    return {
+        "target": target.name,
+        "vram_bytes": list(vram),
+        "placements": list(rows.values()),
+        "ranked_by": usage.source,
+        "recommended": roomy[0] if roomy else fitting[-1] if fitting else None,
+    }

@@ -1,0 +1,112 @@
+"""Finds onnxruntime and a target's devices, or says what to install."""
+
+import contextlib
+import ctypes
+import functools
+import io
+import os
+from typing import Any
+
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.gpu_runtimes import GPU_RUNTIMES, call_gpu_runtime
+from .targets import Target
+
+OLDEST = 1, 32
+OLDEST_COMPILED = 1, 27  # AMD's builds follow later, and the rocm graphs need nothing new
+_MAJOR = 75  # cudaDevAttrComputeCapabilityMajor
+
+
+def unavailable(target: Target, why: str) -> LagunaError:
+    other = "" if target.name == "cpu" else ", or export for another target"
+    return LagunaError(
+        f"This export is for the {target.name} target, but {why}. Install {target.install}, in an environment with "
+        f"no other onnxruntime wheel{other}."
+    )
+
+
+@functools.cache
+def runtime(target: Target) -> Any:
+    """The onnxruntime module, with the target's provider loaded."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime as ort
+    except ImportError as error:
+        raise unavailable(target, f"onnxruntime cannot be imported ({error})") from error
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (OLDEST_COMPILED if target.compiled else OLDEST):
+        raise unavailable(target, f"onnxruntime {ort.__version__} is too old for it")
+    ort.set_default_logger_severity(3)  # errors only: it warns of harmless things, once for each graph
+    if target.name == "webgpu":
+        if not plugin_devices(ort, target):
+            _register_webgpu(ort, target)
+    elif target.provider not in ort.get_available_providers():
+        raise unavailable(target, f"this onnxruntime has no {target.provider}")
+    if target.name == "cuda":
+        with contextlib.redirect_stdout(io.StringIO()):  # it complains of libraries that we do not use
+            ort.preload_dlls()
+    return ort
+
+
+def plugin_devices(ort: Any, target: Target) -> list[Any]:
+    return [device for device in ort.get_ep_devices() if device.ep_name == target.provider]
+
+
+def _register_webgpu(ort: Any, target: Target) -> None:
+    try:
+        import onnxruntime_ep_webgpu as plugin
+    except ImportError as error:
+        raise unavailable(target, "the WebGPU provider is not installed") from error
+    with contextlib.suppress(Exception):  # it may be registered already; what counts is that a device appears
+        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    if not plugin_devices(ort, target):
+        raise LagunaError(
+            "The WebGPU provider finds no GPU. Install your GPU's driver, and on Linux the Vulkan loader (libvulkan1)."
+        )
+
+
+def safe_step(target: Target, has_qmoe: bool) -> int:
+    """The most tokens at once that the provider gets right. Both limits are faults of onnxruntime-ep-webgpu 0.4."""
+    if target.name != "webgpu":
+        return target.step
+    if has_qmoe:  # one workgroup zeroes the experts' counters while others already count, and tokens get lost
+        return 1
+    ort = runtime(target)
+    # From 32 tokens on, its attention needs subgroups of 8 lanes or more. A software adapter may have 4.
+    return 16 if plugin_devices(ort, target)[0].device.type == ort.OrtHardwareDeviceType.CPU else target.step
+
+
+def device_count(target: Target) -> int:
+    """WebGPU picks one adapter by itself."""
+    runtime(target)
+    if target.name not in GPU_RUNTIMES:
+        return 1
+    count = ctypes.c_int()
+    if (status := _call(target, "GetDeviceCount", ctypes.byref(count))) or not count.value:
+        raise LagunaError(
+            f"This export is for the {target.name} target, but no such GPU answers (status {status}). Install or "
+            "update the GPU's driver, or export for another target."
+        )
+    return count.value
+
+
+def free_memory(target: Target, device: int) -> int | None:
+    """Bytes; or None where the provider cannot tell."""
+    if target.name not in GPU_RUNTIMES:
+        return None
+    free, total, major = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
+    status = _call(target, "SetDevice", device) or _call(target, "MemGetInfo", ctypes.byref(free), ctypes.byref(total))
+    if status:
+        raise LagunaError(f"GPU {device} does not answer (status {status}). Another program may have all its memory.")
+    if target.sm80 and not _call(target, "DeviceGetAttribute", ctypes.byref(major), _MAJOR, device) and major.value < 8:
+        raise LagunaError(
+            f"GPU {device} has compute capability {major.value}.x, but the cuda target needs bfloat16, which came "
+            "with 8.0 (Ampere). Export with --target webgpu."
+        )
+    return free.value
+
+
+def _call(target: Target, function: str, *arguments: Any) -> int:
+    """onnxruntime tells nothing of a GPU's memory. CUDA's and HIP's runtimes do, under the same names."""
+    try:
+        return call_gpu_runtime(target.name, function, *arguments)
+    except OSError as error:
+        raise unavailable(target, str(error)) from error

@@ -1,0 +1,50 @@
+"""The four targets: what each provider can run, and so how its graphs are built."""
+
+import reprlib
+from dataclasses import dataclass
+
+from laguna_lab.errors import LagunaError, one_of
+
+PLACEMENTS = "device", "host", "hot"  # of the routed experts: all in the graphs, none, or the most used
+NOT_CHOSEN = -1e4  # the log of a routing weight of 0, as QMoE is told it
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of device that graphs are exported for, with its onnxruntime provider and what that can run."""
+
+    name: str
+    provider: str
+    install: str
+    step: int = 256  # the most tokens that pass a graph at once
+    bf16: bool = False  # the products, attention and the KV cache. The residual stream and the router stay float32
+    sm80: bool = False  # experts are packed for NVIDIA's tensor cores
+    # MIGraphX compiles a program for each shape, has no QMoE, and its GroupQueryAttention gets chunks and windows
+    # wrong. It would also expand constant int8 weights to float32, in every program, so weights are graph inputs.
+    compiled: bool = False
+    caps_scores: bool = True  # WebGPU's GroupQueryAttention takes a `softcap`, and silently ignores it
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install "laguna-lab[cpu]"'),
+        Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install "laguna-lab[cuda]"', bf16=True, sm80=True),
+        Target(
+            "webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install "laguna-lab[webgpu]"', caps_scores=False
+        ),
+        Target("rocm", "MIGraphXExecutionProvider", "ROCm and AMD's onnxruntime-migraphx wheel", 64, compiled=True),
+    )
+}
+
+
+def find_target(name: object) -> Target:
+    return TARGETS[one_of("The target", name, TARGETS)]
+
+
+def check_placement(target: Target, experts: object) -> str:
+    if not isinstance(experts, str) or (experts := experts.lower()) not in PLACEMENTS:
+        raise LagunaError(f"The experts' place must be device, host or hot, not {reprlib.repr(experts)}.")
+    if target.compiled and experts != "host":
+        raise LagunaError("MIGraphX has no operator for experts, so the rocm target needs --experts host.")
+    return experts

@@ -1,0 +1,123 @@
+"""What runs layers in this process: the weights, the experts' files and cache, and a backend on those."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from laguna_lab.experts.cache import ExpertCache
+from laguna_lab.experts.native_reader import NativeReader
+from laguna_lab.experts.policy import NewPolicy
+from laguna_lab.experts.prefetch import NewPredictor
+from laguna_lab.experts.reader import THREADS, Reader
+from laguna_lab.kernels.isa import BASE_ISA
+from laguna_lab.model.decoder import Decoder
+from laguna_lab.model.kv_cache import slots_for
+from laguna_lab.model.needs import decoder_kernels, moe_kernels
+from laguna_lab.model.part_decoder import PartDecoder
+from laguna_lab.model.weights import Weights
+from laguna_lab.plan.budget import Plan
+from laguna_lab.plan.memory_budget import MemoryBudget
+from laguna_lab.plan.speeds import Speedometer
+from laguna_lab.probes import Probes
+from laguna_lab.system.available import peak_rss_bytes
+from laguna_lab.system.events import HAS_EVENTS
+from laguna_lab.system.memory import keep_scratch_memory
+from laguna_lab.weights.container.container import Container
+from laguna_lab.weights.container.expert_files import ExpertFiles
+from laguna_lab.weights.container.library import prefixes_folder
+from laguna_lab.weights.container.manifest import StageManifest
+from .onnx.decoder import OnnxDecoder
+from .onnx.export_folder import Export
+from .precompile import compile_missing, load_kernels
+from .protocol import Backend
+from .saved_prefixes import SavedPrefixes
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """The keywords of `load` that concern a worker."""
+
+    threads: int
+    policy: NewPolicy
+    predictor: NewPredictor | None
+    direct_io: bool
+    prefix_bytes: int | None
+    follows_memory: bool = False  # neither `ram` nor `expert_slots` was given
+
+
+class Worker:
+    """A whole model in this process, or the part that one stage of a cluster has. It owns the open files."""
+
+    def __init__(
+        self,
+        container: Container | None,
+        plan: Plan,
+        options: WorkerOptions,
+        onnx: tuple[Export, dict[int, int]] | None = None,
+    ) -> None:
+        """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
+        manifest, threads = plan.manifest, options.threads
+        self.plan, self.threads, self._onnx = plan, threads, onnx
+        self._kernels = (moe_kernels(manifest) if container else set()) if onnx else decoder_kernels(manifest, plan.kv)
+        compile_missing(self._kernels, threads, plan.ram)  # before the weights take their share of the memory
+        self._weights: Weights | None = None
+        dense: np.ndarray | None = None
+        if container:
+            dense, arrays = container.read_dense(options.direct_io, manifest.routing_tensors if onnx else None)
+            self._weights = Weights(arrays, manifest.matrices)
+        self.speeds = Speedometer(container, None if onnx else dense, threads, options.direct_io)
+        self.saved_prefixes = None
+        if container and options.prefix_bytes:
+            self.saved_prefixes = _saved_prefixes(container, plan, options.prefix_bytes)
+
+        with ExitStack() as opened:
+            files = opened.enter_context(closing(ExpertFiles(container, options.direct_io)))
+            reader = opened.enter_context(closing(_reader(files, plan)))
+            self.cache = opened.enter_context(closing(_expert_cache(plan, reader, options)))
+            cached_bytes = self.cache.resident_bytes if options.follows_memory else None
+            self.direct_io, self.memory = files.direct, MemoryBudget(plan, self.cache.resize, cached_bytes)
+            self.close = opened.pop_all().close
+
+    def start(self, stages: int = 1) -> Backend:
+        """The backend, which from now on alone keeps the weights alive. The cache can warm while this runs."""
+        load_kernels(self._kernels)
+        keep_scratch_memory()
+        plan, weights, self._weights = self.plan, self._weights, None
+        sizes: dict[str, Any] = {"context": plan.context, "chunk": plan.chunk, "threads": self.threads}
+        if self._onnx:
+            return OnnxDecoder(*self._onnx, weights, self.cache, **sizes)
+        assert weights
+        if isinstance(plan.manifest, StageManifest):
+            return PartDecoder(plan.manifest, weights, self.cache, kv=plan.kv, stages=stages, **sizes)
+        return Decoder(plan.manifest, weights, self.cache, kv=plan.kv, **sizes)
+
+    def peak_rss_bytes(self) -> int:
+        return peak_rss_bytes()
+
+
+def _reader(files: ExpertFiles, plan: Plan) -> Reader | NativeReader:
+    if HAS_EVENTS and plan.records and files.direct and files.most_copies == 1:
+        experts = sum(moe.experts for moe in plan.manifest.moe_layers.values())
+        return NativeReader(files, most_reads=2 * experts + THREADS)  # some are still running for nobody
+    return Reader(files.read, files.most_copies)
+
+
+def _expert_cache(plan: Plan, reader: Reader | NativeReader, options: WorkerOptions) -> ExpertCache:
+    sizes, shape = {layer: record.nbytes for layer, record in plan.records.items()}, plan.manifest.spec.experts_shape
+    capacity, hot = plan.slots(0) * plan.slot_bytes, plan.onnx.hot if plan.onnx else ()
+    return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot)
+
+
+def _saved_prefixes(container: Container, plan: Plan, most_bytes: int) -> SavedPrefixes:
+    """A ring's size, and the last bit of attention, are part of what a saved state means."""
+    spec = plan.manifest.spec
+    rings = [slots_for(each, plan.context) for each in spec.attentions if each.window]
+    owner = {"model": plan.manifest.identity, "spec": spec.fingerprint, "kv": plan.kv, "rings": rings, "isa": BASE_ISA}
+    if isinstance(plan.manifest, StageManifest):
+        owner["layers"] = [plan.manifest.first, plan.manifest.end]
+    # Earlier releases checked no weights. Their prefixes may come from a damaged copy that has since been replaced.
+    if not container.is_old_and_was_sound:
+        owner["weights"] = "checked"
+    return SavedPrefixes(prefixes_folder(), most_bytes, plan.context, owner)

@@ -1,0 +1,74 @@
+"""Wires a worker, or a cluster of them, and the usage profile into a scheduler."""
+
+import logging
+import weakref
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from laguna_lab.backends.worker import Worker
+from laguna_lab.experts.cache import Experts
+from laguna_lab.experts.profile import Profile
+from laguna_lab.stats import Stats
+from laguna_lab.weights.container.library import profile_path
+from .prefix_cache import PrefixCache
+from .scheduler import Scheduler
+
+if TYPE_CHECKING:  # it imports Ray
+    from laguna_lab.backends.cluster.workers import Cluster
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """The parts of a loaded model, and the owner of its worker. Nothing refers back to it, so it is freed at once."""
+
+    def __init__(self, worker: "Worker | Cluster", *, pin: int, profile: bool) -> None:
+        with ExitStack() as opened:
+            self.worker, self.plan, self.memory = opened.enter_context(closing(worker)), worker.plan, worker.memory
+            self.cache: Experts = worker.cache
+            self.probes, manifest = self.cache.probes, self.plan.manifest
+            path = profile_path(manifest) if profile and self.plan.records else None
+            self.profile = Profile(path, manifest.spec.experts_shape)
+            self._warm(pin)
+            opened.callback(self.profile.save)
+            backend = worker.start()
+            prefixes = PrefixCache(backend, self.memory, worker.saved_prefixes)
+            self.scheduler = Scheduler(backend, prefixes, self.memory, self.cache, self.profile)
+            self._release = weakref.finalize(self, opened.pop_all().close)
+
+    def _warm(self, pin: int) -> None:
+        """Start reading the experts that earlier runs used most, and pin the first of them."""
+        rates = self.profile.read()
+        for layer, row in enumerate(rates):
+            moe = self.plan.manifest.spec.stored_layers[layer].moe
+            row[moe.experts if moe else 0 :] = 0
+            row *= (moe.top_k if moe else 0) / max(row.sum(), 1)  # uses per token
+        order = np.argsort(-rates, axis=None, kind="stable")[: np.count_nonzero(rates)]
+        keys = (divmod(index, rates.shape[1]) for index in order.tolist())
+        hottest_first = [key for key in keys if key not in self.cache.index.on_device]
+        if pin > len(hottest_first):
+            log.warning("The usage profile knows %d experts so far, so only that many are pinned.", len(hottest_first))
+        if hottest_first:
+            self.cache.restart(hottest_first, rates.clip(0, 1), hottest_first[:pin])
+
+    def stats(self) -> Stats:
+        totals = self.scheduler.totals
+        return Stats(
+            **vars(totals.tokens),
+            **vars(self.cache.index.counts),
+            prefill_seconds=totals.prefill.seconds,
+            decode_seconds=totals.decode.seconds,
+            bytes_read=self.cache.bytes_read,
+            stall_seconds=self.cache.stall_seconds,
+            decode_stall_seconds=totals.decode.stall_seconds,
+            decode_bytes_read=round(totals.decode.bytes_read),
+            decode_memory_bytes=round(totals.decode.memory_bytes),
+            peak_rss_bytes=self.worker.peak_rss_bytes(),
+            speeds=self.worker.speeds,
+        )
+
+    def close(self) -> None:
+        self.scheduler.close()
+        self._release()

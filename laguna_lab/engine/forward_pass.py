@@ -1,0 +1,80 @@
+"""One batch, from the sequences that it is made of to the tokens that they gain by it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from typing import TypeVar
+
+import numpy as np
+
+from laguna_lab.backends.protocol import Backend
+from laguna_lab.experts.cache import Experts
+from laguna_lab.kernels.jit import using_threads
+from laguna_lab.model.batch import Batch, Phase, Span
+from .sequence import Sequence, TokenCounts
+
+R = TypeVar("R")
+
+
+@dataclass
+class Cost:
+    """What the passes of one phase have taken."""
+
+    seconds: float = 0.0
+    stall_seconds: float = 0.0  # of those, spent waiting for experts
+    bytes_read: float = 0.0
+    memory_bytes: float = 0.0  # weights, keys and values that the kernels passed over
+
+
+@dataclass
+class Totals:
+    """All that a model has done. A pass with rows of both phases is shared between them by their number."""
+
+    tokens: TokenCounts = field(default_factory=TokenCounts)
+    prefill: Cost = field(default_factory=Cost)
+    decode: Cost = field(default_factory=Cost)
+
+    def run(self, work: Callable[[], R], experts: Experts, threads: int, of_decode: float) -> tuple[R, float]:
+        """Call some of the backend's work, and count its cost. Returns its result, and the seconds that it took."""
+        stalled, read, moved = experts.stall_seconds, experts.bytes_read, experts.probes.memory_bytes
+        began = time.perf_counter()
+        with using_threads(threads), np.errstate(all="ignore"):  # an overflow shows in the logits
+            result = work()
+        seconds = time.perf_counter() - began
+        for cost, part in (self.decode, of_decode), (self.prefill, 1 - of_decode):
+            cost.seconds += part * seconds
+            cost.stall_seconds += part * (experts.stall_seconds - stalled)
+            cost.bytes_read += part * (experts.bytes_read - read)
+            cost.memory_bytes += part * (experts.probes.memory_bytes - moved)
+        return result, seconds
+
+
+class ForwardPass:
+    """A batch on its way through the layers."""
+
+    def __init__(self, backend: Backend, experts: Experts, spans: dict[Sequence, Span], number: int) -> None:
+        self.spans, self.number, self._experts, self._threads = spans, number, experts, backend.threads
+        sequence, span = next(iter(spans.items()))
+        outputs = sum(map(attrgetter("outputs"), spans.values()))
+        if sequence.prompt_logits is None:
+            logits = np.empty((outputs, backend.vocab_size), np.float32)
+        else:  # it runs alone, and its logits are too large to be copied
+            logits = sequence.prompt_logits[span.start :][:outputs]
+        self.batch = Batch(list(spans.values()), logits)
+        self.seconds, self.done = 0.0, False
+        self._layers = backend.forward(self.batch)
+        experts.probes.start = span.start
+        if experts.probes.listeners:
+            experts.probes.emit("chunk", ids=np.array(span.ids), start=span.start)
+
+    def advance(self, totals: Totals) -> float:
+        """Run to the end or, in a batch with prefill, through one more layer. Returns the seconds that it took."""
+        of_decode = self.batch.decode_rows / len(self.batch.ids)
+        share, seconds = totals.run(partial(next, self._layers, 1.0), self._experts, self._threads, of_decode)
+        self.seconds, self.done = self.seconds + seconds, share == 1
+        for sequence, span in self.spans.items():
+            if span.phase is Phase.PREFILL:
+                sequence.prefilled = span.start + share * len(span.ids)
+        return seconds

@@ -1,1 +1,0 @@
-"""The generation loop, over any backend: sampling, stopping and prefix reuse."""

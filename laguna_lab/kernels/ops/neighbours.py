@@ -1,0 +1,53 @@
+"""The arithmetic of the cache policy `knn`. These have no signatures, so they are compiled on first use."""
+
+import numpy as np
+
+from laguna_lab.kernels.jit import kernel
+
+
+@kernel()
+def compare_routes(routes: np.ndarray, token: int, experts: int, decay: float, similarity: np.ndarray) -> None:
+    """Add to similarity[n] the experts that `token` shares with the one n before it, in one layer's routes [H, K]."""
+    chosen = np.zeros(experts + 1, np.int32)  # the last place is for -1
+    for expert in routes[token % len(routes)]:
+        chosen[expert] = expert >= 0
+    place = token % len(routes)
+    for n in range(1, min(token + 1, len(routes))):
+        place = place - 1 if place else len(routes) - 1
+        shared = 0
+        for k in range(routes.shape[1]):
+            shared += chosen[routes[place, k]]
+        similarity[n] = decay * similarity[n] + shared
+
+
+@kernel()
+def forecast_nearness(
+    fast: np.ndarray,
+    slow: np.ndarray,
+    blend: float,
+    routes: np.ndarray,
+    similarity: np.ndarray,
+    token: int,
+    layer: int,
+    count: int,
+    trust: float,
+    nearness: np.ndarray,
+) -> None:
+    """Fill nearness [layers, E] with minus the tokens until each expert is due, once `token` has passed `layer`."""
+    layers, experts = nearness.shape
+    votes, left = np.zeros((layers, experts + 1)), similarity.copy()  # the last column is for -1
+    left[:2] = -1  # this token is not its own neighbour, and the last one has no whole token after it
+    for _ in range(count):
+        back = left.argmax()
+        left[back] = -1
+        for each in range(layers):
+            for expert in routes[each, (token - back + (each <= layer)) % routes.shape[1]]:
+                votes[each, expert] += 1 / count
+    trust = trust if count else 0.0
+    for each in range(layers):
+        turn = ((each - layer - 1) % layers + 1) / layers
+        for e in range(experts):
+            habit = blend * fast[each, e] + (1 - blend) * slow[each, e]
+            at_its_turn = trust * votes[each, e] + (1 - trust) * habit
+            later = 0.3 * at_its_turn + 0.7 * habit + 0.002  # its chance at each token after that
+            nearness[each, e] = -turn - (1 - at_its_turn) / later

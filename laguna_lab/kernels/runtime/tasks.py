@@ -1,0 +1,108 @@
+"""Threads at work: they take the tasks of one step after another, in a single launch.
+
+A *step* is a function and its arguments, cut into *tasks* that can run at the same time. Steps are the rows of a table
+of int64. A thread takes a step's tasks from a counter until none is left, and goes on once all are done. So it waits
+only for work, and never for another thread: a slow core takes fewer tasks, and one that is asleep takes none.
+"""
+
+from typing import Any
+
+import llvmlite.binding
+import numpy as np
+from llvmlite import ir
+from numba import prange, types
+from numba.core.callconv import RETCODE_USEREXC, excinfo_ptr_t
+from numba.extending import intrinsic
+
+from laguna_lab.kernels import isa
+from laguna_lab.kernels.isa import I32, I64, Value
+from laguna_lab.kernels.jit import inline, kernel
+from laguna_lab.kernels.simd.atomics import add_to, load_shared
+from laguna_lab.kernels.simd.vectors import prefetch
+from laguna_lab.system.cores import yield_address
+
+WORDS = 64  # of a row
+FUNCTION, TASKS, TAKEN, DONE = range(4)  # a row's first words: the function's address, and three counts of tasks
+ARGUMENTS = 8  # where those begin: on another cache line than the counts, which all threads write
+PAUSE = 1  # a task's outcome is 0, or this, or the address of an exception
+TASK = ir.FunctionType(I64, [I64.as_pointer(), I64])  # outcome = function(row, task)
+SPINS = 200  # looks at a counter, after which a waiting thread offers its core to others, such as a reader
+
+llvmlite.binding.add_symbol("laguna_lab_yield", yield_address())
+
+
+@kernel("i8[:, ::1], i8, i8, i8", parallel=True)
+def run_steps(table: np.ndarray, first: int, end: int, workers: int) -> int:
+    """Run these rows in order. Returns the first that asked for a pause, or `end`."""
+    stop = np.zeros(2, np.int64)  # the row after which no thread goes on, and its outcome
+    stop[0] = end
+    if workers == 1:
+        _work(table, first, end, stop)
+    else:
+        for _ in prange(workers):
+            _work(table, first, end, stop)
+    for step in range(first, min(stop[0] + 1, end)):
+        table[step, TAKEN] = table[step, DONE] = 0
+    raise_if_failed(stop[1])
+    return stop[0]
+
+
+@inline
+def _work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
+    for step in range(first, end):
+        tasks = table[step, TASKS]
+        for word in range(ARGUMENTS, WORDS, 8):
+            prefetch(table, (step + 1, word))
+        while load_shared(table, (step, TAKEN)) < tasks:
+            task = add_to(table, (step, TAKEN), 1)
+            if task >= tasks:
+                break
+            outcome = run_task(table, step, task)
+            if outcome:
+                stop[0], stop[1] = step, outcome
+            add_to(table, (step, DONE), 1)
+        spins = 0
+        while load_shared(table, (step, DONE)) < tasks:
+            spins += 1
+            if spins < SPINS:
+                _relax()
+            else:
+                _yield_core()
+        if load_shared(stop, 0) == step:
+            break
+
+
+@intrinsic
+def run_task(_: Any, table: Any, step: Any, task: Any) -> Any:
+    """Call the function of a row. Returns its outcome."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        words = context.make_array(table)(context, builder, args[0]).data
+        row = builder.gep(words, [builder.mul(args[1], I64(WORDS))])
+        return builder.call(builder.inttoptr(builder.load(row), TASK.as_pointer()), [row, args[2]])
+
+    return types.int64(table, types.int64, types.int64), codegen
+
+
+@intrinsic
+def raise_if_failed(_: Any, outcome: Any) -> Any:
+    """An exception cannot leave the thread that raised it, so it travels as an address, and is raised again here."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        with builder.if_then(builder.icmp_unsigned(">", args[0], I64(PAUSE)), likely=False):
+            status = context.call_conv._get_return_status(
+                builder, RETCODE_USEREXC, builder.inttoptr(args[0], excinfo_ptr_t)
+            )
+            context.call_conv.return_status_propagate(builder, status)
+
+    return types.void(types.int64), codegen
+
+
+@intrinsic
+def _relax(_: Any) -> Any:
+    return types.none(), lambda context, builder, signature, args: isa.relax(builder)
+
+
+@intrinsic
+def _yield_core(_: Any) -> Any:
+    return types.int32(), lambda context, builder, signature, args: isa.call(builder, "laguna_lab_yield", I32)

@@ -1,0 +1,1 @@
+"""Building blocks for kernels: vectors of sixteen lanes, register blocks and atomics."""

@@ -1,0 +1,41 @@
+"""Entries of an int64 array that several threads change. Who sees a change also sees all that its author did before."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from laguna_lab.kernels.isa import I64, Value
+from .vectors import address
+
+
+@intrinsic
+def load_shared(_: Any, array: Any, index: Any) -> Any:
+    """array[index], from memory each time."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        return builder.load_atomic(address(context, builder, signature, args, I64), "acquire", 8)
+
+    return types.int64(array, index), codegen
+
+
+@intrinsic
+def add_to(_: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Add to it and return what it was, in one go, so that no two threads get the same number."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        return builder.atomic_rmw("add", address(context, builder, signature, args, I64), args[2], "acq_rel")
+
+    return types.int64(array, index, types.int64), codegen
+
+
+@intrinsic
+def swap_if(_: Any, array: Any, index: Any, old: Any, new: Any) -> Any:
+    """Make it `new` if it is still `old`, and say whether it was."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        place = address(context, builder, signature, args, I64)
+        return builder.extract_value(builder.cmpxchg(place, args[2], args[3], "acq_rel", "acquire"), 1)
+
+    return types.boolean(array, index, types.int64, types.int64), codegen

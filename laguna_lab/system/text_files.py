@@ -1,0 +1,95 @@
+"""Reading text and JSON, however an editor saved them."""
+
+import codecs
+import json
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from laguna_lab.errors import LagunaError, reading
+
+log = logging.getLogger(__name__)
+
+# What a checkpoint holds beside its weights. A container keeps these as they are.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+MAX_TEXT_BYTES = 256 << 20
+_MARKS = [
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since its mark begins like UTF-16's
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8-sig"),
+]
+
+
+def marked_encoding(data: bytes | bytearray) -> str | None:
+    """The encoding that a byte-order mark at the start of `data` names."""
+    return next((encoding for marks, encoding in _MARKS if data.startswith(marks)), None)
+
+
+def refuse_stand_in(path: Path, start: bytes) -> None:
+    """Name what a failed download leaves in the place of a file, by its first bytes."""
+    if start.startswith(b"version https://"):
+        raise LagunaError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise LagunaError(f"{path} is an HTML page, not the file itself. Download it again, from its raw address.")
+
+
+def is_usable_template(template: object) -> bool:
+    """Some of Laguna's chat templates only include a file that did not come with them."""
+    return isinstance(template, str) and not re.fullmatch(r"(\{%-?\s*include\b[^%]*%\})?", template.strip())
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32 with a byte-order mark, or, with a warning, Windows-1252. Line ends become \\n."""
+    data = bytearray()
+    with reading(path), path.open("rb") as file:
+        while len(data) <= MAX_TEXT_BYTES and (piece := file.read(1 << 20)):
+            data += piece
+    if len(data) > MAX_TEXT_BYTES:
+        raise LagunaError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
+
+    marked = marked_encoding(data)
+    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" in text:
+            break
+        if encoding == "cp1252":
+            log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise LagunaError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def read_json(path: Path, optional: bool = False, unique_keys: bool = False) -> dict[str, Any]:
+    """A file that holds one JSON object. An optional file that is absent reads as {}.
+
+    Of a key that is given twice, the last value counts, unless `unique_keys` makes that an error.
+    """
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise LagunaError(f"{path} has the key {repeated[0]!r:.60} twice. Give one another name.")
+        return dict(pairs)
+
+    if optional and not path.exists():
+        return {}
+    text = read_text(path)
+    try:
+        value = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
+    except (ValueError, RecursionError) as error:
+        refuse_stand_in(path, text[:64].encode())
+        raise LagunaError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise LagunaError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value

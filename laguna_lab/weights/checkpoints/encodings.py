@@ -1,0 +1,234 @@
+"""The forms that a matrix NAME takes in safetensors files.
+
+plain       NAME is BF16, F16 or F32
+FP8         NAME is E4M3 or E5M2, times NAME_scale or NAME_scale_inv
+INT4, INT8  NAME_packed is int32, lowest bits first, stored +8 or +128; or NAME is int8. Less any NAME_zero_point,
+            times NAME_scale
+NVFP4       NAME_packed is E2M1, two to a byte, times NAME_scale, over NAME_global_scale
+guppy       NAME is flat bytes of 2, 4 or 8 bits a weight, times NAME.qs
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
+from laguna_lab.kernels.formats.block_types import BlockCodes
+from laguna_lab.kernels.formats.repack import Codes, unpack_nibbles
+from laguna_lab.kernels.formats.weight_format import GROUP
+from .checkpoint import UNROUNDED, Fetch, Inventory, SourceWeight, TensorRows, floats
+from .names import SourceTensor
+from .quantization import SUPPORTED, Quantization
+from .tensors import TensorInfo
+
+# These scale activations or a KV cache, which the engine rounds in its own way, or repeat what the config says.
+HARMLESS = (
+    *("rotary_emb.inv_freq", "_shape", ".activation_scale"),
+    *(f".{of}_{part}" for of in ("q", "k", "v", "input", "output") for part in ("scale", "global_scale", "zero_point")),
+)
+_FP8 = ("F8_E4M3", "F8_E5M2")
+_E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
+
+RowReader = Callable[[Fetch, int, int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Scales:
+    """The scales of a quantized matrix: one for each block of so many rows and columns."""
+
+    tensor: TensorInfo  # [row blocks, column groups]
+    rows: int  # how many share a scale
+    columns: int
+
+    def read(self, fetch: Fetch, start: int, stop: int) -> np.ndarray:
+        """float32 [stop - start, column groups]."""
+        first, end = start // self.rows, -(-stop // self.rows)
+        return floats(fetch(self.tensor, first, end), self.tensor.dtype)[np.arange(start, stop) // self.rows - first]
+
+    def spread(self, values: np.ndarray, columns: int) -> np.ndarray:
+        return values.repeat(self.columns, axis=1)[:, :columns]
+
+
+class Encodings:
+    """The decoders for safetensors weights: floats, FP8, NVFP4 and integers. It picks one by the tensors present."""
+
+    def __init__(self, inventory: Inventory, declared: Quantization) -> None:
+        self.inventory, self.declared = inventory, declared
+
+    def part(self, source: SourceTensor) -> SourceWeight:
+        name, present = source.name, self.inventory.tensors
+        if len(source.shape) > 1:
+            if packed := present.get(f"{name}_packed"):
+                return self._nvfp4(source) if packed.dtype == "U8" else self._packed(source)
+            if f"{name}.qs" in present:
+                return self._guppy(source)
+            scale = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in present), None)
+            if scale and (dtype := self.inventory.take(name).dtype) in (*_FP8, "I8"):
+                return self._fp8(source, scale) if dtype in _FP8 else self._int8(source)
+        tensor = self._take(source, name, UNROUNDED, source.shape[source.expert is not None :])
+        return SourceWeight(
+            name, tensor.dtype, tensor.shape[0], (tensor,), lambda f, *rows: floats(f(tensor, *rows), tensor.dtype)
+        )
+
+    def _take(self, source: SourceTensor, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorInfo:
+        """The tensor, or this expert's slice of it. `shapes` leave out the axis of the experts."""
+        if (dtype := self.inventory.take(name).dtype) not in dtypes:
+            raise self.inventory.misfit(name, f"is {dtype}, not {' or '.join(dtypes)}. {SUPPORTED[:-1]}")
+        stack = () if source.expert is None else source.shape[:1]
+        return self.inventory.take(name, *((*stack, *shape) for shape in shapes)).item(source.expert)
+
+    def _scales(self, source: SourceTensor, name: str, blocks: frozenset[tuple[int, int]]) -> Scales:
+        rows, columns = source.shape[-2:]
+        shape = self.inventory.take(name).shape[source.expert is not None :]
+        grid = (1, 1) if math.prod(shape) == 1 else (*shape, 1) if len(shape) == 1 else shape
+        tensor = replace(self._take(source, name, (*UNROUNDED, *_FP8), shape), shape=grid)
+
+        def fitting(*choices: tuple[int, int]) -> set[tuple[int, int]]:
+            return {(min(r, rows), min(c, columns)) for r, c in choices if grid == (-(-rows // r), -(-columns // c))}
+
+        found = fitting(*blocks) or fitting((1, columns), (rows, columns))
+        if len(found) != 1:
+            why = "no group size" if not found else "more than one group size"
+            raise self.inventory.misfit(name, f"has shape {list(shape)}, which fits {why} that config.json declares")
+        return Scales(tensor, *found.pop())
+
+    def _fp8(self, source: SourceTensor, scale_name: str) -> SourceWeight:
+        rows, columns = source.shape[-2:]
+        weights = self._take(source, source.name, _FP8, (rows, columns))
+        scales = self._scales(source, scale_name, self.declared.blocks or frozenset([(128, 128)]))
+
+        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+            factors = scales.spread(scales.read(fetch, start, stop), columns)
+            return floats(fetch(weights, start, stop), weights.dtype) * factors
+
+        return SourceWeight(source.name, "FP8", rows, (weights, scales.tensor), read, to_int4=True)
+
+    def _nvfp4(self, source: SourceTensor) -> SourceWeight:
+        name, (rows, columns) = source.name, source.shape[-2:]
+        weights = self._take(source, f"{name}_packed", ("U8",), (rows, -(-columns // 2)))
+        scales = self._scales(source, f"{name}_scale", frozenset([(1, 16)]))
+        divisor = replace(self._take(source, f"{name}_global_scale", UNROUNDED, (), (1,)), shape=(1,))
+
+        kept = scales.tensor.dtype == "F8_E4M3" and (scales.rows, scales.columns) == (1, min(16, columns))
+
+        def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
+            codes, whole = unpack_nibbles(fetch(weights, start, stop), 1), floats(fetch(divisor), divisor.dtype)
+            if kept:
+                return _nvfp4_codes(codes.view(np.uint8)[:, :columns], fetch(scales.tensor, start, stop), 1 / whole)
+            return _E2M1.take(codes[:, :columns]) * scales.spread(scales.read(fetch, start, stop) / whole, columns)
+
+        return SourceWeight(
+            name, "NVFP4", rows, (weights, scales.tensor, divisor), read, "nvfp4" if kept else None, True
+        )
+
+    def _packed(self, source: SourceTensor) -> SourceWeight:
+        rows, columns = source.shape[-2:]
+        shapes = {(rows, -(-columns * bits // 32)): bits for bits in sorted(self.declared.integer_bits or (4, 8))}
+        weights = self._take(source, f"{source.name}_packed", ("I32",), *shapes)
+        bits = shapes[weights.shape[0], weights.shape[1]]
+        return self._integers(source, weights, bits, lambda f, *span: _signed(f(weights, *span), bits)[:, :columns])
+
+    def _int8(self, source: SourceTensor) -> SourceWeight:
+        weights = self._take(source, source.name, ("I8",), source.shape[-2:])
+        return self._integers(source, weights, 8, lambda fetch, *span: fetch(weights, *span).view(np.int8))
+
+    def _integers(self, source: SourceTensor, weights: TensorInfo, bits: int, values: RowReader) -> SourceWeight:
+        name, (rows, columns), present = source.name, source.shape[-2:], self.inventory.tensors
+        scales = self._scales(source, f"{name}_scale", self.declared.blocks)
+        zeros = order = None
+        if zero_point := present.get(f"{name}_zero_point"):
+            blocks, groups = scales.tensor.shape
+            if zero_point.dtype == "I32":  # packed like the weights, but down the columns
+                zeros = self._take(source, f"{name}_zero_point", ("I32",), (-(-blocks * bits // 32), groups))
+            else:
+                stored = present[f"{name}_scale"].shape[source.expert is not None :]
+                zeros = replace(self._take(source, f"{name}_zero_point", ("I8",), stored), shape=(blocks, groups))
+        if f"{name}_g_idx" in present:
+            order = self._take(source, f"{name}_g_idx", ("I32",), (columns,))
+        return _integer_part(name, (rows, columns), bits, weights, values, scales, zeros, order)
+
+    def _guppy(self, source: SourceTensor) -> SourceWeight:
+        name, (rows, columns) = source.name, source.shape[-2:]
+        sizes: dict[tuple[int, ...], int] = {(rows * -(-columns * bits // 8),): bits for bits in (2, 4, 8)}
+        flat = self._take(source, name, ("U8", "I8"), *sizes)
+        bits, weights = sizes[flat.shape], replace(flat, shape=(rows, flat.nbytes // rows))
+
+        # Only the number of scales is stored. Groups are a power of two wide, or else divide the row evenly.
+        count = math.prod(self.inventory.take(f"{name}.qs").shape)
+        groups = max(count // rows, 1)
+        tensor = replace(
+            self._take(source, f"{name}.qs", ("F32",), (rows * groups,), (rows, groups)), shape=(rows, groups)
+        )
+        narrowest = -(-columns // groups)
+        fitting = [size for size in (1 << (narrowest - 1).bit_length(), narrowest) if -(-columns // size) == groups]
+        if not fitting:
+            raise self.inventory.misfit(f"{name}.qs", f"has {groups} scales a row, which do not fit {columns} columns")
+
+        def values(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+            data = fetch(weights, start, stop)
+            return data.view(np.int8) if bits == 8 else _signed(data, bits)[:, :columns]
+
+        return _integer_part(name, (rows, columns), bits, weights, values, Scales(tensor, 1, min(fitting[0], columns)))
+
+
+def _nvfp4_codes(codes: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> BlockCodes:
+    """Our scales have no sign and no NaN, so a sign moves to the codes, and a NaN to the unit."""
+    kind, (rows, columns) = BLOCK_TYPES["nvfp4"], codes.shape
+    if scales.max() > 127:
+        codes = codes ^ (scales >> 7 << 3).repeat(16, axis=1)[:, :columns]
+    units = np.full((rows, -(-columns // kind.columns)), np.nan if (scales & 127).max() == 127 else unit, np.float32)
+    return BlockCodes.of(kind, columns, {"units": units, "scales": scales & 127, "codes": codes})
+
+
+def _signed(data: np.ndarray, bits: int) -> np.ndarray:
+    """Rows of bytes, lowest bits first and stored with half their range added -> int8."""
+    if bits == 8:
+        return (data ^ 128).view(np.int8)
+    if bits == 4:
+        return unpack_nibbles(data, 1, 8)
+    return np.stack([data >> shift & 3 for shift in (0, 2, 4, 6)], axis=2).reshape(len(data), -1).view(np.int8) - 2
+
+
+def _integer_part(
+    name: str,
+    shape: tuple[int, int],
+    bits: int,
+    weights: TensorInfo,
+    values: RowReader,
+    scales: Scales,
+    zeros: TensorInfo | None = None,
+    order: TensorInfo | None = None,
+) -> SourceWeight:
+    """`order` gives each column's group, where groups are not runs of columns."""
+    rows, columns = shape
+    holds = None
+    if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # no group of ours has two scales
+        holds = ("int4+offset" if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
+
+    def read(fetch: Fetch, start: int, stop: int) -> np.ndarray | Codes:
+        codes, factors = values(fetch, start, stop), scales.read(fetch, start, stop)
+        zero = _zero_points(fetch, zeros, bits)[np.arange(start, stop) // scales.rows] if zeros else None
+        group: np.ndarray = np.arange(0, columns, GROUP if holds else 1) // scales.columns
+        if holds and zero is not None:
+            return Codes(codes + np.int8(8), factors[:, group], (factors * -(zero + 8))[:, group])
+        if holds:
+            return Codes(codes, factors if scales.columns == GROUP else factors[:, group])
+        if order:
+            group = fetch(order).view(np.int32).ravel()
+            if not 0 <= group.min() <= group.max() < factors.shape[1]:
+                raise LagunaError(f"Tensor {name}_g_idx in {order.path} names a group that has no scale.")
+        return (codes if zero is None else codes - zero[:, group]) * factors[:, group]
+
+    tensors = tuple(each for each in (weights, scales.tensor, zeros, order) if each)
+    return SourceWeight(name, f"INT{bits}", rows, tensors, read, holds)
+
+
+def _zero_points(fetch: Fetch, zeros: TensorInfo, bits: int) -> np.ndarray:
+    """float32 [row blocks, column groups]; a packed tensor may add rows of padding."""
+    data = fetch(zeros)
+    if zeros.dtype == "I32":
+        return _signed(np.ascontiguousarray(data.view(np.int32).T).view(np.uint8), bits).T.astype(np.float32)
+    return data.view(np.int8).astype(np.float32)

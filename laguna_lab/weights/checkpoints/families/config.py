@@ -1,0 +1,57 @@
+"""Checked access to the settings of a config.json."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.spec import MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
+
+Config = dict[str, Any]
+
+
+def size(config: Config, key: str, default: int | None = None, limit: int = MAX_WIDTH) -> int:
+    if key not in config and default is None:
+        raise LagunaError(f"{key} is missing.")
+    return whole_number(key, config.get(key, default), 1, limit)
+
+
+def layer_count(config: Config) -> int:
+    return size(config, "num_hidden_layers", limit=MAX_LAYERS)
+
+
+def max_positions(config: Config, default: int) -> int:
+    return size(config, "max_position_embeddings", default, MAX_POSITIONS)
+
+
+def mtp_count(config: Config) -> int:
+    key = "mtp_num_hidden_layers" if "mtp_num_hidden_layers" in config else "num_nextn_predict_layers"
+    return whole_number(key, config.get(key, 0), 0, MAX_LAYERS)
+
+
+def per_layer(config: Config, key: str, default: Callable[[int], Any], choices: tuple[str, ...] = ()) -> list[Any]:
+    count = layer_count(config)
+    values = config[key] if key in config else [default(index) for index in range(count)]
+    if not isinstance(values, list) or len(values) != count:
+        raise LagunaError(f"{key} must be a list with one entry for each of the {count} layers.")
+    for value in values:
+        if choices and value not in choices:
+            raise LagunaError(f"{key} holds {reprlib.repr(value)}; supported: {', '.join(choices)}.")
+    return values
+
+
+def table(config: Config, key: str) -> Config:
+    found = config.get(key, {})
+    if not isinstance(found, dict):
+        raise LagunaError(f"{key} must be a JSON object, not {reprlib.repr(found)}.")
+    return without_nulls(found)
+
+
+def without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def only(config: Config, key: str, *supported: Any) -> None:
+    """Refuse a setting that would change the mathematics in a way that the decoder does not have."""
+    if key in config and config[key] not in supported:
+        raise LagunaError(f"{key} = {reprlib.repr(config[key])} is not supported, only {supported[0]!r}.")

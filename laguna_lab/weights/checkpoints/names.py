@@ -1,0 +1,190 @@
+"""Where each of our tensors is found in a Hugging Face checkpoint, as published or as transformers saves it again."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec, LayerSpec, ModelSpec
+from .checkpoint import WantedTensor
+from .views import View, head_rows, transposed_heads, vector
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    """A tensor to look for in a checkpoint: its name there, and the shape that it must have.
+
+    With `expert`, only that slice of its first axis is meant. A `view` makes our rows of theirs.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    expert: int | None = None
+    view: View | None = None
+
+
+_MODEL = {"embedding": "embed_tokens.weight", "norm": "norm.weight"}
+_LAYER = {
+    "attention_norm": ["input_layernorm.weight"],
+    "attention.q_norm": ["self_attn.q_norm.weight"],
+    "attention.k_norm": ["self_attn.k_norm.weight"],
+    "attention.gate": ["self_attn.g_proj.weight"],
+    "mlp_norm": ["post_attention_layernorm.weight"],
+    "mlp.shared_gate": ["mlp.shared_expert_gate.weight"],
+    "router": ["mlp.gate.weight", "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
+    "router.selection_bias": ["mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"],
+}
+_WITH_POST_NORMS = {
+    **_LAYER,
+    "attention_post_norm": ["post_attention_layernorm.weight"],  # in other families, this name is the MLP's input norm
+    "mlp_norm": ["pre_feedforward_layernorm.weight"],
+    "mlp_post_norm": ["post_feedforward_layernorm.weight"],
+}
+_STACKED_EXPERTS = {
+    "gate_up": ["mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"],
+    "down": ["mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"],
+}
+_DELTA_NET = {
+    "qkv": "in_proj_qkv.weight",
+    "decay_bias": "dt_bias",
+    "gate": "in_proj_z.weight",
+    "norm": "norm.weight",
+    "out": "out_proj.weight",
+}
+_LATENT = {
+    "q_down": "q_a_proj.weight",
+    "q_norm": "q_a_layernorm.weight",
+    "q_up": "q_b_proj.weight",
+    "kv_down": "kv_a_proj_with_mqa.weight",
+    "kv_norm": "kv_a_layernorm.weight",
+    "out": "o_proj.weight",
+    "indexer.q": "indexer.wq_b.weight",
+    "indexer.k": "indexer.wk.weight",
+    "indexer.k_norm": "indexer.k_norm.weight",
+    "indexer.k_norm.bias": "indexer.k_norm.bias",
+    "indexer.head_weights": "indexer.weights_proj.weight",
+}
+_MTP = {  # GLM's name, within the layer after the last; and Qwen's, under `mtp`
+    "mtp.join": ("eh_proj", "fc"),
+    "mtp.embedding_norm": ("enorm", "pre_fc_norm_embedding"),
+    "mtp.hidden_norm": ("hnorm", "pre_fc_norm_hidden"),
+    "mtp.norm": ("shared_head.norm", "norm"),
+}
+_VISION = "model.visual.", "visual."
+
+
+def split_rows(layer: LayerSpec, name: str, rows: int) -> dict[str, int]:
+    """The projections that others keep apart and our matrix `name` stacks, each with its rows."""
+    if name == "attention.qkv" and isinstance(layer.attention, AttentionSpec):
+        kv_rows = layer.attention.kv_heads * layer.attention.head_dim
+        return {"q": rows - 2 * kv_rows, "k": kv_rows, "v": kv_rows}
+    if name.endswith("gate_up"):
+        return {"gate": rows // 2, "up": rows // 2}
+    return {"o" if name == "attention.out" else "down": rows}
+
+
+def within_queries(layer: LayerSpec, piece: str) -> View | None:
+    """Where attention has a sigmoid gate, each head's rows of their q are the "q" piece, and then the "gate" piece."""
+    mixer = layer.attention
+    if not isinstance(mixer, AttentionSpec) or mixer.gate_function != "sigmoid" or piece not in ("q", "gate"):
+        return None
+    return head_rows(mixer.head_dim if piece == "gate" else 0, mixer.head_dim, 2 * mixer.head_dim)
+
+
+def skipped_prefixes(spec: ModelSpec, mtp_layers: int) -> tuple[str, ...]:
+    """Of what a checkpoint may hold and we never run: a vision tower, and all of MTP but its first layer's own."""
+    after = len(spec.layers)
+    if not spec.mtp:
+        return (*_VISION, "mtp.")
+    copies = [f"model.layers.{after}.{name}." for name in ("embed_tokens", "shared_head.head")]
+    further = [prefix for n in range(1, mtp_layers) for prefix in (f"mtp.layers.{n}.", f"model.layers.{after + n}.")]
+    return (*_VISION, *copies, *further)
+
+
+def has_mtp(spec: ModelSpec, present: Iterable[str]) -> bool:
+    return any(name.startswith(("mtp.", f"model.layers.{len(spec.layers)}.")) for name in present)
+
+
+def sources_of(
+    spec: ModelSpec, wanted: WantedTensor, present: Container[str], norms_add_one: bool = False
+) -> list[SourceTensor]:
+    """Their tensors whose rows, one after another, make up ours."""
+    sources = _sources(spec, wanted, present)
+    if norms_add_one and wanted.name.endswith("norm") and wanted.name != "attention.norm":  # a delta net's is plain
+        return [replace(each, view=vector(lambda weight: 1 + weight, *wanted.shape)) for each in sources]
+    return sources
+
+
+def _sources(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> list[SourceTensor]:
+    name, shape = wanted.name, wanted.shape
+    root = "model.language_model." if "model.language_model.layers.0.input_layernorm.weight" in present else "model."
+    if wanted.layer is None:
+        return [SourceTensor("lm_head.weight" if name == "head" else root + _MODEL[name], shape)]
+
+    apart = wanted.layer == len(spec.layers) and any(f"mtp.{theirs}.weight" in present for _, theirs in _MTP.values())
+    layer, prefix = spec.stored_layers[wanted.layer], "mtp.layers.0." if apart else f"{root}layers.{wanted.layer}."
+    if name in _MTP:
+        return [SourceTensor(f"{'mtp.' if apart else prefix}{_MTP[name][apart]}.weight", shape)]
+    if wanted.expert is not None:
+        spellings = [prefix + each for each in (*_STACKED_EXPERTS[name], f"block_sparse_moe.experts.{name}_proj")]
+        # Granite's own router tells that its experts are stacked, so a missing one is named as Granite would.
+        granite = spellings[1] if f"{prefix}block_sparse_moe.router.layer.weight" in present else None
+        if stacked := next((each for each in spellings if _is_present(each, present)), granite):
+            return [SourceTensor(stacked, (spec.moe_layers[wanted.layer].experts, *shape), wanted.expert)]
+        return _projections(layer, wanted, [f"{prefix}mlp.experts.{wanted.expert}"], present)
+
+    module, _, short = name.partition(".")
+    if module == "attention" and isinstance(layer.attention, DeltaNetSpec):
+        return _delta_net(layer.attention, short, shape, f"{prefix}linear_attn.")
+    if module == "attention" and isinstance(layer.attention, LatentSpec):
+        return [_latent(layer.attention, short, shape, f"{prefix}self_attn.")]
+    if module == "attention" and (view := within_queries(layer, short)):
+        return [SourceTensor(f"{prefix}self_attn.q_proj.weight", (2 * shape[0], shape[1]), view=view)]
+    if spelled := (_WITH_POST_NORMS if layer.post_norms else _LAYER).get(name):
+        return [SourceTensor(_first_present([prefix + each for each in spelled], present), shape)]
+    mlps = ["mlp.shared_expert", "mlp.shared_experts"] if layer.moe else ["mlp"]
+    return _projections(
+        layer, wanted, [prefix + each for each in (mlps if module == "mlp" else ["self_attn"])], present
+    )
+
+
+def _projections(
+    layer: LayerSpec, wanted: WantedTensor, modules: list[str], present: Container[str]
+) -> list[SourceTensor]:
+    """Those that one matrix or bias of ours stacks. `modules` are the spellings of the module that has them."""
+    suffix, sources = "bias" if wanted.name.endswith(".bias") else "weight", []
+    for piece, rows in split_rows(layer, wanted.name.removesuffix(".bias"), wanted.shape[0]).items():
+        name = _first_present([f"{module}.{piece}_proj.{suffix}" for module in modules], present)
+        view = within_queries(layer, piece) if piece == "q" else None
+        sources.append(SourceTensor(name, (2 * rows if view else rows, *wanted.shape[1:]), view=view))
+    return sources
+
+
+def _delta_net(mixer: DeltaNetSpec, name: str, shape: tuple[int, ...], prefix: str) -> list[SourceTensor]:
+    if name == "rates":
+        return [SourceTensor(f"{prefix}in_proj_{each}.weight", (mixer.value_heads, shape[1])) for each in "ab"]
+    if name == "conv":
+        theirs = mixer.channels, 1, mixer.taps
+        return [SourceTensor(f"{prefix}conv1d.weight", theirs, view=vector(np.transpose, *shape))]
+    if name == "log_decay":
+        return [SourceTensor(f"{prefix}A_log", shape, view=vector(lambda a_log: -np.exp(a_log), *shape))]
+    return [SourceTensor(prefix + _DELTA_NET[name], shape)]
+
+
+def _latent(mixer: LatentSpec, name: str, shape: tuple[int, ...], prefix: str) -> SourceTensor:
+    if name in _LATENT:
+        return SourceTensor(prefix + _LATENT[name], shape)
+    keys, period = (
+        mixer.plain_dim,
+        mixer.plain_dim + mixer.value_dim,
+    )  # each head's rows are its key's, then its value's
+    view = transposed_heads(keys, period, mixer.kv_rank) if name == "k_up" else head_rows(keys, mixer.value_dim, period)
+    return SourceTensor(f"{prefix}kv_b_proj.weight", (mixer.heads * period, mixer.kv_rank), view=view)
+
+
+def _is_present(name: str, present: Container[str]) -> bool:
+    return name in present or f"{name}_packed" in present
+
+
+def _first_present(names: list[str], present: Container[str]) -> str:
+    return next((name for name in names if _is_present(name, present)), names[0])

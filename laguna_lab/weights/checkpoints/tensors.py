@@ -1,0 +1,58 @@
+"""Where a tensor lies in a file of any format, and reading its rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from laguna_lab.errors import LagunaError, reading
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor's type and shape, and where in which file its bytes lie."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    nbytes: int
+
+    def item(self, index: int | None) -> "TensorInfo":
+        """tensor[index], such as one expert of a stack. None is the whole."""
+        if index is None:
+            return self
+        nbytes = self.nbytes // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * nbytes, nbytes=nbytes)
+
+
+def read_rows(tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
+    """uint8 [stop - start, bytes of a row]. Only those bytes are read."""
+    row_bytes, stop = tensor.nbytes // tensor.shape[0], tensor.shape[0] if stop is None else stop
+    rows = np.empty((stop - start, row_bytes), np.uint8)
+    with reading(tensor.path), tensor.path.open("rb") as file:
+        file.seek(tensor.offset + start * row_bytes)
+        if file.readinto(rows.data) < rows.nbytes:
+            raise LagunaError(f"{tensor.path} is truncated: it ends before byte {tensor.offset + stop * row_bytes}.")
+    return rows
+
+
+def check_extents(tensors: Mapping[str, TensorInfo], file_bytes: int) -> None:
+    """The tensors of one file must lie inside it, and apart."""
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if tensor.offset < end:
+            raise LagunaError(f"{tensor.path} has a damaged header: tensor {name} overlaps another.")
+        end = tensor.offset + tensor.nbytes
+        if end > file_bytes:
+            raise LagunaError(f"{tensor.path} is truncated: tensor {name} ends at byte {end} of {file_bytes}.")
+
+
+def merged(headers: list[dict[str, TensorInfo]]) -> dict[str, TensorInfo]:
+    tensors: dict[str, TensorInfo] = {}
+    for name, tensor in (item for header in headers for item in header.items()):
+        if name in tensors:
+            raise LagunaError(f"Tensor {name} is in both {tensors[name].path} and {tensor.path}.")
+        tensors[name] = tensor
+    return tensors

@@ -1,0 +1,70 @@
+"""Views: a part that is read as another, with other rows or other values. None reads much more than it returns."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from laguna_lab.kernels.formats.repack import Codes
+from .checkpoint import Fetch, SourceWeight, TensorRows
+
+View = Callable[[SourceWeight], SourceWeight]
+
+
+def row_range(first: int, count: int) -> View:
+    return lambda part: head_rows(first, count, part.rows)(part)
+
+
+def head_rows(first: int, count: int, period: int) -> View:
+    """Of each head's `period` rows, `count` from `first` on. Quantized rows keep their codes."""
+
+    def view(part: SourceWeight) -> SourceWeight:
+        def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
+            head, row = np.divmod(np.arange(start, stop), count)
+            rows = head * period + first + row
+            return _take(part.read(fetch, int(rows[0]), int(rows[-1]) + 1), rows - rows[0])
+
+        return replace(part, rows=part.rows // period * count, read=read)
+
+    return view
+
+
+def transposed_heads(count: int, period: int, columns: int) -> View:
+    """The first `count` of each head's `period` rows, transposed: [heads * columns, count].
+
+    Scales belong to runs within a row, so the codes cannot be kept.
+    """
+
+    def view(part: SourceWeight) -> SourceWeight:
+        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+            heads = range(start // columns, -(-stop // columns))
+            matrices = [_floats(part.read(fetch, head * period, head * period + count)).T for head in heads]
+            return np.ascontiguousarray(np.concatenate(matrices)[start % columns :][: stop - start])
+
+        return replace(part, rows=part.rows // period * columns, read=read, holds=None)
+
+    return view
+
+
+def vector(function: Callable[[np.ndarray], np.ndarray], length: int) -> View:
+    """A function of a whole small tensor [rows, the rest], flattened to `length` values."""
+
+    def view(part: SourceWeight) -> SourceWeight:
+        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+            return function(_floats(part.read(fetch, 0, part.rows))).reshape(length, 1)[start:stop].copy()
+
+        return replace(part, rows=length, read=read, holds=None)
+
+    return view
+
+
+def _take(piece: TensorRows, rows: np.ndarray) -> TensorRows:
+    if isinstance(piece, np.ndarray):
+        return piece.take(rows, axis=0)
+    if isinstance(piece, Codes):
+        return Codes(piece.values[rows], piece.scales[rows], None if piece.offsets is None else piece.offsets[rows])
+    return replace(piece, fields={name: field[rows] for name, field in piece.fields.items()})
+
+
+def _floats(piece: TensorRows) -> np.ndarray:
+    return piece if isinstance(piece, np.ndarray) else piece.floats()

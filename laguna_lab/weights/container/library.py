@@ -1,0 +1,123 @@
+"""The user's cache folder of converted models, and what a name or a path refers to."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+
+from laguna_lab.errors import LagunaError, user_path
+from laguna_lab.weights.checkpoints.bundled import BUNDLED, base_of, bundled_folder
+from laguna_lab.weights.checkpoints.gguf.header import check_magic, parts_of, stem_of
+from laguna_lab.weights.checkpoints.gguf.reader import find_gguf
+from laguna_lab.weights.hub.names import SHORT_NAMES, HubName, hub_id
+from .manifest import UNFINISHED, Manifest, is_container
+
+EXPORT_MANIFEST, EXPORT_JOURNAL = "export.json", ".exporting"
+
+
+def is_export(folder: Path) -> bool:
+    """As with containers, a checkpoint may have a file of the same name."""
+    return (folder / EXPORT_MANIFEST).is_file() and not is_container(folder) and not any(folder.glob("model*"))
+
+
+def models_folder() -> Path:
+    chosen = os.environ.get("LAGUNA_LAB_MODELS")
+    return user_path(chosen) if chosen else platformdirs.user_cache_path("laguna-lab", False) / "models"
+
+
+def profile_path(manifest: Manifest) -> Path:
+    """Not in the container, which may be read-only or shared. Copies of a container share one profile."""
+    return models_folder() / ".profiles" / f"{manifest.identity}.json"
+
+
+def prefixes_folder() -> Path:
+    return models_folder() / ".prefixes"
+
+
+def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
+    """The folder of a container, an export or a checkpoint; a GGUF file; or else a hub id. A path wins over a name."""
+    if not isinstance(name_or_path, str | os.PathLike) or not os.fspath(name_or_path):
+        raise LagunaError(f"A model is named by a folder, a file, a hub id or a short name, not by {name_or_path!r}.")
+    path = user_path(name_or_path)
+    if isinstance(name_or_path, str) and not os.path.exists(path):
+        if name_or_path.lower() in BUNDLED:
+            path = bundled_folder(name_or_path.lower())
+        elif path.name == name_or_path and os.path.isdir(kept := models_folder() / path):
+            path = kept if name_or_path.lower() not in SHORT_NAMES else path
+    if not os.path.exists(path):
+        if isinstance(name_or_path, str):
+            return stored_spelling(hub_id(name_or_path))
+        raise LagunaError(f"There is no folder or file {path}.")
+    if not path.is_dir():
+        if not path.is_file():
+            raise LagunaError(f"{path} is neither a folder nor an ordinary file.")
+        check_magic(path)
+        return parts_of(path)[0] if parts_of(path)[0].exists() else path
+    if not is_container(path) and not is_export(path):
+        if (path / EXPORT_JOURNAL).exists():
+            raise LagunaError(f"The export into {path} did not finish. The same laguna-export command goes on with it.")
+        if (path / UNFINISHED).exists():
+            raise LagunaError(f"The conversion into {path} did not finish. Run `laguna-lab convert` again.")
+        if not any(path.glob("*.safetensors*")) and (gguf := find_gguf(path)):
+            return gguf
+        if not (path / "config.json").exists():
+            raise LagunaError(f"{path} is not a model: it has no manifest.json, config.json or GGUF file.")
+    return path
+
+
+def stored_spelling(name: str) -> str:
+    """A hub id, in the letter case under which the models folder holds that model, if it does.
+
+    The hub ignores letter case, except in a revision. A finished container is preferred, and then the case as given.
+    """
+    folder_name, revision = container_for(name).name.lower(), HubName.parse(name).revision
+    spellings = []
+    for folder in sorted(models_folder().glob("[!.]*/")):
+        if folder.name.isascii() and folder.name.lower() == folder_name:
+            spelling = _with_letters_of(folder.name, name)
+            if HubName.parse(spelling).revision == revision:
+                spellings.append(spelling)
+    return max(spellings, key=lambda each: (is_container(container_for(each)), each == name), default=name)
+
+
+def _with_letters_of(folder_name: str, name: str) -> str:
+    """A container's folder has the letters of its hub id, in order; only the punctuation differs."""
+    letters = iter(re.findall("[A-Za-z]", folder_name))
+    return re.sub("[A-Za-z]", lambda _: next(letters), name)
+
+
+def container_for(source: Path | str) -> Path:
+    """Where the container of what `locate` found is, or will be once it is converted."""
+    if isinstance(source, str):
+        return models_folder() / source.replace("/", "--").replace(":", "=")  # Windows allows no colon
+    if is_container(source):
+        return source
+    if is_export(source):
+        raise LagunaError(f"{source} is an ONNX export. Give the model that it was exported from.")
+    # A checkpoint that has changed since it was converted gets a new container.
+    name = source.resolve().name if source.is_dir() else stem_of(source)
+    digest = hashlib.sha256(ascii((source.resolve(), stamps(source))).encode()).hexdigest()
+    return models_folder() / f"{name.lstrip('.')[:60]}-{digest[:12]}"
+
+
+def folder_for(name_or_path: str | os.PathLike[str]) -> Path:
+    """The folder that `load` opens: an export, or a container that may not exist yet."""
+    found = locate(name_or_path)
+    return found if isinstance(found, Path) and is_export(found) else container_for(found)
+
+
+def stamps(source: Path | str) -> list[tuple[str, int, int]]:
+    """What tells that a checkpoint on disk has changed."""
+    files = [] if isinstance(source, str) else source_files(source)
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+
+
+def source_files(source: Path) -> list[Path]:
+    """The files of a checkpoint on disk."""
+    files = parts_of(source)
+    if source.is_dir():
+        files = [path for path in sorted(source.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
+    own = [path for path in files if path.exists()]
+    return own + source_files(base) if (base := base_of(source)) else own

@@ -1,0 +1,252 @@
+"""The manifest, and the files and tensors that follow from it. The writer and the reader both go by this."""
+
+import hashlib
+import itertools
+import json
+import math
+import reprlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from laguna_lab.errors import DamagedFile, LagunaError
+from laguna_lab.kernels.formats.f32 import F32
+from laguna_lab.kernels.formats.table import FORMATS
+from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
+from laguna_lab.spec import ModelSpec, MoeSpec
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.names import split_rows
+from laguna_lab.weights.checkpoints.safetensors_file import ITEM_BYTES
+
+FORMAT, VERSION = "laguna-lab container", 3
+MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
+UNFINISHED = ".converting"  # marks a folder that is being written, and holds the journal of a conversion
+CURE = "Copy that file again, or remove the container and convert the model again."
+PAGE = 4096  # expert records start and end on a page, as direct I/O needs
+
+Entries = dict[str, tuple[str, tuple[int, ...]]]  # a file's tensors, in order: name -> safetensors dtype, shape
+
+
+def experts_file(layer: int) -> str:
+    return f"experts-{layer:03}.safetensors"
+
+
+def data_bytes(entries: Entries) -> int:
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in entries.values())
+
+
+def block_starts(entries: Entries, data_start: int) -> list[int]:
+    """The file offset of each block that has its own checksum: a dense tensor, or one expert."""
+    if "experts" in entries:
+        count, record_bytes = entries["experts"][1]
+        sizes = [record_bytes] * count
+    else:
+        sizes = [data_bytes({name: entry}) for name, entry in entries.items()]
+    return list(itertools.accumulate(sizes[:-1], initial=data_start))
+
+
+def json_sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def with_checksum(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a manifest, and under `sha256` the hash of all the others."""
+    others = {key: value for key, value in fields.items() if key != "sha256"}
+    return others | {"sha256": json_sha256(others)}
+
+
+@dataclass(frozen=True)
+class Record:
+    """The layout of one routed expert: the tiles of gate_up, then those of down, then zeros up to a whole page."""
+
+    gate_up: Layout | Stack
+    down: Layout
+
+    @cached_property
+    def nbytes(self) -> int:
+        return round_up(self.gate_up.nbytes + self.down.nbytes, PAGE)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A container's manifest.json: the model's spec, each matrix's precision, its origin and its files' checksums."""
+
+    spec: ModelSpec
+    precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
+    source: dict[str, Any]  # name, revision, how the weights were rounded, and whether they are synthetic
+    files: dict[str, Any]  # name -> bytes, sha256 and, for weights, the xxh3 of each block
+    drives: tuple[str, ...] = ()  # other folders that the experts were spread over
+    version: int = field(default=VERSION, repr=False)  # a conversion's journal holds a hash of the repr
+
+    @property
+    def layers(self) -> range:
+        """Those of the spec's stored layers that it covers."""
+        return range(len(self.spec.stored_layers))
+
+    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.spec.dense_shapes())
+
+    @cached_property
+    def matrices(self) -> dict[str, Layout | Stack]:
+        return {name: self._layout(name, shape) for name, shape in self.dense_shapes().items() if len(shape) == 2}
+
+    @cached_property
+    def moe_layers(self) -> dict[int, MoeSpec]:
+        return {layer: moe for layer, moe in self.spec.moe_layers.items() if layer in self.layers}
+
+    @cached_property
+    def records(self) -> dict[int, Record]:
+        records = {}
+        for layer in self.moe_layers:
+            shapes, name = self.spec.expert_shapes(layer), f"layers.{layer}.experts"
+            down = self._layout(f"{name}.down", shapes["down"]).sections[0].layout
+            records[layer] = Record(self._layout(f"{name}.gate_up", shapes["gate_up"]), down)
+        return records
+
+    def _layout(self, name: str, shape: tuple[int, ...]) -> Layout | Stack:
+        """A precision names one format; or one each for q, k and v, or for gate and up, with commas between."""
+        precision, rows = self.precision.get(name), [shape[0]]
+        formats = precision.split(",") if isinstance(precision, str) else []
+        if len(formats) > 1 and name.startswith("layers."):
+            _, layer, short = name.split(".", 2)
+            rows = list(split_rows(self.spec.stored_layers[int(layer)], short, shape[0]).values())
+        if len(formats) != len(rows) or not FORMATS.keys() >= set(formats):
+            raise LagunaError(
+                f"The precision of {name} must be one of {', '.join(FORMATS)}, not {reprlib.repr(precision)}"
+            )
+        layouts = tuple(Layout(count, shape[1], each) for count, each in zip(rows, formats, strict=True))
+        return Stack(layouts) if len(layouts) > 1 else layouts[0]
+
+    @property
+    def formats(self) -> set[str]:
+        layouts = *self.matrices.values(), *(each for r in self.records.values() for each in (r.gate_up, r.down))
+        return {section.layout.precision for layout in layouts for section in layout.sections}
+
+    @property
+    def exact(self) -> bool:
+        """With no weight rounded, the KV cache is not rounded either."""
+        return all(precision == F32.name for precision in self.precision.values())
+
+    @property
+    def name(self) -> str:
+        return str(self.source.get("name"))
+
+    @property
+    def synthetic(self) -> bool:
+        return self.source.get("synthetic") is True
+
+    @cached_property
+    def dense_bytes(self) -> int:
+        return data_bytes(self.entries()[DENSE_FILE])
+
+    @cached_property
+    def routing_tensors(self) -> dict[str, tuple[int, ...]]:
+        """What a host needs to choose experts and to look ahead: each router, and the norm before it. All float32."""
+        parts = "router", "router.selection_bias", "mlp_norm"
+        names = {f"layers.{layer}.{part}" for layer in self.records for part in parts}
+        return {name: shape for name, shape in self.spec.dense_shapes() if name in names}
+
+    @cached_property
+    def token_bytes(self) -> int:
+        """The dense weights that every token passes: all but the embedding, unless that is the head too."""
+        passed = {name: entry for name, entry in self.entries()[DENSE_FILE].items() if not self.spec.drafts_only(name)}
+        if not (self.spec.tied_head and "norm" in passed):
+            passed.pop("embedding", None)
+        return data_bytes(passed)
+
+    @property
+    def identity(self) -> str:
+        """The same for any two containers with the same weights."""
+        return json_sha256([self.checksum(name) for name in self.entries()])[:16]
+
+    def without_mtp(self) -> "Manifest":
+        """The same model without its multi-token prediction layer, which is how an export runs it."""
+        return replace(self, spec=replace(self.spec, mtp=None)) if self.spec.mtp else self
+
+    def checksum(self, name: str) -> str | None:
+        entry = self.files.get(name)
+        return entry.get("sha256") if isinstance(entry, dict) else None
+
+    def entries(self) -> dict[str, Entries]:
+        """Each weights file's tensors."""
+        # Matrices first: their sizes are multiples of 32 bytes, so they stay aligned.
+        dense: Entries = {name: ("U8", layout.shape) for name, layout in self.matrices.items()}
+        dense |= {name: ("F32", shape) for name, shape in self.dense_shapes().items() if len(shape) == 1}
+        files = {DENSE_FILE: dense}
+        for layer, moe in self.moe_layers.items():
+            files[experts_file(layer)] = {"experts": ("U8", (moe.experts, self.records[layer].nbytes))}
+        return files
+
+    def to_json(self) -> str:
+        fields = {"format": FORMAT, "version": VERSION, "spec": self.spec.to_dict(), "precision": self.precision}
+        fields |= {"source": self.source, "files": self.files, "drives": self.drives}
+        return json.dumps(with_checksum(fields), indent=1) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path, name: str = MANIFEST, cure: str = CURE) -> "Manifest":
+        path = folder / name
+        fields = read_json(path)
+        if fields.get("format") != FORMAT:
+            raise LagunaError(f"{path} is not the manifest of a laguna-lab container.")
+        if (version := fields.get("version")) not in range(1, VERSION + 1):
+            found = reprlib.repr(version)
+            raise LagunaError(f"{path} has format version {found}; this release reads 1 to 3. Upgrade laguna-lab.")
+        has_checksum = version != 1 or "drives" in fields or "sha256" in fields  # optional in version 1
+        if has_checksum and fields.get("sha256") != with_checksum(fields)["sha256"]:
+            raise DamagedFile(path, cure)
+        try:
+            spec = ModelSpec.from_dict(fields["spec"])
+            drives = fields.get("drives", [])
+            if not isinstance(drives, list) or not all(isinstance(d, str) and d.isprintable() for d in drives):
+                raise LagunaError("drives is not a list of folders")
+            files = {name: {**entry, "sha256": entry["sha256"]} for name, entry in {**fields["files"]}.items()}
+            manifest = cls(spec, {**fields["precision"]}, {**fields["source"]}, files, tuple(drives), fields["version"])
+            if unlisted := manifest.entries().keys() - files.keys():  # `entries` checks every precision too
+                raise LagunaError(f"{min(unlisted)} is not among its files")
+        except (LagunaError, KeyError, TypeError) as error:
+            raise LagunaError(f"{path} is damaged ({error}). {cure}") from error
+        return manifest
+
+
+@dataclass(frozen=True)
+class StageManifest(Manifest):
+    """The manifest of some of a model's layers, which one stage of a cluster runs. It is never stored."""
+
+    first: int = 0
+    end: int = 0
+
+    @classmethod
+    def of(cls, whole: Manifest, layers: range) -> "StageManifest":
+        stored = whole.spec, whole.precision, whole.source, whole.files, whole.drives, whole.version
+        return cls(*stored, layers.start, layers.stop)
+
+    @property
+    def layers(self) -> range:
+        return range(self.first, self.end)
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == len(self.spec.stored_layers)
+
+    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The last part needs the embedding too, if that is the head, or for an MTP layer."""
+
+        def holds(name: str) -> bool:
+            if name.startswith("layers."):
+                return int(name.split(".")[1]) in self.layers
+            if name == "embedding":
+                return not self.first or (self.is_last and bool(self.spec.tied_head or self.spec.mtp))
+            return self.is_last
+
+        return {name: shape for name, shape in self.spec.dense_shapes() if holds(name)}
+
+    @property
+    def identity(self) -> str:
+        """The whole model's."""
+        return Manifest(self.spec, self.precision, self.source, self.files).identity
+
+
+def is_container(folder: Path) -> bool:
+    """Other tools write a manifest.json too; ours never stands without the dense weights or beside a checkpoint."""
+    return (folder / MANIFEST).is_file() and ((folder / DENSE_FILE).exists() or not any(folder.glob("model*")))

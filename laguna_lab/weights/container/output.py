@@ -1,0 +1,108 @@
+"""The weights files of a conversion: filled in any order, and made durable on a thread beside the work."""
+
+import copy
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laguna_lab.system.files import drop_page_cache, preallocate, sync_file, sync_folder
+from .checksums import FileHasher, WeightsFile, block_checksums
+from .journal import Journal
+from .manifest import CURE, DENSE_FILE, Entries, block_starts, data_bytes, experts_file
+from .writer import safetensors_header
+
+SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is about twice this
+
+
+class Output:
+    """The writer of a conversion's weights files. It saves the journal only once the bytes that it counts are safe."""
+
+    def __init__(self, folders: list[Path], entries: dict[str, Entries], journal: Journal) -> None:
+        self._folders, self._entries, self.journal = folders, entries, journal
+        self._headers = {name: safetensors_header(tensors) for name, tensors in entries.items()}
+        self.sizes = {name: len(self._headers[name]) + data_bytes(tensors) for name, tensors in entries.items()}
+        self._touched: set[str] = set()
+        self._finished: list[str] = []
+        self._unsaved = 0
+        self._keeper = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def path(self, name: str) -> Path:
+        return self._folders[self.journal.places[name]] / name
+
+    def exists(self, name: str) -> bool:
+        return self.path(name).is_file() and self.path(name).stat().st_size == self.sizes[name]
+
+    def create(self, name: str) -> None:
+        """Make a file of its full size, with all zeros after the header."""
+        with self.path(name).open("wb") as file:
+            file.write(self._headers[name])
+            preallocate(file, self.sizes[name])
+
+    def write(self, name: str, offset: int, data: np.ndarray, is_last: bool) -> None:
+        with self.path(name).open("r+b") as file:
+            file.seek(len(self._headers[name]) + offset)
+            file.write(data.data)
+        self._touched.add(name)
+        self._finished += [name] * is_last
+        self._unsaved += data.nbytes
+
+    def read_dense(self, prefix: str) -> dict[str, np.ndarray]:
+        """The dense tensors whose names begin so, as they have been written."""
+        arrays, offset = {}, len(self._headers[DENSE_FILE])
+        for name, (dtype, shape) in self._entries[DENSE_FILE].items():
+            kind = np.dtype(np.float32 if dtype == "F32" else np.uint8)
+            if name.startswith(prefix):
+                arrays[name] = np.fromfile(self.path(DENSE_FILE), kind, math.prod(shape), offset=offset).reshape(shape)
+            offset += math.prod(shape) * kind.itemsize
+        return arrays
+
+    def read_expert(self, key: tuple[int, int], slot: np.ndarray) -> None:
+        """The same for the record of one expert, by layer and number."""
+        with self.path(name := experts_file(key[0])).open("rb") as file:
+            file.seek(len(self._headers[name]) + key[1] * len(slot))
+            file.readinto(slot.data)
+
+    def save(self, now: bool = False) -> None:
+        """Record the journal as it stands, once all that it counts is on the disk. With `now`, wait for that."""
+        if now or self._unsaved >= SAVE_BYTES:
+            if self._saving:
+                self._saving.result()
+            self._saving = self._keeper.submit(self._save, copy.deepcopy(self.journal), self._touched, self._finished)
+            self._touched, self._finished, self._unsaved = set(), [], 0
+            if now:
+                self._saving.result()
+
+    def manifest_files(self) -> dict[str, Any]:
+        """The manifest's entries, once all files are whole. Those that an earlier release finished lack an xxh3."""
+        files = {name: self.journal.files[name] for name in self._entries}
+        blocks = {name: WeightsFile([self.path(name)], entry, self._starts(name)) for name, entry in files.items()}
+        checksums = block_checksums(blocks, CURE)
+        return {name: entry | {"xxh3": "".join(checksums[name])} for name, entry in files.items()}
+
+    def close(self) -> None:
+        self._keeper.shutdown()
+
+    def _save(self, journal: Journal, touched: set[str], finished: list[str]) -> None:
+        for name in touched:
+            with self.path(name).open("r+b") as file:
+                sync_file(file)
+        for folder in self._folders:
+            sync_folder(folder)
+        self.journal.files.update({name: self._entry(name) for name in finished})
+        journal.files = self.journal.files
+        journal.save(self._folders)
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        hasher = FileHasher(self._starts(name))
+        with self.path(name).open("rb") as file:  # most of it is still in the page cache
+            while piece := file.read(1 << 20):
+                hasher.update(piece)
+            drop_page_cache(file)
+        return hasher.entry()
+
+    def _starts(self, name: str) -> list[int]:
+        return block_starts(self._entries[name], len(self._headers[name]))

@@ -1,0 +1,134 @@
+"""Which precision each matrix gets: the user's choice, or else the narrowest that does not round it again."""
+
+import reprlib
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from re import fullmatch
+
+from laguna_lab.errors import LagunaError, one_of
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
+from laguna_lab.kernels.formats.integer import INT4_OFFSET
+from laguna_lab.kernels.formats.table import PLAIN_FORMATS
+from laguna_lab.spec import ModelSpec
+from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, SourceWeight
+
+CHOICES = "int3", "int4", "int6", "int8", "f32"
+# Rounding would flip a router's or an indexer's near ties, and a decay's error adds up. All of these are small.
+NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
+_PLAIN = [each.name for each in PLAIN_FORMATS]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The precisions that a user asked for, checked. None leaves one to the checkpoint."""
+
+    experts: str | None = None
+    dense: str | None = None
+    patterns: Mapping[str, str] = field(default_factory=dict)  # a later one wins
+    keep_blocks: bool = True  # if not, block types are rounded again, to plain formats
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.patterns, Mapping) or not all(isinstance(key, str) for key in self.patterns):
+            example = '{"layers.40-47.experts": "int8"}'
+            raise LagunaError(f"precision must be a dict such as {example}, not {reprlib.repr(self.patterns)}.")
+        for name in ("experts", "dense"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, one_of(f"The precision of {name}", value, CHOICES))
+        patterns = {name: one_of(f"The precision of {name}", value, CHOICES) for name, value in self.patterns.items()}
+        object.__setattr__(self, "patterns", patterns)
+
+
+AS_FOUND = Choice()
+
+
+def choose_precision(
+    spec: ModelSpec, choice: Choice, parts: Mapping[str, list[SourceWeight]] | None = None
+) -> dict[str, str]:
+    """With no `parts`, as if nothing were quantized."""
+    found, precision = parts or {}, {}
+
+    def kept(
+        copies: list[list[SourceWeight]], plain: Callable[[list[SourceWeight]], str], blocks: Container[str | None]
+    ) -> str:
+        """`copies` is one matrix's parts, or those of each expert. With a block type, each part has its own format."""
+        pieces = [list(piece) for piece in zip(*copies, strict=True)] if len(set(map(len, copies))) == 1 else []
+        own = [piece[0].holds if len({part.holds for part in piece}) == 1 else None for piece in pieces]
+        if not choice.keep_blocks or not any(name in blocks for name in own):
+            return plain([part for copy in copies for part in copy])
+        names = [name if name and name in blocks else plain(piece) for name, piece in zip(own, pieces, strict=True)]
+        return ",".join(names) if len(set(names)) > 1 else names[0]
+
+    def plain_dense(parts: list[SourceWeight]) -> str:
+        return "int4" if parts and all(part.holds == "int4" for part in parts) else "int8"
+
+    for name in (name for name, shape in spec.dense_shapes() if len(shape) == 2):
+        outer = choice.dense in ("int3", "int4") and name in ("embedding", "head")  # these suffer most from few bits
+        if name.endswith(NEVER_ROUNDED):
+            precision[name] = "f32"
+        elif choice.dense and not outer:
+            precision[name] = choice.dense
+        else:
+            precision[name] = kept([found.get(name, [])], plain_dense, BLOCK_TYPES)
+
+    experts = {
+        f"layers.{layer}.experts.{name}": [
+            found.get(f"layers.{layer}.experts.{expert}.{name}", []) for expert in range(moe.experts)
+        ]
+        for layer, moe in spec.moe_layers.items()
+        for name in spec.expert_shapes(layer)
+    }
+    # Where a maker quantized some experts and left others wide, those are the ones that int4 harms.
+    mixed = any(part.kind not in UNROUNDED for copies in experts.values() for copy in copies for part in copy)
+
+    def plain_experts(parts: list[SourceWeight]) -> str:
+        needs = {_plain_holder(part) or ("int8" if mixed and not part.to_int4 else "int4") for part in parts}
+        return max(needs, key=_PLAIN.index, default="int4")
+
+    for name, copies in experts.items():
+        precision[name] = choice.experts or kept(copies, plain_experts, BLOCK_TYPES.keys() - INT4_OFFSET.holds)
+
+    for pattern, value in choice.patterns.items():
+        matched = [name for name in precision if not name.endswith(NEVER_ROUNDED) and _matches(name, pattern.lower())]
+        if not matched:
+            examples = ", ".join([name for name in precision if not name.endswith(NEVER_ROUNDED)][-3:])
+            raise LagunaError(f"No matrix matches {pattern!r}. They have names such as embedding, {examples}.")
+        precision |= dict.fromkeys(matched, value)
+
+    for name in filter(spec.drafts_only, precision):  # an MTP layer at int4 is reported to guess almost nothing right
+        if precision[name] not in ("int8", "f32"):
+            if any(spec.drafts_only(f"{each}.") and _matches(name, each.lower()) for each in choice.patterns):
+                raise LagunaError(f"{name} is of the MTP layer, which needs int8 or f32, not {precision[name]}.")
+            precision[name] = "int8"
+
+    for name, copies in experts.items():  # asking for int4 never costs codes their offsets
+        if precision[name] == "int4" and any(_plain_holder(p) == INT4_OFFSET.name for copy in copies for p in copy):
+            precision[name] = INT4_OFFSET.name
+    return precision
+
+
+def follows(spec: ModelSpec, precision: Mapping[str, str], choice: Choice) -> bool:
+    """Does each matrix for which `choice` names a precision have it? Those are the ones that no default changes."""
+    if choice == AS_FOUND:
+        return True
+    wanted = choose_precision(spec, choice)
+    other = choose_precision(spec, Choice(choice.experts or "f32", choice.dense or "f32", choice.patterns))
+    spared = ("embedding", "head") if choice.dense in ("int3", "int4") else ()
+    return all(
+        precision[n].removesuffix("+offset") == wanted[n] for n in wanted if wanted[n] == other[n] and n not in spared
+    )
+
+
+def _plain_holder(part: SourceWeight) -> str | None:
+    """The narrowest plain format that holds its codes."""
+    return next((each.name for each in PLAIN_FORMATS if part.holds in each.holds), None)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern has the shell's wildcards, covers all that lies below it, and may start with `layers.FIRST-LAST`."""
+    if span := fullmatch(r"layers\.(\d{1,9})-(\d{1,9})(\..*)?", pattern):
+        layer = fullmatch(r"layers\.(\d+)\..*", name)
+        if not layer or not int(span[1]) <= int(layer[1]) <= int(span[2]):
+            return False
+        pattern = f"layers.*{span[3] or ''}"
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")

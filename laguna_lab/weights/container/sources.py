@@ -1,0 +1,78 @@
+"""Opens whatever `locate` found, for a conversion or a plan. Headers are read and checked; weights are not."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from laguna_lab.errors import LagunaError, reading
+from laguna_lab.weights.checkpoints.bundled import base_of
+from laguna_lab.weights.checkpoints.checkpoint import Checkpoint
+from laguna_lab.weights.checkpoints.gguf.header import read_header
+from laguna_lab.weights.checkpoints.gguf.reader import open_gguf
+from laguna_lab.weights.checkpoints.gguf.text import write_text_files
+from laguna_lab.weights.checkpoints.safetensors_folder import open_folder
+from laguna_lab.weights.hub import retries
+from laguna_lab.weights.hub.checkpoint import open_on_hub
+from laguna_lab.weights.hub.names import HubName
+from laguna_lab.weights.hub.quants import choose_gguf
+from laguna_lab.weights.hub.repository import Repository, cached_snapshot
+from laguna_lab.weights.hub.shards import HubShards, Shards
+from .library import source_files
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model that is open for conversion: its checkpoint, its text files, and the shards that hold its bytes."""
+
+    checkpoint: Checkpoint
+    texts: Path  # the folder with its tokenizer, chat template and generation defaults
+    revision: str | None
+    shards: Shards
+
+
+def open_source(found: Path | str, work: Path, commit: str | None = None, *, patient: bool = True) -> ModelSource:
+    """`work` is a folder of our own, for what is downloaded or rebuilt. If `patient`, it waits hours for the hub."""
+    if isinstance(found, Path):
+        return _open_path(found, work)
+    name = HubName.parse(found)
+    seconds = retries.NIGHT if patient else retries.MOMENT
+    snapshot = cached_snapshot(name._replace(revision=commit or name.revision))
+    try:
+        repository = Repository(name, retries.RetryPolicy(retries.OFFLINE if snapshot else seconds), commit)
+    except retries.Unreachable:
+        if not snapshot:
+            raise
+        with suppress(LagunaError, OSError):  # it may hold the config alone
+            source = _open_snapshot(name, snapshot, work)
+            log.warning("The hub cannot be reached, so %s is taken from %s.", found, snapshot)
+            return source
+        repository = Repository(name, retries.RetryPolicy(seconds), commit)
+    repository.patience.seconds = seconds
+    checkpoint, files = open_on_hub(name, repository, work)
+    return ModelSource(checkpoint, work, repository.revision, HubShards(repository, files, work))
+
+
+def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource:
+    """Text files are checked only for a model given by its hub name, since people edit those in their own folders."""
+    with reading(path):
+        files = source_files(path)
+        weights = [file for file in files if file.suffix not in (".json", ".jinja")]
+        shards = Shards(files, downloaded=files if is_snapshot else weights)
+        if path.is_dir():
+            return ModelSource(open_folder(path), base_of(path) or path, None, shards)
+        checkpoint = open_gguf(header := read_header(path))
+    write_text_files(header, work)
+    return ModelSource(checkpoint, work, None, shards)
+
+
+def _open_snapshot(name: HubName, snapshot: Path, work: Path) -> ModelSource:
+    """From the hub's own cache. That holds only the GGUF files that were fetched, so one must be named."""
+    path = snapshot
+    if name.quant:
+        sizes = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in snapshot.rglob("*.gguf")}
+        path = snapshot / choose_gguf(name, sizes)
+    source = _open_path(path, work, is_snapshot=True)
+    return replace(source, checkpoint=replace(source.checkpoint, name=str(name)), revision=snapshot.name)

@@ -1,0 +1,47 @@
+"""Checks the tokenizer, chat template and other text files of a container or an export."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from laguna_lab.errors import DamagedFile, LagunaError, reading
+from laguna_lab.system.files import atomic_write
+from laguna_lab.system.text_files import SIDE_FILES, read_json
+from .checksums import first_sound, hash_file
+from .manifest import with_checksum
+
+TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
+
+
+def sound_text_folder(folders: Sequence[Path], files: Mapping[str, Any], cure: str, skip: Collection[str] = ()) -> Path:
+    """The first of these folders in which every text file matches its entry in a manifest's `files`."""
+
+    def check(folder: Path) -> Path:
+        for name in SIDE_FILES:
+            if name in files and name not in skip:
+                if not (path := folder / name).is_file():
+                    raise LagunaError(f"{path} is missing. {cure}")
+                with reading(path), path.open("rb") as file:
+                    if hashlib.file_digest(file, "sha256").hexdigest() != files[name]["sha256"]:
+                        keep = f"If you edited it, run `laguna-lab verify --accept-edits {folder}`."
+                        raise DamagedFile(path, f"{cure} {keep}")
+        return folder
+
+    return first_sound(folders, check)
+
+
+def accept_edits(manifest: Path) -> list[str]:
+    """Record the text files beside a sound manifest as they now are. Returns the names of those that had changed."""
+    fields, folder = read_json(manifest), manifest.parent
+    now = {name: hash_file(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
+    edited = {name: entry for name, entry in now.items() if entry != fields["files"].get(name)}
+    if edited:
+        fields["files"] |= edited
+        try:
+            with atomic_write(manifest) as file:
+                file.write(json.dumps(with_checksum(fields), indent=1).encode() + b"\n")
+        except OSError as error:
+            raise LagunaError(f"Cannot write {manifest}: {error.strerror}.") from error
+    return list(edited)

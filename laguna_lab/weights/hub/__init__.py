@@ -1,0 +1,1 @@
+"""Downloads from the Hugging Face hub: model names, retries, and shards that resume."""

@@ -1,0 +1,189 @@
+"""One revision of a repository on the Hugging Face hub: its list of files, and reads of them that retry.
+
+huggingface_hub supplies the addresses, the token and the connection. Its own downloader is not used: it gives up after
+five tries, and after a kill it starts a shard again, and leaves the half that it had behind.
+"""
+
+import io
+import re
+import reprlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from laguna_lab.errors import LagunaError
+from laguna_lab.system.text_files import MAX_TEXT_BYTES
+from .names import HubName
+from .retries import AddressRefused, Failures, RetryPolicy
+
+API_TIMEOUT = 10  # seconds
+
+Result = TypeVar("Result")
+
+
+def cached_snapshot(name: HubName) -> Path | None:
+    """The folder in the hub's own cache, if the user has fetched any of this model with another program."""
+    from huggingface_hub import constants  # slow to import, and a converted model never needs it
+
+    cache, revision = Path(constants.HF_HUB_CACHE) / f"models--{name.repo.replace('/', '--')}", name.revision or "main"
+    with suppress(ValueError, OSError):
+        revision = (cache / "refs" / revision).read_text("ascii").strip()
+    return folder if (folder := cache / "snapshots" / revision).is_dir() else None
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file's size and checksum, as the hub lists them. Only LFS files have a checksum."""
+
+    nbytes: int
+    sha256: str | None
+
+
+class Repository:
+    """A model's files on the hub. Every request names one commit, so a new upload cannot mix in."""
+
+    def __init__(self, name: HubName, patience: RetryPolicy, commit: str | None = None) -> None:
+        """`commit` is that of an earlier attempt. Without it, the hub tells which one the name stands for today."""
+        from huggingface_hub import HfApi
+
+        self.name, self.patience = name.repo, patience
+        self._addresses: dict[str, str] = {}  # signed, on the hub's file servers
+        self._takes_ranges: bool | None = None
+        self.revision = commit or self._ask(
+            lambda: str(HfApi().model_info(name.repo, revision=name.revision, timeout=API_TIMEOUT).sha),
+            str(name._replace(quant=None)),
+        )
+        if not re.fullmatch(r"[0-9a-f]{40,64}", self.revision):
+            raise LagunaError(f"The hub gives {reprlib.repr(self.revision)} as the revision of {name}.")
+        self.files = self._ask(lambda: self._list(recursive=False), self.name)
+
+    def list_subfolders(self) -> None:
+        """Add their files to `files`."""
+        self.files = self._ask(lambda: self._list(recursive=True), self.name)
+
+    def cached(self, file: str) -> Path | None:
+        """The user's own copy of a file, which we read and never change."""
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(found) if isinstance(found, str) and Path(found).stat().st_size == self.files[file].nbytes else None
+
+    def text(self, file: str) -> bytes:
+        if self.files[file].nbytes > MAX_TEXT_BYTES:
+            raise LagunaError(f"{self.name}/{file} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
+        return self.read(file, 0, self.files[file].nbytes)
+
+    def read(self, file: str, start: int, stop: int) -> bytes:
+        """Always from the hub: a part of a cached file could not be checked without hashing all of it."""
+        return b"".join(self.stream(file, start, stop))
+
+    def takes_ranges(self, file: str) -> bool:
+        """Will the server send a part of a file? A mirror may always start from the first byte."""
+        if self._takes_ranges is None:
+            list(self.stream(file, 0, 1))
+        return bool(self._takes_ranges)
+
+    def stream(self, file: str, start: int, stop: int) -> Generator[bytes, None, None]:
+        """These bytes of a file. A dropped connection is made again, from where it broke."""
+        stop, failures = min(stop, self.files[file].nbytes), Failures()
+        while start < stop:
+            self.patience.wait_for_turn()
+            try:
+                for piece in self._get(file, start, stop):
+                    start += len(piece)
+                    self.patience.recovered(failures)
+                    yield piece
+            except Exception as error:  # the client raises its HTTP library's errors as well as its own
+                self.patience.after(error, failures, self.name, file)
+
+    def _get(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        """The hub redirects to a signed address. That is used until it fails, since the hub counts our requests."""
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        signed, nbytes = self._addresses.get(file), self.files[file].nbytes
+        headers = {**build_hf_headers(token=False if signed else None), "Accept-Encoding": "identity"}
+        if (start, stop) != (0, nbytes):
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+        url, timeout = signed or hf_hub_url(self.name, file, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        try:
+            with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
+                if signed or (response.history and response.url.netloc != response.history[0].url.netloc):
+                    self._note_address(file, response)
+                hf_raise_for_status(response)
+                at = _first_byte(response, start, nbytes)
+                if "Range" in headers:
+                    self._takes_ranges = response.status_code == 206
+                for piece in response.iter_bytes():
+                    if wanted := piece[max(start - at, 0) : max(stop - at, 0)]:
+                        yield wanted
+                    at += len(piece)
+                    if at >= stop and response.status_code != 206:  # else read to the end, so the connection is kept
+                        break
+            if at < stop:
+                raise ConnectionError("a file broke off")
+        except Exception:
+            self._addresses.pop(file, None)
+            raise
+
+    def _note_address(self, file: str, response: Any) -> None:
+        if response.status_code in (400, 401, 403, 404, 410) and "X-Error-Code" not in response.headers:
+            raise AddressRefused(f"{response.url.host} refuses the hub's address for it (HTTP {response.status_code})")
+        self._addresses[file] = str(response.url)
+
+    def _list(self, recursive: bool) -> dict[str, HubFile]:
+        """As HfApi.list_repo_tree, which has no timeout."""
+        from huggingface_hub import constants
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        url = f"{constants.ENDPOINT}/api/models/{self.name}/tree/{self.revision}?recursive={str(recursive).lower()}"
+        entries = []
+        while url:
+            hf_raise_for_status(page := get_session().get(url, headers=build_hf_headers(), timeout=API_TIMEOUT))
+            entries += page.json()
+            url = page.links.get("next", {}).get("url", "")
+        return {
+            each["path"]: HubFile(each["size"], (each.get("lfs") or {}).get("oid"))
+            for each in entries
+            if each["type"] == "file"
+        }
+
+    def _ask(self, request: Callable[[], Result], what: str) -> Result:
+        failures = Failures()
+        while True:
+            try:
+                result = request()
+            except Exception as error:
+                self.patience.after(error, failures, what)
+            else:
+                self.patience.recovered(failures)
+                return result
+
+
+def _first_byte(response: Any, start: int, nbytes: int) -> int:
+    """Where in the file a response's body begins. A page from a hotel's Wi-Fi, say, must not pass for the file."""
+    says = response.headers
+    if response.status_code == 206 and re.fullmatch(rf"bytes {start}-\d+/({nbytes}|\*)", says.get("Content-Range", "")):
+        return start
+    whole = "Content-Encoding" in says or says.get("Content-Length") in (None, str(nbytes))
+    if response.status_code == 200 and whole and not says.get("Content-Type", "").startswith("text/html"):
+        return 0
+    raise ConnectionError("something else was sent in the place of a file")
+
+
+class RemoteFile(io.RawIOBase):
+    """A file on the hub, open for reading from its start. Each read is a request, so give it a large buffer."""
+
+    def __init__(self, repository: Repository, file: str) -> None:
+        self._repository, self._file, self._at = repository, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._repository.read(self._file, self._at, self._at + len(buffer))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)

@@ -1,0 +1,195 @@
+"""Where a conversion gets its bytes: from files on disk, or from the hub with two shards on disk at a time.
+
+A conversion goes in stages, and stage k converts what shard k completes. A tensor whose partner lies in a later shard
+is carried over in a file of its own, so that its shard can be deleted.
+"""
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from laguna_lab.errors import DamagedFile, LagunaError
+from laguna_lab.probes import Report
+from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, sync_file
+from laguna_lab.weights.checkpoints.local_files import SourceChanged, Stamps, checksum_in_name, matches
+from laguna_lab.weights.checkpoints.tensors import TensorInfo, read_rows
+from .connections import download
+from .repository import Repository
+
+log = logging.getLogger(__name__)
+
+PASSING_SUFFIXES = ".shard", ".carried", DRAFT_SUFFIX  # of the files that are deleted on the way
+
+LastUses = Mapping[TensorInfo, int]  # the tensors that outlive their shard, and the last stage that needs each
+
+
+class Shards:
+    """A checkpoint's weights files, as a conversion reads them in stages.
+
+    This base class is for files that are all on disk: one stage, and nothing to fetch or delete.
+    """
+
+    stages = 1
+
+    def __init__(self, files: Collection[Path] = (), downloaded: Collection[Path] = ()) -> None:
+        """Make this before reading any of `files`. Those in `downloaded` must match any checksum in their names."""
+        self._stamps = Stamps(files)
+        self._checksums = {path: checksum for path in downloaded if (checksum := checksum_in_name(path))}
+
+    def stage_of(self, tensor: TensorInfo) -> int:
+        return 0
+
+    def fetch(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
+        try:
+            return read_rows(tensor, start, stop)
+        finally:
+            self._stamps.check(tensor.path)
+
+    def to_fetch(self) -> list[int]:
+        """For each stage, the size of the shard that has to be downloaded for it."""
+        return [0]
+
+    def enter(self, stage: int, carried: LastUses, report: Report) -> None:
+        """Return once all that this stage reads is there, and checked."""
+        done, total = 0, sum(path.stat().st_size for path in self._checksums)
+        for path, checksum in self._checksums.items():
+            if not matches(path, checksum, lambda more, done=done: report("Checking", done + more, total)):  # type: ignore[misc]
+                raise DamagedFile(path, f"Delete {path.resolve()}, and download it again.")
+            done += path.stat().st_size
+
+    def leave(self, carried: LastUses) -> None:
+        """Save what later stages need of this one's shard."""
+        self._stamps.check_all()
+
+    def close(self) -> None:
+        pass
+
+
+class HubShards(Shards):
+    """Shards that are downloaded from the hub one stage ahead of the conversion, and deleted once converted."""
+
+    def __init__(self, repository: Repository, names: list[str], folder: Path) -> None:
+        """`names` are the weights files in the repository. They are downloaded into `folder`."""
+        self._repository, self._names, self._folder = repository, names, folder
+        self.stages, self._stage = len(names), 0
+        self._stage_of = {Path(repository.name, name): stage for stage, name in enumerate(names)}
+        self._sizes = [repository.files[name].nbytes for name in self._names]
+        self._own = [repository.cached(name) for name in self._names]  # in Hugging Face's cache
+        super().__init__([path for path in self._own if path])
+        self._downloads: dict[int, Future[None]] = {}
+        self._closed, self._writing = False, threading.Lock()
+
+    def stage_of(self, tensor: TensorInfo) -> int:
+        return self._stage_of[tensor.path]
+
+    def fetch(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
+        stage = self.stage_of(tensor)
+        if stage < self._stage:
+            return read_rows(replace(tensor, path=self._carried(tensor), offset=0), start, stop)
+        try:
+            return super().fetch(replace(tensor, path=self._own[stage] or self._shard(stage)), start, stop)
+        except SourceChanged as error:  # all that was converted so far matched the hub's checksums, and can stay
+            raise LagunaError(str(error)) from None
+
+    def to_fetch(self) -> list[int]:
+        return [0 if own else size for own, size in zip(self._own, self._sizes, strict=True)]
+
+    def enter(self, stage: int, carried: LastUses, report: Report) -> None:
+        self._stage, coming = stage, range(stage, min(stage + 2, self.stages))
+        self._sweep({*map(self._shard, coming), *(self._carried(t) for t, last in carried.items() if last >= stage)})
+        for k in coming:
+            if k not in self._downloads:
+                self._downloads[k] = Future()
+                # A daemon, since a connection that has stalled must not hold up Ctrl-C.
+                threading.Thread(target=self._download_in_turn, args=[k, report], daemon=True).start()
+        while wait([self._downloads[stage]], 0.2).not_done:  # Windows delivers Ctrl-C only between waits
+            pass
+        self._downloads[stage].result()
+
+    def leave(self, carried: LastUses) -> None:
+        for tensor in carried:
+            if self.stage_of(tensor) == self._stage:
+                rows, step = tensor.shape[0], max((16 << 20) * tensor.shape[0] // tensor.nbytes, 1)
+                pieces = (self.fetch(tensor, row, min(row + step, rows)).tobytes() for row in range(0, rows, step))
+                write_whole(self._carried(tensor), pieces)
+
+    def close(self) -> None:
+        self._repository.patience.close()
+        with self._writing:
+            self._closed = True
+
+    def _shard(self, stage: int) -> Path:
+        return self._folder / f"{stage}.shard"
+
+    def _carried(self, tensor: TensorInfo) -> Path:
+        return self._folder / f"{self.stage_of(tensor)}-{tensor.offset}.carried"
+
+    def _sweep(self, needed: Collection[Path]) -> None:
+        for path in self._folder.iterdir():
+            if path.suffix in PASSING_SUFFIXES and path not in needed:
+                path.unlink()
+
+    def _download_in_turn(self, stage: int, report: Report) -> None:
+        def progress(done: int) -> None:
+            self._check_open()
+            report("Downloading", sum(self._sizes[:stage]) + done, sum(self._sizes))
+
+        try:
+            if earlier := self._downloads.get(stage - 1):
+                earlier.result()
+            own, sha256 = self._own[stage], self._repository.files[self._names[stage]].sha256
+            if own and sha256 and not matches(own, sha256, progress):
+                log.warning("%s is damaged: it does not match its checksum. It is downloaded again.", own)
+                self._own[stage] = None
+            # Bytes from before a power cut may be wrong, so a failed checksum gets a second try.
+            tries = (self._download(stage, progress) for _ in range(2))
+            if not self._own[stage] and not any(tries):
+                raise LagunaError(
+                    f"{self._repository.name}/{self._names[stage]} does not match its checksum on the hub."
+                )
+            self._downloads[stage].set_result(None)
+        except BaseException as error:  # raised on the converter's thread
+            self._downloads[stage].set_exception(error)
+
+    def _download(self, stage: int, progress: Callable[[int], None]) -> bool:
+        """Complete a shard from the byte where it stopped, and tell whether it is sound."""
+        name, digest = self._names[stage], hashlib.sha256()
+        listed = self._repository.files[name]
+        with self._open_shard(stage) as file:
+            file.seek(0)
+            while had := file.read(8 << 20):
+                digest.update(had)
+            progress(file.tell())
+            for piece in download(self._repository, name, file.tell()):
+                digest.update(piece)
+                with self._writing:
+                    self._check_open()
+                    file.write(piece)
+                    file.flush()
+                    progress(file.tell())
+            sync_file(file)
+            sound = file.tell() == listed.nbytes and listed.sha256 in (None, digest.hexdigest())
+            if not sound:
+                file.truncate(0)
+            return sound
+
+    def _open_shard(self, stage: int) -> BinaryIO:
+        with self._writing:
+            self._check_open()
+            return self._shard(stage).open("a+b")
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise LagunaError("The conversion has ended.")
+
+
+def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
+    with atomic_write(path, sole_writer=True) as file:
+        file.writelines(pieces)
