@@ -103,7 +103,7 @@ def _hot_errors(hot: HotExperts, layer: int, model: Manifest, files: ExpertFiles
         run_experts(inputs, chosen, expert, slot, np.zeros(1, np.int64), record.gate_up, record.down, outputs)
     passes = np.split(np.arange(count), range(count - DECODED, count))
     ours = np.concatenate([hot(x[rows], chosen[rows], weights[rows]) for rows in passes])
-    return _errors(ours, mix(outputs, weights), np.zeros(1))
+    return _errors(ours, mix(outputs.reshape(*chosen.shape, -1), weights), np.zeros(1))
 
 
 def _errors(ours: np.ndarray, theirs: np.ndarray, before: np.ndarray) -> np.ndarray:

@@ -1,15 +1,17 @@
 """The Probe seam. Listeners are told of events; hooks are shown activations, and may change them.
 
     "chunk"    ids, start: tokens are about to pass the layers, from position `start`
-    "route"    layer, chosen [T, K], weights [T, K], scores [T, E]
-    "experts"  layer, experts, prefill, misses, prefetched, dropped, capacity: what the cache made of that route
+    "experts"  layer, misses, prefetched, dropped: what the cache did for the route that is reported next. There is no
+               such event for a layer that found all its experts without asking the cache
+    "route"    layers [L], chosen, weights and scores [L, T, K], guesses, prefill, capacity: the routes of consecutive
+               layers. guesses[i] is lookahead's guess for the layer after layers[i], or empty
     "prefetch" layer, candidates, keys, dropped: lookahead for the layer that comes next, and what is read for it
     "resize"   capacity, dropped
     "restart"  cached, pinned, routing_ema, capacity: the cache starts over from these
     "route_bias" route_bias: it has been changed
 
 Arrays are lent for the length of the call; a listener that keeps one copies it. While anything listens or is hooked,
-each batch holds one sequence, and none holds a draft.
+each batch holds one sequence, and none holds a draft. Hooks pause a graph, and listeners do not.
 """
 
 import reprlib
@@ -35,30 +37,38 @@ Report = Callable[[str, int, int], None]  # the progress of long work: a verb, t
 
 
 class Probes:
-    """A model's listeners and hooks. Emitters test `listeners` or `hooks` first, and build nothing for nobody."""
+    """A model's listeners and hooks. Emitters test `listeners` first, so an unheard event costs nothing."""
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.hooks: list[tuple[frozenset[str], Hook]] = []
-        self.start = 0  # the position of the chunk that is being computed
-        self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have passed over
+        self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have read
 
     def emit(self, name: str, **fields: Any) -> None:
         for listener in tuple(self.listeners):
             listener(name, fields)
 
-    def wants(self, layer: int, part: str) -> bool:
-        return any(f"layers.{layer}.{part}" in names for names, _ in self.hooks)
+    def wants(self, layer: int | None, part: str) -> bool:
+        return bool(self.hooks) and any(_name(layer, part) in names for names, _ in self.hooks)
 
-    def tap(self, layer: int | None, part: str, value: np.ndarray, start: int | None = None) -> np.ndarray:
+    @property
+    def may_change_shapes(self) -> bool:
+        """A hook on `chosen` may change how many experts a token has."""
+        return bool(self.hooks) and any(name.endswith(".chosen") for names, _ in self.hooks for name in names)
+
+    def tap(self, layer: int | None, part: str, value: np.ndarray, start: int) -> np.ndarray:
         """Pass a copy of `value` through its hooks. A kernel may get the result, so it is checked."""
-        name = part if layer is None else f"layers.{layer}.{part}"
+        name = _name(layer, part)
         for names, hook in tuple(self.hooks):
             if name in names:
                 copy = value.copy()
-                result = hook(copy, Where(name, layer, self.start if start is None else start))
+                result = hook(copy, Where(name, layer, start))
                 value = _checked(name, copy if result is None else result, value)
         return value
+
+
+def _name(layer: int | None, part: str) -> str:
+    return part if layer is None else f"layers.{layer}.{part}"
 
 
 def _checked(name: str, result: object, before: np.ndarray) -> np.ndarray:

@@ -124,7 +124,7 @@ def test_a_graph_keeps_no_state_alive_and_only_one_is_kept(container):
 
 
 def test_a_graph_uses_its_memory_again_and_can_be_run_again():
-    recorded, ones = graph.OnnxGraph(), np.ones((1, 64), np.float32)
+    recorded, ones = graph.Graph(), np.ones((1, 64), np.float32)
     x, addresses = recorded.placeholder((1, 64)), set()
 
     def add_fifty(y):
@@ -152,7 +152,7 @@ def test_ctrl_c_at_any_line_of_a_recording_ends_it():
     with using_threads(1):
         pointwise.add(ones, ones)  # so that compiling is not traced
         for fatal in itertools.count():
-            recorded, lines = graph.OnnxGraph(), itertools.count()
+            recorded, lines = graph.Graph(), itertools.count()
             sys.settrace(trace)
             with contextlib.suppress(KeyboardInterrupt):
                 recorded.record(pointwise.add, ones, ones)

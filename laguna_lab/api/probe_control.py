@@ -11,7 +11,7 @@ from laguna_lab.engine.runner import Runner
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.jit import using_threads
 from laguna_lab.model.decoder import HEAD_ROWS
-from laguna_lab.model.probing import activation_shapes
+from laguna_lab.model.hooks import activation_shapes
 from laguna_lab.plan.split import SplitPlan
 from laguna_lab.probes import Hook, Listener
 
@@ -22,7 +22,7 @@ ROUTING_PARTS = "router_logits", "router_scores", "chosen", "routing_weights", "
 
 
 class ProbeControl:
-    """A model's probes, from outside. One is attached between passes, so that it never sees half of one."""
+    """A model's probes, from outside. Each is attached between passes, so that it never sees half a pass."""
 
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._probes, self._plan, self._cache, self._runner = engine.probes, engine.plan, engine.cache, runner
@@ -37,7 +37,7 @@ class ProbeControl:
 
     @contextmanager
     def hooked(self, names: Iterable[str], hook: Hook) -> Iterator[None]:
-        """Keys and values from one side of the block are wrong on the other. So none cross it, or go to the disk."""
+        """A hook can change keys and values. So no prefix is reused across the block's edges, or saved inside it."""
         self._require_one_process("Hooks")
         entry, hooks, prefixes = (frozenset(names), hook), self._probes.hooks, self._scheduler.prefixes
 
@@ -86,7 +86,7 @@ class ProbeControl:
             yield from self._runner.between_steps(logits_of, residual[t : t + HEAD_ROWS])
 
     def while_quiet(self, work: Callable[[], R]) -> R:
-        """Call `work` while no event can come."""
+        """Call `work` between steps, so that no listener is called meanwhile."""
         return self._runner.between_steps(work)
 
     def _require_one_process(self, what: str) -> None:

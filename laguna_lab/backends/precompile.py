@@ -7,20 +7,24 @@ for any reason, this process compiles, and any error shows then.
 
 import gc
 import logging
+import pickle
 import sys
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from subprocess import Popen
 
 from laguna_lab.kernels.code_cache import CACHE_ROOT, cache_folder
-from laguna_lab.kernels.jit import announce_compiling, default_threads
-from laguna_lab.kernels.ops.variants import VARIANTS
-from laguna_lab.model.needs import decoder_kernels
+from laguna_lab.kernels.jit import Variant, announce_compiling, default_threads
+from laguna_lab.kernels.ops import reads
+from laguna_lab.model.needs import decoder_kernels, moe_kernels
 from laguna_lab.plan.budget import RUNTIME_BYTES, parse_ram
 from laguna_lab.system.children import python_child
+from laguna_lab.system.events import HAS_EVENTS
 from laguna_lab.weights.container.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -31,11 +35,36 @@ KERNELS_PER_CHILD = 3  # the fewest that are worth starting one for
 REPORT_SECONDS = 4.0
 
 
-def compile_missing(names: Collection[str], threads: int, ram: int) -> None:
-    """Compile those of these kernels that are not yet on disk, on up to `threads` cores and within `ram`."""
-    if missing := _missing(names):
+@dataclass
+class KernelList:
+    """The kernels that a model needs for an answer. A child process gets the two fields, and finds the same list."""
+
+    manifest: Manifest
+    kv: str | None  # the precision of the KV cache; or None for an ONNX export, of which numba runs only the experts
+
+    @cached_property
+    def variants(self) -> list[Variant]:
+        found = decoder_kernels(self.manifest, self.kv) if self.kv else moe_kernels(self.manifest)
+        of_reader = (
+            (reads.serve_reads, reads.rerank, reads.next_finished) if self.manifest.records and HAS_EVENTS else ()
+        )
+        return [*found, *map(Variant.declared, of_reader)]
+
+    def missing(self) -> list[int]:
+        """The numbers of the variants that are not yet on disk."""
+        return [number for number, variant in enumerate(self.variants) if not variant.is_compiled()]
+
+    def load(self) -> None:
+        """Bring them all into this process, so that no token waits for one."""
+        for variant in self.variants:
+            variant.compile()
+
+
+def compile_missing(kernels: KernelList, threads: int, ram: int) -> None:
+    """Compile the kernels that are not yet on disk, on up to `threads` cores and within `ram`."""
+    if missing := kernels.missing():
         children = _child_count(missing, threads, ram)
-        with _compiling(missing, children if children > 1 else 0):  # one would be no faster than this process
+        with _compiling(kernels, children if children > 1 else 0):  # one would be no faster than this process
             pass
 
 
@@ -45,34 +74,24 @@ def compiling_for(manifest: Manifest, ram: int | None = None, kv: str | None = N
 
     `ram` and `kv` are those that it will be loaded with, if that is known.
     """
-    missing = _missing(decoder_kernels(manifest, kv or ("f32" if manifest.exact else "f16")))
-    if missing and cache_folder():
-        with _compiling(missing, _child_count(missing, default_threads(), parse_ram(ram))):
+    kernels = KernelList(manifest, kv or ("f32" if manifest.exact else "f16"))
+    if (missing := kernels.missing()) and cache_folder():
+        with _compiling(kernels, _child_count(missing, default_threads(), parse_ram(ram))):
             yield
     else:
         yield
 
 
-def load_kernels(names: Collection[str]) -> None:
-    """Bring them into this process, so that no token waits for one."""
-    for name in sorted(names):
-        VARIANTS[name].compile()
-
-
-def _missing(names: Collection[str]) -> list[str]:
-    return [name for name, variant in VARIANTS.items() if name in names and not variant.is_compiled()]
-
-
-def _child_count(missing: list[str], threads: int, ram: int) -> int:
+def _child_count(missing: list[int], threads: int, ram: int) -> int:
     worthwhile, fit = -(-len(missing) // KERNELS_PER_CHILD), max(ram - RUNTIME_BYTES, 0) // CHILD_BYTES
     return min(threads, worthwhile, fit, MOST_CHILDREN) if cache_folder() else 0
 
 
 @contextmanager
-def _compiling(names: list[str], children: int) -> Iterator[None]:
+def _compiling(kernels: KernelList, children: int) -> Iterator[None]:
     """Children compile during the block. At its end, wait for them, and do the rest. An error stops them at once."""
     announce_compiling()
-    work = _Work(names)
+    work = _Work(kernels)
     with ThreadPoolExecutor(MOST_CHILDREN) as feeders, ExitStack() as running:
         feeding: list[Future[None]] = []
         with suppress(OSError):  # no process can be started
@@ -83,45 +102,49 @@ def _compiling(names: list[str], children: int) -> Iterator[None]:
         yield
         while wait(feeding, timeout=0.2).not_done:
             work.report(list(work.with_children))
-    for name in _missing(names):
-        work.report([name])
-        VARIANTS[name].compile()
+    for number in kernels.missing():
+        work.report([number])
+        kernels.variants[number].compile()
 
 
 class _Work:
-    """The kernels to compile, which children take one at a time as they become free."""
+    """The kernels to compile, by number, which children take one at a time as they become free."""
 
-    def __init__(self, names: list[str]) -> None:
-        self._names, self._waiting = names, deque(names)
-        self.with_children: list[str] = []
-        self._reported: list[str] = []
+    def __init__(self, kernels: KernelList) -> None:
+        self._kernels, self._waiting = kernels, deque(kernels.missing())
+        self._total = len(self._waiting)
+        self.with_children: list[int] = []
+        self._reported: list[int] = []
         self._quiet_until = time.monotonic() + REPORT_SECONDS
 
     def feed(self, child: Popen[str]) -> None:
-        """Hand a child one name after another, until there is none left or it has died."""
+        """Hand a child the model, and then one number after another, until there is none left or it has died."""
         assert child.stdin
         assert child.stdout
         with suppress(IndexError, OSError, ValueError):  # none is left; or its pipes are broken, or closed
+            print(pickle.dumps((self._kernels.manifest, self._kernels.kv)).hex(), file=child.stdin, flush=True)
             while child.poll() is None:
-                self.with_children.append(name := self._waiting.popleft())
+                self.with_children.append(number := self._waiting.popleft())
                 try:
-                    print(name, file=child.stdin, flush=True)
-                    if f"{name}\n" not in child.stdout:  # reads up to that line
+                    print(number, file=child.stdin, flush=True)
+                    if f"{number}\n" not in child.stdout:  # reads up to that line
                         return
                 finally:
-                    self.with_children.remove(name)
+                    self.with_children.remove(number)
 
-    def report(self, now: list[str]) -> None:
+    def report(self, now: list[int]) -> None:
         """Say how far it is, at most every few seconds. Terminals, notebooks and the app all show a warning."""
         if now and now != self._reported and time.monotonic() >= self._quiet_until:
             self._reported, self._quiet_until = now, time.monotonic() + REPORT_SECONDS
-            done = len(self._names) - len(_missing(self._names))
-            log.warning("Compiling kernels: %d of %d done, now %s.", done, len(self._names), ", ".join(sorted(now)))
+            done = self._total - len(self._kernels.missing())
+            names = ", ".join(sorted(self._kernels.variants[number].name for number in now))
+            log.warning("Compiling kernels: %d of %d done, now %s.", done, self._total, names)
 
 
 def compile_as_asked() -> None:
-    """A child's life: compile each kernel that is named on its input, and then repeat the name."""
+    """A child's life: read the model, then compile each kernel whose number it reads, and repeat the number."""
     gc.disable()  # collecting would take a tenth of the time, and free little
+    variants = KernelList(*pickle.loads(bytes.fromhex(sys.stdin.readline()))).variants
     for line in sys.stdin:
-        VARIANTS[line.strip()].compile()
+        variants[int(line)].compile()
         print(line.strip(), flush=True)

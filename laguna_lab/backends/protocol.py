@@ -32,7 +32,7 @@ class State(Protocol):
 
 
 class DraftModel(Protocol):
-    """Weights of the model's own that guess its next tokens: an MTP layer."""
+    """A part of the model that guesses its next tokens: an MTP layer."""
 
     def draft(self, state: Any, token: int, count: int) -> list[int]:
         """The tokens after `token`, which follows those in the state. The caller holds `using_threads`."""
@@ -43,7 +43,7 @@ class Backend(Protocol):
 
     vocab_size: int
     context: int  # the most tokens that a state can hold
-    chunk: int  # the most rows that it likes in a batch
+    chunk: int  # the most rows that a batch should have
     threads: int  # for its kernels
     batch_invariant: bool  # a row's logits have the same bits, whichever rows share its batch
     stages: int  # the batches that it can work on at once, each in other layers
@@ -52,14 +52,14 @@ class Backend(Protocol):
     def mtp(self) -> DraftModel | None: ...
 
     def check(self) -> None:
-        """Before a sequence gets a state: mend what has broken since the last pass, or raise."""
+        """Called before a sequence gets a state. Repair what has broken since the last pass, or raise."""
 
     def new_state(self) -> State: ...
 
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. The caller holds `using_threads`.
 
-        A batch with prefill can take minutes. So it pauses after each layer, and yields the share that is done. Its
+        A batch with prefill can take minutes. So it yields after each layer, with the share that is done. Its
         caller may then run other batches, or drop this one.
         """
 

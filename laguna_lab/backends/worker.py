@@ -14,8 +14,6 @@ from laguna_lab.experts.reader import THREADS, Reader
 from laguna_lab.kernels.isa import BASE_ISA
 from laguna_lab.model.decoder import Decoder
 from laguna_lab.model.kv_cache import slots_for
-from laguna_lab.model.needs import decoder_kernels, moe_kernels
-from laguna_lab.model.part_decoder import PartDecoder
 from laguna_lab.model.weights import Weights
 from laguna_lab.plan.budget import Plan
 from laguna_lab.plan.memory_budget import MemoryBudget
@@ -30,7 +28,7 @@ from laguna_lab.weights.container.library import prefixes_folder
 from laguna_lab.weights.container.manifest import StageManifest
 from .onnx.decoder import OnnxDecoder
 from .onnx.export_folder import Export
-from .precompile import compile_missing, load_kernels
+from .precompile import KernelList, compile_missing
 from .protocol import Backend
 from .saved_prefixes import SavedPrefixes
 
@@ -60,8 +58,9 @@ class Worker:
         """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
         manifest, threads = plan.manifest, options.threads
         self.plan, self.threads, self._onnx = plan, threads, onnx
-        self._kernels = (moe_kernels(manifest) if container else set()) if onnx else decoder_kernels(manifest, plan.kv)
-        compile_missing(self._kernels, threads, plan.ram)  # before the weights take their share of the memory
+        self._kernels = KernelList(manifest, None if onnx else plan.kv) if container else None
+        if self._kernels:
+            compile_missing(self._kernels, threads, plan.ram)  # before the weights take their share of the memory
         self._weights: Weights | None = None
         dense: np.ndarray | None = None
         if container:
@@ -80,17 +79,16 @@ class Worker:
             self.direct_io, self.memory = files.direct, MemoryBudget(plan, self.cache.resize, cached_bytes)
             self.close = opened.pop_all().close
 
-    def start(self, stages: int = 1) -> Backend:
+    def start(self) -> Backend:
         """The backend, which from now on alone keeps the weights alive. The cache can warm while this runs."""
-        load_kernels(self._kernels)
+        if self._kernels:
+            self._kernels.load()
         keep_scratch_memory()
         plan, weights, self._weights = self.plan, self._weights, None
         sizes: dict[str, Any] = {"context": plan.context, "chunk": plan.chunk, "threads": self.threads}
         if self._onnx:
             return OnnxDecoder(*self._onnx, weights, self.cache, **sizes)
         assert weights
-        if isinstance(plan.manifest, StageManifest):
-            return PartDecoder(plan.manifest, weights, self.cache, kv=plan.kv, stages=stages, **sizes)
         return Decoder(plan.manifest, weights, self.cache, kv=plan.kv, **sizes)
 
     def peak_rss_bytes(self) -> int:
@@ -100,7 +98,7 @@ class Worker:
 def _reader(files: ExpertFiles, plan: Plan) -> Reader | NativeReader:
     if HAS_EVENTS and plan.records and files.direct and files.most_copies == 1:
         experts = sum(moe.experts for moe in plan.manifest.moe_layers.values())
-        return NativeReader(files, most_reads=2 * experts + THREADS)  # some are still running for nobody
+        return NativeReader(files, most_reads=2 * experts + THREADS)  # abandoned prefetches still occupy entries
     return Reader(files.read, files.most_copies)
 
 

@@ -22,7 +22,8 @@ from laguna_lab.kernels.formats.weight_format import Rounded
 from laguna_lab.kernels.jit import default_threads, using_threads
 from laguna_lab.kernels.ops.pointwise import rms_norm
 from laguna_lab.model.batch import Batch, Phase, Span
-from laguna_lab.model.decoder import Layer
+from laguna_lab.model.inputs import Inputs
+from laguna_lab.model.layer import Layer
 from laguna_lab.model.moe import Moe
 from laguna_lab.model.state import SequenceState
 from laguna_lab.model.weights import Weights
@@ -43,7 +44,7 @@ FEW_TOKENS = 32
 
 
 class LayerwiseCalibrator:
-    """A store.convert.Calibrator."""
+    """The Calibrator that weights/container/convert.py asks for."""
 
     def __init__(self, manifest: Manifest, sequences: list[list[int]], text_name: str, ram: int) -> None:
         self.manifest, self.sequences, self.ids = manifest, sequences, np.concatenate(sequences)
@@ -56,9 +57,8 @@ class LayerwiseCalibrator:
         self._x = np.empty((0, 0), np.float32)  # [N, D]: the residual stream,
         self._halves = 0  # after so many mixers and MLPs
         self._inputs: LayerInputs | None = None
-        self._batches = [
-            _batch(ids, SequenceState([])) for ids in sequences
-        ]  # kept, for what one layer hands to later ones
+        # Each sequence's inputs are kept, as an indexer hands its choice to later layers in them.
+        self._sequence_inputs = [_inputs(ids) for ids in sequences]
         self._counts: dict[int, np.ndarray] = {}  # by layer: the tokens of each expert
 
     @contextmanager
@@ -103,14 +103,14 @@ class LayerwiseCalibrator:
                 weights = Weights(output.read_dense(f"layers.{index}."), manifest.matrices, f"layers.{index}.")
                 layer = Layer(manifest, index, weights, experts)
                 if self._halves == 2 * index:
-                    self._mix(layer)
+                    self._mix(layer, index)
                 if index < last:
                     self._feed_forward(layer)
         if not np.isfinite(self._x.sum()):
             raise LagunaError(f"The calibration text gives NaN or infinity by layer {last}. Convert without it.")
         assert isinstance(layer.mlp, Moe)
         x, router = rms_norm(self._x, layer.mlp_norm, layer.eps), layer.mlp.router
-        routes = [router.route(router.logits(x[t : t + CHUNK])) for t in range(0, len(x), CHUNK)]
+        routes = [router(router.logits(x[t : t + CHUNK]), _inputs([0])) for t in range(0, len(x), CHUNK)]
         return LayerInputs(x, *map(np.concatenate, zip(*routes, strict=True)))
 
     def _embedded(self, output: Output) -> np.ndarray:
@@ -120,31 +120,32 @@ class LayerwiseCalibrator:
             x[t : t + CHUNK] = table.rows(self.ids[t : t + CHUNK], self.manifest.spec.embedding_scale)
         return x
 
-    def _mix(self, layer: Layer) -> None:
+    def _mix(self, layer: Layer, index: int) -> None:
         """The first half of Layer.__call__, a sequence at a time."""
         ends = np.cumsum([len(ids) for ids in self.sequences])
-        for batch, x in zip(self._batches, np.split(self._x, ends[:-1]), strict=True):
-            state, own = batch.spans[0].state, layer.mixer.new_state(len(x), "f32")
-            own.resize(len(x))
-            state.layers = [own] * len(self.manifest.spec.layers)  # only this layer looks at it
-            x += layer.scale * layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), batch)
-            state.layers = []
+        for ids, inputs, x in zip(self.sequences, self._sequence_inputs, np.split(self._x, ends[:-1]), strict=True):
+            state = SequenceState.new(self.manifest.spec, range(index, index + 1), len(x), "f32")
+            state.resize(len(x))
+            inputs.prepare(Batch([Span(state, 0, ids, Phase.PREFILL, 0)]), [index])
+            x += layer.scale * layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), inputs)
+            del inputs.batch  # and with it the state
         self._halves += 1
 
     def _feed_forward(self, layer: Layer) -> None:
         """The second half, which does not tell sequences apart."""
         for t in range(0, len(self._x), CHUNK):
-            x, batch = self._x[t : t + CHUNK], _batch(self.ids[t : t + CHUNK].tolist(), None)
-            x += layer.scale * layer.mlp(rms_norm(x, layer.mlp_norm, layer.eps), batch)
+            x, inputs = self._x[t : t + CHUNK], _inputs(self.ids[t : t + CHUNK].tolist())
+            x += layer.scale * layer.mlp(rms_norm(x, layer.mlp_norm, layer.eps), inputs)
         self._halves += 1
 
 
-def _batch(ids: list[int], state: SequenceState | None) -> Batch:
-    return Batch([Span(state, 0, ids, Phase.PREFILL, 0)], np.empty((0, 0), np.float32))
+def _inputs(ids: list[int]) -> Inputs:
+    """Those of a prefill that has no state yet."""
+    return Inputs(Batch([Span(None, 0, ids, Phase.PREFILL, 0)]), Probes())
 
 
 def _kept_for_later_layers(spec: ModelSpec) -> int:
-    """The values in a batch's `shared`, for each token: rope's tables, and an indexer's choice."""
+    """The values in a sequence's Inputs, for each token: rope's tables, and an indexer's choice."""
     sparse = {layer.attention for layer in spec.layers if isinstance(layer.attention, LatentSpec)}
     ropes = {each.rope for each in spec.attentions} | {each.rope for each in sparse}
     return sum(rope.dims for rope in ropes) + max((each.top_k for each in sparse), default=0)

@@ -25,7 +25,7 @@ class Cost:
     seconds: float = 0.0
     stall_seconds: float = 0.0  # of those, spent waiting for experts
     bytes_read: float = 0.0
-    memory_bytes: float = 0.0  # weights, keys and values that the kernels passed over
+    memory_bytes: float = 0.0  # weights, keys and values that the kernels read
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Totals:
 
 
 class ForwardPass:
-    """A batch on its way through the layers."""
+    """One batch in flight: a decode pass runs at once, and a prefill a layer at a time."""
 
     def __init__(self, backend: Backend, experts: Experts, spans: dict[Sequence, Span], number: int) -> None:
         self.spans, self.number, self._experts, self._threads = spans, number, experts, backend.threads
@@ -60,12 +60,11 @@ class ForwardPass:
         outputs = sum(map(attrgetter("outputs"), spans.values()))
         if sequence.prompt_logits is None:
             logits = np.empty((outputs, backend.vocab_size), np.float32)
-        else:  # it runs alone, and its logits are too large to be copied
+        else:  # a sequence that wants all its prompt's logits runs alone, and gets them in place, as they are large
             logits = sequence.prompt_logits[span.start :][:outputs]
         self.batch = Batch(list(spans.values()), logits)
         self.seconds, self.done = 0.0, False
-        self._layers = backend.forward(self.batch)
-        experts.probes.start = span.start
+        self._layers = backend.forward(self.batch)  # a generator: Decoder.forward in model/decoder.py, on numba
         if experts.probes.listeners:
             experts.probes.emit("chunk", ids=np.array(span.ids), start=span.start)
 

@@ -16,7 +16,7 @@ from .prefetch import NewPredictor
 from .reader import DONE, FAILED, RUNNING, Read, Reader
 from .slots import Slots
 
-WINDOW = 16  # a request's misses that are being read or await their turn. So many slots lie beside the cache
+WINDOW = 16  # the most misses that are in flight or waiting to be used. They have so many spare slots
 GROUP_PICKS = 1024  # a group of several experts serves at most so many tokens, which bounds its scratch memory
 
 # Experts that are ready to be multiplied: their numbers, the memory that they lie in, and where each begins in that.
@@ -25,7 +25,7 @@ ExpertGroup = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Experts(Protocol):
-    """What stands above a backend may ask of its experts: an ExpertCache, or those of a cluster's stages as one."""
+    """The expert cache as the engine and the API see it: an ExpertCache, or all of a cluster's as one."""
 
     index: CacheIndex
     probes: Probes
@@ -63,9 +63,9 @@ class ExpertCache:
         self.new_policy, self.new_predictor = new_policy, new_predictor
         self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor, (), on_device)
         self.shape = shape
-        self.route_bias = 0.0  # how much decode's routers prefer what is here
+        self.route_bias = 0.0  # how much decode's routers prefer cached experts
         self.stall_seconds = 0.0
-        self.stalls: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # when the latest began and ended
+        self.stalls: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # the start and end of each recent wait
         self._spare = WINDOW * max(sizes.values(), default=0)
         counts = {size: min(capacity // size, layers * shape[1]) for size, layers in Counter(sizes.values()).items()}
         slots = {size: count + WINDOW + reader.threads for size, count in counts.items()}
@@ -76,13 +76,12 @@ class ExpertCache:
         self._ahead: dict[Key, Read] = {}
         self._wanted_ahead: deque[Key] = deque()
         self._abandoned: list[Read] = []  # no longer wanted, but still writing to their slots
-        # For a graph, which finds hits without asking: where each expert lies that is known to be whole, or else -1.
+        # For steps, which find hits without Python: the start of each expert that is known to have arrived, or -1.
         self.places = np.full(shape, -1, np.int64)
-        self.skips_fetch = np.zeros(1, np.int64)  # whether the graph that is running may do so
-        self._interrupted = False  # set while the books are changing, so it stays set after an error or Ctrl-C
+        self._interrupted = False  # set while the index and the slots are changing, so an error or Ctrl-C leaves it set
 
     def fetch(self, layer: int, chosen: np.ndarray, prefill: bool) -> Iterable[ExpertGroup]:
-        """Start reading what the tokens of chosen [T, K] need. Each that is not on a device comes in one group."""
+        """Start reading what the tokens of chosen [T, K] need. Each expert comes in one group, unless a GPU has it."""
         if self._interrupted:
             self._recover()
         self._interrupted = True
@@ -96,9 +95,7 @@ class ExpertCache:
         self.probes.memory_bytes += (len(hits) + len(prefetched) + len(missing)) * size
         if self.probes.listeners:
             keys = {"misses": [e for _, e in missing], "prefetched": [e for _, e in prefetched], "dropped": dropped}
-            self.probes.emit(
-                "experts", layer=layer, experts=experts, prefill=prefill, capacity=self.index.capacity, **keys
-            )
+            self.probes.emit("experts", layer=layer, **keys)
 
         ready, (reading, waiting) = [], self._take_over(missing)
         for key in hits + prefetched:
@@ -108,7 +105,7 @@ class ExpertCache:
             else:
                 self.reader.hurry(read)
                 reading.append(read)
-        if not reading and not waiting and chosen.size <= GROUP_PICKS:  # the usual case: all are here
+        if not reading and not waiting and chosen.size <= GROUP_PICKS:  # the usual case: all have arrived
             self._interrupted = False
             return [self._group(size, ready)] if ready else []
         self._read_on(waiting, reading)
@@ -127,20 +124,31 @@ class ExpertCache:
         return self._slots.pools[self.index.sizes[layer]].memory
 
     @property
+    def is_fetching(self) -> bool:
+        """After `fetch`: True until its groups have run out, unless there is only one and it is ready."""
+        return self._interrupted
+
+    @property
     def can_defer_hit_counting(self) -> bool:
-        """May the next token use `places`, and report its hits afterwards? Only if no decision comes of that."""
-        return not (self._interrupted or self.index.may_prefetch_soon)
+        """May the next pass use `places`, and report its hits afterwards? Only if no prefetch could depend on them."""
+        listeners_need_fetch = self.probes.listeners and self.guesses_after_fetch
+        return not (self._interrupted or self.index.may_prefetch_soon or listeners_need_fetch)
 
     def count_hits(self, layers: np.ndarray, chosen: np.ndarray) -> None:
-        """In place of `fetch`, for layers in which one token found all of its experts: chosen [len(layers), K]."""
+        """In place of `fetch`, for layers in which a pass found all of its experts: chosen [len(layers), T, K]."""
         self._interrupted = True
         self.probes.memory_bytes += self.index.count_hits(layers, chosen)
         self._interrupted = False
 
     @property
     def wants_lookahead(self) -> bool:
-        """A listener always does, so that a trace can be replayed with any cache."""
+        """Always while something listens, so that a trace can be replayed with any cache."""
         return bool(self.probes.listeners or (self.index.prefetches and not self.index.holds_all))
+
+    @property
+    def guesses_after_fetch(self) -> bool:
+        """Lookahead then runs in Python: a biased guess depends on the fetch, and hooks' edits are in numpy."""
+        return bool(self.route_bias or self.probes.hooks)
 
     def prefetch(self, layer: int, candidates: list[int]) -> None:
         """After `fetch`, and before its groups: `layer` comes next, and a token may choose these, best first."""
@@ -167,7 +175,7 @@ class ExpertCache:
             self._interrupted = False
 
     def resize(self, capacity: int) -> None:
-        """Give way to the KV cache, or take back what it has left."""
+        """Shrink, to free memory for the KV cache, or grow back."""
         if capacity != self.index.capacity:
             if self._interrupted:
                 self._recover()
@@ -241,7 +249,7 @@ class ExpertCache:
 
             done = set(reads)
             for read in arrived:
-                if read in done and self._reads.get(read.key) is not read:  # it only passed through
+                if read in done and self._reads.get(read.key) is not read:  # the cache did not admit it
                     self._slots.release(size, read.start)
             ready = [read for read in ready if read not in done]
             reading = [read for read in reading if read not in done]
@@ -280,7 +288,7 @@ class ExpertCache:
             self._ahead[key] = self._start(key, PREFETCH)
 
     def _take_over(self, missing: list[Key]) -> tuple[list[Read], deque[Key]]:
-        """Of these experts, the reads that were started ahead, and the rest. Any other such reads are dropped."""
+        """Split these experts into reads that were started ahead, and the rest. Other reads ahead are dropped."""
         self._wanted_ahead.clear()
         if not self._ahead:
             return [], deque(missing)

@@ -21,17 +21,17 @@ EMA_RATE = 0.05  # per token
 
 
 class Decision(NamedTuple):
-    """What a request comes to."""
+    """The outcome of one request."""
 
     hits: list[Key]
     prefetched: list[Key]  # misses whose reads have been started already
-    missing: list[Key]  # the other misses, in file order. Those that were not admitted only pass through
-    dropped: list[Key]  # evicted, or prefetched in vain
+    missing: list[Key]  # the other misses, in file order. Any that were not admitted are used once and dropped
+    dropped: list[Key]  # evicted, or prefetched and not needed
 
 
 @dataclass
 class Counts:
-    """How requests have fared, with one count for each distinct expert of each."""
+    """Hits and misses, counted once for each distinct expert of each request."""
 
     hits: int = 0
     misses: int = 0
@@ -63,7 +63,7 @@ def _blaming_the_policy(method: Callable[P, R]) -> Callable[P, R]:
 
 
 class CacheIndex:
-    """The cache's books: which experts it holds, and the bytes that they take. The simulator uses it too."""
+    """The cache's bookkeeping: which experts it holds, and the bytes that they take. The simulator uses it too."""
 
     reuses_hits = False  # may a prefill's miss take the slot of one of its hits? Not where reads overlap their use
 
@@ -91,10 +91,10 @@ class CacheIndex:
         self.policy._cached_mask = _read_only(self.cached_mask)
         self.predictor = new_predictor(_read_only(self.routing_ema)) if new_predictor else None
         self._payoff = Payoff(len(sizes)) if isinstance(self.predictor, PausingLookahead) else None
-        self.pinned = set(pinned)  # these stay, once they are in
+        self.pinned = set(pinned)  # never evicted, once admitted
         self.cached: set[Key] = set()
         self._evictable: set[Key] = set()  # cached and not pinned: all that the policy knows of
-        self._in_use: set[Key] = set()  # the evictable experts of the request at hand
+        self._in_use: set[Key] = set()  # the evictable experts of the current request
         self._prefetched: set[Key] = set()  # these hold room until their layer runs, and are cached if it asks for them
         self.on_device = frozenset(on_device)
         for key in self.on_device:
@@ -111,7 +111,7 @@ class CacheIndex:
 
     @property
     def may_prefetch_soon(self) -> bool:
-        """Could anything be prefetched, or found to have been, within the next token?"""
+        """Could the next token start a prefetch, or meet one that was started?"""
         paused = self.predictor is None or (self._payoff is not None and self._payoff.stays_paused)
         return bool(self._prefetched) or not (paused or self.holds_all)
 
@@ -166,21 +166,21 @@ class CacheIndex:
 
     @_blaming_the_policy
     def count_hits(self, layers: np.ndarray, chosen: np.ndarray) -> int:
-        """One token's requests in several layers, all of them hits: chosen [len(layers), K]. Returns their bytes.
+        """The requests of several layers, all of them hits: chosen [len(layers), T, K]. Returns their bytes.
 
-        The books come out as after each `request`, for a fraction of the time, since the usual ones are kept on arrays.
+        Counts and policy state end up as after each `request`. The default policy takes all the layers in one call.
+        The bytes are an estimate only if T is above 1 and the layers' experts differ in size.
         """
-        numbers = layers.tolist()
+        numbers, counted = layers.tolist(), self.counts.hits
         if type(self.policy).requested is Due.requested and not (self.predictor and self.predictor._listens()):
-            follow_layers(self.routing_ema, layers, chosen, EMA_RATE)
+            self.counts.hits += follow_layers(self.routing_ema, layers, chosen, EMA_RATE)
             cast(Due, self.policy)._all_requested(layers, chosen)
-            self.counts.hits += chosen.size
             for _ in numbers if self._payoff else ():
                 cast(Payoff, self._payoff).count(0, 0, 0)
         else:
-            for layer, row in zip(numbers, chosen, strict=True):
-                self.request(Request.of(layer, row[None]))
-        return sum(map(self.sizes.__getitem__, numbers)) * chosen.shape[1]
+            for layer, rows in zip(numbers, chosen, strict=True):
+                self.request(Request.of(layer, rows)._replace(prefill=False))
+        return sum(map(self.sizes.__getitem__, numbers)) * (self.counts.hits - counted) // len(numbers)
 
     @_blaming_the_policy
     def prefetch(self, layer: int, candidates: list[int]) -> tuple[list[Key], list[Key]]:
@@ -238,7 +238,7 @@ class CacheIndex:
         )
 
     def _take_room(self, key: Key, evicted: list[Key], worth: Callable[[Key], float] | None, limit: float) -> bool:
-        """Take room for `key` from experts that are idle and, if `worth` is given, worth less than `limit`."""
+        """Make room for `key` by evicting idle experts. If `worth` is given, only those worth less than `limit`."""
         size = self.sizes[key[0]]
         if size > self.capacity:
             return False

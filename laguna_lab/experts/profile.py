@@ -39,8 +39,9 @@ class Profile:
 
     def count(self, routes: list[tuple[Any, np.ndarray]], rejected: list[int]) -> None:
         """Add a pass, by its Batch's routes. The `rejected` rows were drafts that were never said."""
-        for layer, chosen in routes:
-            np.add.at(self.uses, (layer, np.delete(chosen, rejected, axis=0) if rejected else chosen), 1)
+        for layers, chosen in routes:  # [L], [L, T, K]
+            said = chosen[:, [t for t in range(chosen.shape[1]) if t not in rejected]] if rejected else chosen
+            np.add.at(self.uses, (layers[:, None, None], said), 1)
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self.save()
 

@@ -99,12 +99,12 @@ def _checksum(path: Path, code: bytes) -> bytes:
     return xxhash.xxh3_64_digest(path.name.encode() + code)
 
 
-@functools.cache  # so that it is said once
+@functools.cache  # so that it is logged once
 def _say_damaged(path: Path) -> None:
     log.warning("The compiled kernel %s is damaged, and is compiled again.", path)
 
 
-@functools.cache  # so that it is said once
+@functools.cache  # so that it is logged once
 def _cannot_keep(why: str, folder: Path) -> None:
     log.warning("Cannot keep compiled kernels in %s (%s), so each run compiles them. Set NUMBA_CACHE_DIR.", folder, why)
 

@@ -43,7 +43,7 @@ class _HelperCompiler(Compiler):
 
 
 class _KernelCompiler(_HelperCompiler):
-    """Links those parts, and makes machine code of the whole."""
+    """Links the helpers' LLVM code, and makes machine code of the whole."""
 
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _CODEGEN.create_library(function.__qualname__)
@@ -74,6 +74,8 @@ class Helper(_Function):
 
 class Kernel(_Function):
     """A function with machine code of its own, which is kept on disk."""
+
+    signature, announce = "", False  # as declared with `jit.kernel`
 
     def __init__(self, function: Callable[..., Any], parallel: bool) -> None:
         # Only loops that say `prange` run in parallel; numba would otherwise launch threads for np.zeros too.

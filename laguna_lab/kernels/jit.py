@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from numba.core import event, sigutils
@@ -19,14 +19,13 @@ from .isa import ISA
 
 log = logging.getLogger(__name__)
 
-KERNELS: dict[Any, tuple[str, ...]] = {}  # each kernel, and the argument types that it is compiled for
 
 # numba's fallback threading layer aborts the process when two threads enter it, even on behalf of two models.
 LAUNCH_LOCK = threading.RLock()
 
 
 class Launch:
-    """What the holder of LAUNCH_LOCK has chosen. A kernel that asked numba itself could not be cached."""
+    """The thread count that the holder of LAUNCH_LOCK has set. A kernel that asked numba itself could not be cached."""
 
     workers = 1  # the threads among which a kernel shares its work
 
@@ -36,35 +35,48 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return Helper(function)
 
 
-def kernel(*signatures: str, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(signature: str = "", parallel: bool = False, announce: bool | None = None) -> Callable[[Any], Any]:
     """A function that Python calls. It releases the GIL, and its machine code is kept on disk.
 
-    It is compiled on first use. variants.py names those that a model has compiled before that, for their `signatures`.
+    It is compiled on first use or, for the argument types in `signature`, ahead of that. With `announce`, which is the
+    default if there is a signature, the user is told why they wait.
 
     It returns one array at most. numba runs Python code to hand back each array of a tuple, and does not check for
     errors there, so Ctrl-C would come out as a SystemError. Kernels that only other kernels call may return tuples.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Callable[..., Any]) -> Kernel:
         compiled = Kernel(function, parallel)
-        KERNELS[compiled] = signatures
+        compiled.signature, compiled.announce = signature, bool(signature) if announce is None else announce
         return compiled
 
     return decorate
 
 
-def argument_types(signature: str) -> tuple:
-    return tuple(sigutils.normalize_signature(f"({signature},)")[0])
+class Variant(NamedTuple):
+    """A kernel with the types of its arguments: what is compiled in one go, and kept in one file."""
+
+    kernel: Any
+    arguments: tuple
+
+    @classmethod
+    def declared(cls, kernel: Any) -> "Variant":
+        return cls(kernel, tuple(sigutils.normalize_signature(f"({kernel.signature},)")[0]))
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__qualname__.strip("_")
+
+    def compile(self) -> None:
+        """Or load it, if it is on disk."""
+        self.kernel.compile(self.arguments)
+
+    def is_compiled(self) -> bool:
+        """In this process, or on disk."""
+        return self.arguments in self.kernel.overloads or self.kernel.code_cache.has(self.arguments)
 
 
-def compile_kernels() -> None:
-    """Compile or load every kernel for all of its signatures, whichever model may come."""
-    for compiled, signatures in list(KERNELS.items()):  # another thread may add a kernel
-        for signature in signatures:
-            compiled.compile(argument_types(signature))
-
-
-@functools.cache  # so that it is said once
+@functools.cache  # so that it is logged once
 def announce_compiling() -> None:
     log.warning("Compiling kernels for this CPU (%s). This usually takes under a minute; later runs reuse them.", ISA)
 
@@ -73,7 +85,7 @@ class _CompileNotice(event.Listener):
     """Explains the wait for a kernel's first use. numba sends this event only when the cache has nothing to offer."""
 
     def on_start(self, compilation: Any) -> None:
-        if KERNELS.get(compilation.data["dispatcher"]):
+        if getattr(compilation.data["dispatcher"], "announce", False):
             announce_compiling()
 
     def on_end(self, compilation: Any) -> None:
@@ -117,7 +129,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def release_workers() -> None:
-    """End the workers that this thread's launches have started, so that another thread's run at full speed.
+    """End the OpenMP workers that this thread has started, so that another thread's workers run at full speed.
 
     OpenMP keeps a pool for each thread that launches. Once there are more workers than cores, they sleep between
     launches instead of spinning, which halves a small model's speed. The next launch starts a new pool.

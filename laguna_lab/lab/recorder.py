@@ -30,8 +30,8 @@ class Recording:
         self._starts: list[Start] = []
         self._topics: dict[int, str] = {}
         self._layer_times: deque[float] = deque(maxlen=HISTORY)
-        self._candidates: tuple[int, list[int]] = -1, []
-        self._route: dict[str, Any] = {}
+        self._guess: list[int] = []  # lookahead's guess for the layer that comes next
+        self._outcomes: dict[int, int] = {}  # by expert, for that layer, where it is not a hit
         self._first_token, self._on_device = 0, model.cache.on_device
         self._route_bias = model.cache.route_bias  # the largest so far
         self._trace: Trace | None = None
@@ -52,46 +52,57 @@ class Recording:
     def _hear(self, event: str, fields: dict[str, Any]) -> None:
         columns, events = self._columns, self._whole["layer"]
         if event == "chunk":
-            self._first_token, self._candidates = len(columns["tokens"]), (-1, [])
+            self._first_token, self._guess, self._outcomes = len(columns["tokens"]), [], {}
             columns["tokens"].extend(fields["ids"].tolist())
-        elif event == "route":
-            self._route = fields  # "experts" follows at once
         elif event == "experts":
-            self._add_event(fields)
+            self._outcomes = dict.fromkeys(fields["prefetched"], PREFETCHED) | dict.fromkeys(fields["misses"], MISS)
+        elif event == "route":
+            self._add_events(**fields)
         elif event == "prefetch":
-            self._candidates = fields["layer"], fields["candidates"]
+            self._guess = fields["candidates"]
         elif event == "route_bias":
             self._route_bias = max(self._route_bias, fields["route_bias"])
         elif event == "restart":
             cache = fields["capacity"], list(fields["cached"]), list(fields["pinned"]), fields["routing_ema"].copy()
             self._starts.append(Start(events, *cache))
-        columns["dropped"].extend([n for key in fields.get("dropped", ()) for n in (events, *key)])
+        for key in fields.get("dropped", ()):
+            columns["dropped"].extend((events, *key))
 
-    def _add_event(self, cache: dict[str, Any]) -> None:
-        chosen, layer = self._route["chosen"], cache["layer"]
-        candidates = self._candidates[1] if self._candidates[0] == layer else []
-        experts = chosen.ravel().tolist()
-        outcomes = dict.fromkeys(cache["prefetched"], PREFETCHED) | dict.fromkeys(cache["misses"], MISS)
-        outcomes |= {expert: ON_DEVICE for expert in cache["experts"] if (layer, expert) in self._on_device}
+    def _add_events(
+        self,
+        layers: list[int],
+        chosen: np.ndarray,  # [L, T, K]
+        weights: np.ndarray,
+        scores: np.ndarray,
+        guesses: list[list[int]],
+        prefill: bool,
+        capacity: int,
+    ) -> None:
+        """A trace has an event for each layer. Several layers come at once only if they had nothing but hits."""
+        count, experts, outcomes = len(layers), chosen.ravel().tolist(), self._outcomes
+        if self._on_device:
+            outcomes |= {expert: ON_DEVICE for expert in set(experts) if (layers[0], expert) in self._on_device}
+        *guessed, self._guess = self._guess, *guesses  # each layer's guess was made in the layer before it
+        self._outcomes = {}
         rows = {
-            "layer": [layer],
-            "first_token": [self._first_token],
-            "token_count": [len(chosen)],
-            "pick_count": [len(experts)],
-            "guess_count": [len(candidates)],
-            "prefill": [cache["prefill"]],
-            "capacity": [cache["capacity"]],
+            "layer": layers,
+            "first_token": [self._first_token] * count,
+            "token_count": [chosen.shape[1]] * count,
+            "pick_count": [len(experts) // count] * count,
+            "guess_count": list(map(len, guessed)),
+            "prefill": [prefill] * count,
+            "capacity": [capacity] * count,
             "experts": experts,
-            "weights": self._route["weights"].ravel().tolist(),
-            "scores": np.take_along_axis(self._route["scores"], chosen, axis=1).ravel().tolist(),
+            "weights": weights.ravel().tolist(),
+            "scores": scores.ravel().tolist(),
             "outcomes": [outcomes.get(expert, 0) for expert in experts],
-            "guesses": candidates,
+            "guesses": [expert for guess in guessed for expert in guess],
         }
         for name, values in rows.items():
             del self._columns[name][self._whole[name] :]  # what Ctrl-C left of an earlier event
             self._columns[name].extend(values)
         self._whole = {name: len(self._columns[name]) for name in rows}
-        self._layer_times.append(time.perf_counter())
+        self._layer_times.extend([time.perf_counter()] * count)
 
     def _build(self, model: Model) -> Trace | None:
         if not self._whole["layer"]:

@@ -1,4 +1,4 @@
-"""The decoder: one for every family, driven by a ModelSpec. Start reading at decoder.py.
+"""The decoder: one for every family, driven by a ModelSpec. Start reading at decoder.py, then layer.py.
 
 Shapes: T tokens (the rows of a batch), D hidden size, H query heads, G key-value heads, d head size, F an MLP's width,
 E experts, K experts per token, V vocabulary.

@@ -1,7 +1,7 @@
 """The input of one forward pass: rows of tokens, from one sequence or several."""
 
 from enum import Enum
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,30 +10,35 @@ from .weights import BLOCK
 
 DECODE_ROWS = BLOCK // 4  # the most decode rows in a batch, drafts included. The plan's scratch holds their logits
 
+Routes = list[tuple[np.ndarray, np.ndarray]]  # runs of layers: their numbers [L], and their chosen experts [L, T, K]
+
 
 class Phase(Enum):
-    """Why tokens pass the model. The expert cache admits and prefetches by this, and the counts go by it."""
+    """Why tokens pass the model. The expert cache admits and prefetches by this, and statistics are kept by it."""
 
-    PREFILL = "prefill"  # they are of a prompt
-    DECODE = "decode"  # one was just sampled, and any others are a draft of what follows it
+    PREFILL = "prefill"  # the tokens belong to a prompt
+    DECODE = "decode"  # the first token was just sampled, and any others are a draft of what follows it
 
 
 class Span(NamedTuple):
     """One sequence's rows in a batch."""
 
     state: Any
-    start: int  # the position of the first
+    start: int  # the position of the first token
     ids: list[int]
     phase: Phase
-    outputs: int  # how many of them, from the end, need logits
+    outputs: int  # how many tokens, from the end, need logits
 
 
 class Batch:
     """The rows of one forward pass: a span from each of several sequences, laid end to end. Decode comes first."""
 
-    def __init__(self, spans: list[Span], logits: np.ndarray) -> None:
+    residual: np.ndarray  # [T, D]: what the last layer left. The numba backend sets it, good until its next pass
+
+    def __init__(self, spans: list[Span], logits: Any = None, hidden: np.ndarray | None = None) -> None:
         self.spans = spans
-        self.logits = logits  # float32 [len(outputs), V], for the backend to fill
+        self.logits: np.ndarray = logits  # float32 [len(outputs), V], for the backend to fill
+        self.hidden = hidden  # [T, D]: the input of layers that do not begin with the embedding
         self.ids: list[int] = []  # [T]
         self.rows: list[slice] = []  # of each span
         self.outputs: list[int] = []  # the rows that need logits
@@ -45,20 +50,16 @@ class Batch:
             self.outputs += range(len(self.ids) - span.outputs, len(self.ids))
             self.decode_rows += len(span.ids) if span.phase is Phase.DECODE else 0
         self.has_prefill = self.decode_rows < len(self.ids)
-        # Each layer with experts adds its number, and chosen [T, K]. A single row's may come as one: [L, 1] and [L, K].
-        self.routes: list[tuple[Any, np.ndarray]] = []
-        self.shared: dict[Any, Any] = {}  # what several layers need and the first computes, such as rope's tables
+        self.routes: Routes = []  # for the backend to fill
 
     def part(self, first: int, end: int) -> "Batch":
-        """These rows, as a batch that asks for no logits. Each layer gets the same one, with its `shared`."""
-        if (first, end) not in self.shared:
-            spans = []
-            for span, rows in zip(self.spans, self.rows, strict=True):
-                skipped = max(first - rows.start, 0)
-                if ids := span.ids[skipped : max(end - rows.start, 0)]:
-                    spans.append(Span(span.state, span.start + skipped, ids, span.phase, 0))
-            self.shared[first, end] = Batch(spans, self.logits[:0])
-        return cast(Batch, self.shared[first, end])
+        """These rows, as a batch that asks for no logits."""
+        spans = []
+        for span, rows in zip(self.spans, self.rows, strict=True):
+            skipped = max(first - rows.start, 0)
+            if ids := span.ids[skipped : max(end - rows.start, 0)]:
+                spans.append(Span(span.state, span.start + skipped, ids, span.phase, 0))
+        return Batch(spans)
 
 
 def check_batch(batch: Batch, vocab_size: int, context: int) -> None:

@@ -1,63 +1,71 @@
-"""Which kernels a model runs, by their names in kernels/ops/variants.py. Only those are compiled before it answers."""
+"""Which kernels a model runs. A dry recording of its forward pass tells, before any of its weights are here."""
 
-from laguna_lab.kernels.formats.tiles import Layout, Stack
-from laguna_lab.kernels.ops.indexer import key_precision
-from laguna_lab.spec import DeltaNetSpec, LatentSpec, MixerSpec
-from laguna_lab.system.events import HAS_EVENTS
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+import numpy as np
+from numba._dispatcher import compute_fingerprint
+
+from laguna_lab.kernels.formats.products import ARGUMENTS, product_of
+from laguna_lab.kernels.jit import Variant
+from laguna_lab.kernels.ops import routing
+from laguna_lab.kernels.runtime.graph import Graph
+from laguna_lab.kernels.runtime.tasks import run_steps
+from laguna_lab.probes import Probes
 from laguna_lab.weights.container.manifest import Manifest
+from .batch import Batch, Phase, Span
+from .decoder import Decoder
+from .graphs import Forward, record
+from .inputs import Inputs
+from .moe import Moe
+from .weights import Weights
+
+BIND = numba.int64[:, ::1], numba.int64, numba.boolean  # what a Step's kernel takes before the step's own arguments
 
 
-def decoder_kernels(manifest: Manifest, kv: str) -> set[str]:
+def decoder_kernels(manifest: Manifest, kv: str) -> list[Variant]:
     """Those of the whole numba backend, with a KV cache of this precision."""
-    spec = manifest.spec
-    names = {"run_steps", "multiply", "rms_norm", "add"}
-    if embedding := manifest.matrices.get("embedding"):
-        names.add(f"embed {embedding.precision}")
-    if spec.logit_divisor != 1:
-        names.add("divide")
-    if spec.logit_cap:
-        names.add("cap_softly")
-    for layer in map(spec.stored_layers.__getitem__, manifest.layers):
-        names |= _mixer_kernels(layer.attention, kv)
-        if layer.mlp_width:
-            names.add("swiglu" if layer.activation == "silu" else "geglu")
-        if layer.shared_gate:
-            names |= {"logistic", "times"}
-        if layer.moe:
-            names |= {"find_experts", "follow_layers"}
-    for name, layout in manifest.matrices.items():
-        if name != "embedding" or spec.tied_head:  # or else its rows are only looked up
-            names |= _products(layout)
-    return names | moe_kernels(manifest)
+    return _recorded(
+        manifest, kv, lambda decoder: [decoder.run, *([decoder.mtp.from_residuals] if decoder.mtp else [])]
+    )
 
 
-def _mixer_kernels(spec: MixerSpec, kv: str) -> set[str]:
-    if isinstance(spec, DeltaNetSpec):
-        return {"convolve", "gates", "remember", "delta_rule", "logistic", "times"}
-    if isinstance(spec, LatentSpec):
-        cached = {f"{name} {kv}" for name in ("store_latents", "score_latents", "mix_latents")}
-        indexer = {"layer_norm", f"store_index_keys {key_precision(kv)}", f"index {key_precision(kv)}", "select"}
-        return {"norm_heads", "rotate_pairs", "columns", "softmax", *cached, *indexer}
-    names = {"rotate_heads", f"store_keys {kv}", f"attend {kv}", "finish"}
-    if spec.qk_norm:
-        names.add("norm_heads")
-    if spec.gate:
-        names |= {"softplus" if spec.gate_function == "softplus" else "logistic", "times"}
-    return names
+def moe_kernels(manifest: Manifest) -> list[Variant]:
+    """Those of the routers and the routed experts: all that the host runs of an ONNX export."""
+
+    def routed_experts(decoder: Decoder) -> Iterable[Forward]:
+        def forward(inputs: Inputs) -> None:
+            for layer in decoder.layers:
+                if isinstance(layer.mlp, Moe):
+                    layer.mlp.shared = None
+                    layer.mlp(inputs.hidden, inputs)
+
+        return [forward]
+
+    return _recorded(manifest, "f32", routed_experts)
 
 
-def moe_kernels(manifest: Manifest) -> set[str]:
-    """Those of the routers, the routed experts and their cache: all that the host runs of an ONNX export."""
-    names = set[str]()
-    for layer, moe in manifest.moe_layers.items():
-        record = manifest.records[layer]
-        names |= {"run_steps", "multiply", f"route_{moe.router}", "follow_routing", "group_picks", "swiglu", "mix"}
-        names |= {"times"} if layer < max(manifest.records) else set()  # for lookahead
-        names |= {"serve_reads", "rerank", "next_finished"} if HAS_EVENTS else set()
-        names |= _products(manifest.matrices[f"layers.{layer}.router"], record.gate_up, record.down)
-    return names
+def _recorded(manifest: Manifest, kv: str, forwards: Callable[[Decoder], Iterable[Forward]]) -> list[Variant]:
+    decoder, graph = _without_weights(manifest, kv), Graph([], dry=True)
+    state, hidden = decoder.new_state(), np.empty((1, manifest.spec.hidden_size), np.float32)
+    state.resize(1)
+    batch = Batch([Span(state, 0, [0], Phase.DECODE, 1)], hidden=hidden)
+    for forward in forwards(decoder):
+        record(forward, Inputs(batch, decoder.probes).prepare(batch, ()), graph)
+    distinct = {(step, compute_fingerprint(arguments)): arguments for step, _, arguments in graph.steps}
+    products = [Variant(product_of(name), ARGUMENTS) for name in sorted(graph.formats)]
+    steps = [Variant(step.kernel, (*BIND, numba.typeof(arguments))) for (step, _), arguments in distinct.items()]
+    outside_graphs = [run_steps, *([routing.follow_routing, routing.follow_layers] if manifest.records else [])]
+    variants = [*products, *map(Variant.declared, outside_graphs), *steps]
+    return sorted(variants, key=lambda each: each.name != "attend")  # the slowest to compile should start first
 
 
-def _products(*layouts: Layout | Stack) -> set[str]:
-    names = {f"product {section.layout.precision}" for layout in layouts for section in layout.sections}
-    return names | {"quantize_rows" for layout in layouts if layout.code_columns}
+def _without_weights(manifest: Manifest, kv: str) -> Decoder:
+    """A decoder whose matrices and expert cache are empty. It can be recorded, and must not be run."""
+    nothing, shapes = np.empty(0, np.uint8), manifest.dense_shapes()
+    arrays = {name: nothing if len(shape) == 2 else np.empty(shape, np.float32) for name, shape in shapes.items()}
+    cache: Any = SimpleNamespace(probes=Probes(), route_bias=0, wants_lookahead=True, guesses_after_fetch=False)
+    cache.places, cache.memory = np.empty(manifest.spec.experts_shape, np.int64), lambda layer: nothing
+    return Decoder(manifest, Weights(arrays, manifest.matrices), cache, context=1, chunk=1, kv=kv, threads=1)

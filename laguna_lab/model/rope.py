@@ -5,9 +5,10 @@ import math
 
 import numpy as np
 
-from laguna_lab.kernels.runtime.graph import by_position
 from laguna_lab.spec import RopeSpec
 from .batch import Batch
+
+CACHED_POSITIONS = 64
 
 
 @functools.lru_cache(maxsize=16)
@@ -40,29 +41,23 @@ def _yarn_ramp(rope: RopeSpec) -> np.ndarray:
     return np.clip((np.arange(math.ceil(rope.dims / 2)) - low) / (high - low or 0.001), 0, 1)
 
 
-def batch_tables(rope: RopeSpec, batch: Batch) -> tuple[np.ndarray, ...]:
-    """cos and sin for each row's position, both [T, pairs]. Layers with equal ropes share them."""
-    if not (tables := batch.shared.get(rope)):
-        first, *others = batch.spans
-        tables = by_position(functools.partial(tables_at, rope, len(first.ids)), first.start)
-        if others:
-            more = [tables_at(rope, len(span.ids), span.start) for span in others]
-            tables = tuple(map(np.concatenate, zip(tables, *more, strict=True)))
-        batch.shared[rope] = tables
-    return tables
-
-
-def tables_at(rope: RopeSpec, count: int, start: int) -> tuple[np.ndarray, np.ndarray]:
-    """cos_sin. A single position's come from a table of 64, which serves the next tokens too."""
-    if count > 1:
-        return cos_sin(rope, start, count)
-    cos, sin = cos_sin(rope, start - (row := start % 64), 64)
-    return cos[row : row + 1], sin[row : row + 1]
-
-
-@functools.lru_cache(maxsize=8)  # layers of a kind share one table
 def cos_sin(rope: RopeSpec, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Two [count, pairs] tables. Angles are float64: in float32 they are off by 0.03 rad at position 500,000."""
     angles = np.arange(start, start + count)[:, None] * frequencies(rope)
     cos, sin = np.cos(angles) * rope.attention_factor, np.sin(angles) * rope.attention_factor
     return cos.astype(np.float32), sin.astype(np.float32)
+
+
+def fill_tables(tables: np.ndarray, rope: RopeSpec, batch: Batch) -> None:
+    """Fill tables [2, T, pairs] with the cos and sin of each row's position."""
+    for span, rows in zip(batch.spans, batch.rows, strict=True):
+        block, first = divmod(span.start, CACHED_POSITIONS)
+        if first + len(span.ids) <= CACHED_POSITIONS:
+            tables[:, rows] = cached_block(rope, block)[:, first : first + len(span.ids)]
+        else:
+            tables[:, rows] = cos_sin(rope, span.start, len(span.ids))
+
+
+@functools.lru_cache(maxsize=64)  # a block serves a sequence's next tokens too
+def cached_block(rope: RopeSpec, block: int) -> np.ndarray:
+    return np.stack(cos_sin(rope, block * CACHED_POSITIONS, CACHED_POSITIONS))

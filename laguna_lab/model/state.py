@@ -1,16 +1,19 @@
 """All that the numba decoder keeps of one sequence: a state from each layer's mixer."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from laguna_lab.kernels.formats.tiles import round_up
+from laguna_lab.kernels.runtime.spans import STATE_WORDS, state_line
 from laguna_lab.spec import ModelSpec
-from .mixer import MIXERS, MixerState
-from .mtp import Recent
+from .batch import Span
+from .mixer import MIXERS
+from .mixer_state import MixerState
+from .mtp_state import RecentTokens
 
 
 def capacity_for(tokens: int, kv_capacity: int, context: int) -> int:
@@ -20,7 +23,7 @@ def capacity_for(tokens: int, kv_capacity: int, context: int) -> int:
 
 
 def kv_bytes(spec: ModelSpec, tokens: int, precision: str, layers: range | None = None) -> int:
-    """The most that a State of `tokens` and one snapshot of it hold, counting the copy made while a layer grows."""
+    """The peak bytes of a state of `tokens` and one snapshot, counting the copy that is made while a layer grows."""
     sizes = [kind.nbytes(mixer, tokens, precision) for kind, mixer in _parts(spec, layers)]
     return sum(sizes) + max(sizes) + snapshot_bytes(spec, tokens, precision, layers)
 
@@ -30,7 +33,7 @@ def snapshot_bytes(spec: ModelSpec, tokens: int, precision: str, layers: range |
 
 
 def attended_bytes(spec: ModelSpec, precision: str, layers: Sequence[int] | None = None) -> Callable[[int], int]:
-    """A function of a token's position: the bytes of the state that it passes over."""
+    """A function of a token's position: the bytes of state that decoding it reads."""
     by_window: Counter[int | None] = Counter()
     for kind, mixer in _parts(spec, layers or range(len(spec.layers))):
         by_window.update(kind.traffic(mixer, precision))
@@ -45,38 +48,55 @@ def attended_bytes(spec: ModelSpec, precision: str, layers: Sequence[int] | None
 
 
 def _parts(spec: ModelSpec, layers: Sequence[int] | None) -> list[tuple[type[MixerState], Any]]:
-    """The class of each of a State's `layers`, and what that takes its size from. None is all of them."""
+    """The class of the state of each of these layers, and the spec that sizes it. None is all layers."""
     layers = layers or range(len(spec.stored_layers))
     mixers = (spec.stored_layers[index].attention for index in layers)
     parts = [(MIXERS[type(mixer)].State, mixer) for mixer in mixers]
-    return [*parts, (Recent, spec.hidden_size)] if len(spec.layers) in layers else parts
+    return [*parts, (RecentTokens, spec.hidden_size)] if len(spec.layers) in layers else parts
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What a State needs in order to return to `length`."""
+    """What a SequenceState needs in order to return to `length`."""
 
     length: int
     layers: list[Any]
 
 
 class SequenceState:
-    """The numba decoder's side of backend.State."""
+    """One sequence's state in every layer. It is a backends.protocol.State."""
 
     def __init__(self, layers: list[MixerState], length: int = 0, kv_capacity: int = 0) -> None:
         self.layers, self.length, self.kv_capacity = layers, length, kv_capacity
-        self.replay: Any = None  # its pass of decode, once that is recorded. It holds the addresses of the arrays
+        self._table = np.zeros((len(layers), STATE_WORDS), np.int64)  # where steps find the arrays: runtime/spans.py
+        self.table_address = self._table.ctypes.data
+        self._fill_table()
+
+    @classmethod
+    def new(cls, spec: ModelSpec, layers: range, context: int, precision: str) -> "SequenceState":
+        """An empty state. Layers before `layers` get a state with no arrays, so that each keeps its number."""
+        parts = [(MixerState, None)] * layers.start + _parts(spec, layers)
+        return cls([kind(mixer, context, precision) for kind, mixer in parts])
 
     def resize(self, kv_capacity: int) -> None:
-        self.replay = None
-        self.kv_capacity = 0  # so that an interrupted resize is done again
+        self.kv_capacity = 0  # so that an interrupted resize is done again, and no pass runs on a stale table
         for layer in self.layers:
             layer.resize(kv_capacity)
+        self._fill_table()
         self.kv_capacity = kv_capacity
+
+    def _fill_table(self) -> None:
+        self._table[:] = [state_line(layer.step_arrays) for layer in self.layers]
+
+    def begin(self, span: Span, layers: Iterable[int]) -> None:
+        """A span is about to pass these layers."""
+        for number in layers:
+            if (layer := self.layers[number]).overwrites:
+                layer.begin(span)
 
     @property
     def earliest(self) -> int:
-        """The least length, but for 0, that it can be cut back to."""
+        """The least length, other than 0, that it can be cut back to."""
         return max(layer.earliest for layer in self.layers)
 
     def cut_back(self, length: int) -> bool:
@@ -109,7 +129,7 @@ class SequenceState:
         return [layer.oldest for layer in self.layers]
 
     def resume(self, length: int, oldest: list[int]) -> None:
-        """Take up the arrays, once a file has been read into them."""
+        """Set the positions, once a file has been read into the arrays."""
         for layer, position in zip(self.layers, oldest, strict=True):
             layer.oldest = position
         self.length = length

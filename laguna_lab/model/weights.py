@@ -11,7 +11,7 @@ from laguna_lab.kernels.ops.embedding import embed
 from laguna_lab.kernels.ops.matmul import matmul, matmul_per_head
 from laguna_lab.kernels.ops.pointwise import add
 
-BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from taking a whole chunk
+BLOCK = 256  # tokens that pass the dense weights at once. Only the routed experts gain from a whole prefill chunk
 
 
 class Linear:

@@ -23,6 +23,7 @@ from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.jit import using_threads
 from laguna_lab.kernels.ops.attention import attend, empty_cache
 from laguna_lab.kernels.ops.matmul import Groups, matmul, multiply_groups
+from laguna_lab.kernels.runtime.spans import one_span
 from laguna_lab.stats import Speeds
 from laguna_lab.system.available import available_memory
 from laguna_lab.system.direct_io import DiskFile
@@ -206,4 +207,4 @@ def _one_token_trial(precision: str, threads: int) -> Trial:
 def _attention_trial(kv: str) -> Trial:
     """The same for attention: 64 tokens of 32 heads against 2,048 keys and values."""
     qkv, cache = np.ones((64, 48, 128), np.float32), empty_cache(8, 128, 2048 + 64, kv)
-    return Trial(64 * 32 * 2048 * 2 * 128, partial(attend, qkv, cache, np.array([2048]), 1 << 20, 0.1))
+    return Trial(64 * 32 * 2048 * 2 * 128, lambda: attend(qkv, one_span(cache, 2048, 64), 8, None, 0.1))

@@ -1,6 +1,7 @@
 """Frames for the live view, which static/live.js draws.
 
-A listener slows every layer, so one listens only to the token that a frame will show, and only while somebody looks.
+A listener turns on lookahead and turns off drafts. So the view listens only to the token that a frame will show, and
+only while somebody looks.
 """
 
 import base64
@@ -32,7 +33,8 @@ class LiveView:
 
     def start(self, model: Model | None) -> None:
         self._points: deque[tuple[float, str]] = deque(maxlen=POINTS)  # a hit rate, and what changed before it
-        self._used: dict[int, dict[str, Any]] = {}  # by layer, the last "experts" event
+        self._used: dict[int, dict[str, Any]] = {}  # by layer: its latest experts, and which were prefetched or missed
+        self._fetched: dict[str, Any] = {}  # the same, for the layer that is reported next
         self._mark, self._counted, self._listening = "", (0, 0), False
         self._frame = next(self._numbers), "null"
         if model:
@@ -100,7 +102,7 @@ class LiveView:
             states[numbers[::2], numbers[1::2]] = state
         for layer, event in self._used.items():
             for state, field in ((HIT, "experts"), (PREFETCHED, "prefetched"), (MISSED, "misses")):
-                states[layer, event[field]] = state
+                states[layer, event.get(field, [])] = state
         for layer, moe in moes.items():
             states[layer, moe.experts :] = ABSENT
         even = max(moe.top_k / moe.experts for moe in moes.values())  # an expert's EMA, were all used alike
@@ -113,7 +115,10 @@ class LiveView:
 
     def _hear(self, event: str, fields: dict[str, Any]) -> None:
         if event == "experts":
-            self._used[fields["layer"]] = {name: list(fields[name]) for name in ("experts", "prefetched", "misses")}
+            self._fetched = {name: fields[name] for name in ("prefetched", "misses")}
+        elif event == "route":
+            for layer, chosen in zip(fields["layers"], fields["chosen"], strict=True):
+                self._used[layer], self._fetched = {"experts": np.unique(chosen), **self._fetched}, {}
 
 
 def _counts(model: Model) -> tuple[int, int]:

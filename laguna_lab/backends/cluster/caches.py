@@ -11,7 +11,7 @@ from laguna_lab.experts.index import EMA_RATE, CacheIndex, Counts
 from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
-from laguna_lab.kernels.ops.routing import follow_layers, follow_routing
+from laguna_lab.kernels.ops.routing import follow_layers
 from laguna_lab.plan.memory_budget import MemoryBudget
 from laguna_lab.plan.split import SplitPlan
 from laguna_lab.probes import Probes
@@ -60,11 +60,8 @@ class Caches:
 
     def follow(self, routes: list[tuple[Any, np.ndarray]]) -> None:
         """Keep the routing EMA as the stages do, which is less to send."""
-        for layer, chosen in routes:
-            if isinstance(layer, np.ndarray):
-                follow_layers(self.index.routing_ema, layer.ravel().copy(), chosen, EMA_RATE)
-            else:
-                follow_routing(self.index.routing_ema[layer], chosen, EMA_RATE)
+        for layers, chosen in routes:
+            follow_layers(self.index.routing_ema, layers.copy(), chosen, EMA_RATE)
 
     def _gather(self, stage: int, reply: Reply) -> None:
         index, (*counts, bytes_read, stalled, moved) = self.index, reply.counts.tolist()

@@ -203,6 +203,6 @@ class Pipeline:
 def _joined(by_piece: list[list[tuple[Any, np.ndarray]]]) -> list[tuple[Any, np.ndarray]]:
     """The routes of a batch, from those of its pieces."""
     return [
-        (same[0][0], np.concatenate([chosen for _, chosen in same], dtype=np.int64))
+        (same[0][0], np.concatenate([chosen for _, chosen in same], axis=1, dtype=np.int64))
         for same in zip(*by_piece, strict=True)
     ]

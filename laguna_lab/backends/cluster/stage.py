@@ -21,8 +21,7 @@ from laguna_lab.errors import LagunaError, reading
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.kernels.jit import thread_count, using_threads
 from laguna_lab.model.batch import DECODE_ROWS, Batch, Span
-from laguna_lab.model.decoder import HEAD_ROWS
-from laguna_lab.model.part_decoder import PartDecoder
+from laguna_lab.model.decoder import HEAD_ROWS, Decoder
 from laguna_lab.model.state import SequenceState, Snapshot
 from laguna_lab.plan.budget import Plan
 from laguna_lab.stats import Speeds
@@ -81,7 +80,7 @@ class Stage:
             with reading(folder):
                 container = Container(folder, drives, layers)
             self._number, self._worker = place.start, Worker(container, Plan(container.manifest, **plan), options)
-            self._cache, self._decoder = self._worker.cache, cast(PartDecoder, self._worker.start(place.stop))
+            self._cache, self._decoder = self._worker.cache, cast(Decoder, self._worker.start())
         except LagunaError as error:
             return error
         return os.getpid(), self._worker.direct_io
@@ -130,16 +129,15 @@ class Stage:
 
     def _run(self, spans: list[Span]) -> Iterator[Progress]:
         decoder, rows = self._decoder, Batch(spans, np.empty(0)).outputs
-        in_blocks = decoder.part.is_last and len(rows) > DECODE_ROWS  # the plan has no room for more logits
-        if in_blocks or not decoder.part.is_last:
+        in_blocks = decoder.is_last and len(rows) > DECODE_ROWS  # the plan has no room for more logits
+        if in_blocks or not decoder.is_last:
             spans = [span._replace(outputs=0 if in_blocks else len(span.ids)) for span in spans]
-        width = decoder.vocab_size if decoder.part.is_last else decoder.spec.hidden_size
-        batch = Batch(spans, np.empty((sum(span.outputs for span in spans), width), np.float32))
-        batch.shared["input"] = self._input
+        width = decoder.vocab_size if decoder.is_last else decoder.spec.hidden_size
+        batch = Batch(spans, np.empty((sum(span.outputs for span in spans), width), np.float32), self._input)
         for share in decoder.forward(batch):
             yield Progress(share, [])
         for first in range(0, len(rows) if in_blocks else 0, HEAD_ROWS):
-            self._output = decoder.unembed(batch.shared["residual"][rows[first : first + HEAD_ROWS]])
+            self._output = decoder.unembed(batch.residual[rows[first : first + HEAD_ROWS]])
             yield Progress(0.99, [], has_rows=True)
         self._output = batch.logits
         yield Progress(1, [(layer, chosen.astype(np.int16)) for layer, chosen in batch.routes], has_rows=True)
@@ -204,7 +202,7 @@ class Stage:
         self._cache.probes.listeners[:] = [self._hear] * on
 
     def _hear(self, event: str, fields: dict[str, Any]) -> None:
-        if event == "experts":
+        if event in ("experts", "route"):
             self._events.append((event, fields))
 
     # Saved prefixes: each stage keeps its own layers' on its own disk.

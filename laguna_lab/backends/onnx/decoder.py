@@ -7,14 +7,16 @@ import numpy as np
 
 from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.model.batch import Batch, check_batch
-from laguna_lab.model.moe import Moe, Router, link_layers
+from laguna_lab.model.inputs import Inputs
+from laguna_lab.model.moe import link_layers
+from laguna_lab.model.router import Router
 from laguna_lab.model.state import attended_bytes
 from laguna_lab.model.weights import Weights
 from .device import Device
 from .export_folder import MOVE, Export, layer_name
 from .graph import GraphValue, OnnxGraph
 from .graph_forms import uses_qmoe
-from .hot import HotExperts, HotMoe
+from .hot import HostMoe, HotExperts
 from .kv_cache import DeviceKVCache, Mover, OnnxState
 from .layer import LayerFeed, OnnxLayer
 from .providers import safe_step
@@ -23,7 +25,7 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 
 
 class OnnxDecoder:
-    """The whole model, as an export's graphs on their devices. It is a backend.Backend."""
+    """The whole model, as an export's graphs on their devices. It is a backends.protocol.Backend."""
 
     mtp, stages = None, 1
     batch_invariant = False  # onnxruntime picks its kernels by the number of rows
@@ -41,7 +43,7 @@ class OnnxDecoder:
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
-        self.export, self.target, self.probes = export, export.target, experts.probes
+        self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
         in_graphs = export.model.records.values() if export.experts == "device" else ()
@@ -53,11 +55,11 @@ class OnnxDecoder:
         self.movers = {device: Mover(OnnxGraph(export, MOVE, device)) for device in devices.values()}
         thread = ThreadPoolExecutor(1, "hot-experts")  # it starts with its first work, and ends with this object
         self.hot = {index: HotExperts(export, index, places[index], thread) for index in export.hot_by_layer}
-        moes: dict[int, Moe] = {}
+        moes: dict[int, HostMoe] = {}
         if routers:
             for index, moe in spec.moe_layers.items():
-                parts = index, Router(moe, routers.under(f"layers.{index}")), export.model.records[index], experts
-                moes[index] = HotMoe(*parts, self.hot[index]) if index in self.hot else Moe(*parts, None)
+                router = Router(index, moe, routers.under(f"layers.{index}"), experts)
+                moes[index] = HostMoe(index, router, export.model.records[index], experts, self.hot.get(index))
             link_layers([(moe, routers.vector(f"layers.{index}.mlp_norm")) for index, moe in moes.items()])
         self.embedding, self.head = OnnxGraph(export, "embedding", places[0]), OnnxGraph(export, "head", places[-1])
         self.layers = [
@@ -84,9 +86,10 @@ class OnnxDecoder:
         filled = 0
         for span, rows in zip(batch.spans, batch.rows, strict=True):
             alone = Batch([span], batch.logits[filled : filled + span.outputs])
-            alone.routes, filled = batch.routes, filled + span.outputs
+            filled += span.outputs
             for share in self._forward_alone(alone):
                 yield (rows.start + share * len(span.ids)) / len(batch.ids)
+            batch.routes += alone.routes
 
     def _forward_alone(self, batch: Batch) -> Iterator[float]:
         ids, state = np.array(batch.ids), batch.spans[0].state
@@ -94,25 +97,26 @@ class OnnxDecoder:
         steps = [LayerFeed(state.length + t, count, self._width(count, self.step)) for t, count in counts.items()]
         shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
-        probes, hooked = self.probes, bool(self.probes.hooks)
+        probes, hooked, inputs = self.probes, bool(self.probes.hooks), Inputs(batch, self.probes)
         x: GraphValue = np.empty(shape, np.float32)
         padded = np.pad(ids, (0, shape[1] - len(ids))).astype(np.int32)[None]
         for t, step in zip(counts, steps, strict=True):
             part = np.s_[:, t : t + step.width]
             self.embedding({"ids": padded[part]}, {"x": x[part]}, tokens=step.width)
         if hooked:
-            x[0, : len(ids)] = probes.tap(None, "embedding", x[0, : len(ids)])
+            x[0, : len(ids)] = probes.tap(None, "embedding", x[0, : len(ids)], state.length)
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
             if batch.has_prefill and index:
                 yield index / len(self.layers)
             if self._stays[index] and not hooked and len(steps) == 1:
                 x = layer.on_device(x, cache, steps[0])
             else:
-                x = layer(x, batch, cache, steps, shape)
+                x = layer(x, inputs, cache, steps, shape)
             if hooked:
-                x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)])
+                x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)], state.length)
         for t in range(0, len(batch.outputs), LOGIT_ROWS):
             batch.logits[t : t + LOGIT_ROWS] = self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]])
+        batch.routes = inputs.routes.finish(self.experts)
         state.length += len(ids)
         if self.target.name == "cpu":
             probes.memory_bytes += self._token_bytes(state.length)
@@ -125,11 +129,11 @@ class OnnxDecoder:
         return logits[0, : len(x)]
 
     def _width(self, count: int, most: int) -> int:
-        """Where each shape is compiled there are two: one token, and a full step."""
+        """A provider that compiles each shape gets only two: one token, and a full step."""
         return most if self.target.compiled and count > 1 else count
 
     def _token_bytes(self, depth: int) -> int:
-        """What one token passes over in RAM, as the container counts it. The cache counts the host's experts."""
+        """The bytes of RAM that one token reads, as the container counts it. The cache counts the host's experts."""
         model, moes = self.export.model, {} if self.export.streams else self.spec.moe_layers
         experts = sum(moe.top_k * model.records[index].nbytes for index, moe in moes.items())
         return model.token_bytes + experts + self.attended_bytes(depth)

@@ -1,14 +1,15 @@
-"""A layer of a `hot` export: the device runs the most used experts, while the CPU streams and runs the others."""
+"""The routed experts of an export that streams. The CPU runs them, except for any `hot` ones on the device."""
 
-from collections.abc import Iterable
 from concurrent.futures import Executor, wait
 
 import numpy as np
 
-from laguna_lab.experts.cache import ExpertCache, ExpertGroup
+from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.kernels.ops.routing import mix
-from laguna_lab.model.moe import Moe, Router
-from laguna_lab.model.probing import probed_outputs
+from laguna_lab.model.fetch import Fetch
+from laguna_lab.model.inputs import Inputs
+from laguna_lab.model.moe import Moe
+from laguna_lab.model.router import Router
 from laguna_lab.weights.container.manifest import Record
 from .device import Device
 from .export_folder import Export, hot_name
@@ -42,33 +43,33 @@ class HotExperts:
         return y
 
 
-class HotMoe(Moe):
-    """A mixture of experts of which some are on a device. The host routes for both, so they agree on each token."""
+class HostMoe(Moe):
+    """A layer's routed experts. The host routes for the hot ones too, so both sides agree on each token."""
 
-    def __init__(self, layer: int, router: Router, record: Record, cache: ExpertCache, hot: HotExperts) -> None:
+    def __init__(self, layer: int, router: Router, record: Record, cache: ExpertCache, hot: HotExperts | None) -> None:
         super().__init__(layer, router, record, cache, None)
-        self.hot, self._is_hot = hot, np.isin(np.arange(router.spec.experts), hot.experts)  # [E]
+        self.hot, self._is_hot = hot, np.isin(np.arange(router.spec.experts), hot.experts if hot else [])  # [E]
 
-    def routed(
-        self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray, groups: Iterable[ExpertGroup]
-    ) -> np.ndarray:
-        probes, is_hot = self.cache.probes, self._is_hot[chosen.ravel()]  # [T * K]
-        if not is_hot.any():
-            return super().routed(x, chosen, weights, groups)
+    def routed(self, x: np.ndarray, logits: np.ndarray, inputs: Inputs) -> np.ndarray:
+        """Like `Moe.__call__`, but the layer's graph has made the router's logits [T, E] and the shared expert."""
+        chosen, weights = self.router(logits, inputs)
+        fetch, is_hot = Fetch(x, chosen, inputs, self.cache, self.next_router), self._is_hot[chosen]  # [T, K]
+        if not self.hot or not is_hot.any():
+            return mix(inputs.tap(self.layer, "expert_outputs", self.outputs(x, chosen, fetch)), weights)
         # A hook may give more experts than QMoE takes, or weights below 0, or want each output. So a pick gets a row.
-        apart = any(probes.wants(self.layer, part) for part in ("chosen", "routing_weights", "expert_outputs"))
+        apart = any(inputs.probes.wants(self.layer, part) for part in ("chosen", "routing_weights", "expert_outputs"))
         if apart:
-            picks = chosen.reshape(-1, 1)[is_hot]
-            work = x[np.flatnonzero(is_hot) // chosen.shape[1]], picks, np.ones(picks.shape, np.float32)
+            picks = chosen[is_hot][:, None]
+            work = x[np.nonzero(is_hot)[0]], picks, np.ones(picks.shape, np.float32)
         else:
             work = x, chosen, weights
         on_device = self.hot.thread.submit(self.hot, *work)
         try:
-            outputs = self.outputs(x, chosen, groups)  # meanwhile
+            outputs = self.outputs(x, chosen, fetch)  # meanwhile
         finally:
             wait([on_device])  # after an error too, since a device runs one graph at a time
         if apart:
             outputs[is_hot] = on_device.result()
-            return mix(probed_outputs(probes, self.layer, outputs, chosen), weights)
+            return mix(inputs.tap(self.layer, "expert_outputs", outputs), weights)
         outputs[is_hot] = 0
         return mix(outputs, weights) + on_device.result()

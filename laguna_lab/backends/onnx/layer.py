@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from laguna_lab.kernels.jit import Launch, using_threads
-from laguna_lab.model.batch import Batch
-from laguna_lab.model.moe import Moe
+from laguna_lab.model.inputs import Inputs
 from laguna_lab.model.rope import cos_sin
 from laguna_lab.spec import AttentionSpec, ModelSpec
 from .device import Device, Tensor
 from .exportable import attentions
 from .graph import GraphValue, OnnxGraph
+from .hot import HostMoe
 from .kv_cache import DeviceKVCache, KVTensors
 
 
@@ -53,7 +53,7 @@ class LayerFeed:
 class OnnxLayer:
     """A layer's graph, and its routed experts if the host runs those."""
 
-    def __init__(self, model: ModelSpec, index: int, graph: OnnxGraph, moe: Moe | None) -> None:
+    def __init__(self, model: ModelSpec, index: int, graph: OnnxGraph, moe: HostMoe | None) -> None:
         self.spec, self.graph, self.moe = attentions(model)[index], graph, moe
         self.scale = np.float32(model.residual_scale)
 
@@ -62,7 +62,7 @@ class OnnxLayer:
         return self._run(x, cache, step, {"residual": None})
 
     def __call__(
-        self, x: GraphValue, batch: Batch, cache: DeviceKVCache, steps: list[LayerFeed], shape: tuple[int, ...]
+        self, x: GraphValue, inputs: Inputs, cache: DeviceKVCache, steps: list[LayerFeed], shape: tuple[int, ...]
     ) -> np.ndarray:
         """A chunk [1, T, D], with its result in RAM. The routed experts take it whole, so each is read once."""
         outputs = {"residual": np.empty(shape, np.float32)}
@@ -77,7 +77,7 @@ class OnnxLayer:
             residual, expert_input, logits = (y[0, : first + step.count] for y in outputs.values())
             # Idle threads spin. If numba's and onnxruntime's take turns on the same cores, decode takes 3x as long.
             with using_threads(1 if self.graph.device.target.name == "cpu" and len(logits) == 1 else Launch.workers):
-                residual += self.scale * self.moe(expert_input, batch, logits)
+                residual += self.scale * self.moe.routed(expert_input, logits, inputs)
         return outputs["residual"]
 
     def _run(

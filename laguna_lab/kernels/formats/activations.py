@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from laguna_lab.kernels.isa import I32, LANES, Value
 from laguna_lab.kernels.jit import inline
-from laguna_lab.kernels.runtime.graph import empty
+from laguna_lab.kernels.runtime.placeholders import empty
 from laguna_lab.kernels.runtime.steps import share, step, tasks_for
 from laguna_lab.kernels.simd.vectors import load_upto, max_lane, maximum, rint, store, sum_lanes
 from .weight_format import GROUP
@@ -66,7 +66,7 @@ def quantize_rows(x: np.ndarray, columns: int) -> Activations:
     return Activations(x, *rounded, groups)
 
 
-@step("f4[:, ::1], i1[:, :, ::1], f4[:, ::1], i4[:, :, ::1]")
+@step
 def _quantize_rows(
     task: int, tasks: int, x: np.ndarray, codes: np.ndarray, scales: np.ndarray, sums: np.ndarray
 ) -> None:

@@ -24,8 +24,9 @@ import numpy as np
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.jit import inline
-from laguna_lab.kernels.runtime.graph import empty
-from laguna_lab.kernels.runtime.steps import share, step, tasks_for
+from laguna_lab.kernels.runtime.placeholders import empty
+from laguna_lab.kernels.runtime.spans import SpanRows, Spans, span_step
+from laguna_lab.kernels.runtime.steps import share, tasks_for
 from laguna_lab.kernels.simd.blocks import WIDE, block_product
 from laguna_lab.kernels.simd.vectors import (
     element,
@@ -49,7 +50,6 @@ TILE, SEGMENT = 64, 256  # keys
 QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
 MOST_SUMS = 8 << 20  # floats, for segments that wait to be merged. Enough for a token of Laguna S at 262,144
 KV_TYPES = {"f16": "u2", "f32": "f4", "int8": "i1"}
-_CACHES = [f"f4[:, :, ::1], {t}[:, :, :, ::1], {t}[:, :, ::1], f4[:, :, :, ::1]" for t in KV_TYPES.values()]
 _FOUR, _TWO = WIDE[4], WIDE[2]
 _add_four, _add_two, _add_narrow = block_product(4, _FOUR), block_product(2, _TWO), block_product(2, 1)
 
@@ -69,58 +69,52 @@ def empty_cache(kv_heads: int, head_dim: int, slots: int, precision: str) -> lis
 
 
 def attend(
-    qkv: np.ndarray, cache: list[np.ndarray], start: np.ndarray, window: int, scale: float, cap: float = 0.0
+    qkv: np.ndarray, spans: Spans, kv_heads: int, window: int | None, scale: float, cap: float = 0.0
 ) -> np.ndarray:
-    """Store the keys and values of T positions from start[0] on, then attend: -> [T, heads, head_dim].
+    """Store each span's keys and values in its own cache, then attend: -> [T, heads, head_dim].
 
-    A query sees `window` keys, its own included. Everything that the first query sees must still be in the cache.
-    A `cap` other than 0 bounds the scores softly.
+    A query sees `window` keys, its own included, or all keys. All that a span's first query sees must still be in
+    the cache. A `cap` other than 0 bounds the scores softly.
     """
-    kv_heads, slots, width = cache[1].shape
-    tokens, all_heads, head_dim = qkv.shape
-    heads = all_heads - 2 * kv_heads
-    if heads <= 0 or heads % kv_heads or head_dim != cache[0].shape[2]:
-        raise ValueError("The heads of qkv do not fit those of the cache.")
-    _store_keys(tasks_for(kv_heads, 16 * tokens * kv_heads * head_dim), qkv, *cache, start, window)
+    (tokens, all_heads, head_dim), window = qkv.shape, window or spans.capacity
+    heads, row = all_heads - 2 * kv_heads, round_up(head_dim, LANES) + 2 * LANES  # the floats in a query's sums
+    if heads <= 0 or heads % kv_heads or tokens != spans.end - spans.first:
+        raise ValueError("qkv does not fit the heads and the spans.")
+    _store_keys(tasks_for(kv_heads, 16 * tokens * kv_heads * head_dim), spans, qkv, kv_heads, window)
 
     # A task is a block of one KV head's queries. If those are too few for the threads, it takes a part of the segments.
-    blocks, segments = kv_heads * -(-tokens * heads // kv_heads // QUERIES), min(slots, window + tokens) // SEGMENT + 2
-    wanted = tasks_for(blocks * segments, tokens * heads * slots * head_dim // 16)
-    can_split = blocks == kv_heads and segments * tokens * heads * (width + 2 * LANES) <= MOST_SUMS
+    keys = min(spans.capacity, window + tokens)
+    blocks, segments = kv_heads * -(-tokens * heads // kv_heads // QUERIES), keys // SEGMENT + 2
+    wanted = tasks_for(blocks * segments, tokens * heads * keys * head_dim // 16)
+    can_split = blocks == kv_heads and segments * tokens * heads * row <= MOST_SUMS
     parts = -(-wanted // blocks) if can_split else 1
-    sums = empty((segments if parts > 1 else 1, tokens, heads, width + 2 * LANES))
-    _attend(blocks * parts if wanted > 1 else 1, qkv, *cache, start, window, scale, cap, parts, sums)
-    _finish(tasks_for(tokens * heads, sums.size), sums, start, window, out := empty((tokens, heads, head_dim)))
+    sums = empty((segments if parts > 1 else 1, tokens, heads, row))
+    _attend(blocks * parts if wanted > 1 else 1, spans, qkv, window, float(scale), float(cap), parts, sums)
+    _finish(tasks_for(tokens * heads, sums.size), spans, sums, window, out := empty((tokens, heads, head_dim)))
     return out
 
 
-@step(*(f"{cache}, i8[::1], i8" for cache in _CACHES))
+@span_step
 def _store_keys(
-    task: int,
-    tasks: int,
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    scales: np.ndarray,
-    start: np.ndarray,
-    window: int,
+    task: int, tasks: int, span: SpanRows, cache: tuple, qkv: np.ndarray, kv_heads: int, window: int
 ) -> None:
-    if start[0] < 0 or min(start[0], window - 1) + len(qkv) > values.shape[1]:
+    keys, values, scales = cache
+    if len(keys) != kv_heads or keys.shape[2] != qkv.shape[2]:
+        raise ValueError("The heads of qkv do not fit those of the cache.")
+    if min(span.start, window - 1) + span.end - span.first > values.shape[1]:
         raise ValueError("These tokens do not fit the cache.")
-    for head in share(len(values), task, tasks):
-        for t in range(len(qkv)):
-            _store(qkv, t, head, start[0] + t, keys, values, scales)
+    for head in share(kv_heads, task, tasks):
+        for t in range(span.first, span.end):
+            _store(qkv, t, head, span.start + t - span.first, keys, values, scales)
 
 
-@step(*(f"{cache}, i8[::1], i8, f8, f8, i8, f4[:, :, :, ::1]" for cache in _CACHES))
+@span_step
 def _attend(
     task: int,
     tasks: int,
+    span: SpanRows,
+    cache: tuple,
     qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    scales: np.ndarray,
-    start: np.ndarray,
     window: int,
     scale: float,
     cap: float,
@@ -129,38 +123,42 @@ def _attend(
 ) -> None:
     """Fill sums [segments, T, heads]: of each segment in sight, or with one part, of all of them merged.
 
-    Query n of a KV head is token n // group, and head n % group of its group.
+    Query n of a KV head is the span's token n // group, and head n % group of its group.
     """
+    (keys, values, scales), start = cache, span.start
     kv_heads, _, width = values.shape
     group, head_dim = sums.shape[2] // kv_heads, qkv.shape[2]
-    queries, blocks = len(qkv) * group, -(-len(qkv) * group // QUERIES)
+    queries = (span.end - span.first) * group
+    blocks = -(-queries // QUERIES)
     q, weights = np.empty((QUERIES, width), np.float32), np.empty((4, TILE), np.float32)
-    ours = np.empty((QUERIES, width + 2 * LANES), np.float32)  # the sums of the segment at hand
+    segment_sums = np.empty((QUERIES, width + 2 * LANES), np.float32)
     for piece in share(kv_heads * blocks * parts, task, tasks):
         head, part = piece % kv_heads, piece // kv_heads % parts
-        first = (blocks - 1 - piece // kv_heads // parts) * QUERIES  # later ones see more keys, so they go first
+        first = (blocks - 1 - piece // kv_heads // parts) * QUERIES  # later queries see more keys, so they go first
         last = min(first + QUERIES, queries) - 1
         for row in range((last - first) // 4 * 4 + 4):
             t, h = divmod(min(first + row, last), group)  # queries go in fours: repeat the last to fill up
             for c in range(0, head_dim, LANES):
-                store(q, (row, c), load_upto(qkv, (t, head * group + h, c), head_dim - c) * scale)
+                store(q, (row, c), load_upto(qkv, (span.first + t, head * group + h, c), head_dim - c) * scale)
 
-        lowest, count = _segments(start[0] + first // group, start[0] + last // group, window)
+        lowest, count = _segments(start + first // group, start + last // group, window)
         for number in share(count, part, parts):
-            block, segment = (start[0], first, last, group), (lowest + number) * SEGMENT
-            _attend_segment(q, keys, values, scales, head, segment, window, cap, block, weights, ours)
+            block, segment = (start, first, last, group), (lowest + number) * SEGMENT
+            _attend_segment(q, keys, values, scales, head, segment, window, cap, block, weights, segment_sums)
             for n in range(first, last + 1):
-                theirs = sums[number if parts > 1 else 0, n // group, head * group + n % group]
-                _merge(theirs, ours[n - first], parts > 1 or number == 0)
+                merged = sums[number if parts > 1 else 0, span.first + n // group, head * group + n % group]
+                _merge(merged, segment_sums[n - first], parts > 1 or number == 0)
 
 
-@step("f4[:, :, :, ::1], i8[::1], i8, f4[:, :, ::1]")
-def _finish(task: int, tasks: int, sums: np.ndarray, start: np.ndarray, window: int, out: np.ndarray) -> None:
+@span_step
+def _finish(
+    task: int, tasks: int, span: SpanRows, cache: tuple, sums: np.ndarray, window: int, out: np.ndarray
+) -> None:
     """Merge any segments that are still apart, and divide each query's mix by the sum of its weights."""
-    tokens, heads, head_dim = out.shape
-    count = _segments(start[0], start[0] + tokens - 1, window)[1] if len(sums) > 1 else 1
+    tokens, (_, heads, head_dim) = span.end - span.first, out.shape
+    count = _segments(span.start, span.start + tokens - 1, window)[1] if len(sums) > 1 else 1
     for n in share(tokens * heads, task, tasks):
-        t, h = divmod(n, heads)
+        t, h = span.first + n // heads, n % heads
         merged = sums[0, t, h]
         for number in range(1, count):
             _merge(merged, sums[number, t, h], False)
@@ -171,14 +169,14 @@ def _finish(task: int, tasks: int, sums: np.ndarray, start: np.ndarray, window: 
 
 @inline
 def _segments(first: int, last: int, window: int) -> tuple[int, int]:
-    """Those that the queries at these positions see between them: the number of the lowest, and how many."""
+    """The segments that the queries at positions first..last see: the number of the lowest, and how many."""
     lowest = max(first - window + 1, 0) // SEGMENT
     return lowest, last // SEGMENT + 1 - lowest
 
 
 @inline
 def _merge(sums: np.ndarray, more: np.ndarray, is_first: bool) -> None:
-    """Add a segment's sums to those so far. The ones with the lower peak shrink, to be measured from the higher."""
+    """Add a segment's sums to those so far. Both are first rescaled to the larger of their two peak scores."""
     if is_first:
         for c in range(0, len(sums), LANES):
             store(sums, c, load(more, c))

@@ -8,11 +8,9 @@ from laguna_lab.kernels.formats.table import FORMATS
 from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.runtime.graph import empty
-from laguna_lab.kernels.runtime.steps import Step, bound, share, tasks_for
+from laguna_lab.kernels.runtime.placeholders import empty
+from laguna_lab.kernels.runtime.steps import Step, share, tasks_for
 from laguna_lab.kernels.simd.vectors import store_upto
-
-EMBEDDER = bound("u1[::1], i8, i8[::1], f8, f4[:, ::1]")  # like a product, one is compiled only for a model that has it
 
 
 def embed(memory: np.ndarray, layout: Layout, ids: np.ndarray, scale: float) -> np.ndarray:
@@ -39,4 +37,4 @@ def embedder_of(name: str) -> Step:
                 store_upto(out, (t, column + LANES), b * scale, out.shape[1] - column - LANES)
 
     look_up.__qualname__ = f"embed_{name.replace('+', '_')}"  # the name of its file on disk
-    return Step(look_up, ())
+    return Step(look_up)

@@ -4,7 +4,7 @@ import numpy as np
 
 from laguna_lab.kernels.formats.activations import Activations, quantize_rows
 from laguna_lab.kernels.formats.tiles import Layout, Stack
-from laguna_lab.kernels.runtime.graph import empty
+from laguna_lab.kernels.runtime.placeholders import empty
 from laguna_lab.kernels.runtime.steps import step
 from .matmul import Groups, multiply_groups
 from .nonlinear import swiglu
@@ -13,9 +13,9 @@ from .nonlinear import swiglu
 def run_experts(
     x: Activations,  # [T, D]
     chosen: np.ndarray,  # [T, K]
-    experts: np.ndarray,
+    experts: np.ndarray,  # [N]. An entry of -1 is skipped
     memory: np.ndarray,
-    starts: np.ndarray,  # where each expert's gate_up lies in `memory`. Its down follows
+    starts: np.ndarray,  # [N]: where each expert's gate_up lies in `memory`. Its down follows
     gate_up: Layout | Stack,
     down: Layout,
     outputs: np.ndarray,  # [T * K, D]
@@ -36,7 +36,7 @@ def group_picks(chosen: np.ndarray, experts: np.ndarray) -> tuple[np.ndarray, np
     return picks[:count], tokens[:count], bounds
 
 
-@step("i8[:, ::1], i8[::1], i8[::1], i8[::1], i8[::1]")
+@step
 def _group_picks(
     task: int,
     tasks: int,
@@ -48,7 +48,7 @@ def _group_picks(
 ) -> None:
     count = bounds[0] = 0
     for m in range(len(experts)):
-        for t in range(chosen.shape[0]):
+        for t in range(len(chosen) if experts[m] >= 0 else 0):
             for k in range(chosen.shape[1]):
                 if chosen[t, k] == experts[m] and count < len(picks):
                     picks[count], tokens[count] = t * chosen.shape[1] + k, t
@@ -56,28 +56,36 @@ def _group_picks(
         bounds[m + 1] = count
 
 
-def find_experts(chosen: np.ndarray, places: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One token's experts [K] and their starts [K], from a layer's `places` [E]. It is for a graph.
+def find_experts(chosen: np.ndarray, places: np.ndarray, must_fetch: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Look up chosen [T, K] in a layer's `places` [E], which has each cached expert's start in memory, or -1.
 
-    That pauses here if a place is negative, or allowed[0] is 0.
+    Returns a group: the distinct experts [N], padded with -1, and their starts [N]. Then a flag [1], which is set if
+    an expert is missing or must_fetch[0] is set.
     """
-    experts, starts = empty((chosen.size,), np.int64), empty((chosen.size,), np.int64)
-    _find_experts(1, chosen, places, allowed, experts, starts)
-    return experts, starts
+    count = min(chosen.size, len(places))
+    experts, starts, fetch = (empty((size,), np.int64) for size in (count, count, 1))
+    _find_experts(1, chosen, places, must_fetch, experts, starts, fetch)
+    return experts, starts, fetch
 
 
-@step("i8[:, ::1], i8[::1], i8[::1], i8[::1], i8[::1]")
+@step
 def _find_experts(
     task: int,
     tasks: int,
     chosen: np.ndarray,
     places: np.ndarray,
-    allowed: np.ndarray,
+    must_fetch: np.ndarray,
     experts: np.ndarray,
     starts: np.ndarray,
-) -> bool:
-    pause = allowed[0] == 0
-    for k in range(len(experts)):
-        experts[k], starts[k] = chosen[0, k], places[chosen[0, k]]
-        pause |= starts[k] < 0
-    return pause
+    fetch: np.ndarray,
+) -> None:
+    count, fetch[0] = 0, must_fetch[0]
+    for m in range(len(experts)):
+        experts[m] = starts[m] = -1
+    for expert in chosen.flat:
+        m = 0
+        while m < count and experts[m] != expert:
+            m += 1
+        if m == count:
+            experts[m], starts[m], count = expert, places[expert], count + 1
+            fetch[0] |= places[expert] < 0

@@ -9,14 +9,17 @@ Only the order of the scores matters, so the constant factors of the published f
 
 import numpy as np
 
+from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.jit import inline
-from laguna_lab.kernels.runtime.graph import empty
-from laguna_lab.kernels.runtime.steps import share, step, tasks_for
+from laguna_lab.kernels.runtime.placeholders import empty
+from laguna_lab.kernels.runtime.spans import SpanRows, Spans, span_step
+from laguna_lab.kernels.runtime.steps import share, tasks_for
 from laguna_lab.kernels.simd.blocks import add_columns
 from laguna_lab.kernels.simd.vectors import full, load, load_upto, maximum, multiply_add, store, store_strided
 
 KEY_TYPES = {"f16": "u2", "f32": "f4"}
+QUERIES = 16  # tokens that are scored at once, as each has a score for every position
 
 
 def key_precision(kv: str) -> str:
@@ -24,48 +27,50 @@ def key_precision(kv: str) -> str:
     return kv if kv in KEY_TYPES else "f16"
 
 
-def choose(
-    q: np.ndarray, key: np.ndarray, head_weights: np.ndarray, keys: np.ndarray, start: np.ndarray, top_k: int
-) -> np.ndarray:
-    """Store key [T, d] from position start[0] on, and choose each token's positions: int32 [T, K], rising.
+def choose(q: np.ndarray, key: np.ndarray, head_weights: np.ndarray, spans: Spans, top_k: int) -> np.ndarray:
+    """Store key [T, d] in each span's cache, and choose each token's positions: int32 [T, K], rising.
 
     q is [T, H, d], and head_weights [T, H]. Of equal scores, the earlier position wins.
     """
-    slots = len(keys) * LANES
-    if q.shape != (*head_weights.shape, keys.shape[1]) or key.shape != (len(q), keys.shape[1]):
-        raise ValueError("The indexer's heads do not fit its cache.")
-    _store_index_keys(1, keys, key, start)
-    scores, chosen = empty((len(q), slots)), empty((len(q), min(top_k, slots)), np.int32)
-    _index(tasks_for(len(keys), q.size * slots // 16 * (slots > top_k)), keys, q, head_weights, start, top_k, scores)
-    _select(tasks_for(len(q), 8 * scores.size), scores, start, chosen)
+    slots = round_up(spans.capacity, LANES)
+    if q.shape != (*head_weights.shape, key.shape[1]) or len(key) != len(q):
+        raise ValueError("The indexer's queries do not fit its keys.")
+    _store_index_keys(1, spans, key)
+    chosen, scores = empty((len(q), min(top_k, slots)), np.int32), empty((min(len(q), QUERIES), slots))
+    for t in range(0, len(q), QUERIES):
+        part, rows = spans.part(t, t + QUERIES), slice(t, t + QUERIES)
+        tasks = tasks_for(slots // LANES, q[rows].size * slots // 16 * (slots > top_k))
+        _index(tasks, part, q[rows], head_weights[rows], top_k, scores)
+        _select(tasks_for(len(scores), 8 * scores.size), part, scores, chosen[rows])
     return chosen
 
 
-@step(*(f"{t}[:, :, ::1], f4[:, ::1], i8[::1]" for t in KEY_TYPES.values()))
-def _store_index_keys(task: int, tasks: int, keys: np.ndarray, key: np.ndarray, start: np.ndarray) -> None:
-    if not 0 <= start[0] <= len(keys) * LANES - len(key):
-        raise ValueError("These tokens do not fit the cache.")
-    for t in range(len(key)):
-        block, lane = divmod(start[0] + t, LANES)
+@span_step
+def _store_index_keys(task: int, tasks: int, span: SpanRows, cache: tuple, key: np.ndarray) -> None:
+    keys = cache[-1]
+    if span.start + span.end - span.first > len(keys) * LANES or keys.shape[1] != key.shape[1]:
+        raise ValueError("The indexer's keys do not fit the cache.")
+    for t in range(span.first, span.end):
+        block, lane = divmod(span.start + t - span.first, LANES)
         for c in range(0, key.shape[1], LANES):
             store_strided(keys, (block, c, lane), load_upto(key, (t, c), key.shape[1] - c), LANES, key.shape[1] - c)
 
 
-@step(*(f"{t}[:, :, ::1], f4[:, :, ::1], f4[:, ::1], i8[::1], i8, f4[:, ::1]" for t in KEY_TYPES.values()))
+@span_step
 def _index(
     task: int,
     tasks: int,
-    keys: np.ndarray,
+    span: SpanRows,
+    cache: tuple,
     q: np.ndarray,
     head_weights: np.ndarray,
-    start: np.ndarray,
     top_k: int,
     scores: np.ndarray,
 ) -> None:
-    products = np.empty((q.shape[1], LANES), np.float32)
-    for block in share(-(-(start[0] + len(q)) // LANES), task, tasks):
+    keys, products = cache[-1], np.empty((q.shape[1], LANES), np.float32)
+    for block in share(-(-(span.start + span.end - span.first) // LANES), task, tasks):
         # A token that has no more than top_k to choose from needs no scores.
-        for t in range(max(max(block * LANES, top_k) - start[0], 0), len(q)):
+        for t in range(span.first + max(max(block * LANES, top_k) - span.start, 0), span.end):
             for head in range(len(products)):
                 store(products, (head, 0), full(0))
             add_columns(products, 0, q[t], 0, keys[block])
@@ -75,11 +80,11 @@ def _index(
             store(scores, (t, block * LANES), score)
 
 
-@step("f4[:, ::1], i8[::1], i4[:, ::1]")
-def _select(task: int, tasks: int, scores: np.ndarray, start: np.ndarray, chosen: np.ndarray) -> None:
+@span_step
+def _select(task: int, tasks: int, span: SpanRows, cache: tuple, scores: np.ndarray, chosen: np.ndarray) -> None:
     top_k = chosen.shape[1]
-    for t in share(len(scores), task, tasks):
-        count = start[0] + t + 1
+    for n in share(span.end - span.first, task, tasks):
+        t, count = span.first + n, span.start + n + 1
         if count <= top_k:
             for position in range(top_k):
                 chosen[t, position] = min(position, count - 1)

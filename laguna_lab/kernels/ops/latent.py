@@ -16,8 +16,9 @@ import numpy as np
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.jit import inline
-from laguna_lab.kernels.runtime.graph import empty
-from laguna_lab.kernels.runtime.steps import share, step, tasks_for
+from laguna_lab.kernels.runtime.placeholders import empty
+from laguna_lab.kernels.runtime.spans import SpanRows, Spans, span_step
+from laguna_lab.kernels.runtime.steps import share, tasks_for
 from laguna_lab.kernels.simd.blocks import add_columns
 from laguna_lab.kernels.simd.vectors import (
     Vector,
@@ -36,7 +37,6 @@ from laguna_lab.kernels.simd.vectors import (
 from .attention import KV_TYPES, TILE
 
 COLUMNS = 4 * LANES  # of the latents, that one task mixes
-_CACHES = [f"{t}[:, ::1], f4[:, ::1]" for t in KV_TYPES.values()]
 
 
 def cache_shapes(width: int, slots: int, precision: str) -> list[tuple[tuple[int, ...], str]]:
@@ -45,19 +45,16 @@ def cache_shapes(width: int, slots: int, precision: str) -> list[tuple[tuple[int
     return [((slots, round_up(width, LANES)), KV_TYPES[precision]), (scales, "f4")]
 
 
-def store_latents(new: np.ndarray, rank: int, cache: list[np.ndarray], start: np.ndarray) -> None:
-    """Put new [T, kv_rank + rope dims] into the cache, from position start[0] on."""
-    if round_up(new.shape[1], LANES) != cache[0].shape[1] or rank % LANES:
+def store_latents(new: np.ndarray, spans: Spans, rank: int) -> None:
+    """Put new [T, kv_rank + rope dims] into each span's cache."""
+    _store_latents(tasks_for(len(new), new.size), spans, new, rank)
+
+
+@span_step
+def _store_latents(task: int, tasks: int, span: SpanRows, cache: tuple, new: np.ndarray, rank: int) -> None:
+    latents, scales, new = cache[0], cache[1], new[span.first : span.end]
+    if new.shape[1] > latents.shape[1] or rank % LANES or span.start + len(new) > len(latents):
         raise ValueError("The latents do not fit the cache.")
-    _store_latents(tasks_for(len(new), new.size), *cache, new, rank, start)
-
-
-@step(*(f"{cache}, f4[:, ::1], i8, i8[::1]" for cache in _CACHES))
-def _store_latents(
-    task: int, tasks: int, latents: np.ndarray, scales: np.ndarray, new: np.ndarray, rank: int, start: np.ndarray
-) -> None:
-    if not 0 <= start[0] <= len(latents) - len(new):
-        raise ValueError("These tokens do not fit the cache.")
     for t in share(len(new), task, tasks):
         for part, (first, end) in enumerate(((0, rank), (rank, new.shape[1]))):
             scale = np.float32(1)
@@ -66,9 +63,9 @@ def _store_latents(
                 for c in range(first, end, LANES):
                     x = load_upto(new, (t, c), end - c)
                     peak, nan = maximum(peak, abs(x)), nan + x * 0
-                scale = scales[start[0] + t, part] = max_lane(peak) / np.float32(127) + sum_lanes(nan)
+                scale = scales[span.start + t, part] = max_lane(peak) / np.float32(127) + sum_lanes(nan)
             for c in range(first, end, LANES):
-                store(latents, (start[0] + t, c), load_upto(new, (t, c), end - c) / scale)
+                store(latents, (span.start + t, c), load_upto(new, (t, c), end - c) / scale)
 
 
 @inline
@@ -79,48 +76,41 @@ def _fetch(latents: np.ndarray, scales: np.ndarray, position: int, column: int, 
     return values * scales[position, int(column >= rank)] if latents.itemsize == 1 else values
 
 
-def weigh(
-    absorbed: np.ndarray,
-    turned: np.ndarray,
-    cache: list[np.ndarray],
-    chosen: np.ndarray,
-    start: np.ndarray,
-    scale: float,
-) -> np.ndarray:
+def weigh(absorbed: np.ndarray, rotated: np.ndarray, spans: Spans, chosen: np.ndarray, scale: float) -> np.ndarray:
     """The attention weights of queries that come in two parts: [T * H, kv_rank], and [T * H, rope dims]."""
-    width = round_up(absorbed.shape[1] + turned.shape[1], LANES)
-    if width != cache[0].shape[1] or len(absorbed) != len(turned) or len(absorbed) % len(chosen):
-        raise ValueError("The queries do not fit the cache.")
+    if len(absorbed) != len(rotated) or len(absorbed) % len(chosen):
+        raise ValueError("The queries do not fit the tokens.")
     weights = empty((len(absorbed), round_up(chosen.shape[1], TILE) + LANES))  # padded, or rows would share cache sets
-    _score(
-        tasks_for(chosen.size // LANES + 1, weights.size * width // 16),
-        *cache,
-        absorbed,
-        turned,
-        chosen,
-        start,
-        weights,
-    )
-    _softmax(tasks_for(len(weights), 4 * weights.size), weights, len(chosen), chosen.shape[1], start, scale)
+    tasks = tasks_for(chosen.size // LANES + 1, weights.size * (absorbed.shape[1] + rotated.shape[1]) // 16)
+    _score(tasks, spans, absorbed, rotated, chosen, weights)
+    _softmax(tasks_for(len(weights), 4 * weights.size), spans, weights, chosen, scale)
     return weights
 
 
-@step(*(f"{cache}, f4[:, ::1], f4[:, ::1], i4[:, ::1], i8[::1], f4[:, ::1]" for cache in _CACHES))
+@inline
+def _attended(span: SpanRows, chosen: np.ndarray, t: int) -> int:
+    """How many positions the token in row t attends."""
+    return min(span.start + t - span.first + 1, chosen.shape[1])
+
+
+@span_step
 def _score(
     task: int,
     tasks: int,
-    latents: np.ndarray,
-    scales: np.ndarray,
+    span: SpanRows,
+    cache: tuple,
     absorbed: np.ndarray,
-    turned: np.ndarray,
+    rotated: np.ndarray,
     chosen: np.ndarray,
-    start: np.ndarray,
     scores: np.ndarray,
 ) -> None:
+    latents, scales = cache[0], cache[1]
     heads, rank, width = len(scores) // len(chosen), absorbed.shape[1], latents.shape[1]
+    if rank + rotated.shape[1] > width:
+        raise ValueError("The queries do not fit the cache.")
     keys = np.zeros((width, LANES), np.float32)  # sixteen of them, transposed
-    for t in range(len(chosen)):
-        count, rows = min(start[0] + t + 1, chosen.shape[1]), (t * heads, (t + 1) * heads)
+    for t in range(span.first, span.end):
+        count, rows = _attended(span, chosen, t), (t * heads, (t + 1) * heads)
         for block in share(-(-count // LANES), task, tasks):
             first = block * LANES
             for lane in range(min(LANES, count - first)):
@@ -131,15 +121,19 @@ def _score(
             for row in range(rows[0], rows[1]):
                 store(scores, (row, first), full(0))
             add_columns(scores[rows[0] : rows[1]], first, absorbed[rows[0] : rows[1]], 0, keys[:rank])
-            add_columns(scores[rows[0] : rows[1]], first, turned[rows[0] : rows[1]], 0, keys[rank:][: turned.shape[1]])
+            add_columns(
+                scores[rows[0] : rows[1]], first, rotated[rows[0] : rows[1]], 0, keys[rank:][: rotated.shape[1]]
+            )
 
 
-@step("f4[:, ::1], i8, i8, i8[::1], f8")
+@span_step
 def _softmax(
-    task: int, tasks: int, scores: np.ndarray, tokens: int, most: int, start: np.ndarray, scale: float
+    task: int, tasks: int, span: SpanRows, cache: tuple, scores: np.ndarray, chosen: np.ndarray, scale: float
 ) -> None:
-    for row in share(len(scores), task, tasks):
-        count, peak, total = min(start[0] + row * tokens // len(scores) + 1, most), full(-math.inf), full(0)
+    heads = len(scores) // len(chosen)
+    for n in share((span.end - span.first) * heads, task, tasks):
+        row = span.first * heads + n
+        count, peak, total = _attended(span, chosen, row // heads), full(-math.inf), full(0)
         for j in range(0, count, LANES):
             score = where_negative(lane_numbers() + (j - count), load(scores, (row, j)) * scale, -math.inf)
             store(scores, (row, j), score)
@@ -154,34 +148,27 @@ def _softmax(
             store(scores, (row, j), load(scores, (row, j)) / whole)
 
 
-def mix_latents(
-    weights: np.ndarray, rank: int, cache: list[np.ndarray], chosen: np.ndarray, start: np.ndarray
-) -> np.ndarray:
-    """Each head's weighted mean of the chosen latents: [T * H, kv_rank]."""
-    if rank % LANES or rank > cache[0].shape[1] or weights.shape[1] < chosen.shape[1] or len(weights) % len(chosen):
-        raise ValueError("The weights do not fit the cache.")
-    out, pieces = empty((len(weights), rank)), len(chosen) * -(-rank // COLUMNS)
-    _mix_latents(tasks_for(pieces, weights.size * rank // 16), *cache, weights, chosen, start, out)
-    return out
+def mix_latents(weights: np.ndarray, spans: Spans, chosen: np.ndarray, out: np.ndarray) -> None:
+    """Fill out [T * H, kv_rank] with each head's weighted mean of the chosen latents."""
+    rank = out.shape[1]
+    if rank % LANES or weights.shape[1] < chosen.shape[1] or len(weights) % len(chosen) or len(weights) != len(out):
+        raise ValueError("The weights do not fit the chosen positions.")
+    _mix_latents(tasks_for(len(chosen) * -(-rank // COLUMNS), weights.size * rank // 16), spans, weights, chosen, out)
 
 
-@step(*(f"{cache}, f4[:, ::1], i4[:, ::1], i8[::1], f4[:, ::1]" for cache in _CACHES))
+@span_step
 def _mix_latents(
-    task: int,
-    tasks: int,
-    latents: np.ndarray,
-    scales: np.ndarray,
-    weights: np.ndarray,
-    chosen: np.ndarray,
-    start: np.ndarray,
-    out: np.ndarray,
+    task: int, tasks: int, span: SpanRows, cache: tuple, weights: np.ndarray, chosen: np.ndarray, out: np.ndarray
 ) -> None:
-    heads, rank = len(out) // len(chosen), out.shape[1]
+    latents, scales = cache[0], cache[1]
+    heads, rank, tokens = len(out) // len(chosen), out.shape[1], span.end - span.first
+    if rank > latents.shape[1]:
+        raise ValueError("The outputs do not fit the cache.")
     values = np.empty((COLUMNS // LANES, TILE, LANES), np.float32)
-    for piece in share(len(chosen) * -(-rank // COLUMNS), task, tasks):
-        t, first = piece % len(chosen), piece // len(chosen) * COLUMNS
-        count, vectors = min(start[0] + t + 1, chosen.shape[1]), min(COLUMNS, rank - first) // LANES
-        ours, sums = weights[t * heads : (t + 1) * heads], out[t * heads : (t + 1) * heads]
+    for piece in share(tokens * -(-rank // COLUMNS), task, tasks):
+        t, first = span.first + piece % tokens, piece // tokens * COLUMNS
+        count, vectors = _attended(span, chosen, t), min(COLUMNS, rank - first) // LANES
+        own_weights, sums = weights[t * heads : (t + 1) * heads], out[t * heads : (t + 1) * heads]
         for head in range(heads):
             for n in range(vectors):
                 store(sums, (head, first + n * LANES), full(0))
@@ -191,4 +178,4 @@ def _mix_latents(
                 for n in range(vectors):
                     store(values, (n, j, 0), _fetch(latents, scales, chosen[t, tile + j], first + n * LANES, rank))
             for n in range(vectors):
-                add_columns(sums, first + n * LANES, ours, tile, values[n, :keys])
+                add_columns(sums, first + n * LANES, own_weights, tile, values[n, :keys])

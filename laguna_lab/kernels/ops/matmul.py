@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from laguna_lab.kernels.formats.activations import Activations, quantize_rows
-from laguna_lab.kernels.formats.products import ADDRESS, TILE_BYTES, TILE_COLUMNS, call_product
+from laguna_lab.kernels.formats.products import ADDRESS, TILE_BYTES, TILE_COLUMNS, call_product, handle_of
 from laguna_lab.kernels.formats.tiles import Layout, Stack
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.jit import inline
-from laguna_lab.kernels.runtime.graph import empty
+from laguna_lab.kernels.runtime.placeholders import RECORDING, empty
 from laguna_lab.kernels.runtime.steps import step, tasks_for
 
-BATCH = 64  # rows of x that stay in the CPU's cache while the weights pass by
+BATCH = 64  # rows of x that stay in the CPU's cache while the weights stream through
 
 
 class Groups(NamedTuple):
@@ -61,15 +61,20 @@ def multiply_groups(
     """The products of `groups`, where each matrix lies `offset` bytes after its start."""
     if (x.floats.shape[1], out.shape[1]) != (layout.columns, layout.rows) or x.groups * GROUP < layout.code_columns:
         raise ValueError(f"Shape {x.floats.shape} -> {out.shape} does not fit {layout}.")
-    for each, start, first_row in layout.sections:  # several, if its parts differ in format
+    for each, start, first_row in layout.sections:  # several, if a stacked matrix mixes formats
         tasks = tasks_for(len(groups.starts) * each.shape[0], len(groups.sources) * each.nbytes // 16)
-        _multiply(tasks, memory, offset + start, each.handle, *groups, *x[:4], out, first_row, each.rows)
+        _multiply(tasks, memory, offset + start, _handle(each.precision), *groups, *x[:4], out, first_row, each.rows)
 
 
-@step(
-    "u1[::1], i8, i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], "
-    "f4[:, ::1], i1[:, :, ::1], f4[:, ::1], i4[:, :, ::1], f4[:, ::1], i8, i8"
-)
+def _handle(precision: str) -> np.ndarray:
+    """A format's handle. A dry recording notes the format instead, as a handle would compile its product."""
+    if (graph := RECORDING.get()) and graph.dry:
+        graph.formats.add(precision)
+        return np.zeros(3, np.int64)
+    return handle_of(precision)
+
+
+@step
 def _multiply(
     task: int,
     tasks: int,
@@ -88,7 +93,7 @@ def _multiply(
     first_row: int,
     rows: int,
 ) -> None:
-    """Lay all the matrices' row blocks end to end, and do one part of their cost."""
+    """Lay all the matrices' row blocks end to end, and multiply this task's share of them, measured by cost."""
     tiles, blocks = -(-floats.shape[1] // handle[TILE_COLUMNS]), -(-rows // LANES)
     x = Activations(floats, codes, scales, sums, tiles * handle[TILE_COLUMNS] // GROUP)
     matrices, total, cheapest = min(len(starts), len(bounds) - 1), 0, 1 << 62
@@ -115,13 +120,13 @@ def _multiply(
 
 @inline
 def _cost(tokens: int) -> int:
-    """The time that a block takes, in tokens. Fetching its weights is worth about four."""
+    """The time that a row block takes, in tokens. Loading its weights costs as much as about four tokens."""
     return tokens + 4 if tokens > 0 else 0
 
 
 @inline
 def _cost_before(task: int, tasks: int, total: int, one_block: int) -> int:
-    """Tasks shrink down to one block. So the first are long runs through memory, and all threads end together."""
+    """Tasks get smaller, down to one block: the first stream through memory, and the last even out the threads."""
     least, left = min(one_block, total // tasks), tasks - task
     return total - left * least - (total - tasks * least) * left * left // (tasks * tasks)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.kernels.runtime.graph import empty
+from laguna_lab.kernels.runtime.placeholders import empty
 from laguna_lab.kernels.runtime.steps import share, step, tasks_for
 from laguna_lab.kernels.simd.vectors import exp, load_upto, sigmoid, soft_cap, store_upto
 
@@ -16,7 +16,7 @@ def swiglu(gate_up: np.ndarray) -> np.ndarray:
     return out
 
 
-@step("f4[:, ::1], f4[:, ::1]")
+@step
 def _swiglu(task: int, tasks: int, gate_up: np.ndarray, out: np.ndarray) -> None:
     width = out.shape[1]
     for t in share(len(out), task, tasks):
@@ -32,7 +32,7 @@ def geglu(gate_up: np.ndarray) -> np.ndarray:
     return out
 
 
-@step("f4[:, ::1], f4[:, ::1]")
+@step
 def _geglu(task: int, tasks: int, gate_up: np.ndarray, out: np.ndarray) -> None:
     width = out.shape[1]
     for t in share(len(out), task, tasks):
@@ -54,7 +54,7 @@ def silu(x: np.ndarray) -> np.ndarray:
     return out
 
 
-@step("f4[:, ::1], i8, f4[:, ::1]")
+@step
 def _logistic(task: int, tasks: int, x: np.ndarray, times_x: int, out: np.ndarray) -> None:
     for t in share(len(x), task, tasks):
         for c in range(0, x.shape[1], LANES):
@@ -67,7 +67,7 @@ def cap_softly(x: np.ndarray, cap: float) -> None:
     _cap_softly(tasks_for(len(x), x.size), x, float(cap))
 
 
-@step("f4[:, ::1], f8")
+@step
 def _cap_softly(task: int, tasks: int, x: np.ndarray, cap: float) -> None:
     for t in share(len(x), task, tasks):
         for c in range(0, x.shape[1], LANES):
@@ -81,7 +81,7 @@ def softplus(x: np.ndarray) -> np.ndarray:
     return out
 
 
-@step("f4[:, ::1], f4[:, ::1]")
+@step
 def _softplus(task: int, tasks: int, x: np.ndarray, out: np.ndarray) -> None:
     for t in share(len(x), task, tasks):
         for c in range(x.shape[1]):

@@ -6,7 +6,7 @@ import numpy as np
 
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.jit import inline
-from laguna_lab.kernels.runtime.graph import empty
+from laguna_lab.kernels.runtime.placeholders import empty
 from laguna_lab.kernels.runtime.steps import share, step, tasks_for
 from laguna_lab.kernels.simd.vectors import full, load_upto, store_upto, sum_lanes
 
@@ -19,7 +19,7 @@ def rms_norm(x: np.ndarray, weight: np.ndarray, eps: float) -> np.ndarray:
     return out
 
 
-@step("f4[:, ::1], f4[::1], f8, f4[:, ::1]")
+@step
 def _rms_norm(task: int, tasks: int, x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
     for t in share(len(x), task, tasks):
         _norm(x, t, 0, weight, eps, out)
@@ -61,7 +61,7 @@ def norm_leading(x: np.ndarray, weight: np.ndarray, eps: float) -> None:
     _norm_heads(tasks_for(len(x), x.size), x, len(weight), len(weight), weight, weight, eps)
 
 
-@step("f4[:, ::1], i8, i8, f4[::1], f4[::1], f8")
+@step
 def _norm_heads(
     task: int, tasks: int, x: np.ndarray, keys: int, values: int, q_weight: np.ndarray, k_weight: np.ndarray, eps: float
 ) -> None:
@@ -84,7 +84,7 @@ def layer_norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float) 
     return out
 
 
-@step("f4[:, ::1], f4[::1], f4[::1], f8, f4[:, ::1]")
+@step
 def _layer_norm(
     task: int, tasks: int, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float, out: np.ndarray
 ) -> None:
@@ -104,7 +104,7 @@ def rotate_heads(heads: np.ndarray, count: int, cos: np.ndarray, sin: np.ndarray
     _rotate_heads(tasks_for(len(heads), heads.size), heads, count, cos, sin)
 
 
-@step("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]")
+@step
 def _rotate_heads(task: int, tasks: int, heads: np.ndarray, count: int, cos: np.ndarray, sin: np.ndarray) -> None:
     pairs = cos.shape[1]
     for t in share(len(heads), task, tasks):
@@ -124,7 +124,7 @@ def rotate_pairs(heads: np.ndarray, first: int, cos: np.ndarray, sin: np.ndarray
     _rotate_pairs(tasks_for(len(heads), heads.size), heads, first, cos, sin)
 
 
-@step("f4[:, :, ::1], i8, f4[:, ::1], f4[:, ::1]")
+@step
 def _rotate_pairs(task: int, tasks: int, heads: np.ndarray, first: int, cos: np.ndarray, sin: np.ndarray) -> None:
     for t in share(len(heads), task, tasks):
         for h in range(heads.shape[1]):
@@ -138,15 +138,25 @@ def columns(x: np.ndarray, first: int, count: int) -> np.ndarray:
     """A copy of x[:, first : first + count]."""
     if first + count > x.shape[1]:
         raise ValueError("These columns lie outside the rows.")
-    _columns(tasks_for(len(x), len(x) * count), x, first, out := empty((len(x), count)))
+    _copy_columns(tasks_for(len(x), len(x) * count), x, first, count, out := empty((len(x), count)), 0)
     return out
 
 
-@step("f4[:, ::1], i8, f4[:, ::1]")
-def _columns(task: int, tasks: int, x: np.ndarray, first: int, out: np.ndarray) -> None:
+def side_by_side(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """np.hstack([x, y]), for two arrays [T, D]."""
+    if x.shape != y.shape:
+        raise ValueError(f"Cannot join {x.shape} and {y.shape}.")
+    out, width = empty((len(x), 2 * x.shape[1])), x.shape[1]
+    for half, to in (x, 0), (y, width):
+        _copy_columns(tasks_for(len(x), x.size), half, 0, width, out, to)
+    return out
+
+
+@step
+def _copy_columns(task: int, tasks: int, x: np.ndarray, first: int, count: int, out: np.ndarray, to: int) -> None:
     for t in share(len(x), task, tasks):
-        for c in range(0, out.shape[1], LANES):
-            store_upto(out, (t, c), load_upto(x, (t, first + c), out.shape[1] - c), out.shape[1] - c)
+        for c in range(0, count, LANES):
+            store_upto(out, (t, to + c), load_upto(x, (t, first + c), count - c), count - c)
 
 
 def add(x: np.ndarray, y: np.ndarray, scale: float = 1.0) -> np.ndarray:
@@ -157,7 +167,7 @@ def add(x: np.ndarray, y: np.ndarray, scale: float = 1.0) -> np.ndarray:
     return out
 
 
-@step("f4[:, ::1], f4[:, ::1], f8, f4[:, ::1]")
+@step
 def _add(task: int, tasks: int, x: np.ndarray, y: np.ndarray, scale: float, out: np.ndarray) -> None:
     for t in share(len(x), task, tasks):
         for c in range(0, x.shape[1], LANES):
@@ -172,7 +182,7 @@ def divide(x: np.ndarray, divisor: float) -> None:
     _divide(tasks_for(len(x), x.size), x, float(divisor))
 
 
-@step("f4[:, ::1], f8")
+@step
 def _divide(task: int, tasks: int, x: np.ndarray, divisor: float) -> None:
     for t in share(len(x), task, tasks):
         for c in range(0, x.shape[1], LANES):
@@ -187,7 +197,7 @@ def times(x: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return out
 
 
-@step("f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1]")
+@step
 def _times(task: int, tasks: int, x: np.ndarray, factors: np.ndarray, out: np.ndarray) -> None:
     for t in share(len(x), task, tasks):
         row = min(t, len(factors) - 1)

@@ -46,7 +46,7 @@ def _hash(typing_context: Any, function: Any, address: Any, size: Any) -> Any:
     return types.int64(types.int64, types.int64, types.int64), codegen
 
 
-@kernel()  # no signature, or compile_kernels would look for these functions on other systems too
+@kernel("i8[:, ::1], i8[::1], i8[::1]")
 def serve_reads(jobs: np.ndarray, ranks: np.ndarray, shared: np.ndarray) -> None:
     """Until shared[CLOSED]: do the first read that waits, or sleep until one is added."""
     answer = np.zeros(2, np.int64)  # from the system

@@ -6,27 +6,121 @@ import numpy as np
 
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.jit import inline, kernel
-from laguna_lab.kernels.runtime.graph import empty
+from laguna_lab.kernels.runtime.placeholders import empty
 from laguna_lab.kernels.runtime.steps import share, step, tasks_for
 from laguna_lab.kernels.simd.vectors import full, load_upto, store_upto
 
-ALWAYS_KEPT = 2  # of a token's best experts, whatever the route bias
+ALWAYS_KEPT = 2  # a token keeps so many of its best experts, whatever the route bias
 
-Route = tuple[np.ndarray, np.ndarray]  # each token's experts [T, K], best first, and their weights [T, K]
+
+def sigmoid_scores(logits: np.ndarray, bias: np.ndarray, cap: float) -> np.ndarray:
+    """sigmoid(logits) + bias: [T, E]. A `cap` other than 0 first bounds the logits softly."""
+    _sigmoid_scores(tasks_for(len(logits), 16 * logits.size), logits, bias, cap, scores := empty(logits.shape))
+    return scores
+
+
+@step
+def _sigmoid_scores(
+    task: int, tasks: int, logits: np.ndarray, bias: np.ndarray, cap: float, scores: np.ndarray
+) -> None:
+    for t in share(len(logits), task, tasks):
+        for e in range(logits.shape[1]):
+            scores[t, e] = _sigmoid(logits[t, e], cap) + bias[e]
 
 
 @inline
-def _top_k(scores: np.ndarray, chosen: np.ndarray) -> None:
-    """Best first, and the lower number on a tie. Even NaN scores give distinct, valid experts."""
+def _sigmoid(logit: float, cap: float) -> np.float32:
+    return np.float32(1 / (1 + math.exp(-(math.tanh(logit / cap) * cap if cap > 0 else logit))))
+
+
+def softmax_scores(logits: np.ndarray) -> np.ndarray:
+    """softmax(logits): [T, E]."""
+    _softmax_scores(tasks_for(len(logits), 16 * logits.size), logits, scores := empty(logits.shape))
+    return scores
+
+
+@step
+def _softmax_scores(task: int, tasks: int, logits: np.ndarray, scores: np.ndarray) -> None:
+    for t in share(len(logits), task, tasks):
+        largest, total = -math.inf, 0.0
+        for logit in logits[t]:
+            largest = max(largest, logit)
+        for e in range(logits.shape[1]):
+            scores[t, e] = math.exp(logits[t, e] - largest)
+            total += scores[t, e]
+        for e in range(logits.shape[1]):
+            scores[t, e] /= total
+
+
+def top_k(scores: np.ndarray, tie_breaks: np.ndarray, k: int) -> np.ndarray:
+    """Each token's best k experts [T, K], best first: by scores [T, E], then by tie_breaks [T, E], then by number."""
+    chosen = empty((len(scores), k), np.int64)
+    _top_k(tasks_for(len(scores), 4 * scores.size), scores, tie_breaks, chosen)
+    return chosen
+
+
+@step
+def _top_k(task: int, tasks: int, scores: np.ndarray, tie_breaks: np.ndarray, chosen: np.ndarray) -> None:
+    for t in share(len(scores), task, tasks):
+        _insertion_sort(scores[t], tie_breaks[t], chosen[t])
+
+
+@inline
+def _insertion_sort(scores: np.ndarray, tie_breaks: np.ndarray, chosen: np.ndarray) -> None:
+    """Keeps the best len(chosen). Even NaN scores give distinct, valid experts."""
     k = len(chosen)
     for expert in range(len(scores)):
-        place = min(expert, k)
-        while place > 0 and scores[chosen[place - 1]] < scores[expert]:
+        place, score = min(expert, k), scores[expert]
+        while place > 0:
+            above = chosen[place - 1]
+            if not (scores[above] < score or (scores[above] == score and tie_breaks[above] < tie_breaks[expert])):
+                break
             if place < k:
-                chosen[place] = chosen[place - 1]
+                chosen[place] = above
             place -= 1
         if place < k:
             chosen[place] = expert
+
+
+def sigmoid_weights(logits: np.ndarray, chosen: np.ndarray, cap: float, scale: float) -> np.ndarray:
+    """The chosen experts' sigmoids [T, K], without the selection bias, scaled to a sum of `scale`."""
+    weights = empty(chosen.shape)
+    _sigmoid_weights(tasks_for(len(logits), logits.size), logits, chosen, cap, scale, weights)
+    return weights
+
+
+@step
+def _sigmoid_weights(
+    task: int, tasks: int, logits: np.ndarray, chosen: np.ndarray, cap: float, scale: float, weights: np.ndarray
+) -> None:
+    for t in share(len(logits), task, tasks):
+        for k in range(chosen.shape[1]):
+            weights[t, k] = _sigmoid(logits[t, chosen[t, k]], cap)
+        _normalize(weights[t], scale, logits[t])
+
+
+def softmax_weights(logits: np.ndarray, chosen: np.ndarray, scale: float, normalize: bool) -> np.ndarray:
+    """`scale` times the chosen experts' shares [T, K] of a softmax: over the chosen if `normalize`, else over all."""
+    weights = empty(chosen.shape)
+    _softmax_weights(tasks_for(len(logits), 4 * logits.size), logits, chosen, scale, normalize, weights)
+    return weights
+
+
+@step
+def _softmax_weights(
+    task: int, tasks: int, logits: np.ndarray, chosen: np.ndarray, scale: float, normalize: bool, weights: np.ndarray
+) -> None:
+    for t in share(len(logits), task, tasks):
+        best, of_chosen, of_all = logits[t, chosen[t, 0]], 0.0, 0.0
+        for expert in chosen[t]:  # a hook may have put them in any order
+            best = max(best, logits[t, expert])
+        for k in range(chosen.shape[1]):
+            weights[t, k] = math.exp(logits[t, chosen[t, k]] - best)
+            of_chosen += weights[t, k]
+        if not normalize:
+            for logit in logits[t]:
+                of_all += math.exp(logit - best)
+        _normalize(weights[t], scale if normalize else scale * of_chosen / of_all, logits[t])
 
 
 @inline
@@ -36,79 +130,11 @@ def _normalize(weights: np.ndarray, scale: float, logits: np.ndarray) -> None:
         total += 0 * logit  # zero, unless a logit is NaN: then it must show, even if its expert was not chosen
     for weight in weights:
         total += weight
-    for i in range(len(weights)):
-        weights[i] *= scale / total
+    for k in range(len(weights)):
+        weights[k] *= scale / total
 
 
-def route_sigmoid(logits: np.ndarray, bias: np.ndarray, cap: float, k: int, scale: float) -> Route:
-    """Choose by sigmoid(logit) + bias, but weigh by the sigmoid alone. logits: [T, E]."""
-    chosen, weights = empty((len(logits), k), np.int64), empty((len(logits), k))
-    _route_sigmoid(tasks_for(len(logits), 16 * logits.size), logits, bias, cap, scale, chosen, weights)
-    return chosen, weights
-
-
-@step("f4[:, ::1], f4[::1], f8, f8, i8[:, ::1], f4[:, ::1]")
-def _route_sigmoid(
-    task: int,
-    tasks: int,
-    logits: np.ndarray,
-    bias: np.ndarray,
-    cap: float,
-    scale: float,
-    chosen: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    biased = np.empty(logits.shape[1], np.float32)
-    for t in share(len(logits), task, tasks):
-        for e in range(len(biased)):
-            biased[e] = _sigmoid(logits[t, e], cap) + bias[e]
-        _top_k(biased, chosen[t])
-        _weigh_by_sigmoid(logits[t], cap, scale, chosen[t], weights[t])
-
-
-@inline
-def _weigh_by_sigmoid(logits: np.ndarray, cap: float, scale: float, chosen: np.ndarray, weights: np.ndarray) -> None:
-    for i in range(len(chosen)):
-        weights[i] = _sigmoid(logits[chosen[i]], cap)
-    _normalize(weights, scale, logits)
-
-
-@inline
-def _sigmoid(logit: float, cap: float) -> np.float32:
-    return np.float32(1 / (1 + math.exp(-(math.tanh(logit / cap) * cap if cap > 0 else logit))))
-
-
-def route_softmax(logits: np.ndarray, k: int, scale: float, normalize: bool) -> Route:
-    """Choose the largest logits, and weigh by a softmax over those, or else over all. logits: [T, E]."""
-    chosen, weights = empty((len(logits), k), np.int64), empty((len(logits), k))
-    _route_softmax(tasks_for(len(logits), 16 * logits.size), logits, scale, normalize, chosen, weights)
-    return chosen, weights
-
-
-@step("f4[:, ::1], f8, b1, i8[:, ::1], f4[:, ::1]")
-def _route_softmax(
-    task: int, tasks: int, logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray
-) -> None:
-    for t in share(len(logits), task, tasks):
-        _top_k(logits[t], chosen[t])
-        _weigh_by_softmax(logits[t], scale, normalize, chosen[t], weights[t])
-
-
-@inline
-def _weigh_by_softmax(
-    logits: np.ndarray, scale: float, normalize: bool, chosen: np.ndarray, weights: np.ndarray
-) -> None:
-    best, of_chosen, of_all = logits[chosen[0]], 0.0, 0.0
-    for i in range(len(chosen)):
-        weights[i] = math.exp(logits[chosen[i]] - best)
-        of_chosen += weights[i]
-    if not normalize:
-        for logit in logits:
-            of_all += math.exp(logit - best)
-    _normalize(weights, scale if normalize else scale * of_chosen / of_all, logits)
-
-
-@step()  # compiled on first use, since the route bias is off by default
+@step
 def prefer_cached(
     task: int,
     tasks: int,
@@ -117,12 +143,9 @@ def prefer_cached(
     strength: float,
     bias: np.ndarray,
     cap: float,
-    scale: float,
-    normalize: bool,
     chosen: np.ndarray,
-    weights: np.ndarray,
 ) -> None:
-    """The route bias: `cached` [E] experts replace, in `chosen`, missing ones that only just beat them.
+    """The route bias: `cached` [E] experts replace, in chosen [T, K], missing ones that only just beat them.
 
     Their logits gain `strength` times the range of the token's logits, for the ranking alone. `bias` is a sigmoid
     router's selection bias, and empty for a softmax.
@@ -136,16 +159,12 @@ def prefer_cached(
         for rank in range(chosen.shape[1]):
             if rank < ALWAYS_KEPT or cached[chosen[t, rank]]:
                 raised[chosen[t, rank]] = np.inf
-        _top_k(raised, chosen[t])
+        _insertion_sort(raised, raised, chosen[t])
 
         raised[:] = -np.inf  # now into the router's own order
         for e in chosen[t]:
             raised[e] = plain[e]
-        _top_k(raised, chosen[t])
-        if not len(bias):
-            _weigh_by_softmax(logits[t], scale, normalize, chosen[t], weights[t])
-        else:
-            _weigh_by_sigmoid(logits[t], cap, scale, chosen[t], weights[t])
+        _insertion_sort(raised, raised, chosen[t])
 
 
 @inline
@@ -153,24 +172,37 @@ def _score(logit: float, bias: np.ndarray, expert: int, cap: float) -> float:
     return _sigmoid(logit, cap) + bias[expert] if len(bias) else logit
 
 
-def mix(outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each token's weighted sum of its experts' outputs [T * K, D], in the router's order, whichever ran first."""
-    _mix(tasks_for(len(weights), outputs.size), outputs, weights, out := empty((len(weights), outputs.shape[1])))
+def of_chosen(scores: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """np.take_along_axis(scores, chosen, 1): [T, E] -> [T, K]."""
+    _of_chosen(1, scores, chosen, out := empty(chosen.shape))
     return out
 
 
-@step("f4[:, ::1], f4[:, ::1], f4[:, ::1]")
+@step
+def _of_chosen(task: int, tasks: int, scores: np.ndarray, chosen: np.ndarray, out: np.ndarray) -> None:
+    for t in range(len(chosen)):
+        for k in range(chosen.shape[1]):
+            out[t, k] = scores[t, chosen[t, k]]
+
+
+def mix(outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weighted sum [T, D] of the experts' outputs [T, K, D], in the router's order, whichever ran first."""
+    _mix(tasks_for(len(weights), outputs.size), outputs, weights, out := empty((len(weights), outputs.shape[2])))
+    return out
+
+
+@step
 def _mix(task: int, tasks: int, outputs: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    k, width = weights.shape[1], out.shape[1]
+    width = out.shape[1]
     for t in share(len(out), task, tasks):
         for c in range(0, width, LANES):
             total = full(0)
-            for i in range(k):
-                total += load_upto(outputs, (t * k + i, c), width - c) * weights[t, i]
+            for k in range(weights.shape[1]):
+                total += load_upto(outputs, (t, k, c), width - c) * weights[t, k]
             store_upto(out, (t, c), total, width - c)
 
 
-@kernel()  # no signature, so the simulator, which needs no other kernel, does not announce a wait
+@kernel("f8[::1], i8[:, ::1], f8", announce=False)  # the simulator needs no other kernel, and hardly waits
 def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
     """Move one layer's average [E] on by each token of chosen [T, K]: ema = (1 - rate) * ema + rate * used."""
     tokens = len(chosen)
@@ -186,8 +218,15 @@ def follow_routing(ema: np.ndarray, chosen: np.ndarray, rate: float) -> None:
         ema[expert] = ema[expert] * decay + gain[expert]
 
 
-@kernel()
-def follow_layers(ema: np.ndarray, layers: np.ndarray, chosen: np.ndarray, rate: float) -> None:
-    """The same for one token in several layers: ema is [all layers, E], and chosen [len(layers), K]."""
+@kernel("f8[:, ::1], i8[::1], i8[:, :, ::1], f8", announce=False)
+def follow_layers(ema: np.ndarray, layers: np.ndarray, chosen: np.ndarray, rate: float) -> int:
+    """The same for several layers: ema is [all layers, E], and chosen [len(layers), T, K].
+
+    Returns how many different experts were chosen, in all of the layers.
+    """
+    distinct, seen_in = 0, np.full(ema.shape[1], -1)
     for i in range(len(layers)):
-        follow_routing(ema[layers[i]], chosen[i : i + 1], rate)
+        follow_routing(ema[layers[i]], chosen[i], rate)
+        for expert in chosen[i].flat:
+            distinct, seen_in[expert] = distinct + (seen_in[expert] != i), i
+    return distinct

@@ -1,120 +1,121 @@
-"""A graph: the steps that some Python code asks for, recorded once and then run many times without it.
+"""A graph: the steps that some Python code calls, recorded once and then run many times without that code.
 
-It is what a CUDA graph is to a GPU. A decoded token is hundreds of small steps, and between two of them Python would
-find its own code gone from the CPU's cache, while every other core stood idle.
+It is what a CUDA graph is to a GPU. A decoded token is hundreds of small steps. Between two of them, Python would find
+its own code gone from the CPU's cache, while every other core stood idle.
 
-Nothing is computed during a recording, and `empty` gives placeholders. numpy refuses those, so code that computes
-with anything but steps cannot be recorded by mistake: it raises, and its caller runs it the plain way.
+    graph = Graph(arena=[])
+    graph.record(forward)   # computes nothing: arrays are placeholders, and each step is noted with its arguments
+    graph.compile()         # a table, with a row for each step
+    graph.run()             # one launch of the threads, unless `host` pauses it
 """
 
 import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
-from typing import Any, NoReturn
+from contextvars import copy_context
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from laguna_lab.kernels.jit import Launch
 from laguna_lab.system.memory import mapped_zeros
+from .placeholders import RECORDING, Placeholder
+from .steps import Step, step
 from .tasks import TASKS, WORDS, run_steps
 
-ByPosition = Callable[[int], tuple[np.ndarray, ...]]
-RECORDING: ContextVar["Graph | None"] = ContextVar("recording", default=None)  # the graph that is being recorded
+ALWAYS = np.ones(1, np.int64)
+CACHE_LINE, ARENA_CHUNK = 64, 1 << 20  # bytes
 
 
-def empty(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-    """An array for a step's output."""
+def host(function: Callable[..., object], *arguments: Any, when: np.ndarray = ALWAYS) -> None:
+    """Call function(*arguments) in Python, between two steps, if when[0] is not 0. A graph pauses for the call.
+
+    The function gets real arrays, and gives its results by writing into them.
+    """
+    if graph := RECORDING.get():
+        graph.pauses[len(graph.steps)] = partial(function, *_without_placeholders(arguments))
+        _pause(1, when)
+    elif when[0]:
+        function(*arguments)
+
+
+@step
+def _pause(task: int, tasks: int, when: np.ndarray) -> bool:
+    return when[0] != 0
+
+
+def repeatable(function: Callable[[], object]) -> Callable[[], object]:
+    """Call `function`, and return a callable that runs its steps again. Only the very next `host` may call that."""
     graph = RECORDING.get()
-    return graph.placeholder(shape, dtype) if graph else np.empty(shape, dtype)
+    first = len(graph.steps) if graph else 0
+    function()
+    return partial(Graph.launch, weakref.proxy(graph), first, len(graph.steps)) if graph else function
 
 
-def by_position(function: ByPosition, position: int) -> tuple[np.ndarray, ...]:
-    """function(position). A graph calls it again before each run, with the position of that run's token."""
-    graph = RECORDING.get()
-    return graph.add_input(function, position) if graph else function(position)
-
-
-def position_array(position: int) -> np.ndarray:
-    """A position, as int64 [1]: the form in which a step can follow it from one run of a graph to the next."""
-    return by_position(_as_array, position)[0]
-
-
-def _as_array(position: int) -> tuple[np.ndarray]:
-    return (np.array([position]),)
-
-
-class Placeholder:
-    """An array of a graph that is being recorded. It has a shape and views, and no values yet."""
-
-    def __init__(self, array: np.ndarray, base: "Placeholder | None" = None) -> None:
-        self.array, self._base = array, base  # a view keeps alive what it is a view of
-        self.shape, self.size, self.dtype = array.shape, array.size, array.dtype
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def __getitem__(self, rows: slice) -> "Placeholder":
-        return Placeholder(self.array[rows], self) if isinstance(rows, slice) else self.__array__()
-
-    def reshape(self, *shape: int) -> "Placeholder":
-        return Placeholder(self.array.reshape(*shape, copy=False), self)
-
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("Only steps can use an array while a graph is recorded.")
+Arena = list[np.ndarray]  # chunks of memory for activations. Graphs that never run at the same time can share one
 
 
 class Graph:
-    """A table of steps, and all the arrays whose addresses it holds."""
+    """A list of steps, the Python calls between them, and the memory of their arrays."""
 
-    def __init__(self) -> None:
-        self.pauses: dict[int, Any] = {}  # by step: what its owner does when that one asks for a pause
-        self._rows: list[np.ndarray] = []
-        self._arrays: dict[int, np.ndarray] = {}  # by id
-        self._blocks: defaultdict[int, list[list]] = defaultdict(list)  # by size: [memory, its user, weakly]
-        self._inputs: dict[ByPosition, list[np.ndarray]] = {}
+    def __init__(self, arena: Arena, dry: bool = False) -> None:
+        """A `dry` graph is never run. It only tells which kernels, and which formats' products, some code needs."""
+        self.dry, self.formats = dry, set[str]()
+        self.steps: list[tuple[Step, int, tuple]] = []  # each with its number of tasks and its arguments
+        self.pauses: dict[int, Callable[[], object]] = {}  # by the number of the step that pauses
+        self.outputs: list[Placeholder] = []
+        self._arena, self._used = arena, defaultdict[int, int](int)  # the bytes taken of each chunk
+        self._blocks: defaultdict[int, list[list]] = defaultdict(list)  # by size: [memory, its placeholder, weakly]
 
     def record(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """function(*arguments), whose steps are noted and not run."""
+        """Returns function(*arguments), whose steps are noted and not run."""
         context = copy_context()  # Ctrl-C can skip a `finally`, but not the return from a context
         context.run(RECORDING.set, self)
-        result = context.run(function, *arguments)
-        self._table = mapped_zeros((self.steps, WORDS), "i8")  # so that a row begins on a cache line
-        np.concatenate(self._rows, out=self._table)
+        return context.run(function, *arguments)
+
+    def add(self, step: Step, tasks: int, arguments: tuple) -> None:
+        self.steps.append((step, tasks, _without_placeholders(arguments)))
+
+    def compile(self) -> None:
+        """Write the table: each step's function, and the addresses of its arguments."""
+        self._table = mapped_zeros((len(self.steps), WORDS), "i8")  # mapped, so that a row begins on a cache line
+        for number, (each, tasks, arguments) in enumerate(self.steps):
+            each.kernel(self._table[number : number + 1], tasks, False, arguments)
         self._workers = Launch.workers if self._table[:, TASKS].max() > 1 else 1
-        return result
 
-    @property
-    def steps(self) -> int:
-        return len(self._rows)
+    def run(self) -> None:
+        first, end = 0, len(self.steps)
+        while first < end and (paused_at := self.launch(first, end)) < end:
+            self.pauses[paused_at]()
+            first = paused_at + 1
 
-    def add(self, row: np.ndarray, arguments: tuple) -> tuple:
-        """Append a step. Returns its arguments, with arrays for placeholders."""
-        self._rows.append(row)
-        arguments = tuple([each.array if isinstance(each, Placeholder) else each for each in arguments])
-        self._arrays.update(zip(map(id, arguments), arguments, strict=True))
-        return arguments
+    def launch(self, first: int, end: int) -> int:
+        """Run these steps. Returns the number of the first that paused, or `end`."""
+        return run_steps(self._table, first, end, self._workers)
 
     def placeholder(self, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-        """It gets the memory of one that Python has dropped, if there is one: steps run in the order of their calls."""
+        """It reuses the memory of a placeholder that Python has dropped, since no later step can read that one."""
         blocks = self._blocks[nbytes := math.prod(shape) * np.dtype(dtype).itemsize]
         block = next((each for each in reversed(blocks) if each[1]() is None), None)
         if block is None:
-            memory = np.zeros(nbytes + 128, np.uint8)
-            blocks.append(block := [memory[-memory.ctypes.data % 64 :][:nbytes], None])  # no two share a cache line
+            blocks.append(block := [self._allocate(nbytes), None])
         block[1] = weakref.ref(placeholder := Placeholder(block[0].view(dtype).reshape(shape)))
         return placeholder
 
-    def add_input(self, function: ByPosition, position: int) -> tuple[Any, ...]:
-        arrays = self._inputs.setdefault(function, [array.copy() for array in function(position)])
-        return tuple(map(Placeholder, arrays))
+    def _allocate(self, nbytes: int) -> np.ndarray:
+        """Whole cache lines, from the first of the arena's chunks that has room."""
+        size, used, arena = nbytes + -nbytes % CACHE_LINE, self._used, self._arena
+        number = next((n for n, chunk in enumerate(arena) if used[n] + size <= len(chunk)), len(arena))
+        if number == len(arena):
+            chunk = np.empty(max(size, ARENA_CHUNK) + CACHE_LINE, np.uint8)
+            arena.append(chunk[-chunk.ctypes.data % CACHE_LINE :])
+        used[number] += size
+        return arena[number][used[number] - size :][:nbytes]
 
-    def set_position(self, position: int) -> None:
-        for function, arrays in self._inputs.items():
-            for array, values in zip(arrays, function(position), strict=True):
-                array[...] = values
 
-    def run(self, first: int, end: int) -> int:
-        """Run these steps. Returns the first that asked for a pause, or `end`."""
-        return int(run_steps(self._table, first, end, self._workers))
+def _without_placeholders(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_without_placeholders(each) for each in value])
+    return value.array if type(value) is Placeholder else value

@@ -1,8 +1,8 @@
-"""Threads at work: they take the tasks of one step after another, in a single launch.
+"""The threads' loop: they take the tasks of one step after another, in a single launch.
 
 A *step* is a function and its arguments, cut into *tasks* that can run at the same time. Steps are the rows of a table
 of int64. A thread takes a step's tasks from a counter until none is left, and goes on once all are done. So it waits
-only for work, and never for another thread: a slow core takes fewer tasks, and one that is asleep takes none.
+only for work, and never for another thread: a slow core takes fewer tasks, and a sleeping thread takes none.
 """
 
 from typing import Any
@@ -21,12 +21,12 @@ from laguna_lab.kernels.simd.atomics import add_to, load_shared
 from laguna_lab.kernels.simd.vectors import prefetch
 from laguna_lab.system.cores import yield_address
 
-WORDS = 64  # of a row
+WORDS = 48  # of a row
 FUNCTION, TASKS, TAKEN, DONE = range(4)  # a row's first words: the function's address, and three counts of tasks
-ARGUMENTS = 8  # where those begin: on another cache line than the counts, which all threads write
-PAUSE = 1  # a task's outcome is 0, or this, or the address of an exception
+ARGUMENTS = 8  # the word at which a step's arguments begin: on another cache line than the counts
+PAUSE = 1  # a task's outcome is 0; or this, if its step returned True; or the address of an exception
 TASK = ir.FunctionType(I64, [I64.as_pointer(), I64])  # outcome = function(row, task)
-SPINS = 200  # looks at a counter, after which a waiting thread offers its core to others, such as a reader
+SPINS = 200  # polls of a counter, after which a waiting thread yields its core, for example to a reader thread
 
 llvmlite.binding.add_symbol("laguna_lab_yield", yield_address())
 

@@ -1,0 +1,66 @@
+"""The router: which experts each token passes, and how much each counts."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from laguna_lab.experts.cache import ExpertCache
+from laguna_lab.kernels.ops import routing
+from laguna_lab.kernels.runtime.graph import host
+from laguna_lab.kernels.runtime.placeholders import as_output
+from laguna_lab.spec import MoeSpec
+from .hooks import RouterHooks
+from .inputs import Inputs
+from .routes import Route
+from .weights import Weights
+
+Edit = Callable[[str, np.ndarray], np.ndarray]  # an activation's name and value -> the value to go on with
+
+
+class Router:
+    """Scores a layer's experts for each token, and chooses the best K."""
+
+    def __init__(self, layer: int, spec: MoeSpec, weights: Weights, cache: ExpertCache) -> None:
+        self.layer, self.spec, self.cache, self.logits = layer, spec, cache, weights.linear("router")
+        self.sigmoid, self.cap, self.scale = spec.router == "sigmoid", float(spec.logit_cap), float(spec.scale)
+        self.bias = weights.vector("router.selection_bias") if self.sigmoid else np.empty(0, np.float32)
+        self.hooks = RouterHooks(layer, spec.experts, cache.probes)
+
+    def __call__(self, logits: np.ndarray, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """[T, E] -> chosen [T, K], best first, and their weights [T, K]. The route goes into the pass's log."""
+        logits, scores, chosen = self.choose(logits, inputs.decode_rows, partial(self.hooks.run, inputs))
+        if self.sigmoid:
+            weights = routing.sigmoid_weights(logits, chosen, self.cap, self.scale)
+        else:
+            weights = routing.softmax_weights(logits, chosen, self.scale, self.spec.normalize)
+        weights = inputs.tap(self.layer, "routing_weights", weights)
+        heard = as_output(routing.of_chosen(scores, chosen)) if inputs.probes.listeners else None
+        inputs.routes.add(Route(self.layer, as_output(chosen), as_output(weights), heard))
+        return chosen, weights
+
+    def choose(self, logits: np.ndarray, decode_rows: int, edit: Edit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """-> logits [T, E], scores [T, E], chosen [T, K]. An edit to one of those carries on to the later ones."""
+        logits = edit("router_logits", logits)
+        scores = edit("router_scores", self.scores(logits))
+        chosen = routing.top_k(scores, scores if self.sigmoid else logits, self.spec.top_k)  # a softmax can round ties
+        if self.cache.route_bias and decode_rows:
+            self._prefer_cached(logits[:decode_rows], scores[:decode_rows], chosen[:decode_rows])
+        return logits, scores, edit("chosen", chosen)
+
+    def scores(self, logits: np.ndarray) -> np.ndarray:  # [T, E] -> [T, E]
+        return routing.sigmoid_scores(logits, self.bias, self.cap) if self.sigmoid else routing.softmax_scores(logits)
+
+    def _prefer_cached(self, logits: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
+        """The route bias, which only decode gets. A token whose scores a hook has changed keeps its choice."""
+        cache = self.cache
+        settings = cache.index.cached_or_prefetched(self.layer), float(cache.route_bias), self.bias, self.cap
+
+        def where_unchanged(logits: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
+            for t in np.flatnonzero((scores == self.scores(logits)).all(axis=1)):
+                routing.prefer_cached(1, logits[t : t + 1], *settings, chosen[t : t + 1])
+
+        if cache.probes.wants(self.layer, "router_scores"):
+            host(where_unchanged, logits, scores, chosen)
+        else:
+            routing.prefer_cached(1, logits, *settings, chosen)
