@@ -100,12 +100,13 @@ def export(container, dest, target="cpu", place="hot", **options):
         return laguna_export.export(container, dest, target, "hot", device_experts=1, **options)
 
 
-def unrounded_outputs(moe, x, chosen, groups):
+def unrounded_outputs(moe, x, chosen, fetch):
     """Moe.outputs in numpy. With it, the host's int4 experts are exact too, so a fault in the device's share shows."""
     outputs = np.full((chosen.size, x.shape[1]), np.nan, np.float32)
     first, second = moe.record.gate_up, moe.record.down
-    for experts, memory, starts in groups:
-        for expert, start in zip(experts, starts, strict=True):
+
+    def run(experts, memory, starts):
+        for expert, start in zip(experts[experts >= 0], starts[experts >= 0], strict=True):
             gate_up, down = (
                 unpack_rows(memory[at : at + each.nbytes].reshape(each.shape), each, np.arange(each.rows))
                 for each, at in ((first, start), (second, start + first.nbytes))
@@ -113,7 +114,9 @@ def unrounded_outputs(moe, x, chosen, groups):
             picks = np.flatnonzero(chosen == expert)
             gate, up = np.split(x[picks // chosen.shape[1]] @ gate_up.T, 2, axis=1)
             outputs[picks] = (gate / (1 + np.exp(-gate)) * up) @ down.T
-    return outputs
+
+    fetch.for_each_group(run)
+    return outputs.reshape(*chosen.shape, -1)
 
 
 def two_devices(monkeypatch, *free):

@@ -266,8 +266,8 @@ def test_another_thread_cancels_within_a_layer(model, in_background):
 
     def listener(event, fields):
         if event == "route":
-            layers.append(fields["layer"])
-            if fields["layer"] == 2:
+            layers.extend(fields["layers"])
+            if 2 in fields["layers"]:
                 (thread := threading.Thread(target=sequence.cancel)).start()
                 thread.join()
 

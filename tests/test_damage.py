@@ -11,7 +11,7 @@ import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.kernels import code_cache
-from laguna_lab.kernels.ops.variants import VARIANTS
+from laguna_lab.model.needs import decoder_kernels
 from laguna_lab.weights.container import checksums
 from laguna_lab.weights.container.checksums import FileHasher
 from . import exports, tiny
@@ -77,7 +77,7 @@ def test_any_damage_to_an_export_is_refused_or_harmless(own_container, tmp_path,
 
 def test_any_damage_to_a_compiled_kernel_is_noticed(model, tmp_path, monkeypatch):
     chance = random.Random(0)
-    sound = {each: each.kernel.code_cache._path(each.arguments) for each in VARIANTS.values()}
+    sound = {each: each.kernel.code_cache._path(each.arguments) for each in decoder_kernels(model.plan.manifest, "f16")}
     sound = {variant: path.read_bytes() for variant, path in sound.items() if path.exists()}
     monkeypatch.setattr(code_cache, "cache_folder", lambda: tmp_path)
     assert len(sound) > 20

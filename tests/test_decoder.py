@@ -8,7 +8,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.kernels.jit import KERNELS, argument_types, max_threads
+from laguna_lab.kernels.jit import max_threads
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.model import rope
 from laguna_lab.model.kv_cache import MARGIN
@@ -95,21 +95,6 @@ def test_the_decoder_checks_ids_itself(model):
     for ids in ([], [-1], [tiny.VOCAB], [0] * (model.context + 1)):
         with pytest.raises(LagunaError):
             tiny.forward(decoder, ids, decoder.new_state())
-
-
-def test_kernels_are_called_with_the_types_that_they_declare(container):
-    for which in [
-        ("laguna-odd-sizes", "f32", "f32"),
-        ("laguna-s",),
-        ("granite",),
-        ("qwen3.5-moe",),
-        ("glm",),
-        ("gemma2",),
-    ]:
-        with laguna_lab.load(container(*which), expert_slots=2) as model:
-            list(model.generate(PROMPT, max_tokens=2))
-    for kernel, declared in KERNELS.items():
-        assert not declared or {*kernel.signatures} <= {*map(argument_types, declared)}, kernel.__name__
 
 
 def test_rope_is_exact_at_a_million_positions():

@@ -66,13 +66,16 @@ def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatc
 
 @pytest.mark.parametrize("slots", [12, 20, 48])
 def test_the_counts_of_decode_are_those_of_a_plain_lru(container, slots):
-    queue, counts = [], Counter()
+    queue, reported, counts = [], [], Counter()
 
     def replay(event, data):
         if event == "experts":
-            keys = [(data["layer"], expert) for expert in data["experts"]]
+            reported.extend(data["misses"])
+        for layer, chosen in zip(data["layers"], data["chosen"], strict=True) if event == "route" else ():
+            keys = [(layer, expert) for expert in chosen.ravel().tolist()]
             hits, misses = [key for key in keys if key in queue], [key for key in keys if key not in queue]
-            assert data["misses"] == sorted(expert for _, expert in misses)
+            assert reported == sorted(expert for _, expert in misses)
+            reported.clear()
             queue[:] = ([key for key in queue if key not in hits] + keys)[-slots:]
             counts.update(hits=len(hits), misses=len(misses))
 

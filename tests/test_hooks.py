@@ -3,7 +3,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.model.probing import activation_shapes
+from laguna_lab.model.hooks import activation_shapes
 from . import tiny
 from .tiny import PROMPT
 

@@ -18,6 +18,7 @@ from laguna_lab.kernels.ops.embedding import embed
 from laguna_lab.kernels.ops.experts import group_picks, run_experts
 from laguna_lab.kernels.ops.matmul import Groups, matmul, multiply_groups
 from laguna_lab.kernels.runtime import steps
+from laguna_lab.kernels.runtime.spans import one_span
 
 F32 = np.float32
 
@@ -285,7 +286,7 @@ def test_the_cache_rounds_to_float16_as_numpy_does():
 
 
 def attend(qkv, cache, start, window, scale):
-    return attention.attend(qkv, cache, np.array([start]), window, scale)
+    return attention.attend(qkv, one_span(cache, start, len(qkv)), len(cache[0]), window, scale)
 
 
 def rms_twin(x, weight):
@@ -343,28 +344,47 @@ def test_activation_functions(tokens):
     np.testing.assert_allclose(capped, np.where(x < np.inf, 30 * np.tanh(x / 30), np.nan), atol=1e-5)
 
 
+def route_sigmoid(logits, bias, cap, k, scale):
+    chosen = routing.top_k(scores := routing.sigmoid_scores(logits, bias, cap), scores, k)
+    return chosen, routing.sigmoid_weights(logits, chosen, cap, scale)
+
+
+def route_softmax(logits, k, scale, normalize):
+    chosen = routing.top_k(routing.softmax_scores(logits), logits, k)
+    return chosen, routing.softmax_weights(logits, chosen, scale, normalize)
+
+
+def test_experts_whose_softmax_rounds_to_zero_are_still_ranked():
+    assert route_softmax(F32([[-300, 0, -400, -200]]), 3, 1.0, True)[0].tolist() == [[1, 3, 0]]
+
+
+def test_a_step_refuses_an_array_with_gaps():
+    with pytest.raises(TypeError, match="only contiguous arrays"):
+        nonlinear.softplus(normal(4, 8)[:, ::2])
+
+
 @pytest.mark.parametrize("cap", [0.0, 1.5])
 def test_routers(cap):
     logits, bias = normal(20, 11), normal(11, seed=1) / 4
     scores = 1 / (1 + np.exp(-(np.tanh(logits / cap) * cap if cap else logits)))
-    chosen, weights = routing.route_sigmoid(logits, bias, cap, 4, 2.5)
+    chosen, weights = route_sigmoid(logits, bias, cap, 4, 2.5)
     np.testing.assert_array_equal(chosen, np.argsort(-(scores + bias))[:, :4])
     picked = np.take_along_axis(scores, chosen, 1)
     np.testing.assert_allclose(weights, 2.5 * picked / picked.sum(1, keepdims=True), rtol=1e-6)
 
-    chosen, weights = routing.route_softmax(logits, 4, 1.0, True)
+    chosen, weights = route_softmax(logits, 4, 1.0, True)
     np.testing.assert_array_equal(chosen, np.argsort(-logits)[:, :4])
     picked = np.exp(np.take_along_axis(logits, chosen, 1))
     np.testing.assert_allclose(weights, picked / picked.sum(1, keepdims=True), rtol=1e-6)
-    weights = routing.route_softmax(logits, 4, 1.0, False)[1]
+    weights = route_softmax(logits, 4, 1.0, False)[1]
     np.testing.assert_allclose(weights, picked / np.exp(logits).sum(1, keepdims=True), rtol=1e-6)
 
 
 def test_a_nan_in_the_router_picks_real_experts_and_shows_in_the_weights():
     logits = F32([[np.nan] * 5, [1, 2, 3, 4, np.nan]])
     for chosen, weights in (
-        routing.route_softmax(logits, 3, 1.0, True),
-        routing.route_sigmoid(logits, normal(5), 0.0, 3, 1.0),
+        route_softmax(logits, 3, 1.0, True),
+        route_sigmoid(logits, normal(5), 0.0, 3, 1.0),
     ):
         assert all(len(set(row) & set(range(5))) == 3 for row in chosen.tolist())
         assert np.isnan(weights).all()
@@ -379,7 +399,5 @@ def test_picks_are_grouped_and_mixed(tokens):
     ]
     np.testing.assert_array_equal(owners, picks // 2)
 
-    outputs, weights = normal(tokens * 2, 21), normal(tokens, 2, seed=1)
-    np.testing.assert_array_equal(
-        routing.mix(outputs, weights), (outputs.reshape(-1, 2, 21) * weights[..., None]).sum(1)
-    )
+    outputs, weights = normal(tokens, 2, 21), normal(tokens, 2, seed=1)
+    np.testing.assert_array_equal(routing.mix(outputs, weights), (outputs * weights[..., None]).sum(1))

@@ -9,6 +9,7 @@ from laguna_lab.kernels.jit import max_threads, using_threads
 from laguna_lab.kernels.ops import delta_rule, indexer, latent, pointwise
 from laguna_lab.kernels.ops.matmul import matmul, matmul_per_head
 from laguna_lab.kernels.runtime import steps
+from laguna_lab.kernels.runtime.spans import one_span
 from .test_kernels import kv_twin, normal
 
 
@@ -43,16 +44,16 @@ def test_the_delta_rule_equals_the_twin_however_far_its_memory_is_behind(key_hea
     def run(chunk, behind):
         memory = np.full(delta_rule.memory_shape(heads, key_dim, value_dim), np.nan, np.float32)
         rings = [np.full((delta_rule.MARGIN + 3, each.shape[1]), np.nan, np.float32) for each in (x, rates)]
-        outputs, oldest = [], 0
+        outputs, marks = [], np.zeros(2, np.int64)
         for t in range(0, tokens, chunk):
             new = x[t : t + chunk], rates[t : t + chunk]
-            marks = np.array([oldest, t, oldest := max(oldest, t + len(new[0]) - behind)])
-            qk = delta_rule.convolve(new[0], rings[0], taps, marks, 0, 2 * key_heads, key_dim, True)
-            v = delta_rule.convolve(new[0], rings[0], taps, marks, first_value, heads, value_dim, False)
-            gates = delta_rule.gates(new[1], rings[1], marks, log_decay, bias)
-            for rows, ring in zip(new, rings, strict=True):
-                delta_rule.remember(rows, ring, marks)
-            outputs.append(delta_rule.delta_rule(memory, qk, v, gates, marks, value_dim, 0.5, tiled))
+            spans = one_span([memory, *rings, marks], t, len(new[0]))
+            marks[1] = max(marks[0], t + len(new[0]) - behind)
+            qk = delta_rule.convolve(new[0], spans, taps, 0, 2 * key_heads, key_dim, True)
+            v = delta_rule.convolve(new[0], spans, taps, first_value, heads, value_dim, False)
+            gates = delta_rule.gates(new[1], spans, log_decay, bias)
+            outputs.append(delta_rule.delta_rule(qk, v, gates, spans, value_dim, 0.5, tiled))
+            delta_rule.remember(*new, spans)
         return np.concatenate(outputs)
 
     whole = run(tokens, 0)
@@ -76,13 +77,15 @@ def test_latent_attention_equals_the_twin_in_any_chunks(kv, heads, rank, turned)
         expected.append(weights / weights.sum(1, keepdims=True) @ stored[positions, :rank])
 
     def run(chunk):
-        cache, outputs = [np.zeros(*each) for each in latent.cache_shapes(rank + turned, tokens, kv)], []
+        cache = [np.zeros(*each) for each in latent.cache_shapes(rank + turned, tokens, kv)]
+        cache, outputs = [*cache, np.zeros((0, 0, 16), "f4" if kv == "f32" else "u2")], []  # as a LatentCache has it
         for t in range(0, tokens, chunk):
-            rows, start = slice(t, t + chunk), np.array([t])
+            rows, spans = slice(t, t + chunk), one_span(cache, t, min(chunk, tokens - t))
             parts = (pointwise.columns(q[rows].reshape(-1, rank + turned), *at) for at in ((0, rank), (rank, turned)))
-            latent.store_latents(new[rows], rank, cache, start)
-            weights = latent.weigh(*parts, cache, chosen[rows], start, 0.25)
-            outputs.append(latent.mix_latents(weights, rank, cache, chosen[rows], start))
+            latent.store_latents(new[rows], spans, rank)
+            weights = latent.weigh(*parts, spans, chosen[rows], 0.25)
+            outputs.append(np.empty((len(weights), rank), np.float32))
+            latent.mix_latents(weights, spans, chosen[rows], outputs[-1])
         return np.concatenate(outputs).reshape(tokens, heads, rank)
 
     np.testing.assert_allclose(whole := run(tokens), expected, atol=1e-5)
@@ -98,10 +101,10 @@ def test_latent_attention_equals_the_twin_in_any_chunks(kv, heads, rank, turned)
 def test_the_indexer_keeps_the_best_and_of_equals_the_earliest(kv, chunk):
     q, key, head_weights = np.rint(normal(100, 5, 3)), np.rint(normal(100, 3, seed=1)), np.rint(normal(100, 5, seed=2))
     scores = np.einsum("th,thp->tp", head_weights, np.maximum(q @ key.T, 0))  # whole numbers, with many ties
-    keys = np.zeros((7, 3, 16), indexer.KEY_TYPES[kv])
+    cache = [np.zeros(*each) for each in latent.cache_shapes(16, 0, kv)] + [np.zeros((7, 3, 16), indexer.KEY_TYPES[kv])]
     for first in range(0, 100, chunk):
         rows = slice(first, first + chunk)
-        chosen = indexer.choose(q[rows], key[rows], head_weights[rows], keys, np.array([first]), 20)
+        chosen = indexer.choose(q[rows], key[rows], head_weights[rows], one_span(cache, first, len(q[rows])), 20)
         for t, positions in enumerate(chosen, first):
             assert positions[: t + 1].tolist() == sorted(np.argsort(-scores[t, : t + 1], kind="stable")[:20])
 
@@ -115,6 +118,8 @@ def test_the_small_steps_of_latent_attention():
     np.testing.assert_array_equal(
         changed, np.hstack([pointwise.rms_norm(x[:, :17].copy(), weight[:17], 0.1), x[:, 17:]])
     )
+
+    np.testing.assert_array_equal(pointwise.side_by_side(x, changed), np.hstack([x, changed]))
 
     heads, angles = normal(3, 2, 9), normal(3, 3, seed=1)
     expected = heads.copy()

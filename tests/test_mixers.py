@@ -10,7 +10,7 @@ import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.calibration import layerwise
 from laguna_lab.kernels.ops.delta_rule import MARGIN
-from laguna_lab.model.probing import activation_shapes
+from laguna_lab.model.hooks import activation_shapes
 from laguna_lab.model.state import attended_bytes, kv_bytes, snapshot_bytes
 from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.checkpoints.families import spec_from_config

@@ -42,8 +42,8 @@ def new_state(backend):
 
 def append(backend, state, ids, phase):
     with using_threads(backend.threads):
-        span = Span(state, state.length, ids, phase, 1)
-        list(backend.forward(Batch([span], np.empty((1, backend.vocab_size), np.float32))))
+        span = Span(state, state.length, ids, phase, len(ids) if phase is Phase.DECODE else 1)
+        list(backend.forward(Batch([span], np.empty((span.outputs, backend.vocab_size), np.float32))))
 
 
 def check_drafts(pair, state):

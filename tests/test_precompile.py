@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 
 import numba
 import numpy as np
@@ -15,11 +14,13 @@ import pytest
 import laguna_lab
 from laguna_lab.backends import precompile
 from laguna_lab.kernels import code_cache
-from laguna_lab.kernels.formats import tiles
-from laguna_lab.kernels.jit import KERNELS, inline
-from laguna_lab.kernels.ops.variants import VARIANTS
+from laguna_lab.kernels.formats.products import ARGUMENTS, product_of
+from laguna_lab.kernels.jit import Variant, inline
+from laguna_lab.kernels.ops import matmul
+from laguna_lab.kernels.runtime.graph import Graph
+from laguna_lab.kernels.runtime.placeholders import RECORDING
 from laguna_lab.kernels.runtime.steps import Step
-from laguna_lab.model.needs import decoder_kernels
+from laguna_lab.model.needs import BIND, decoder_kernels
 from laguna_lab.system.children import python_child
 from laguna_lab.weights.container.manifest import Manifest
 from .served import until
@@ -45,39 +46,33 @@ pytestmark = pytest.mark.thorough
 )
 def test_a_model_asks_for_just_the_kernels_that_it_runs(container, tmp_path, monkeypatch, which, kv):
     folder = container(*which) if isinstance(which, tuple) else laguna_lab.convert(write_mix(tmp_path / "mix.gguf"))
-    kernels, called = {(each.__code__.co_filename, each.__name__): each for each in KERNELS}, set()
+    called, initialize, handle_of = set(), Graph.compile, matmul.handle_of
 
-    def watch(frame, event, _):  # numba reports a call of a kernel as one of its function, which all steps share
-        if frame.f_code is Step.__call__.__code__:
-            called.add(frame.f_locals["self"].kernel)
-        elif frame.f_code.co_name != "bind":
-            called.add(kernels.get((frame.f_code.co_filename, frame.f_code.co_name)))
+    def note(step, arguments):
+        called.add(Variant(step.kernel, (*BIND, numba.typeof(arguments))))
 
-    def handle_of(name, real=tiles.handle_of):
-        called.add(VARIANTS[f"product {name}"].kernel)
-        return real(name)
+    def call(step, tasks, *arguments, real=Step.__call__):
+        RECORDING.get() or note(step, arguments)
+        real(step, tasks, *arguments)
 
-    monkeypatch.setattr(tiles, "handle_of", handle_of)
     with laguna_lab.load(folder, kv=kv, threads=1, profile=False) as model:
-        threading.setprofile(watch)
-        sys.setprofile(watch)
-        try:
-            list(model.generate([1, 2, 3], max_tokens=2, stop_ids=[]))
-            model.cache.read_all_if_they_fit()  # so that decode finds its experts by itself
-            list(model.generate([1, 2, 3], max_tokens=2, stop_ids=[]))
-        finally:
-            sys.setprofile(None)
-            threading.setprofile(None)
-    names = decoder_kernels(Manifest.read(folder), kv)
-    assert {VARIANTS[name].kernel for name in names} == called - {None}
-    assert [name.split()[1] for name in names if name.startswith(("attend", "mix_latents"))] == [kv]
+        monkeypatch.setattr(Step, "__call__", call)
+        monkeypatch.setattr(Graph, "compile", lambda g: [note(s, given) for s, _, given in g.steps] and initialize(g))
+        monkeypatch.setattr(
+            matmul, "handle_of", lambda f: called.add(Variant(product_of(f), ARGUMENTS)) or handle_of(f)
+        )
+        drafts = {"speculate": "mtp", "mtp_tokens": 2} if model.spec.mtp else {}
+        list(model.generate([1, 2, 3], max_tokens=5, stop_ids=[], **drafts))
+    monkeypatch.undo()
+    assert {each for each in decoder_kernels(Manifest.read(folder), kv) if not each.kernel.signature} == called
 
 
 LOADED = """
-import json, sys, laguna_lab
-from laguna_lab.kernels.jit import KERNELS
+import gc, json, sys, laguna_lab
+from laguna_lab.kernels.compiler import Kernel
 def show():
-    print(json.dumps(sorted(each.__qualname__ for each in KERNELS for _ in each.signatures)))
+    kernels = [each for each in gc.get_objects() if type(each) is Kernel]
+    print(json.dumps(sorted(each.__qualname__ for each in kernels for _ in each.signatures)))
 with laguna_lab.load(sys.argv[1], expert_slots=2) as model:
     show()
     list(model.generate([1, 2, 3] * 20, max_tokens=5, stop_ids=[]))
@@ -91,7 +86,8 @@ def test_loading_brings_a_models_own_kernels_and_an_answer_adds_none(container):
     assert loaded == answered
     assert set(loaded) - {"serve_reads", "rerank", "next_finished"} == {
         *("_add", "_attend", "_divide", "_find_experts", "_finish", "_group_picks", "_mix", "_multiply", "_times"),
-        *("_quantize_rows", "_rms_norm", "_rotate_heads", "_route_softmax", "_store_keys", "_swiglu", "embed_int8"),
+        *("_quantize_rows", "_rms_norm", "_rotate_heads", "_store_keys", "_swiglu", "embed_int8", "_pause"),
+        *("_softmax_scores", "_top_k", "_softmax_weights"),
         *("follow_layers", "follow_routing", "product_f32", "product_int4", "product_int8", "run_steps"),
     }
 
@@ -127,9 +123,10 @@ BESIDE = """
 import pathlib, sys, time, psutil
 from laguna_lab.backends import precompile
 from laguna_lab.weights.container.manifest import Manifest
-softplus, children = precompile.VARIANTS["softplus"], psutil.Process().children
+manifest, children = Manifest.read(pathlib.Path(sys.argv[1])), psutil.Process().children
+(softplus,) = [each for each in precompile.decoder_kernels(manifest, "f16") if each.name == "softplus"]
 try:
-    with precompile.compiling_for(Manifest.read(pathlib.Path(sys.argv[1]))):
+    with precompile.compiling_for(manifest):
         exec(sys.argv[2])
 except BrokenPipeError:
     print("failed")
@@ -159,8 +156,8 @@ SEVERAL = """
 import sys, laguna_lab
 from laguna_lab.backends import precompile
 precompile.KERNELS_PER_CHILD, precompile.REPORT_SECONDS = 1, 0
-laguna_lab.load(sys.argv[1], threads=2, ram="2GB")
-print(sum(sum(each.kernel.stats.cache_misses.values()) for each in precompile.VARIANTS.values()))
+manifest = laguna_lab.load(sys.argv[1], threads=2, ram="2GB").plan.manifest
+print(sum(sum(each.kernel.stats.cache_misses.values()) for each in precompile.decoder_kernels(manifest, "f16")))
 """
 
 
@@ -204,7 +201,7 @@ def test_a_child_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
 
 
 def test_each_version_of_a_kernel_has_a_file(model, tmp_path, monkeypatch):
-    (attend, f16), (_, int8) = VARIANTS["attend f16"], VARIANTS["attend int8"]
+    (attend, f16), (_, int8) = (decoder_kernels(model.plan.manifest, kv)[0] for kv in ("f16", "int8"))
     shutil.copy(attend.code_cache._path(f16), tmp_path)
     monkeypatch.setattr(code_cache, "cache_folder", lambda: tmp_path)
     assert (attend.code_cache.has(f16), attend.code_cache.has(int8)) == (True, False)

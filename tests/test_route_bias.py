@@ -13,7 +13,10 @@ import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.lab.report import ab_report
-from laguna_lab.model.moe import Router
+from laguna_lab.model.batch import Batch, Phase, Span
+from laguna_lab.model.inputs import Inputs
+from laguna_lab.model.router import Router
+from laguna_lab.probes import Probes
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
 from .tiny import PROMPT, forced_logits
@@ -23,8 +26,17 @@ SMALL = {"expert_slots": 20, "profile": False}
 
 
 def router_of(kind, bias=None, normalize=True, cap=0):
-    spec = SimpleNamespace(router=kind, top_k=6, scale=2.5, normalize=normalize, logit_cap=cap)
-    return Router(spec, SimpleNamespace(linear=lambda name: None, vector=lambda name: bias))
+    spec = SimpleNamespace(router=kind, experts=32, top_k=6, scale=2.5, normalize=normalize, logit_cap=cap)
+    weights = SimpleNamespace(linear=lambda name: None, vector=lambda name: bias)
+
+    def route(logits, preference=(None, 0, 0)):
+        cached, strength, rows = preference
+        index = SimpleNamespace(cached_or_prefetched=lambda layer: cached)
+        cache = SimpleNamespace(probes=Probes(), route_bias=strength, index=index)
+        batch = Batch([Span(None, 0, [0] * rows, Phase.DECODE, 0)])
+        return Router(0, spec, weights, cache)(logits, Inputs(batch, cache.probes))
+
+    return SimpleNamespace(route=route)
 
 
 def inputs(seed=0):

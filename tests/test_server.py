@@ -12,7 +12,6 @@ import pytest
 from laguna_lab.apps.server import guard, sending
 from laguna_lab.apps.server.protocols import PROTOCOLS
 from laguna_lab.lab.quality import log_softmax
-from laguna_lab.model import moe
 from . import tiny
 from .scripted import script, spelled
 from .served import serving, until
@@ -248,7 +247,7 @@ def test_requests_share_passes_and_each_has_its_own_answer_and_usage(model, monk
         ask(0)
         expected = list(map(ask, range(6)))
     model.forget()
-    monkeypatch.setattr(moe.ProbedRouter, "route", None)  # no request needs a probe, which would slow it
+    monkeypatch.setattr(model.probes, "listen", None)  # no request needs a probe, which would slow it
     with serving(model, {"stop_ids": []}) as served, ThreadPoolExecutor(6) as pool:
         ask(0)
         batches = watch_batches(model)

@@ -47,10 +47,10 @@ def test_the_parts_in_turn_give_the_bits_of_the_whole(container, tmp_path, name)
             for number, step in enumerate(steps):
                 span = Span(state, state.length, step, Phase.PREFILL if number < 2 else Phase.DECODE, len(step))
                 width = tiny.VOCAB if own.manifest.is_last else manifest.spec.hidden_size
-                batch = Batch([span], np.empty((len(step), width), np.float32))
-                batch.shared["input"], rows[number] = rows[number], batch.logits
+                batch = Batch([span], np.empty((len(step), width), np.float32), rows[number])
+                rows[number] = batch.logits
                 list(decoder.forward(batch))
-            assert state.replay
+            assert decoder.graphs._recorded
     assert np.concatenate(rows).tobytes() == expected.tobytes()
 
 

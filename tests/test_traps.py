@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import laguna_lab
-from laguna_lab.model import attention, decoder, moe, rope
+from laguna_lab.model import attention, layer, moe, rope
+from laguna_lab.model.router import Router
+from laguna_lab.model.routes import Route
 from . import tiny
 from .editing import write_manifest
 
@@ -18,7 +20,7 @@ NAME = "laguna-xs-2.1"  # the one with a cap on its router
 
 def passes(folder):
     rope.frequencies.cache_clear()
-    rope.cos_sin.cache_clear()
+    rope.cached_block.cache_clear()
     try:
         with laguna_lab.load(folder) as model:
             return tiny.error(model.logits(tiny.PROMPT)[tiny.KEPT], tiny.reference_logits(NAME)) < 1e-4
@@ -28,7 +30,7 @@ def passes(folder):
         return False
     finally:
         rope.frequencies.cache_clear()
-        rope.cos_sin.cache_clear()
+        rope.cached_block.cache_clear()
 
 
 def sigmoid(x):
@@ -36,11 +38,13 @@ def sigmoid(x):
 
 
 def router(score=sigmoid, choose=lambda s, bias: s + bias, weigh=lambda s, bias: s, normalize=True):
-    def route(logits, bias, cap, k, scale):
-        scores = score(np.tanh(logits / cap) * cap)
-        chosen = np.argsort(-choose(scores, bias))[:, :k].copy()
-        weights = np.take_along_axis(weigh(scores, bias), chosen, 1)
-        return chosen, scale * weights / (weights.sum(1, keepdims=True) if normalize else 1)
+    def route(self, logits, inputs):
+        scores = score(np.tanh(logits / self.cap) * self.cap)
+        chosen = np.argsort(-choose(scores, self.bias))[:, : self.spec.top_k].copy()
+        weights = np.take_along_axis(weigh(scores, self.bias), chosen, 1)
+        weights = self.scale * weights / (weights.sum(1, keepdims=True) if normalize else 1)
+        inputs.routes.add(Route(self.layer, chosen, weights, None))
+        return chosen, weights
 
     return lambda original: route
 
@@ -79,21 +83,21 @@ def gate_from_the_residual(call):
 
 
 CODE_TRAPS = {  # where, and what becomes of the original
-    "softplus router": (moe, "route_sigmoid", router(score=lambda x: np.logaddexp(0, x))),
-    "softmax router": (moe, "route_sigmoid", router(score=lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True))),
-    "bias in the weights": (moe, "route_sigmoid", router(weigh=lambda s, bias: s + bias)),
-    "bias as a scalar": (moe, "route_sigmoid", router(choose=lambda s, bias: s + bias[0])),
-    "weights not normalized": (moe, "route_sigmoid", router(normalize=False)),
-    "router in bfloat16": (moe, "route_sigmoid", lambda f: lambda x, *rest: f(through(ml_dtypes.bfloat16, x), *rest)),
+    "softplus router": (Router, "__call__", router(score=lambda x: np.logaddexp(0, x))),
+    "softmax router": (Router, "__call__", router(score=lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True))),
+    "bias in the weights": (Router, "__call__", router(weigh=lambda s, bias: s + bias)),
+    "bias as a scalar": (Router, "__call__", router(choose=lambda s, bias: s + bias[0])),
+    "weights not normalized": (Router, "__call__", router(normalize=False)),
+    "router in bfloat16": (Router, "__call__", lambda f: lambda r, x, y: f(r, through(ml_dtypes.bfloat16, x), y)),
     "no shared expert": (moe.Moe, "__init__", lambda init: lambda *parts: init(*parts[:-1], None)),
     "sigmoid gate": (attention, "softplus", lambda _: sigmoid),
     "softplus overflows": (attention, "softplus", lambda _: lambda x: np.log1p(np.exp(x))),
-    "gate from the residual": (decoder.Layer, "__call__", gate_from_the_residual),
+    "gate from the residual": (layer.Layer, "__call__", gate_from_the_residual),
     "no q/k norm": (attention, "norm_heads", lambda _: lambda *args: None),
     "q/k norm over all heads": (attention, "norm_heads", norm_over_all_heads),
     "interleaved rope": (attention, "rotate_heads", interleaved),
     "ramp over the whole head": (rope, "_yarn_ramp", lambda f: lambda r: f(replace(r, dims=2 * r.dims))[: r.dims // 2]),
-    "float16 residual": (decoder, "rms_norm", lambda f: lambda x, *rest: f(through(np.float16, x), *rest)),
+    "float16 residual": (layer, "rms_norm", lambda f: lambda x, *rest: f(through(np.float16, x), *rest)),
     "float16 into down_proj": (moe, "swiglu", lambda f: lambda x: through(np.float16, f(x))),
 }
 
@@ -114,7 +118,7 @@ SPEC_TRAPS = {  # layers, field, wrong value
 
 
 def test_with_no_trap_the_same_harness_passes(container, monkeypatch):
-    monkeypatch.setattr(moe, "route_sigmoid", router()(None))
+    monkeypatch.setattr(Router, "__call__", router()(None))
     assert passes(container(NAME, "f32", "f32"))
 
 
@@ -131,8 +135,8 @@ def test_a_wrong_spec_is_caught(container, tmp_path, trap):
     manifest = json.loads((folder / "manifest.json").read_text())
     layers, path, value = SPEC_TRAPS[trap]
     *parents, field = path.split(".")
-    for layer in layers:
-        table = manifest["spec"]["layers"][layer]
+    for number in layers:
+        table = manifest["spec"]["layers"][number]
         for parent in parents:
             table = table[parent]
         table[field] = value

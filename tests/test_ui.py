@@ -65,7 +65,7 @@ def stop_at(host, layer, passes):
 
     def listener(event, fields):
         if event == "route":
-            routed.append(fields["layer"])
+            routed.extend(fields["layers"])
             if routed.count(layer) == passes:
                 stop.set()
 

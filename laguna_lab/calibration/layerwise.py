@@ -128,7 +128,7 @@ class LayerwiseCalibrator:
             state.resize(len(x))
             inputs.prepare(Batch([Span(state, 0, ids, Phase.PREFILL, 0)]), [index])
             x += layer.scale * layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), inputs)
-            del inputs.batch  # and with it the state
+            inputs.release()
         self._halves += 1
 
     def _feed_forward(self, layer: Layer) -> None:

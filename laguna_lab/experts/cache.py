@@ -203,7 +203,9 @@ class ExpertCache:
         self._slots.limit = index.capacity + self._spare
         self._slots.release_all_but((len(read.slot), read.start) for read in self._reads.values())
         for key in keys:
-            if key not in self._reads:
+            if key in self._reads:
+                self.places[key] = self._reads[key].start
+            else:
                 self._reads[key] = self._start(key, WARMING)
         self._interrupted = False
         self.probes.emit("restart", cached=keys, pinned=pinned, routing_ema=routing_ema, capacity=index.capacity)

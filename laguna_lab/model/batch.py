@@ -27,7 +27,7 @@ class Span(NamedTuple):
     start: int  # the position of the first token
     ids: list[int]
     phase: Phase
-    outputs: int  # how many tokens, from the end, need logits
+    outputs: int  # how many tokens, from the end, need logits. In decode, all do
 
 
 class Batch:

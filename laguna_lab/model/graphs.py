@@ -47,7 +47,7 @@ class Graphs:
             yield inputs.prepare(batch, layers), graph
             batch.routes, batch.residual = inputs.routes.finish(self._cache), inputs.residual
         finally:
-            del inputs.batch  # a graph must not keep a sequence's state alive
+            inputs.release()
 
     def _find(self, forward: Forward, batch: Batch, layers: range) -> tuple[Inputs, Graph] | None:
         cache, probes = self._cache, self._probes

@@ -24,7 +24,7 @@ class Inputs:
 
     def __init__(self, batch: Batch, probes: Probes, capacity: int = 0) -> None:
         """With a `capacity`, they serve any sequences whose states have at most that capacity. A graph needs that."""
-        self.batch = batch  # the batch that was prepared last
+        self._current = [batch]  # the batch that was prepared last, in a list that parts share
         self.first, self.end = 0, len(batch.ids)  # the batch's rows that these inputs stand for
         self.decode_rows, self.probes, self.routes = batch.decode_rows, probes, RouteLog()
         self.attended: dict[int, np.ndarray] = {}  # by `first`: the positions [T, K] that the latest indexer chose
@@ -32,11 +32,10 @@ class Inputs:
         self._table = np.empty((self.end if capacity else len(batch.spans), 4), np.int64)  # see runtime/spans.py
         self._ropes: dict[RopeSpec, np.ndarray] = {}  # cos and sin: [2, T, pairs]
         self._hidden = None if batch.hidden is None else np.empty(batch.hidden.shape, np.float32)
-        self._whole: Inputs | None = None  # in a part: the inputs of all rows
 
     def prepare(self, batch: Batch, layers: Iterable[int]) -> "Inputs":
         """Fill the arrays, and tell these layers' states which positions are about to be written."""
-        self.batch, self._ids[:] = batch, batch.ids
+        self._current[:], self._ids[:] = [batch], batch.ids
         for number, (span, rows) in enumerate(zip(batch.spans, batch.rows, strict=True)):
             self._table[number] = rows.start, rows.stop, span.start, span.state.table_address
             span.state.begin(span, layers)
@@ -46,13 +45,19 @@ class Inputs:
             self._hidden[:] = batch.hidden
         return self
 
+    def release(self) -> None:
+        """Forget the batch, so that these inputs keep no sequence's state alive."""
+        self._current.clear()
+
     def part(self, first: int, end: int) -> "Inputs":
         """The inputs of some of the rows. They share all arrays with these."""
         part = copy.copy(self)
         part.first, part.end = self.first + first, min(self.first + end, self.end)
-        part._whole = self._whole or self
-        del part.batch  # it would go stale in a graph
         return part
+
+    @property
+    def batch(self) -> Batch:
+        return self._current[0]
 
     @property
     def ids(self) -> np.ndarray:  # [T]
@@ -66,7 +71,7 @@ class Inputs:
 
     def spans(self, layer: int) -> Spans:
         """For a mixer's steps: each sequence's rows, positions and state."""
-        spans = (self._whole or self).batch.spans
+        spans = self.batch.spans
         capacity = self._capacity or max(span.state.kv_capacity for span in spans)
         return Spans(self._table, self.first, self.end, layer, capacity, spans[0].state.layers[layer].array_types)
 
@@ -74,7 +79,7 @@ class Inputs:
         """cos and sin for each row's position, both [T, pairs]. Layers with equal ropes share them."""
         if rope not in self._ropes:
             self._ropes[rope] = np.empty((2, len(self._ids), -(-rope.dims // 2)), np.float32)
-            fill_tables(self._ropes[rope], rope, (self._whole or self).batch)
+            fill_tables(self._ropes[rope], rope, self.batch)
         return [as_input(table[self.first : self.end]) for table in self._ropes[rope]]
 
     def store_logits(self, first: int, logits: np.ndarray) -> None:
@@ -85,10 +90,10 @@ class Inputs:
     @property
     def start(self) -> int:
         """The position of the first row."""
-        return (self._whole or self).batch.spans[0].start + self.first
+        return self.batch.spans[0].start + self.first
 
     def state(self, layer: int) -> Any:
-        return (self._whole or self).batch.spans[0].state.layers[layer]
+        return self.batch.spans[0].state.layers[layer]
 
     def tap(self, layer: int | None, part: str, value: np.ndarray) -> np.ndarray:
         """Show an activation to its hooks, which may change it in place. Returns `value`."""

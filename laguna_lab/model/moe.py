@@ -1,6 +1,7 @@
 """The feed-forward blocks: a plain MLP, and a mixture of experts."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -56,7 +57,7 @@ class Moe:
         """[T, K, D]: each token through each of its experts. An expert is fetched once, for all of its tokens."""
         gate_up, down = self.record.gate_up, self.record.down
         rounded, outputs = quantize_rows(x, gate_up.code_columns), empty((chosen.size, x.shape[1]))
-        fetch.for_each_group(lambda *group: run_experts(rounded, chosen, *group, gate_up, down, outputs))
+        fetch.for_each_group(partial(run_experts, rounded, chosen, gate_up=gate_up, down=down, outputs=outputs))
         return outputs.reshape(*chosen.shape, -1)
 
 

@@ -63,7 +63,7 @@ def tell_listeners(routes: list[Route], prefill: bool, cache: ExpertCache) -> No
     if cache.probes.listeners:
         arrays = {name: _stack([getattr(each, name) for each in routes]) for name in ("chosen", "weights", "scores")}
         layers = [each.layer for each in routes]
-        guesses = [[] if each.guess is None else each.guess[-1].tolist() for each in routes]
+        guesses: list[list[int]] = [[] if each.guess is None else each.guess[-1].tolist() for each in routes]
         capacity = cache.index.capacity
         cache.probes.emit("route", layers=layers, guesses=guesses, prefill=prefill, capacity=capacity, **arrays)
 

@@ -73,11 +73,6 @@ def _positions(span: SpanRows, marks: np.ndarray) -> range:
     return range(marks[STANDS], span.start + span.end - span.first)
 
 
-@inline
-def _input(span: SpanRows, new: np.ndarray, ring: np.ndarray, position: int) -> np.ndarray:
-    return new[span.first + position - span.start] if position >= span.start else ring[position % len(ring)]
-
-
 @span_step
 def _convolve(
     task: int,
@@ -100,7 +95,7 @@ def _convolve(
             for c in range(0, dim, LANES):
                 store(out, (head, row, c), full(0))
             for p in range(max(earliest, 0), position + 1):
-                inputs = _input(span, x, ring, p)
+                inputs = x[span.first + p - span.start] if p >= span.start else ring[p % len(ring)]
                 for c in range(0, dim, LANES):
                     at, left = first + head * dim + c, dim - c
                     term = load_upto(inputs, at, left) * load_upto(taps, (p - earliest, at), left)
@@ -144,8 +139,8 @@ def _gates(
     _, _, ring, marks = state
     if ring.shape[1] != rates.shape[1]:
         raise ValueError("The rates do not fit their ring.")
-    for position in _positions(span, marks):
-        row, logits = _row(span, position), _input(span, rates, ring, position)
+    for p in _positions(span, marks):
+        row, logits = _row(span, p), rates[span.first + p - span.start] if p >= span.start else ring[p % len(ring)]
         for head in share(len(out), task, tasks):
             forget = np.float64(logits[head] + bias[head])
             exponent = log_decay[head] * (max(forget, 0) + math.log1p(math.exp(-abs(forget))))
