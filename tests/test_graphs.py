@@ -208,6 +208,22 @@ def test_any_other_failure_of_a_recording_is_an_error(model, monkeypatch):
         forced_logits(model, 3, 12)
 
 
+def test_graphs_outlast_a_prompt_unless_a_layer_is_patched(container, calls, monkeypatch):
+    def decoded():
+        calls["layers"] = 0
+        logits = forced_logits(model, 3, 12)
+        recordings = calls["layers"] // len(model.spec.layers) - 1
+        assert logits == model.logits(PROMPT[:12])[2:].tobytes()
+        return recordings
+
+    with laguna_lab.load(container(), prefetch=False, profile=False) as model:
+        assert (decoded(), decoded()) == (1, 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(backend_of(model).layers[1].mixer, "eps", 0.5)
+            assert (decoded(), decoded()) == (1, 1)
+        assert (decoded(), decoded()) == (1, 0)
+
+
 def test_a_graph_keeps_no_state_alive(model):
     backend = backend_of(model)
     forward(backend, PROMPT[:10], state := backend.new_state())

@@ -41,22 +41,19 @@ class Decoder:
     ) -> None:
         self.manifest, self.spec = manifest, (spec := manifest.spec)
         self.vocab_size, self.context, self.chunk, self.threads = spec.vocab_size, context, chunk, threads
-        self.kv, self.probes, self.weights, self.graphs = kv, experts.probes, weights, Graphs(experts)
+        self.kv, self.probes, self.weights = kv, experts.probes, weights
         self.numbers = range(manifest.layers.start, min(manifest.layers.stop, len(spec.layers)))  # of `layers`
         self.is_last = manifest.layers.stop == len(spec.stored_layers)  # of a cluster's stages, or the only one
         self.token_bytes, self.attended_bytes = manifest.token_bytes, attended_bytes(spec, kv, self.numbers)
         self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in self.numbers]
         link_layers([(layer.mlp, layer.mlp_norm) for layer in self.layers if isinstance(layer.mlp, Moe)])
+        self.graphs = Graphs(experts, self.layers)
         self.mtp = Mtp(manifest, weights, experts, self.graphs) if len(spec.layers) in manifest.layers else None
 
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. With prefill, it yields after each layer."""
         check_batch(batch, self.vocab_size, self.context)
-        with self.graphs.prepared(self.run, batch, self.numbers) as (inputs, graph):
-            if graph:
-                graph.run()  # the steps that `self.run` called when it was recorded
-            else:
-                yield from self.run(inputs)
+        yield from self.graphs.replay_or_call(self.run, batch, self.numbers)  # decode replays a recording of `run`
         self.probes.memory_bytes += self.token_bytes
         for span, rows in zip(batch.spans, batch.rows, strict=True):
             if self.mtp:

@@ -5,21 +5,22 @@ A recording calls the layers' own code, so there is no second model here. A pref
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.kernels.runtime.graph import Arena, Graph
 from laguna_lab.kernels.runtime.placeholders import NotRecordable
 from .batch import Batch
 from .inputs import Inputs
+from .patches import Definitions
 
 log = logging.getLogger(__name__)
 
 MOST_ROWS = 32  # in a graph. Among more rows, Python's time no longer shows
+MOST_GRAPHS = 32
+KEPT_BYTES = 8 << 20  # the most scratch that outlasts a prefill. Beside a larger model's prefill, recording is quick
 
-Forward = Callable[[Inputs], Iterator[Any] | None]
+Forward = Callable[[Inputs], Iterator[float] | None]
 
 
 def record(forward: Forward, inputs: Inputs, graph: Graph) -> Graph:
@@ -30,42 +31,52 @@ def record(forward: Forward, inputs: Inputs, graph: Graph) -> Graph:
 class Graphs:
     """A decoder's graphs, each with its own inputs. They are recorded when first needed, and share their scratch."""
 
-    def __init__(self, cache: ExpertCache) -> None:
-        self._cache, self._probes = cache, cache.probes
+    def __init__(self, cache: ExpertCache, layers: Sequence[object]) -> None:
+        self._cache, self._probes, self._definitions = cache, cache.probes, Definitions(layers)
         self._recorded: dict[tuple, tuple[Inputs, Graph]] = {}
         self._arena: Arena = []
-        self._patched = False  # numpy has been found in a layer
+        self._patched = self._has_numpy = False
 
-    @contextmanager
-    def prepared(self, forward: Forward, batch: Batch, layers: range) -> Iterator[tuple[Inputs, Graph | None]]:
-        """The batch's inputs, and the graph of `forward` on them. If there is no graph, the caller calls `forward`."""
-        if batch.has_prefill:  # a prefill needs the scratch memory, and a patch to the layers counts from here on
-            self._recorded, self._arena, self._patched = {}, [], False
+    def replay_or_call(self, forward: Forward, batch: Batch, layers: range) -> Iterator[float]:
+        """Run forward(inputs) on a batch: by its graph, or else directly, and then it yields what `forward` yields."""
+        if batch.has_prefill:
+            self._before_prefill()
         inputs, graph = self._find(forward, batch, layers) or (Inputs(batch, self._probes), None)
-        inputs.routes.begin(must_fetch=batch.has_prefill or not self._cache.can_defer_hit_counting)
         try:
-            yield inputs.prepare(batch, layers), graph
+            inputs.prepare(batch, layers)
+            inputs.routes.begin(must_fetch=batch.has_prefill or not self._cache.can_defer_hit_counting)
+            if graph:
+                graph.run()
+            else:
+                yield from forward(inputs) or ()
             batch.routes, batch.residual = inputs.routes.finish(self._cache), inputs.residual
         finally:
             inputs.release()
 
+    def _before_prefill(self) -> None:
+        """Drop the graphs if the prefill needs their memory, or if a patch is in place, or has been until now."""
+        was_patched, self._patched = self._patched, self._definitions.are_patched()
+        if self._patched or was_patched or sum(map(len, self._arena)) > KEPT_BYTES:
+            self._recorded, self._arena, self._has_numpy = {}, [], False
+
     def _find(self, forward: Forward, batch: Batch, layers: range) -> tuple[Inputs, Graph] | None:
         cache, probes = self._cache, self._probes
-        if batch.has_prefill or len(batch.ids) > MOST_ROWS or self._patched or probes.may_change_shapes:
+        if batch.has_prefill or len(batch.ids) > MOST_ROWS or self._has_numpy or probes.may_change_shapes:
             return None
         capacity = 1 << (max([span.state.kv_capacity for span in batch.spans]) - 1).bit_length()
         # All that decides which steps there are, and which arrays they get.
-        route_bias = cache.route_bias and (cache.route_bias, cache.index)
-        hooked = [names for names, _ in probes.hooks]
-        key = forward, len(batch.ids), capacity, cache.wants_lookahead, route_bias, bool(probes.listeners), *hooked
-        if key not in self._recorded:
+        settings = cache.wants_lookahead, cache.route_bias and (cache.route_bias, cache.index), bool(probes.listeners)
+        key = forward.__name__, len(batch.ids), capacity, settings, *[names for names, _ in probes.hooks]
+        if not (found := self._recorded.get(key)):
             inputs = Inputs(batch, probes, capacity).prepare(batch, layers)
             try:
                 graph = record(forward, inputs, Graph(self._arena))
             except NotRecordable:
                 log.warning("A layer has been patched with numpy, so Python runs the layers for each token.")
-                self._patched = True
+                self._has_numpy = True
                 return None
             graph.compile()
-            self._recorded[key] = inputs, graph
-        return self._recorded[key]
+            if len(self._recorded) == MOST_GRAPHS:
+                del self._recorded[next(iter(self._recorded))]  # the oldest
+            found = self._recorded[key] = inputs, graph
+        return found

@@ -81,8 +81,7 @@ class Mtp:
 
     def _pass(self, forward: Callable[[Inputs], None], state: Any, start: int, ids: list[int], hidden: Any) -> Batch:
         batch = Batch([Span(state, start, ids, Phase.DECODE, 1)], np.empty((1, self.vocab_size), np.float32), hidden)
-        with self.graphs.prepared(forward, batch, self.numbers) as (inputs, graph):
-            graph.run() if graph else forward(inputs)
+        list(self.graphs.replay_or_call(forward, batch, self.numbers))
         return batch
 
     def follow(self, span: Span, residuals: np.ndarray) -> None:

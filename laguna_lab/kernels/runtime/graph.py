@@ -51,7 +51,10 @@ def repeatable(function: Callable[[], object]) -> Callable[[], object]:
     graph = RECORDING.get()
     first = len(graph.steps) if graph else 0
     function()
-    return partial(Graph.launch, weakref.proxy(graph), first, len(graph.steps)) if graph else function
+    if not graph:
+        return function
+    owner, end = weakref.proxy(graph), len(graph.steps)  # weakly, as the graph will hold the callable
+    return lambda: owner.launch(first, end)
 
 
 Arena = list[np.ndarray]  # chunks of memory for activations. Graphs that never run at the same time can share one

@@ -49,17 +49,22 @@ def run_steps(table: np.ndarray, first: int, end: int, workers: int) -> int:
 
 @inline
 def _work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
-    for step in range(first, end):
-        tasks = table[step, TASKS]
+    step = first
+    while step < end:
+        tasks, last = table[step, TASKS], step
+        while tasks == 1 and last + 1 < end and table[last + 1, TASKS] == 1:
+            last += 1  # one thread runs a whole chain of small steps, so their data stays in its core's cache
         for word in range(ARGUMENTS, WORDS, 8):
-            prefetch(table, (step + 1, word))
+            prefetch(table, (last + 1, word))
         while load_shared(table, (step, TAKEN)) < tasks:
             task = add_to(table, (step, TAKEN), 1)
             if task >= tasks:
                 break
-            outcome = run_task(table, step, task)
-            if outcome:
-                stop[0], stop[1] = step, outcome
+            for link in range(step, last + 1):
+                outcome = run_task(table, link, task)
+                if outcome:
+                    stop[0], stop[1] = link, outcome
+                    break
             add_to(table, (step, DONE), 1)
         spins = 0
         while load_shared(table, (step, DONE)) < tasks:
@@ -68,8 +73,9 @@ def _work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
                 _relax()
             else:
                 _yield_core()
-        if load_shared(stop, 0) == step:
+        if load_shared(stop, 0) <= last:
             break
+        step = last + 1
 
 
 @intrinsic
