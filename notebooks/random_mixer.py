@@ -6,6 +6,7 @@ from laguna_lab.kernels.formats.quantize import quantize
 from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.jit import using_threads
 from laguna_lab.model.batch import Batch, Phase, Span
+from laguna_lab.model.inputs import Inputs
 from laguna_lab.model.mixer import MIXERS
 from laguna_lab.model.state import SequenceState
 from laguna_lab.model.weights import Weights
@@ -21,17 +22,18 @@ class RandomMixer:
         self.weights = {name: _draw(name, shape, random).astype(np.float32) for name, shape in spec.shapes(hidden)}
         layouts = {name: Layout(w.shape[0], w.shape[1], "f32") for name, w in self.weights.items() if w.ndim == 2}
         arrays = self.weights | {name: quantize(self.weights[name], "f32") for name in layouts}
-        self._mixer = MIXERS[type(spec)](0, spec, Weights(arrays, layouts), 1e-6, Probes())
+        self._mixer = MIXERS[type(spec)](0, spec, Weights(arrays, layouts), 1e-6)
+        self._spec = spec
 
     def __call__(self, x: np.ndarray, chunk: int = 64) -> np.ndarray:  # [T, D] -> [T, D]
         """Pass a new sequence through it, `chunk` tokens at a time."""
-        state, outputs = SequenceState([self._mixer.new_state(len(x), "f32")]), []
+        state, outputs = SequenceState([self._mixer.State(self._spec, len(x), "f32")]), []
         state.resize(len(x))
         with using_threads(1):
             for start in range(0, len(x), chunk):
                 rows = x[start : start + chunk].astype(np.float32)
-                span = Span(state, start, [0] * len(rows), Phase.PREFILL, outputs=0)
-                outputs.append(self._mixer(rows, Batch([span], np.empty((0, 0), np.float32))))
+                batch = Batch([Span(state, start, [0] * len(rows), Phase.PREFILL, outputs=0)])
+                outputs.append(self._mixer(rows, Inputs(batch, Probes()).prepare(batch, layers=[0])))
         return np.concatenate(outputs)
 
 

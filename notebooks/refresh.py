@@ -1,6 +1,8 @@
 """Runs the notebooks as a new user would, and stores their outputs.
 
 python notebooks/refresh.py [--check | --inserts] [NOTEBOOK...]
+
+After a change to the kernels, run it twice, so that no stored timing holds a kernel's first compile.
 """
 
 import argparse
@@ -14,7 +16,6 @@ from typing import Any
 import nbformat
 from nbclient import NotebookClient
 
-from laguna_lab.kernels.jit import compile_kernels
 from laguna_lab.notebooks import inserts
 
 FOLDER = Path(__file__).parent.resolve()
@@ -67,7 +68,6 @@ def main() -> None:
         fill_inserts(path)
     if arguments.inserts:
         return
-    compile_kernels()  # so that no notebook's time or output holds the first compile
     with tempfile.TemporaryDirectory() as work:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=f"{work}/hub", LAGUNA_LAB_MODELS=f"{work}/models")
         for path in arguments.notebooks:

@@ -112,7 +112,7 @@ def test_a_copy_has_no_dead_links_and_keeps_a_readers_work(cli, tmp_path):
     for path in NOTEBOOKS:
         assert cells_of(folder / path.name, "code") == cells_of(path, "code")
         assert "](../" not in (folder / path.name).read_text("utf-8")
-    assert "`Layer.__call__` in `laguna_lab/model/decoder.py`:" in (folder / NOTEBOOKS[2].name).read_text("utf-8")
+    assert "`Layer.__call__` in `laguna_lab/model/layer.py`:" in (folder / NOTEBOOKS[2].name).read_text("utf-8")
     (folder / NOTEBOOKS[0].name).write_text("mine")
     (folder / NOTEBOOKS[1].name).unlink()
     assert "Copied 1 of" in cli("notebooks", folder)[2]

@@ -9,7 +9,7 @@ ROOT = Path(__file__).resolve().parents[2]  # of the clone
 
 
 def listing(reference: str) -> str:
-    """For "laguna_lab/model/moe.py::Router.route": a link to those lines, and the lines."""
+    """For "laguna_lab/model/moe.py::Moe.outputs": a link to those lines, and the lines."""
     path, name = reference.split("::")
     text = (ROOT / path).read_text("utf-8")
     node: Any = ast.parse(text)
