@@ -73,7 +73,8 @@ def norm_over_all_heads(_):
 def gate_from_the_residual(call):
     def layer_call(layer, x, batch):
         gate = layer.mixer.gate
-        layer.mixer.gate = lambda normed: gate(x)
+        blocks = (x[t : t + layer.mixer.block_rows] for t in range(0, len(x), layer.mixer.block_rows))
+        layer.mixer.gate = lambda normed: gate(next(blocks))
         try:
             return call(layer, x, batch)
         finally:

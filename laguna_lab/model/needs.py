@@ -1,6 +1,7 @@
 """Which kernels a model runs. A dry recording of its forward pass tells, before any of its weights are here."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from laguna_lab.kernels.formats.products import ARGUMENTS, product_of
 from laguna_lab.kernels.jit import Variant
 from laguna_lab.kernels.ops import routing
 from laguna_lab.kernels.runtime.graph import Graph
+from laguna_lab.kernels.runtime.placeholders import NotRecordable
 from laguna_lab.kernels.runtime.tasks import run_steps
 from laguna_lab.probes import Probes
 from laguna_lab.weights.container.manifest import Manifest
@@ -53,7 +55,8 @@ def _recorded(manifest: Manifest, kv: str, forwards: Callable[[Decoder], Iterabl
     state.resize(1)
     batch = Batch([Span(state, 0, [0], Phase.DECODE, 1)], hidden=hidden)
     for forward in forwards(decoder):
-        record(forward, Inputs(batch, decoder.probes).prepare(batch, ()), graph)
+        with suppress(NotRecordable):  # a learner's numpy patch. The kernels after it are compiled on first use
+            record(forward, Inputs(batch, decoder.probes).prepare(batch, ()), graph)
     distinct = {(step, compute_fingerprint(arguments)): arguments for step, _, arguments in graph.steps}
     products = [Variant(product_of(name), ARGUMENTS) for name in sorted(graph.formats)]
     steps = [Variant(step.kernel, (*BIND, numba.typeof(arguments))) for (step, _), arguments in distinct.items()]
