@@ -55,7 +55,6 @@ def test_placement_and_timing_never_change_a_bit_or_a_decision(mixed, monkeypatc
     decisions = []
     for troubled in (False, True):
         if troubled:
-            monkeypatch.setattr("laguna_lab.backends.worker.HAS_EVENTS", False)  # native threads would not call `late`
             monkeypatch.setattr(ExpertFiles, "read", late)
             monkeypatch.setattr(reader, "THREADS", chance.choice([1, 3, 9]))
         with laguna_lab.load(mixed, kv=kv, profile=False, **options) as model:
@@ -94,7 +93,6 @@ def test_waiting_for_a_read_counts_as_a_stall(container, monkeypatch):
         time.sleep(0.05)
         read(files, key, slot)
 
-    monkeypatch.setattr("laguna_lab.backends.worker.HAS_EVENTS", False)  # native threads would not call `slow`
     monkeypatch.setattr(ExpertFiles, "read", slow)
     with laguna_lab.load(container(), expert_slots=1, prefetch=False, profile=False) as model:
         list(model.generate([1], max_tokens=4, stop_ids=[]))
@@ -102,7 +100,6 @@ def test_waiting_for_a_read_counts_as_a_stall(container, monkeypatch):
     assert 0.05 < stats.stall_seconds < stats.prefill_seconds + stats.decode_seconds
 
 
-@pytest.mark.usefixtures("python_reader")
 def test_a_long_prompt_reads_each_expert_once_in_file_order_through_one_slot(mixed, monkeypatch):
     order, read = [], ExpertFiles.read
     monkeypatch.setattr(reader, "THREADS", 1)
@@ -113,7 +110,6 @@ def test_a_long_prompt_reads_each_expert_once_in_file_order_through_one_slot(mix
     assert order == sorted(set(order))
 
 
-@pytest.mark.usefixtures("python_reader")
 def test_prefill_reads_for_the_next_layer_before_that_asks_and_reads_nothing_twice(mixed, monkeypatch):
     events, start = [], Reader.submit
     monkeypatch.setattr(Reader, "submit", lambda pool, read: (events.append(read), start(pool, read)))
@@ -169,7 +165,23 @@ def test_demand_goes_before_guesses_and_guesses_before_warming(monkeypatch):
     assert order == ["first", "miss", "right", "guess", "warm"]
 
 
-@pytest.mark.usefixtures("python_reader")
+def test_after_settle_no_read_is_running_or_will_start():
+    def fill(key, slot):
+        time.sleep(0.002)
+        slot[:] = 1
+
+    pool, reads = Reader(fill), [Read((0, expert), 0, np.zeros(1), WARMING) for expert in range(200)]
+    for read in reads:
+        pool.submit(read)
+    pool.wait(reads[0])
+    pool.settle()
+    done = [read.state == reader.DONE for read in reads]
+    time.sleep(0.05)
+    assert [bool(read.slot[0]) for read in reads] == done
+    assert not all(done)
+    pool.close()
+
+
 def test_hits_are_multiplied_while_a_miss_is_being_read(container, monkeypatch):
     gate, read = threading.Event(), ExpertFiles.read
     monkeypatch.setattr(

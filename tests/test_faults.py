@@ -68,7 +68,6 @@ def nothing_more(read, file, offset, buffer):
 @pytest.mark.parametrize(
     ("fault", "message"), [(io_error, f"{FILE}: Input/output"), (nothing_more, f"{FILE} is trunc")]
 )
-@pytest.mark.usefixtures("python_reader")
 def test_a_failing_disk_gives_an_error_and_then_recovers(container, expected, monkeypatch, fault, message):
     read, failing = DiskFile._read_some, False
 
@@ -85,7 +84,6 @@ def test_a_failing_disk_gives_an_error_and_then_recovers(container, expected, mo
             assert forced_logits(model) == expected
 
 
-@pytest.mark.usefixtures("python_reader")
 def test_a_guess_that_fails_is_read_again_when_it_is_needed(container, expected, monkeypatch):
     with laguna_lab.load(container(), expert_slots=14, prefetch=0.01) as model:
         cache, read = model.engine.cache, model.engine.cache.reader._read
@@ -100,7 +98,6 @@ def test_a_guess_that_fails_is_read_again_when_it_is_needed(container, expected,
 
 
 @pytest.mark.parametrize(("direct_io", "most"), [(True, 4096 + 100), (False, 1000)])
-@pytest.mark.usefixtures("python_reader")
 def test_short_reads_are_continued(container, expected, monkeypatch, direct_io, most):
     read = DiskFile._read_some
     monkeypatch.setattr(DiskFile, "_read_some", lambda *args: min(read(*args), most))
@@ -131,7 +128,7 @@ def test_where_there_is_no_direct_io(container, expected, monkeypatch, refuses):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="Windows has no such timer")
-@pytest.mark.parametrize("direct_io", [True, False], ids=["native threads", "Python's threads"])
+@pytest.mark.parametrize("direct_io", [True, False])
 def test_a_host_programs_signal_handler_has_no_effect(container, expected, direct_io):
     signals, before = [], signal.signal(signal.SIGALRM, lambda *_: signals.append(1))
     try:
@@ -145,8 +142,7 @@ def test_a_host_programs_signal_handler_has_no_effect(container, expected, direc
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("direct_io", [True, False], ids=["native threads", "Python's threads"])
-def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch, direct_io):
+def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch):
     chance, read = random.Random(0), ExpertFiles.read
     with laguna_lab.load(container(), profile=False) as model:
         expected = forced_logits(model, 4, 7)
@@ -161,14 +157,13 @@ def test_ctrl_c_at_any_line_leaves_a_model_that_works(container, monkeypatch, di
         if f"{os.sep}experts{os.sep}" not in frame.f_code.co_filename:
             return None
         # A trace function also runs just before a `with` block lets go of its lock, where a signal's handler cannot.
-        lock = getattr(model.engine.cache.reader, "_lock", None)
-        lines -= event == "line" and not (lock and lock.locked())
+        lines -= event == "line" and not model.engine.cache.reader._lock.locked()
         if lines == 0:
             raise KeyboardInterrupt
         return interrupt
 
     monkeypatch.setattr(ExpertFiles, "read", slow)
-    with laguna_lab.load(container(), expert_slots=14, prefetch=0.01, direct_io=direct_io) as model:
+    with laguna_lab.load(container(), expert_slots=14, prefetch=0.01) as model:
         for _ in range(120):
             for _ in range(chance.randint(1, 2)):  # the second may strike while the first is being cleared up
                 lines = chance.randint(1, chance.choice([300, 2000]))

@@ -1,7 +1,7 @@
-"""Reads experts on a pool of threads, each in one read straight into its slot. Demand goes before prefetch.
+"""Reads experts on a pool of threads, each expert in one read straight into its slot. Misses go before prefetches.
 
-Ctrl-C can strike the model's thread between any two lines. So that thread uses only plain locks and a SimpleQueue,
-which cannot be left half held, and only the readers move a read from RUNNING on.
+Ctrl-C can interrupt the model's thread between any two lines. So that thread uses only plain locks and a SimpleQueue,
+which cannot be left half held, and only a reader thread changes the state of a RUNNING read.
 """
 
 import os
@@ -18,14 +18,13 @@ from laguna_lab.stats import DEMAND, HISTORY
 from .policy import Key
 
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
-FORKED = "A model cannot read its experts in a forked process. Load it there again."
 
 THREADS = 4  # for each drive
-IDLE_DEPTH = 2  # a prefetch starts only while fewer reads than this are running, for each drive, or it would slow them
+IDLE_DEPTH = 2  # a prefetch starts only while fewer reads than this run on each drive, so that it does not delay a miss
 
 
 class Read:
-    """One expert, and the slot that it is in or on its way to."""
+    """The read of one expert into `slot`, which begins at byte `start` of its pool."""
 
     __slots__ = ("error", "finished", "key", "priority", "slot", "start", "state")
 
@@ -33,7 +32,7 @@ class Read:
         self.key, self.start, self.slot, self.priority = key, start, slot, priority
         self.state = QUEUED
         self.error: Exception | None = None
-        self.finished = threading.Lock()
+        self.finished = threading.Lock()  # held until the read ends
         self.finished.acquire()
 
 
@@ -45,42 +44,39 @@ class Reader:
         self.bytes_read = 0
         self.threads = THREADS * drives
         self._read, self._idle_depth, self._process = read, IDLE_DEPTH * drives, os.getpid()
-        self._queues: tuple[deque[Read], ...] = deque(), deque(), deque()
+        self._queues: tuple[deque[Read], ...] = deque(), deque(), deque()  # DEMAND, PREFETCH, WARMING
         self._running: set[Read] = set()
         self._history: deque[tuple[int, float, float]] = deque(maxlen=HISTORY)
         self._lock = threading.Lock()
-        self._wake: SimpleQueue[bool] = SimpleQueue()
+        self._wake: SimpleQueue[bool] = SimpleQueue()  # True wakes a thread, and False ends one
         for _ in range(self.threads):
             threading.Thread(target=self._work, name="expert-reader", daemon=True).start()
 
     def submit(self, read: Read) -> None:
         if os.getpid() != self._process:
-            raise LagunaError(FORKED)
+            raise LagunaError("A model cannot read its experts in a forked process. Load it there again.")
         self._queues[read.priority].append(read)
         self._wake.put(True)
 
     def hurry(self, read: Read) -> None:
-        """The model now waits for what was only prefetched."""
+        """Raise a prefetch to the highest priority, because the model now needs its expert."""
         if read.state == QUEUED:
             read.priority = DEMAND
-            self.submit(read)  # its old place in a queue is skipped
+            self.submit(read)  # its entry in the old queue will be skipped
 
     def cancel(self, read: Read) -> bool:
-        """Is the slot free now? A read that is running keeps it until it ends."""
+        """Returns whether the slot is free now. A running read cannot be stopped, and keeps its slot until it ends."""
         with self._lock:
             if read.state == QUEUED:
                 read.state = FAILED
             return read.state != RUNNING
-
-    def collect(self) -> None:
-        """Bring the reads' states up to date. These threads do so themselves."""
 
     def wait(self, read: Read) -> None:
         while read.state in (QUEUED, RUNNING):
             read.finished.acquire(timeout=0.2)  # Windows delivers Ctrl-C only between waits
 
     def settle(self) -> None:
-        """Drop all that is queued, and return once nothing can write to a slot."""
+        """Drop the queued reads and wait for the running ones. After that, no thread writes to any slot."""
         if os.getpid() != self._process:
             return
         with self._lock:
@@ -91,7 +87,7 @@ class Reader:
             self.wait(read)
 
     def history(self) -> list[tuple[int, float, float]]:
-        """The latest reads' priorities, and when they began and ended."""
+        """The priority, start time and end time of each recent read."""
         with self._lock:
             return list(self._history)
 
@@ -106,7 +102,7 @@ class Reader:
                 began, priority = time.perf_counter(), read.priority
                 try:
                     self._read(read.key, read.slot)
-                except Exception as error:  # raised on the model's thread, if it ever needs this expert
+                except Exception as error:  # raised on the model's thread, if the model ever needs this expert
                     read.error = error
                 with self._lock:
                     self._running.remove(read)
@@ -116,6 +112,7 @@ class Reader:
                 read.finished.release()
 
     def _next(self) -> Read | None:
+        """Take the most urgent read that may start now."""
         with self._lock:
             for queue in self._queues if len(self._running) < self._idle_depth else self._queues[:1]:
                 while queue:
