@@ -11,9 +11,9 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.engine.sequence import Cancelled, Sequence, Status, Token
+from laguna_lab.engine.sequence import Cancelled, Ending, Sequence, Token
 from laguna_lab.engine.settings import Settings
-from laguna_lab.engine.speculation import PromptLookup
+from laguna_lab.engine.speculation import DraftLength, PromptLookup
 from laguna_lab.model.batch import Phase
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
@@ -106,6 +106,7 @@ def test_any_mix_of_sequences_gives_the_bits_of_each_alone(container, monkeypatc
         return (right[: chance.randrange(6)] + [7] * chance.randrange(4))[:most]
 
     monkeypatch.setattr(PromptLookup, "draft", partly_right)
+    monkeypatch.setattr(DraftLength, "choose", lambda length: length._lengths[-1])
     ram, slots = ram_for(folder, [1.1, 3, 30, 30][seed % 4], 13), [None, 1, 13][seed % 3]
     options = {"prefetch": seed % 2 == 0, "prefix_cache": "20MB" if seed > 3 else None, "profile": False}
     with laguna_lab.load(folder, context=CONTEXT, ram=ram, expert_slots=slots, **options) as model:
@@ -128,8 +129,8 @@ def test_any_mix_of_sequences_gives_the_bits_of_each_alone(container, monkeypatc
 
     for sequence in sequences:
         got = bits(sequence.outbox)
-        assert got == (expected[sequence] if sequence.status is Status.FINISHED else expected[sequence][: len(got)])
-        assert sequence.status in (Status.FINISHED, Status.CANCELLED)
+        assert got == (expected[sequence] if sequence.ending is Ending.FINISHED else expected[sequence][: len(got)])
+        assert sequence.ending in (Ending.FINISHED, Ending.CANCELLED)
     for name in vars(sequences[0].counts):
         assert sum(getattr(each.counts, name) for each in sequences) == getattr(totals, name)
     assert 0 < totals.accepted_tokens < totals.drafted_tokens
@@ -184,7 +185,7 @@ def test_a_sequence_that_does_not_fit_waits_and_is_not_overtaken(container, cold
         expected = [alone(roomy, each) for each in (first, large, late)]
     with laguna_lab.load(container("granite"), context=CONTEXT, ram=ram, expert_slots=4) as model:
         while not first.ending:
-            assert [large.status, late.status] == [Status.WAITING] * 2
+            assert (large.started, late.started) == (False, False)
             assert model.engine.scheduler.prefixes.fits(20)  # the late one could run
             model.engine.scheduler.step([first, large, late], [])
         run_together(model, [large, late])
@@ -205,7 +206,6 @@ def test_sequences_that_outgrow_the_memory_together_are_not_cut(container, monke
     assert sequences[0].counts.prefill_tokens == 250 < sequences[1].counts.prefill_tokens  # the later one gave way
 
 
-@pytest.mark.usefixtures("python_reader")
 def test_an_expert_that_cannot_be_read_fails_only_those_that_need_it(container, cold, monkeypatch):
     def used(sequence):
         before = cold.cache.uses.copy()
@@ -222,7 +222,7 @@ def test_an_expert_that_cannot_be_read_fails_only_those_that_need_it(container, 
     monkeypatch.setattr(ExpertFiles, "read", troubled)
     with laguna_lab.load(container(), profile=False) as model:
         run_together(model, [spared, hit])
-    assert (bits(spared.outbox), hit.status, str(hit.outbox[0])) == (expected, Status.FAILED, "Bad sector.")
+    assert (bits(spared.outbox), hit.ending, str(hit.outbox[0])) == (expected, Ending.FAILED, "Bad sector.")
 
 
 def test_a_constraint_that_fails_leaves_the_others_alone(model, cold):
@@ -337,6 +337,7 @@ def test_drafts_are_prefetched_for_and_only_accepted_ones_count_as_uses(containe
     monkeypatch.setattr(
         PromptLookup, "draft", lambda self, most: [*said[len(self._tokens) - 20 :][:1], 266, 266][:most]
     )
+    monkeypatch.setattr(DraftLength, "choose", lambda _: 3)
     _, drafted_uses, stats = run(True)
     np.testing.assert_array_equal(drafted_uses, uses)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens

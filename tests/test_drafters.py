@@ -9,8 +9,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.engine.drafter import FirstOf
-from laguna_lab.engine.mtp_drafter import LONGEST, DraftLength
+from laguna_lab.engine.speculation import MAX_MTP_TOKENS, DraftLength, PromptLookup, Speculator
 from laguna_lab.model.mtp import Mtp
 from laguna_lab.weights.container.manifest import Manifest
 from . import tiny
@@ -29,7 +28,7 @@ def test_trained_drafts_leave_every_bit_unchanged(options):
     with laguna_lab.load("nano", context=120) as plain:
         expected = said(plain, "def read(path):\n", **options)
     with laguna_lab.load("nano-mtp", context=120, expert_slots=20) as model:
-        for drafting in {"speculate": "mtp", "mtp_tokens": 1}, {"mtp_tokens": LONGEST}, {"speculate": True}:
+        for drafting in {"speculate": "mtp", "mtp_tokens": 1}, {"mtp_tokens": MAX_MTP_TOKENS}, {"speculate": True}:
             before = model.stats
             assert said(model, "def read(path):\n", **options, **drafting) == expected
             work = model.stats - before
@@ -56,55 +55,75 @@ def test_right_and_wrong_drafts_leave_each_mixer_as_plain_decoding_does(containe
 
 @pytest.mark.parametrize(("right", "per_token"), [(0.8, 0.05), (0.75, 0.35), (0.75, 1.0), (0.03, 0.2), (0.5, 3.0)])
 def test_the_length_follows_the_gain_through_noise_and_a_warming_cache(right, per_token):
-    chance, length, tokens, cost = random.Random(0), DraftLength(), 0, 0
+    chance, length, tokens, cost = random.Random(0), DraftLength(MAX_MTP_TOKENS), 0, 0
     for number in range(3000):
         drafted = length.choose()
         accepted = next((depth for depth in range(drafted) if chance.random() > right), drafted)
         length.learn(drafted, accepted, (1 + per_token * drafted) * chance.uniform(0.7, 1.3) * (1 + 50 / (number + 10)))
         tokens, cost = tokens + 1 + accepted, cost + 1 + per_token * drafted
-    best = max(sum(right**depth for depth in range(n + 1)) / (1 + per_token * n) for n in range(LONGEST + 1))
+    best = max(sum(right**depth for depth in range(n + 1)) / (1 + per_token * n) for n in range(MAX_MTP_TOKENS + 1))
     assert tokens / cost > 0.92 * best
 
 
-@pytest.mark.parametrize(
-    ("right", "first", "each"), [(0.8, 4.0, 1.0), (0.6, 4.0, 1.0), (0.9, 1.5, 0.1), (0.6, 0.2, 0.2)]
-)
-def test_none_is_weighed_against_the_best_draft_and_not_only_against_one(right, first, each):
-    """Any draft costs `first` more, as it is not replayed. Each answer's first plain pass records a graph."""
-    costs = [1 + first * (n > 0) + each * n for n in range(LONGEST + 1)]
+@pytest.mark.parametrize(("right", "first", "each"), [(0.8, 4.0, 1.0), (0.6, 4.0, 1.0), (0.6, 0.2, 0.2)])
+def test_the_length_follows_the_gain_through_a_fixed_cost_and_long_pauses(right, first, each):
+    """Any draft costs `first` more. One pass in forty is held up for the time of ten."""
+    costs = [1 + first * (n > 0) + each * n for n in range(MAX_MTP_TOKENS + 1)]
     for seed in range(5):
-        chance, length, tokens, cost, recorded = random.Random(seed), DraftLength(), 0, 0, False
-        for number in range(4000):
-            drafted, recorded = length.choose(), recorded and number % 40
+        chance, length, tokens, cost = random.Random(seed), DraftLength(MAX_MTP_TOKENS), 0, 0
+        for _ in range(4000):
+            drafted = length.choose()
             accepted = next((depth for depth in range(drafted) if chance.random() > right), drafted)
-            length.learn(
-                drafted, accepted, costs[drafted] * chance.uniform(0.7, 1.3) + 10 * (not drafted and not recorded)
-            )
-            tokens, cost, recorded = tokens + 1 + accepted, cost + costs[drafted], recorded or not drafted
-        best = max(sum(right**depth for depth in range(n + 1)) / costs[n] for n in range(LONGEST + 1))
+            length.learn(drafted, accepted, costs[drafted] * chance.uniform(0.7, 1.3) + 10 * (chance.random() < 1 / 40))
+            tokens, cost = tokens + 1 + accepted, cost + costs[drafted]
+        best = max(sum(right**depth for depth in range(n + 1)) / costs[n] for n in range(MAX_MTP_TOKENS + 1))
         assert tokens / cost > 0.9 * best
 
 
 def test_drafting_resumes_when_it_pays_again():
-    length = DraftLength()
+    length = DraftLength(MAX_MTP_TOKENS)
     for per_token in 2.0, 0.1:
         for _ in range(800):
             length.learn(drafted := length.choose(), drafted, 1 + per_token * drafted)
-        assert length.best == (0 if per_token == 2 else LONGEST)
+        assert length.best == (0 if per_token == 2 else MAX_MTP_TOKENS)
 
 
 def test_the_first_draft_is_taken_and_those_that_declined_learn_a_tokens_cost():
     class Fixed:
+        drafts_in_batches = True
+
         def __init__(self, tokens):
-            self.draft, self.learned = lambda most: tokens[:most], []
+            self.draft, self.choose, self.length, self.learned = lambda count: tokens[:count], lambda: 3, self, []
 
         def learn(self, *outcome):
             self.learned.append(outcome)
 
-    drafter = FirstOf(members := [Fixed([]), Fixed([1, 2, 3]), Fixed([4])])
-    assert drafter.draft(2) == [1, 2]
-    drafter.learn(2, 1, 3.0)
-    assert [each.learned for each in members] == [[(0, 0, 1.5)], [(2, 1, 3.0)], []]
+    speculator = Speculator(members := [Fixed([]), Fixed([1, 2, 3]), Fixed([4])])
+    assert speculator.draft(2, in_batch=False) == [1, 2]
+    speculator.learn(2, 1, 3000.0)
+    seconds = pytest.approx(3000, abs=10)  # drafting takes some time too
+    assert [each.learned for each in members] == [[(0, 0, pytest.approx(1500, abs=5))], [(2, 1, seconds)], []]
+
+
+def test_lookup_stops_drafting_when_its_copies_keep_ending_at_once():
+    """Every phrase is a copy for just long enough to start a draft."""
+    tokens, drafted = [1, 2, 3, 4, 5, 6, 7], []
+    speculator = Speculator([PromptLookup(tokens)])
+    for number in range(7000):
+        drafted.append(len(speculator.draft(31, in_batch=False)))
+        tokens.append(100 + number if number % 7 == 6 else 1 + number % 7)
+        speculator.learn(drafted[-1], 0, 1 + 0.3 * drafted[-1])
+    assert 0 < sum(drafted) < 100  # of 1,000 chances
+
+
+def test_the_first_pass_of_each_row_count_is_not_timed(container, monkeypatch):
+    """It records a graph."""
+    untimed = []
+    monkeypatch.setattr(Speculator, "learn", lambda _, drafted, __, seconds: seconds or untimed.append(drafted))
+    with laguna_lab.load(container("glm")) as model:
+        for length in 2, 2, 3:
+            said(model, PROMPT[:9], max_tokens=12, mtp_tokens=length, speculate="mtp")
+    assert sorted(untimed) == [0, 1, 2, 3]
 
 
 def test_a_batch_is_not_drafted_for_unless_a_length_is_given(container):
@@ -143,7 +162,7 @@ def test_mtp_weights_are_never_narrower_than_int8(checkpoint, tmp_path):
         ({"speculate": "mtp"}, "has no MTP layer"),
         ({"mtp_tokens": 2}, "has no MTP layer"),
         ({"mtp_tokens": 2, "speculate": False}, "no effect"),
-        ({"mtp_tokens": LONGEST + 1}, "mtp_tokens"),
+        ({"mtp_tokens": MAX_MTP_TOKENS + 1}, "mtp_tokens"),
         ({"speculate": "eagle"}, "'lookup' or 'mtp'"),
     ],
 )

@@ -14,7 +14,7 @@ import pytest
 import laguna_lab
 from laguna_lab import lab
 from laguna_lab.backends.saved_prefixes import SavedPrefixes
-from laguna_lab.engine.speculation import LONGEST, PromptLookup
+from laguna_lab.engine.speculation import LENGTHS, DraftLength, PromptLookup, Speculator
 from . import tiny
 
 
@@ -181,9 +181,10 @@ def test_wrong_drafts_beyond_the_window_change_nothing(model, monkeypatch):
 
     def partly_right(self, most):
         right = expected[len(self._tokens) - 200 :][: chance.randrange(12)]
-        return (right + [266] * chance.randrange(LONGEST - 11))[:most]
+        return (right + [266] * chance.randrange(LENGTHS[-1] - 11))[:most]
 
     monkeypatch.setattr(PromptLookup, "draft", partly_right)
+    monkeypatch.setattr(DraftLength, "choose", lambda _: LENGTHS[-1])
     assert ids(speculate=True) == expected
     assert 100 < model.stats.accepted_tokens < model.stats.drafted_tokens
 
@@ -191,9 +192,9 @@ def test_wrong_drafts_beyond_the_window_change_nothing(model, monkeypatch):
 @pytest.mark.parametrize(("seconds_a_token", "least", "most"), [(0.1, 900, 1000), (1.5, 0, 300)])
 def test_drafting_backs_off_when_it_does_not_pay(seconds_a_token, least, most):
     tokens = text(0, 50) * 2
-    drafter, drafted = PromptLookup(tokens), 0
+    drafter, drafted = Speculator([PromptLookup(tokens)]), 0
     while len(tokens) < 1100:
-        draft = drafter.draft(1099 - len(tokens))
+        draft = drafter.draft(1099 - len(tokens), in_batch=False)
         assert draft == (tokens[-50:] * 2)[: len(draft)]
         tokens += (tokens[-50:] * 2)[: len(draft) + 1]
         drafter.learn(len(draft), len(draft), 1 + len(draft) * seconds_a_token)

@@ -24,53 +24,53 @@ class ChatTurn:
         """A prompt that is far beyond `limit` tokens is refused."""
         self.chat, self._remembered = chat, remembered
         self._messages = remembered.put_back(clean_messages(chat.messages))
-        # What a user or a tool says must not be able to end its turn, or to begin another.
+        # What a user or a tool says must not be read as special tokens, which could end a turn or begin one.
         escaper = tokenizer.escaper()
         escaped = [
             m | {"content": escaper.escape(m["content"])} if m["role"] in ("user", "tool") else m
             for m in self._messages
         ]
         self.place: Place
-        self._begun = {"content": "", "reasoning": ""}  # what the prompt already holds of the answer
+        self._answer_start = {"content": "", "reasoning": ""}  # the start of the answer, if the prompt continues one
         if chat.continues:
             last = self._messages.pop()
             if last["role"] != "assistant" or last.get("tool_calls"):
                 raise LagunaError("Only a last message from the assistant, with no tool calls, can be continued.")
-            self._begun = {key: last.get(key) or "" for key in self._begun}
-        if any(self._begun.values()):
+            self._answer_start = {key: last.get(key) or "" for key in self._answer_start}
+        if any(self._answer_start.values()):
             prompt = _continued(chat, template, escaped)
-            self.place = "answer" if self._begun["content"] else "reasoning"
+            self.place = "answer" if self._answer_start["content"] else "reasoning"
         else:
             prompt = template.render(escaped[: len(self._messages)], chat.tools, chat.thinking, chat.variables)
             self.place = "reasoning" if prompt.rstrip().endswith(OPEN) else "start"
         if not any(message["content"] for message in escaped):
             raise LagunaError("The prompt is empty: no message has any content.")
-        self.ids = tokenizer.encode_escaped(prompt, escaper, limit)  # BOS is the template's to write
+        self.ids = tokenizer.encode_escaped(prompt, escaper, limit)  # the template writes any BOS
 
     @property
     def answer_so_far(self) -> str:
-        return self._begun["content"]
+        return self._answer_start["content"]
 
     def events(self, tokens: Iterable[Token]) -> Iterator[ChatEvent]:
-        """The events that the tokens of an answer hold, and a last one that says why it ended."""
-        said = {"reasoning": [self._begun["reasoning"]], "text": [self._begun["content"]]}
+        """Yield the events of an answer's tokens, then a `done` event with the finish reason."""
+        pieces = {"reasoning": [self._answer_start["reasoning"]], "text": [self._answer_start["content"]]}
         calls, reason = [], None
         for token in tokens:
             for event in token.events:
                 if event.kind == "tool_call" and (call := event.tool_call):
                     calls.append({"function": {"name": call.name, "arguments": call.arguments}})
-                elif event.kind in said:
-                    said[event.kind].append(event.text)
+                elif event.kind in pieces:
+                    pieces[event.kind].append(event.text)
                 yield event
             reason = token.finish_reason
-        if reasoning := "".join(said["reasoning"]):
-            answer = {"role": "assistant", "content": "".join(said["text"]), "tool_calls": calls}
+        if reasoning := "".join(pieces["reasoning"]):
+            answer = {"role": "assistant", "content": "".join(pieces["text"]), "tool_calls": calls}
             self._remembered.keep([*self._messages, answer], reasoning)
         yield ChatEvent("done", finish_reason="tool_calls" if calls and reason == "stop" else reason or "length")
 
 
 def _continued(chat: Chat, template: ChatTemplate, messages: list[dict[str, Any]]) -> str:
-    """The conversation up to the end of its last message's text, which a random mark finds in the template's output."""
+    """Render the conversation, and cut it after the last message's text. A random marker shows where that ends."""
     last, mark = messages[-1], secrets.token_hex(8)
     keys = ["content"] if last["content"] else ["reasoning", "reasoning_content"]
     marked = [*messages[:-1], last | {key: last[key] + mark for key in keys}]

@@ -1,4 +1,4 @@
-"""What a model may say next in a chat: a budget for its reasoning, and a grammar for its answer."""
+"""Constrained decoding in a chat: a token budget for the reasoning, and a grammar for the answer."""
 
 import functools
 from collections import deque
@@ -16,12 +16,12 @@ from laguna_lab.text.tokenizer import Tokenizer
 
 
 class Grammar:
-    """An answer's place in a grammar, which llguidance turns into the tokens that may come next."""
+    """Follows an answer through a grammar. llguidance computes the tokens that may come next."""
 
     def __init__(
         self, lark: str, tokenizer: Tokenizer, vocab_size: int, ends: frozenset[int], tags: tuple[str, ...] = ()
     ) -> None:
-        """`ends` are the tokens that end an answer. Of the other added tokens, only `tags` can be said."""
+        """`ends` are the tokens that end an answer. Of the other added tokens, only `tags` are allowed."""
         import llguidance
 
         if not ends:
@@ -29,10 +29,10 @@ class Grammar:
         self._matcher = llguidance.LLMatcher(_vocabulary(tokenizer, vocab_size, min(ends), tags), lark, log_level=0)
         self._encode, self._ends, self._vocab_size = tokenizer.encode, np.array(sorted(ends)), vocab_size
         self._string_ends, self._letter = [self._encode(end) for end in (VALUE_END, '"')], self._encode("x")
-        self.allowed()  # some faults show only now
+        self.allowed()  # some errors in a schema show only at the first mask
 
     def allowed(self) -> np.ndarray:
-        """The ids that may come next. An end may come inside a string too: `string_end` then takes its place."""
+        """The ids that may come next. End tokens are allowed inside a string too, where `string_end` replaces them."""
         bits = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
         if self._matcher.is_error():
             why = self._matcher.get_error().splitlines()[0].replace("NoExtensionBias", "no value fits it")
@@ -41,12 +41,12 @@ class Grammar:
         return np.flatnonzero(bits[: self._vocab_size])
 
     def string_end(self) -> list[int]:
-        """The tokens that close the string that is open, if one is. They are those after which no letter can follow."""
+        """The tokens that close the open string, if any: a delimiter after which the grammar allows no letter."""
         fits, ends = self._matcher.validate_tokens, [] if self._matcher.is_accepting() else self._string_ends
         return next((end for end in ends if fits(end + self._letter) == len(end)), [])
 
-    def way_out(self) -> list[int]:
-        """The tokens that close the innermost thing that is open, or end the answer. Empty, if none can yet."""
+    def closing_tokens(self) -> list[int]:
+        """The tokens that close the innermost open value or call, or end the answer. Empty if none is allowed yet."""
         if self._matcher.is_accepting():
             return self._ends[:1].tolist()
         closings = (self._encode(closing) for closing in (VALUE_END, "]", "}", CLOSE))
@@ -63,13 +63,13 @@ class Grammar:
             raise LagunaError("The message to continue does not begin as the schema or tool_choice demands.")
 
     def allows(self, text: str) -> bool:
-        """Could this text be all of the rest?"""
+        """Would this text complete the answer?"""
         matcher = self._matcher.deep_copy()
         return matcher.consume_tokens(self._encode(text)) and matcher.is_accepting()
 
 
 class _Vocabulary:
-    """A tokenizer as llguidance reads it. Left to itself, it would keep every added token out of a grammar's text."""
+    """Adapts a tokenizer for llguidance, which by default would forbid every added token in a grammar's text."""
 
     bos_token_id = None
 
@@ -91,9 +91,9 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, end: int, tags: tuple[str
 
 
 class Constraints:
-    """The limits on a turn. Its reasoning is free until its budget is spent, and its answer may follow a grammar.
+    """Limits one turn. The reasoning is closed when its budget is spent, and the answer may have to follow a grammar.
 
-    A model that ends its turn too early, inside its reasoning or inside a grammar's string, closes that instead.
+    An end token that comes too early, inside the reasoning or a grammar's string, is replaced by the closing tokens.
     """
 
     def __init__(
@@ -103,31 +103,32 @@ class Constraints:
         closing: Sequence[int],
         budget: int | None = None,
         grammar: Grammar | None = None,
-        patience: int | None = None,
+        force_close_after: int | None = None,
     ) -> None:
         """`ends` are the tokens that end a turn, and `closing` is </think>.
 
-        `patience` is for a model that never learned to close what it opens: it may pass up that many chances to,
-        and ends its answer as soon as it can.
+        `force_close_after` is for a model that never learned to close a value. After that many tokens at which it
+        could have, the value is closed for it; and its answer is ended as soon as the grammar allows.
         """
-        self._parser, self._ends, self._closing, self._left, self._grammar = parser, ends, closing, budget, grammar
-        self._forced, self._patience, self._passed_up = deque[int](), patience, 0
+        self._parser, self._ends, self._closing, self._grammar = parser, ends, closing, grammar
+        self._budget, self._force_close_after, self._chances_to_close = budget, force_close_after, 0
+        self._forced = deque[int]()
 
     def choose(self, sample: Callable[[np.ndarray | None], int]) -> int:
-        """The next token. `sample` draws one from the ids that it is given, or from all."""
+        """The next token. `sample` draws one from the given ids, or from all ids if given None."""
         parser, forced = self._parser, self._forced
         grammar = None if parser.thinking else self._grammar
-        if parser.thinking and not forced and (parser.must_close or (self._left == 0 and not parser.in_call)):
+        if parser.thinking and not forced and (parser.must_close or (self._budget == 0 and not parser.in_call)):
             forced.extend(self._closing)
-        elif grammar and self._patience and not forced and (way_out := grammar.way_out()):
-            self._passed_up = (self._passed_up + 1) % self._patience
-            forced.extend(way_out if way_out[0] in self._ends or not self._passed_up else ())
+        elif grammar and self._force_close_after and not forced and (closing := grammar.closing_tokens()):
+            self._chances_to_close = (self._chances_to_close + 1) % self._force_close_after
+            forced.extend(closing if closing[0] in self._ends or not self._chances_to_close else ())
         token = sample(np.array([forced[0]]) if forced else grammar.allowed() if grammar else None)
         if token in self._ends and not forced:
             forced.extend(grammar.string_end() if grammar else () if parser.may_end() else self._closing)
         token = forced.popleft() if forced else token
         if grammar:
             grammar.consume(token)
-        elif self._left and parser.thinking:
-            self._left -= 1
+        elif self._budget and parser.thinking:
+            self._budget -= 1
         return token

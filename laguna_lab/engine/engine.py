@@ -1,4 +1,4 @@
-"""Wires a worker, or a cluster of them, and the usage profile into a scheduler."""
+"""Assembles a loaded model: a worker or a cluster, its usage profile, the prefix cache and the scheduler."""
 
 import logging
 import weakref
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    """The parts of a loaded model, and the owner of its worker. Nothing refers back to it, so it is freed at once."""
+    """Owns the parts of a loaded model. No part refers back to it, so a dropped model is freed at once."""
 
     def __init__(self, worker: "Worker | Cluster", *, pin: int, profile: bool) -> None:
         with ExitStack() as opened:
@@ -39,8 +39,8 @@ class Engine:
             self._release = weakref.finalize(self, opened.pop_all().close)
 
     def _warm(self, pin: int) -> None:
-        """Start reading the experts that earlier runs used most, and pin the first of them."""
-        rates = self.profile.read()
+        """Start reading the experts that earlier runs used most, and pin the `pin` most used."""
+        rates = self.profile.read()  # [layers, E]
         for layer, row in enumerate(rates):
             moe = self.plan.manifest.spec.stored_layers[layer].moe
             row[moe.experts if moe else 0 :] = 0

@@ -1,4 +1,8 @@
-"""Which thread steps the scheduler, and how each sequence's tokens get to the thread that reads them."""
+"""Runs the scheduler on behalf of the threads that consume tokens, and hands each thread its sequence's tokens.
+
+The usual way is short: `read` finds its sequence's `outbox` empty, so `_wait_for` calls `Scheduler.step`, which puts
+a token there. The rest of this file is for several threads at once.
+"""
 
 import threading
 import time
@@ -14,97 +18,111 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.jit import LAUNCH_LOCK, release_workers
 from laguna_lab.plan.memory_watch import LOOK_SECONDS
 from .engine import Engine
-from .sequence import Cancelled, Sequence, Status, Token
+from .sequence import Cancelled, Ending, Sequence, Token
 
-RUN_AHEAD = 4  # unread tokens at which a sequence leaves the batch. With none, it would miss passes while it is read
-IDLE_SECONDS = 1.0  # after which a sequence counts as unread, and a background thread with no work ends
+RUN_AHEAD = 4  # unread tokens at which a sequence pauses. With 1, it would miss passes while its consumer is busy
+IDLE_SECONDS = 1.0  # after this, a consumer that takes no token counts as idle, and an unused background thread ends
 POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
 
 R = TypeVar("R")
-OnPrefill = Callable[[float], None]  # is told how many of the prompt's tokens are done, in fractions of a chunk too
+OnPrefill = Callable[[float], None]  # gets the number of prompt tokens done so far; a running chunk counts in part
 
-_wanting_the_lock: set[int] = set()  # threads
-_with_workers: set[int] = set()  # threads that have stepped since they last released their workers
+_threads_awaiting_lock: set[int] = set()
+_threads_with_workers: set[int] = set()  # that have launched kernels, and so own a pool of OpenMP workers
 
 
 @dataclass
-class Subscriber:
-    """The thread that is reading a sequence's tokens."""
+class Consumer:
+    """The caller that iterates over one sequence's tokens."""
 
     in_background: bool  # it never steps the scheduler itself
-    follows_prefill: bool
+    wants_progress: bool  # of the prefill
     thread: int = 0
-    idle_at: float = float("inf")  # when its sequence will count as unread. Never, while it waits for a token
+    idle_at: float = float("inf")  # the time from which it counts as idle. Never, while it is waiting for a token
     wake: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
 
 class Runner:
-    """Steps the scheduler on the caller's thread while only one thread reads, and else on a background thread.
+    """Steps the scheduler: on the caller's thread while only one thread consumes tokens, else on a background thread.
 
-    So one thread does all the computing, with one pool of workers. And Ctrl-C, which strikes the main thread, does
-    not interrupt the work for other threads.
+    A lone caller thus pays for no hand-off between threads. With several callers, one thread still does all the
+    computing, with one pool of workers; and Ctrl-C, which goes to the main thread, does not interrupt that work.
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._scheduler = engine, engine.scheduler  # the background thread keeps the engine open
-        self._subscribers: dict[Sequence, Subscriber] = {}  # in the order of their arrival
-        self._inside, self._starting = threading.Lock(), threading.Lock()
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._consumers: dict[Sequence, Consumer] = {}  # in order of arrival
+        self._busy = threading.Lock()  # held inside `between_steps`
         self._background: threading.Thread | None = None
-        self._work: SimpleQueue[bool] = SimpleQueue()  # calls for the background thread. False ends it
+        self._background_lock = threading.Lock()
+        self._wake_background: SimpleQueue[bool] = SimpleQueue()  # False ends the thread
         if engine.memory.watch:
             threading.Thread(target=_watch_memory, args=[weakref.ref(self)], name="memory", daemon=True).start()
 
     def read(self, sequence: Sequence, on_prefill: OnPrefill | None, in_background: bool) -> Iterator[Token]:
-        """The sequence's tokens. However this generator ends, the sequence is cancelled."""
-        subscriber, told = Subscriber(in_background, bool(on_prefill)), None
+        """Yield the sequence's tokens. If this generator is closed or dropped early, the sequence is cancelled."""
+        consumer, reported = Consumer(in_background, bool(on_prefill)), None
         try:
-            self._subscribers[sequence] = subscriber
+            self._consumers[sequence] = consumer
             while not sequence.ending or sequence.outbox:
-                subscriber.thread, subscriber.idle_at = threading.get_ident(), float("inf")
+                consumer.thread, consumer.idle_at = threading.get_ident(), float("inf")
                 if not sequence.outbox:
-                    self._wait_for(sequence, subscriber)
-                    if on_prefill and sequence.started and sequence.prefilled != told:
-                        on_prefill(told := sequence.prefilled)
+                    self._wait_for(sequence, consumer)
+                    if on_prefill and sequence.started and sequence.prefilled != reported:
+                        on_prefill(reported := sequence.prefilled)
                 elif isinstance(sequence.outbox[0], Token):
-                    subscriber.idle_at = time.monotonic() + IDLE_SECONDS
+                    consumer.idle_at = time.monotonic() + IDLE_SECONDS
                     yield sequence.outbox.popleft()  # type: ignore[misc]
                 else:
                     raise sequence.outbox.popleft()  # type: ignore[misc]
-            if sequence.ending is Status.CANCELLED:
+            if sequence.ending is Ending.CANCELLED:
                 raise Cancelled("This generation was cancelled.")
         finally:
             sequence.cancel()
-            self._subscribers.pop(sequence, None)
+            self._consumers.pop(sequence, None)
+
+    def _wait_for(self, sequence: Sequence, consumer: Consumer) -> None:
+        """Run one step for the sequence, or wait until the background thread has news of it."""
+        alone = len(self._consumers) == 1 and not consumer.in_background
+        # A hook of another model holds LAUNCH_LOCK, so the background thread could not step for it.
+        if alone or not self._needs_background() or LAUNCH_LOCK._is_owned():  # type: ignore[attr-defined]
+            idle = [] if alone else [other for other in self._consumers.copy() if other is not sequence]
+            self.between_steps(self._step, [sequence], idle)
+            return
+        self.require_open()
+        self._release_workers()
+        with self._background_lock:
+            if not (self._background and self._background.is_alive()):
+                self._background = threading.Thread(target=self._run_background, name="model", daemon=True)
+                self._background.start()
+        if self._wake_background.empty():
+            self._wake_background.put(True)
+        with suppress(Empty):
+            consumer.wake.get(timeout=POLL_SECONDS)
+
+    def _step(self, ready: list[Sequence], idle: list[Sequence]) -> bool:
+        self.require_open()
+        _threads_with_workers.add(threading.get_ident())
+        return self._scheduler.step(ready, idle)
 
     def between_steps(self, work: Callable[..., R], *arguments: Any) -> R:
-        """Call `work` while no model computes.
+        """Call `work` while no other thread runs any model.
 
-        The lock is the whole process's. With one for each model, a hook that calls another model could deadlock.
+        There is one lock for the whole process. With one for each model, a hook that calls another could deadlock.
         """
-        if _wanting_the_lock:
-            time.sleep(0.001)  # locks are not fair, and a thread that steps in a loop would never let another in
+        if _threads_awaiting_lock:
+            time.sleep(0.001)  # locks are not fair: a thread that steps in a loop would never let another in
         me = threading.get_ident()
         try:
-            _wanting_the_lock.add(me)
+            _threads_awaiting_lock.add(me)
             with LAUNCH_LOCK:
-                _wanting_the_lock.discard(me)
-                if self._inside.locked():
+                _threads_awaiting_lock.discard(me)
+                if self._busy.locked():
                     raise LagunaError("A hook or a listener cannot use the model that called it.")
-                with self._inside:
+                with self._busy:
                     return work(*arguments)
         finally:
-            _wanting_the_lock.discard(me)
-
-    def adapt_to_memory(self) -> bool:
-        """Let an idle model give memory back too. Returns False once the model is closed."""
-
-        def adapt() -> None:
-            if self._scheduler.backend:
-                self._engine.memory.adapt()
-
-        if self._scheduler.backend and self._engine.memory.must_adapt():
-            self.between_steps(adapt)
-        return self._scheduler.backend is not None
+            _threads_awaiting_lock.discard(me)
 
     def require_open(self) -> Backend:
         if self._scheduler.backend is None:
@@ -113,67 +131,58 @@ class Runner:
 
     def close(self) -> None:
         self.between_steps(self._engine.close)
-        self._work.put(False)
+        self._wake_background.put(False)
 
-    def _wait_for(self, sequence: Sequence, subscriber: Subscriber) -> None:
-        """Return once something may have happened to the sequence."""
-        alone = len(self._subscribers) == 1 and not subscriber.in_background
-        if alone or not self._is_shared() or LAUNCH_LOCK._is_owned():  # type: ignore[attr-defined]  # as in a hook
-            others = self._subscribers.copy()
-            del others[sequence]
-            self.between_steps(self._step, [sequence], list(others))
-            return
-        self.require_open()
-        self._stop_stepping()
-        with self._starting:
-            if not (self._background and self._background.is_alive()):
-                self._background = threading.Thread(target=self._step_in_background, name="model", daemon=True)
-                self._background.start()
-        if self._work.empty():
-            self._work.put(True)
-        with suppress(Empty):
-            subscriber.wake.get(timeout=POLL_SECONDS)
+    def adapt_to_memory(self) -> bool:
+        """Resize the caches to the free memory, even while no step runs. Returns False once the model is closed."""
 
-    def _step(self, ready: list[Sequence], unread: list[Sequence]) -> bool:
-        self.require_open()
-        _with_workers.add(threading.get_ident())
-        return self._scheduler.step(ready, unread)
+        def adapt() -> None:
+            if self._scheduler.backend:  # it may have been closed during the wait for the lock
+                self._engine.memory.adapt()
 
-    def _stop_stepping(self) -> None:
-        if threading.get_ident() in _with_workers:
-            _with_workers.discard(threading.get_ident())
-            self.between_steps(release_workers)
+        if self._scheduler.backend and self._engine.memory.must_adapt():
+            self.between_steps(adapt)
+        return self._scheduler.backend is not None
 
-    def _is_shared(self) -> bool:
+    # The background thread.
+
+    def _needs_background(self) -> bool:
+        """Are consumers active on more than one thread, or has one asked for the background thread?"""
         now = time.monotonic()
-        active = [each for each in self._subscribers.copy().values() if each.idle_at > now]
+        active = [each for each in self._consumers.copy().values() if each.idle_at > now]
         return any(each.in_background or each.thread != active[0].thread for each in active)
 
-    def _step_in_background(self) -> None:
+    def _run_background(self) -> None:
         with suppress(Empty):
-            while self._work.get(timeout=IDLE_SECONDS):
-                while self._is_shared() and self._step_for_all():
+            while self._wake_background.get(timeout=IDLE_SECONDS):
+                while self._needs_background() and self._step_for_all():
                     pass
-                if self._subscribers and not self._is_shared():  # the one that is left steps for itself
-                    self._stop_stepping()
-                    for subscriber in self._subscribers.copy().values():
-                        subscriber.wake.put(None)
-        self._stop_stepping()
+                if self._consumers and not self._needs_background():  # the last consumer steps for itself again
+                    self._release_workers()
+                    for consumer in self._consumers.copy().values():
+                        consumer.wake.put(None)
+        self._release_workers()
 
     def _step_for_all(self) -> bool:
-        now, subscribers = time.monotonic(), self._subscribers.copy()
-        unread = [sequence for sequence, each in subscribers.items() if each.idle_at <= now]
-        ready = [each for each in subscribers if len(each.outbox) < RUN_AHEAD and each not in unread]
+        now, consumers = time.monotonic(), self._consumers.copy()
+        idle = [sequence for sequence, consumer in consumers.items() if consumer.idle_at <= now]
+        ready = [sequence for sequence in consumers if len(sequence.outbox) < RUN_AHEAD and sequence not in idle]
         try:
-            ran = self.between_steps(self._step, ready, unread)
-        except BaseException as error:  # it is no single sequence's, and their readers must not wait for ever
+            ran = self.between_steps(self._step, ready, idle)
+        except BaseException as error:  # no single sequence caused it, and no consumer may be left waiting
             ran = False
             for sequence in ready:
                 sequence.fail(error)
-        for sequence, subscriber in subscribers.items():
-            if (sequence.outbox or sequence.ending or (ran and subscriber.follows_prefill)) and subscriber.wake.empty():
-                subscriber.wake.put(None)
+        for sequence, consumer in consumers.items():
+            if (sequence.outbox or sequence.ending or (ran and consumer.wants_progress)) and consumer.wake.empty():
+                consumer.wake.put(None)
         return ran
+
+    def _release_workers(self) -> None:
+        """This thread stops stepping. Its idle workers would slow those of the thread that takes over."""
+        if threading.get_ident() in _threads_with_workers:
+            _threads_with_workers.discard(threading.get_ident())
+            self.between_steps(release_workers)
 
 
 def _watch_memory(reference: "weakref.ref[Runner]") -> None:

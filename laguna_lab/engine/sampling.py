@@ -10,26 +10,26 @@ from .settings import Settings
 
 
 class Sampler:
-    """A sequence's random stream, and its memory of the tokens that penalties apply to."""
+    """A sequence's random stream, and the tokens so far, which the penalties apply to."""
 
     def __init__(self, settings: Settings, prompt: Sequence[int]) -> None:
         self.settings = settings
         self.seed = secrets.randbits(64) if settings.seed is None else int(settings.seed)
         self.position = len(prompt)
         self.seen = set(prompt)  # the repetition penalty counts the prompt, as in transformers
-        self.counts: Counter[int] = Counter()  # the other two do not, as in OpenAI's API
+        self.counts: Counter[int] = Counter()  # the presence and frequency penalties do not, as in OpenAI's API
 
     def __call__(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
-        """Choose the next token from logits [V], among the ids in `allowed` if that is given, and remember it."""
+        """Choose the next token from logits [V], among the ids in `allowed` if that is given."""
         logits = self._penalize(logits)
         if allowed is not None:
-            logits, free = np.full_like(logits, -np.inf), logits
-            logits[allowed] = free[allowed]
+            logits, unmasked = np.full_like(logits, -np.inf), logits
+            logits[allowed] = unmasked[allowed]
         if self.settings.temperature == 0:
             token = int(logits.argmax())
         else:
             ids, weights = candidates(logits, self.settings)
-            # Keyed by position, so a token's draw does not depend on how many draws came before it.
+            # Seeded by position, so a token's draw does not depend on how many draws came before it.
             draw = np.random.default_rng([self.position, self.seed]).random()
             cumulative = weights.cumsum()
             token = int(ids[cumulative.searchsorted(draw * cumulative[-1], side="right")])
@@ -53,17 +53,18 @@ class Sampler:
 
 
 def candidates(logits: np.ndarray, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that may be drawn, and their weights; the likeliest has weight 1."""
+    """The ids that may be drawn from logits [V], and their unnormalized probabilities. The likeliest has 1."""
     ids = np.arange(len(logits))
     if 0 < settings.top_k < len(logits):
         ids = np.flatnonzero(logits >= np.partition(logits, -settings.top_k)[-settings.top_k])
     with np.errstate(over="ignore"):  # a tiny temperature gives -inf, and so the right weight of 0
         weights = np.exp((logits[ids].astype(np.float64) - logits.max()) / settings.temperature)
-    least = settings.min_p
+    threshold = settings.min_p
     if settings.top_p < 1:  # the fewest tokens that together reach top_p
         total = weights.sum()
-        slight = (1 - settings.top_p) * total / len(weights)  # all below this sum to under 1 - top_p: skip their sort
-        descending = np.sort(weights[weights >= min(slight, 1)])[::-1]
-        least = max(least, descending[descending[:-1].cumsum().searchsorted(settings.top_p * total)])
-    keep = weights >= least
+        # All weights below this add up to less than 1 - top_p of the total, so they need not be sorted.
+        negligible = (1 - settings.top_p) * total / len(weights)
+        descending = np.sort(weights[weights >= min(negligible, 1)])[::-1]
+        threshold = max(threshold, descending[descending[:-1].cumsum().searchsorted(settings.top_p * total)])
+    keep = weights >= threshold
     return ids[keep], weights[keep]

@@ -1,6 +1,11 @@
-"""Continuous batching: which sequences run in the next forward pass, and what comes of it."""
+"""Continuous batching: which sequences run in the next forward pass, and what is done with its logits.
 
-from functools import partial
+A `Sequence` is one request: its tokens, its sampler, and an `outbox` of tokens for its consumer. While it runs, it
+borrows a `Prefix` from the prefix cache, whose `state` is its KV cache. A `Span` is one sequence's rows in a pass.
+
+One step goes: `_retire`, `_admit`, `_start_passes`, `_advance` (which runs the model), and `_finish` (which samples).
+"""
+
 from operator import attrgetter
 
 import numpy as np
@@ -10,29 +15,25 @@ from laguna_lab.backends.saved_prefixes import common_length
 from laguna_lab.errors import LagunaError, StageLost
 from laguna_lab.experts.cache import Experts
 from laguna_lab.experts.profile import Profile
-from laguna_lab.model.batch import Phase, Span
+from laguna_lab.model.batch import DECODE_ROWS, Phase, Span
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.plan.memory_budget import MemoryBudget
-from .batching import sort_into_lanes, spans_of
-from .drafter import Drafter, FirstOf
 from .forward_pass import ForwardPass, Totals
-from .mtp_drafter import DraftLength, MtpDrafter
 from .prefix_cache import PrefixCache
 from .sequence import Sequence, check_logits
-from .speculation import PromptLookup
+from .speculation import MAX_MTP_TOKENS, Drafter, DraftLength, MtpDrafter, PromptLookup, Speculator
 
-FORK_TOKENS = 256  # a start that two prompts share is worth a snapshot, or a wait, from this length on
-LONG = 0  # the lane of the long pass. The short lanes follow it, and in each lane one pass can be on its way
+FORK_TOKENS = 256  # a prefix that two prompts share is worth a snapshot, or a wait, from this length on
+LONG = 0  # the index of the long lane. The short lanes follow it
 
 
 class Scheduler:
     """Runs many sequences on one backend, a step at a time. Only one thread may be inside it.
 
-    Two passes can be on their way. The short one holds every decoding sequence, and any short prompts. The long one
-    holds a chunk of each long prompt. They get equal time, as the long one pauses after each layer. So answers keep
-    coming during a prefill, and its chunks can still be long, which reads each expert for many tokens.
-
-    A backend with several stages has a short lane for each, and the sequences are shared among those.
+    Each *lane* holds one forward pass in progress. The short lane's pass has every decoding sequence, and any short
+    prompts. The long lane's pass has a chunk of each long prompt (chunked prefill), and pauses after every layer.
+    The two lanes get equal time. So answers keep coming during a prefill, and its chunks can still be long enough to
+    read each expert once for many tokens. A cluster has one short lane for each of its stages.
     """
 
     def __init__(
@@ -40,17 +41,19 @@ class Scheduler:
     ) -> None:
         self.backend: Backend | None = backend  # None once closed
         self.prefixes, self._memory, self._experts, self._profile = prefixes, memory, experts, profile
-        self.totals, self._draft_length = Totals(), DraftLength()
-        self._sequences: list[Sequence] = []  # those that hold a state
-        self._passes: list[ForwardPass | None] = [None] * (1 + backend.stages)
+        self.totals = Totals()
+        self._running: list[Sequence] = []  # the sequences that hold a state
+        self._lanes: list[ForwardPass | None] = [None] * (1 + backend.stages)
         self._pass_number = 0
-        self._long_lead = 0.0  # the seconds that the long pass has had beyond the short one
-        self._interrupted = False  # set during a step, so it stays set after Ctrl-C
+        self._long_lead = 0.0  # how many seconds more the long lane has run than the short ones
+        self._mtp_length = DraftLength(MAX_MTP_TOKENS)  # all sequences share it, so a short answer need not relearn it
+        self._row_counts_seen: set[int] = set()  # of decode passes
+        self._interrupted = False  # true during a step, so it stays true after Ctrl-C
 
-    def step(self, ready: list[Sequence], unread: list[Sequence]) -> bool:
-        """Do a little for the `ready` sequences: one pass of decode, or one layer of prefill. False if nothing can run.
+    def step(self, ready: list[Sequence], idle: list[Sequence]) -> bool:
+        """Run one pass of decode, or one layer of prefill, for the `ready` sequences. Returns False if none can run.
 
-        `ready` is in the order of arrival. `unread` are those that nobody has read lately, whose states may be taken.
+        `ready` is in order of arrival. `idle` sequences have no active consumer, and may be preempted for memory.
         """
         if self._interrupted:
             self.suspend_all()
@@ -58,9 +61,9 @@ class Scheduler:
         if self._memory.must_adapt():
             self._memory.adapt()
         self._retire()
-        self._plan(self._admit(ready, unread))
-        long, *shorts = self._passes
-        short = min(filter(None, shorts), key=attrgetter("number"), default=None)  # the first in is the first out
+        self._start_passes(self._admit(ready, idle))
+        long, *shorts = self._lanes
+        short = min(filter(None, shorts), key=attrgetter("number"), default=None)  # the oldest
         if forward := short if short and (not long or self._long_lead >= 0) else long:
             self._memory.hold_batch(len((long or forward).batch.ids))
             seconds = self._advance(forward)
@@ -68,94 +71,194 @@ class Scheduler:
         self._interrupted = False
         return forward is not None
 
-    def suspend_all(self) -> None:
-        """Drop the passes that are on their way, and take back every state. Each sequence then asks for one anew."""
-        self._passes = [None] * len(self._passes)
-        for sequence in self._sequences:
-            sequence.prefix = sequence.drafter = None
-        self._sequences = []
-        for prefix in self.prefixes.kept:
-            self.prefixes.take_back(prefix)
+    # Forming a batch.
 
-    def drop_passes(self) -> None:
-        """Drop those that are on their way. Their sequences begin them again."""
-        if any(self._passes):
-            self.suspend_all()
+    def _start_passes(self, sequences: list[Sequence]) -> None:
+        """Start a pass in each free lane. The sequences that have waited longest go first."""
+        assert self.backend
+        probes, chunk = self._experts.probes, self._memory.longest_chunk(self.backend.chunk)
+        sequences.sort(key=attrgetter("last_pass"))
+        if probed := bool(probes.hooks or probes.listeners):  # hooks and listeners see one sequence and pass at a time
+            sequences = [] if any(self._lanes) else sequences[:1]
+        # A draft's length depends on timing. Under a route bias it would change what is cached, and so the output.
+        may_draft = self.backend.batch_invariant and not probed and not self._experts.route_bias
+        short_rows = min(BLOCK, chunk)
+        short, long = _split_by_lane(sequences, short_rows, long_is_free=not self._lanes[LONG])
+        per_lane = -(-(len(self._running) - len(long)) // self.backend.stages)  # rounded up
+        for lane in reversed(range(len(self._lanes))):
+            if not self._lanes[lane] and (waiting := long if lane == LONG else short[:per_lane]):
+                spans = self._spans(waiting, chunk if lane == LONG else short_rows, may_draft)
+                self._pass_number += 1
+                self._lanes[lane] = ForwardPass(self.backend, self._experts, spans, self._pass_number)
+                for sequence in spans:
+                    sequence.last_pass = self._pass_number
+                short = [each for each in short if each not in spans]
 
-    def close(self) -> None:
-        self.suspend_all()
-        self.backend = None
-        self.prefixes.close()
+    def _spans(self, sequences: list[Sequence], rows: int, may_draft: bool) -> dict[Sequence, Span]:
+        """A batch of up to `rows`: each decoding sequence's last token and draft, then a chunk of each prompt."""
+        spans: dict[Sequence, Span] = {}
+        prompts = []
+        sequences = sequences[: 1 if sequences[0].runs_alone else DECODE_ROWS]
+        draft_rows = DECODE_ROWS - len(sequences)
+        for sequence in sequences:
+            assert sequence.prefix
+            if sequence.runs_alone and len(sequences) > 1:
+                continue  # it gets a batch of its own when it has waited longest
+            if sequence.to_prefill:
+                prompts.append(sequence)
+                continue
+            state, ids = sequence.prefix.state, sequence.tokens[-1:]
+            if may_draft and sequence.speculator:
+                room = min(sequence.max_length, state.kv_capacity) - len(sequence.tokens)
+                ids += sequence.speculator.draft(min(draft_rows, room), in_batch=len(self._running) > 1)
+            spans[sequence] = Span(state, state.length, ids, Phase.DECODE, len(ids))
+            draft_rows, rows = draft_rows - (len(ids) - 1), rows - len(ids)
 
-    def _retire(self) -> None:
-        """Let go of the sequences that have finished, failed or been cancelled, unless others still need their pass."""
-        for sequence in tuple(self._sequences):
+        prompts.sort(key=attrgetter("to_prefill"))  # equal shares; the rows that a short prompt leaves go to the rest
+        for index, sequence in enumerate(prompts):
+            spans[sequence] = _next_chunk(sequence, max(rows // (len(prompts) - index), 1))
+            rows -= len(spans[sequence].ids)
+        return spans
+
+    # Running it.
+
+    def _advance(self, forward: ForwardPass) -> float:
+        """Run the model: a whole pass of decode, or one layer of a pass with prefill. Returns the seconds taken."""
+        try:
+            seconds = forward.advance(self.totals)
+        except Exception as error:
+            # Any sequence of the batch may be the cause, say by needing an unreadable expert. So each retries alone.
+            for sequence in forward.spans:
+                sequence.runs_alone = True
+                if len(forward.spans) == 1 or isinstance(error, StageLost):
+                    sequence.fail(error)
+                self._suspend(sequence)
+            return 0.0
+        if forward.done:
+            self._lanes[self._lanes.index(forward)] = None
+            self._finish(forward)
+        return seconds
+
+    def _finish(self, forward: ForwardPass) -> None:
+        """Give each sequence its rows of the logits [outputs, V] to sample from. An error fails only that sequence."""
+        batch, first = forward.batch, 0
+        # Drafters learn from the time of ordinary decode. The first pass of each row count also records a graph.
+        seconds = forward.seconds if not batch.has_prefill and len(batch.ids) in self._row_counts_seen else None
+        if not batch.has_prefill:
+            self._row_counts_seen.add(len(batch.ids))
+        rejected_rows: list[int] = []  # drafted tokens that were wrong
+        for (sequence, span), rows in zip(forward.spans.items(), batch.rows, strict=True):
+            logits, first = batch.logits[first : first + span.outputs], first + span.outputs
+            try:
+                if span.phase is Phase.PREFILL:
+                    self._after_prefill(sequence, span, logits)
+                else:
+                    accepted = self._after_decode(sequence, span.ids[1:], logits, seconds)
+                    rejected_rows += range(rows.start + 1 + accepted, rows.stop)
+            except Exception as error:
+                sequence.fail(error)
+            except BaseException:  # Ctrl-C may have left its sampler and its text half updated
+                sequence.fail(LagunaError("This generation was interrupted, together with another. Start it again."))
+                raise
+            sequence.runs_alone = sequence.prompt_logits is not None
             if sequence.ending:
-                lane = self._lane_of(sequence)
-                forward = None if lane is None else self._passes[lane]
-                if not forward or all(each.ending for each in forward.spans):
-                    self._suspend(sequence)
+                self._suspend(sequence)
+        self._profile.count(batch.routes, rejected_rows)
 
-    def _admit(self, ready: list[Sequence], unread: list[Sequence]) -> list[Sequence]:
-        """Give each ready sequence a state with the capacity for its tokens. Returns those that have one, and no pass.
+    def _after_decode(self, sequence: Sequence, draft: list[int], logits: np.ndarray, seconds: float | None) -> int:
+        """Sample from logits [1 + len(draft), V]. Returns how many drafted tokens were accepted."""
+        accepted = 0 if sequence.ending else sequence.extend(logits, draft)
+        for counts in sequence.counts, self.totals.tokens:
+            counts.decode_tokens += 1 + accepted
+            counts.drafted_tokens += len(draft)
+            counts.accepted_tokens += accepted
+        if sequence.speculator:
+            sequence.speculator.learn(len(draft), accepted, seconds)
+        return accepted
 
-        Earlier arrivals come first. One that does not fit waits, and so do all later ones: none can starve it.
+    def _after_prefill(self, sequence: Sequence, span: Span, logits: np.ndarray) -> None:
+        """Take a snapshot if one is due. After the prompt's last chunk, sample the first token."""
+        assert sequence.prefix
+        end = span.start + len(span.ids)
+        is_last_chunk = end == len(sequence.tokens)
+        for counts in sequence.counts, self.totals.tokens:
+            counts.prefill_tokens += len(span.ids)
+        # A sliding window or a delta net cannot be cut far back, so snapshots are kept where a later prompt may fork:
+        # where other prompts already do, and at this prompt's end, as the answer may come back tokenized differently.
+        # In between, a temporary snapshot lets an interrupted prefill resume.
+        may_fork = is_last_chunk or end in sequence.fork_points
+        if sequence.prompt_logits is not None:
+            check_logits(logits)
+            sequence.logits_filled = end
+        elif may_fork or end // FORK_TOKENS > span.start // FORK_TOKENS:
+            sequence.prefix.snapshot(temporary=not may_fork)
+            self.prefixes.save(sequence.prefix, is_last_chunk)
+        if is_last_chunk and not sequence.ending:
+            sequence.extend(logits[-1:], [])
+
+    # Admission: which sequences get memory for a state.
+
+    def _admit(self, ready: list[Sequence], idle: list[Sequence]) -> list[Sequence]:
+        """Give each ready sequence a state with room for its tokens. Returns the sequences that can join a new pass.
+
+        First come, first served: if a sequence does not fit, all later ones wait too, so that they cannot starve it.
         """
         blocked = False
         for sequence in ready:
             prefix = sequence.prefix
             if sequence.ending or (len(sequence.tokens) <= prefix.state.kv_capacity if prefix else blocked):
                 continue
-            for other in unread:
+            for other in idle:
                 self._suspend(other)
             try:
-                if prefix and sequence.prefix:
+                if prefix and sequence.prefix:  # it loses its state if it shared a pass with an idle sequence
                     self._grow(sequence, ready)
                     blocked |= not sequence.prefix
                 elif not self.prefixes.fits(len(sequence.tokens)):
                     blocked = True
-                elif not self._waits_for_a_shared_start(sequence):
-                    self._lend(sequence)
+                elif not self._waits_for_shared_prefix(sequence):
+                    self._give_state(sequence)
             except Exception as error:  # such as a device that is out of memory
                 sequence.fail(error)
                 self.suspend_all()
-        busy = [sequence for forward in self._passes if forward for sequence in forward.spans]
-        return [each for each in ready if each.prefix and not each.ending and each not in busy]
+        in_a_pass = [sequence for forward in self._lanes if forward for sequence in forward.spans]
+        return [each for each in ready if each.prefix and not each.ending and each not in in_a_pass]
 
-    def _lend(self, sequence: Sequence) -> None:
+    def _give_state(self, sequence: Sequence) -> None:
+        """Start or resume a sequence, on the cached state that already holds most of its tokens."""
         assert self.backend
         self.backend.check()
         tokens, is_new = sequence.tokens, not sequence.started
-        # The last token must pass the model for its logits. If all logits are wanted, so must those without any yet.
+        # A token whose logits are needed has to be computed again: the last one, or all that `prompt_logits` lacks.
         reusable = len(tokens) - 1 if sequence.prompt_logits is None else sequence.logits_filled
-        self._sequences.append(sequence)
-        sequence.prefix, shared = self.prefixes.lend(tokens, reusable, is_new)
-        sequence.drafter, kept = self._drafter_for(sequence), sequence.prefix.state.length
-        if shared - kept >= FORK_TOKENS:  # the state could not go back to here, and a third prompt may want to
-            sequence.snapshot_at.add(shared)
+        self._running.append(sequence)
+        sequence.prefix, matched = self.prefixes.lend(tokens, reusable, is_new)
+        sequence.speculator, reused = self._speculator_for(sequence), sequence.prefix.state.length
+        if matched - reused >= FORK_TOKENS:  # the state could not be cut back to `matched`. Next time it can
+            sequence.fork_points.add(matched)
         if is_new:
-            sequence.started, sequence.prefilled = True, kept
+            sequence.started, sequence.prefilled = True, reused
             for counts in sequence.counts, self.totals.tokens:
-                counts.reused_tokens += kept
+                counts.reused_tokens += reused
 
-    def _drafter_for(self, sequence: Sequence) -> Drafter | None:
+    def _speculator_for(self, sequence: Sequence) -> Speculator | None:
         assert self.backend
         settings, mtp, threads = sequence.settings, self.backend.mtp, self.backend.threads
-        drafters: list[Drafter] = [PromptLookup(sequence.tokens)] if "lookup" in settings.drafters else []
 
-        def run(count: int) -> tuple[list[int], float]:
+        def run_mtp(count: int) -> list[int]:
             assert mtp
             assert sequence.prefix
-            work = partial(mtp.draft, sequence.prefix.state, sequence.tokens[-1], count)
-            return self.totals.run(work, self._experts, threads, of_decode=1)
+            state, token = sequence.prefix.state, sequence.tokens[-1]
+            return self.totals.run(lambda: mtp.draft(state, token, count), self._experts, threads, of_decode=1)[0]
 
+        drafters: list[Drafter] = [PromptLookup(sequence.tokens)] if "lookup" in settings.drafters else []
         if mtp and "mtp" in settings.drafters:
-            length = self._draft_length if settings.mtp_tokens is None else settings.mtp_tokens
-            drafters.append(MtpDrafter(run, length, is_alone=lambda: len(self._sequences) == 1))
-        return FirstOf(drafters) if len(drafters) > 1 else next(iter(drafters), None)
+            length = self._mtp_length if settings.mtp_tokens is None else settings.mtp_tokens
+            drafters.append(MtpDrafter(run_mtp, length))
+        return Speculator(drafters) if drafters else None
 
     def _grow(self, sequence: Sequence, ready: list[Sequence]) -> None:
-        """Later arrivals give up their states if it needs the memory. If that is not enough, it gives up its own."""
+        """Enlarge a full state. If memory is short, preempt the latest arrivals, and at last this sequence itself."""
         assert sequence.prefix
         later = ready[ready.index(sequence) + 1 :]
         while later and not self.prefixes.fits(len(sequence.tokens), sequence.prefix):
@@ -165,112 +268,81 @@ class Scheduler:
         else:
             self._suspend(sequence)
 
-    def _waits_for_a_shared_start(self, sequence: Sequence) -> bool:
-        """Is another sequence about to compute much of this one's prompt? Then it leaves a snapshot where they part."""
-        for other in self._sequences if sequence.prompt_logits is None else ():
+    def _waits_for_shared_prefix(self, sequence: Sequence) -> bool:
+        """Is a running sequence about to prefill much of this prompt? If so, have it take a snapshot at the fork."""
+        for other in self._running if sequence.prompt_logits is None else ():
             if other.prefix and not other.ending and other.to_prefill:
                 shared = min(common_length(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
-                if shared - other.prefix.state.length >= (1 if shared in other.snapshot_at else FORK_TOKENS):
-                    other.snapshot_at.add(shared)
+                if shared - other.prefix.state.length >= (1 if shared in other.fork_points else FORK_TOKENS):
+                    other.fork_points.add(shared)
                     return True
         return False
 
-    def _plan(self, sequences: list[Sequence]) -> None:
-        """Start a pass in each lane that is free."""
-        assert self.backend
-        probes, chunk = self._experts.probes, self._memory.longest_chunk(self.backend.chunk)
-        if probed := bool(probes.hooks or probes.listeners):  # a probe follows one sequence, in one pass at a time
-            sequences = [] if any(self._passes) else sorted(sequences, key=lambda each: each.last_pass)[:1]
-        # A draft's length depends on timing, and under a route bias the output would follow.
-        may_draft = self.backend.batch_invariant and not probed and not self._experts.route_bias
-        short, long = sort_into_lanes(sequences, chunk, not self._passes[LONG])
-        share = -(-(len(self._sequences) - len(long)) // self.backend.stages)  # of each short lane
-        for lane in reversed(range(len(self._passes))):
-            if not self._passes[lane] and (waiting := long if lane == LONG else short[:share]):
-                spans = spans_of(waiting, chunk if lane == LONG else min(BLOCK, chunk), may_draft)
-                short, self._pass_number = [each for each in short if each not in spans], self._pass_number + 1
-                self._passes[lane] = ForwardPass(self.backend, self._experts, spans, self._pass_number)
-                for sequence in spans:
-                    sequence.last_pass = self._pass_number
+    # Preemption. A suspended sequence's state goes back to the prefix cache. Unless the sequence has ended, it is
+    # admitted again later, and recomputes whatever the cache has not kept.
 
-    def _advance(self, forward: ForwardPass) -> float:
-        try:
-            seconds = forward.advance(self.totals)
-        except Exception as error:
-            # In a shared pass, the fault may be any one's: say, an expert that cannot be read. Each tries again alone.
-            for sequence in forward.spans:
-                sequence.alone = True
-                if len(forward.spans) == 1 or isinstance(error, StageLost):
-                    sequence.fail(error)
+    def _retire(self) -> None:
+        """Suspend the sequences that have ended, unless a live sequence still needs the pass that they are in."""
+        for sequence in [each for each in self._running if each.ending]:
+            forward = self._pass_of(sequence)
+            if not forward or all(each.ending for each in forward.spans):
                 self._suspend(sequence)
-            return 0.0
-        if forward.done:
-            self._passes[self._passes.index(forward)] = None
-            self._finish(forward)
-        return seconds
-
-    def _finish(self, forward: ForwardPass) -> None:
-        """Hand each sequence its logits. An error here is that sequence's own."""
-        batch, first = forward.batch, 0
-        rejected: list[int] = []  # rows
-        for (sequence, span), rows in zip(forward.spans.items(), batch.rows, strict=True):
-            logits, first, said = batch.logits[first : first + span.outputs], first + span.outputs, len(span.ids)
-            try:
-                if span.phase is Phase.PREFILL:
-                    self._after_prefill(sequence, span, logits)
-                else:
-                    said = self._after_decode(sequence, span, logits, None if batch.has_prefill else forward.seconds)
-            except Exception as error:
-                sequence.fail(error)
-            except BaseException:  # its sampler and its text may be half changed
-                sequence.fail(LagunaError("This generation was interrupted, together with another. Start it again."))
-                raise
-            sequence.alone = sequence.prompt_logits is not None
-            rejected += range(rows.start + said, rows.stop)
-            if sequence.ending:
-                self._suspend(sequence)
-        self._profile.count(batch.routes, rejected)
-
-    def _after_prefill(self, sequence: Sequence, span: Span, logits: np.ndarray) -> None:
-        assert sequence.prefix
-        end = span.start + len(span.ids)
-        whole = end == len(sequence.tokens)
-        for counts in sequence.counts, self.totals.tokens:
-            counts.prefill_tokens += len(span.ids)
-        if sequence.prompt_logits is not None:
-            check_logits(logits)
-            sequence.logits_filled = end
-        # A sliding window or a delta net cannot go far back, so snapshots are taken where a later prompt may branch
-        # off: at the end of this one, since the answer may come back spelled otherwise; and where others do. A prefill
-        # that is interrupted goes on from its last passing one.
-        elif whole or end in sequence.snapshot_at or end // FORK_TOKENS > span.start // FORK_TOKENS:
-            sequence.prefix.snapshot(passing=not whole and end not in sequence.snapshot_at)
-            self.prefixes.save(sequence.prefix, whole)
-        if whole and not sequence.ending:
-            sequence.extend(logits[-1:], [])
-
-    def _after_decode(self, sequence: Sequence, span: Span, logits: np.ndarray, seconds: float | None) -> int:
-        """Returns how many of the span's tokens were really said."""
-        draft = span.ids[1:]
-        accepted = 0 if sequence.ending else sequence.extend(logits, draft)
-        for counts in sequence.counts, self.totals.tokens:
-            counts.decode_tokens += 1 + accepted
-            counts.drafted_tokens += len(draft)
-            counts.accepted_tokens += accepted
-        if sequence.drafter and seconds:
-            sequence.drafter.learn(len(draft), accepted, seconds)
-        return 1 + accepted
 
     def _suspend(self, sequence: Sequence) -> None:
-        """Take back its state. If it is in a pass, that is dropped, and the others in it give theirs back too."""
-        sequences = [sequence]
-        if (lane := self._lane_of(sequence)) is not None and (forward := self._passes[lane]):
-            sequences, self._passes[lane] = list(forward.spans), None
-        for each in sequences:
+        """If the sequence is in a pass, that pass is dropped, and all of its sequences are suspended."""
+        if forward := self._pass_of(sequence):
+            self._lanes[self._lanes.index(forward)] = None
+        for each in forward.spans if forward else [sequence]:
             if each.prefix:
                 self.prefixes.take_back(each.prefix)
-                each.prefix = each.drafter = None
-                self._sequences.remove(each)
+                each.prefix = each.speculator = None
+                self._running.remove(each)
 
-    def _lane_of(self, sequence: Sequence) -> int | None:
-        return next((lane for lane, each in enumerate(self._passes) if each and sequence in each.spans), None)
+    def _pass_of(self, sequence: Sequence) -> ForwardPass | None:
+        return next((forward for forward in self._lanes if forward and sequence in forward.spans), None)
+
+    def suspend_all(self) -> None:
+        """Drop every pass in progress, and suspend every sequence. This also recovers from Ctrl-C within a step."""
+        self._lanes = [None] * len(self._lanes)
+        for sequence in self._running:
+            sequence.prefix = sequence.speculator = None
+        self._running = []
+        for prefix in self.prefixes.kept:
+            self.prefixes.take_back(prefix)
+
+    def drop_passes(self) -> None:
+        """Make sure that no pass is half done."""
+        if any(self._lanes):
+            self.suspend_all()
+
+    def close(self) -> None:
+        self.suspend_all()
+        self.backend = None
+        self.prefixes.close()
+
+
+def _split_by_lane(
+    sequences: list[Sequence], short_rows: int, long_is_free: bool
+) -> tuple[list[Sequence], list[Sequence]]:
+    """The sequences for the short lanes, and those for the long lane: prompts of more than `short_rows` tokens."""
+    short: list[Sequence] = []
+    long: list[Sequence] = []
+    prompt_rows = 0
+    for sequence in sequences:
+        if (to_prefill := sequence.to_prefill) > short_rows:
+            long.append(sequence)
+        else:
+            short.append(sequence)
+            prompt_rows += to_prefill
+    if long_is_free and not long and prompt_rows > short_rows:  # many short prompts together fill a long chunk
+        return [each for each in short if not each.to_prefill], [each for each in short if each.to_prefill]
+    return short, long
+
+
+def _next_chunk(sequence: Sequence, rows: int) -> Span:
+    """Up to `rows` more tokens of a prompt. The chunk ends early at a fork point, where a snapshot is due."""
+    assert sequence.prefix
+    state, tokens = sequence.prefix.state, sequence.tokens
+    end = min(len(tokens), state.length + rows, *(at for at in sequence.fork_points if at > state.length))
+    outputs = int(end == len(tokens)) if sequence.prompt_logits is None else end - state.length
+    return Span(state, state.length, tokens[state.length : end], Phase.PREFILL, outputs)

@@ -14,10 +14,10 @@ from laguna_lab.text.events import ChatEvent
 from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
 from .constraints import Constraints
-from .drafter import Drafter
 from .prefix_cache import Prefix
 from .sampling import Sampler
 from .settings import Settings
+from .speculation import Speculator
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,21 @@ class Token:
     """A generated token, with the text that it adds."""
 
     id: int
-    text: str  # empty while text is held back, and more than this token's own once it is let out
+    text: str  # empty while text is held back, as for a possible stop string; a later token then carries it
     finish_reason: str | None = None  # on the last token: "stop", "length" (max_tokens) or "context" (it is full)
-    events: tuple[ChatEvent, ...] = field(default=(), repr=False, compare=False)  # that its text completes
-    logits: np.ndarray | None = field(default=None, repr=False, compare=False)  # that it was drawn from, if asked for
+    events: tuple[ChatEvent, ...] = field(default=(), repr=False, compare=False)  # parsed from its text
+    logits: np.ndarray | None = field(
+        default=None, repr=False, compare=False
+    )  # [V] that it was drawn from, if asked for
 
 
 class Cancelled(LagunaError):
-    """What the reader of a cancelled sequence gets in place of its next token."""
+    """Raised in place of the next token of a cancelled sequence."""
 
 
-class Status(Enum):
-    """Where a sequence stands. It can go back from running to waiting, when it has to give up its state."""
+class Ending(Enum):
+    """Why a sequence gets no more tokens."""
 
-    WAITING = "waiting"
-    RUNNING = "running"
     FINISHED = "finished"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -57,7 +57,7 @@ class TokenCounts:
 
 
 class Sequence:
-    """A prompt and the tokens that follow it, with all that decides them. The scheduler feeds it logits."""
+    """A prompt and the tokens that follow it, with their sampler and stop conditions. The scheduler feeds it logits."""
 
     def __init__(
         self,
@@ -72,68 +72,67 @@ class Sequence:
         with_logits: bool = False,
         prompt_logits: np.ndarray | None = None,
     ) -> None:
-        """`parser` reads its text, and can end it. `forced` tokens are said in place of sampled ones.
+        """`parser` turns the text into events, and can end the sequence. `forced` tokens replace sampled ones.
 
-        `prompt_logits` [len(prompt), V] is to be filled with the logits after each token of the prompt.
+        `prompt_logits` [len(prompt), V], if given, is filled with the logits after each token of the prompt.
         """
         self.tokens, self.prompt_length, self.settings = list(prompt), len(prompt), settings
-        self.most_tokens = min(context, len(prompt) + (settings.max_tokens or context) - 1)  # that pass the model
+        # The most tokens that its state will hold. The last sampled token never goes through the model.
+        self.max_length = min(context, len(prompt) + (settings.max_tokens or context) - 1)
         self.prompt_logits = prompt_logits
         self.parser, self.counts = parser or TextParser(settings.stop), TokenCounts()
-        self.outbox: deque[Token | BaseException] = deque()  # what its reader has not yet taken
-        self.ending: Status | None = Status.FINISHED if settings.max_tokens == 0 else None
+        self.outbox: deque[Token | BaseException] = deque()  # what its consumer has not taken yet
+        self.ending: Ending | None = Ending.FINISHED if settings.max_tokens == 0 else None
 
-        # These belong to the scheduler.
-        self.prefix: Prefix | None = None  # its state, while it is running
-        self.drafter: Drafter | None = None  # likewise, if it speculates
-        self.prefilled = 0.0  # how far into the prompt it has come. A chunk counts in part while it passes the layers
-        self.snapshot_at: set[int] = set()  # lengths at which other prompts branch off this one
-        self.started = False  # it has had a state before
+        # The scheduler sets these.
+        self.prefix: Prefix | None = None  # holds its state (the KV cache); None while it waits or is preempted
+        self.speculator: Speculator | None = None  # while it has a state, if it speculates
+        self.prefilled = 0.0  # prompt tokens done. A running chunk counts by the share of the layers that it has passed
+        self.fork_points: set[int] = set()  # lengths at which other prompts diverge from this one
+        self.started = False  # it has been admitted at least once
         self.logits_filled = 0  # rows of `prompt_logits`
-        self.last_pass = 0  # the number of the latest that it was in
-        self.alone = prompt_logits is not None  # it shares its next batch with no other
+        self.last_pass = 0  # the number of the latest pass that it was in
+        self.runs_alone = prompt_logits is not None  # its next batch may hold no other sequence
 
         self._sampler, self._forced, self._constraints = Sampler(settings, prompt), iter(forced), constraints
         self._detokenizer = Detokenizer(tokenizer.decode, prompt) if tokenizer else None
         self._with_logits = with_logits
 
     @property
-    def status(self) -> Status:
-        return self.ending or (Status.RUNNING if self.prefix else Status.WAITING)
-
-    @property
     def to_prefill(self) -> int:
-        """The tokens that its state lacks; or 0 in decode, when it lacks only the one that was just sampled."""
+        """How many tokens its state lacks; but 0 in decode, when the state lacks only the token just sampled."""
         length = self.prefix.state.length if self.prefix else 0
         return 0 if length == len(self.tokens) - 1 >= self.prompt_length else len(self.tokens) - length
 
     def cancel(self) -> None:
-        """Any thread may call this, at any time. The scheduler lets go of the sequence at its next step."""
-        self.ending = self.ending or Status.CANCELLED
+        """Any thread may call this, at any time. The scheduler retires the sequence at its next step."""
+        self.ending = self.ending or Ending.CANCELLED
 
     def fail(self, error: BaseException) -> None:
-        """Its reader gets the tokens so far, and then this error."""
+        """Its consumer gets the tokens so far, and then this error."""
         if not self.ending:
             self.outbox.append(error)
-            self.ending = Status.FAILED
+            self.ending = Ending.FAILED
 
     def extend(self, logits: np.ndarray, draft: list[int]) -> int:
-        """Add the tokens that follow from logits [1 + len(draft), V]. Returns how many of the draft were right.
+        """Sample from logits [1 + len(draft), V] while the tokens match the draft. Returns how many of them did.
 
         A draft only decides which logits were computed early. The sampler never sees it, so it changes no output.
         """
         assert self.prefix
-        said = [self._next_token(logits[0], len(self.tokens) + 1)]
-        while len(said) <= len(draft) and said[-1].id == draft[len(said) - 1] and not said[-1].finish_reason:
-            said.append(self._next_token(logits[len(said)], len(self.tokens) + len(said) + 1))
-        accepted = len(said) - 1
-        if accepted < len(draft):  # before `tokens` grows, so that the state never disagrees with it
+        sampled = [self._next_token(logits[0], len(self.tokens) + 1)]
+        while (
+            len(sampled) <= len(draft) and sampled[-1].id == draft[len(sampled) - 1] and not sampled[-1].finish_reason
+        ):
+            sampled.append(self._next_token(logits[len(sampled)], len(self.tokens) + len(sampled) + 1))
+        accepted = len(sampled) - 1
+        if accepted < len(draft):  # drop the rejected rows first, so that the state never holds a token not in `tokens`
             self.prefix.rewind(len(self.tokens) + accepted)
-        for token in said:
+        for token in sampled:
             self.tokens.append(token.id)
             self.outbox.append(token)
-        if said[-1].finish_reason:
-            self.ending = Status.FINISHED
+        if sampled[-1].finish_reason:
+            self.ending = Ending.FINISHED
         return accepted
 
     def _next_token(self, logits: np.ndarray, length: int) -> Token:
@@ -148,7 +147,7 @@ class Sequence:
             finish = "stop"
         elif length - self.prompt_length == self.settings.max_tokens:
             finish = "length"
-        elif length > self.most_tokens:
+        elif length > self.max_length:
             finish = "context"
 
         piece = self._detokenizer.add(token) if self._detokenizer and finish != "stop" else ""
@@ -157,7 +156,7 @@ class Sequence:
             events += self.parser.finish(by_itself=finish == "stop")
             finish = "stop" if self.parser.ended else finish
         text = "".join([event.text for event in events if event.kind == "text"])
-        kept = logits.copy() if self._with_logits else None  # a view would keep the whole batch's alive
+        kept = logits.copy() if self._with_logits else None  # a view would keep the whole batch's logits alive
         return Token(token, text, finish, tuple(events), kept)
 
 

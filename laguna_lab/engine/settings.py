@@ -9,8 +9,7 @@ from typing import Any
 from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.system.text_files import read_json
 from laguna_lab.text.tokenizer import check_text
-from .drafter import DRAFTERS
-from .mtp_drafter import LONGEST
+from .speculation import DRAFTERS, MAX_MTP_TOKENS
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Settings:
     stop_ids: frozenset[int] = field(default_factory=frozenset)
     speculate: bool | str | None = None  # or one drafter's name. None: on in chat, and off in generate
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
-    mtp_tokens: int | None = None  # the length of the MTP layer's drafts. None: what is measured to pay
+    mtp_tokens: int | None = None  # the length of the MTP layer's drafts. None: the fastest, as measured
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "seed"):
@@ -46,14 +45,14 @@ class Settings:
             names = " or ".join(map(repr, DRAFTERS))
             raise LagunaError(f"speculate must be True or False, or else {names}, not {reprlib.repr(self.speculate)}.")
         if self.mtp_tokens is not None:
-            whole_number("mtp_tokens", self.mtp_tokens, 0, LONGEST)
+            whole_number("mtp_tokens", self.mtp_tokens, 0, MAX_MTP_TOKENS)
         real_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         real_number("top_p", self.top_p, 0, 1)
         real_number("min_p", self.min_p, 0, 1)
 
     @property
     def drafters(self) -> tuple[str, ...]:
-        """The names of those that are to be asked, if the model has them."""
+        """The names of the drafters to use. One that the model lacks is skipped."""
         return (self.speculate,) if isinstance(self.speculate, str) else DRAFTERS if self.speculate else ()
 
     def updated(self, options: Mapping[str, Any], vocab_size: int) -> "Settings":
@@ -102,7 +101,7 @@ def read_defaults(folder: Path, vocab_size: int) -> tuple[Settings, dict[str, An
         options["top_k"] = 0
     end = config.get("eos_token_id")
     ends = _as_list(read_json(folder / "config.json", optional=True).get("eos_token_id") if end is None else end)
-    # A tiny model's config often keeps its parent's ids, which it can never produce.
+    # A tiny model's config often keeps the stop ids of the large model, which lie outside its vocabulary.
     options["stop_ids"] = [i for i in ends if i is not None and not (type(i) is int and i >= vocab_size)]
     variables = config.get("default_chat_template_kwargs") or {}
     try:
@@ -114,7 +113,7 @@ def read_defaults(folder: Path, vocab_size: int) -> tuple[Settings, dict[str, An
 
 
 def read_call_patience(folder: Path) -> int | None:
-    """The tokens after which a value in a required call is closed. Only nano sets it: it never saw a call."""
+    """`force_close_after` for required tool calls. Only nano sets it, since it was not trained on calls."""
     path = folder / "generation_config.json"
-    patience = read_json(path, optional=True).get("tool_call_patience")
-    return None if patience is None else whole_number(f"{path}: tool_call_patience", patience, 1)
+    tokens = read_json(path, optional=True).get("tool_call_patience")
+    return None if tokens is None else whole_number(f"{path}: tool_call_patience", tokens, 1)
