@@ -92,7 +92,7 @@ def most_stages_at_work(model, monkeypatch, work):
     wait = actors.wait
 
     def counting():
-        counts.append(sum(bool(call.about) for call in actors.calls.values()))
+        counts.append(sum(bool(call.states) for call in actors.calls.values()))
         wait()
 
     with monkeypatch.context() as patch:

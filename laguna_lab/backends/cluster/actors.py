@@ -1,4 +1,4 @@
-"""The driver's line to the stages: starting them, calling them, and learning that one has died."""
+"""Starts the stages' Ray actors, calls them, and notices when one dies. The driver is the user's own process."""
 
 import logging
 import sys
@@ -20,47 +20,47 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2  # Windows delivers Ctrl-C only between waits
 
-OnReply = Callable[[Reply, Any], None]  # is also given Ray's reference to the rows that came with it
+OnReply = Callable[[Reply, Any], None]  # gets the reply, and Ray's reference to the call's output rows
 
 
 @dataclass
 class Call:
-    """One that a stage is working on."""
+    """A call that a stage is working on."""
 
     reply: Any  # Ray's references
     rows: Any
     on_reply: OnReply
-    about: Collection[int]  # the states that it changes
+    states: Collection[int]  # the ids of the states that it changes
 
 
 class Actors:
-    """The stages' actors. Each has at most one call, so the driver decides what it does next, not a queue in Ray.
+    """The stages' actors. Each has at most one call at a time, so that the driver, not Ray, decides what runs next.
 
-    What needs no answer is an order: it goes to every stage with that stage's next call, and costs no trip of its own.
+    An *order* is a call that needs no reply. It travels with each stage's next call, and so costs no round trip.
     """
 
-    def __init__(self, layout: StageAssignment, options: WorkerOptions) -> None:
-        self.layout, self._options, self.count = layout, options, len(layout.machines)
+    def __init__(self, assignment: StageAssignment, options: WorkerOptions) -> None:
+        self.assignment, self._options, self.count = assignment, options, len(assignment.machines)
         self.pids: list[int | None] = [None] * self.count
         self.direct_io = True
         self.calls: dict[int, Call] = {}  # by stage
-        self.on_reply: list[Callable[[int, Reply], None]] = []  # hear of every reply, and of its stage
-        self.on_reset: list[Callable[[StageLost], None]] = []  # hear that all states are gone, and post what must stay
+        self.on_reply: list[Callable[[int, Reply], None]] = []  # callbacks, given the stage and its reply
+        self.on_reset: list[Callable[[StageLost], None]] = []  # callbacks for when the stages lose all states
         self._actors: list[Any] = [None] * self.count
         self._posted: deque[Order] = deque()
         self._orders: list[list[Order]] = [[] for _ in range(self.count)]
         self._lost: StageLost | None = None  # until the stage has started again
-        self._interrupted = False  # set while the books are changing, so it stays set after Ctrl-C
-        self._start(dict(enumerate(layout.machines)))
+        self._interrupted = False  # true while `calls` and the orders change, so it stays true after Ctrl-C
+        self._start(dict(enumerate(assignment.machines)))
 
     def post(self, *order: Any) -> None:
-        """Any thread may call this, at any time: finalizers do."""
+        """Queue an order for all stages. Any thread may call this at any time, as finalizers do."""
         self._posted.append(order)
 
     def send(
-        self, stage: int, request: Order, on_reply: OnReply, rows: Any = None, about: Collection[int] = ()
+        self, stage: int, request: Order, on_reply: OnReply, rows: Any = None, states: Collection[int] = ()
     ) -> None:
-        """The stage must have no call. `rows` is a reference, which Ray turns into the array on the stage."""
+        """Call an idle stage. `rows` is a reference, which Ray turns into the array on the stage."""
         if self._lost or not ray.is_initialized():  # Ray would start a cluster of its own
             raise StageLost(str(self._lost or "This process has left the Ray cluster. Load the model again."))
         with self._changing():
@@ -70,10 +70,10 @@ class Actors:
                     orders.append(order)
             orders, self._orders[stage] = self._orders[stage], []
             reply, output = self._actors[stage].call.options(num_returns=2).remote(orders, request, rows)
-            self.calls[stage] = Call(reply, output, on_reply, about)
+            self.calls[stage] = Call(reply, output, on_reply, states)
 
     def wait(self) -> None:
-        """Until one of the calls has been answered."""
+        """Wait for one reply, and run its callbacks."""
         stages = {call.reply: stage for stage, call in self.calls.items()}
         while not (ready := ray.wait(list(stages), timeout=POLL_SECONDS)[0]):
             pass
@@ -83,15 +83,15 @@ class Actors:
                 reply, call = ray.get(ready[0]), self.calls.pop(stage)
                 for warning in reply.warnings:
                     log.warning("Stage %d: %s", stage + 1, warning)
-                for hear in self.on_reply:
-                    hear(stage, reply)
+                for callback in self.on_reply:
+                    callback(stage, reply)
                 call.on_reply(reply, call.rows)
         except ray.exceptions.RayError as error:
             raise self._lose(stage, error) from error
 
     def ask(self, request: Order, stages: range | None = None) -> list[Any]:
-        """Each of these stages' results, or all stages'."""
-        self.mend()
+        """Send a request to these stages, or to all, and wait for their results."""
+        self.recover()
         stages, results = stages or range(self.count), dict[int, Any]()
         for stage in stages:
             while stage in self.calls:
@@ -101,15 +101,15 @@ class Actors:
             self.wait()
         return [results[stage] for stage in stages]
 
-    def mend(self) -> None:
-        """After Ctrl-C in the middle of a change, an order may have been lost. So nothing on the stages is trusted."""
+    def recover(self) -> None:
+        """If Ctrl-C interrupted a change, an order may have been lost. Then clear all states on the stages."""
         if self._interrupted:
             self._reset(StageLost("This generation was interrupted, together with another. Start it again."))
 
     def revive(self) -> None:
         """Start the stages that have died."""
         if self._lost:
-            self._start({n: self.layout.machine_again(n) for n, actor in enumerate(self._actors) if not actor})
+            self._start({n: self.assignment.machine_again(n) for n, actor in enumerate(self._actors) if not actor})
             self._lost = None
 
     def speeds(self) -> list[Speeds]:
@@ -125,15 +125,18 @@ class Actors:
             self._kill(stage)
 
     def _start(self, machines: dict[int, Machine]) -> None:
-        """If any fails, the others' actors end with their handles."""
-        for maker in self._options.policy, self._options.predictor:
-            send_by_value(maker)
-        if self.layout.plan.manifest.version < 3:  # a stage's own warnings arrive only once it has loaded
+        """Start these stages. If one fails to load, all of them are ended."""
+        for factory in self._options.policy, self._options.predictor:
+            send_by_value(factory)
+        if self.assignment.plan.manifest.version < 3:  # a stage's own warnings arrive only once it has loaded
             log.warning("This container is from an earlier release. Each machine checks all of its files once.")
         actors, opening = {}, {}
         for stage, machine in machines.items():
-            plan, options = self.layout.plan.stages[stage], replace(self._options, threads=self.layout.threads[stage])
-            log.warning("%s is loading, into %.1f GB.", self.layout.name(stage), plan.ram / 1e9)
+            plan, options = (
+                self.assignment.plan.stages[stage],
+                replace(self._options, threads=self.assignment.threads[stage]),
+            )
+            log.warning("%s is loading, into %.1f GB.", self.assignment.name(stage), plan.ram / 1e9)
             sizes = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name != "manifest"}
             actors[stage] = ray.remote(Stage).options(**on_node(machine.node)).remote()
             where = machine.folder, machine.drives, plan.manifest.layers
@@ -147,7 +150,7 @@ class Actors:
             if isinstance(opened[stage], LagunaError):
                 for actor in actors.values():
                     ray.kill(actor)
-                raise LagunaError(f"{self.layout.name(stage)} could not load: {opened[stage]}")
+                raise LagunaError(f"{self.assignment.name(stage)} could not load: {opened[stage]}")
         for stage, (pid, direct_io) in opened.items():
             self._actors[stage], self.pids[stage], self.direct_io = actors[stage], pid, self.direct_io and direct_io
 
@@ -157,7 +160,7 @@ class Actors:
             why = "its process was ended, perhaps for want of memory, or its machine is out of reach."
         else:
             why = last_line(cause)
-        self._lost = StageLost(f"{self.layout.name(stage)} has died: {why} The next request starts it again.")
+        self._lost = StageLost(f"{self.assignment.name(stage)} has died: {why} The next request starts it again.")
         self._reset(self._lost)
         return self._lost
 
@@ -172,8 +175,8 @@ class Actors:
         self.calls, self._orders = {}, [[] for _ in range(self.count)]
         self._posted.clear()
         self.post("clear")
-        for hear in self.on_reset:
-            hear(error)
+        for callback in self.on_reset:
+            callback(error)
         self._interrupted = False
 
     @contextmanager
@@ -183,8 +186,8 @@ class Actors:
         self._interrupted = False
 
 
-def send_by_value(maker: Any) -> None:
+def send_by_value(factory: Any) -> None:
     """Have Ray send the code of a user's own policy or predictor, whose file the other machines lack."""
-    module = getattr(maker, "func", maker).__module__ if maker else "laguna_lab."
+    module = getattr(factory, "func", factory).__module__ if factory else "laguna_lab."
     if not module.startswith("laguna_lab.") and module in sys.modules:
         ray.cloudpickle.register_pickle_by_value(sys.modules[module])

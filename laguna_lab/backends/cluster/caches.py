@@ -20,7 +20,7 @@ from .stage import Reply
 
 
 class Caches:
-    """An experts.cache.Experts. Each stage's cache decides for itself, and `index` only gathers what they report."""
+    """Implements `Experts`. Each stage's cache makes its own decisions; `index` only mirrors what they report."""
 
     def __init__(self, plan: SplitPlan, actors: Actors, policy: NewPolicy, predictor: NewPredictor | None) -> None:
         self._plan, self._actors, self.new_policy, self.new_predictor = plan, actors, policy, predictor
@@ -28,7 +28,7 @@ class Caches:
         self.index = CacheIndex(sizes, 0, np.zeros(plan.manifest.spec.experts_shape), LRU)
         self.probes, self.route_bias, self.stall_seconds, self.bytes_read = Probes(), 0.0, 0.0, 0
         self.peak_rss_bytes, self.busy_seconds = [0] * actors.count, [0.0] * actors.count
-        self._posted: dict[str, Any] = {}  # the latest argument of each standing order
+        self._posted: dict[str, Any] = {}  # the latest value of each setting, to post again after a restart
         self.resize([each.expert_cache for each in plan.shares_by_stage([0])])
         actors.on_reply.append(self._gather)
         actors.on_reset.append(self._post_again)
@@ -51,15 +51,15 @@ class Caches:
     def finish_warming(self) -> None:
         self._actors.ask(("finish_warming",))
 
-    def pass_on_settings(self) -> None:
-        """Those that are changed by assignment."""
+    def post_settings(self) -> None:
+        """Tell the stages if `route_bias` or the listeners, which are plain attributes, have changed."""
         for order, value in ("set_route_bias", self.route_bias), ("listen", bool(self.probes.listeners)):
             if value != self._posted.get(order, 0):
                 self._actors.post(order, value)
                 self._posted[order] = value
 
-    def follow(self, routes: list[tuple[Any, np.ndarray]]) -> None:
-        """Keep the routing EMA as the stages do, which is less to send."""
+    def update_routing_ema(self, routes: list[tuple[Any, np.ndarray]]) -> None:
+        """Compute the same routing EMA as the stages do. Routes are less to send than the EMA."""
         for layer, chosen in routes:
             if isinstance(layer, np.ndarray):
                 follow_layers(self.index.routing_ema, layer.ravel().copy(), chosen, EMA_RATE)
@@ -75,11 +75,11 @@ class Caches:
         self.peak_rss_bytes[stage] = max(self.peak_rss_bytes[stage], reply.peak_rss_bytes)
 
         layers = self._plan.stages[stage].manifest.layers
-        theirs = np.unpackbits(reply.cached, count=index.cached_mask.size).reshape(index.cached_mask.shape)
-        for row, expert in np.argwhere((theirs != index.cached_mask)[layers.start : layers.stop]).tolist():
+        reported = np.unpackbits(reply.cached, count=index.cached_mask.size).reshape(index.cached_mask.shape)
+        for row, expert in np.argwhere((reported != index.cached_mask)[layers.start : layers.stop]).tolist():
             key = layers[row], expert
-            index.cached_mask[key] = theirs[key]
-            (index.cached.add if theirs[key] else index.cached.discard)(key)
+            index.cached_mask[key] = reported[key]
+            (index.cached.add if reported[key] else index.cached.discard)(key)
         for event, fields in reply.events:
             self.probes.emit(event, **fields)
 
@@ -87,12 +87,12 @@ class Caches:
         """A stage that starts again is warmed with the experts that it had."""
         for order, value in self._posted.items():
             self._actors.post(order, value)
-        self.pass_on_settings()
+        self.post_settings()
         self.renew()
 
 
 class SplitBudget(MemoryBudget):
-    """The owner of every stage's `ram`."""
+    """The memory budget of all stages together."""
 
     def _cache_bytes(self) -> list[int]:
         held = self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit

@@ -16,7 +16,7 @@ QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}  # the stages s
 def join_cluster(address: object) -> None:
     """`address` is "auto", or the head's HOST:PORT. A process can join only one cluster, and stays in it."""
     head = None if isinstance(address, str) and address.strip().lower() == "auto" else _host_and_port(address)
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or a server that is told to end prints a trace
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or SIGTERM makes a server print a stack trace
     try:
         import ray
     except ImportError:
@@ -39,14 +39,14 @@ def join_cluster(address: object) -> None:
 
 
 def _reach(head: tuple[str, int]) -> tuple[str, int]:
-    """Where it answers, with "" for this machine. Ray itself would try for minutes, even at a stale address."""
+    """The IP address ("" if local) and port at which the head answers. Ray would retry a dead one for minutes."""
     try:
         with socket.create_connection(head, CONNECT_SECONDS) as connection:
-            theirs, ours = connection.getpeername()[0], connection.getsockname()[0]
+            remote, local = connection.getpeername()[0], connection.getsockname()[0]
     except OSError as error:
         why = error.strerror or error
         raise LagunaError(f"No Ray cluster answers at {head[0]}:{head[1]} ({why}). {START}") from error
-    return "" if theirs == ours else theirs, head[1]
+    return "" if remote == local else remote, head[1]
 
 
 def _host_and_port(address: object) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""What the cluster's machines have, and which stage goes to which."""
+"""Surveys the cluster's machines (memory, cores and model files), and assigns the stages to them."""
 
 import logging
 from collections import Counter
@@ -33,13 +33,13 @@ class Machine:
     address: str
     folder: Path | None  # with the manifest and the dense weights
     drives: list[Path]
-    layers: set[int]  # whose experts it has
-    ram: int  # by default, for all of its stages
+    layers: set[int]  # the layers whose experts it has
+    ram: int  # its default budget, for all of its stages together
     threads: int
     release: str
 
     def lacks(self, manifest: Manifest, layers: range) -> list[str]:
-        """The files that it would need for these layers."""
+        """The files that it is missing for these layers."""
         experts = [experts_file(layer) for layer in manifest.records if layer in layers and layer not in self.layers]
         return experts if self.folder else [MANIFEST, DENSE_FILE, *experts]
 
@@ -55,7 +55,7 @@ class StageAssignment:
     threads: list[int]
 
     def machine_again(self, stage: int) -> Machine:
-        """A stage's machine as it is now. No other will do, since each was planned to be full."""
+        """Survey a stage's machine again, for a restart. The other machines have no memory to spare for it."""
         manifest, address = self.plan.manifest, self.machines[stage].address
         for machine in survey(manifest, self.folder, self.drives, address):
             if not machine.lacks(manifest, self.plan.stages[stage].manifest.layers):
@@ -70,7 +70,7 @@ class StageAssignment:
 def lay_out(
     folder: Path, drives: list[Path], stages: int | None, rams: list[int], threads: int | None, **sizes: Any
 ) -> StageAssignment:
-    """`rams` has no size, one for all stages, or one for each. Only the last shifts the cuts."""
+    """Split a model. `rams` is empty, one size for all stages, or one size for each, which then weighs the split."""
     manifest, folder, drives = Manifest.read(folder), folder.resolve(), [drive.resolve() for drive in drives]
     threads = None if threads is None else whole_number("threads", threads, 1)
     if len(rams) > 1 and stages not in (None, len(rams)):
@@ -87,16 +87,16 @@ def lay_out(
 
 
 def on_node(node: str) -> dict[str, Any]:
-    """Ray's options for work there. It reserves no CPUs, so it never waits in Ray's queue."""
+    """Ray's options to run on this node. They reserve no CPUs, so the work never waits in Ray's queue."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 def survey(manifest: Manifest, folder: Path, drives: list[Path], address: str | None = None) -> list[Machine]:
-    """This machine first, and then the others by their addresses."""
+    """Ask each machine what it has. This machine comes first, and then the others by address."""
     here = ray.get_runtime_context().get_node_id()
     nodes = {each["NodeID"]: each["NodeManagerAddress"] for each in ray.nodes() if each["Alive"]}
     order = sorted((node for node in nodes if address in (None, nodes[node])), key=lambda n: (n != here, nodes[n]))
-    look = ray.remote(max_calls=1, max_retries=0)(_look_around)  # so that its process ends, and frees its memory
+    look = ray.remote(max_calls=1, max_retries=0)(_describe_machine)  # so that its process ends, and frees its memory
     asked = [
         look.options(**on_node(node)).remote(node, nodes[node], manifest.identity, folder, drives) for node in order
     ]
@@ -111,24 +111,24 @@ def survey(manifest: Manifest, folder: Path, drives: list[Path], address: str | 
                 f"{nodes[node]} cannot run a stage: {last_line(error)} Every machine needs laguna-lab[cluster], in "
                 "the environment in which Ray was started."
             ) from error
-        if (theirs := machines[-1].release) != (ours := version("laguna-lab")):
-            raise LagunaError(f"{nodes[node]} has laguna-lab {theirs}, and this machine {ours}. Install the same.")
+        if (remote := machines[-1].release) != (local := version("laguna-lab")):
+            raise LagunaError(f"{nodes[node]} has laguna-lab {remote}, and this machine {local}. Install the same.")
     return machines
 
 
 def last_line(error: Exception) -> str:
-    """Of one of Ray's errors, which holds a whole traceback."""
+    """The message of a Ray error, without its traceback."""
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:300].rstrip(".") + "."
 
 
-def _look_around(node: str, address: str, identity: str, folder: Path, drives: list[Path]) -> Machine:
+def _describe_machine(node: str, address: str, identity: str, folder: Path, drives: list[Path]) -> Machine:
     """Runs on each machine. The model is in its models folder, at the same path as here, or in one of `drives`."""
     drives, copies = [drive for drive in drives if drive.is_dir()], dict[Path, set[int]]()
     for place in (models_folder() / folder.name, folder, *drives):
         with suppress(LagunaError):
-            if (place / DENSE_FILE).is_file() and (theirs := Manifest.read(place)).identity == identity:
-                folders = all_folders(place, theirs, drives)
-                copies[place] = {n for n in theirs.records if any((f / experts_file(n)).is_file() for f in folders)}
+            if (place / DENSE_FILE).is_file() and (manifest := Manifest.read(place)).identity == identity:
+                folders = all_folders(place, manifest, drives)
+                copies[place] = {n for n in manifest.records if any((f / experts_file(n)).is_file() for f in folders)}
     found, layers = max(copies.items(), key=lambda pair: len(pair[1]), default=(None, set[int]()))
     return Machine(node, address, found, drives, layers, parse_ram(), default_threads(), version("laguna-lab"))
 
@@ -136,20 +136,20 @@ def _look_around(node: str, address: str, identity: str, folder: Path, drives: l
 def _place(
     manifest: Manifest, ranges: Sequence[range], machines: list[Machine], rams: Sequence[int], folder: Path
 ) -> list[Machine]:
-    """Each stage goes to the machine with the fewest, of those that have its files. The choosiest choose first."""
+    """Put each stage on the least loaded machine that has its files. Stages with the fewest options go first."""
 
     def lacking(layers: range, among: list[Machine]) -> str:
         files = {each.address: each.lacks(manifest, layers) for each in among}
         listed = "; ".join(f"{address} lacks {_few(names)}" for address, names in files.items() if names)
         return f"{listed}. Copy them to {folder} there, or to {folder.name} in that machine's models folder."
 
-    able = [[each for each in machines if not each.lacks(manifest, layers)] for layers in ranges]
+    options = [[each for each in machines if not each.lacks(manifest, layers)] for layers in ranges]
     places, load = dict[int, Machine](), Counter[str]()
-    for stage in sorted(range(len(ranges)), key=lambda stage: (len(able[stage]), -rams[stage])):
-        if not able[stage]:
+    for stage in sorted(range(len(ranges)), key=lambda stage: (len(options[stage]), -rams[stage])):
+        if not options[stage]:
             layers = ranges[stage]
             raise LagunaError(f"No machine has layers {layers[0]} to {layers[-1]}: {lacking(layers, machines)}")
-        places[stage] = min(able[stage], key=lambda each: (load[each.node], each.ram < rams[stage]))
+        places[stage] = min(options[stage], key=lambda each: (load[each.node], each.ram < rams[stage]))
         load[places[stage].node] += 1
     doubled = [stage for stage, machine in places.items() if load[machine.node] > 1]
     if doubled and (idle := [each for each in machines if not load[each.node]]):

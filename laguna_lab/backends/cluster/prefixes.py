@@ -13,9 +13,9 @@ from .actors import Actors
 
 
 class StagePrefixes(SavedPrefixes):
-    """A prefix counts only if every stage has it. The first stage's path stands for all of its files.
+    """A prefix counts only if every stage has it. The first stage's path stands for the files on all stages.
 
-    A stage that has died fails the next pass. Here it only means that nothing is found, read or saved.
+    If a stage has died, nothing is found, read or saved. The next pass reports the error.
     """
 
     def __init__(self, actors: Actors) -> None:
@@ -55,7 +55,7 @@ class StagePrefixes(SavedPrefixes):
         return Path(paths[0])
 
     def _ask(self, *request: Any) -> list[Any]:
-        """Every stage's result; or none, if any has none."""
+        """Every stage's result; or an empty list, if any stage has no result or has died."""
         with suppress(StageLost):
             return results if all(results := self._actors.ask(request)) else []
         return []

@@ -1,6 +1,6 @@
-"""One stage: the Ray actor that has some of the layers, their experts' cache, and their part of each state.
+"""One stage: the Ray actor that holds some layers, the cache of their experts, and their part of each state.
 
-It decides nothing. The driver numbers states, snapshots and pieces, and sends orders by the names of these methods.
+It schedules nothing. The driver gives ids to states, snapshots and micro-batches (pieces), and calls methods by name.
 """
 
 import logging
@@ -37,9 +37,9 @@ Order = tuple[Any, ...]  # a method's name, and its arguments
 class Progress(NamedTuple):
     """How far a piece has come in one stage."""
 
-    share: float
+    share: float  # from 0 to 1
     routes: list[tuple[Any, np.ndarray]]  # once the share is 1
-    has_rows: bool = False  # some came with it: a block of logits, or all of the residuals
+    has_rows: bool = False  # the call also returned rows: a block of logits, or all the residuals
     error: LagunaError | None = None
 
 
@@ -47,17 +47,17 @@ class Reply(NamedTuple):
     """A call's result, and what has changed on the stage since the last one."""
 
     result: Any
-    earliest: dict[int, int]  # of the states that it touched
-    counts: np.ndarray  # those of Counts, then bytes read, seconds stalled and bytes passed over
+    earliest: dict[int, int]  # by state id: the shortest length that it can be cut back to
+    counts: np.ndarray  # the fields of Counts, then bytes read, seconds stalled and bytes read from memory
     cached: np.ndarray  # the cache's mask, as bits
-    seconds: float  # that the call took there
+    seconds: float  # the call's time on the stage
     peak_rss_bytes: int
     events: list[tuple[str, dict[str, Any]]]  # of the cache, while the driver listens
     warnings: list[str]
 
 
 class Stage:
-    """The actor. Errors of a pass come back in its Progress. Any other means that the stage is lost."""
+    """The actor. Errors of a pass come back in its Progress. Any other error means that the stage is lost."""
 
     def __init__(self) -> None:
         self._log: SimpleQueue[logging.LogRecord] = SimpleQueue()
@@ -75,7 +75,7 @@ class Stage:
         options: WorkerOptions,
         place: range,
     ) -> tuple[int, bool] | LagunaError:
-        """`plan` has the fields of its Plan but the manifest. It is stage `place.start` of `place.stop`."""
+        """Load the layers, as stage `place.start` of `place.stop`. `plan` has a Plan's fields, except the manifest."""
         try:
             thread_count(options.threads)
             with reading(folder):
@@ -87,7 +87,7 @@ class Stage:
         return os.getpid(), self._worker.direct_io
 
     def call(self, orders: list[Order], request: Order, x: np.ndarray | None) -> tuple[Reply, np.ndarray | None]:
-        """Carry out the orders, then the request. Rows travel apart from the reply, straight to whoever needs them."""
+        """Carry out the orders, then the request. Output rows are returned apart, so they can skip the driver."""
         self._input, self._touched, began = x, list[int](), time.perf_counter()
         self._output: np.ndarray | None = None
         with using_threads(self._worker.threads), np.errstate(all="ignore"):
@@ -106,7 +106,7 @@ class Stage:
         return Reply(result, earliest, new, cached, seconds, peak, events, warnings), self._output
 
     def ping(self) -> None:
-        """A request that only brings the orders."""
+        """An empty request, which only delivers the queued orders."""
 
     def speeds(self) -> Speeds:
         return self._worker.speeds()
@@ -114,7 +114,7 @@ class Stage:
     # Passes.
 
     def advance(self, piece: int, spans: list[Span], begin: bool) -> Progress:
-        """Run a piece for a while. Its spans have numbers for their states."""
+        """Run a piece for about SLICE_SECONDS. Its spans have state ids in place of states."""
         self._touched = [span.state for span in spans]
         if begin:
             self._pieces[piece] = self._run([span._replace(state=self._states[span.state]) for span in spans])
@@ -130,7 +130,7 @@ class Stage:
 
     def _run(self, spans: list[Span]) -> Iterator[Progress]:
         decoder, rows = self._decoder, Batch(spans, np.empty(0)).outputs
-        in_blocks = decoder.part.is_last and len(rows) > DECODE_ROWS  # the plan has no room for more logits
+        in_blocks = decoder.part.is_last and len(rows) > DECODE_ROWS  # the memory plan has no room for more logits
         if in_blocks or not decoder.part.is_last:
             spans = [span._replace(outputs=0 if in_blocks else len(span.ids)) for span in spans]
         width = decoder.vocab_size if decoder.part.is_last else decoder.spec.hidden_size
@@ -169,7 +169,7 @@ class Stage:
 
     def cut_back(self, state: int, length: int) -> None:
         if not self._states[state].cut_back(length):
-            raise RuntimeError(f"A state cannot go back to {length}, though the driver's books say so.")
+            raise RuntimeError(f"A state cannot go back to {length}, though the driver's record says that it can.")
 
     def copy(self, state: int, twin: int) -> None:
         self._states[twin] = self._states[state].copy()
@@ -201,13 +201,13 @@ class Stage:
             saved.set_route_bias(route_bias)
 
     def listen(self, on: bool) -> None:
-        self._cache.probes.listeners[:] = [self._hear] * on
+        self._cache.probes.listeners[:] = [self._on_event] * on
 
-    def _hear(self, event: str, fields: dict[str, Any]) -> None:
+    def _on_event(self, event: str, fields: dict[str, Any]) -> None:
         if event == "experts":
             self._events.append((event, fields))
 
-    # Saved prefixes: each stage keeps its own layers' on its own disk.
+    # Saved prefixes: each stage keeps its own layers' part on its own disk.
 
     @property
     def _saved(self) -> SavedPrefixes:

@@ -15,9 +15,9 @@ from .prefixes import StagePrefixes
 class Cluster:
     """What the engine needs of a worker: a backend, its experts, its memory and its saved prefixes."""
 
-    def __init__(self, layout: StageAssignment, options: WorkerOptions) -> None:
-        self.plan, self._layout, self._actors = layout.plan, layout, Actors(layout, options)
-        self.threads, self.direct_io, self.close = min(layout.threads), self._actors.direct_io, self._actors.close
+    def __init__(self, assignment: StageAssignment, options: WorkerOptions) -> None:
+        self.plan, self._assignment, self._actors = assignment.plan, assignment, Actors(assignment, options)
+        self.threads, self.direct_io, self.close = min(assignment.threads), self._actors.direct_io, self._actors.close
         self.cache = Caches(self.plan, self._actors, options.policy, options.predictor)
         self.memory = SplitBudget(self.plan, self.cache.resize)
         self.saved_prefixes = StagePrefixes(self._actors) if options.prefix_bytes else None
@@ -25,21 +25,21 @@ class Cluster:
 
     def start(self) -> Pipeline:
         pipeline = Pipeline(self.plan, self._actors, self.cache)
-        self._actors.ask(("ping",))  # so that the caches begin to warm, and what loading had to say is shown
+        self._actors.ask(("ping",))  # so that the caches begin to warm, and their warnings from loading are shown
         return pipeline
 
     def peak_rss_bytes(self) -> int:
         return sum(self.cache.peak_rss_bytes)
 
     def stages(self) -> list[StageInfo]:
-        layout, cache = self._layout, self.cache
+        assignment, cache = self._assignment, self.cache
         return [
             StageInfo(
-                layout.machines[n].address,
+                assignment.machines[n].address,
                 self._actors.pids[n],
                 plan.manifest.layers,
                 plan.ram,
-                layout.threads[n],
+                assignment.threads[n],
                 cache.slots[n],
                 cache.peak_rss_bytes[n],
                 cache.busy_seconds[n],
@@ -49,6 +49,6 @@ class Cluster:
 
 
 def _speeds(actors: Actors) -> Speeds:
-    """A token passes the stages in turn, and about as many bytes in each. One with no experts measures no disk."""
+    """Harmonic means, as a token moves about as many bytes in each stage. A stage without experts has no disk speed."""
     disks, memories = zip(*actors.speeds(), strict=True)
     return Speeds(harmonic_mean([each for each in disks if each] or [0]), harmonic_mean(memories))
