@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
-DEMAND, PREFETCH, WARMING = range(3)  # why an expert is read, which is the read's priority
-HISTORY = 2048  # reads, stalls and layers whose times are remembered, for a timeline
+DEMAND, PREFETCH, WARMING = range(3)  # the priorities of reads: a miss, a guess, and filling the cache at the start
+HISTORY = 2048  # how many recent reads, stalls and layers keep their times, for the timeline
 
 
 class Speeds(NamedTuple):
@@ -20,7 +20,7 @@ class StageInfo(NamedTuple):
     """One stage of a cluster."""
 
     machine: str  # its address
-    pid: int | None  # None from its death until the next request
+    pid: int | None  # None if it has died and not yet been restarted
     layers: range
     ram: int
     threads: int
@@ -31,7 +31,7 @@ class StageInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
-    """A model's totals. Subtract an earlier value to get those of the calls between."""
+    """A model's totals. Subtract earlier Stats to get the totals of the calls in between."""
 
     prefill_tokens: int
     prefill_seconds: float
@@ -39,18 +39,18 @@ class Stats:
     decode_seconds: float
     reused_tokens: int  # prompt tokens that did not have to be prefilled
     drafted_tokens: int
-    accepted_tokens: int  # of those. They count as decode
+    accepted_tokens: int  # drafted tokens that were right. They count in `decode_tokens` too
     hits: int
     misses: int
     prefetch_hits: int  # misses that had been prefetched
-    wasted_guesses: int
+    wasted_guesses: int  # experts that were prefetched and then not needed
     bytes_read: int
     stall_seconds: float  # spent waiting for experts to be read
     decode_stall_seconds: float
     decode_bytes_read: int
-    decode_memory_bytes: int  # weights, keys and values that the kernels passed over
+    decode_memory_bytes: int  # weights, keys and values that the kernels read from memory
     peak_rss_bytes: int  # of the whole process, or of all stages. Not a total, so it is not subtracted
-    speeds: Callable[[], Speeds] = field(repr=False, compare=False)  # measures, when it is first called
+    speeds: Callable[[], Speeds] = field(repr=False, compare=False)  # its first call measures them
     device_hits: int = 0  # hits that a `hot` export's device served
 
     @property
@@ -71,7 +71,7 @@ class Stats:
 
     @property
     def limit_tok_s(self) -> float:
-        """The speed of decode, had it taken only the larger of the disk's time and the memory's for its bytes."""
+        """The roofline: the speed of decode if it were bound only by the disk's or the memory's bandwidth."""
         if not self.decode_tokens:
             return 0.0
         disk, memory = self.speeds()
@@ -82,7 +82,7 @@ class Stats:
         return replace(self, **{name: getattr(self, name) - getattr(earlier, name) for name in totals})
 
     def __getstate__(self) -> dict[str, object]:
-        """A pickle or a copy carries the measured speeds, and not the way to the model."""
+        """A pickle or a copy carries the measured speeds, and no reference to the model."""
         return {**vars(self), "speeds": functools.partial(Speeds, *self.speeds())}
 
 

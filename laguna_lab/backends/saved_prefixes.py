@@ -23,6 +23,7 @@ MAX_HEADER_BYTES = 1 << 20
 
 
 def common_length(a: list[int], b: Sequence[int]) -> int:
+    """The length of the prefix that two lists of tokens share."""
     if a == b[: len(a)]:  # the usual case, at C speed
         return len(a)
     differ = np.flatnonzero(np.not_equal(a[: len(b)], b[: len(a)]))
@@ -30,13 +31,13 @@ def common_length(a: list[int], b: Sequence[int]) -> int:
 
 
 class Saved(NamedTuple):
-    """What a file's header says of the prefix in it."""
+    """The header of one saved prefix."""
 
     path: Path
     tokens: np.ndarray
     kv_capacity: int
-    oldest: list[int]  # by layer
-    earliest: int  # the least length that it can be cut back to
+    oldest: list[int]  # by layer: the first position that it still holds
+    earliest: int  # the shortest length that it can be cut back to
 
     @property
     def length(self) -> int:
@@ -47,32 +48,32 @@ class SavedPrefixes:
     """One model's files in the folder of prefixes, which it shares with other models and processes."""
 
     def __init__(self, folder: Path, most_bytes: int, context: int, owner: dict[str, Any]) -> None:
-        """`owner` is all that the keys and values depend on. `most_bytes` is for all models' files together."""
-        self.folder, self._most_bytes, self._context, self._exact = folder, most_bytes, context, owner
+        """`owner` describes all that the keys and values depend on. `most_bytes` limits all models' files together."""
+        self.folder, self._most_bytes, self._context, self._unbiased_owner = folder, most_bytes, context, owner
         self.set_route_bias(0)
-        self._known: dict[Path, Saved | None] = {}
+        self._headers: dict[Path, Saved | None] = {}
         self.paused = False  # while a hook is in place, which may change what is computed
         self._spared: Path | None = None
         self._forgotten: set[Path] = set()
 
     def set_route_bias(self, route_bias: float) -> None:
-        """States that were decoded under a bias have another owner, so no run with another, or none, reads them."""
-        self._owner = self._exact | ({"route_bias": route_bias} if route_bias else {})
+        """The bias is part of the owner, so a saved state is only reused under the same bias."""
+        self._owner = self._unbiased_owner | ({"route_bias": route_bias} if route_bias else {})
         self._key = hashlib.sha256(json.dumps(self._owner, sort_keys=True).encode()).hexdigest()[:16]
 
     def find(self, tokens: Sequence[int], beyond: int) -> Saved | None:
-        """The file that holds the most of `tokens`, if that is more than `beyond`."""
+        """The file that matches the most of `tokens`, if it matches more than `beyond`."""
         paths = [] if self.paused else sorted(self._paths() - self._forgotten)
-        self._known = {path: self._known.get(path) or self._describe(path) for path in paths}
+        self._headers = {path: self._headers.get(path) or self._describe(path) for path in paths}
         best = None
-        for saved in filter(None, self._known.values()):
+        for saved in filter(None, self._headers.values()):
             shared = common_length(saved.tokens.tolist(), tokens)
             if shared > beyond and shared >= saved.earliest:
                 best, beyond = saved, shared
         return best
 
     def forget(self) -> None:
-        """Use none of the files that are there now. They stay, for later runs."""
+        """Ignore the files that exist now. They stay on disk for later runs."""
         self._forgotten = self._paths()
 
     @contextmanager
@@ -85,7 +86,7 @@ class SavedPrefixes:
             self._spared = None
 
     def read(self, saved: Saved, state: SequenceState) -> bool:
-        """Fill a new state, or return False."""
+        """Load a file into a new state. Returns False if the file is damaged or cannot be read."""
         state.resize(saved.kv_capacity)
         try:
             with saved.path.open("rb") as file:
@@ -105,7 +106,7 @@ class SavedPrefixes:
         return True
 
     def write(self, tokens: list[int], state: SequenceState, replaced: list[Path]) -> Path | None:
-        """A failure costs only the saving, never the answer."""
+        """Save a state, and delete the `replaced` files. A failure is only logged, and returns None."""
         if self.paused:
             return None
         fields = {"format": FORMAT, "version": VERSION, "owner": self._owner, "length": len(tokens)}
@@ -118,12 +119,12 @@ class SavedPrefixes:
             return None
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not self._clear(size, replaced):
+            if not self._make_space(size, replaced):
                 return None
             for piece in pieces:
                 digest.update(piece)
             path = self.folder / f"{self._key}-{digest.hexdigest()}.prefix"
-            with atomic_write(path, private=True, durable=False) as file:  # the checksum would show a power cut
+            with atomic_write(path, private=True, durable=False) as file:  # no fsync: the checksum detects a torn file
                 file.writelines(pieces)
         except OSError as error:
             log.warning("Cannot save a prefix in %s: %s.", self.folder, error.strerror)
@@ -134,8 +135,8 @@ class SavedPrefixes:
     def _paths(self) -> set[Path]:
         return set(self.folder.glob(f"{self._key}-*.prefix"))
 
-    def _clear(self, needed: int, replaced: list[Path]) -> bool:
-        """Make space, if it can be made. What is replaced and what a killed process left go first, then the oldest."""
+    def _make_space(self, needed: int, replaced: list[Path]) -> bool:
+        """Free `needed` bytes if possible. Replaced and abandoned files are deleted first, then the oldest."""
         files = []
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):
@@ -154,6 +155,7 @@ class SavedPrefixes:
         return True
 
     def _describe(self, path: Path) -> Saved | None:
+        """Parse a file's header. None if the file is of no use to this model."""
         try:
             with path.open("rb") as file:
                 fields = json.loads(_read_header(file)[8:])
@@ -173,13 +175,13 @@ class SavedPrefixes:
         return None
 
     def _skip(self, path: Path, error: OSError) -> None:
-        """A read that fails proves nothing about the file, so it stays for the next try."""
+        """A failed read does not mean that the file is damaged, so the file stays for the next try."""
         if not isinstance(error, FileNotFoundError):  # another process evicted it
             log.warning("Cannot read the saved prefix %s (%s), so its tokens are prefilled.", path, error.strerror)
 
     def _remove(self, path: Path, why: object) -> None:
         log.warning("The saved prefix %s is damaged (%s), and is removed.", path, why)
-        self._known[path] = None
+        self._headers[path] = None
         with suppress(OSError):
             path.unlink()
 

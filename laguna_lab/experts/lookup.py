@@ -1,4 +1,4 @@
-"""From what a user gives as `policy` and `prefetch` to their classes."""
+"""Turns the options `policy` and `prefetch` into a policy class and a predictor class."""
 
 import functools
 import reprlib
@@ -41,7 +41,7 @@ def find_policy(policy: object) -> NewPolicy:
             raise LagunaError(
                 f"Unknown cache policy {reprlib.repr(policy)}; supported: {', '.join(POLICIES)}, or file.py:Class."
             )
-        policy = _defined_in(user_path(file), name)
+        policy = _load_from_file(user_path(file), name)
     kind = policy.func if isinstance(policy, functools.partial) else policy
     if not (isinstance(kind, type) and issubclass(kind, Policy) and callable(policy)):
         raise LagunaError(
@@ -63,7 +63,8 @@ def normal_name(name: str) -> str:
     return word.lower() + colon + rest if not colon or word.lower() in ("static", "learned") else name
 
 
-def _defined_in(path: Path, name: str) -> object:
+def _load_from_file(path: Path, name: str) -> object:
+    """Run a user's Python file, and return the object of this name."""
     source, module = read_text(path), types.ModuleType(f"laguna_lab_policy_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up

@@ -9,24 +9,24 @@ from .policies import Due
 from .policy import Request
 
 HISTORY = 2048  # tokens whose routes are remembered
-COMPARED = 16  # the latest events, by which tokens are compared. Earlier ones would count for little
+COMPARED = 16  # tokens are compared by their routes in this many recent layers. Earlier ones would count for little
 
 
 class Neighbours(Due):
     """`Due`, with a better forecast of each expert's next turn.
 
-    The layers that a token has passed say much about the rest: a word takes much the same way each time. So the
-    earlier tokens that agree best with the latest events are this one's neighbours. Their experts forecast its
-    remaining layers, and those of the tokens that followed them forecast the next token's first layers.
+    A token's routes so far say much about its remaining layers, since a word is routed much the same each time. So
+    its neighbours are the earlier tokens whose routes agree best with the recent ones. The neighbours' experts forecast
+    this token's remaining layers, and the experts of the tokens after them forecast the next token's first layers.
     """
 
     def __init__(self, routing_ema: np.ndarray, neighbours: int = 6, trust: float = 0.8, decay: float = 0.85) -> None:
         super().__init__(routing_ema, slow=0.03, blend=0.3)
         self.neighbours, self.trust, self.decay = neighbours, trust, decay
         self.routes = np.zeros((len(routing_ema), HISTORY, 0), np.int16)  # [layers, tokens as a ring, K]; -1 is none
-        self.similarity = np.zeros(HISTORY, np.float32)  # of the token so many before this one
-        self.tokens = self.rows = 0  # so far; and of those, in the latest pass
-        self._uncompared: deque[tuple[int, int]] = deque(maxlen=COMPARED)  # layer, token. With no miss, they stay so
+        self.similarity = np.zeros(HISTORY, np.float32)  # [n]: of this token to the one n tokens before it
+        self.tokens = self.rows = 0  # tokens so far; rows in the latest pass
+        self._uncompared: deque[tuple[int, int]] = deque(maxlen=COMPARED)  # (layer, token), until the next miss
 
     def requested(self, request: Request) -> None:
         layer, chosen = request.layer, request.chosen[-HISTORY:]
@@ -45,9 +45,9 @@ class Neighbours(Due):
             while self._uncompared:
                 layer, token = self._uncompared.popleft()
                 compare_routes(self.routes[layer], token, experts, self.decay, self.similarity)
-            # Several rows are a prompt or several sequences, whose next token these neighbours do not foretell.
+            # Several rows are a prompt or several sequences, for which neighbours predict nothing.
             count = self.neighbours if self.rows == 1 and self.tokens > 2 * self.neighbours else 0
-            habits = self.fast, self.slow, self.blend
+            averages = self.fast, self.slow, self.blend
             lookup = self.routes, self.similarity[: self.tokens], self.tokens - 1, self.layer, count, self.trust
-            forecast_nearness(*habits, *lookup, self.nearness)
+            forecast_nearness(*averages, *lookup, self.nearness)
         return self.nearness

@@ -13,7 +13,7 @@ HEAD_START = 20  # a new count of uses starts from the routing EMA, as if this m
 
 
 class LRU(ScoredPolicy):
-    """The least recently used expert of all layers leaves."""
+    """Evicts the least recently used expert of all layers."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
@@ -29,12 +29,12 @@ class LRU(ScoredPolicy):
 
 
 class LayerLRU(LRU):
-    """LRU within each layer, and about as many experts for one layer as for another."""
+    """LRU within each layer, with about the same number of cached experts in every layer."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
         self.rank = self.last_use.copy()
-        self.held = [0.0] * len(routing_ema)
+        self.held = [0.0] * len(routing_ema)  # cached experts, by layer
         self.current: int | None = None
 
     def requested(self, request: Request) -> None:
@@ -42,7 +42,7 @@ class LayerLRU(LRU):
         if self.current is not None:
             self._count(self.current, -1.5)
         self.current = request.layer
-        self._count(self.current, 1.5)  # a layer pays for its own misses, unless another has two experts more
+        self._count(self.current, 1.5)  # a miss evicts from its own layer, unless another holds two experts more
 
     def admitted(self, key: Key) -> None:
         super().admitted(key)
@@ -61,7 +61,7 @@ class LayerLRU(LRU):
 
 
 class LFU(ScoredPolicy):
-    """The expert that the fewest tokens have used leaves. Its count outlives it."""
+    """Evicts the expert that the fewest tokens have used. Counts are kept for evicted experts too."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
@@ -101,26 +101,26 @@ class LFRU(LFU):
 
 
 class RoutingEMA(ScoredPolicy):
-    """The expert with the lowest moving average of use leaves."""
+    """Evicts the expert with the lowest moving average of use."""
 
     def scores(self) -> np.ndarray:
         return self.routing_ema
 
 
 class Due(ScoredPolicy):
-    """Belady's rule on a forecast: the expert that is due last leaves.
+    """Belady's rule on a forecast: evicts the expert whose next use is expected last.
 
-    One with a chance p at each token is due in 1 / p tokens, counted from its layer's last turn. So of two equals,
-    the one whose layer is about to run stays. p blends a fast average, for bursts, with a slow one, for habits.
+    An expert that each token uses with chance p is due 1 / p tokens after its layer last ran. So of two equally likely
+    experts, the one whose layer runs sooner stays. p blends a fast moving average, for bursts, with a slow one.
     """
 
     def __init__(self, routing_ema: np.ndarray, fast: float = 0.4, slow: float = 0.02, blend: float = 0.4) -> None:
         super().__init__(routing_ema)
         self.rates, self.blend = (fast, slow), blend
         self.fast, self.slow = routing_ema.copy(), routing_ema.copy()
-        self.nearness = -1 / (routing_ema + 0.002)  # minus the time at which each is due
-        self.now, self.layer = 0.0, -1  # in tokens
-        self.turns: dict[int, float] = {}  # of the layers whose nearness is out of date. With no miss, it stays so
+        self.nearness = -1 / (routing_ema + 0.002)  # [layers, E]: minus the time at which each expert is due
+        self.now, self.layer = 0.0, -1  # the time, in tokens; and the layer that ran last
+        self.turns: dict[int, float] = {}  # layer -> when it last ran, until a miss makes `scores` update its row
 
     def requested(self, request: Request) -> None:
         self._take_turn(layer := request.layer)
@@ -128,7 +128,7 @@ class Due(ScoredPolicy):
         follow_routing(self.slow[layer], request.chosen, self.rates[1])
 
     def _all_requested(self, layers: np.ndarray, chosen: np.ndarray) -> None:
-        """The same for one token in several layers: chosen [len(layers), K]."""
+        """`requested` for one token in several layers: chosen [len(layers), K]."""
         for layer in layers.tolist():
             self._take_turn(layer)
         follow_layers(self.fast, layers, chosen, self.rates[0])
@@ -151,7 +151,7 @@ class Due(ScoredPolicy):
 
 
 class FIFO(Policy):
-    """The expert that came first leaves first."""
+    """Evicts the expert that was admitted first."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
@@ -168,7 +168,7 @@ class FIFO(Policy):
 
 
 class Random(Policy):
-    """Any expert leaves. The draws are seeded, so that a replay repeats them."""
+    """Evicts a random expert. The draws are seeded, so that a replay repeats them."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
@@ -189,7 +189,7 @@ class Random(Policy):
 
 
 class S3FIFO(Policy):
-    """S3-FIFO: a newcomer must be used again while in a small queue, or soon after it, to reach the main one."""
+    """S3-FIFO: to reach the main queue, a new expert must be used again in a small queue or soon after it."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)

@@ -1,4 +1,4 @@
-"""The Policy seam: which expert leaves when the cache is full. A policy does no I/O and never alters routing."""
+"""The Policy seam: which expert is evicted when the cache is full. A policy does no I/O and never alters routing."""
 
 import bisect
 import math
@@ -16,17 +16,17 @@ class Request(NamedTuple):
 
     layer: int
     chosen: np.ndarray  # [T, K]: each token's experts. In decode, T is above 1 with drafts or several sequences
-    experts: list[int]  # the distinct ones, in the order in which they were chosen
+    experts: list[int]  # the distinct experts, in the order in which they were chosen
     prefill: bool  # the pass holds tokens of a prompt
 
     @classmethod
     def of(cls, layer: int, chosen: np.ndarray, prefill: bool = False) -> "Request":
-        """For a trace or a test, in which several tokens at once are always a prompt's."""
+        """For a trace or a test, where several tokens at once always mean a prefill."""
         return cls(layer, chosen, list(dict.fromkeys(chosen.ravel().tolist())), prefill or len(chosen) > 1)
 
 
 class Policy:
-    """Chooses which expert to evict. It hears of every request, and of each expert that is not pinned or prefetched."""
+    """Chooses which expert to evict. It sees every request, but no admission of a pinned expert or a mere guess."""
 
     _cached_mask: np.ndarray | None = None  # the index sets it, once the policy is made
 
@@ -44,7 +44,7 @@ class Policy:
         pass
 
     def victim(self, in_use: Container[Key]) -> Key:
-        """The admitted expert that should leave next, of those not in use. There always is one. It may be spared."""
+        """The admitted expert to evict next, of those not in use. There always is one. The cache may yet keep it."""
         raise NotImplementedError("a Policy must define victim")
 
     def evicted(self, key: Key) -> None:
@@ -59,30 +59,34 @@ NewPolicy = Callable[[np.ndarray], Policy]
 
 
 class ScoredPolicy(Policy):
-    """A policy that only has to score experts: the lowest leaves."""
+    """A policy that only has to score experts: the one with the lowest score is evicted."""
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
-        self._held = array("q")  # layer * E + expert, sorted: of two equal scores, the first leaves
+        self._admitted_indices = array(
+            "q"
+        )  # layer * E + expert of each admitted expert, sorted, so that ties go to the first
 
     def scores(self) -> np.ndarray:
         """Finite numbers, [layers, E]."""
         raise NotImplementedError("a ScoredPolicy must define scores")
 
     def admitted(self, key: Key) -> None:
-        bisect.insort(self._held, key[0] * self.routing_ema.shape[1] + key[1])
+        bisect.insort(self._admitted_indices, key[0] * self.routing_ema.shape[1] + key[1])
 
     def victim(self, in_use: Container[Key]) -> Key:
-        everyone = np.asarray(self.scores(), np.float64)
-        if everyone.shape != self.routing_ema.shape:
-            raise ValueError(f"scores must have the shape {self.routing_ema.shape}, not {everyone.shape}")
-        scores = everyone.take(np.array(self._held))
-        while math.isfinite(scores.item(place := int(scores.argmin()))):
-            key = divmod(self._held[place], everyone.shape[1])
+        all_scores = np.asarray(self.scores(), np.float64)
+        if all_scores.shape != self.routing_ema.shape:
+            raise ValueError(f"scores must have the shape {self.routing_ema.shape}, not {all_scores.shape}")
+        scores = all_scores.take(np.array(self._admitted_indices))
+        while math.isfinite(scores.item(lowest := int(scores.argmin()))):
+            key = divmod(self._admitted_indices[lowest], all_scores.shape[1])
             if key not in in_use:
                 return key
-            scores[place] = np.inf
+            scores[lowest] = np.inf
         raise ValueError("scores must be finite")
 
     def evicted(self, key: Key) -> None:
-        del self._held[bisect.bisect_left(self._held, key[0] * self.routing_ema.shape[1] + key[1])]
+        del self._admitted_indices[
+            bisect.bisect_left(self._admitted_indices, key[0] * self.routing_ema.shape[1] + key[1])
+        ]

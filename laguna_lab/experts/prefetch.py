@@ -8,21 +8,21 @@ from .policy import Key, Request
 
 
 class Lookahead:
-    """Judges the candidates of router lookahead: the next layer's router, applied to this layer's state.
+    """Picks what to prefetch from the lookahead's candidates: the next layer's router, run on this layer's state.
 
     A wrong guess wastes the disk's time, so a candidate is read only if its chance reaches `confidence`. That chance
-    is how often missing candidates of its rank have lately been right in its layer, smoothed with its routing EMA.
+    is the recent accuracy of uncached candidates with the same layer and rank, blended with the expert's routing EMA.
     """
 
-    RATE = 0.03  # of the moving average of being right
+    RATE = 0.03  # of the moving average of accuracy
 
     def __init__(self, routing_ema: np.ndarray, confidence: float = 0.5, smoothing: float = 0.1) -> None:
         self.routing_ema, self.confidence, self.smoothing = routing_ema, confidence, smoothing
-        self.right: dict[tuple[int, int], float] = {}  # by layer and rank
-        self._judged: list[tuple[Key, int]] = []  # the missing candidates since the last request, and their ranks
+        self.right: dict[tuple[int, int], float] = {}  # accuracy, by layer and rank
+        self._judged: list[tuple[Key, int]] = []  # uncached candidates and their ranks, until the next request
 
     def guess(self, layer: int, candidates: list[int], cached: Container[Key]) -> list[tuple[Key, float]]:
-        """Of one token's `candidates`, best first, the missing ones that are worth reading, each with its chance."""
+        """The uncached `candidates` (one token's, best first) that are worth reading, each with its chance."""
         missing = [((layer, e), rank) for rank, e in enumerate(candidates) if (layer, e) not in cached]
         self._judged += missing
         guesses = []
@@ -50,10 +50,10 @@ class PausingLookahead(Lookahead):
 
 
 class Payoff:
-    """Whether prefetch is worth its cost. It goes by counts and no clock, so a replay pauses at the same events.
+    """Decides whether prefetch is worth its cost. It uses counts and no clock, so a simulation pauses identically.
 
-    A right guess is a read that starts early, and a wrong one a read too many. If a trial leaves less than the cost of
-    looking ahead, prefetch pauses, and is then tried again.
+    A right guess gains a read that starts early, and a wrong guess costs an extra read. If the net gain over a trial
+    is less than the cost of looking ahead, prefetch pauses, and is tried again after the pause.
     """
 
     TRIAL, PAUSE = 32, 224  # tokens
@@ -61,15 +61,15 @@ class Payoff:
 
     def __init__(self, layers: int) -> None:
         self.paused, self._layers = False, layers
-        self._left, self._gain = self.TRIAL * layers, 0  # events of this trial or pause; bytes
+        self._left, self._gain = self.TRIAL * layers, 0  # requests left in this trial or pause; net bytes
 
     @property
     def stays_paused(self) -> bool:
-        """For all of the next token."""
+        """Will the pause last for all of the next token?"""
         return self.paused and self._left > self._layers
 
     def count(self, right: int, wrong: int, size: int) -> None:
-        """One event of decode: its guesses, and the bytes of each."""
+        """Count one layer's request in decode: its right and wrong guesses, of `size` bytes each."""
         self._gain += (right - wrong) * size - self.COST
         self._left -= 1
         if not self._left:

@@ -1,6 +1,6 @@
 """The usage profile: how often each expert has been chosen, kept between runs to warm the cache.
 
-It is only a hint, so no trouble with it ever stops a model.
+It is only a hint, so an error in reading or writing it never stops a model.
 """
 
 import json
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "laguna-lab usage profile", 1
 SAVE_SECONDS = 60  # between saves, so that a killed server loses little
-MEMORY = 1_000_000  # a layer's uses are scaled down to this many, so that old habits fade
+MAX_USES = 1_000_000  # a layer's counts are scaled down to this total, so that old usage fades
 
 
 class NewerProfile(Exception):
-    """Not ours to read or to replace."""
+    """A later release wrote the file, so this one neither reads nor replaces it."""
 
 
 class Profile:
@@ -38,14 +38,14 @@ class Profile:
         self._warned = False
 
     def count(self, routes: list[tuple[Any, np.ndarray]], rejected: list[int]) -> None:
-        """Add a pass, by its Batch's routes. The `rejected` rows were drafts that were never said."""
+        """Count one pass, from its `Batch.routes`. The rows of `rejected` draft tokens are left out."""
         for layer, chosen in routes:
             np.add.at(self.uses, (layer, np.delete(chosen, rejected, axis=0) if rejected else chosen), 1)
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self.save()
 
     def read(self) -> np.ndarray:
-        """Uses [layers, E]; zeros if there is no profile."""
+        """The stored counts [layers, E]; zeros if there is no profile."""
         try:
             return self._read(self.path) if self.path else np.zeros(self.shape)
         except (OSError, NewerProfile) as error:
@@ -53,7 +53,7 @@ class Profile:
             return np.zeros(self.shape)
 
     def save(self) -> None:
-        """Add to the file what `uses` has gained since the last save. Other processes may be adding theirs."""
+        """Add to the file what `uses` has gained since the last save. Other processes may do the same."""
         uses, self._saved_at = self.uses.copy(), time.monotonic()
         if not self.path or (uses == self._saved).all():
             return
@@ -61,7 +61,7 @@ class Profile:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with file_lock(self.path.with_suffix(".lock"), 2):
                 total = self._read(self.path) + (uses - self._saved)
-                total *= MEMORY / np.maximum(total.sum(axis=1, keepdims=True), MEMORY)
+                total *= MAX_USES / np.maximum(total.sum(axis=1, keepdims=True), MAX_USES)
                 with atomic_write(self.path, sole_writer=True, durable=False) as file:
                     file.write(
                         json.dumps({"format": FORMAT, "version": VERSION, "uses": total.round(2).tolist()}).encode()
@@ -80,11 +80,11 @@ class Profile:
             uses = np.array(fields["uses"], np.float64)
             if (fields["format"], fields["version"], uses.shape) != (FORMAT, VERSION, self.shape):
                 raise ValueError("it is not a profile of this model")
-            if not ((uses >= 0) & (uses <= 2 * MEMORY)).all():
+            if not ((uses >= 0) & (uses <= 2 * MAX_USES)).all():
                 raise ValueError("a count is out of range")
             return uses
         except (LagunaError, KeyError, TypeError, ValueError, OverflowError) as error:
-            if isinstance(error.__cause__, OSError):  # unreadable, which is not damaged
+            if isinstance(error.__cause__, OSError):  # a file that cannot be read may still be sound
                 raise error.__cause__ from None
             aside = path.with_suffix(".damaged")
             rename(path, aside)

@@ -14,7 +14,7 @@ class Pool:
         self.size = size
         self.mapping = map_memory(size * slots)
         self.memory = np.frombuffer(self.mapping, np.uint8)
-        # Offsets. A free slot takes up RAM and is used first; an untouched one takes up none.
+        # The byte offsets of unused slots. A free slot is in RAM, and is reused first; an untouched one is not.
         self.free: list[int] = []
         self.untouched = list(range(size * (slots - 1), -1, -size))
 
@@ -27,7 +27,7 @@ class Slots:
     """A pool for each size of expert. Together they keep no more than `limit` bytes in RAM."""
 
     def __init__(self, counts: Mapping[int, int], limit: int) -> None:
-        """`counts` is, by size, the most slots that can ever be taken at once."""
+        """`counts` maps each size of expert to the most slots that can be in use at once."""
         self.pools = {size: Pool(size, count) for size, count in counts.items()}
         self.limit = limit
 
@@ -39,13 +39,14 @@ class Slots:
         if pool.free:
             return pool.free.pop()
         start = pool.untouched.pop()
-        self.trim(self.limit)  # its bytes may have been another pool's
+        self.trim(self.limit)  # another pool may have to give up free slots for this one
         return start
 
     def release(self, size: int, start: int) -> None:
         self.pools[size].free.append(start)
 
     def trim(self, limit: int) -> None:
+        """Return free slots to the system until at most `limit` bytes are resident."""
         self.limit = limit
         excess = self.resident_bytes() - limit
         for pool in self.pools.values():
@@ -55,7 +56,7 @@ class Slots:
                 excess -= pool.size
 
     def release_all_but(self, kept: Iterable[tuple[int, int]]) -> None:
-        """Put the books right, given the size and start of each slot that is still taken."""
+        """Rebuild the free lists, given the size and offset of each slot that is still in use."""
         taken = set(kept)
         for size, pool in self.pools.items():
             untouched = set(pool.untouched)

@@ -7,8 +7,8 @@ from laguna_lab.kernels.jit import kernel
 
 @kernel()
 def compare_routes(routes: np.ndarray, token: int, experts: int, decay: float, similarity: np.ndarray) -> None:
-    """Add to similarity[n] the experts that `token` shares with the one n before it, in one layer's routes [H, K]."""
-    chosen = np.zeros(experts + 1, np.int32)  # the last place is for -1
+    """Add to similarity[n] how many experts `token` shares with token - n, in one layer's routes [history, K]."""
+    chosen = np.zeros(experts + 1, np.int32)  # the last entry absorbs the padding, -1
     for expert in routes[token % len(routes)]:
         chosen[expert] = expert >= 0
     place = token % len(routes)
@@ -33,21 +33,25 @@ def forecast_nearness(
     trust: float,
     nearness: np.ndarray,
 ) -> None:
-    """Fill nearness [layers, E] with minus the tokens until each expert is due, once `token` has passed `layer`."""
+    """Fill nearness [layers, E] with minus the tokens until each expert is due, once `token` has passed `layer`.
+
+    The `count` most similar earlier tokens vote with their routes [layers, history, K]. `trust` weighs those votes
+    against the moving averages of use, `fast` and `slow` [layers, E].
+    """
     layers, experts = nearness.shape
-    votes, left = np.zeros((layers, experts + 1)), similarity.copy()  # the last column is for -1
-    left[:2] = -1  # this token is not its own neighbour, and the last one has no whole token after it
+    votes, unpicked = np.zeros((layers, experts + 1)), similarity.copy()  # the last column absorbs the padding, -1
+    unpicked[:2] = -1  # this token is not its own neighbour, and the previous one has no finished token after it
     for _ in range(count):
-        back = left.argmax()
-        left[back] = -1
+        back = unpicked.argmax()
+        unpicked[back] = -1
         for each in range(layers):
             for expert in routes[each, (token - back + (each <= layer)) % routes.shape[1]]:
                 votes[each, expert] += 1 / count
     trust = trust if count else 0.0
     for each in range(layers):
-        turn = ((each - layer - 1) % layers + 1) / layers
+        until_run = ((each - layer - 1) % layers + 1) / layers
         for e in range(experts):
-            habit = blend * fast[each, e] + (1 - blend) * slow[each, e]
-            at_its_turn = trust * votes[each, e] + (1 - trust) * habit
-            later = 0.3 * at_its_turn + 0.7 * habit + 0.002  # its chance at each token after that
-            nearness[each, e] = -turn - (1 - at_its_turn) / later
+            average = blend * fast[each, e] + (1 - blend) * slow[each, e]
+            next_run = trust * votes[each, e] + (1 - trust) * average
+            later = 0.3 * next_run + 0.7 * average + 0.002  # the chance at each token after the layer's next run
+            nearness[each, e] = -until_run - (1 - next_run) / later
