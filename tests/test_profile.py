@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import laguna_lab
-from laguna_lab.experts.profile import MEMORY, Profile
+from laguna_lab.experts.profile import MAX_USES, Profile
 from laguna_lab.weights.container.library import profile_path
 from .tiny import PROMPT, forced_logits
 
@@ -82,8 +82,8 @@ def test_a_long_run_saves_as_it_goes(model, monkeypatch):
 
 
 def test_old_habits_fade(tmp_path):
-    for uses in ([[MEMORY, 0]], [[0, MEMORY]], [[0, MEMORY]]):
+    for uses in ([[MAX_USES, 0]], [[0, MAX_USES]], [[0, MAX_USES]]):
         profile = Profile(tmp_path / "p.json", (1, 2))
         profile.uses += uses
         profile.save()
-    assert Profile(tmp_path / "p.json", (1, 2)).read().tolist() == [[MEMORY / 4, MEMORY * 3 / 4]]
+    assert Profile(tmp_path / "p.json", (1, 2)).read().tolist() == [[MAX_USES / 4, MAX_USES * 3 / 4]]
