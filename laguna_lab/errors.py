@@ -41,13 +41,17 @@ class StageLost(LagunaError):
     """A stage of a cluster has died, and with it a part of every sequence's state."""
 
 
+def cannot_read(path: object, error: OSError) -> LagunaError:
+    return LagunaError(f"Cannot read {error.filename or path}: {error.strerror or error}.")
+
+
 @contextmanager
 def reading(path: object) -> Iterator[None]:
     """Turn a failure to read `path`, or a file under it, into a LagunaError."""
     try:
         yield
     except OSError as error:
-        raise LagunaError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+        raise cannot_read(path, error) from error
 
 
 @contextmanager

@@ -26,12 +26,6 @@ def models_folder(tmp_path, monkeypatch):
     return tmp_path / "models"
 
 
-@pytest.fixture
-def python_reader(monkeypatch):
-    """Models that are loaded from now on read as on Windows and macOS, through methods that a test can replace."""
-    monkeypatch.setattr("laguna_lab.backends.worker.HAS_EVENTS", False)
-
-
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(name): a tiny checkpoint's folder, shared by all tests."""

@@ -131,7 +131,7 @@ def test_the_hashes_of_blocks_do_not_depend_on_how_a_file_is_cut_into_pieces():
         assert hasher.entry()["xxh3"] == expected
 
 
-def test_an_expert_is_hashed_only_on_its_first_read(container, python_reader, monkeypatch):
+def test_an_expert_is_hashed_only_on_its_first_read(container, monkeypatch):
     hashed, real = [], checksums.xxhash.xxh3_64_hexdigest
     with laguna_lab.load(container(), expert_slots=2, prefetch=False, profile=False) as model:
         monkeypatch.setattr("xxhash.xxh3_64_hexdigest", lambda data: hashed.append(real(data)) or real(data))

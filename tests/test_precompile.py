@@ -84,7 +84,7 @@ def test_loading_brings_a_models_own_kernels_and_an_answer_adds_none(container):
     laguna_lab.load(container("granite")).close()
     loaded, answered = map(json.loads, python(LOADED, container("granite")).stdout.splitlines())
     assert loaded == answered
-    assert set(loaded) - {"serve_reads", "rerank", "next_finished"} == {
+    assert set(loaded) == {
         *("_add", "_attend", "_divide", "_find_experts", "_finish", "_group_picks", "_mix", "_multiply", "_times"),
         *("_quantize_rows", "_rms_norm", "_rotate_heads", "_store_keys", "_swiglu", "embed_int8", "_pause"),
         *("_softmax_scores", "_top_k", "_softmax_weights"),

@@ -89,7 +89,6 @@ def test_it_saves_misses_in_decode_alone_and_says_so(container, expected, caplog
             np.testing.assert_array_equal(biased.logits(PROMPT[:30]), exact.logits(PROMPT[:30]))
 
 
-@pytest.mark.usefixtures("python_reader")
 def test_neither_timing_nor_a_listener_nor_speculation_changes_it(container, monkeypatch):
     def answer(recorded=False, **options):
         with laguna_lab.load(container(), route_bias=0.3, **SMALL, **options) as model:

@@ -47,7 +47,6 @@ def random_events(chance, count, layers, experts, top_k, prefill=0.0):
 
 @pytest.mark.parametrize("prefetch", [True, *thorough([False])])
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.usefixtures("python_reader")
 def test_a_replay_has_the_live_counts(mixed, monkeypatch, policy, prefetch):  # noqa: F811
     """From a warm cache with pinned experts of several sizes, through resizes and a failed read."""
     with laguna_lab.load(mixed) as earlier:

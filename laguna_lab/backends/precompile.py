@@ -20,11 +20,9 @@ from subprocess import Popen
 
 from laguna_lab.kernels.code_cache import CACHE_ROOT, cache_folder
 from laguna_lab.kernels.jit import Variant, announce_compiling, default_threads
-from laguna_lab.kernels.ops import reads
 from laguna_lab.model.needs import decoder_kernels, moe_kernels
 from laguna_lab.plan.budget import RUNTIME_BYTES, parse_ram
 from laguna_lab.system.children import python_child
-from laguna_lab.system.events import HAS_EVENTS
 from laguna_lab.weights.container.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -44,11 +42,7 @@ class KernelList:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        found = decoder_kernels(self.manifest, self.kv) if self.kv else moe_kernels(self.manifest)
-        of_reader = (
-            (reads.serve_reads, reads.rerank, reads.next_finished) if self.manifest.records and HAS_EVENTS else ()
-        )
-        return [*found, *map(Variant.declared, of_reader)]
+        return decoder_kernels(self.manifest, self.kv) if self.kv else moe_kernels(self.manifest)
 
     def missing(self) -> list[int]:
         """The numbers of the variants that are not yet on disk."""

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from laguna_lab.experts.cache import ExpertCache
-from laguna_lab.experts.native_reader import NativeReader
 from laguna_lab.experts.policy import NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
-from laguna_lab.experts.reader import THREADS, Reader
+from laguna_lab.experts.reader import Reader
 from laguna_lab.kernels.isa import BASE_ISA
 from laguna_lab.model.decoder import Decoder
 from laguna_lab.model.kv_cache import slots_for
@@ -20,7 +19,6 @@ from laguna_lab.plan.memory_budget import MemoryBudget
 from laguna_lab.plan.speeds import Speedometer
 from laguna_lab.probes import Probes
 from laguna_lab.system.available import peak_rss_bytes
-from laguna_lab.system.events import HAS_EVENTS
 from laguna_lab.system.memory import keep_scratch_memory
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.expert_files import ExpertFiles
@@ -73,7 +71,7 @@ class Worker:
 
         with ExitStack() as opened:
             files = opened.enter_context(closing(ExpertFiles(container, options.direct_io)))
-            reader = opened.enter_context(closing(_reader(files, plan)))
+            reader = opened.enter_context(closing(Reader(files.read, files.most_copies)))
             self.cache = opened.enter_context(closing(_expert_cache(plan, reader, options)))
             cached_bytes = self.cache.resident_bytes if options.follows_memory else None
             self.direct_io, self.memory = files.direct, MemoryBudget(plan, self.cache.resize, cached_bytes)
@@ -95,14 +93,7 @@ class Worker:
         return peak_rss_bytes()
 
 
-def _reader(files: ExpertFiles, plan: Plan) -> Reader | NativeReader:
-    if HAS_EVENTS and plan.records and files.direct and files.most_copies == 1:
-        experts = sum(moe.experts for moe in plan.manifest.moe_layers.values())
-        return NativeReader(files, most_reads=2 * experts + THREADS)  # abandoned prefetches still occupy entries
-    return Reader(files.read, files.most_copies)
-
-
-def _expert_cache(plan: Plan, reader: Reader | NativeReader, options: WorkerOptions) -> ExpertCache:
+def _expert_cache(plan: Plan, reader: Reader, options: WorkerOptions) -> ExpertCache:
     sizes, shape = {layer: record.nbytes for layer, record in plan.records.items()}, plan.manifest.spec.experts_shape
     capacity, hot = plan.slots(0) * plan.slot_bytes, plan.onnx.hot if plan.onnx else ()
     return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot)

@@ -10,7 +10,6 @@ import numpy as np
 from laguna_lab.probes import Probes
 from laguna_lab.stats import DEMAND, HISTORY, PREFETCH, WARMING
 from .index import CacheIndex
-from .native_reader import NativeReader
 from .policy import Key, NewPolicy, Request
 from .prefetch import NewPredictor
 from .reader import DONE, FAILED, RUNNING, Read, Reader
@@ -49,7 +48,7 @@ class ExpertCache:
 
     def __init__(
         self,
-        reader: Reader | NativeReader,
+        reader: Reader,
         sizes: Mapping[int, int],
         shape: tuple[int, int],
         capacity: int,
@@ -85,7 +84,6 @@ class ExpertCache:
         if self._interrupted:
             self._recover()
         self._interrupted = True
-        self.reader.collect()
         experts, size = list(dict.fromkeys(chosen.ravel().tolist())), self.index.sizes[layer]
         hits, prefetched, missing, dropped = self.index.request(Request(layer, chosen, experts, prefill))
         if dropped or self._abandoned:
@@ -238,7 +236,6 @@ class ExpertCache:
     ) -> Iterator[ExpertGroup]:
         """Experts that have just arrived go first, which frees the window for more. Hits fill the gaps."""
         while ready or reading:
-            self.reader.collect()
             arrived = [read for read in reading if read.state == DONE]
             if not arrived and not ready:
                 self._wait(reading)

@@ -7,7 +7,6 @@ import json
 import logging
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ class Profile:
         self._saved, self._saved_at = self.uses.copy(), time.monotonic()
         self._warned = False
 
-    def count(self, routes: list[tuple[Any, np.ndarray]], rejected: list[int]) -> None:
+    def count(self, routes: list[tuple[np.ndarray, np.ndarray]], rejected: list[int]) -> None:
         """Count one pass, from its `Batch.routes`. The rows of `rejected` draft tokens are left out."""
         for layers, chosen in routes:  # [L], [L, T, K]
             kept = chosen[:, [t for t in range(chosen.shape[1]) if t not in rejected]] if rejected else chosen

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from laguna_lab.errors import LagunaError, reading
+from laguna_lab.errors import LagunaError, cannot_read, reading
 from .files import drop_page_cache
 from .memory import mapped_zeros
 
@@ -30,26 +30,29 @@ class DiskFile:
         with reading(path):
             file = _open_direct(path) if direct else None
             self.direct, self._file = file is not None, file or _open(path, direct=False)
-        self.descriptor = self._file.fileno()
         with suppress(AttributeError, OSError):  # reading ahead would leave pages that we never drop
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
     def stamp(self) -> tuple[int, int, int]:
         """Changes when the file is written to."""
-        with reading(self.path):
+        try:  # here and in `read`, `with reading` would slow every expert's read
             status = os.fstat(self._file.fileno())
+        except OSError as error:
+            raise cannot_read(self.path, error) from error
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, buffer: np.ndarray, needed: int | None = None) -> None:
         """Fill a flat uint8 array, or raise. At the end of the file, its first `needed` bytes are enough."""
         done, needed = 0, len(buffer) if needed is None else needed
-        with reading(self.path):
+        try:
             while done < needed:
                 start = done - done % ALIGNMENT if self.direct else done
                 end = start + self._read_some(offset + start, buffer[start : start + (1 << 30)])  # macOS: under 2 GiB
                 if end <= done:
                     raise LagunaError(f"{self.path} is truncated: a read ended before byte {offset + needed}.")
                 done = end
+        except OSError as error:
+            raise cannot_read(self.path, error) from error
         if not self.direct:
             drop_page_cache(self._file, offset, len(buffer))
 

@@ -12,9 +12,9 @@ from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
 from laguna_lab.kernels.ops.routing import follow_layers
+from laguna_lab.model.batch import Routes
 from laguna_lab.plan.memory_budget import MemoryBudget
 from laguna_lab.plan.split import SplitPlan
-from laguna_lab.model.batch import Routes
 from laguna_lab.probes import Probes
 from .actors import Actors, send_by_value
 from .stage import Reply

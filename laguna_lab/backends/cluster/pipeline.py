@@ -16,7 +16,7 @@ import numpy as np
 import ray
 
 from laguna_lab.errors import LagunaError, StageLost
-from laguna_lab.model.batch import Batch, Span
+from laguna_lab.model.batch import Batch, Routes, Span
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.plan.split import SplitPlan
 from .actors import Actors
@@ -39,7 +39,7 @@ class MicroBatch:
     stage: int = 0
     share: float | None = None  # how much of `stage` it has passed; None until it starts there
     residual: Any = None  # Ray's reference to the previous stage's output [T, D]
-    routes: list[tuple[Any, np.ndarray]] = field(default_factory=list)
+    routes: Routes = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -182,7 +182,7 @@ class Pipeline:
             each.error = error
 
 
-def _joined(by_piece: list[list[tuple[Any, np.ndarray]]]) -> list[tuple[Any, np.ndarray]]:
+def _joined(by_piece: list[Routes]) -> Routes:
     """Concatenate the pieces' routes, layer by layer."""
     return [
         (same[0][0], np.concatenate([chosen for _, chosen in same], axis=1, dtype=np.int64))

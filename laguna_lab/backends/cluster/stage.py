@@ -20,7 +20,7 @@ from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.kernels.jit import thread_count, using_threads
-from laguna_lab.model.batch import DECODE_ROWS, Batch, Span
+from laguna_lab.model.batch import DECODE_ROWS, Batch, Routes, Span
 from laguna_lab.model.decoder import HEAD_ROWS, Decoder
 from laguna_lab.model.state import SequenceState, Snapshot
 from laguna_lab.plan.budget import Plan
@@ -37,7 +37,7 @@ class Progress(NamedTuple):
     """How far a piece has come in one stage."""
 
     share: float  # from 0 to 1
-    routes: list[tuple[Any, np.ndarray]]  # once the share is 1
+    routes: Routes  # once the share is 1
     has_rows: bool = False  # the call also returned rows: a block of logits, or all the residuals
     error: LagunaError | None = None
 

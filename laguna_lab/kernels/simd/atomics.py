@@ -28,14 +28,3 @@ def add_to(_: Any, array: Any, index: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", address(context, builder, signature, args, I64), args[2], "acq_rel")
 
     return types.int64(array, index, types.int64), codegen
-
-
-@intrinsic
-def swap_if(_: Any, array: Any, index: Any, old: Any, new: Any) -> Any:
-    """Make it `new` if it is still `old`, and say whether it was."""
-
-    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-        place = address(context, builder, signature, args, I64)
-        return builder.extract_value(builder.cmpxchg(place, args[2], args[3], "acq_rel", "acquire"), 1)
-
-    return types.boolean(array, index, types.int64, types.int64), codegen

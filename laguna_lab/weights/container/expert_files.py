@@ -27,14 +27,11 @@ class OpenFile:
         self.stamp = self.disk.stamp()
         self._checked: set[int] = set()
 
-    def is_checked(self, expert: int) -> bool:
-        return expert in self._checked
-
-    def is_sound(self, expert: int, slot: np.ndarray, found: str | None = None) -> bool:
-        """Call this after reading an expert into `slot`. `found` is the slot's hash, if the caller has computed it."""
-        if self._checksums is None or (not found and expert in self._checked and self.disk.stamp() == self.stamp):
+    def is_sound(self, expert: int, slot: np.ndarray) -> bool:
+        """Call this after reading an expert into `slot`."""
+        if self._checksums is None or (expert in self._checked and self.disk.stamp() == self.stamp):
             return True
-        if (found or xxhash.xxh3_64_hexdigest(slot.data)) != self._checksums[expert]:
+        if xxhash.xxh3_64_hexdigest(slot.data) != self._checksums[expert]:
             return False
         self._checked.add(expert)
         return True
@@ -95,14 +92,15 @@ class ExpertFiles:
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
-    def file(self, layer: int) -> OpenFile:
-        """The first copy, for a caller that reads it by itself."""
-        return self._copies[layer][0].file
-
     def read(self, key: tuple[int, int], slot: np.ndarray) -> None:
         """Read from the least busy copy, so that a faster drive does more. If all fail, each gets a second look."""
         layer, expert = key
         copies, errors = self._copies[layer], []
+        if len(copies) == 1:  # the usual case, kept short: it runs for every miss, on the cores that also compute
+            try:
+                return copies[0].read(expert, slot)
+            except LagunaError:
+                pass  # tried again below
         turn = next(self._turns) % len(copies)
         copies = sorted(copies[turn:] + copies[:turn], key=lambda copy: (copy.failed, self._busy[copy.drive]))
         for attempt, copy in enumerate(copies * 2):
