@@ -9,7 +9,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.lab import csv_table, trace_rows
+from laguna_lab.lab import trace_csv, trace_rows
 from laguna_lab.lab.trace import HIT, LAYER
 from . import tiny
 from .marks import WINDOWS
@@ -122,7 +122,7 @@ def test_csv_however_it_was_saved(tmp_path, saved):
 
 @pytest.mark.parametrize("block", [1, 1 << 20])
 def test_a_quoted_cell_may_hold_line_breaks(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(csv_table, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(trace_csv, "BLOCK_CHARACTERS", block)
     text = 'text,step,layer,expert\n"\n",0,0,1\n"a\n\n""b"",\n",1,0,2\n5",2,0,3\n'
     (path := tmp_path / "t").write_text(text)
     assert lab.read_trace(path)["experts"].tolist() == [1, 2, 3]
@@ -136,7 +136,7 @@ def test_a_quoted_cell_may_hold_line_breaks(tmp_path, monkeypatch, block):
 @pytest.mark.parametrize("stray", ['40,0,1,"a', '"40,0,1,a'])
 def test_an_unclosed_quote_is_named_where_it_opens(tmp_path, monkeypatch, stray, later, block):
     """A later quote closes it, and would swallow the rows between."""
-    monkeypatch.setattr(csv_table, "BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(trace_csv, "BLOCK_CHARACTERS", block)
     lines = ["step,layer,expert,text", *(f"{step},0,1,a" for step in range(360))]
     lines[41], lines[300] = stray, f"299,0,1,{later}"
     (tmp_path / "t").write_text("\n".join(lines))
@@ -145,7 +145,7 @@ def test_an_unclosed_quote_is_named_where_it_opens(tmp_path, monkeypatch, stray,
 
 
 def test_a_long_csv_takes_a_few_times_its_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_table, "BLOCK_CHARACTERS", 30_000)
+    monkeypatch.setattr(trace_csv, "BLOCK_CHARACTERS", 30_000)
     rows = (f"{row // 64},{row // 8 % 8},{row % 8},0.5\n" for row in range(64_000))
     (path := tmp_path / "t").write_text("step,layer,expert,weight\n" + "".join(rows))
     tracemalloc.start()
@@ -233,7 +233,7 @@ def test_a_doubled_row_is_named_wherever_it_stands(recorded, tmp_path, order):
     ],
 )
 def test_a_malformed_csv_names_its_line_and_column(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(csv_table, "MAX_LINES", 20)
+    monkeypatch.setattr(trace_csv, "MAX_LINES", 20)
     (tmp_path / "t").write_text(text)
     with pytest.raises(LagunaError, match=message):
         lab.read_trace(tmp_path / "t")

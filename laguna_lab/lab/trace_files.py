@@ -15,10 +15,9 @@ import numpy as np
 from laguna_lab.errors import LagunaError, reading, user_path
 from .saving import replacing
 from .trace import COLUMNS, Start, Trace
-from .trace_csv import read_csv, write_csv
 
 FORMAT, VERSION = "laguna-lab trace", 2  # version 1 only lacks `on_device`, and two keys of `live`
-MAX_BYTES = 2 << 30  # unpacked
+MAX_BYTES = 2 << 30  # once unzipped
 BUNDLED = "granite-train", "granite-test", "granite-long-train", "granite-long-test"
 
 TraceLike = Trace | str | os.PathLike[str]
@@ -35,18 +34,23 @@ def read_trace(source: TraceLike) -> Trace:
         with (resources.files("laguna_lab.data") / f"{source.lower()}.trace").open("rb") as bundled:
             return _read_arrays(io.BytesIO(bundled.read()), path)
     with suppress(MemoryError), reading(path), path.open("rb") as file:
-        return _read_arrays(file, path) if file.peek(4)[:4] == b"PK\x03\x04" else read_csv(file, path)
+        if file.peek(4)[:4] == b"PK\x03\x04":
+            return _read_arrays(file, path)
+        from .trace_csv import read_csv  # imports pandas
+
+        return read_csv(file, path)
     # Raised after the block, since a MemoryError's traceback would keep the arrays alive.
     raise LagunaError(f"There is not enough memory to read {path}. Free some memory, or use a shorter trace.")
 
 
 def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
-    """As CSV if the name ends in .csv or .csv.gz, which keeps only the routing; otherwise whole."""
+    """As CSV if the name ends in .csv or .csv.gz, which keeps only the routing; otherwise as a trace file."""
     path = user_path(path)
     with replacing(path) as file:
         if path.name.lower().endswith((".csv", ".csv.gz")):
-            write_csv(trace, file, compress=path.suffix.lower() == ".gz")
-            return
+            from .trace_csv import write_csv  # imports pandas
+
+            return write_csv(trace, file, compress=path.suffix.lower() == ".gz")
         names = "name", "shape", "sizes", "topics", "texts", "live", "on_device"
         about = {name: getattr(trace, name) for name in names}
         about |= {"format": FORMAT, "version": VERSION, "starts": [start[:4] for start in trace.starts]}

@@ -1,13 +1,13 @@
-"""From the rows of a CSV trace, one for each pick, to events.
+"""Sorts the rows of a CSV trace into events, and refuses repeated rows.
 
-Neighbouring rows usually differ only in their expert. Such a *group* is kept once, and groups are sorted in place of
-rows, which keeps a long trace small.
+Neighbouring rows usually differ only in their expert. Such a *group* of rows keeps its shared columns once, and groups
+are sorted in place of rows, which keeps a long trace's memory small.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -16,51 +16,34 @@ from laguna_lab.system.available import available_memory
 from laguna_lab.system.memory import return_scratch_memory
 from .trace import MAX_KEYS, Trace
 
-OF_A_GROUP = "turn", "phase", "chunk", "step", "layer"
-SORTING_BYTES = 12, 100  # the working memory for each row, and for each group
+GROUP_COLUMNS = "turn", "phase", "chunk", "step", "layer"  # the same in all rows of a group
+BYTES_PER_ROW, BYTES_PER_GROUP = 12, 100  # of working memory
 
 Columns = dict[str, np.ndarray]
 
 
-class Picks(NamedTuple):
-    """Some of a file's rows, in the file's order."""
-
-    counts: np.ndarray  # of rows, for each group
-    expert: np.ndarray  # for each row
-    line: np.ndarray
-
-    def of(self, groups: np.ndarray) -> "Picks":
-        """The rows of the groups that the mask selects."""
-        if groups.all():
-            return self
-        rows = groups.repeat(self.counts)
-        return Picks(self.counts[groups], self.expert[rows], self.line[rows])
-
-
-def to_events(blocks: Iterable[Columns], path: Path) -> Trace:
-    """Rows may be in any order. A decode step is one token, and prefill steps that follow one another are one chunk.
+def rows_to_trace(blocks: Iterable[Columns], path: Path) -> Trace:
+    """Rows may be in any order. A decode step is one token, and consecutive prefill steps are one chunk.
 
     Each block has the file's columns for some rows, and each row's `line` in the file.
     """
     columns = _grouped(blocks)
-    turn, prefill, chunk, step, layer = (columns.pop(name) for name in OF_A_GROUP)
-    counts, expert = columns["counts"], columns["expert"]
+    turn, prefill, chunk, step, layer = (columns[name] for name in GROUP_COLUMNS)  # [groups]
+    counts, expert, decode = columns["counts"], columns["expert"], prefill == 0
     shape = int(layer.max()) + 1, int(expert.max()) + 1
     if shape[0] * shape[1] > MAX_KEYS:
         raise LagunaError(f"{path} has {shape[0]} layers of {shape[1]} experts; the limit is {MAX_KEYS:,} in all.")
 
-    decode, picks = prefill == 0, Picks(counts, expert, columns.pop("line"))
-    if not _are_distinct(decoded := picks.of(decode), turn[decode], step[decode], layer[decode]):
-        # A doubled row, or several runs that each count from 0.
-        given, turn = turn, _runs(turn, step, layer, prefill)
-        if not _are_distinct(decoded, turn[decode], step[decode], layer[decode]):
-            _refuse_repeat(path, decoded, turn[decode], step[decode], layer[decode])
-        if not _are_whole(turn[decode], step[decode], layer[decode], decoded.counts):
-            _refuse_repeat(path, decoded, given[decode], step[decode], layer[decode])
-    del decoded
-    if not decode.all():
-        _check_prefill(path, picks.of(~decode), *(column[~decode] for column in (turn, chunk, step, layer)))
-    del picks
+    if _has_repeats(_row_keys(columns, decode, turn)):  # a doubled row, or several runs that each count from 0
+        runs = _runs(turn, step, layer, prefill)
+        if _has_repeats(_row_keys(columns, decode, runs)):
+            _refuse_repeat(path, columns, decode, runs)
+        if not _are_whole(runs[decode], step[decode], layer[decode], counts[decode]):
+            _refuse_repeat(path, columns, decode, turn)
+        turn = runs
+    if _has_doubled_prefill_row(_row_keys(columns, ~decode, turn, chunk), shape[1]):
+        _refuse_repeat(path, columns, ~decode, turn, chunk)
+    del columns["line"]
 
     order, events = _events(turn, prefill, chunk, step, layer, counts)
     rows = _rows_of(order, counts)
@@ -71,20 +54,20 @@ def to_events(blocks: Iterable[Columns], path: Path) -> Trace:
 
 
 def _grouped(blocks: Iterable[Columns]) -> Columns:
-    """Whole columns: those in OF_A_GROUP and `counts` with a value for each group, and the others for each row."""
+    """Whole columns: GROUP_COLUMNS and the `counts` of rows have a value per group, and the others one per row."""
     parts, needed = defaultdict(list), 0
     for block in blocks:
         rows = len(block["line"])
-        shared = {name: block.pop(name, np.zeros(rows, "i1")) for name in OF_A_GROUP}
+        shared = {name: block.pop(name, np.zeros(rows, "i1")) for name in GROUP_COLUMNS}
         firsts = np.flatnonzero(_changes(*shared.values()))
         block |= {name: column[firsts] for name, column in shared.items()}
         for name, column in (block | {"counts": np.diff(firsts, append=rows).astype("i4")}).items():
             parts[name].append(column)
-        needed += SORTING_BYTES[0] * rows + SORTING_BYTES[1] * len(firsts)
+        needed += BYTES_PER_ROW * rows + BYTES_PER_GROUP * len(firsts)
         if needed > available_memory():  # the system may kill a process, rather than refuse it memory
             raise MemoryError
     columns = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-    return_scratch_memory()  # what parsing the blocks took
+    return_scratch_memory()  # left over from parsing
     return columns
 
 
@@ -126,7 +109,7 @@ def _rows_of(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def _changes(*columns: np.ndarray) -> np.ndarray:
-    """Where any of the columns differs from the row before."""
+    """A mask of the rows in which any column differs from the row before."""
     changes = np.zeros(len(columns[0]), bool)
     changes[:1] = True
     for column in columns:
@@ -135,7 +118,7 @@ def _changes(*columns: np.ndarray) -> np.ndarray:
 
 
 def _runs(turn: np.ndarray, step: np.ndarray, layer: np.ndarray, prefill: np.ndarray) -> np.ndarray:
-    """Each group's run, if the file holds several, one after another: a new one begins where the step falls."""
+    """Each group's run number, for a file of several runs in a row. A new run begins where the step falls."""
     begins = _changes(turn)
     begins[1:] |= (step[1:] < step[:-1]) & (layer[1:] <= layer[:-1]) & (prefill[1:] >= prefill[:-1])
     return np.cumsum(begins, dtype="i4")
@@ -153,43 +136,42 @@ def _are_whole(run: np.ndarray, step: np.ndarray, layer: np.ndarray, counts: np.
     return bool(whole.all() and rows_of_run.min() >= np.median(np.add.reduceat(counts, tokens)))
 
 
-def _keys(picks: Picks, *place: np.ndarray) -> tuple[np.ndarray, int]:
-    """For each row, the rank of its group's `place` times a width, plus its expert. Also that width."""
-    order, width = np.lexsort(place), int(picks.expert.max(initial=0)) + 1
-    ranks = np.empty(len(order), np.min_scalar_type(-width * (len(order) + 1) - 1))
-    ranks[order] = np.cumsum(_changes(*(column[order] for column in place))) - 1
-    keys = (ranks * width).repeat(picks.counts)
-    keys += picks.expert
-    return keys, width
+def _row_keys(columns: Columns, groups: np.ndarray, *more: np.ndarray) -> np.ndarray:
+    """A number for each row of the `groups` in this mask. Rows with the same step, layer, `more` and expert share one.
+
+    It is the rank of the row's (step, layer, *more), times the number of experts, plus the row's expert.
+    """
+    position = [column[groups] for column in (columns["step"], columns["layer"], *more)]
+    order, experts = np.lexsort(position), int(columns["expert"].max()) + 1
+    ranks = np.empty(len(order), np.min_scalar_type(-experts * (len(order) + 1) - 1))
+    ranks[order] = np.cumsum(_changes(*(column[order] for column in position))) - 1
+    keys = (ranks * experts).repeat(columns["counts"][groups])
+    keys += columns["expert"][groups.repeat(columns["counts"])]
+    return keys
 
 
-def _are_distinct(picks: Picks, *place: np.ndarray) -> bool:
-    """Whether no two rows have the same place and expert."""
-    keys, _ = _keys(picks, *place)
+def _has_repeats(keys: np.ndarray) -> bool:
+    """This sorts `keys` in place."""
     keys.sort()
-    return not (keys[1:] == keys[:-1]).any()
+    return not _changes(keys).all()
 
 
-def _check_prefill(path: Path, picks: Picks, *place: np.ndarray) -> None:
-    """Refuse a doubled row. Where a step is a batch of tokens, repeats are no fault, and most places have some."""
-    if _are_distinct(picks, *place):
-        return
-    keys, width = _keys(picks, *place)
-    keys.sort()
-    firsts = np.flatnonzero(_changes(keys // width))
+def _has_doubled_prefill_row(keys: np.ndarray, experts: int) -> bool:
+    """Where a step is a batch of tokens, repeats are no mistake, and most steps have some."""
+    if not _has_repeats(keys):
+        return False
+    firsts = np.flatnonzero(_changes(keys // experts))
     distinct = np.add.reduceat(_changes(keys), firsts, dtype="i4")
-    has_repeats = distinct < np.diff(firsts, append=len(keys))
-    if has_repeats.mean() < 0.5 and (distinct == distinct[0]).all():
-        _refuse_repeat(path, picks, *place)
+    return bool((distinct < np.diff(firsts, append=len(keys))).mean() < 0.5 and (distinct == distinct[0]).all())
 
 
-def _refuse_repeat(path: Path, picks: Picks, *place: np.ndarray) -> NoReturn:
-    """Name the first line with the place and the expert of an earlier one, and that earlier one."""
-    keys, _ = _keys(picks, *place)
+def _refuse_repeat(path: Path, columns: Columns, groups: np.ndarray, *more: np.ndarray) -> NoReturn:
+    """Name the first line that repeats an earlier line, and that earlier line."""
+    keys, lines = _row_keys(columns, groups, *more), columns["line"][groups.repeat(columns["counts"])]
     order = np.argsort(keys, kind="stable")
     again = order[~_changes(keys[order])].min()
     raise LagunaError(
-        f"{path}, line {picks.line[again]}: it repeats the step, layer and expert of line "
-        f"{picks.line[np.argmax(keys == keys[again])]}. Delete one of the two; "
+        f"{path}, line {lines[again]}: it repeats the step, layer and expert of line "
+        f"{lines[np.argmax(keys == keys[again])]}. Delete one of the two; "
         "or, if they belong to different runs, number those in a column named turn."
     )
