@@ -69,7 +69,7 @@ def test_random_tokens_under_the_grammar_make_valid_calls(syntax, tokenizer):
         return END if END in allowed and chance.random() < 0.3 else int(chance.choice(allowed))
 
     for _ in range(25):
-        parser, text = AnswerParser(chat, syntax, "answer"), Detokenizer(tokenizer.decode, [])
+        parser, text = AnswerParser(chat, syntax, "answer"), Detokenizer(tokenizer, [])
         constraints = Constraints(parser, frozenset([END]), [], grammar=grammar_of(chat, syntax, tokenizer))
         events = [
             event

@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from laguna_lab import LagunaError
 from laguna_lab.text import tokenizer as tokenizer_module
 from laguna_lab.text.reasoning import ReasoningParser
-from laguna_lab.text.streaming import MOST_PENDING, Detokenizer, MarkerSearch
+from laguna_lab.text.streaming import Detokenizer, MarkerSearch
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
 from . import tiny
@@ -28,23 +28,17 @@ def test_any_bytes_stream_to_what_they_decode_to(model):
     for _ in range(300):
         ids = model.tokenizer.encode("".join(chance.choices("aé漢🙂 \ufffd", k=8)))
         ids.insert(chance.randrange(len(ids)), chance.randrange(tiny.VOCAB))
-        stream = Detokenizer(decode, [])
+        stream = Detokenizer(model.tokenizer, [])
         assert "".join(map(stream.add, ids)) + stream.rest() == decode(ids)
 
 
-def test_a_long_run_of_bad_bytes_is_decoded_in_linear_time(model):
-    chance, lengths = random.Random(0), []
-
-    def decode(ids):
-        lengths.append(len(ids))
-        return model.tokenizer.decode(ids)
-
+def test_a_long_run_of_bad_bytes_streams_to_what_it_decodes_to(model):
+    chance = random.Random(0)
     lead, *rest = model.tokenizer.encode("漢")
     for _ in range(30):
         ids = [each for _ in range(6) for each in [lead] * chance.randrange(40) + rest[: chance.randrange(3)]]
-        stream = Detokenizer(decode, [])
+        stream = Detokenizer(model.tokenizer, [])
         assert "".join(map(stream.add, ids)) + stream.rest() == model.tokenizer.decode(ids)
-    assert max(lengths) <= 2 * MOST_PENDING
 
 
 @pytest.mark.parametrize("kind", ["nano", "prefix space", "one word"])
@@ -66,10 +60,20 @@ def test_a_long_text_gives_the_same_tokens_window_by_window(tmp_path, monkeypatc
         ours.encode(text, 100)
 
 
-def test_the_first_token_keeps_its_leading_space():
-    tokenizer = LibraryTokenizer(models.WordLevel({"▁Hello": 0, "▁world": 1}, "▁Hello"))
-    tokenizer.decoder = decoders.Metaspace()
-    stream = Detokenizer(tokenizer.decode, [0])
+def small_tokenizer(folder, words, decoder):
+    tokenizer = LibraryTokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, words[0]))
+    tokenizer.decoder = decoder
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder / "tokenizer.json")
+
+
+def test_a_bad_byte_after_a_character_in_fallback_bytes_does_not_end_the_stream(tmp_path):
+    stream = Detokenizer(small_tokenizer(tmp_path, ["a", "<0xC3>", "<0xA9>"], decoders.ByteFallback()), [0])
+    assert [*map(stream.add, [1, 2, 1, 0, 1, 2, 1]), stream.rest()] == ["", "é", "", "\ufffda", "", "é", "", "\ufffd"]
+
+
+def test_the_first_token_keeps_its_leading_space(tmp_path):
+    stream = Detokenizer(small_tokenizer(tmp_path, ["▁Hello", "▁world"], decoders.Metaspace()), [0])
     assert [stream.add(1), stream.add(1)] == [" world", " world"]
 
 

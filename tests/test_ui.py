@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import importlib
 import json
 import os
 import re
@@ -15,7 +16,6 @@ import pytest
 from laguna_lab import LagunaError, lab
 from laguna_lab.apps.ui import live
 from laguna_lab.apps.ui.answering import Answering
-from laguna_lab.apps.ui.child import run_child
 from laguna_lab.apps.ui.comparing import (
     check_policies,
     check_upload,
@@ -32,6 +32,7 @@ from laguna_lab.apps.ui.page import Page, news
 from laguna_lab.apps.ui.private_cache import private_cache
 from laguna_lab.backends.worker import WorkerOptions
 from laguna_lab.engine.settings import Settings
+from laguna_lab.system.children import call_in_child
 from laguna_lab.system.consent import LargeDownload
 from laguna_lab.text.request import Chat
 from .editing import as_version_2, write_manifest
@@ -198,6 +199,8 @@ def test_a_mistake_on_the_command_line_is_told_before_anything_listens(cli, argu
         (None, "/", {"host": "localhost:7860"}, 200),
         (None, "/", {"host": "[::1]:7860", "sec-fetch-site": "cross-site"}, 200),
         (None, "/", {"host": "other.test"}, 403),
+        (None, "/", {"host": "localhost.other.test:7860"}, 403),
+        (None, "/", {"host": "192.0.2.1:7860"}, 403),
         (None, "/gradio_api/queue/join", {"host": "127.0.0.1", "sec-fetch-site": "cross-site"}, 403),
         (None, "/gradio_api/file=https://other.test/x.png", {"host": "127.0.0.1"}, 403),
         ("word", "/", {"authorization": "Basic " + base64.b64encode(b"any:word").decode()}, 200),
@@ -320,22 +323,24 @@ def test_a_warning_stays_until_the_download_goes_on(host, monkeypatch):
     assert shown[1:] == [*waits, ("Downloading owner/name: 2 of 4 MB", 0.5)]
 
 
-def test_a_stopped_child_removes_its_temporary_files(tmp_path, monkeypatch):
+def test_a_stopped_child_removes_its_temporary_files_and_a_dead_one_is_named(tmp_path, monkeypatch):
     (tmp_path / "waiting.py").write_text(
         "import logging, tempfile, time\n"
-        "from laguna_lab.apps.ui.child import serve_parent\n"
         "def work(folder):\n"
         "    with tempfile.TemporaryDirectory(dir=folder) as trial:\n"
         "        logging.getLogger('laguna_lab.hub').warning('%s', trial)\n"
         "        time.sleep(600)\n"
-        "serve_parent(work)\n"
+        "def die():\n"
+        "    raise SystemExit\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("laguna_lab.apps.ui.child.TIDY_SECONDS", 60)  # however busy this machine is
-    stop, trials = StopFlag(), []
+    monkeypatch.setattr("laguna_lab.system.children.CLEANUP_SECONDS", 60)  # however busy this machine is
+    stop, trials, waiting = StopFlag(), [], importlib.import_module("waiting")
     with pytest.raises(Stopped):
-        run_child("waiting", [str(tmp_path)], stop.check, lambda trial: (trials.append(Path(trial)), stop.set()))
+        call_in_child("", waiting.work, [tmp_path], stop.check, lambda trial: (trials.append(Path(trial)), stop.set()))
     assert [(trial.parent, trial.exists()) for trial in trials] == [(tmp_path, False)]
+    with pytest.raises(LagunaError, match="The plan broke off"):
+        call_in_child("The plan", waiting.die, [], lambda: None, print)
 
 
 def test_the_cache_of_a_killed_app_is_removed_and_that_of_a_running_one_stays(tmp_path, monkeypatch):

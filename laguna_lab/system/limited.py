@@ -9,13 +9,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
-from .children import child_environment
+from .children import python_process
 
 CHECK_SECONDS = 0.002  # between checks. A process can fill only a few MB of new memory in that time
 IDLE_BYTES = 32 << 20  # a child that keeps more than this after a request is ended, which frees the memory
@@ -30,18 +30,19 @@ class Limits(NamedTuple):
 
 
 class OverLimit(Exception):
-    """The child passed a limit, and was killed. The message is a predicate, such as "needs more than 64 MB"."""
+    """The child passed a limit, and was killed. The message completes "it ...", as "needs more than 64 MB"."""
 
 
 class LimitedChild:
     """Runs a Python script that prints its process id, and then one line for each line of its input.
 
-    The child starts with the first request, and again after it has ended. Threads take turns.
+    The child starts with the first request, and again after it has ended. Only one thread asks at a time.
     """
 
     def __init__(self, script: Path) -> None:
         self._script, self._lock = script, threading.Lock()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._running = ExitStack()
+        self._child: Any = None
         atexit.register(self.close)
 
     def ask(self, request: bytes, limits: Limits) -> bytes:
@@ -49,8 +50,6 @@ class LimitedChild:
         with self._lock:
             try:
                 child = self._child if self._child and self._child.poll() is None else self._start()
-                assert child.stdin
-                assert child.stdout
                 with self._watched(limits):
                     child.stdin.writelines([request, b"\n"])
                     child.stdin.flush()
@@ -69,22 +68,12 @@ class LimitedChild:
                 raise
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
-            with suppress(OSError), child:  # this closes the pipes, which fails if some input is unread
-                child.wait()
+        self._child = None
+        self._running.close()
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Any:
         self.close()
-        self._child = child = subprocess.Popen(
-            [sys.executable, "-P", self._script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=child_environment(),
-        )
-        assert child.stdout
+        self._child = child = self._running.enter_context(python_process(str(self._script), stderr=subprocess.DEVNULL))
         # In a virtual environment on Windows, `child` is only a launcher, so the script gives its own id.
         if not (pid := child.stdout.readline().strip()).isdigit():
             raise ChildProcessError(f"{sys.executable} could not run {self._script}")
@@ -105,7 +94,7 @@ class LimitedChild:
         done, passed, deadline = threading.Event(), list[str](), self._cpu_seconds() + limits.cpu_seconds
 
         def watch() -> None:
-            with suppress(psutil.Error):  # the child has died, which the block finds too
+            with suppress(psutil.Error):  # the child has died, which the block will notice too
                 while not passed and not done.wait(CHECK_SECONDS):
                     if self._grown_bytes() > limits.memory_bytes:
                         passed.append(f"needs more than {limits.memory_bytes / 1e6:.0f} MB of memory")

@@ -1,43 +1,38 @@
-"""Text that arrives a token at a time: hold back what is not yet certain, and nothing else."""
+"""Text that arrives a token at a time. Only what is not yet certain is held back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-INCOMPLETE = "\ufffd"  # what a decoder gives for a part of a character
-MOST_PENDING = 16  # tokens, after which all but the last character is let out. So bad bytes cost linear time
+from tokenizers.decoders import DecodeStream
+
+from .tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """An incremental decoder, which gives each token's new text in whole characters.
+    """Gives each new token's text, in whole characters. It adds to DecodeStream a way to flush at the end."""
 
-    A token's text can depend on the one before (a leading space is dropped at the start), so tokens are decoded
-    behind a few that are already out.
-    """
-
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        # A decoder may drop the first token's leading space, so the stream starts with the prompt's last character.
         tails = (list(prompt[-count:]) for count in range(1, 9))
-        self._window = next((tail for tail in tails if INCOMPLETE not in decode(tail)), [])
-        self._sent = len(decode(self._window))  # of the window's characters
-        self._pending = 0  # tokens since the last text
+        self._stream = DecodeStream(next((tail for tail in tails if "\ufffd" not in tokenizer.decode(tail)), []))
+        self._tokenizer, self._pending = tokenizer, list[int]()  # the tokens since the last text
 
     def add(self, token: int) -> str:
-        self._window.append(token)
-        self._pending += 1
-        text = self.rest()
-        held = text.endswith(INCOMPLETE)
-        if (held or not text) and self._pending < MOST_PENDING:
-            return ""
-        self._window, self._pending = self._window[-self._pending :], 0
-        self._sent = len(self._decode(self._window)) - held
-        return text[:-1] if held else text
+        self._pending.append(token)
+        try:
+            text = self._stream.step(self._tokenizer.library, token)
+        except Exception:  # "Invalid prefix": with byte fallback, a bad byte spoils the good bytes that were just sent
+            text, self._stream = self.rest(), DecodeStream(self._pending)
+        if text:
+            self._pending = []
+        return text or ""
 
     def rest(self) -> str:
-        """What is held back. At the very end, an unfinished character comes out as U+FFFD."""
-        return self._decode(self._window)[self._sent :]
+        """The text that is held back. An unfinished character comes out as U+FFFD."""
+        return self._tokenizer.decode(self._pending)
 
 
 def possible_start(text: str, markers: Sequence[str], first: int = 0) -> int:
-    """Where the end of `text` begins to be the start of a marker, or else its length."""
+    """The index from which the rest of `text` is a prefix of a marker, or else the text's length."""
     places = range(max(len(text) - max(map(len, markers), default=0), first), len(text))
     return next((at for at in places if any(marker.startswith(text[at:]) for marker in markers)), len(text))
 

@@ -47,23 +47,23 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         source = read_text(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(source)
+            self.library = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing more specific
             raise LagunaError(f"{path} is not a valid tokenizer: {error}.") from error
-        self._tokenizer.no_truncation()  # a saved tokenizer may ask for either
-        self._tokenizer.no_padding()
-        sample = self._tokenizer.encode("a")
+        self.library.no_truncation()  # a saved tokenizer may ask for either
+        self.library.no_padding()
+        sample = self.library.encode("a")
         self.start_ids = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]  # the BOS that it adds, if any
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Exactly the tokens of `text`. Text that is far beyond `limit` tokens is refused without reading it all."""
         check_text("The text", text)
-        return [token for token, _, _ in _tokens(self._tokenizer, text, limit)]
+        return [token for token, _, _ in _tokens(self.library, text, limit)]
 
     def encode_lazily(self, text: str) -> Iterator[int]:
         """The same tokens. The text is read only as far as they are asked for."""
         check_text("The text", text)
-        return (token for token, _, _ in _tokens(self._tokenizer, text))
+        return (token for token, _, _ in _tokens(self.library, text))
 
     def escaper(self) -> TokenEscaper:
         return TokenEscaper(self._added)
@@ -74,7 +74,7 @@ class Tokenizer:
         if plain == text:
             return ids
         ids, start, added = [], 0, self.added_tokens
-        for token, first, end in (each for each in _tokens(self._tokenizer, text) if each[0] in added):
+        for token, first, end in (each for each in _tokens(self.library, text) if each[0] in added):
             ids += [*self._spell(escaper.unescape(text[start:first])), token]
             start = end
         ids += self._spell(escaper.unescape(text[start:]))
@@ -98,7 +98,7 @@ class Tokenizer:
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+        return self.library.decode(list(ids), skip_special_tokens=False)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -110,13 +110,13 @@ class Tokenizer:
 
     @property
     def added_tokens(self) -> dict[int, str]:
-        return {i: token.content for i, token in self._tokenizer.get_added_tokens_decoder().items()}
+        return {i: token.content for i, token in self.library.get_added_tokens_decoder().items()}
 
     def to_json(self) -> str:
-        return self._tokenizer.to_str()
+        return self.library.to_str()
 
     def token_id(self, token: str) -> int | None:
-        return self._tokenizer.token_to_id(token)
+        return self.library.token_to_id(token)
 
     def opening_marker(self, text: str) -> int | None:
         """The added token with which `text` begins, if it does with one."""
@@ -124,7 +124,7 @@ class Tokenizer:
 
     def plain_markers(self, ids: frozenset[int]) -> list[str]:
         """The text of those of `ids` that are added tokens but not special, like Laguna's </assistant>."""
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self.library.get_added_tokens_decoder()
         return [added[i].content for i in sorted(ids) if i in added and not added[i].special]
 
 

@@ -1,33 +1,25 @@
-"""Who may ask, and how long they may take."""
+"""Access control for the server, and limits on slow clients."""
 
-import ipaddress
 import secrets
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from laguna_lab.apps.addresses import is_allowed_host
 from .errors import Refusal, error_response
 
 MAX_CONNECTIONS = 256
-SLOW_SECONDS = 30.0  # for a request's headers, for its body, and for a client to take what we send
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    return host.lower() == "localhost"
+SLOW_SECONDS = 30.0  # for a request's headers, for its body, and for a client to read what we send
 
 
 class ServerAccessMiddleware:
     """ASGI middleware that checks each request's Host, Origin and API key before any route of the server sees it."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> None:
-        self.app, self.api_key, self.origins = app, api_key, origins
-        self.hosts = {"localhost", *(host.lower() for host in hosts)}
+        self.app, self.api_key, self.hosts, self.origins = app, api_key, hosts, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (refusal := self._refusal(scope["path"], Headers(scope=scope))):
@@ -36,14 +28,8 @@ class ServerAccessMiddleware:
             await self.app(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
-        # A web page can point a name of its own at this machine. It cannot do that with a bare address.
-        host = headers.get("host", "").lower()
-        host = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        try:
-            ipaddress.ip_address(host)
-        except ValueError:
-            if host not in self.hosts:
-                return Refusal(403, "This Host is not allowed. Start the server with --allow-host NAME.")
+        if not is_allowed_host(headers.get("host", ""), self.hosts, any_address=True):
+            return Refusal(403, "This Host is not allowed. Start the server with --allow-host NAME.")
         if "origin" in headers and not {headers["origin"], "*"} & set(self.origins):
             return Refusal(403, "Web pages may not use this server. Start it with --cors ORIGIN.")
         if self.api_key and path != "/health":

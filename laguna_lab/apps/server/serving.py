@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import uvicorn
 
 from laguna_lab.api.model import Model
+from laguna_lab.apps.addresses import require_loopback
 from laguna_lab.errors import LagunaError
-from .guard import ImpatientProtocol, is_loopback
+from .guard import ImpatientProtocol
 from .intake import Intake
 from .protocols.protocol import Shared
 from .request import Json
@@ -24,8 +25,8 @@ def open_port(host: str, port: int, api_key: str | None) -> socket.socket:
     """This comes before the model is loaded, which may take long."""
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
         raise LagunaError("An API key is one or more ASCII characters, with no spaces.")
-    if not api_key and not is_loopback(host):
-        raise LagunaError(f"Other machines could reach {host}. Give --api-key, or set LAGUNA_LAB_API_KEY.")
+    if not api_key:
+        require_loopback(host, "Give --api-key, or set LAGUNA_LAB_API_KEY.")
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError, TypeError) as error:

@@ -15,10 +15,10 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.lab.saving import replacing
 from laguna_lab.lab.trace_files import BUNDLED
+from laguna_lab.system.children import call_in_child, report_to_parent
 from laguna_lab.text.reasoning import CLOSE
 from laguna_lab.text.request import Chat
 from .answering import thinks_by_default
-from .child import report_to_parent, run_child, serve_parent
 from .conversation import Conversation
 from .markup import counted
 
@@ -101,12 +101,11 @@ def check_policies(policies: Sequence[str]) -> None:
 
 def compare(comparison: Comparison, folder: Path, tell: Callable[[str], None], check: Callable[[], None]) -> list[Path]:
     """The trace and the report, as files in `folder`. `tell` hears of progress, and `check` cancels by raising."""
-    if not run_child(__name__, [folder, comparison], check, tell, tell):
-        raise LagunaError("The comparison broke off. The terminal may say why.")
+    call_in_child("The comparison", _write_files, [folder, comparison], check, tell, tell)
     return [folder / name for name in file_names(comparison.title)]
 
 
-def _write_files(folder: str, fields: list[Any]) -> bool:
+def _write_files(folder: str, fields: list[Any]) -> None:
     comparison = Comparison(*fields)
     trace_file, report_file = (Path(folder, name) for name in file_names(comparison.title))
     trace = lab.read_trace(comparison.source) if comparison.source in BUNDLED else uploaded_trace(comparison.source)
@@ -115,7 +114,6 @@ def _write_files(folder: str, fields: list[Any]) -> bool:
         lab.write_trace(trace, trace_file)
     with replacing(report_file) as file:
         file.write(report.encode(errors="backslashreplace"))
-    return True
 
 
 def _report(trace: lab.Trace, comparison: Comparison, tell: Tell) -> str:
@@ -137,7 +135,3 @@ def _report(trace: lab.Trace, comparison: Comparison, tell: Tell) -> str:
     file, report = file_names(title)
     command = shlex.join(["laguna-lab", "simulate", file, *flags, "--html", report])
     return trace_report(trace, rows, replays, command, title)
-
-
-if __name__ == "__main__":
-    serve_parent(_write_files)

@@ -11,15 +11,15 @@ from laguna_lab.backends.onnx.export_folder import AGAIN, Export
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.probes import Report
+from laguna_lab.system.children import call_in_child, report_to_parent
 from laguna_lab.text.can_chat import check_can_chat
 from laguna_lab.weights.container.container import Container, all_folders
 from laguna_lab.weights.container.folder_lock import ContainerExists, tidy
 from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import is_export
-from laguna_lab.weights.container.manifest import CURE, Manifest, is_container
+from laguna_lab.weights.container.manifest import CURE, Manifest
 from laguna_lab.weights.container.preview import Preview, preview_if_reachable
 from laguna_lab.weights.container.text_files import TEMPLATE_FILES, sound_text_folder
-from .child import report_to_parent, run_child, serve_parent
 from .fitting import PRECISIONS, LoadOptions, check_precision, shortage
 
 
@@ -67,11 +67,9 @@ def fetch(
     `warn` hears what the work is waiting for. `check` is called often, and cancels by raising.
     """
     try:
-        run_child(__name__, [str(dest), yes, *wanted], check, warn, report)
+        call_in_child(f"The conversion of {wanted.name}", _convert, [dest, yes, *wanted], check, warn, report)
     finally:
         tidy(dest)
-    if not is_container(dest):
-        raise LagunaError(f"The conversion of {wanted.name} broke off. The terminal may say why.")
 
 
 def _convert(dest: str, yes: bool, name: str, precision: str, budget: LoadOptions | None, template_given: bool) -> None:
@@ -83,7 +81,3 @@ def _convert(dest: str, yes: bool, name: str, precision: str, budget: LoadOption
     check: Check = partial(plan_or_offer, **budget) if budget else lambda manifest: None
     with suppress(ContainerExists):  # another process got there first
         convert_and_report(name, dest, choice, yes=yes, report=report_to_parent, precompile=True, check=check)
-
-
-if __name__ == "__main__":
-    serve_parent(_convert)

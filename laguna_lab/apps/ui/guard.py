@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laguna_lab.apps.server.guard import is_loopback
+from laguna_lab.apps.addresses import is_allowed_host, require_loopback
 from laguna_lab.errors import LagunaError
 
 # Tells the browser to fetch nothing from another site, whatever an answer's Markdown asks for.
@@ -17,14 +17,14 @@ POLICY = (
     b"base-uri 'self'; form-action 'self'; frame-ancestors 'self'"
 )
 _RELAY = re.compile(r"/(proxy=|file[=/]\s*\w+://)", re.IGNORECASE)  # Gradio's routes that fetch a URL for the page
-_STARTUP = "/gradio_api/startup-events"  # Gradio calls this on itself, with no password. It tells nothing
+_STARTUP = "/gradio_api/startup-events"  # Gradio calls this on itself, with no password. It reveals nothing
 
 
 def check_address(address: str, password: str | None) -> None:
     if password is not None and not password.strip():
         raise LagunaError("The password is empty. Give one, or leave --password out.")
-    if not password and not is_loopback(address):
-        raise LagunaError(f"Other machines could reach {address!r}. Give --password, or set LAGUNA_LAB_PASSWORD.")
+    if not password:
+        require_loopback(address, "Give --password, or set LAGUNA_LAB_PASSWORD.")
 
 
 class AppAccessMiddleware:
@@ -48,10 +48,10 @@ class AppAccessMiddleware:
     def _refusal(self, scope: Scope) -> PlainTextResponse | None:
         headers = Headers(scope=scope)
         if self.password:
-            if scope["path"] != _STARTUP and not self._knows(self.password, headers.get("authorization", "")):
+            if scope["path"] != _STARTUP and not self._has_password(self.password, headers.get("authorization", "")):
                 challenge = {"WWW-Authenticate": 'Basic realm="laguna-lab", charset="UTF-8"'}
                 return PlainTextResponse("Give the password, with any user name.", 401, challenge)
-        elif not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):  # another site's name, pointed at us
+        elif not is_allowed_host(headers.get("host", "")):
             return PlainTextResponse("With no password, the app answers only as localhost or 127.0.0.1.", 403)
         if headers.get("sec-fetch-site") in ("cross-site", "same-site") and scope["path"] != "/":
             return PlainTextResponse("Another site may link to the app, and no more.", 403)
@@ -60,7 +60,7 @@ class AppAccessMiddleware:
         return None
 
     @staticmethod
-    def _knows(password: str, authorization: str) -> bool:
+    def _has_password(password: str, authorization: str) -> bool:
         try:
             given = base64.b64decode(authorization.partition(" ")[2]).partition(b":")[2]
         except ValueError:

@@ -10,13 +10,14 @@ import gradio as gr
 
 from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
 from laguna_lab.errors import LagunaError
+from laguna_lab.system.children import call_in_child
 from laguna_lab.weights.hub.names import SHORT_NAMES
 from .catalog import size
 from .fitting import DEFAULT_PRECISION, PRECISIONS
 from .host import Host, Stopped
 from .markup import hint, problem, table
 from .parts import QUIET, Jobs, Values, in_background, static
-from .planning import plan
+from .planning import plan_table
 
 HUB_NAMES = "a hub id (`owner/name`, `owner/name@revision` or `owner/name:QUANT`), or a model's address on the hub"
 DISTURBED = "A model was at work while this machine was measured, so the forecast may be too low."
@@ -71,12 +72,13 @@ class ModelsTab:
         return {self.listing: table(rows, ["Model", "Backend", "Size", "State"]), self.name: gr.update(choices=choices)}
 
     def _plan(self, name: str | None, precision: str, shown: str | None, request: gr.Request) -> Iterator[Values]:
-        """It holds no model, since the hub may take minutes to answer. So it notes whether one ran meanwhile."""
+        """The hub may take minutes, so chats go on meanwhile. They disturb the measurements, which is then said."""
         host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
         try:
             name = host.permitted(name)
             with self.jobs.one(request) as stop:
-                work = in_background(plan, name, host.plan_options(name), precision, steps.append, stop.check)
+                what, arguments = f"The plan for {name}", [name, host.plan_options(name), precision]
+                work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
                 while not work.done():
                     disturbed |= host.at_work
                     step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])

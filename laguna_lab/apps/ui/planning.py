@@ -1,11 +1,10 @@
-"""The plan for a model: its disk, memory and speed. A child process makes it, since the hub may keep it waiting."""
+"""The plan for a model: its disk, memory and speed. The Models tab has a child process make it."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.placement import plan_export
-from laguna_lab.errors import LagunaError, reading
+from laguna_lab.errors import reading
 from laguna_lab.plan.budget import Plan, TooLittleMemory, make_plan
 from laguna_lab.plan.choices import fits_memory
 from laguna_lab.plan.disk import disk_report
@@ -15,7 +14,6 @@ from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest, is_container
 from laguna_lab.weights.container.preview import Preview, preview
 from .catalog import size
-from .child import run_child, serve_parent
 from .fitting import DEFAULT_PRECISION, PRECISIONS, budget_of, check_precision, memory_shortage, shortage
 
 TableRows = list[list[str]]
@@ -26,15 +24,6 @@ class PlanTable(NamedTuple):
 
     rows: TableRows
     shortage: str | None = None  # of memory or disk, with what would help
-
-
-def plan(
-    name: str, options: dict[str, Any], precision: str, warn: Callable[[str], None], check: Callable[[], None]
-) -> PlanTable:
-    """`plan_table`, in a child process. `warn` hears what it is waiting for; `check` cancels by raising."""
-    if (table := run_child(__name__, [name, options, precision], check, warn)) is None:
-        raise LagunaError(f"The plan for {name} broke off. The terminal may say why.")
-    return PlanTable(*table)
 
 
 def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PRECISION) -> PlanTable:
@@ -100,7 +89,3 @@ def _speed_rows(figures: dict[str, Any]) -> TableRows:
         [f"Forecast for a prompt of {figures['prompt_tokens']:,} tokens", f"{figures['first_answer_seconds']:,.1f} s"],
         *[["Note", BUSY_NOTE]] * figures["machine_was_busy"],
     ]
-
-
-if __name__ == "__main__":
-    serve_parent(plan_table)

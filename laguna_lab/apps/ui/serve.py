@@ -9,8 +9,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from laguna_lab.apps.addresses import is_loopback
 from laguna_lab.errors import LagunaError
-from .guard import AppAccessMiddleware, check_address, is_loopback
+from .guard import AppAccessMiddleware, check_address
 from .host import Host
 from .page import Page, news
 from .parts import static

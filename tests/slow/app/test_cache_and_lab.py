@@ -133,7 +133,7 @@ def test_stop_ends_a_long_replay_and_its_process(visit, app, tmp_path):
     press(page, "Compare")
     expect(page.locator("#lab")).to_contain_text("Replaying")
     living = (each for each in server_process(app.url).children() if each.status() != psutil.STATUS_ZOMBIE)
-    (child,) = (each for each in living if "laguna_lab.apps.ui.comparing" in each.cmdline())
+    (child,) = (each for each in living if "laguna_lab.apps.ui.comparing" in " ".join(each.cmdline()))
     child.suspend()  # so the replay would never end
     page.locator("#lab").evaluate(RECORD_TEXTS)
     press(page, "Stop")

@@ -1,0 +1,28 @@
+"""Who can reach the server or the app: checks of the address to listen on, and of a request's Host header."""
+
+import ipaddress
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+from laguna_lab.errors import LagunaError
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    return host.lower() == "localhost"
+
+
+def require_loopback(address: str, remedy: str) -> None:
+    """For a server with no key or password."""
+    if not is_loopback(address):
+        raise LagunaError(f"Other machines could reach {address}. {remedy}")
+
+
+def is_allowed_host(header: str, names: Collection[str] = (), any_address: bool = False) -> bool:
+    """Guards against DNS rebinding: a web page can point a name of its own at this machine, but no bare address."""
+    host = re.sub(r":\d*$", "", header.lower())
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.strip("[]")).is_loopback or any_address
+    return host in ("localhost", *map(str.lower, names))
