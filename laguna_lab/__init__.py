@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
 
-from .api.loading import Model, convert, load
+from .api import Model, convert, load
 from .errors import LagunaError
 
 __all__ = ["LagunaError", "Model", "convert", "load"]

@@ -17,8 +17,7 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from laguna_export.cli import main as export_main
-from laguna_lab import lab, load
-from laguna_lab.api import loading as api
+from laguna_lab import api, lab, load
 from laguna_lab.apps.cli import main
 from laguna_lab.apps.cli.chat import chat_loop
 from laguna_lab.apps.cli.terminal import show

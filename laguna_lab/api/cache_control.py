@@ -1,4 +1,4 @@
-"""What the app, the server and the lab may see of a model's expert cache, and do to it."""
+"""`model.cache`: how the apps and the lab inspect and change a model's expert cache."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,12 @@ def check_route_bias(route_bias: object) -> float:
 
 
 class CacheControl:
-    """A model's expert cache, from outside. Looking never waits for the model; a change waits for its next step."""
+    """Reading never waits for the model. A change is applied between two steps of the scheduler."""
 
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._cache, self._plan, self._memory, self._runner = engine.cache, engine.plan, engine.memory, runner
         self.shape = engine.profile.shape  # layers, E
-        self.uses = engine.profile.uses  # [layers, E]: the tokens that chose each expert, kept current
+        self.uses = engine.profile.uses  # [layers, E]: how many tokens have chosen each expert so far
         self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
         self.on_device = engine.cache.index.on_device  # a `hot` export's experts
         self._scheduler = engine.scheduler
@@ -52,14 +52,14 @@ class CacheControl:
         return self._cache.index.cached - self.on_device
 
     def cached_mask(self) -> np.ndarray:
-        """Which experts are in the cache now, or on a device: bool [layers, E]. A hook may ask."""
+        """Which experts are in the cache now, or on a device: bool [layers, E]. Safe to call from a hook."""
         return self._cache.index.cached_mask.copy()
 
     def routing_ema(self) -> np.ndarray:
         return self._cache.index.routing_ema.copy()
 
     def reads(self) -> list[tuple[int, float, float]]:
-        """The latest reads' priorities, and when they began and ended. A cluster's stages keep theirs."""
+        """The priority, start and end time of the latest reads. Empty for a cluster, whose stages do the reading."""
         return self._cache.reader.history() if isinstance(self._cache, ExpertCache) else []
 
     def stalls(self) -> list[tuple[float, float]]:
@@ -67,7 +67,7 @@ class CacheControl:
         return list(self._cache.stalls) if isinstance(self._cache, ExpertCache) else []
 
     def require(self, otherwise: str) -> None:
-        """Raise if the model has no such cache."""
+        """Raise if the model has no expert cache. `otherwise` says what is then impossible."""
         if not self._plan.manifest.records:
             raise LagunaError(f"{self._plan.manifest.name} has no routed experts, so {otherwise}.")
         if not self._plan.records:
@@ -76,7 +76,7 @@ class CacheControl:
             )
 
     def retune(self, slots: int, policy: NewPolicy) -> None:
-        """Change its size, within the plan's, and its policy. The experts that still fit stay."""
+        """Change the cache's size, up to the planned size, and its eviction policy. Experts that still fit stay."""
         self.require("there is no cache to change")
         most = self._plan.slots(0)  # 0 if a device has every expert
         least = len(self._cache.index.pinned) or min(most, 1)
@@ -92,7 +92,7 @@ class CacheControl:
         self._runner.between_steps(change)
 
     def set_route_bias(self, route_bias: float) -> None:
-        """No state that was computed under the old bias is reused under the new."""
+        """This also drops the cached prefixes, whose keys and values were computed under the old bias."""
         route_bias = check_route_bias(route_bias)
         if route_bias:
             self.require("route_bias has no cache to prefer")
@@ -110,7 +110,7 @@ class CacheControl:
         self._runner.between_steps(change)
 
     def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray) -> None:
-        """Start over with as many of these experts as fit, and return once they have been read."""
+        """Empty the cache, refill it with as many of these experts as fit, and wait until they are read."""
         self._runner.between_steps(self._cache.restart, hottest_first, routing_ema)
         self._runner.between_steps(self._cache.finish_warming)
 

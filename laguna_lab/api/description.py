@@ -1,4 +1,4 @@
-"""What `laguna-lab show` and `pull` tell of a model. docs/cli.md lists the keys."""
+"""The facts about a model that `laguna-lab show` and `pull` print. docs/cli.md lists the keys."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ from laguna_lab.weights.container.preview import Preview, preview
 
 
 def describe(name: str) -> dict[str, Any]:
-    """Of a container or an export; or, from its headers, of a model that is not converted yet."""
+    """Describe a container, an export, or a checkpoint. Of a checkpoint, only the headers are read."""
     with reading(name):
         if isinstance(found := locate(name), Path) and is_export(found):
             export = Export.read(found)

@@ -1,4 +1,4 @@
-"""`Model`: what `load` returns, and all of a running engine that the fronts and the lab use."""
+"""`Model`, which `load` returns. To follow a token through the engine, start at `Model.generate`."""
 
 import reprlib
 from collections import abc
@@ -14,7 +14,7 @@ from laguna_lab.engine.chat import ChatTurn
 from laguna_lab.engine.constraints import Constraints, Grammar
 from laguna_lab.engine.engine import Engine
 from laguna_lab.engine.runner import OnPrefill, Runner
-from laguna_lab.engine.sequence import Cancelled, Sequence, Token
+from laguna_lab.engine.sequence import Sequence, Token
 from laguna_lab.engine.settings import Settings, read_call_patience
 from laguna_lab.errors import ContextError, LagunaError, whole_number
 from laguna_lab.kernels.isa import ISA
@@ -29,8 +29,6 @@ from laguna_lab.text.template import ChatTemplate, special_tokens
 from laguna_lab.text.tokenizer import Tokenizer
 from .cache_control import CacheControl
 from .probe_control import ProbeControl
-
-__all__ = ["Cancelled", "ChatTurn", "Model", "Sequence", "Token"]  # what its methods take and give
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
@@ -47,8 +45,8 @@ class Model:
         template: ChatTemplate,
         defaults: Settings,
     ) -> None:
-        """`texts` is the folder with its text files: its own, unless only a copy on another drive is sound."""
-        self.engine, self._runner = engine, Runner(engine)  # `engine` is for tests and benchmarks, not for fronts
+        """`texts` is the folder that the tokenizer and the template were read from."""
+        self.engine, self._runner = engine, Runner(engine)  # `engine` is for tests and benchmarks, not for apps
         self.cache, self.probes = CacheControl(engine, self._runner), ProbeControl(engine, self._runner)
         self.folder, self.plan, self.spec = folder, engine.plan, engine.plan.manifest.spec
         self.name, self.vocab_size, self.context = engine.plan.manifest.name, self.spec.vocab_size, engine.plan.context
@@ -57,9 +55,30 @@ class Model:
         self.backend = f"onnx {onnx.target.name}, {onnx.experts} experts" if onnx else "numba"
         if self.stages:
             self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
-        self.tokenizer, self.template, self._defaults = tokenizer, template, defaults
+        self.tokenizer, self.template, self.defaults = tokenizer, template, defaults
         self._end_of_turn = special_tokens(texts).get("eos_token")
         self._remembered, self._call_patience = RememberedReasoning(), read_call_patience(texts)
+
+    def generate(self, prompt: Prompt, **options: Any) -> Iterator[Token]:
+        """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's defaults."""
+        sequence = self.sequence(prompt, options)  # tokenizes and checks, but computes nothing yet
+        return self.read(sequence)  # each `next` runs forward passes until the sequence has a new token
+
+    def sequence(self, prompt: Prompt, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
+        """The state of one generation: its tokens, sampler and counts. An app keeps it in order to cancel it."""
+        ids, settings = self.prompt_ids(prompt), self._settings(options)
+        tokenizer = self.require_tokenizer() if settings.stop else self.tokenizer
+        return Sequence(ids, settings, self.context, tokenizer, with_logits=with_logits)
+
+    def read(
+        self, sequence: Sequence, on_prefill: OnPrefill | None = None, in_background: bool = False
+    ) -> Iterator[Token]:
+        """Yield a sequence's tokens. The runner (engine/runner.py) steps the scheduler to get each one.
+
+        `on_prefill` hears of the prefill's progress, on the calling thread. With `in_background`, the calling thread
+        never runs the forward passes itself, which suits a server's many threads.
+        """
+        return self._runner.read(sequence, on_prefill, in_background)
 
     def logits(self, prompt: Prompt) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""
@@ -67,10 +86,6 @@ class Model:
         logits = np.empty((len(ids), self.vocab_size), np.float32)
         list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, prompt_logits=logits)))
         return logits
-
-    def generate(self, prompt: Prompt, **options: Any) -> Iterator[Token]:
-        """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's own."""
-        return self.read(self.sequence(prompt, options))
 
     def chat(
         self,
@@ -85,18 +100,12 @@ class Model:
         turn = self.turn(Chat(messages, tools, thinking))
         return turn.events(self.read(self.answer(turn, {**options, "thinking_budget": thinking_budget})))
 
-    def sequence(self, prompt: Prompt, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
-        """What `generate` reads, for a front that cancels it or wants its counts."""
-        ids, settings = self.prompt_ids(prompt), self._settings(options)
-        tokenizer = self.require_tokenizer() if settings.stop else self.tokenizer
-        return Sequence(ids, settings, self.context, tokenizer, with_logits=with_logits)
-
     def turn(self, chat: Chat, limit: int | None = None) -> ChatTurn:
-        """The prompt that `chat` makes. One that is far beyond `limit` tokens, or else the context, is refused."""
+        """Render and tokenize a chat's prompt. It is refused if far over `limit` tokens, by default the context."""
         return ChatTurn(chat, self.template, self.require_tokenizer(), self._remembered, limit or self.context)
 
     def answer(self, turn: ChatTurn, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:
-        """What `chat` reads, for a front that cancels it or wants its counts. `turn.events` takes its tokens."""
+        """As `sequence`, for a chat: with a parser for reasoning and tool calls, and any grammar."""
         budget = (options := dict(options)).pop("thinking_budget", None)
         budget = None if budget is None else whole_number("thinking_budget", budget, 0)
         settings, tokenizer = self._settings(options, speculate=True), self.require_tokenizer()
@@ -118,8 +127,8 @@ class Model:
         )
 
     def _settings(self, options: Mapping[str, Any], speculate: bool = False) -> Settings:
-        """`speculate` is the default, unless `mtp_tokens` asks for drafts."""
-        settings = self._defaults.updated(options, self.vocab_size)
+        """The model's defaults, overridden by `options`. `speculate` applies if they leave speculation unset."""
+        settings = self.defaults.updated(options, self.vocab_size)
         if settings.speculate is None:
             settings = replace(settings, speculate=speculate or bool(settings.mtp_tokens))
         if settings.mtp_tokens and "mtp" not in settings.drafters:
@@ -128,26 +137,17 @@ class Model:
             raise LagunaError(f"{self.name} has no MTP layer to draft with.")
         return settings
 
-    def read(
-        self, sequence: Sequence, on_prefill: OnPrefill | None = None, in_background: bool = False
-    ) -> Iterator[Token]:
-        """Run a sequence, once its first token is asked for. `on_prefill` is called on the reader's thread.
-
-        `in_background` is for a server's many threads: none of them then computes, even while it is alone.
-        """
-        return self._runner.read(sequence, on_prefill, in_background)
-
     def forced_logits(
         self, prompt: Prompt, answer: abc.Sequence[int] = (), on_prefill: OnPrefill | None = None
     ) -> Iterator[np.ndarray]:
-        """Prefill a prompt, then decode `answer`, whatever the model would have said: logits [V] after each."""
+        """Teacher forcing: the logits [V] after the prompt's prefill, and after each decoded token of `answer`."""
         ids = self.prompt_ids(prompt)
         forced = self.prompt_ids([*ids, *answer])[len(ids) :]
         sequence = Sequence(ids, Settings(max_tokens=len(forced) + 1), self.context, forced=forced, with_logits=True)
         return (token.logits for token in self.read(sequence, on_prefill) if token.logits is not None)
 
     def forget(self) -> None:
-        """Let later prompts reuse nothing that was computed until now, in memory or on the disk."""
+        """Drop all cached prefixes, in memory and on the disk, so that later prompts are computed in full."""
 
         def forget() -> None:
             scheduler.suspend_all()
@@ -160,29 +160,25 @@ class Model:
 
     @property
     def turn_ends(self) -> frozenset[int]:
-        """The config's stop ids, the tokenizer's end, and each added token with which the template ends an answer."""
+        """The ids that end an answer: the config's stop ids, EOS, and the template's end-of-turn tokens."""
         tokenizer = self.require_tokenizer()
         end = tokenizer.token_id(self._end_of_turn) if self._end_of_turn else None
         ends = {end, *map(tokenizer.opening_marker, self.template.conventions.after_answer)}
-        return self._defaults.stop_ids | {each for each in ends if each is not None and each < self.vocab_size}
-
-    @property
-    def defaults(self) -> Settings:
-        return self._defaults
+        return self.defaults.stop_ids | {each for each in ends if each is not None and each < self.vocab_size}
 
     @property
     def expert_slots(self) -> int:
-        """The cache's size now. It gives way as the KV cache grows."""
+        """The expert cache's size now. It shrinks as the KV cache grows."""
         return self.cache.slots
 
     @property
     def memory(self) -> Shares:
-        """What each part has of `ram` now."""
+        """How `ram` is divided now."""
         return self.engine.memory.shares
 
     @property
     def stages(self) -> list[StageInfo]:
-        """Those of a cluster, as they are now; or none."""
+        """A cluster's pipeline stages. Empty for a model in one process."""
         return [] if isinstance(worker := self.engine.worker, Worker) else worker.stages()
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import ContextError, whole_number
 from laguna_lab.experts.lookup import policy_name
 from laguna_lab.stats import Stats

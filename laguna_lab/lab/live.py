@@ -11,8 +11,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from laguna_lab.api import loading as api
-from laguna_lab.api.cache_control import check_route_bias
+from laguna_lab import api
+from laguna_lab.api import check_route_bias
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, policy_name
 from laguna_lab.experts.policy import Key

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError, whole_number
 from .hooks import activations
 from .quality import each_logits, log_softmax

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError, user_path, whole_number
 from laguna_lab.system.text_files import read_json
 

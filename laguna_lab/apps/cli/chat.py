@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model, check_can_chat
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.system.process import can_edit_lines
-from laguna_lab.text.can_chat import check_can_chat
 from laguna_lab.weights.container.library import container_for, locate, models_folder
 from laguna_lab.weights.container.manifest import is_container
 from laguna_lab.weights.container.preview import preview_if_reachable

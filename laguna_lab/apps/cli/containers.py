@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from laguna_lab.api import loading as api
+from laguna_lab import api
 from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
 from laguna_lab.backends.onnx.export_folder import AGAIN, Export
 from laguna_lab.errors import LagunaError, reading, whole_number

@@ -1,6 +1,6 @@
 """From the loading flags to a model."""
 
-from laguna_lab.api import loading as api
+from laguna_lab import api
 from laguna_lab.errors import LagunaError, real_number
 from .flags import Options
 

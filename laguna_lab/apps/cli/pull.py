@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from laguna_lab.api import loading as api
-from laguna_lab.api.description import describe
+from laguna_lab import api
+from laguna_lab.api import describe
 from laguna_lab.errors import LagunaError
 from .containers import Calibrate, CalibrationRam, CalibrationTextFlag, Dense, ExpertsFlag, Patterns, precision_choice
 from .flags import LOADING, JsonFlag, ModelName, Options, only, with_flags

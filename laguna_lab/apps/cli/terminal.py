@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.system.process import use_utf8_streams
 

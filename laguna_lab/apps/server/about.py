@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import ContextError, LagunaError, whole_number
 from .answer import turn_for
 from .intake import Intake

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from laguna_lab.api.model import ChatTurn, Model, Sequence, Token
+from laguna_lab.api import ChatTurn, Model, Sequence, Token
 from laguna_lab.errors import LagunaError
 from laguna_lab.text.arguments import write_value
 from laguna_lab.text.events import ChatEvent, ToolCall

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from .errors import error_response, shutting_down
 from .workers import QueuedRequest, Workers
 

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.routing import Route
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from .about import about_routes
 from .answer import Answer

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.apps.addresses import require_loopback
 from laguna_lab.errors import LagunaError
 from .guard import ImpatientProtocol

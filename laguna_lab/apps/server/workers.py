@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from laguna_lab.api.model import Cancelled, Model
+from laguna_lab.api import Cancelled, Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.stats import Stats
 from laguna_lab.text.grammar import SchemaError

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from laguna_lab.api.model import Model, Sequence, Token
+from laguna_lab.api import Model, Sequence, Token
 from laguna_lab.errors import ContextError, LagunaError
 from laguna_lab.text.request import Chat
 from .catalog import size

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from laguna_lab import lab
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.lab.saving import replacing

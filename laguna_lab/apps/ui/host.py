@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.api.loading import Model, load
+from laguna_lab.api import Model, load
 from laguna_lab.backends.onnx.dependents import dependent_exports
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name

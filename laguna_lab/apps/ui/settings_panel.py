@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from laguna_lab.api.model import Model, Settings
+from laguna_lab.api import Model, Settings
 from laguna_lab.errors import LagunaError
 from .answering import thinks_by_default
 from .parts import QUIET, Values
