@@ -1,5 +1,6 @@
 """`convert`, `load`, and the `Model` that `load` returns. The apps and the lab reach a running model only from here."""
 
+# ruff: noqa: F401
 from laguna_lab.engine.chat import ChatTurn
 from laguna_lab.engine.sequence import Cancelled, Sequence, Token
 from laguna_lab.engine.settings import Settings
@@ -9,22 +10,3 @@ from .description import describe
 from .loading import load
 from .model import Model
 from .text_files import check_can_chat, verified_text_folder
-
-__all__ = [
-    "Cancelled",
-    "ChatTurn",
-    "Model",
-    "PathLike",
-    "Sequence",
-    "Settings",
-    "Token",
-    "check_can_chat",
-    "check_route_bias",
-    "convert",
-    "convert_and_report",
-    "describe",
-    "load",
-    "open_container",
-    "pull",
-    "verified_text_folder",
-]

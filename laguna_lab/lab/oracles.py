@@ -13,9 +13,7 @@ class Belady(ScoredPolicy):
     def __init__(self, routing_ema: np.ndarray, trace: Trace, first_event: int = 0) -> None:
         super().__init__(routing_ema)
         bounds = trace.bounds[first_event:] - trace.bounds[first_event]
-        keys = (trace.of_picks("layer").astype(np.int64) * trace.shape[1] + trace["experts"])[
-            trace.bounds[first_event] :
-        ]
+        keys = trace.pick_keys()[trace.bounds[first_event] :]
         events = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
         order, never = np.argsort(keys, kind="stable"), len(bounds)
         keys, again = keys[order], keys[order][1:] == keys[order][:-1]

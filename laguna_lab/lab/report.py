@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from laguna_lab.errors import LagunaError
 from . import plots
 from .provenance import machine
+from .result_text import Cells, ab_table, ab_verdicts, html_table, sweep_table, trace_notes
 from .simulator import Replay
-from .tables import Cells, ab_table, ab_verdicts, sweep_table, trace_notes
 from .trace import Trace
 
 _STYLE = """
@@ -90,12 +90,11 @@ def _page(
     def tag(name: str, text: str, attributes: str = "") -> str:
         return f"<{name}{attributes}>{html.escape(text)}</{name}>"
 
-    rows = ("".join(tag("td" if number else "th", cell) for cell in row) for number, row in enumerate(table))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f"{tag('title', title)}<style>{_STYLE}</style>{tag('h1', title)}",
         tag("p", " ".join(lead)),
-        f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>",
+        html_table(table[1:], table[0]),
         tag("p", method, ' class="note"'),
         *(f'<p class="note">{tag("b", name)}: {tag("code", text)}</p>' for name, text in facts.items() if text),
     ]

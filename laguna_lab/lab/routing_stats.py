@@ -23,7 +23,7 @@ def recall_by_layer(trace: Trace) -> dict[int, float]:
 def repeats_by_layer(trace: Trace) -> dict[int, float]:
     """The share of a layer's picks that the token before had made too."""
     per_token = trace.shape[0] * trace.shape[1]
-    picks = trace.pick_tokens * per_token + trace.of_picks("layer").astype(np.int64) * trace.shape[1] + trace["experts"]
+    picks = trace.pick_tokens * per_token + trace.pick_keys()
     return _mean_by_layer(trace, np.isin(picks - per_token, picks), trace.pick_tokens > trace.pick_tokens.min())
 
 

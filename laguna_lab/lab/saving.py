@@ -34,3 +34,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise LagunaError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def save_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))

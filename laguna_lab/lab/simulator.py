@@ -226,8 +226,7 @@ def _summary(trace: Trace, policy: PolicyLike, slots: int | None, options: dict[
 def decode_distances(trace: Trace) -> np.ndarray:
     """For each access of decode, the other experts used since its expert's last use; -1 for a first use."""
     decode = trace.only("decode")
-    keys = decode.of_picks("layer").astype(np.int64) * trace.shape[1] + decode["experts"]
-    return reuse_distances(keys, decode.bounds, trace.shape[0] * trace.shape[1])
+    return reuse_distances(decode.pick_keys(), decode.bounds, trace.shape[0] * trace.shape[1])
 
 
 def lru_curve(trace: TraceLike) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A trace: which experts a run asked for, and what its cache did. docs/traces.md gives the format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -143,18 +143,24 @@ class Trace:
         within = np.arange(self.bounds[-1]) - self.bounds[:-1].repeat(self["pick_count"])
         return self.of_picks("first_token") + within // (self.of_picks("pick_count") // self.of_picks("token_count"))
 
+    def pick_keys(self) -> np.ndarray:
+        """Each pick's expert, numbered across layers: layer * E + expert."""
+        return self.of_picks("layer").astype(np.int64) * self.shape[1] + self["experts"]
+
+    def cache_sizes(self, shares: Iterable[float]) -> list[int]:
+        """The slots that hold these shares of all experts."""
+        return sorted({max(round(share * len(self.layers) * self.shape[1]), 1) for share in shares})
+
     def uses(self) -> np.ndarray:
         """How many tokens chose each expert: [layers, E]."""
-        keys = self.of_picks("layer").astype(np.int64) * self.shape[1] + self["experts"]
-        return np.bincount(keys, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
+        return np.bincount(self.pick_keys(), minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
 
     def uses_of(self, spec: ModelSpec) -> np.ndarray:
         """The same, in the shape of a model, or an error if the trace cannot be of that model."""
         layers, experts = spec.experts_shape
         own = [index for index, layer in enumerate(spec.layers) if layer.moe]
-        if (
-            self.layers != own or self.shape[1] > experts or (self.sizes and self.shape[1] < experts)
-        ):  # CSV has no shape
+        shape_differs = self.shape[1] > experts or (self.sizes and self.shape[1] < experts)  # CSV states no shape
+        if self.layers != own or shape_differs:
             raise LagunaError(
                 f"The trace {self.name} is of another model: it has {len(self.layers)} layers of {self.shape[1]} "
                 f"experts, and this model {len(own)} of {experts}."

@@ -57,13 +57,12 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Exactly the tokens of `text`. Text that is far beyond `limit` tokens is refused without reading it all."""
-        check_text("The text", text)
-        return [token for token, _, _ in _tokens(self.library, text, limit)]
+        return list(self.encode_lazily(text, limit))
 
-    def encode_lazily(self, text: str) -> Iterator[int]:
+    def encode_lazily(self, text: str, limit: int | None = None) -> Iterator[int]:
         """The same tokens. The text is read only as far as they are asked for."""
         check_text("The text", text)
-        return (token for token, _, _ in _tokens(self.library, text))
+        return (token for token, _, _ in _tokens(self.library, text, limit))
 
     def escaper(self) -> TokenEscaper:
         return TokenEscaper(self._added)

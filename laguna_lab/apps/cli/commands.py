@@ -1,4 +1,4 @@
-"""The commands that run a model, and the list of them all."""
+"""The commands that run a model, and the table of all commands."""
 
 import re
 import sys
@@ -17,13 +17,11 @@ from laguna_lab.lab.quality import evaluate
 from laguna_lab.plan.budget import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
-from .app import app
 from .chat import chat_loop, check_before_download
-from .flags import CLUSTER, LOADING, SAMPLING, JsonFlag, ModelName, Options, with_flags, without
-from .loading import load
+from .flags import CLUSTER, LOADING, SAMPLING, JsonFlag, ModelName, Options, load, with_flags, without
 from .plan import plan
-from .pull import pull, show_model
-from .serve import serve
+from .serve import app, serve
+from .show import show_model
 from .terminal import note_error, note_finish, plain_errors, report, show
 
 cli = typer.Typer(help="Run mixture-of-experts models that are larger than your RAM.", add_completion=False)
@@ -59,7 +57,7 @@ def run(
     with load(model, loading) as loaded:
         finish = None
         for count, token in enumerate(loaded.generate(given, **{"max_tokens": 256, **sampling})):
-            show(token.text if ids is None else f"{' ' if count else ''}{token.id}", sys.stdout)
+            show(token.text if ids is None else f"{' ' if count else ''}{token.id}")
             finish = token.finish_reason
         print(flush=True)
         note_finish(finish, loaded)
@@ -104,9 +102,9 @@ def bench_command(
     if as_json:
         report(result, as_json)
     else:  # fenced, so that Markdown keeps its columns
-        show(f"```\n{summary(result)}\n", sys.stdout)
+        show(f"```\n{summary(result)}\n")
         report({name: value for name, value in result.items() if name != "machine"}, as_json)
-        show("```\n", sys.stdout)
+        show("```\n")
 
 
 @with_flags(loading=without(LOADING, "context", "pin", "profile", "prefix_cache", "chat_template"))
@@ -138,7 +136,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve,
     "run": run,
     "plan": plan,
-    "pull": pull,
+    "pull": containers.pull,
     "show": show_model,
     "convert": containers.convert,
     "list": containers.list_models,

@@ -1,8 +1,6 @@
-"""The commands that write, list, check and remove containers."""
+"""The commands that fetch, write, list, check and remove containers."""
 
 import json
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +8,7 @@ from typer import Argument, Option
 
 from laguna_lab import api
 from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
-from laguna_lab.backends.onnx.export_folder import AGAIN, Export
+from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.system.consent import can_ask, user_agrees
 from laguna_lab.system.files import is_link
@@ -21,24 +19,10 @@ from laguna_lab.weights.container import verify as checksums
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import EXPORT_MANIFEST, container_for, is_export, locate, models_folder
 from laguna_lab.weights.container.manifest import MANIFEST, Manifest, is_container
-from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.synth import synthesize
-from .flags import LOADING, Drives, JsonFlag, Options, only, with_flags
+from .flags import LOADING, PRECISION, Drives, JsonFlag, Options, only, precision_choice, with_flags
 from .terminal import note, show, show_table
 
-Dest = Annotated[Path, Argument(help="A new or empty folder.")]
-ExpertsFlag = Annotated[
-    str | None,
-    Option(help="Precision of the routed experts: int3, int4, int6, int8 or f32. Default: as quantized, or int4."),
-]
-Dense = Annotated[
-    str | None,
-    Option(help="Precision of the other matrices: int3, int4, int6, int8 or f32. Default: as quantized, or int8."),
-]
-Patterns = Annotated[
-    list[str] | None,
-    Option("--precision", help="For some matrices, as in layers.40-47.experts=int8 or '*.down=int8'. May be repeated."),
-]
 Spread = Annotated[
     list[Path] | None, Option("--drive", help="Spread the layers over this new folder too. May be repeated.")
 ]
@@ -47,34 +31,39 @@ CalibrationTextFlag = Annotated[Path | None, Option(help="Calibrate on this text
 CalibrationRam = Annotated[str | None, Option(help="Memory for calibration. Default: 80% of what is available.")]
 
 
-def precision_choice(experts: str | None, dense: str | None, precision: list[str] | None) -> Choice:
-    patterns: dict[str, str] = {}
-    for each in precision or ():
-        pattern, equals, value = each.rpartition("=")
-        if not equals:
-            raise LagunaError(f"--precision takes PATTERN=PRECISION, such as layers.3=int8, not {each!r}.")
-        patterns.pop(pattern, None)  # given again, it counts in its later place
-        patterns[pattern] = value
-    return Choice(experts, dense, patterns)
-
-
-@with_flags(loading=only(LOADING, "chat_template", "yes"))
+@with_flags(loading=only(LOADING, "chat_template", "yes"), precisions=PRECISION)
 def convert(
     source: Annotated[str, Argument(help="A checkpoint folder, a GGUF file, a hub id or a short name.")],
     loading: Options,
+    precisions: Options,
     dest: Annotated[Path | None, Argument(help="A new or empty folder. Default: in the models folder.")] = None,
-    experts: ExpertsFlag = None,
-    dense: Dense = None,
-    precision: Patterns = None,
     drives: Spread = None,
     calibrate: Calibrate = False,
     calibration_text: CalibrationTextFlag = None,
     ram: CalibrationRam = None,
 ) -> None:
-    """Convert a checkpoint into a container, or go on with a conversion that was interrupted."""
-    choice = precision_choice(experts, dense, precision)
+    """Convert a checkpoint into a container, or resume an interrupted conversion."""
     loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
-    note(f"Wrote {api.convert_and_report(source, dest, choice, drives=drives or (), **loading)}")
+    note(f"Wrote {api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **loading)}")
+
+
+@with_flags(loading=only(LOADING, "chat_template", "yes"), precisions=PRECISION)
+def pull(
+    model: Annotated[str, Argument(help="A short name, owner/name[@revision][:QUANT], a hub address or a path.")],
+    loading: Options,
+    precisions: Options,
+    calibrate: Calibrate = False,
+    calibration_text: CalibrationTextFlag = None,
+    ram: CalibrationRam = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fetch and convert a model without loading it, or resume that. A converted model is left as it is."""
+    loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
+    folder, fetched = api.pull(model, precision_choice(precisions), precompile=True, **loading)
+    if as_json:
+        show(json.dumps(api.describe(str(folder)) | {"fetched": fetched}) + "\n")
+    else:
+        note(f"{model} is {'ready' if fetched else 'already'} in {folder}.")
 
 
 def list_models(as_json: JsonFlag = False) -> None:
@@ -110,19 +99,19 @@ def remove(
         note(f"Removed {model.folder} ({model.nbytes / 1e9:.2f} GB).")
 
 
+@with_flags(precisions=only(PRECISION, "experts", "dense"))
 def synth(
     shape: Annotated[str, Argument(help="laguna-s (68 GB), laguna-xs (20 GB), qwen3.6 (22 GB) or glm-5.2 (438 GB).")],
-    dest: Dest,
+    dest: Annotated[Path, Argument(help="A new or empty folder.")],
+    precisions: Options,
     layers: Annotated[int | None, Option(help="Only the first so many layers. Default: all.")] = None,
-    experts: ExpertsFlag = None,
-    dense: Dense = None,
     seed: int = 0,
     drives: Spread = None,
 ) -> None:
     """Write a model of random weights that routes like Laguna, to try this machine with `bench`."""
     spec, folders = shape_spec(shape, layers), folder_list([dest, *(drives or ())])
     name = shape.lower() + (f", {layers} layers" if layers else "")
-    synthesize(spec, name, folders, Choice(experts, dense), whole_number("seed", seed, 0))
+    synthesize(spec, name, folders, precision_choice(precisions), whole_number("seed", seed, 0))
     note(f"Wrote {folders[0]}. Its weights are random and it has no tokenizer. Try `laguna-lab bench` on it.")
 
 
@@ -145,11 +134,11 @@ def verify(
             for name in text_files.accept_edits(folder / (EXPORT_MANIFEST if export else MANIFEST)):
                 note(f"Accepted {folder / name} as it is.")
         if export:
-            files = Export.read(folder).files
-            text_files.sound_text_folder([folder], files, AGAIN)
-            count = export.check_graphs() + len(files.keys() & SIDE_FILES)
+            edited = Export.read(folder)
+            api.verified_text_folder(folder, edited, [], template_given=False)
+            count = export.check_graphs() + len(edited.files.keys() & SIDE_FILES)
             if export.streams:
                 count += checksums.verify(export.container(folder_list(drives)).folder, folder_list(drives))
         else:
             count = checksums.verify(folder, folder_list(drives))
-    show(f"All {count} files of {os.fspath(folder)} are sound.\n", sys.stdout)
+    show(f"All {count} files of {folder} are sound.\n")

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and how they become the arguments of `load` and `convert`."""
 
 import functools
 import inspect
@@ -8,9 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from laguna_lab import api
+from laguna_lab.errors import LagunaError, real_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES
+from laguna_lab.weights.container.precision import Choice
 
-Options = dict[str, Any]  # those of a group that the user gave
+Options = dict[str, Any]  # the flags of a group that the user gave
 Command = Callable[..., None]
 
 ModelName = Annotated[
@@ -38,9 +41,9 @@ LOADING = _group(
     threads=(int, "Default: one per physical performance core."),
     policy=(
         str,
-        f"Which expert leaves a full cache: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}.",
+        f"The cache's eviction policy: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}.",
     ),
-    prefetch=(bool, "Read the next layer's likely experts early, while that pays. Default: on."),
+    prefetch=(bool, "Read the next layer's likely experts early, while that saves time. Default: on."),
     confidence=(float, "Prefetch guesses that are at least this likely, and never pause. Default: 0.5."),
     route_bias=(float, "Prefer cached experts in decode, from 0 to 1; try 0.1. It changes the output. Default: 0."),
     pin=(int, "Never evict this many of the usage profile's hottest experts."),
@@ -53,8 +56,14 @@ LOADING = _group(
     chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
     yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes", "-y"),
 )
+PRECISION = _group(
+    "Precision, for a model that is not converted yet",
+    experts=(str, "Of the routed experts: int3, int4, int6, int8 or f32. Default: as quantized, or int4."),
+    dense=(str, "Of the other matrices: int3, int4, int6, int8 or f32. Default: as quantized, or int8."),
+    precision=(list[str], "Of some matrices, as in layers.40-47.experts=int8 or '*.down=int8'. May be repeated."),
+)
 CLUSTER = _group(
-    "A cluster (--ram and --threads are then each stage's; --ram 16GB,8GB sets them apart)",
+    "A cluster (--ram and --threads are then each stage's; --ram 16GB,8GB gives each its own)",
     cluster=(str, "Split the layers over a running Ray cluster: auto, or its address as HOST:PORT."),
     stages=(int, "Into how many stages. Default: one for each machine."),
 )
@@ -70,8 +79,8 @@ SAMPLING = _group(
     repetition_penalty=(float, "Scales down tokens seen in the prompt or the answer; 1 is off."),
     seed=(int, "Makes sampling repeatable."),
     stop=(list[str], "Stop before this text. May be repeated."),
-    speculate=(bool, "Guess tokens by lookup or an MTP layer; the output is the same. Default: on, except in run."),
-    mtp_tokens=(int, "The length of an MTP layer's drafts, from 0 to 7. Default: what is measured to pay."),
+    speculate=(bool, "Draft tokens by lookup or an MTP layer; the output is the same. Default: on, except in run."),
+    mtp_tokens=(int, "The length of an MTP layer's drafts, from 0 to 7. Default: the fastest, as measured."),
 )
 
 
@@ -84,7 +93,7 @@ def without(group: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def with_flags(**groups: dict[str, Any]) -> Callable[[Command], Command]:
-    """Show typer each group's flags in place of the parameter of its name, which then gets them as `Options`."""
+    """Replace each named parameter by its group's flags. The command gets the given ones there, as `Options`."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -104,3 +113,29 @@ def with_flags(**groups: dict[str, Any]) -> Callable[[Command], Command]:
         return wrapper
 
     return decorate
+
+
+def load_options(flags: Options) -> Options:
+    """The keywords of `load`, from the LOADING flags."""
+    options = dict(flags)
+    if "confidence" in options:
+        if options.get("prefetch") is False:
+            raise LagunaError("--confidence has no meaning with --no-prefetch.")
+        options["prefetch"] = real_number("--confidence", options.pop("confidence"), 0.01, 0.99)
+    return options
+
+
+def load(model: str, flags: Options, **fixed: object) -> api.Model:
+    return api.load(model, **load_options(flags | fixed))
+
+
+def precision_choice(flags: Options) -> Choice:
+    """From the PRECISION flags."""
+    patterns: dict[str, str] = {}
+    for each in flags.get("precision", ()):
+        pattern, equals, value = each.rpartition("=")
+        if not equals:
+            raise LagunaError(f"--precision takes PATTERN=PRECISION, such as layers.3=int8, not {each!r}.")
+        patterns.pop(pattern, None)  # a repeated pattern moves to the end, where it wins
+        patterns[pattern] = value
+    return Choice(flags.get("experts"), flags.get("dense"), patterns)

@@ -17,12 +17,11 @@ from typer import Argument, Option
 from laguna_lab import lab
 from laguna_lab.errors import LagunaError, user_path, whole_number
 from laguna_lab.experts.lookup import POLICIES
-from laguna_lab.lab.saving import check_writable, replacing
-from laguna_lab.lab.tables import ab_table, ab_verdicts, sweep_table, trace_notes
+from laguna_lab.lab.result_text import ab_table, ab_verdicts, sweep_table, trace_notes
+from laguna_lab.lab.saving import check_writable, save_text
 from laguna_lab.lab.workload import read_prompts, run_turn
 from laguna_lab.plan.budget import parse_size
-from .flags import LOADING, JsonFlag, ModelName, Options, with_flags, without
-from .loading import load, load_options
+from .flags import LOADING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
 from .terminal import note, show, show_table
 
 Prompts = Annotated[
@@ -87,8 +86,7 @@ def simulate(
         for word in policy or [*POLICIES, "belady"]
         for name in ([word] if ":" in word else word.lower().split(","))
     ]
-    default = sorted({max(round(share * len(found.layers) * found.shape[1]), 1) for share in SIZES})
-    sizes = [_slots(word) for words in slots for word in words.split(",")] if slots else default
+    sizes = [_slots(word) for words in slots for word in words.split(",")] if slots else found.cache_sizes(SIZES)
     options: dict[str, Any] = {
         "prefetch": prefetch if confidence is None else confidence,
         "disk_speed": disk_speed,
@@ -155,8 +153,8 @@ def ab(
             print(json.dumps(result))
         else:
             show_table(ab_table(result))
-            show("\n".join(["", *ab_verdicts(result), ""]), sys.stdout)
-    finally:  # a closed pipe must not cost the runs
+            show("\n".join(["", *ab_verdicts(result), ""]))
+    finally:  # the results are saved even if the pipe is closed
         _write(data, json.dumps(result, indent=1))
         _write(page, ab_report(result))
     if not result["logits_identical"]:
@@ -164,7 +162,7 @@ def ab(
 
 
 def _setting(text: str) -> dict[str, Any]:
-    """`ema,prefetch=off,slots=200`. A bare word is the policy."""
+    """Parse a setting such as `ema,prefetch=off,slots=200`. A bare word is the policy."""
     words = {"on": True, "true": True, "off": False, "false": False}
     setting: dict[str, Any] = {}
     is_a_class = text.rpartition(":")[0].lower().endswith(".py") and "=" not in text  # its path may hold a comma
@@ -173,14 +171,8 @@ def _setting(text: str) -> dict[str, Any]:
         name = {"slots": "expert_slots"}.get(name.lower(), name.lower().replace("-", "_")) if equals else "policy"
         if name in setting:
             raise LagunaError(f"The setting {text!r} gives {name} twice. Put a space between two settings.")
-        number = (
-            int(value)
-            if re.fullmatch(r"[0-9]{1,18}", value)
-            else float(value)
-            if re.fullmatch(r"[0-9]*\.[0-9]+", value)
-            else value
-        )
-        setting[name] = value if name == "policy" else words.get(value.lower(), number)
+        parse = int if re.fullmatch(r"[0-9]{1,18}", value) else float if re.fullmatch(r"[0-9]*\.[0-9]+", value) else str
+        setting[name] = value if name == "policy" else words.get(value.lower(), parse(value))
     return setting
 
 
@@ -189,6 +181,5 @@ def _command() -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    save_text(path, text)
     note(f"Wrote {path}")

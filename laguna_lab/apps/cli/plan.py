@@ -1,7 +1,6 @@
 """The command that shows what a model would need, and how fast it would run."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,20 +15,17 @@ from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, plan_report
 from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.preview import preview
-from .containers import precision_choice
-from .flags import LOADING, HotTrace, JsonFlag, Options, only, with_flags
+from .flags import LOADING, PRECISION, HotTrace, JsonFlag, Options, only, precision_choice, with_flags
 from .terminal import show
 
 
-@with_flags(loading=only(LOADING, "ram", "expert_slots", "context", "kv", "threads"))
+@with_flags(loading=only(LOADING, "ram", "expert_slots", "context", "kv", "threads"), precisions=PRECISION)
 def plan(
     model: Annotated[str, Argument(help="Any model, on disk or on the hub, or a config.json.")],
     loading: Options,
+    precisions: Options,
     prompt_tokens: Annotated[int | None, Option(help="The first prompt's length. Default: --context, or 2048.")] = None,
     follow_up_tokens: Annotated[int, Option(help="What the next turn adds.")] = 64,
-    experts: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
-    dense: Annotated[str | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
-    precision: Annotated[list[str] | None, Option(help="As in convert, for a model that is not yet converted.")] = None,
     disk_speed: Annotated[float | None, Option(help="In GB/s. Default: measure it.")] = None,
     drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
     vram: Annotated[str | None, Option(help="Plan an ONNX export too, for GPUs such as 12GB or 24GB,24GB.")] = None,
@@ -42,7 +38,7 @@ def plan(
     if vram is None and (target, trace) != (None, None):
         raise LagunaError(f"{'--trace' if target is None else '--target'} belongs to --vram.")
     sizes = [] if vram is None else parse_vram(vram)
-    with preview(model, precision_choice(experts, dense, precision), folders) as seen:
+    with preview(model, precision_choice(precisions), folders) as seen:
         manifest = seen.manifest
     usage = None if trace is None else Usage(manifest, read_trace(trace).uses_of(manifest.spec), f"the trace {trace}")
     onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context"), usage) if sizes else None
@@ -56,7 +52,7 @@ def plan(
         folder=folders[0] if folders else None,
     )
     figures |= {"onnx": onnx} if onnx else {}
-    show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n", sys.stdout)
+    show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n")
 
 
 def _plan_text(plan: dict[str, Any], measured: bool) -> str:

@@ -6,8 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO, cast
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
@@ -16,9 +16,9 @@ from laguna_lab.system.process import use_utf8_streams
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def show(text: str, stream: TextIO) -> None:
-    """Print now. On a terminal, control characters are spelled out, so that a model's text cannot drive it."""
-    if stream.isatty():
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print and flush. On a terminal, control characters are escaped, so that a model's text cannot drive it."""
+    if (stream or sys.stdout).isatty():
         text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
     print(text, end="", file=stream, flush=True)
 
@@ -43,24 +43,27 @@ def report(result: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(result))
         return
     for name, value in result.items():
-        show(f"{name:22}{round(value, 4) if isinstance(value, float) else value}\n", sys.stdout)
+        show(f"{name:22}{round(value, 4) if isinstance(value, float) else value}\n")
 
 
 def show_table(table: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for name, *cells in table:
-        show("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) + "\n", sys.stdout)
+        show("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) + "\n")
 
 
 class OutputError(Exception):
-    """Standard output cannot be written. It is no LagunaError, after which a chat would go on."""
+    """Standard output cannot be written. Not a LagunaError, because a chat would go on after one."""
 
 
 class GuardedStream:
-    """A standard stream that hands a failed write to `failed`: typer and rich would hide it, or let it through."""
+    """Wraps a standard stream, since typer and rich would hide a failed write, or show it as a traceback.
 
-    def __init__(self, stream: TextIO, failed: Callable[[OSError], None]) -> None:
-        self._stream, self._failed = stream, failed
+    If `fatal`, a failure is an OutputError. Otherwise it is ignored, as for a log on a full disk.
+    """
+
+    def __init__(self, stream: TextIO, fatal: bool) -> None:
+        self._stream, self._fatal = stream, fatal
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -76,21 +79,19 @@ class GuardedStream:
         try:
             method(*arguments)
         except OSError as error:
-            self._failed(error)
+            if self._fatal:
+                raise OutputError(f"Cannot write to standard output: {error.strerror or error}.") from error
 
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """A user's mistake, a full disk or a closed pipe is one line and a non-zero exit, with no traceback."""
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # the program was started without one
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     use_utf8_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page must not end an answer
-    with _guarded_stderr():
+    with _guarding("stderr"):
         try:
-            with _guarded_stdout():
+            with _guarding("stdout"):
                 yield
         except (OutputError, LagunaError) as error:
             note_error(error)
@@ -98,33 +99,20 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _guarded_stdout() -> Iterator[None]:
-    """A failure to write is an OutputError."""
-
-    def fail(error: OSError) -> None:
-        raise OutputError(f"Cannot write to standard output: {error.strerror or error}.") from error
-
+def _guarding(name: str) -> Iterator[None]:
+    stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115  (a program may be started without the stream)
+    setattr(sys, name, guarded := GuardedStream(stream, fatal=name == "stdout"))
     try:
-        with redirect_stdout(cast(TextIO, GuardedStream(sys.stdout, fail))) as output:
-            try:
-                yield
-            finally:
-                output.flush()
+        yield
     finally:
-        _drop_unwritten(sys.stdout)
+        setattr(sys, name, stream)
+        try:
+            guarded.flush()
+        finally:
+            _close_if_stuck(stream)
 
 
-@contextmanager
-def _guarded_stderr() -> Iterator[None]:
-    """A failure to write, as to a log on a full disk, costs only the notes."""
-    try:
-        with redirect_stderr(cast(TextIO, GuardedStream(sys.stderr, lambda error: None))):
-            yield
-    finally:
-        _drop_unwritten(sys.stderr)
-
-
-def _drop_unwritten(stream: TextIO) -> None:
+def _close_if_stuck(stream: TextIO) -> None:
     """Close a stream that cannot be flushed, or Python would try again as it exits, and change the exit code."""
     try:
         stream.flush()

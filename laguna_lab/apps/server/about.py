@@ -1,9 +1,9 @@
-"""The routes that tell about the model and its tokenizer."""
+"""The routes that describe the model, and that tokenize."""
 
 from dataclasses import fields
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from laguna_lab.api import Model
@@ -20,7 +20,7 @@ MOST_COUNTED = 1 << 20  # tokens. Clients count a prompt to learn whether it fit
 
 
 class TokenizeBody(Fields):
-    """Text to tokenize, in llama.cpp's words or in vLLM's."""
+    """Text to tokenize, with llama.cpp's field names or vLLM's."""
 
     harmless = {"model"}
     neutral = {"parse_special": True, "return_token_strs": False}
@@ -40,8 +40,8 @@ class DetokenizeBody(Fields):
     tokens: list[int]
 
 
-def about_routes(model: Model, workers: Workers, intake: Intake, shared: Shared) -> APIRouter:
-    router, tokenizer, limit = APIRouter(), model.require_tokenizer(), max(MOST_COUNTED, model.context)
+def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: Shared) -> None:
+    tokenizer, limit = model.require_tokenizer(), max(MOST_COUNTED, model.context)
     entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "laguna-lab"}
     entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     entry |= dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context)
@@ -71,31 +71,31 @@ def about_routes(model: Model, workers: Workers, intake: Intake, shared: Shared)
         text = tokenizer.decode([whole_number("A token id", i, 0, model.vocab_size - 1) for i in ids])
         return {"content": text, "prompt": text}
 
-    @router.post("/tokenize")
+    @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         return await intake.take(request, lambda body: JSONResponse(tokenized(body)))
 
-    @router.post("/detokenize")
+    @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         return await intake.take(request, lambda body: JSONResponse(detokenized(body)))
 
-    @router.post("/v1/messages/count_tokens")
+    @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Json:
         return {"input_tokens": await intake.take(request, lambda body: len(prompt_of(AnthropicMessages, body)))}
 
-    @router.get("/v1/models")
+    @app.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": [entry], "has_more": False, "first_id": model.name, "last_id": model.name}
 
-    @router.get("/v1/models/{id:path}")
+    @app.get("/v1/models/{id:path}")
     async def one_model() -> Json:
-        return entry  # whatever its name, as in a request
+        return entry  # any model name is accepted, as in a request
 
-    @router.get("/health")
+    @app.get("/health")
     async def health() -> Json:
         return {"status": "ok"}
 
-    @router.get("/props")
+    @app.get("/props")
     async def props() -> Json:
         manifest = model.plan.manifest
         kinds = {name: ".experts." in name for name in manifest.precision if not name.endswith(".router")}
@@ -111,13 +111,13 @@ def about_routes(model: Model, workers: Workers, intake: Intake, shared: Shared)
             "route_bias": model.cache.route_bias,
         }
 
-    @router.get("/experts")
+    @app.get("/experts")
     async def experts() -> Json:
         cache = model.cache
         figures = {"uses": cache.uses.tolist(), "routing_ema": cache.routing_ema().round(4).tolist()}
         return {"slots": model.expert_slots, "cached": sorted(cache.cached()), **figures}
 
-    @router.get("/profile")
+    @app.get("/profile")
     async def profile() -> Json:
         stats = model.stats
         names = [*(each.name for each in fields(stats) if each.repr), "prefill_tok_s", "decode_tok_s", "hit_rate"]
@@ -126,5 +126,3 @@ def about_routes(model: Model, workers: Workers, intake: Intake, shared: Shared)
             "running": len(workers.running),
             "waiting": workers.waiting,
         }
-
-    return router

@@ -1,4 +1,4 @@
-"""Opens the port, and serves a model on it."""
+"""Opens the port, and builds the server from its routes and middleware. This is the place to start."""
 
 import asyncio
 import socket
@@ -7,22 +7,30 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.routing import Route
 
 from laguna_lab.api import Model
 from laguna_lab.apps.addresses import require_loopback
 from laguna_lab.errors import LagunaError
-from .guard import ImpatientProtocol
+from .about import add_about_routes
+from .errors import Refusal, error_response
+from .guard import ImpatientProtocol, ServerAccessMiddleware
 from .intake import Intake
+from .monitor import Monitor, MonitorMiddleware
 from .protocols.protocol import Shared
 from .request import Json
-from .routes import build_app
+from .routes import UNENFORCED_HEADER, add_answer_routes
 from .workers import Workers
 
 DRAIN_SECONDS = 5.0  # for running requests to finish in. Docker kills a process ten seconds after asking it to end
 
 
 def open_port(host: str, port: int, api_key: str | None) -> socket.socket:
-    """This comes before the model is loaded, which may take long."""
+    """Called before the model is loaded, so that a busy port is reported at once."""
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
         raise LagunaError("An API key is one or more ASCII characters, with no spaces.")
     if not api_key:
@@ -69,7 +77,16 @@ def server_for(
         model.chat([{"role": "user", "content": "?"}], **defaults)  # not run: finds a bad default now
     workers, intake = Workers(model, parallel, queue), Intake()
     shared = Shared({"speculate": True} | defaults, model.context, stream_tool_calls)
-    app = build_app(model, workers, intake, shared, api_key, hosts, origins)
+    monitor = Monitor(model, workers)
+    app = FastAPI(openapi_url=None, exception_handlers={LagunaError: _refuse, HTTPException: _refuse})
+    add_answer_routes(app, model, workers, intake, shared)
+    add_about_routes(app, model, workers, intake, shared)
+    app.add_api_route("/metrics", monitor.metrics)
+    app.state.routes = [route for route in app.routes if isinstance(route, Route)]
+    app.add_middleware(ServerAccessMiddleware, api_key=api_key, hosts=hosts, origins=origins)
+    if origins:  # any method and header
+        app.add_middleware(CORSMiddleware, list(origins), ["*"], ["*"], expose_headers=[UNENFORCED_HEADER])
+    app.add_middleware(MonitorMiddleware, monitor=monitor, routes=app.state.routes)
     config = uvicorn.Config(
         app,
         loop="asyncio:SelectorEventLoop",  # Windows' default loop stops listening if a client resets while connecting
@@ -79,9 +96,17 @@ def server_for(
         proxy_headers=False,
         timeout_graceful_shutdown=2,
     )
-    workers.start()
     try:
         yield DrainingServer(config, workers)
     finally:
         workers.close()
         intake.close()
+
+
+async def _refuse(request: Request, error: LagunaError | HTTPException) -> Response:
+    if isinstance(error, HTTPException):
+        routes = request.app.state.routes
+        known = ", ".join(f"{method} {route.path_format}" for route in routes for method in route.methods)
+        message = f"There is no route {request.method} {request.url.path[:100]}. The routes are: {known}."
+        error = Refusal(error.status_code, message)
+    return error_response(error, request.scope)

@@ -5,8 +5,8 @@ import logging
 import threading
 import time
 from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from queue import SimpleQueue
 from typing import Any
 
 from laguna_lab.api import Cancelled, Model
@@ -19,11 +19,11 @@ from .errors import Refusal, shutting_down
 log = logging.getLogger(__name__)
 
 WAITING_BYTES = 64 << 20  # the memory of all the requests in the queue
-TOKEN_BYTES, BODY_COPIES = 60, 3  # what a request holds while it waits
+TOKEN_BYTES, BODY_COPIES = 60, 3  # to estimate the memory of a waiting request
 
 
 class QueuedRequest:
-    """A client's request. If it streams, its events come out of `results`. Then comes None, or an error."""
+    """A client's request. `results` gets its events, if it streams, and then None or an error."""
 
     def __init__(self, client: str, answer: Answer, body_bytes: int) -> None:
         self.client, self.answer = client, answer
@@ -46,15 +46,14 @@ class QueuedRequest:
 class Workers:
     """A thread for each of the requests that may run at once. The model's scheduler batches their sequences.
 
-    Clients take turns for a free thread, so one that sends many requests delays another by at most one.
+    Clients are served round-robin, so a client with many requests delays another client by at most one request.
     """
 
     def __init__(self, model: Model, parallel: int, most_waiting: int) -> None:
         self.running: list[QueuedRequest] = []
         self._model, self._most_waiting = model, most_waiting
-        self._threads = [threading.Thread(target=self._work, name="answer", daemon=True) for _ in range(parallel)]
-        self._waiting: dict[str, deque[QueuedRequest]] = {}  # by client, in the order of their turns
-        self._handed_out: SimpleQueue[QueuedRequest | None] = SimpleQueue()  # running, and not yet taken by a thread
+        self._parallel, self._threads = parallel, ThreadPoolExecutor(parallel, "answer")
+        self._waiting: dict[str, deque[QueuedRequest]] = {}  # by client, in round-robin order
         self._lock, self._closing = threading.RLock(), False
 
     @property
@@ -62,18 +61,12 @@ class Workers:
         with self._lock:
             return sum(map(len, self._waiting.values()))
 
-    def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
-
     def submit(self, job: QueuedRequest) -> None:
         with self._lock:
             if self._closing:
                 raise shutting_down()
-            if len(self.running) < len(self._threads):  # then none is waiting
-                self.running.append(job)
-                self._handed_out.put(job)
-                return
+            if len(self.running) < self._parallel:  # then nothing is waiting
+                return self._start(job)
             # A client with nothing in the queue may still get in when another has filled half of it.
             limit = self._most_waiting if job.client not in self._waiting else max(self._most_waiting // 2, 1)
             held = sum(each.held_bytes for jobs in self._waiting.values() for each in jobs)
@@ -91,7 +84,7 @@ class Workers:
                     del self._waiting[job.client]
 
     def refuse_more(self) -> None:
-        """Let only the running jobs go on."""
+        """Refuse the waiting jobs and all new ones. Running jobs go on."""
         with self._lock:
             self._closing = True
             for job in (job for jobs in self._waiting.values() for job in jobs):
@@ -107,28 +100,23 @@ class Workers:
     def close(self) -> None:
         self.refuse_more()
         self.end_running()
-        for _ in self._threads:
-            self._handed_out.put(None)
-        for thread in self._threads:
-            thread.join()
+        self._threads.shutdown()
 
-    def _work(self) -> None:
-        while job := self._handed_out.get():
-            self._run(job)
-            self._hand_on(job)
-            del job  # or it would keep its prompt until the next one comes
+    def _start(self, job: QueuedRequest) -> None:
+        self.running.append(job)
+        self._threads.submit(self._run, job)
 
     def _run(self, job: QueuedRequest) -> None:
         answer, job.started_at, job.stats_at_start = job.answer, time.monotonic(), self._model.stats
         try:
-            for event in answer.run(in_background=len(self._threads) > 1):
+            for event in answer.run(in_background=self._parallel > 1):
                 if answer.request.stream:
                     job.send(event)
             job.outcome = answer.choices[-1].finish_reason
             job.send(None)
         except Cancelled:
             pass
-        except SchemaError as error:  # the client's, though it may show only halfway through an answer
+        except SchemaError as error:  # the client's mistake, though it may show only halfway through an answer
             job.fail(error)
         except Exception as error:
             if not isinstance(error, LagunaError):
@@ -136,16 +124,16 @@ class Workers:
             job.fail(Refusal(500, str(error) if isinstance(error, LagunaError) else "The server's log has the cause."))
         finally:
             answer.cancel()
+            self._start_next(job)
 
-    def _hand_on(self, done: QueuedRequest) -> None:
-        """Give the place of a job that has ended to the client with the fewest running, and of those to the first."""
+    def _start_next(self, done: QueuedRequest) -> None:
+        """A job has ended. Start one of the client with the fewest running jobs; in a tie, of the first in line."""
         with self._lock:
             self.running.remove(done)
             if done.client in self._waiting:
-                self._waiting[done.client] = self._waiting.pop(done.client)  # behind those who came while it ran
+                self._waiting[done.client] = self._waiting.pop(done.client)  # to the back of the line
             if self._waiting:
                 client = min(self._waiting, key=Counter(job.client for job in self.running).__getitem__)
-                self.running.append(job := self._waiting[client].popleft())
-                self._handed_out.put(job)
+                self._start(self._waiting[client].popleft())
                 if not self._waiting[client]:
                     del self._waiting[client]

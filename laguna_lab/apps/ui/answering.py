@@ -9,10 +9,9 @@ from typing import Any
 from laguna_lab.api import Model, Sequence, Token
 from laguna_lab.errors import ContextError, LagunaError
 from laguna_lab.text.request import Chat
-from .catalog import size
 from .conversation import Conversation
-from .host import Host, StopFlag, Stopped, time_left
-from .markup import counted
+from .host import Host, StopFlag, Stopped
+from .markup import counted, size, time_left
 
 SAMPLE_CHARACTERS = 200_000  # tokenizing all of a huge paste would keep the model from other visitors
 

@@ -17,7 +17,7 @@ from laguna_lab.weights.hub.names import SHORT_NAMES
 class ListedModel(NamedTuple):
     """A row of the Models tab."""
 
-    name: str  # what `load` opens it by
+    name: str  # to pass to `load`
     title: str
     backend: str  # or why it does not load
     nbytes: int
@@ -25,7 +25,7 @@ class ListedModel(NamedTuple):
 
 
 def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
-    """nano, the models folder, and those of `also` that are ready to load."""
+    """nano, the models in the models folder, and the models in `also` that are ready to load."""
     found: dict[Path, ListedModel] = {}
     kept = list_models()
     for name in (*BUNDLED, *SHORT_NAMES, *also, *(each.name for each in kept)):  # a model is listed by its first name
@@ -48,7 +48,3 @@ def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
             )
     rest = (each for each in kept if each.state in ("unfinished", "damaged"))
     return [*found.values(), *(ListedModel(m.name, m.name, m.state, m.nbytes, m.folder.resolve()) for m in rest)]
-
-
-def size(nbytes: float) -> str:
-    return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.{0 if nbytes >= 1e7 else 1}f} MB"

@@ -16,6 +16,7 @@ from .answering import Answering
 from .conversation import Conversation
 from .host import Host, StopFlag
 from .markdown import as_html
+from .parts import Jobs
 from .settings_panel import chat_options
 
 REFRESH_SECONDS = 0.2  # an update costs more than a small model's token
@@ -29,39 +30,25 @@ class ChatRoutes:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self._stops: dict[
-            str, StopFlag
-        ] = {}  # of the answers being written, by the random id that the browser gave each
+        self.jobs = Jobs("This answer is being written already.")  # by the random id that the browser gave each answer
+
+        def stop_on_disconnect(key: str) -> Iterator[StopFlag]:
+            """FastAPI resumes this when the response ends, which is at once if the browser's tab is closed."""
+            with self.jobs.one(key) as stop:
+                yield stop
 
         def answer(
             conversation: Annotated[str, Body()],
             settings: Annotated[dict[str, str | bool], Body()],
-            stop: Annotated[StopFlag, Depends(self._stop_on_disconnect)],
+            stop: Annotated[StopFlag, Depends(stop_on_disconnect)],
         ) -> Iterator[Update]:  # FastAPI sends each as a line of JSON
             yield from self._answer(conversation, settings, stop)
 
         self.all = [
-            APIRoute("/chat/answers/{answer_id}", answer, methods=["POST"]),
-            APIRoute("/chat/answers/{answer_id}/stop", self.stop, methods=["POST"]),
+            APIRoute("/chat/answers/{key}", answer, methods=["POST"]),
+            APIRoute("/chat/answers/{key}/stop", self.jobs.stop, methods=["POST"]),
             APIRoute("/chat/markdown", _render, methods=["POST"]),
         ]
-
-    def stop(self, answer_id: str) -> None:
-        if stop := self._stops.get(answer_id):
-            stop.set()
-
-    def stop_all(self) -> None:
-        for answer_id in list(self._stops):
-            self.stop(answer_id)
-
-    def _stop_on_disconnect(self, answer_id: str) -> Iterator[StopFlag]:
-        """FastAPI resumes this generator when the response ends, as it does at once if the browser's tab is closed."""
-        stop = self._stops[answer_id] = StopFlag()
-        try:
-            yield stop
-        finally:
-            stop.set()
-            self._stops.pop(answer_id, None)
 
     def _answer(self, conversation_json: str, settings: dict[str, str | bool], stop: StopFlag) -> Iterator[Update]:
         """Answer the conversation's last question. Each update holds the whole answer so far; the last has `end`."""

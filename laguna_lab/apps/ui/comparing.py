@@ -7,15 +7,14 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from laguna_lab import lab
 from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.experts.lookup import POLICIES
-from laguna_lab.lab.saving import replacing
+from laguna_lab.lab.saving import save_text
 from laguna_lab.lab.trace_files import BUNDLED
-from laguna_lab.system.children import call_in_child, report_to_parent
+from laguna_lab.system.children import report_to_parent
 from laguna_lab.text.reasoning import CLOSE
 from laguna_lab.text.request import Chat
 from .answering import thinks_by_default
@@ -27,21 +26,12 @@ SHARES = 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
 MOST_SIZES = 8
 UPLOAD_EXPIRED = "The upload has expired. Upload the trace again."
 
-Tell = Callable[[str], None]  # hears of progress, and stops the work by raising
 
+def conversation_trace(model: Model, conversation: Conversation, tell: Callable[[str], None]) -> lab.Trace:
+    """Recording would slow every chat, so the conversation is run again now, with its answers fed token by token.
 
-class Comparison(NamedTuple):
-    """What a visitor asked to compare."""
-
-    source: str  # a bundled trace's name, or a path
-    title: str
-    policies: Sequence[str]
-    sizes: Sequence[int]
-    prefetch: bool
-
-
-def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> lab.Trace:
-    """Recording would slow every chat, so the conversation is run again now, with its answers fed token by token."""
+    `tell` hears of progress, and cancels by raising.
+    """
     if not conversation.exchanges:
         raise LagunaError("This conversation is empty. Chat first, or choose another trace.")
     tokenizer, has_switch = model.require_tokenizer(), thinks_by_default(model) is not None
@@ -51,7 +41,9 @@ def conversation_trace(model: Model, conversation: Conversation, tell: Tell) -> 
             step = f"Recording turn {number + 1} of {len(conversation.exchanges)}"
             prompt = model.turn(Chat(conversation.messages(number), None, has_switch and bool(each.reasoning))).ids
             said = each.reasoning + CLOSE + each.answer if each.reasoning else each.answer
-            answer = tokenizer.encode(said, model.context)[: model.context - len(prompt)]  # the last was never fed
+            answer = tokenizer.encode(said, model.context)[
+                : model.context - len(prompt)
+            ]  # a chat never feeds its last token
             recording.topic(f"turn {number + 1}")
             for count, _ in enumerate(model.forced_logits(prompt, answer, lambda _, step=step: tell(step))):  # type: ignore[misc]
                 tell(f"{step}: {count:,} of {counted(len(answer), 'token')}")
@@ -94,35 +86,20 @@ def parse_sizes(text: str | None) -> list[int]:
 
 
 def check_policies(policies: Sequence[str]) -> None:
-    """Only built-in names: any other could name a file to run."""
+    """Only built-in policies are allowed, since any other name could be a file to run."""
     if not policies or not set(policies) <= set(COMPARABLE):
         raise LagunaError(f"Choose one or more of these policies: {', '.join(COMPARABLE)}.")
 
 
-def compare(comparison: Comparison, folder: Path, tell: Callable[[str], None], check: Callable[[], None]) -> list[Path]:
-    """The trace and the report, as files in `folder`. `tell` hears of progress, and `check` cancels by raising."""
-    call_in_child("The comparison", _write_files, [folder, comparison], check, tell, tell)
-    return [folder / name for name in file_names(comparison.title)]
-
-
-def _write_files(folder: str, fields: list[Any]) -> None:
-    comparison = Comparison(*fields)
-    trace_file, report_file = (Path(folder, name) for name in file_names(comparison.title))
-    trace = lab.read_trace(comparison.source) if comparison.source in BUNDLED else uploaded_trace(comparison.source)
-    report = _report(trace, comparison, report_to_parent)
-    if not trace_file.exists():  # a conversation's trace is there already
-        lab.write_trace(trace, trace_file)
-    with replacing(report_file) as file:
-        file.write(report.encode(errors="backslashreplace"))
-
-
-def _report(trace: lab.Trace, comparison: Comparison, tell: Tell) -> str:
-    """The report, as a page of HTML. Its command names the files as they are downloaded."""
+def write_comparison(
+    folder: str, source: str, title: str, policies: list[str], sizes: list[int], prefetch: bool
+) -> None:
+    """In a child process: write the trace and its report into `folder`. `source` is a bundled name, or a path."""
     from laguna_lab.lab.report import trace_report  # imports matplotlib
 
-    _, title, policies, sizes, prefetch = comparison
+    trace, tell = lab.read_trace(source) if source in BUNDLED else uploaded_trace(source), report_to_parent
     check_policies(policies)
-    sizes = sizes or sorted({max(round(share * len(trace.layers) * trace.shape[1]), 1) for share in SHARES})
+    sizes = sizes or trace.cache_sizes(SHARES)
     rows, replays, middle = lab.Table(), [], sizes[len(sizes) // 2]
     for slots in sizes:
         tell(f"Replaying with {counted(slots, 'slot')}")
@@ -134,4 +111,6 @@ def _report(trace: lab.Trace, comparison: Comparison, tell: Tell) -> str:
     flags = ["--policy", ",".join(policies), "--slots", ",".join(map(str, sizes)), *["--prefetch"] * prefetch]
     file, report = file_names(title)
     command = shlex.join(["laguna-lab", "simulate", file, *flags, "--html", report])
-    return trace_report(trace, rows, replays, command, title)
+    save_text(Path(folder, report), trace_report(trace, rows, replays, command, title))
+    if not Path(folder, file).exists():  # a conversation's trace is there already
+        lab.write_trace(trace, Path(folder, file))

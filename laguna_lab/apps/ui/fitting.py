@@ -13,7 +13,7 @@ from laguna_lab.weights.container.manifest import Manifest, is_container
 from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows
 from laguna_lab.weights.container.preview import Preview
 from laguna_lab.weights.container.smaller import SMALLER, best_smaller
-from .catalog import size
+from .markup import size
 
 LoadOptions = dict[str, Any]  # the keywords of `make_plan`: ram, and perhaps context and kv
 

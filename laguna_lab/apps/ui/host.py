@@ -24,10 +24,11 @@ from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import folder_for, is_export, locate, models_folder
 from laguna_lab.weights.container.manifest import is_container
 from laguna_lab.weights.hub.names import hub_id
-from .catalog import ListedModel, catalog, size
+from .catalog import ListedModel, catalog
 from .fetch import WantedModel, fetch
 from .fitting import DEFAULT_PRECISION, budget_of, memory_shortage
 from .live import LiveView
+from .markup import size, time_left
 
 log = logging.getLogger(__name__)
 
@@ -313,7 +314,3 @@ class Host:
         self.model, self.name = None, ""
         self.live.start(None)
         gc.collect()
-
-
-def time_left(seconds: float) -> str:
-    return f"about {max(seconds, 1):.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"

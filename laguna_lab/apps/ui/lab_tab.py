@@ -14,16 +14,16 @@ import gradio as gr
 
 from laguna_lab import lab
 from laguna_lab.lab.trace_files import BUNDLED
+from laguna_lab.system.children import call_in_child
 from .comparing import (
     COMPARABLE,
     UPLOAD_EXPIRED,
-    Comparison,
     check_policies,
     check_upload,
-    compare,
     conversation_trace,
     file_names,
     parse_sizes,
+    write_comparison,
 )
 from .conversation import Conversation, Exchange
 from .host import Host, StopFlag, Stopped
@@ -43,7 +43,7 @@ class PageState:
 
     waiting: bool = False  # Compare was pressed while an answer was being written
     files: list[Path] = field(default_factory=list)  # the trace and the report, in a folder of their own
-    exchanges: list[Exchange] = field(default_factory=list)  # that the files are of, if they are of the conversation
+    exchanges: list[Exchange] = field(default_factory=list)  # the conversation that the files come from, if any
 
     def replace_results(self, files: list[Path], exchanges: list[Exchange]) -> None:
         old, self.files, self.exchanges = self.files, files, exchanges
@@ -92,8 +92,8 @@ class LabTab:
         gr.on([each.click for each in self.files], self._check_downloads, self.state, results, **QUIET)
 
     def _clear(self, state: PageState, request: gr.Request) -> Values:
-        """The results are of another trace now, and so are any that are on their way."""
-        self.jobs.stop(request)
+        """Another trace was chosen, so drop the results and stop any comparison that is running."""
+        self.jobs.stop_for_page(request)
         state.replace_results([], [])
         state.waiting = False
         return {self.status: NO_RESULTS, self.report: "", self.retry: gr.Timer(active=False), **self._no_downloads()}
@@ -106,7 +106,7 @@ class LabTab:
         return self._clear(state, request) if stale else gr.skip()
 
     def _stop(self, state: PageState, request: gr.Request) -> Values:
-        self.jobs.stop(request)
+        self.jobs.stop_for_page(request)
         waiting, state.waiting = state.waiting, False
         return {self.status: hint("Stopped."), self.retry: gr.Timer(active=False)} if waiting else gr.skip()
 
@@ -117,7 +117,7 @@ class LabTab:
         return {self.status: problem(DOWNLOADS_EXPIRED), **self._no_downloads()}
 
     def _drop_upload(self) -> None:
-        """Returns the upload's new value. That change clears the status line, so the message is a toast."""
+        """Returning None empties the upload. That clears the status line, so the message is a toast."""
         warn(UPLOAD_EXPIRED)
 
     def _run_once_answered(self, values: Values, request: gr.Request) -> Iterator[Values]:
@@ -128,7 +128,7 @@ class LabTab:
             yield from self._run(values, request)
 
     def _run(self, values: Values, request: gr.Request) -> Iterator[Values]:
-        """After a failure, the last results stay: they are of the same trace."""
+        """After a failure, the last results stay: they belong to the same trace."""
         state: PageState = values[self.state]
         if values[self.source] == CONVERSATION and _is_being_answered(values[self.saved]):
             cleared, state.waiting = self._clear(state, request), True  # only the page will have the whole answer
@@ -138,7 +138,7 @@ class LabTab:
         steps = ["Waiting for the model" if values[self.source] == CONVERSATION else "Reading the trace"]
         folder = Path(self.upload.GRADIO_CACHE, secrets.token_hex(16))  # Gradio serves it to whoever knows its name
         try:
-            with self.jobs.one(request) as stop:
+            with self.jobs.one(request.session_hash) as stop:
                 work = in_background(self._work, values, folder, stop, steps)
                 while not wait([work], 0.25).done:
                     yield {self.status: hint("Stopping…" if stop.is_set() else f"{steps[0]}…")}
@@ -157,7 +157,7 @@ class LabTab:
     def _work(
         self, values: Values, folder: Path, stop: StopFlag, steps: list[str]
     ) -> tuple[list[Path], list[Exchange]]:
-        """The trace and the report, as files in the new `folder`; and the exchanges that they are of, if any."""
+        """The trace and the report, as files in the new `folder`; and the exchanges traced, if any."""
 
         def tell(step: str) -> None:
             steps[0] = step
@@ -181,8 +181,9 @@ class LabTab:
             exchanges = conversation.exchanges
             title = f"chat {conversation.id:.4} turn {len(exchanges)} {exchanges[0].question:.100}"
             lab.write_trace(trace, source := str(folder / file_names(title)[0]))
-        comparison = Comparison(source, title, values[self.policies], sizes, values[self.prefetch])
-        return compare(comparison, folder, tell, stop.check), exchanges
+        arguments = [folder, source, title, values[self.policies], sizes, values[self.prefetch]]
+        call_in_child("The comparison", write_comparison, arguments, stop.check, tell, tell)
+        return [folder / name for name in file_names(title)], exchanges
 
 
 def _is_being_answered(saved: str | None) -> bool:

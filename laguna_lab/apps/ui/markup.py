@@ -1,19 +1,19 @@
-"""Small pieces of the page's HTML. Whatever text they are given stays text."""
+"""Small pieces of the page's text and HTML. Any text that goes into HTML is escaped."""
 
 import html
 import re
-from collections.abc import Sequence
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> str:
-    def row(cells: Sequence[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>" if cells else ""
+def size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.{0 if nbytes >= 1e7 else 1}f} MB"
 
-    return f"<table>{row(header, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>"
+
+def time_left(seconds: float) -> str:
+    return f"about {max(seconds, 1):.0f} s left" if seconds < 100 else f"about {seconds / 60:.0f} min left"
 
 
 def hint(message: str) -> str:
@@ -21,7 +21,7 @@ def hint(message: str) -> str:
 
 
 def problem(message: str, shown: str | None = None) -> str:
-    """An error. If it is `shown` already, it is counted: otherwise a second try would seem to do nothing."""
+    """An error. If the same one is `shown` already, a count is added, or a second try would seem to do nothing."""
     start = f'<p class="problem" role="alert">{html.escape(message)}'
     if same := re.fullmatch(rf"{re.escape(start)}(?: <b>\((\d{{1,9}}) times\)</b>)?</p>", shown or ""):
         return f"{start} <b>({int(same[1] or 1) + 1} times)</b></p>"

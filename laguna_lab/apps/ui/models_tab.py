@@ -10,12 +10,12 @@ import gradio as gr
 
 from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
 from laguna_lab.errors import LagunaError
+from laguna_lab.lab.result_text import html_table
 from laguna_lab.system.children import call_in_child
 from laguna_lab.weights.hub.names import SHORT_NAMES
-from .catalog import size
 from .fitting import DEFAULT_PRECISION, PRECISIONS
 from .host import Host, Stopped
-from .markup import hint, problem, table
+from .markup import hint, problem, size
 from .parts import QUIET, Jobs, Values, in_background, static
 from .planning import plan_table
 
@@ -56,7 +56,7 @@ class ModelsTab:
         self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
         inputs = [self.name, self.precision, self.plan]
         show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
-        self.cancel.click(self.jobs.stop, **QUIET)
+        self.cancel.click(self.jobs.stop_for_page, **QUIET)
         switch.click(self._switch, inputs, self.plan, **QUIET)
         remove.click(self._ask_to_remove, [self.name, self.plan], [self.plan, self.really, self.doomed], **QUIET)
         self.really.click(self._remove, self.doomed, [self.plan, self.really, *self.of_the_disk], **QUIET)
@@ -69,14 +69,17 @@ class ModelsTab:
         rows = [[m.title, m.backend, size(m.nbytes), "in use" if m.folder in used else ""] for m in models]
         names = [m.name for m in models]
         choices = [*names, *(name for name in SHORT_NAMES if name not in names)]
-        return {self.listing: table(rows, ["Model", "Backend", "Size", "State"]), self.name: gr.update(choices=choices)}
+        return {
+            self.listing: html_table(rows, ["Model", "Backend", "Size", "State"]),
+            self.name: gr.update(choices=choices),
+        }
 
     def _plan(self, name: str | None, precision: str, shown: str | None, request: gr.Request) -> Iterator[Values]:
         """The hub may take minutes, so chats go on meanwhile. They disturb the measurements, which is then said."""
         host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
         try:
             name = host.permitted(name)
-            with self.jobs.one(request) as stop:
+            with self.jobs.one(request.session_hash) as stop:
                 what, arguments = f"The plan for {name}", [name, host.plan_options(name), precision]
                 work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
                 while not work.done():
@@ -86,7 +89,7 @@ class ModelsTab:
                     wait([work], 0.25)
             rows, shortage = work.result()
             outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
-            outcome += table([[title, host.for_visitors(text)] for title, text in rows])
+            outcome += html_table([[title, host.for_visitors(text)] for title, text in rows])
             outcome += hint(DISTURBED) if disturbed and not shortage else ""
         except Stopped:
             outcome = hint("The plan was cancelled.")

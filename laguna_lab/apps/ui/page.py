@@ -1,6 +1,7 @@
 """The page: a status line over three tabs."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 
 import gradio as gr
@@ -31,7 +32,6 @@ class Page:
     """The app's one page: its tabs, and the status of the model above them."""
 
     def __init__(self, host: Host) -> None:
-        self.host = host
         # Uploads and downloads are deleted after a day, and when the app ends.
         with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 86400)) as page:
             status = widget("status")
@@ -52,27 +52,20 @@ class Page:
             gr.on([page.load, status.select], refresh, inputs, outputs, js=KEPT, **QUIET)
             status.input(chat.cache.follow, chat.cache.on_page, chat.cache.outputs, **QUIET)
             status.stop(host.cancel, **QUIET)
-            status.apply(self._agree, **QUIET)
-            status.submit(self._use_nano, **QUIET)
+            status.apply(lambda: _warn_on_error(host.agree), **QUIET)
+            status.submit(lambda: _warn_on_error(lambda: host.switch(NANO)), **QUIET)
             gr.on([models_tab.select, status.edit], models.refreshed, None, models.of_the_disk, **QUIET)
-            self._jobs = self.lab.jobs, models.jobs
-            for jobs in self._jobs:
-                page.unload(jobs.stop)
-        self.blocks = page.queue(default_concurrency_limit=None)  # the host has visitors take turns
+            for jobs in (self.lab.jobs, models.jobs):
+                page.unload(jobs.stop_for_page)
+        self.blocks = page.queue(default_concurrency_limit=None)  # Host lends the model to one job at a time
 
     def stop_all(self) -> None:
-        self.chat.routes.stop_all()
-        for jobs in self._jobs:
+        for jobs in (self.chat.routes.jobs, self.lab.jobs, self.models.jobs):
             jobs.stop_all()
 
-    def _agree(self) -> None:
-        try:
-            self.host.agree()
-        except LagunaError as error:
-            warn(str(error))
 
-    def _use_nano(self) -> None:
-        try:
-            self.host.switch(NANO)
-        except LagunaError as error:
-            warn(str(error))
+def _warn_on_error(action: Callable[[], object]) -> None:
+    try:
+        action()
+    except LagunaError as error:
+        warn(str(error))

@@ -45,26 +45,29 @@ def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
 
 
 class Jobs:
-    """Long work of one kind. Each open page has at most one job, which only that page can stop."""
+    """Long jobs of one kind. A job is stopped by its key. Where that is a page's session, a page has one job."""
 
     def __init__(self, busy: str) -> None:
         self._stops: dict[str | None, StopFlag] = {}
         self._busy = busy
 
     @contextmanager
-    def one(self, request: gr.Request) -> Iterator[StopFlag]:
+    def one(self, key: str | None) -> Iterator[StopFlag]:
         stop = StopFlag()
-        if self._stops.setdefault(request.session_hash, stop) is not stop:
+        if self._stops.setdefault(key, stop) is not stop:
             raise LagunaError(self._busy)
         try:
             yield stop
         finally:
             stop.set()
-            del self._stops[request.session_hash]
+            del self._stops[key]
 
-    def stop(self, request: gr.Request) -> None:
-        if stop := self._stops.get(request.session_hash):
+    def stop(self, key: str | None) -> None:
+        if stop := self._stops.get(key):
             stop.set()
+
+    def stop_for_page(self, request: gr.Request) -> None:
+        self.stop(request.session_hash)
 
     def stop_all(self) -> None:
         for stop in list(self._stops.values()):

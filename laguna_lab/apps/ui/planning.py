@@ -13,8 +13,8 @@ from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest, is_container
 from laguna_lab.weights.container.preview import Preview, preview
-from .catalog import size
 from .fitting import DEFAULT_PRECISION, PRECISIONS, budget_of, check_precision, memory_shortage, shortage
+from .markup import size
 
 TableRows = list[list[str]]
 
@@ -23,7 +23,7 @@ class PlanTable(NamedTuple):
     """A plan, as the Models tab shows it."""
 
     rows: TableRows
-    shortage: str | None = None  # of memory or disk, with what would help
+    shortage: str | None = None  # of memory or disk, with a remedy
 
 
 def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PRECISION) -> PlanTable:
@@ -69,7 +69,7 @@ def _disk_rows(model: Preview, ram: int) -> TableRows:
 
 
 def _memory_rows(memory: Plan, slot_limit: int | None) -> TableRows:
-    """The shares of one moment, so that they add up to the budget."""
+    """The memory's shares at one context length, so that they add up to the budget."""
     tokens = min(PROMPT_TOKENS, memory.context)
     shares = memory.shares([tokens], slot_limit=slot_limit)
     sizes = {name: size(nbytes) for name, nbytes in shares._asdict().items() if nbytes}

@@ -1,11 +1,19 @@
 """The results of a sweep and of a live comparison, as rows of text for a terminal or a page."""
 
+import html
 from collections.abc import Sequence
 from typing import Any
 
 from .trace import Trace
 
 Cells = list[list[str]]  # the first row is the header
+
+
+def html_table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>" if cells else ""
+
+    return f"<table>{row(header, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>"
 
 
 def sweep_table(rows: Sequence[dict[str, Any]]) -> Cells:
@@ -24,7 +32,7 @@ def sweep_table(rows: Sequence[dict[str, Any]]) -> Cells:
     }
     rows = [{**row, "megabytes": row["bytes_per_token"] and row["bytes_per_token"] / 1e6} for row in rows]
     shown = [key for key in columns if key == "hit_rate" or any(row[key] for row in rows)]
-    shown = [key for key in shown if key.removesuffix("_interval") in shown]  # or it would seem to be its neighbour's
+    shown = [key for key in shown if key.removesuffix("_interval") in shown]  # no interval without its figure
     cells = [["" if row[key] is None else columns[key][1].format(row[key]) for key in shown] for row in rows]
     return [[columns[key][0] for key in shown], *cells]
 
@@ -66,7 +74,7 @@ def ab_verdicts(result: dict[str, Any]) -> list[str]:
 
 
 def trace_notes(trace: Trace) -> list[str]:
-    """What a reader of its replays must know."""
+    """Caveats that a reader of this trace's replays must know."""
     biased = f"Recorded with a route bias of {trace.route_bias:g}: the routing followed that run's cache, not these."
     return [note for note, holds in ((biased, trace.route_bias), (SYNTHETIC, trace.synthetic)) if holds]
 

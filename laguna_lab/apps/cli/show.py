@@ -1,40 +1,16 @@
-"""The commands that fetch a model, and that tell what one is."""
+"""The `show` command."""
 
 import json
-import sys
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
-from laguna_lab import api
 from laguna_lab.api import describe
 from laguna_lab.errors import LagunaError
-from .containers import Calibrate, CalibrationRam, CalibrationTextFlag, Dense, ExpertsFlag, Patterns, precision_choice
-from .flags import LOADING, JsonFlag, ModelName, Options, only, with_flags
-from .terminal import note, show
+from .flags import JsonFlag, ModelName
+from .terminal import show
 
-KINDS = {"experts": "ExpertsFlag", "dense": "Dense", "embedding": "Embedding", "head": "Head", "routers": "Routers"}
-
-
-@with_flags(loading=only(LOADING, "chat_template", "yes"))
-def pull(
-    model: Annotated[str, Argument(help="A short name, owner/name[@revision][:QUANT], a hub address or a path.")],
-    loading: Options,
-    experts: ExpertsFlag = None,
-    dense: Dense = None,
-    precision: Patterns = None,
-    calibrate: Calibrate = False,
-    calibration_text: CalibrationTextFlag = None,
-    ram: CalibrationRam = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Fetch and convert a model without loading it, or go on with that. One that is there is left as it is."""
-    loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
-    folder, fetched = api.pull(model, precision_choice(experts, dense, precision), precompile=True, **loading)
-    if as_json:
-        show(json.dumps(describe(str(folder)) | {"fetched": fetched}) + "\n", sys.stdout)
-    else:
-        note(f"{model} is {'ready' if fetched else 'already'} in {folder}.")
+KINDS = {"experts": "Experts", "dense": "Dense", "embedding": "Embedding", "head": "Head", "routers": "Routers"}
 
 
 def show_model(
@@ -42,14 +18,14 @@ def show_model(
     template: Annotated[bool, Option("--template", help="Print only the chat template, whole.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Tell a model's source, precisions, sizes, context, template and sampling defaults. No weights are downloaded."""
+    """Show a model's source, precisions, sizes, context, template and sampling defaults. No weights are downloaded."""
     about = describe(model)
     if template and not about["template"]:
         raise LagunaError(about["estimate"] or f"{model} has no usable chat template.")
     if as_json:
-        show(json.dumps({"template": about["template"]} if template else about) + "\n", sys.stdout)
+        show(json.dumps({"template": about["template"]} if template else about) + "\n")
     else:
-        show(about["template"] if template else _text(about), sys.stdout)
+        show(about["template"] if template else _text(about))
 
 
 def _text(about: dict[str, Any]) -> str:
@@ -70,7 +46,7 @@ def _text(about: dict[str, Any]) -> str:
         and f"{_size(about['download_bytes'])}; the disk holds {_size(about['peak_disk_bytes'])} at the peak",
     }
     if about["calibrated"]:
-        rows["ExpertsFlag"] += ", calibrated"
+        rows["Experts"] += ", calibrated"
     if about["sampling"]:
         can = [f"with {what}" if about[what] else f"no {what}" for what in ("thinking", "tools")]
         rows["Tokenizer"] = None if about["tokenizer"] else "none, so it runs on token ids"
