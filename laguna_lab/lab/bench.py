@@ -1,4 +1,4 @@
-"""Prefill and decode speed, beside the machine's limit."""
+"""Measures prefill and decode speed, and compares decode with the limit that disk and memory bandwidth set."""
 
 from contextlib import suppress
 from typing import Any
@@ -14,7 +14,7 @@ from .provenance import machine
 
 
 def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, Stats]:
-    """Prefill a prompt from nothing, then decode the rest of `tokens`, whatever the model would have said."""
+    """The stats of a prefill with no prefix reuse, and of a teacher-forced decode of the rest of `tokens`."""
     model.forget()
     start, steps = model.stats, model.forced_logits(tokens[:prompt_tokens], tokens[prompt_tokens:])
     next(steps)
@@ -27,7 +27,7 @@ def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, St
 def bench(
     model: Model, prompt_tokens: int, new_tokens: int, follow_up_tokens: int = 0, warm_up: bool = True
 ) -> dict[str, Any]:
-    """Feeds fixed random tokens, as llama-bench does: a model's own output can loop, and so flatter the cache."""
+    """Feeds fixed random tokens, as llama-bench does: a model's own output can loop, and so inflate the hit rate."""
     turn = whole_number("prompt-tokens", prompt_tokens, 1) + whole_number("new-tokens", new_tokens, 1)
     total = turn + whole_number("follow-up-tokens", follow_up_tokens, 0)
     if total > model.context:

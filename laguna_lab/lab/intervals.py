@@ -1,10 +1,10 @@
-"""95% intervals: of repeated runs, and of figures from one long run."""
+"""95% confidence intervals: of repeated runs, and of figures from one long run."""
 
 import math
 
 import numpy as np
 
-BLOCKS = 10  # that one run is cut into. Neighbouring tokens are alike, so single ones are not independent samples
+BLOCKS = 10  # per run. Neighbouring tokens are correlated, so blocks of tokens serve as the samples
 
 
 def confidence_interval(samples: np.ndarray) -> tuple[float, float, float]:
@@ -26,9 +26,9 @@ def block_sums(values: np.ndarray) -> np.ndarray:
 def ratio_interval(
     above: np.ndarray, below: np.ndarray, least: float = -math.inf, most: float = math.inf
 ) -> list[float] | None:
-    """Of sum(above) / sum(below), given each block's part, by leaving out one block at a time (the jackknife).
+    """The jackknife interval of sum(above) / sum(below). Both are [blocks]; one block is left out at a time.
 
-    The interval is cut off at `least` and `most`, the limits of what the ratio can be, but it always holds the ratio.
+    The interval is clipped to the ratio's possible range, `least` to `most`, but always contains the ratio.
     """
     if len(above) < 2 or (below.sum() - below <= 0).any():
         return None

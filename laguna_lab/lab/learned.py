@@ -21,16 +21,18 @@ from .table import Table
 from .trace import Trace
 from .trace_files import TraceLike, read_trace
 
-RIDGE = 100.0  # a weight counts as if so many more tokens had said that it is zero
+RIDGE = 100.0  # the L2 penalty, which pulls a weight to zero as strongly as this many tokens would
 LEAST_TOKENS = 32
 
 
 class ExpertChances(NamedTuple):
-    """One layer's chance for each of its E experts, as a sum."""
+    """A linear model of the chance that one layer chooses each of its E experts. The three terms are added."""
 
     layer: int
     by_expert: np.ndarray  # [3E, E]: a row for each expert just chosen, each candidate, and each of the last token's
-    by_rank: np.ndarray  # [K]: for a candidate itself. Empty for the layers that lookahead does not reach
+    by_rank: (
+        np.ndarray
+    )  # [K]: added to a candidate's own chance, by its rank. Empty for the layers that lookahead does not reach
     by_ema: float  # times its routing EMA
 
 
@@ -38,7 +40,7 @@ LayerChances = dict[int, list[ExpertChances]]  # by the layer of the candidates:
 
 
 class Learned(Lookahead):
-    """Guesses by trained forecasts. It takes half the risk for each further layer, as a better forecast follows."""
+    """Prefetches by trained forecasts. The tolerated error halves for each further layer, as better forecasts follow."""
 
     def __init__(
         self, routing_ema: np.ndarray, forecasts: LayerChances, shape: tuple[int, int], confidence: float
@@ -74,7 +76,7 @@ class Learned(Lookahead):
 
 
 def train_predictor(trace: TraceLike, ahead: int = 2, confidence: float = 0.5) -> NewPredictor:
-    """Learn from a recording to prefetch for so many layers `ahead`. The result is a value for `prefetch`."""
+    """Learn from a trace to prefetch `ahead` layers in advance. The result is a value for `prefetch`."""
     whole_number("ahead", ahead, 1, 8)
     real_number("confidence", confidence, 0.01, 0.99)
     trace = _with_lookahead(trace)
@@ -93,7 +95,7 @@ def train_predictor(trace: TraceLike, ahead: int = 2, confidence: float = 0.5) -
     return predictor
 
 
-class Routes(NamedTuple):
+class LayerRouting(NamedTuple):
     """One layer's routing, for each of a trace's N tokens: all [N, E]."""
 
     used: np.ndarray
@@ -101,7 +103,7 @@ class Routes(NamedTuple):
     ema: np.ndarray  # before the token
 
 
-def _routes(trace: Trace, layer: int) -> Routes:
+def _routes(trace: Trace, layer: int) -> LayerRouting:
     shape = len(trace["tokens"]), trace.shape[1]
     used, ranks, ema = np.zeros(shape, np.float32), np.zeros(shape, np.int16), np.zeros(shape, np.float32)
     here = trace.of_picks("layer") == layer
@@ -114,13 +116,13 @@ def _routes(trace: Trace, layer: int) -> Routes:
     ranks[trace["first_token"].repeat(counts)[here], trace["guesses"][here]] = rank[here] + 1
     for t in range(1, len(ema)):
         ema[t] = (1 - EMA_RATE) * ema[t - 1] + EMA_RATE * used[t - 1]
-    return Routes(used, ranks, ema)
+    return LayerRouting(used, ranks, ema)
 
 
 def _fit(
-    layer: int, routes: Routes, rows: np.ndarray, before: np.ndarray, ranks: np.ndarray, ranked: bool
+    layer: int, routes: LayerRouting, rows: np.ndarray, before: np.ndarray, ranks: np.ndarray, ranked: bool
 ) -> ExpertChances:
-    """In turns, the weights that all experts share, and those of pairs of experts, which need the ridge."""
+    """Alternating least squares: the weights that all experts share, then, with the ridge, those of expert pairs."""
     y, last, experts = routes.used[rows], routes.used[rows - 1], ranks.shape[1]
     pairs = np.hstack([before, ranks > 0, last], dtype=np.float32)  # [n, 3E]
     own = [routes.ema[rows], last, *(ranks == rank + 1 for rank in range(ranks.max() if ranked else 0))]
@@ -142,7 +144,7 @@ def recall(trace: TraceLike, predictor: NewPredictor | None = None) -> Table:
     learned = predictor(ema) if callable(predictor) else predictor
     if learned is not None and not isinstance(learned, Learned):
         raise LagunaError("recall takes a result of train_predictor. Judge other predictors with simulate.")
-    named: dict[int, dict[tuple[str, int], list[int]]] = {}  # by layer; then by who named them, and how far ahead
+    named: dict[int, dict[tuple[str, int], list[int]]] = {}  # experts, by layer, then by predictor and distance
     found: dict[tuple[str, int], list[tuple[int, int]]] = {}
     for request, candidates in trace.requests():
         if candidates:

@@ -1,4 +1,4 @@
-"""A/B runs on the real engine: the same tokens, the same starting cache, and the settings in turns."""
+"""A/B runs on the real engine: the same tokens, the same starting cache, and the settings in alternating order."""
 
 import hashlib
 import os
@@ -41,7 +41,7 @@ def ab(
     seed: int = 0,
     **loading: Any,
 ) -> dict[str, Any]:
-    """Compare settings: each is a policy, or a dict of keywords for `load`. `loading` holds those that all share."""
+    """Compare settings: each is a policy, or a dict of keywords for `load`. `loading` applies to all of them."""
     whole_number("rounds", rounds, 2, 1000)
     if not isinstance(settings, list | tuple) or len(settings) < 2:
         raise LagunaError("Give two or more settings to compare.")
@@ -59,7 +59,7 @@ def ab(
     lossy = [any((each.get(name) or None) != (exact[name] or None) for name in LOSSY) for each in options]
     with _loaded(model, exact) as loaded:
         loaded.cache.require("there is no cache to compare")
-        # The routing EMA after another prompt picks the starting cache. It depends on no policy.
+        # The starting cache comes from the routing EMA after an unrelated prompt, which no policy influences.
         run_turn(loaded, *next(iter(read_prompts("train").items())), min(new_tokens, 32), seed)
         ema = loaded.cache.routing_ema()
         turns = [run_turn(loaded, topic, prompt, new_tokens, seed) for topic, prompt in topics.items()]
@@ -78,7 +78,7 @@ def ab(
         with _loaded(model, options[index]) as loaded:
             runs[index].append(_run(loaded, turns, hottest_first, ema, expected))  # type: ignore[arg-type]
 
-    # All exact settings must agree. A lossy one need only agree with itself.
+    # All exact settings must agree. A lossy setting need only agree between its own rounds.
     digests = [{run["logits_sha256"] for run in each} for each in runs]
     of_exact = set().union(*(each for each, loses in zip(digests, lossy, strict=True) if not loses))
     rows = zip(settings, lossy, runs, strict=True)

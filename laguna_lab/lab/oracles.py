@@ -1,4 +1,4 @@
-"""Policies that need a trace: the one that they are replayed on, or one to learn from."""
+"""Eviction policies that need a trace: Belady's, which looks ahead in it, and a static one that learns from it."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from .trace import Trace
 
 
 class Belady(ScoredPolicy):
-    """The optimum: the expert whose next use lies furthest ahead leaves. No cache can know that; it is the floor."""
+    """The optimum, and so the floor for misses: evict the expert whose next use lies furthest ahead."""
 
     def __init__(self, routing_ema: np.ndarray, trace: Trace, first_event: int = 0) -> None:
         super().__init__(routing_ema)
@@ -27,7 +27,9 @@ class Belady(ScoredPolicy):
 
     def requested(self, request: Request) -> None:
         following = self.following[self.picks : self.picks + request.chosen.size]
-        np.minimum.at(self.nearness[request.layer], request.chosen.ravel(), -following.astype(float))  # its last pick's
+        np.minimum.at(
+            self.nearness[request.layer], request.chosen.ravel(), -following.astype(float)
+        )  # the last pick wins
         self.picks += request.chosen.size
 
     def scores(self) -> np.ndarray:
@@ -44,7 +46,7 @@ class BeladyIndex(CacheIndex):
 
 
 class Static(ScoredPolicy):
-    """The experts that a training trace used most stay, once they are in. The rest share the last few slots."""
+    """Never evicts the experts that a training trace used most. The other experts share the last few slots."""
 
     def __init__(self, routing_ema: np.ndarray, uses: np.ndarray) -> None:
         super().__init__(routing_ema)

@@ -1,4 +1,4 @@
-"""What a report says of how it was made."""
+"""The machine and the call that a report names, so that it can be repeated."""
 
 import platform
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Perplexity on a text, and how far a model's predictions lie from those of a reference."""
+"""Perplexity on a text, and the KL divergence of a model's predictions from those of a reference model."""
 
 import itertools
 import math
@@ -26,8 +26,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Cut the text into windows, and score the second half of each, so that every prediction has some context.
 
-    With `decode`, the model gets its tokens one by one. So the route bias and hooks meet the cache as in an answer.
-    A reference is scored under its own route bias, unless it is the model itself: then it is the exact prefill.
+    With `decode`, the model gets its tokens one by one. Then the route bias and hooks act as in generation.
+    A reference is scored under its own route bias, unless it is the model itself: then its unbiased prefill is used.
     """
     if model.cache.route_bias and not decode:
         raise LagunaError("The route bias acts only in decode, so this would not score it. Add decode=True (--decode).")
@@ -86,7 +86,7 @@ def each_logits(model: Model, ids: list[int], decode: bool = False) -> Iterator[
 
 
 def _first_tokens(model: Model, text: str, most: int | None) -> "array[int]":
-    """At four bytes each: a list of a long text's tokens would take ten times that, outside the memory budget."""
+    """The text's first `most` tokens, at four bytes each. A list would take ten times that, outside the budget."""
     return array("i", itertools.islice(model.require_tokenizer().encode_lazily(text), most and min(most, sys.maxsize)))
 
 

@@ -6,7 +6,7 @@ from .trace import Trace
 
 
 def gini(trace: Trace) -> float:
-    """How uneven a layer's load is, from 0 to nearly 1; the mean over layers."""
+    """The Gini coefficient of expert use, averaged over layers: from 0, for an even load, to nearly 1."""
     uses = np.sort(trace.uses()[trace.layers])
     count = uses.shape[1]
     return float(np.mean((uses * (2 * np.arange(count) - count + 1)).sum(axis=1) / (count * uses.sum(axis=1))))

@@ -1,4 +1,4 @@
-"""Writing a result so that a failure never costs the file that was there."""
+"""Writing a result so that a failure never destroys an existing file."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from laguna_lab.system.files import atomic_write, check_can_write
 
 
 def check_writable(path: Path) -> None:
-    """Before long work, whose result would otherwise have nowhere to go."""
+    """Call this before long work, so that a bad path is reported at once."""
     if os.path.isdir(path):
         raise LagunaError(f"{path} is a folder. Give a file's name.")
     try:

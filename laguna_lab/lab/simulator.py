@@ -28,7 +28,7 @@ Summary = tuple[dict[str, Any], np.ndarray]  # a replay's row, and the misses of
 
 @dataclass(frozen=True, eq=False)
 class Replay:
-    """How one policy, with one size of cache, fared on a trace."""
+    """The result of `simulate`: one policy, with one cache size, on one trace."""
 
     policy: str
     slots: int
@@ -106,12 +106,14 @@ def simulate(
         raise LagunaError(f"The trace {trace.name} does not say how large its cache was. Give slots.")
 
     counts, outcomes, nbytes, seconds = Counts(), [], 0, 0.0
-    queue: list[Key] = []  # guesses that the disk has not begun
+    queue: list[Key] = []  # prefetches whose read has not begun
     for event, (request, candidates) in enumerate(trace.requests()):
         if start := starts.get(event):
             make = new_policy or functools.partial(Belady, trace=trace, first_event=event)
-            books = CacheIndex if new_policy else BeladyIndex
-            index = books(sizes, start.capacity, start.routing_ema, make, predictor, start.pinned, trace.on_device)
+            index_class = CacheIndex if new_policy else BeladyIndex
+            index = index_class(
+                sizes, start.capacity, start.routing_ema, make, predictor, start.pinned, trace.on_device
+            )
             index.counts = counts
             index.preload(start.cached)
         if capacities[event] != index.capacity:
@@ -138,7 +140,7 @@ def simulate(
 
 
 def _stall(queue: list[Key], right: list[Key], on_demand: int, read_seconds: float, compute_seconds: float) -> float:
-    """One disk, one read at a time. Guesses leave the queue while a layer computes; wrong ones left are cancelled."""
+    """A layer's wait for a disk that does one read at a time. Prefetches overlap compute; wrong ones are cancelled."""
     backlog = -compute_seconds
     while queue and backlog < 0:
         backlog += read_seconds
@@ -147,14 +149,14 @@ def _stall(queue: list[Key], right: list[Key], on_demand: int, read_seconds: flo
 
 
 def lab_predictor(prefetch: Any) -> NewPredictor | None:
-    """Also `learned:TRACE`, which only the lab can make."""
+    """As `find_predictor`, but also accepts `learned:TRACE`."""
     if isinstance(prefetch, str) and normal_name(prefetch).startswith("learned:"):
         return train_predictor(prefetch.partition(":")[2])
     return find_predictor(prefetch)
 
 
 def lab_policy(policy: PolicyLike) -> NewPolicy:
-    """Also `static:TRACE`, which only the lab can make."""
+    """As `find_policy`, but also accepts `static:TRACE`."""
     policy = _normal(policy)
     if isinstance(policy, str) and policy.partition(":")[0] == "static":
         if not policy.removeprefix("static").removeprefix(":"):
@@ -183,10 +185,10 @@ def sweep(
     sizes = np.ravel(np.array(slots, object)).tolist()
     for policy in policies:
         if policy != "belady":
-            lab_policy(policy)  # a mistake should not wait for its turn
+            lab_policy(policy)  # report a bad name before any replay runs
     if isinstance(options.get("prefetch"), str):
         options["prefetch"] = lab_predictor(options["prefetch"])  # trained once
-    plain = {**options, "prefetch": False}  # the two ends of the gap
+    plain = {**options, "prefetch": False}  # for LRU and Belady, the two ends of the gap
     shared = not options.get("prefetch")
     ends = [name for name in ("lru", "belady") if not (shared and name in policies)]
     jobs = [(p, n, how) for n in sizes for names, how in ((policies, options), (ends, plain)) for p in names]
@@ -207,7 +209,7 @@ def sweep(
 
 
 def _results(jobs: Sequence[Callable[[], Summary]], executor: Executor | None) -> Iterator[Summary]:
-    """Only `submit` is the same in every executor: Dask's `map` looks inside its arguments."""
+    """Run the jobs. This uses `submit`, because Dask's `map` differs from the standard one."""
     if executor is None:
         return iter([job() for job in jobs])
     futures = [executor.submit(job) for job in jobs]
@@ -224,7 +226,7 @@ def _summary(trace: Trace, policy: PolicyLike, slots: int | None, options: dict[
 
 
 def decode_distances(trace: Trace) -> np.ndarray:
-    """For each access of decode, the other experts used since its expert's last use; -1 for a first use."""
+    """The reuse distance of each access in decode: how many other experts were used since. -1 for a first use."""
     decode = trace.only("decode")
     return reuse_distances(decode.pick_keys(), decode.bounds, trace.shape[0] * trace.shape[1])
 

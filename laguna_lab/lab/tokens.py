@@ -44,7 +44,7 @@ def logit_lens(model: Model, prompt: str | Sequence[int], *, decode: bool = Fals
 
 
 def top_tokens(trace: TraceLike, layer: int, expert: int, count: int = 20) -> Table:
-    """The tokens that an expert gets most often beyond its usual share, so that common ones do not fill the list."""
+    """The tokens routed to an expert most often in excess of chance, so that common tokens do not fill the list."""
     trace = read_trace(trace)
     if whole_number("layer", layer, 0) not in trace.layers:
         raise LagunaError(f"The trace {trace.name} has no experts in layer {layer}.")

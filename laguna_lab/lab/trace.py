@@ -33,13 +33,13 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     # The rest.
     "guesses": ("i2", ()),
     "tokens": ("i4", ()),  # ids, in the order in which they were computed; -1 if unknown
-    "dropped": ("i4", (3,)),  # event, layer, expert: evicted, or guessed wrongly
+    "dropped": ("i4", (3,)),  # event, layer, expert: evicted, or prefetched in vain
     "timeline": ("f8", (3,)),  # kind, began, ended, in seconds: only the end of the run
 }
 
 
 class Start(NamedTuple):
-    """The cache, just before an event."""
+    """A snapshot of the cache just before an event, from which a replay can start."""
 
     event: int
     capacity: int
@@ -50,7 +50,7 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One that exists is consistent. Columns that its source did not have are empty."""
+    """A run's routing, as the arrays in COLUMNS. It is validated when made. Columns that its source lacked are empty."""
 
     name: str
     shape: tuple[int, int]  # layers, experts
@@ -125,7 +125,7 @@ class Trace:
 
     @cached_property
     def layers(self) -> list[int]:
-        """Those with experts."""
+        """The layers that have experts."""
         return np.unique(self["layer"]).tolist()
 
     @cached_property
@@ -156,7 +156,7 @@ class Trace:
         return np.bincount(self.pick_keys(), minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
 
     def uses_of(self, spec: ModelSpec) -> np.ndarray:
-        """The same, in the shape of a model, or an error if the trace cannot be of that model."""
+        """`uses`, padded to a model's shape. Raises if the trace cannot come from that model."""
         layers, experts = spec.experts_shape
         own = [index for index, layer in enumerate(spec.layers) if layer.moe]
         shape_differs = self.shape[1] > experts or (self.sizes and self.shape[1] < experts)  # CSV states no shape

@@ -38,7 +38,7 @@ def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
 
 
 def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) -> RecordedTurn:
-    """Let the model answer, at temperature 0.8. One with no tokenizer gets random ids, as its own would loop."""
+    """Let the model answer, at temperature 0.8. Without a tokenizer it is fed random ids: its own would loop."""
     whole_number("new-tokens", new_tokens, 2)
     model.forget()
     if model.tokenizer is None:
@@ -59,6 +59,6 @@ def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) 
 
 
 def forced_logits(model: Model, turn: RecordedTurn) -> Iterator[np.ndarray]:
-    """Prefill a turn's prompt from nothing, then decode its answer, whatever the model would have said."""
+    """Prefill a turn's prompt with no prefix reuse, then decode its answer by teacher forcing."""
     model.forget()
     return model.forced_logits(turn.tokens[: turn.prompt_tokens], turn.tokens[turn.prompt_tokens :])

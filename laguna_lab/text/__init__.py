@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, streaming, chat templates, and telling reasoning from the answer."""
+"""Between text and token ids: the tokenizer, streaming, chat templates, reasoning and tool calls."""

@@ -26,7 +26,7 @@ _JSON = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=_finite, s
 
 
 def read_value(text: str) -> Any:
-    """JSON text's value. Raises ValueError if it has none."""
+    """Parse JSON text. Raises ValueError if it is not valid."""
     try:
         return _JSON.decode(text)
     except RecursionError as error:
@@ -38,7 +38,7 @@ def write_value(value: Any) -> str:
 
 
 def valid_text(text: str) -> str:
-    """With U+FFFD for each lone surrogate. JavaScript clients make those, when they cut a string inside an emoji."""
+    """Replace each lone surrogate by U+FFFD. JavaScript clients make those when they cut a string inside an emoji."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
@@ -52,7 +52,7 @@ def read_arguments(arguments: Any) -> dict[str, Any] | None:
 
 
 def recover_arguments(text: str) -> dict[str, Any]:
-    """What can be read of arguments that were cut off. A client sends them back with every later message."""
+    """Parse what is left of truncated arguments. A client sends those back with every later message."""
     from pydantic_core import from_json
 
     with suppress(ValueError):
@@ -62,7 +62,7 @@ def recover_arguments(text: str) -> dict[str, Any]:
 
 
 def typed(raw: str, types: set[str], spellings: Mapping[str, str]) -> Any:
-    """In tags, strings are raw and all else is JSON, so only the schema tells the number 5 from the text "5"."""
+    """A tagged argument's value. Strings have no quotes there, so only the schema tells the number 5 from "5"."""
     try:
         value = read_value(next((word for word, other in spellings.items() if other == raw.strip()), raw))
     except ValueError:

@@ -1,4 +1,4 @@
-"""What every syntax of tool calls shares: the declared tools, and the calls that its reader fills in."""
+"""What every syntax of tool calls shares: the declared tools, and a builder that its parser fills in."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from typing import Any
 
 from laguna_lab.errors import LagunaError
 from .arguments import read_arguments
-from .cursor import Cursor, Waits
+from .cursor import Cursor, Parsing
 from .events import ChatEvent, ToolCall
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -31,11 +31,11 @@ def declared(tools: Sequence[dict[str, Any]]) -> Tools:
 
 
 class NotACall(Exception):
-    """What follows a call's marker has turned out to be something else, or has broken off."""
+    """The text after a call's marker is not a call after all, or is cut off."""
 
 
 class CallBuilder:
-    """The text of an answer, and the calls that a syntax's reader has found in it so far."""
+    """The text of an answer, and the calls that a syntax's parser has found in it so far."""
 
     def __init__(self, tools: Tools, any_tool: bool, streamed: bool) -> None:
         """With `any_tool`, a tool that was not declared can be called too."""
@@ -62,13 +62,13 @@ class CallBuilder:
             raise NotACall
         self.events.append(ChatEvent("tool_call", tool_call=replace(self._call, arguments=arguments)))
 
-    def expect(self, *words: str) -> Waits[str]:
+    def expect(self, *words: str) -> Parsing[str]:
         """Move past any white space, and then past one of these words."""
         yield from self.text.space()
         if not (word := (yield from self.text.accept(*words))):
             raise NotACall
         return word
 
-    def turn_is_over(self) -> Waits[bool]:
-        """Has the model stopped here? Then a call that lacks only its closing is whole."""
+    def turn_is_over(self) -> Parsing[bool]:
+        """Has the model stopped here? Then a call that lacks only its closing tag is complete."""
         return (yield from self.text.at_end()) and self.by_itself

@@ -7,17 +7,17 @@ from typing import Any
 
 from .reasoning import CLOSE, OPEN, Padding
 
-BREAK = "\n\n"  # between messages that become one
+BREAK = "\n\n"  # between messages that are merged
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 _LAST, _THOUGHT = "LastWords", "SomeThought"  # texts that no template has of its own
 
 
 class Conventions:
-    """How a template sets reasoning apart, how it ends an answer, and which orders of roles it takes."""
+    """How a template sets reasoning apart, how it ends an answer, and which orders of roles it accepts."""
 
-    def __init__(self, render: Callable[[list[Message]], str]) -> None:
+    def __init__(self, render: Callable[[list[ChatMessage]], str]) -> None:
         """`render` gives a conversation's prompt with thinking on, or "" if the template refuses it."""
         self._render = render
 
@@ -28,22 +28,22 @@ class Conventions:
 
     @cached_property
     def model_opens_reasoning(self) -> bool:
-        """Does the template know of reasoning, and yet leave the first <think> to the model?"""
+        """Does the template support reasoning, but leave it to the model to write <think>?"""
         return OPEN in self._with_reasoning and not self._with_reasoning.rstrip().endswith((OPEN, CLOSE))
 
     @cached_property
     def after_answer(self) -> list[str]:
-        """What follows an answer, when a user speaks next and when a tool does. Each begins with the turn's end."""
+        """The text after an answer, before a user's turn and before a tool's. Each begins with an end-of-turn token."""
         answered = [*_turns("user"), {"role": "assistant", "content": _LAST}]
         prompts = (self._render([*answered, *_turns(role)]) for role in ("user", "tool"))
         return [prompt.partition(_LAST)[2].lstrip() for prompt in prompts]
 
-    def fitted(self, messages: list[Message]) -> list[Message]:
-        """The same texts in the same order, in turns that the template takes.
+    def fitted(self, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """The same texts in the same order, in turns that the template accepts.
 
-        A system message for which it has no place is the user's. Neighbours of a role that it will not repeat are one.
+        A system message that it has no place for becomes the user's. Where roles must alternate, neighbours are merged.
         """
-        fitted: list[Message] = []
+        fitted: list[ChatMessage] = []
         for message in messages:
             role, before = message["role"], fitted[-1]["role"] if fitted else None
             if role == "system" and not (self._takes_system if before in (None, "system") else self._repeats_system):
@@ -74,13 +74,13 @@ class Conventions:
         return self._loses("user", "user")
 
     def _loses(self, *roles: str) -> bool:
-        """Does the template refuse these turns, or leave one out? One that fails on the plainest chat tells nothing."""
+        """Does the template refuse these turns, or leave one out? False if it fails on a plain chat too."""
         return self._shows(_turns("user", "assistant", "user")) and not self._shows(_turns(*roles))
 
-    def _shows(self, messages: list[Message]) -> bool:
+    def _shows(self, messages: list[ChatMessage]) -> bool:
         prompt = self._render(messages)
         return all(message["content"] in prompt for message in messages)
 
 
-def _turns(*roles: str) -> list[Message]:
+def _turns(*roles: str) -> list[ChatMessage]:
     return [{"role": role, "content": f"Turn{number}Words"} for number, role in enumerate(roles)]

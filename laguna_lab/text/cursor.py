@@ -8,13 +8,13 @@ from typing import TypeVar
 from .streaming import possible_start
 
 T = TypeVar("T")
-Waits = Generator[None, None, T]  # call it with `yield from`, to get a T
+Parsing = Generator[None, None, T]  # call it with `yield from`, to get a T
 
 _SPACE = re.compile(r"\s*")
 
 
 class Cursor:
-    """A parser's place in a stream of text.
+    """A parser's position in a stream of text.
 
     Each method waits until its result is certain, so a parser cannot tell where the stream was cut into pieces. And
     the cursor never moves back, so parsing takes linear time.
@@ -22,7 +22,7 @@ class Cursor:
 
     def __init__(self) -> None:
         self.ended = False  # no more will arrive
-        self.record: list[str] | None = None  # while this is a list, it gets all that the cursor passes
+        self.record: list[str] | None = None  # while this is a list, consumed text is appended to it
         self._text, self._at = "", 0
 
     @property
@@ -32,12 +32,12 @@ class Cursor:
     def add(self, piece: str) -> None:
         self._text, self._at = self.unread + piece, 0
 
-    def at_end(self) -> Waits[bool]:
+    def at_end(self) -> Parsing[bool]:
         while self._at == len(self._text) and not self.ended:
             yield
         return self._at == len(self._text)
 
-    def peek(self, *words: str) -> Waits[str]:
+    def peek(self, *words: str) -> Parsing[str]:
         """Which of these words comes next, or "" if none does."""
         while True:
             if found := next((word for word in words if self._text.startswith(word, self._at)), ""):
@@ -47,14 +47,14 @@ class Cursor:
                 return ""
             yield
 
-    def accept(self, *words: str) -> Waits[str]:
+    def accept(self, *words: str) -> Parsing[str]:
         """As `peek`, and move past the word."""
         return self._take(len((yield from self.peek(*words))))
 
-    def character(self) -> Waits[str]:
+    def character(self) -> Parsing[str]:
         return "" if (yield from self.at_end()) else self._take(1)
 
-    def span(self, pattern: re.Pattern[str]) -> Waits[str]:
+    def span(self, pattern: re.Pattern[str]) -> Parsing[str]:
         """Move past a run of characters, and return it. `pattern` is of the form [...]*."""
         parts = []
         while True:
@@ -64,11 +64,11 @@ class Cursor:
                 return "".join(parts)
             yield
 
-    def space(self) -> Waits[str]:
+    def space(self) -> Parsing[str]:
         return self.span(_SPACE)
 
-    def until(self, markers: Sequence[str], passed: Callable[[str], object]) -> Waits[str]:
-        """Move up to the first marker, and return it, or "" at the end. `passed` gets the text before it."""
+    def until(self, markers: Sequence[str], passed: Callable[[str], object]) -> Parsing[str]:
+        """Move up to the first marker, and return it, or "" at the end. `passed` gets the text before the marker."""
         while True:
             if match := _any_of(tuple(markers)).search(self._text, self._at):
                 end = match.start()

@@ -18,7 +18,7 @@ class ChatEvent:
     """One item of a chat's stream: a piece of reasoning or of text, a whole tool call, or the end.
 
     Where calls are streamed, a "call_start" names the tool, and pieces of "arguments" add up to a JSON object. The
-    "tool_call" follows those, unless the call breaks off.
+    "tool_call" event follows, unless the call is cut off.
     """
 
     kind: Literal["reasoning", "text", "call_start", "arguments", "tool_call", "done"]

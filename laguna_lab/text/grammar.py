@@ -48,7 +48,7 @@ class SchemaError(LagunaError):
 
 
 def check_grammar(grammar: str) -> list[str]:
-    """What llguidance leaves out of a grammar. Raises if it cannot use it at all."""
+    """llguidance's warnings of what it ignores in a grammar. Raises if the grammar is unusable."""
     from llguidance import LLMatcher
 
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
@@ -67,7 +67,7 @@ class Schema:
 
     @classmethod
     def read(cls, schema: Any, strict: bool) -> Self:
-        """A client's schema, checked, and without what only annotates it."""
+        """Check a client's schema, and drop the keywords that only annotate it."""
         if not isinstance(schema, Mapping):
             raise SchemaError("a schema is a JSON object")
         if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
@@ -83,7 +83,7 @@ class Schema:
         return replace(read, unenforced=frozenset(unenforced))
 
     def can_be_met(self) -> bool:
-        """Can llguidance compile it? It cannot, if no value fits."""
+        """Does any value satisfy the schema? If none does, llguidance refuses to compile it."""
         try:
             check_grammar(f"start: {self.lark()}")
         except SchemaError:
@@ -94,7 +94,7 @@ class Schema:
         return replace(self, root={**self.root, **keywords})
 
     def part(self, schema: Any, **keywords: Any) -> Self:
-        """A schema inside this one, held to more keywords. Its references still lead to where they did."""
+        """A subschema of this one, restricted by more keywords. Its references keep their targets."""
         root = {"allOf": [schema, keywords]}
         if '"$ref"' in json.dumps(schema):
             text = json.dumps(root | {"$defs": {"root": self.root}})
@@ -108,7 +108,7 @@ class Schema:
 
 
 def _references(value: Any, depth: int) -> Iterator[tuple[str, int]]:
-    """Each $ref's target, and how deep it stands."""
+    """Each $ref's target, and its depth in the schema."""
     if isinstance(value, Mapping) and isinstance(target := value.get("$ref"), str):
         yield target, depth
     for inner in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
@@ -124,7 +124,7 @@ def _keywords_in(warning: str) -> list[str]:
 
 
 def _simplified(schema: Any, unenforced: set[str]) -> Any:
-    """Without annotations, and with patterns that llguidance takes. One that had to be loosened is `unenforced`."""
+    """Drop annotations, and rewrite patterns for llguidance. If one has to be loosened, `unenforced` gets "pattern"."""
     if isinstance(schema, list):
         return [_simplified(each, unenforced) for each in schema]
     if not isinstance(schema, Mapping):

@@ -6,13 +6,13 @@ from typing import Any
 
 from .arguments import read_arguments, read_value, write_value
 from .calls import OPEN, CallBuilder, NotACall
-from .cursor import Cursor, Waits
+from .cursor import Cursor, Parsing
 from .grammar import Lark, Schema, quoted
 
 _ATOM = re.compile(r'[^\s,:\[\]{}"<]*')  # a number, true, false or null
 
 
-def read_calls(calls: CallBuilder) -> Waits[None]:
+def read_calls(calls: CallBuilder) -> Parsing[None]:
     """One call, or a list of them."""
     if (yield from calls.expect("[", "{")) == "{":
         return (yield from _read_call(calls))
@@ -24,8 +24,8 @@ def read_calls(calls: CallBuilder) -> Waits[None]:
             return None
 
 
-def _read_call(calls: CallBuilder) -> Waits[None]:
-    """What follows a call's opening brace. Its arguments stream if its name comes before them."""
+def _read_call(calls: CallBuilder) -> Parsing[None]:
+    """Parse a call, from after its opening brace. The arguments are streamed if the name comes first."""
     text, fields, streamed = calls.text, dict[str, Any](), False
     while True:
         key = str((yield from _value(text)))
@@ -49,14 +49,14 @@ def _read_call(calls: CallBuilder) -> Waits[None]:
     calls.end()
 
 
-def _value(text: Cursor) -> Waits[Any]:
+def _value(text: Cursor) -> Parsing[Any]:
     parts: list[str] = []
     yield from text.space()
     yield from _copy_value(text, parts.append)
     return _read("".join(parts))
 
 
-def _copy_value(text: Cursor, write: Callable[[str], None]) -> Waits[None]:
+def _copy_value(text: Cursor, write: Callable[[str], None]) -> Parsing[None]:
     """Pass one JSON value on as it arrives, with its strings and numbers made valid."""
     depth = 0
     while True:

@@ -1,4 +1,4 @@
-"""A conversation's messages, in the one form that templates expect."""
+"""A conversation's messages, checked and normalized to the form that templates expect."""
 
 import re
 import reprlib
@@ -30,7 +30,7 @@ def _in_order_of(calls: Any, results: list[dict[str, Any]]) -> list[dict[str, An
     ids = [str(call.get("id")) for call in calls or ()]
     by_id = {str(result.get("tool_call_id")): result for result in results}
     if len(by_id) < len(results) or len(set(ids)) < len(ids) or not by_id.keys() <= set(ids):
-        return results  # the ids do not tell
+        return results  # the ids do not identify the calls
     last = max(number for number, each in enumerate(ids) if each in by_id)
     return [by_id.get(each, {"role": "tool", "tool_call_id": each, "content": ""}) for each in ids[: last + 1]]
 

@@ -1,17 +1,17 @@
-"""Tells a model's reasoning from its answer, while both are streaming."""
+"""Separates a model's reasoning from its answer, as the text streams."""
 
 from typing import Literal, NamedTuple
 
-from .cursor import Cursor, Waits
+from .cursor import Cursor, Parsing
 from .events import ChatEvent
 
 OPEN, CLOSE = "<think>", "</think>"
 
-Place = Literal["start", "reasoning", "answer"]  # where a prompt leaves the model. At the start, it may open either
+Place = Literal["start", "reasoning", "answer"]  # where the prompt ends. At "start", either may follow
 
 
 class Padding(NamedTuple):
-    """The line breaks that a template writes around reasoning. A model writes them too, and they are not its text."""
+    """The line breaks that a template writes around reasoning. A model writes them too, and they are dropped."""
 
     start: str = ""  # after <think>
     end: str = ""  # before </think>
@@ -35,7 +35,7 @@ class ReasoningParser:
 
     @property
     def held(self) -> str:
-        """What may yet become a tag."""
+        """Text that is held back, as it may be the start of a tag."""
         return self._text.unread
 
     def add(self, piece: str) -> list[ChatEvent]:
@@ -48,7 +48,7 @@ class ReasoningParser:
         self._text.ended = True
         return [] if self.thinking and self.held == self._padding.end else self.add("")
 
-    def _parse(self, place: Place, padding: Padding) -> Waits[None]:
+    def _parse(self, place: Place, padding: Padding) -> Parsing[None]:
         text, space = self._text, ""
         if place == "start":
             space = yield from text.space()
@@ -56,14 +56,14 @@ class ReasoningParser:
         if self.thinking:
             space = ""
             yield from text.accept(padding.start)
-            yield from text.until([padding.end + CLOSE, CLOSE], self._say)
+            yield from text.until([padding.end + CLOSE, CLOSE], self._emit)
             yield from text.accept(padding.end)
         while place != "answer" and (yield from text.accept(CLOSE)):  # models repeat it
             self.thinking, self.closed = False, True
             space = yield from text.space()
-        self._say(space.removeprefix(padding.after))
-        yield from text.until([], self._say)
+        self._emit(space.removeprefix(padding.after))
+        yield from text.until([], self._emit)
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if text:
             self._events.append(ChatEvent("reasoning" if self.thinking else "text", text))

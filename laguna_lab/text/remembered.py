@@ -45,7 +45,7 @@ class RememberedReasoning:
 
 
 def _keys(messages: Messages) -> Iterator[bytes]:
-    """One for each length of the conversation. Clients trim text, and make up ids of their own for calls."""
+    """A hash of each prefix of the conversation. It ignores outer spaces and call ids, which clients change."""
     digest = hashlib.sha256()
     for message in messages:
         calls = [[name, sorted(map(repr, arguments.items()))] for name, arguments in calls_of(message)]

@@ -17,7 +17,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-ORPHAN_SECONDS = 30  # by the clock, for each second of CPU time that a template may take
+ORPHAN_SECONDS = 30  # of wall time before an orphan ends, for each CPU second that a template may take
 
 
 def environment(sources: dict[str, Any]) -> jinja2.Environment:

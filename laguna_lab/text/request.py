@@ -1,4 +1,4 @@
-"""What is asked of one turn of a chat, and the grammar that holds its answer to that."""
+"""The request for one turn of a chat, and the grammar that constrains its answer."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -8,7 +8,7 @@ from typing import Any
 from .calls import CLOSE, declared
 from .grammar import ANY_TEXT, Lark, Schema, SchemaError, check_grammar, quoted
 from .reasoning import NO_PADDING, OPEN, Padding
-from .tool_syntax import Syntax
+from .tool_syntax import CallSyntax
 
 _SPACE = r"/[ \n]{1,4}/?"
 
@@ -20,8 +20,8 @@ class Chat:
     messages: Sequence[Any]
     tools: Sequence[dict[str, Any]] | None = None
     thinking: bool | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # more for the template
-    continues: bool = False  # the last message is the assistant's, and the answer goes on with it
+    variables: Mapping[str, Any] = field(default_factory=dict)  # extra variables for the template
+    continues: bool = False  # the last message is the assistant's, and the answer continues it
     required: Collection[str] = ()  # the answer must call one of these tools
     strict: Collection[str] = ()  # a call of one of these must fit its schema
     one_call: bool = False  # the answer ends at its first call
@@ -32,9 +32,9 @@ class Chat:
 
 
 def answer_grammar(
-    chat: Chat, syntax: Syntax | None, padding: Padding = NO_PADDING, may_open: bool = False
+    chat: Chat, syntax: CallSyntax | None, padding: Padding = NO_PADDING, may_open: bool = False
 ) -> str | None:
-    """None, if the answer is free. With `may_open`, <think> may come first. The grammar rests until </think>."""
+    """None if the answer is unconstrained. With `may_open`, it may start with <think>; reasoning is unconstrained."""
     lark, tools, ways = Lark(), declared(chat.tools or ()), []
     if chat.schema is not None and not chat.required:
         with _naming("The schema"):
@@ -53,7 +53,7 @@ def answer_grammar(
     return lark.text(f"{lead}({' | '.join(ways)})") if ways else None
 
 
-def unenforced_keywords(chat: Chat, syntax: Syntax | None) -> list[str]:
+def unenforced_keywords(chat: Chat, syntax: CallSyntax | None) -> list[str]:
     """What `answer_grammar` leaves out of the schemas that are not strict. "parameters" is a tool's whole schema."""
     keywords, tools = set[str](), declared(chat.tools or ())
     if chat.schema is not None and not chat.required and not chat.strict_schema:
@@ -65,8 +65,8 @@ def unenforced_keywords(chat: Chat, syntax: Syntax | None) -> list[str]:
     return sorted(keywords)
 
 
-def _enforced(chat: Chat, syntax: Syntax, name: str, parameters: Any) -> Schema | None:
-    """The schema that a tool's calls are held to. A required tool's is dropped if need be, unless it is strict."""
+def _enforced(chat: Chat, syntax: CallSyntax, name: str, parameters: Any) -> Schema | None:
+    """The schema to enforce on a tool's calls. One that cannot be enforced is dropped, or is an error if strict."""
     strict = name in chat.strict
     if strict or chat.required:
         with _naming(f"The schema of the tool {name}"), suppress(*([] if strict else [SchemaError])):

@@ -11,7 +11,7 @@ from laguna_lab.system.limited import LimitedChild, Limits, OverLimit
 from . import renderer
 
 BASE = Limits(cpu_seconds=2.0, memory_bytes=64_000_000, reply_bytes=4_000_000)  # for any conversation
-PER_BYTE = Limits(cpu_seconds=1e-6, memory_bytes=48, reply_bytes=16)  # of the conversation, so a long one gets more
+PER_BYTE = Limits(cpu_seconds=1e-6, memory_bytes=48, reply_bytes=16)  # added for each byte of the conversation
 SECONDS_PER_PAIR = 1e-5  # of messages: some templates search all of them for each one
 
 _child = LimitedChild(Path(renderer.__file__))  # one for all models

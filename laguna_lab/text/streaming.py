@@ -50,7 +50,7 @@ class MarkerSearch:
         text = self.held + piece
         found = [(at + len(marker), at) for marker in self._markers if (at := text.find(marker)) >= 0]
         if found:
-            end, at = min(found)  # the one that is complete first, as if the text came a character at a time
+            end, at = min(found)  # the one that is complete first, as if text came a character at a time
             self.held, self.found = "", text[at:end]
             return text[:at], text[end:]
         certain = possible_start(text, self._markers)

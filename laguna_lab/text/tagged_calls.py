@@ -1,4 +1,4 @@
-"""Reads a tool call whose arguments stand in tags. Any white space may come between the tags."""
+"""Parses a tool call whose arguments are in tags (tags.py). Any white space may come between the tags."""
 
 import re
 from collections.abc import Callable, Collection
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from . import json_calls
 from .arguments import properties_of, typed, types_of, write_value
 from .calls import CLOSE, OPEN, CallBuilder, NotACall
-from .cursor import Waits
+from .cursor import Parsing
 from .tags import ARG, Tags
 
 VALUE_END = ARG.value_end
@@ -15,10 +15,10 @@ _DIGITS = "-0123456789"
 _STARTS = {"integer": _DIGITS, "number": _DIGITS, "array": "[", "object": "{"}  # of JSON, by type
 
 
-def read_call(tags: Tags, calls: CallBuilder) -> Waits[None]:
+def read_call(tags: Tags, calls: CallBuilder) -> Parsing[None]:
     text = calls.text
     yield from text.space()
-    if (yield from text.peek("{", "[")):  # a model may fall back on the form that others write
+    if (yield from text.peek("{", "[")):  # a model may fall back on the JSON syntax of other models
         return (yield from json_calls.read_calls(calls))
     name = yield from _read_name(tags, calls)
     calls.begin(name)
@@ -31,7 +31,7 @@ def read_call(tags: Tags, calls: CallBuilder) -> Waits[None]:
         types = types_of(properties_of(parameters).get(key), parameters)
         if (yield from _read_value(tags, calls, types, missing)) in (tags.call_end, CLOSE):
             break
-    else:  # a call that was not closed is still whole where the next begins
+    else:  # an unclosed call is still complete if the next call begins here
         closed = yield from text.accept(tags.call_end, CLOSE)
         if not (closed or (yield from text.peek(OPEN)) or (yield from calls.turn_is_over())):
             raise NotACall
@@ -39,8 +39,8 @@ def read_call(tags: Tags, calls: CallBuilder) -> Waits[None]:
     return calls.end()
 
 
-def _read_name(tags: Tags, calls: CallBuilder) -> Waits[str]:
-    """It counts only if an argument or the call's end comes next."""
+def _read_name(tags: Tags, calls: CallBuilder) -> Parsing[str]:
+    """The tool's name. It counts only if an argument or the call's end comes next."""
     text = calls.text
     if tags.name:
         yield from calls.expect(tags.name)
@@ -56,8 +56,8 @@ def _read_name(tags: Tags, calls: CallBuilder) -> Waits[str]:
     return name
 
 
-def _read_key(tags: Tags, calls: CallBuilder) -> Waits[str]:
-    """Move on to where the value begins."""
+def _read_key(tags: Tags, calls: CallBuilder) -> Parsing[str]:
+    """Parse a key, up to where its value begins."""
     key = yield from calls.text.span(re.compile(f"[^<{tags.key_end[0]}]*"))
     if tags.value:  # which also ends a key that the model did not close
         yield from calls.text.accept(tags.key_end)
@@ -66,8 +66,8 @@ def _read_key(tags: Tags, calls: CallBuilder) -> Waits[str]:
     return key.strip()
 
 
-def _read_value(tags: Tags, calls: CallBuilder, types: set[str], missing: Collection[str]) -> Waits[str]:
-    """What is surely a string streams. Anything else has to be whole, before its type is known."""
+def _read_value(tags: Tags, calls: CallBuilder, types: set[str], missing: Collection[str]) -> Parsing[str]:
+    """A value that must be a string is streamed. Any other is read to its end, since only then is its type known."""
     by_type = {**_STARTS, "null": tags.words("null"), "boolean": tags.words("boolean")}
     starts = [start for kind in by_type if kind in types or "string" not in types for start in by_type[kind]]
     if starts and (yield from calls.text.peek(*starts, *" \t\r\n")):
@@ -81,10 +81,10 @@ def _read_value(tags: Tags, calls: CallBuilder, types: set[str], missing: Collec
     return ending
 
 
-def _raw_value(tags: Tags, calls: CallBuilder, missing: Collection[str], write: Callable[[str], None]) -> Waits[str]:
-    """Pass a value on, and return the tag that ended it. It may hold any tag, so only what follows one can tell.
+def _raw_value(tags: Tags, calls: CallBuilder, missing: Collection[str], write: Callable[[str], None]) -> Parsing[str]:
+    """Write a value, and return the tag that ended it. A value may contain tags, so the text after a tag decides.
 
-    Where the model left out the value's own tag, it ends at a parameter that is still `missing`, or with the call.
+    If the model left out the closing tag, the value ends at a parameter that is still `missing`, or with the call.
     """
     text, endings = calls.text, {pad + tag: tag for tag in tags.after_value for pad in (tags.pad, "")}
     while ending := (yield from text.until(list(endings), write)):

@@ -1,4 +1,4 @@
-"""The grammar of a call in tags, from a tool's schema. What it allows, `tagged_calls` reads back as valid."""
+"""The grammar of a call in tags, from a tool's schema. Whatever it allows, `tagged_calls` parses as a valid call."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ _BREAK = r'"\n"?'
 _ACROSS_ARGUMENTS = "anyOf oneOf allOf not if enum const dependentRequired dependentSchemas patternProperties "
 _ACROSS_ARGUMENTS += "propertyNames minProperties maxProperties"
 _MOST_KEYS = 64  # llguidance gives a rule this many bits
-_MOST_STEPS, _MOST_DEPTH = 1000, 32  # through one parameter's schema, whose references can multiply
+_MOST_STEPS, _MOST_DEPTH = 1000, 32  # in walking one parameter's schema: references can blow up
 
 
 def call_rule(tags: Tags, lark: Lark, name: str, schema: Schema | None) -> str:
@@ -53,19 +53,19 @@ def call_rule(tags: Tags, lark: Lark, name: str, schema: Schema | None) -> str:
 
 
 def _takes_any_arguments(parameters: Mapping[str, Any]) -> bool:
-    """An object of which nothing more is said. With `properties`, a model is held to those, even if there are none."""
+    """Is this an object with no constraints? If `properties` is given, even empty, only those are allowed."""
     limits = {"properties", "required", "$ref", *_ACROSS_ARGUMENTS.split()} & {k for k, v in parameters.items() if v}
     more = parameters.get("additionalProperties", bool(parameters) and "properties" not in parameters)
     return not limits and more in (True, {})
 
 
 def _no_tag(tags: Tags) -> str:
-    """Under a grammar, a raw string may not hold the tags that could end it."""
+    """A terminal for the raw strings that contain no tag that could end them."""
     return "~" + regex(f"(?s:.*)({'|'.join(tags.after_value)})(?s:.*)")
 
 
 def _unlike(tags: Tags, types: set[str]) -> str:
-    """Nor may it look like another type that its parameter allows, as which it would be read back."""
+    """Excludes raw strings that would be parsed as another type that the parameter allows."""
     looks = _LOOKS | {kind: "|".join(tags.words(kind)) for kind in ("null", "boolean")}
     return "".join(" & ~" + regex(rf"\s*({looks[kind]})\s*") for kind in sorted(types & set(looks)))
 

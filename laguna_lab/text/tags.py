@@ -12,7 +12,7 @@ from .calls import CLOSE
 
 @dataclass(frozen=True, kw_only=True)
 class Tags:
-    """What stands before and after a call's name, each key and each value. A string is raw, and all else is JSON."""
+    """The tags around a call's name, each key and each value. Strings have no quotes, and other values are JSON."""
 
     name: str = ""
     name_end: str = ""

@@ -17,7 +17,7 @@ from .conventions import Conventions
 from .json_calls import write_calls
 from .messages import calls_of, clean_messages
 from .renderer import environment
-from .tool_syntax import GRANITE, Syntax, syntax_of
+from .tool_syntax import GRANITE, CallSyntax, syntax_of
 
 
 def special_tokens(folder: Path) -> dict[str, str]:
@@ -32,7 +32,7 @@ def special_tokens(folder: Path) -> dict[str, str]:
 
 
 def read_template(file: object) -> str:
-    """A template that the user gives, checked."""
+    """Read and check a template file that the user gave."""
     if not isinstance(file, str | os.PathLike) or ("{" in os.fspath(file) and not os.path.exists(user_path(file))):
         raise LagunaError(f"chat_template must be the path of a Jinja file, not {reprlib.repr(file)}.")
     text = read_text(path := user_path(file))
@@ -74,7 +74,7 @@ class ChatTemplate:
         return self._sources["default"] if self.exists else None
 
     @cached_property
-    def tool_syntax(self) -> Syntax | None:
+    def tool_syntax(self) -> CallSyntax | None:
         return syntax_of(str(self._sources))
 
     @cached_property

@@ -28,7 +28,7 @@ class TokenEscaper:
     """An escape for control tokens, such as </assistant>, that a user or a tool has written as text.
 
     They pass through the chat template under random names that no text can foresee. `Tokenizer.encode_escaped` then
-    spells them in ordinary tokens, so that a message cannot end its own turn.
+    encodes them as ordinary text, so that a message cannot end its own turn.
     """
 
     def __init__(self, added: re.Pattern[str]) -> None:
@@ -56,7 +56,7 @@ class Tokenizer:
         self.start_ids = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]  # the BOS that it adds, if any
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
-        """Exactly the tokens of `text`. Text that is far beyond `limit` tokens is refused without reading it all."""
+        """Exactly the tokens of `text`. Text far over `limit` tokens is refused without tokenizing all of it."""
         return list(self.encode_lazily(text, limit))
 
     def encode_lazily(self, text: str, limit: int | None = None) -> Iterator[int]:
@@ -68,20 +68,20 @@ class Tokenizer:
         return TokenEscaper(self._added)
 
     def encode_escaped(self, text: str, escaper: TokenEscaper, limit: int) -> list[int]:
-        """As `encode`, but what `escaper` escaped is spelled in ordinary tokens."""
+        """As `encode`, but what `escaper` escaped is encoded as ordinary text."""
         ids = self.encode(plain := escaper.unescape(text), limit)
         if plain == text:
             return ids
         ids, start, added = [], 0, self.added_tokens
         for token, first, end in (each for each in _tokens(self.library, text) if each[0] in added):
-            ids += [*self._spell(escaper.unescape(text[start:first])), token]
+            ids += [*self._encode_plain(escaper.unescape(text[start:first])), token]
             start = end
-        ids += self._spell(escaper.unescape(text[start:]))
+        ids += self._encode_plain(escaper.unescape(text[start:]))
         return ids
 
     @cached_property
     def _added(self) -> re.Pattern[str]:
-        """Special or not: Laguna's <assistant> is not. Some tokenizers add runs of spaces, which control nothing."""
+        """Matches added tokens, also those not marked special, like Laguna's <assistant>, but not runs of spaces."""
         added = self.added_tokens.values()
         return re.compile("|".join(map(re.escape, sorted(filter(str.strip, added), key=len, reverse=True))) or "(?!)")
 
@@ -89,7 +89,7 @@ class Tokenizer:
     def _plain(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.to_json()) | {"added_tokens": []}))
 
-    def _spell(self, text: str) -> list[int]:
+    def _encode_plain(self, text: str) -> list[int]:
         return [token for token, _, _ in _tokens(self._plain, text)]
 
     def with_start(self, ids: list[int]) -> list[int]:
@@ -101,7 +101,7 @@ class Tokenizer:
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
-        """By id. A token may hold a part of a character, which `decode` cannot give."""
+        """Each token's bytes, by id. A token may hold a part of a character, which `decode` cannot give."""
         from llguidance import LLTokenizer
 
         vocabulary = LLTokenizer(self.to_json(), eos_token=0, slices=[])
@@ -118,7 +118,7 @@ class Tokenizer:
         return self.library.token_to_id(token)
 
     def opening_marker(self, text: str) -> int | None:
-        """The added token with which `text` begins, if it does with one."""
+        """The id of the added token that `text` begins with, or None."""
         return self.token_id(found[0]) if (found := self._added.match(text)) else None
 
     def plain_markers(self, ids: frozenset[int]) -> list[str]:
@@ -144,9 +144,9 @@ def _tokens(tokenizer: tokenizers.Tokenizer, text: str, limit: int | None = None
 
 
 def _cut(tokenizer: tokenizers.Tokenizer, window: str, encoding: tokenizers.Encoding) -> int:
-    """How many of a window's tokens to keep: up to a place from which the rest gives the same tokens alone. Or 0.
+    """How many of a window's tokens to keep, so that the rest tokenizes the same on its own. 0 if there is no such cut.
 
-    That is the start of a word, unless one word fills half the window.
+    The cut is at the start of a word, unless one word fills half the window.
     """
     ids, offsets, words = encoding.ids, encoding.offsets, encoding.word_ids
     places = range(len(ids) - OVERLAP, len(ids) // 2, -1)

@@ -158,7 +158,7 @@ def start(commands: typer.Typer, arguments: list[str]) -> None:
     with plain_errors():
         try:
             sys.exit(typer.main.get_command(commands).main(arguments, standalone_mode=False))
-        except typer.TyperException as error:  # a wrong flag: one line, like every other mistake
+        except typer.TyperException as error:  # a wrong flag is reported in one line, like every other mistake
             note_error(f"{error.format_message()} See --help.")
             sys.exit(2)
 

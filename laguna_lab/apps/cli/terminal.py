@@ -85,10 +85,10 @@ class GuardedStream:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """A user's mistake, a full disk or a closed pipe is one line and a non-zero exit, with no traceback."""
+    """Turn a user's mistake, a full disk or a closed pipe into one line and a non-zero exit, with no traceback."""
     use_utf8_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a legacy code page must not end an answer
+        sys.stdout.reconfigure(errors="backslashreplace")  # a character that the code page lacks must not end an answer
     with _guarding("stderr"):
         try:
             with _guarding("stdout"):

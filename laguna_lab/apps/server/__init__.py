@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server: a thin front over api.py. docs/server.md describes its routes."""
+"""A server for OpenAI's and Anthropic's APIs. Start at serving.py; docs/server.md describes the routes."""

@@ -10,8 +10,8 @@ from laguna_lab.api import Model
 from laguna_lab.errors import ContextError, LagunaError, whole_number
 from .answer import turn_for
 from .intake import Intake
-from .protocols import AnthropicMessages, ChatCompletions, Protocol
-from .protocols.fields import Fields
+from .protocols import AnthropicMessages, ChatCompletions, WireProtocol
+from .protocols.fields import StrictFields
 from .protocols.protocol import Shared
 from .request import Json
 from .workers import Workers
@@ -19,11 +19,11 @@ from .workers import Workers
 MOST_COUNTED = 1 << 20  # tokens. Clients count a prompt to learn whether it fits, so this goes beyond the context
 
 
-class TokenizeBody(Fields):
+class TokenizeBody(StrictFields):
     """Text to tokenize, with llama.cpp's field names or vLLM's."""
 
-    harmless = {"model"}
-    neutral = {"parse_special": True, "return_token_strs": False}
+    ignored = {"model"}
+    only_value = {"parse_special": True, "return_token_strs": False}
 
     content: str | None = None
     prompt: str | None = None
@@ -32,10 +32,10 @@ class TokenizeBody(Fields):
     with_pieces: bool = False
 
 
-class DetokenizeBody(Fields):
+class DetokenizeBody(StrictFields):
     """Token ids to turn into text."""
 
-    harmless = {"model"}
+    ignored = {"model"}
 
     tokens: list[int]
 
@@ -46,7 +46,7 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
     entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     entry |= dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context)
 
-    def prompt_of(protocol: type[Protocol], body: Json) -> list[int]:
+    def prompt_of(protocol: type[WireProtocol], body: Json) -> list[int]:
         return turn_for(model, protocol(body, shared).request, shared.defaults, limit).ids
 
     def tokenized(body: Json) -> Json:

@@ -1,4 +1,4 @@
-"""The one stream of events that every protocol maps from: blocks that open, grow and close."""
+"""Generates a request's answer as events that every protocol translates: content blocks open, grow and close."""
 
 import secrets
 import time
@@ -25,7 +25,7 @@ class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int  # in its choice
     call: ToolCall | None = None
-    broken: bool = False  # a call that has not come to its end
+    broken: bool = False  # a streamed call that is not complete
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -60,7 +60,7 @@ class AnswerEvent(NamedTuple):
 
 
 class Answer:
-    """A request's sequences, and what they have said so far. Making one checks all that can be checked."""
+    """A request's sequences, and their output so far. The constructor validates the request, before it is queued."""
 
     def __init__(self, model: Model, request: ClientRequest, defaults: Json) -> None:
         self.model, self.request, self.choices = model, request, list[AnswerChoice]()
@@ -80,7 +80,7 @@ class Answer:
         self._sequence.cancel()
 
     def run(self, in_background: bool) -> Iterator[AnswerEvent]:
-        """Choices run one after another, so later ones reuse the prompt, and a request takes one place."""
+        """Choices run one after another, so later ones reuse the prompt's KV cache, and one thread suffices."""
         for index in range(self.request.choices):
             self._sequence = self._new_sequence(index) if index else self._sequence
             if self._cancelled:
@@ -126,7 +126,7 @@ class Answer:
         if last and event.kind not in (last.kind, "arguments"):
             yield AnswerEvent("close", choice, last)
         if event.kind == "done":
-            # No protocol has a word for a call that broke off, except that the answer is not complete.
+            # No protocol can mark a call as truncated, so the whole answer is marked as incomplete.
             broken = any(block.broken for block in choice.blocks) and event.finish_reason != "context"
             choice.finish_reason = "length" if broken else event.finish_reason or "length"
             choice.stop = self._sequence.parser.stop
@@ -150,15 +150,15 @@ class Answer:
 
 
 def turn_for(model: Model, request: ClientRequest, defaults: Json, limit: int | None = None) -> ChatTurn:
-    """The prompt of a chat, as this model and this server's defaults make it."""
+    """Render a chat request's prompt, with the server's defaults."""
     chat, template = request.prompt, model.template
     assert isinstance(chat, Chat)
     if chat.tools and not template.tool_syntax:
         raise LagunaError("tools are not supported for this model: its way to write a call is not known.")
-    # Agents ask every model to think. One that has no switch for it answers as it always does.
+    # Agents ask every model to think. A model with no thinking switch ignores that.
     thinking = (defaults | request.options).get("thinking") if template.uses("enable_thinking") else None
     first, *rest = clean_messages(chat.messages)
-    first |= {"content": first["content"] + VERBOSITY[request.verbosity]}  # the same in every turn, for reuse
+    first |= {"content": first["content"] + VERBOSITY[request.verbosity]}  # in the first message, for prefix reuse
     return model.turn(replace(chat, messages=[first, *rest], thinking=thinking, any_tool=True), limit)
 
 

@@ -1,4 +1,4 @@
-"""Errors, and their shapes on the wire."""
+"""Errors, and their JSON in each protocol."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def shutting_down() -> Refusal:
 
 
 def openai_error(error: LagunaError) -> dict[str, Any]:
-    """Clients match the code and the words of a ContextError, to start shortening their history."""
+    """Clients recognize a full context by this code and wording, and then shorten their history."""
     refusal = error if isinstance(error, Refusal) else Refusal(400, str(error))
     kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
     code = "context_length_exceeded" if isinstance(error, ContextError) else refusal.code
@@ -35,7 +35,7 @@ def openai_error(error: LagunaError) -> dict[str, Any]:
 
 
 def anthropic_error(error: LagunaError) -> dict[str, Any]:
-    """Its clients match other words."""
+    """Anthropic's clients recognize a full context by the words "prompt is too long" instead."""
     kinds = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
     kinds |= {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
     message = str(error)
@@ -53,7 +53,7 @@ def status_of(error: LagunaError) -> int:
 
 
 def error_response(error: LagunaError, scope: Scope) -> JSONResponse:
-    """In the shape of the protocol that the client speaks."""
+    """In the format of the protocol that the client speaks."""
     is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
     headers = {429: {"Retry-After": "5"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status_of(error))
     return JSONResponse((anthropic_error if is_anthropic else openai_error)(error), status_of(error), headers)

@@ -40,7 +40,7 @@ class ServerAccessMiddleware:
         return None
 
 
-class ImpatientProtocol(H11Protocol):
+class StallTimeoutProtocol(H11Protocol):
     """uvicorn's HTTP protocol, with a limit on connections and a timeout for stalled ones.
 
     uvicorn itself would wait for ever for a client that stops halfway through its headers, or stops reading.
@@ -51,7 +51,7 @@ class ImpatientProtocol(H11Protocol):
         self._stalled = False
         if len(self.connections) > MAX_CONNECTIONS:
             transport.abort()
-        self._timer = self.loop.call_later(SLOW_SECONDS / 2, self._look)
+        self._timer = self.loop.call_later(SLOW_SECONDS / 2, self._check_stall)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -61,8 +61,8 @@ class ImpatientProtocol(H11Protocol):
         self._stalled = False
         super().on_response_complete()
 
-    def _look(self) -> None:
+    def _check_stall(self) -> None:
         stalled = self.cycle is None or self.cycle.response_complete or self.flow.write_paused
         if stalled and self._stalled:
             self.transport.abort()
-        self._stalled, self._timer = stalled, self.loop.call_later(SLOW_SECONDS / 2, self._look)
+        self._stalled, self._timer = stalled, self.loop.call_later(SLOW_SECONDS / 2, self._check_stall)

@@ -1,4 +1,4 @@
-"""Reads requests' bodies and makes sense of them, in memory that does not grow with the number of clients."""
+"""Reads and parses requests' bodies, in memory that does not grow with the number of clients."""
 
 import asyncio
 import json
@@ -76,7 +76,7 @@ async def _read(request: Request) -> bytearray:
 
 
 def _prepared(body: bytearray, prepare: Callable[[Json], R]) -> R | Exception:
-    """A refusal is returned without its traceback, whose frames would keep copies of the text alive."""
+    """An error is returned without its traceback, whose frames would keep copies of the text alive."""
     is_large = len(body) > 1 << 20
     try:
         return prepare(_parsed(body))
@@ -104,7 +104,7 @@ def _parsed(body: bytearray) -> Json:
 
 
 def _repaired(value: Any, depth: int) -> Any:
-    """With valid text in every string."""
+    """Replace the lone surrogates in every string, and limit the nesting depth."""
     if not depth:
         raise RecursionError
     if isinstance(value, dict):

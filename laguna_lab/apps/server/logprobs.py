@@ -10,7 +10,7 @@ from .request import Json
 
 
 class Logprobs:
-    """Those of one token. They are kept as two small arrays: as JSON objects, twenty would take 14 kB."""
+    """One token's logprobs, as two small arrays. As JSON objects, twenty alternatives would take 14 kB."""
 
     __slots__ = ("_ids", "_tokenizer", "_values", "offset")
 

@@ -22,10 +22,10 @@ log = logging.getLogger("laguna_lab.requests")
 SECONDS = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000  # the histograms' buckets
 TOTALS = {  # of `stats`
     "prefill_tokens": "Prompt tokens that were computed",
-    "reused_tokens": "Prompt tokens that did not have to be",
-    "decode_tokens": "Generated tokens that passed the model",
-    "drafted_tokens": "Tokens that speculation guessed",
-    "accepted_tokens": "Guesses that were right",
+    "reused_tokens": "Prompt tokens that came from the prefix cache",
+    "decode_tokens": "Tokens that were decoded",
+    "drafted_tokens": "Tokens that speculation drafted",
+    "accepted_tokens": "Drafted tokens that were accepted",
     "prefill_seconds": "Time in prefill",
     "decode_seconds": "Time in decode",
     "hits": "Experts that were in the cache",
@@ -36,7 +36,7 @@ TOTALS = {  # of `stats`
 
 
 class Monitor(Collector):
-    """The record of a server's requests."""
+    """Logs a server's requests, and collects its metrics."""
 
     def __init__(self, model: Model, workers: Workers) -> None:
         self._model, self._workers = model, workers
@@ -46,7 +46,7 @@ class Monitor(Collector):
         self._wait, self._first_token, self._duration = (
             Histogram(f"laguna_{name}_seconds", about, buckets=SECONDS, registry=registry)
             for name, about in (
-                ("queue", "From a prompt's being checked to its having a place"),
+                ("queue", "Time that a request waits in the queue"),
                 ("first_token", "From a request's arrival to its first token"),
                 ("request", "From a request's arrival to the end of its answer"),
             )
@@ -59,13 +59,13 @@ class Monitor(Collector):
         stats, workers = self._model.stats, self._workers
         for name, about in TOTALS.items():
             yield CounterMetricFamily(f"laguna_{name}", about, getattr(stats, name))
-        yield GaugeMetricFamily("laguna_requests_running", "Requests that have a place", len(workers.running))
+        yield GaugeMetricFamily("laguna_requests_running", "Requests that are being answered", len(workers.running))
         yield GaugeMetricFamily("laguna_requests_waiting", "Requests in the queue", workers.waiting)
         yield GaugeMetricFamily("laguna_expert_slots", "The expert cache's size", self._model.expert_slots)
         yield GaugeMetricFamily("laguna_peak_rss_bytes", "The process's peak memory", stats.peak_rss_bytes)
 
     def record(self, route: str, status: int, arrived: float, job: QueuedRequest | None) -> None:
-        """A GET that went well is counted, and not logged: monitors send those all day."""
+        """A successful GET is counted but not logged, since health checks would flood the log."""
         self._requests.labels(route, status).inc()
         seconds = time.monotonic() - arrived
         parts = [f"{route} {status} in {seconds:.1f} s"]

@@ -1,4 +1,4 @@
-"""The one request that every protocol maps to."""
+"""The request that every protocol's body is translated to."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ class ClientRequest:
     """What a client asks for, whatever its protocol."""
 
     prompt: Chat | str | list[int]
-    options: Json = field(default_factory=dict)  # of `Model.chat`. Those that are missing are the server's defaults
+    options: Json = field(default_factory=dict)  # of `Model.chat`. Missing ones take the server's defaults
     stream: bool = False
     choices: int = 1  # answers to the same prompt
     top_logprobs: int | None = None  # alternatives to list for each token. None: no logprobs at all

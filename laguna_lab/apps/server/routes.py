@@ -10,7 +10,7 @@ from laguna_lab.api import Model
 from .answer import Answer
 from .errors import Refusal
 from .intake import Intake
-from .protocols import PROTOCOLS, Protocol
+from .protocols import PROTOCOLS, WireProtocol
 from .protocols.protocol import Shared
 from .request import Json
 from .sending import EventStream, send_whole
@@ -20,8 +20,8 @@ UNENFORCED_HEADER = "X-Unenforced-Keywords"
 
 
 def add_answer_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: Shared) -> None:
-    def endpoint(kind: type[Protocol]) -> Callable[[Request], Awaitable[Response]]:
-        def prepare(body: Json) -> tuple[Protocol, Answer]:
+    def endpoint(kind: type[WireProtocol]) -> Callable[[Request], Awaitable[Response]]:
+        def prepare(body: Json) -> tuple[WireProtocol, Answer]:
             protocol = kind(body, shared)
             return protocol, Answer(model, protocol.request, shared.defaults)
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from .answer import AnswerEvent
 from .errors import Refusal, error_response
-from .protocols import Protocol
+from .protocols import WireProtocol
 from .request import Json
 from .workers import QueuedRequest
 
@@ -23,7 +23,9 @@ PIECES = 8192  # of JSON, each a few bytes, that are sent at once
 _ENCODER = json.JSONEncoder(default=operator.call)
 
 
-async def send_whole(request: Request, protocol: Protocol, job: QueuedRequest, ended: Callable[[], Any]) -> Response:
+async def send_whole(
+    request: Request, protocol: WireProtocol, job: QueuedRequest, ended: Callable[[], Any]
+) -> Response:
     gone = asyncio.ensure_future(request.receive())  # all that can still arrive is a disconnect
     gone.add_done_callback(lambda _: job.results.put_nowait(Refusal(400, "The client has gone.")))
     try:
@@ -43,7 +45,7 @@ async def send_whole(request: Request, protocol: Protocol, job: QueuedRequest, e
 class EventStream(StreamingResponse):
     """A streamed answer. It calls `ended` however the stream ends, even if it never began."""
 
-    def __init__(self, protocol: Protocol, job: QueuedRequest, ended: Callable[[], Any]) -> None:
+    def __init__(self, protocol: WireProtocol, job: QueuedRequest, ended: Callable[[], Any]) -> None:
         super().__init__(self._text(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
         self._protocol, self._job, self._ended = protocol, job, ended
 

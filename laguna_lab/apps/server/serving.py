@@ -18,7 +18,7 @@ from laguna_lab.apps.addresses import require_loopback
 from laguna_lab.errors import LagunaError
 from .about import add_about_routes
 from .errors import Refusal, error_response
-from .guard import ImpatientProtocol, ServerAccessMiddleware
+from .guard import ServerAccessMiddleware, StallTimeoutProtocol
 from .intake import Intake
 from .monitor import Monitor, MonitorMiddleware
 from .protocols.protocol import Shared
@@ -90,7 +90,7 @@ def server_for(
     config = uvicorn.Config(
         app,
         loop="asyncio:SelectorEventLoop",  # Windows' default loop stops listening if a client resets while connecting
-        http=ImpatientProtocol,
+        http=StallTimeoutProtocol,
         ws="none",
         log_level="warning",
         proxy_headers=False,

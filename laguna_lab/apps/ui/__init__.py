@@ -1,1 +1,1 @@
-"""The Gradio app: a thin front over api.py and lab/. page.py is the place to start."""
+"""The Gradio app, a front end for api/ and lab/. Start at page.py."""

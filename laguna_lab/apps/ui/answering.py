@@ -1,4 +1,4 @@
-"""Runs the model for a visitor. It has a thread of its own, so that it never waits for a browser."""
+"""Generates a visitor's answer in a thread of its own, so that the model never waits for a browser."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ SAMPLE_CHARACTERS = 200_000  # tokenizing all of a huge paste would keep the mod
 
 
 def thinks_by_default(model: Model) -> bool | None:
-    """None if the model's template has no switch."""
+    """Whether the template turns thinking on by default. None if it has no such switch."""
     messages = [{"role": "user", "content": "?"}]
     try:
         return model.template.render(messages) == model.template.render(messages, thinking=True)
@@ -26,7 +26,7 @@ def thinks_by_default(model: Model) -> bool | None:
 
 
 def _more_context(model: Model) -> str:
-    """How to get a longer context, if the model has one to give."""
+    """Advice on getting a longer context, if the model supports one."""
     if model.context >= (most := model.spec.max_positions):
         return ""
     return f" The model can hold {most:,} tokens: start the app with a larger --context or --ram."
@@ -53,7 +53,7 @@ class Answering(threading.Thread):
         self.error: str | None = None
         self.stopped = False
         self.exchange.note = "Waiting for the model"
-        self.new_tokens, self.speed = 0, 0.0  # by the clock, from the first token on
+        self.new_tokens, self.speed = 0, 0.0  # tokens a second of wall time, from the first token on
 
     def run(self) -> None:
         try:

@@ -45,7 +45,7 @@ class CachePanel:
         }
 
     def follow(self, on_page: dict[str, Any]) -> Values:
-        """Only the controls that another page has changed: this visitor may be busy with the others."""
+        """Update only the controls that another page has changed, since this visitor may be editing the rest."""
         changed = {name: value for name, value in self.host.tuning().items() if value != on_page.get(name)}
         on_page.update(changed)
         return {self._controls[name]: value for name, value in changed.items()} or gr.skip()

@@ -20,7 +20,7 @@ from .parts import Jobs
 from .settings_panel import chat_options
 
 REFRESH_SECONDS = 0.2  # an update costs more than a small model's token
-RENDERING_SHARE = 0.05  # of the time, at most: a long answer is updated less often
+RENDERING_SHARE = 0.05  # the most time to spend on Markdown, so a long answer is updated less often
 
 Update = dict[str, Any]
 

@@ -36,7 +36,7 @@ class Conversation:
                 check_text("The message", found.exchanges[-1].question)
             check_text("The system prompt", found.system)
             texts = [found.id, *(text for each in found.exchanges for text in vars(each).values())]
-            "".join(texts).encode()  # fails on all that is not sound text
+            "".join(texts).encode()  # fails on anything but valid strings
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise LagunaError("This saved chat is damaged. Start a new one.") from error
         return found

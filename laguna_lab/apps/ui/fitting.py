@@ -48,7 +48,7 @@ def memory_shortage(error: TooLittleMemory) -> str:
 
 
 def shortage(name: str, model: Preview, budget: LoadOptions | None) -> str | None:
-    """What the model lacks of memory and of disk, and the best precision that fits. None if the model fits.
+    """A message on the memory and disk that are lacking, with the best precision that fits. None if the model fits.
 
     With no `budget`, only the disk is checked.
     """

@@ -1,4 +1,4 @@
-"""The one model that all visitors share: taking turns with it, tuning its cache, and replacing it."""
+"""The one model that all visitors share: lending it to one job at a time, tuning its cache, and replacing it."""
 
 import gc
 import logging
@@ -32,9 +32,9 @@ from .markup import size, time_left
 
 log = logging.getLogger(__name__)
 
-# The other options suit only the first model.
-OF_THE_MACHINE = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
-OF_THE_PLAN = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"
+# Options of `load` that apply to every model, and not only to the first; and those that affect a memory plan.
+MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
+PLAN_OPTIONS = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"
 
 
 class Stopped(Exception):
@@ -57,8 +57,8 @@ class LoadStatus:
     share: float | None = None  # of the work, where that is known
     busy: bool = False
     failed: bool = False
-    asks: str | None = None  # the model whose large download waits for a yes
-    times: int = 1  # that switches in a row have ended like this
+    asks: str | None = None  # the model whose large download awaits the visitor's consent
+    times: int = 1  # how many switches in a row have ended with this text
 
 
 class Host:
@@ -67,7 +67,7 @@ class Host:
     def __init__(self, first: str, options: dict[str, Any], allow_paths: bool = True) -> None:
         """`options` are the keywords of `load`. Nothing is loaded until `switch` is called."""
         with reading(first):
-            locate(first)  # a mistake on the command line is told there
+            locate(first)  # so that a bad name is reported in the terminal
         if options.get("expert_slots") is not None:
             whole_number("expert_slots", options["expert_slots"], 1)
         self.policies = dict(POLICIES)
@@ -75,27 +75,27 @@ class Host:
             options = {**options, "policy": (policy := find_policy(options["policy"]))}
             self.policies[policy_name(policy)] = policy
         # The budget is fixed now: later, the old model's memory would not count as available.
-        self._split = options.get("cluster") is not None
-        self.ram = sum(parse_rams(options.get("ram"), several=self._split)) or parse_ram()
-        self.first, self._options = first, options if self._split else {**options, "ram": self.ram}
+        self._on_cluster = options.get("cluster") is not None
+        self.ram = sum(parse_rams(options.get("ram"), several=self._on_cluster)) or parse_ram()
+        self.first, self._options = first, options if self._on_cluster else {**options, "ram": self.ram}
         self.allow_paths = allow_paths
         self.model: Model | None = None
-        self.name, self.loads = "", 0  # what the model was opened by; how many have been
+        self.name, self.loads = "", 0  # the name given to `load`; the number of loads so far
         self.status, self.live = LoadStatus(), LiveView()
         self.catalog_changes = 0  # a page lists the models again when this grows
-        self._opened, self._precision = [first], DEFAULT_PRECISION  # that of the latest switch
+        self._opened, self._precision = [first], DEFAULT_PRECISION  # of the latest switch
         self._loading = threading.Lock()  # no model is removed while one is being loaded
-        self._turn, self._switching, self._cancel = threading.Lock(), threading.Lock(), StopFlag()
+        self._model_lock, self._switching, self._cancel = threading.Lock(), threading.Lock(), StopFlag()
 
     @contextmanager
     def alone(self, check: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Wait until nobody else computes. `check` ends the wait by raising."""
-        while not self._turn.acquire(timeout=0.05):
+        while not self._model_lock.acquire(timeout=0.05):
             check()
         try:
             yield
         finally:
-            self._turn.release()
+            self._model_lock.release()
 
     @contextmanager
     def using(self, check: Callable[[], None] = lambda: None) -> Iterator[Model]:
@@ -106,9 +106,9 @@ class Host:
             yield self.model
 
     @property
-    def at_work(self) -> bool:
+    def is_busy(self) -> bool:
         """Whether a model is computing, or being fetched."""
-        return self._turn.locked() or self.status.busy
+        return self._model_lock.locked() or self.status.busy
 
     def tuning(self) -> dict[str, Any]:
         """The cache's settings that visitors can change, by name. It is empty while no model is loaded."""
@@ -118,7 +118,7 @@ class Host:
         return {"slots": max(cache.slot_limit, 1), "policy": policy_name(cache.policy), "route_bias": cache.route_bias}
 
     def tune(self, name: str, value: Any) -> None:
-        """Change one of those, once no answer is running. The others stay, whoever set them."""
+        """Change one setting of `tuning`, once no answer is running. The others keep their values."""
         if name == "policy" and value not in self.policies:
             raise LagunaError(f"Choose one of these policies: {', '.join(self.policies)}.")
         with self.using() as model:
@@ -136,7 +136,7 @@ class Host:
         return catalog(self._opened)
 
     def permitted(self, name: str | None) -> str:
-        """The name that a visitor typed, if they may."""
+        """The model name that a visitor typed. Raises if it is a path, and paths are not allowed."""
         name = (name or "").strip()
         if not name or "\0" in name:
             raise LagunaError("Name a model first.")
@@ -151,7 +151,7 @@ class Host:
         )
 
     def explain(self, error: Exception) -> str:
-        """A failure, as a visitor is told of it."""
+        """An error's message for a visitor."""
         if isinstance(error, TooLittleMemory):
             return memory_shortage(error)
         if not isinstance(error, LagunaError):
@@ -160,7 +160,7 @@ class Host:
         return self.for_visitors(str(error))
 
     def for_visitors(self, message: str) -> str:
-        """Those who cannot name paths are not shown where the models are kept."""
+        """Hide the models folder's path from visitors who may not name paths."""
         return message if self.allow_paths else message.replace(str(models_folder()), "models")
 
     def switch(self, name: str, yes: bool = False, precision: str = DEFAULT_PRECISION) -> threading.Thread:
@@ -175,7 +175,7 @@ class Host:
         return thread
 
     def agree(self) -> threading.Thread | None:
-        """To the download that the status asks about."""
+        """Start the large download that the status asks about."""
         return self.switch(name, yes=True, precision=self._precision) if (name := self.status.asks) else None
 
     def folders_in_use(self) -> set[Path]:
@@ -204,7 +204,10 @@ class Host:
 
     def plan_options(self, name: str) -> dict[str, Any]:
         """The keywords that `name` would be loaded with, as far as they shape its plan."""
-        return {"ram": self.ram, **{key: value for key, value in self._options_for(name).items() if key in OF_THE_PLAN}}
+        return {
+            "ram": self.ram,
+            **{key: value for key, value in self._options_for(name).items() if key in PLAN_OPTIONS},
+        }
 
     def cancel(self) -> None:
         self._cancel.set()
@@ -216,15 +219,15 @@ class Host:
 
     def close(self) -> None:
         self.cancel()
-        if self._turn.acquire(timeout=5):  # a model that is still loading has nothing to save
+        if self._model_lock.acquire(timeout=5):  # a model that is still loading has nothing to save
             self._free()
-            self._turn.release()
+            self._model_lock.release()
 
     def _switch(self, name: str, yes: bool, precision: str, last: LoadStatus) -> None:
         outcome = LoadStatus()
         try:
             options = self._options_for(name)
-            budget = None if self._split else budget_of(options)
+            budget = None if self._on_cluster else budget_of(options)
             wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")))
             with reading(name):
                 folder = folder_for(name)
@@ -276,7 +279,7 @@ class Host:
         return report
 
     def _replace(self, name: str) -> None:
-        """Two models do not fit one budget, so the old one goes first. It comes back if the new one fails."""
+        """Two models do not fit one budget, so the old one is freed first. It is reloaded if the new one fails."""
         old = self.name
         self._free()
         try:
@@ -294,12 +297,12 @@ class Host:
         is_first = name == self.first
         with suppress(LagunaError, OSError):  # it may be another name of the same model
             is_first |= folder_for(name).resolve() == folder_for(self.first).resolve()
-        return {key: value for key, value in self._options.items() if is_first or key in OF_THE_MACHINE}
+        return {key: value for key, value in self._options.items() if is_first or key in MACHINE_OPTIONS}
 
     def _load(self, name: str) -> None:
         options = self._options_for(name)
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
-        if slots is not None and not self._split:
+        if slots is not None and not self._on_cluster:
             options["ram"] = int(self.ram)  # no longer a DefaultRam, so the cache keeps the size that was asked for
         self.model = model = load(name, **options)
         if slots is not None and model.plan.manifest.records:

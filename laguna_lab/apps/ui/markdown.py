@@ -78,7 +78,7 @@ class _Parser(MarkdownIt):
 
 
 def _literal(state: StateInline, silent: bool) -> bool:
-    """An inline rule that takes marks as plain text, before another rule can obey them."""
+    """An inline rule that takes some markup as plain text, before another rule can interpret it."""
     if not (match := _LITERAL.match(state.src, state.pos, state.posMax)):
         return False
     if not silent:
@@ -116,7 +116,7 @@ def _unless_stars_are_text(rule: BlockRule) -> BlockRule:
 
 
 def _whole_table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """The block rule for tables. That drops the cells beyond the header's, so such a table is shown as its source."""
+    """The block rule for tables. A table with more cells than its header would lose those, so it is shown as source."""
     first = len(state.tokens)
     found = rules_block.table(state, start, end, silent)
     if found and not silent:
@@ -152,7 +152,7 @@ class _Renderer(RendererHTML):
         return "</a>"
 
     def heading_open(self, tokens: Tokens, at: int, options: Any, env: Any) -> str:
-        """It looks as written. For screen readers it stands below the page's own heading, and skips no level."""
+        """The class keeps the written level's look. The tag, for screen readers, starts at h2 and skips no level."""
         if not tokens[at + 1].content:  # so far, only its marks have arrived
             tokens[at + 2].tag = "p"
             return f"<p>{tokens[at].markup}"
@@ -179,7 +179,7 @@ class _Renderer(RendererHTML):
 
 
 def _code(code: str, info: str, colours: bool) -> str:
-    """A block of code, under what followed its opening fence."""
+    """A block of code, with its fence's info string as a caption."""
     body = _highlighted(code, info.split()[0]) if info and colours else html.escape(code)
     caption = f'<div class="caption"><span>{html.escape(info)}</span><button class="copy">Copy</button></div>'
     return f'<div class="code">{caption}<pre tabindex="0"><code>{body}</code></pre></div>'

@@ -50,18 +50,26 @@ class ModelsTab:
                     remove = gr.Button("Remove…", visible=host.allow_paths)
                 self.plan = gr.HTML(elem_id="plan", js_on_load=static("model_name.js"))
                 self.cancel = gr.Button("Cancel the plan", visible=False)
-                self.really = gr.Button(variant="stop", visible=False)
-        self.doomed = gr.State("")
-        self.of_the_disk = [self.listing, self.name]
+                self.confirm_removal = gr.Button(variant="stop", visible=False)
+        self.to_remove = gr.State("")
+        self.catalog_outputs = [self.listing, self.name]
         self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
         inputs = [self.name, self.precision, self.plan]
         show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
         self.cancel.click(self.jobs.stop_for_page, **QUIET)
         switch.click(self._switch, inputs, self.plan, **QUIET)
-        remove.click(self._ask_to_remove, [self.name, self.plan], [self.plan, self.really, self.doomed], **QUIET)
-        self.really.click(self._remove, self.doomed, [self.plan, self.really, *self.of_the_disk], **QUIET)
+        remove.click(
+            self._ask_to_remove, [self.name, self.plan], [self.plan, self.confirm_removal, self.to_remove], **QUIET
+        )
+        self.confirm_removal.click(
+            self._remove, self.to_remove, [self.plan, self.confirm_removal, *self.catalog_outputs], **QUIET
+        )
         gr.on(
-            [self.name.change, show.click, switch.click], lambda: gr.update(visible=False), None, self.really, **QUIET
+            [self.name.change, show.click, switch.click],
+            lambda: gr.update(visible=False),
+            None,
+            self.confirm_removal,
+            **QUIET,
         )
 
     def refreshed(self) -> Values:
@@ -83,7 +91,7 @@ class ModelsTab:
                 what, arguments = f"The plan for {name}", [name, host.plan_options(name), precision]
                 work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
                 while not work.done():
-                    disturbed |= host.at_work
+                    disturbed |= host.is_busy
                     step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])
                     yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
                     wait([work], 0.25)
@@ -119,4 +127,4 @@ class ModelsTab:
             outcome = f"<p>{html.escape(self.host.remove(name))}</p>"
         except LagunaError as error:
             outcome = problem(self.host.explain(error))
-        return {self.plan: outcome, self.really: gr.update(visible=False), **self.refreshed()}
+        return {self.plan: outcome, self.confirm_removal: gr.update(visible=False), **self.refreshed()}

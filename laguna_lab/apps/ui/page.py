@@ -47,14 +47,14 @@ class Page:
                 return loads | chat.settings.shown(host.model, kept) | chat.cache.shown(on_page) | models.refreshed()
 
             # status.select: a model was loaded. status.input: the cache was tuned. status.edit: the catalog changed.
-            outputs = [status, *chat.settings.outputs, *chat.cache.outputs, *models.of_the_disk]
+            outputs = [status, *chat.settings.outputs, *chat.cache.outputs, *models.catalog_outputs]
             inputs = [chat.settings.kept, chat.cache.on_page]
             gr.on([page.load, status.select], refresh, inputs, outputs, js=KEPT, **QUIET)
             status.input(chat.cache.follow, chat.cache.on_page, chat.cache.outputs, **QUIET)
             status.stop(host.cancel, **QUIET)
             status.apply(lambda: _warn_on_error(host.agree), **QUIET)
             status.submit(lambda: _warn_on_error(lambda: host.switch(NANO)), **QUIET)
-            gr.on([models_tab.select, status.edit], models.refreshed, None, models.of_the_disk, **QUIET)
+            gr.on([models_tab.select, status.edit], models.refreshed, None, models.catalog_outputs, **QUIET)
             for jobs in (self.lab.jobs, models.jobs):
                 page.unload(jobs.stop_for_page)
         self.blocks = page.queue(default_concurrency_limit=None)  # Host lends the model to one job at a time

@@ -37,7 +37,7 @@ def warn(message: str) -> None:
 
 
 def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
-    """Start the work in a thread, so that its handler is free to tell the page how it goes."""
+    """Start the work in a thread, so that the handler can send progress to the page."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(work, *arguments)
     pool.shutdown(wait=False)

@@ -40,7 +40,7 @@ def private_cache() -> Iterator[None]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """The folders of this user's apps that were killed. A running app holds its folder's lock."""
+    """Remove the folders that this user's killed apps left. A running app holds its folder's lock."""
     for folder in parent.glob(f"{PREFIX}*"):
         with suppress(OSError):  # a held lock raises TimeoutError, which is one
             ours = not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid()

@@ -63,7 +63,7 @@ class SettingsPanel:
         self.reset.click(None, js="() => lagunaSettings.forget()", **QUIET)
 
     def shown(self, model: Model | None, kept: str | None = None) -> Values:
-        """The controls at the model's defaults, but for the changes that the browser has `kept`."""
+        """The controls' values: the model's defaults, overridden by the changes that the browser has `kept`."""
         if not model:
             return {self.model_name: ""}
         changes, values = _changes(kept, model.name), Values({self.model_name: model.name})
@@ -91,7 +91,7 @@ def _changes(kept: str | None, model: str) -> dict[str, Any]:
 
 
 def chat_options(settings: Mapping[str, str | bool]) -> dict[str, Any]:
-    """The keywords of `chat`, but for `thinking`, from the text in each control. An error names the control's label."""
+    """The keywords of `chat`, except `thinking`, from the text in each control. An error names the control's label."""
     options: dict[str, Any] = {}
     for name, label in LABELS.items():
         text, label = str(settings.get(name, "")).strip(), short_label(label)

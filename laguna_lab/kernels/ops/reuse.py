@@ -10,7 +10,7 @@ def reuse_distances(keys: np.ndarray, bounds: np.ndarray, distinct: int) -> np.n
     """For each of `keys`, how many others were used since its own last use; -1 for a first use.
 
     keys[bounds[i] : bounds[i + 1]] are one event: all are looked up before any counts as used. A Fenwick tree over
-    time holds a 1 at each key's last use. Time is renumbered when it runs out, so the tree stays in the CPU's cache.
+    time holds a 1 at each key's last use. When the tree is full, times are renumbered, so it stays in the CPU's cache.
     """
     distances = np.empty(len(keys), np.int32)
     last_use = np.zeros(distinct, np.int64)  # 0 is never

@@ -1,4 +1,4 @@
-"""One look for all plots, and text that is drawn as it is."""
+"""The style that all plots share, and labels that are drawn literally, never as TeX."""
 
 import functools
 import io
@@ -24,7 +24,7 @@ MAX_TOPIC_MARKS = 24
 
 
 class Plot(Figure):
-    """Needs no pyplot, so nothing global holds on to it."""
+    """A figure that a notebook can show without pyplot, whose global list would keep it in memory."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(png := io.BytesIO(), format="png")
@@ -95,7 +95,7 @@ def mark_topics(axes: Axes, trace: Trace, tokens: np.ndarray) -> None:
 
 
 def literal(text: str, longest: int) -> str:
-    """Control characters, and those that the font lacks, are spelled out."""
+    """Control characters, and characters that the font lacks, are written as escapes."""
     shown = "".join(c if c.isprintable() and ord(c) in _glyphs() else ascii(c)[1:-1] for c in text[: longest + 1])
     return shown if len(shown) <= longest else shown[: longest - 1] + "…"
 

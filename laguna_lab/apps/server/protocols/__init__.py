@@ -1,12 +1,12 @@
-"""The wire formats. Each maps a body to the one `Request`, and the one stream of `Event`s to its own."""
+"""The wire formats. Each translates a body to a `ClientRequest`, and `AnswerEvent`s to its own events."""
 
 from .chat_completions import ChatCompletions
 from .completions import Completions
 from .messages import AnthropicMessages
-from .protocol import Protocol
+from .protocol import WireProtocol
 from .responses import Responses
 
-PROTOCOLS: dict[str, type[Protocol]] = {
+PROTOCOLS: dict[str, type[WireProtocol]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
     "/v1/responses": Responses,

@@ -10,24 +10,24 @@ from laguna_lab.apps.server.request import Json
 from laguna_lab.errors import LagunaError
 from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.request import Chat
-from .completions import Choices, CommonBody, Limit
-from .fields import Budget, Effort, Fields, TopCount, Verbosity, effort_options, format_fields, tool_fields
+from .completions import ChoicesProtocol, CommonBody, MaxTokens
+from .fields import Budget, Effort, StrictFields, TopCount, Verbosity, effort_options, format_fields, tool_fields
 from .protocol import Shared
 
 OUR_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(StrictFields):
     """The form that the answer must take: any text, any JSON object, or JSON that fits a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Json = {}
 
 
-class ReasoningSwitches(Fields):
+class ReasoningSwitches(StrictFields):
     """OpenRouter's switches for thinking."""
 
-    harmless = {"summary"}
+    ignored = {"summary"}
 
     enabled: bool | None = None
     effort: Effort | None = None
@@ -35,8 +35,8 @@ class ReasoningSwitches(Fields):
     exclude: bool = False
 
 
-class ThinkingSwitch(Fields):
-    """DeepSeek's and Z.ai's."""
+class ThinkingSwitch(StrictFields):
+    """DeepSeek's and Z.ai's switches for thinking."""
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Budget | None = None
@@ -49,7 +49,7 @@ class ChatBody(CommonBody):
     messages: list[Json]
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    max_completion_tokens: Limit | None = None
+    max_completion_tokens: MaxTokens | None = None
     tools: list[Json] = []
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
@@ -67,7 +67,7 @@ class ChatBody(CommonBody):
     chat_template_kwargs: Json = {}
 
     def thinking_options(self) -> Json:
-        """Each kind of client has its own words. Where several are used, the most direct wins."""
+        """Clients use different fields for thinking. If several are given, the last in these lists wins."""
         reasoning, thinking = self.reasoning, self.thinking
         switches = [True if reasoning.max_tokens else None, reasoning.enabled, thinking and thinking.type != "disabled"]
         switches += [self.enable_thinking, self.chat_template_kwargs.get("enable_thinking")]
@@ -97,7 +97,7 @@ class ChatBody(CommonBody):
         return tool_fields(self.tools, strict, "auto" if member(allowed, "mode") == "auto" else "required", names)
 
 
-class ChatCompletions(Choices):
+class ChatCompletions(ChoicesProtocol):
     """POST /v1/chat/completions."""
 
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"

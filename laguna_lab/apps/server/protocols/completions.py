@@ -12,34 +12,34 @@ from laguna_lab.apps.server.errors import Refusal, openai_error
 from laguna_lab.apps.server.logprobs import Logprobs
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
-from .fields import Count, Fields, Sampling, Stop, Stops, TopCount
-from .protocol import Protocol, Shared
+from .fields import Count, SamplingFields, StopString, StopStrings, StrictFields, TopCount
+from .protocol import Shared, WireProtocol
 
-HARMLESS = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt", "keep_alive"}
-HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+IGNORED = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt", "keep_alive"}
+IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 
-Limit = Count | Literal[-1]  # llama.cpp's and Ollama's way to say "none"
+MaxTokens = Count | Literal[-1]  # -1 is llama.cpp's and Ollama's "no limit"
 
 
-class StreamOptions(Fields):
+class StreamOptions(StrictFields):
     """What a stream carries besides the answer."""
 
-    harmless = {"include_obfuscation"}
+    ignored = {"include_obfuscation"}
 
     include_usage: bool = False
 
 
-class CommonBody(Sampling):
+class CommonBody(SamplingFields):
     """The fields that both kinds of completion share."""
 
-    harmless = HARMLESS
-    neutral: ClassVar[Json] = {"best_of": 1, "echo": False, "suffix": "", "modalities": ["text"]}
+    ignored = IGNORED
+    only_value: ClassVar[Json] = {"best_of": 1, "echo": False, "suffix": "", "modalities": ["text"]}
 
     user: str = ""
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=16)] = 1
-    max_tokens: Limit | None = None
-    stop: Stop | Stops | None = None
+    max_tokens: MaxTokens | None = None
+    stop: StopString | StopStrings | None = None
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] = {}
 
     def request(self, prompt: Any, context: int, max_tokens: int | None, options: Json, **more: Any) -> ClientRequest:
@@ -48,7 +48,7 @@ class CommonBody(Sampling):
         return ClientRequest(prompt, given | options, self.stream, self.n, user=self.user, **more)
 
 
-class Choices(Protocol):
+class ChoicesProtocol(WireProtocol):
     """A protocol whose answers and chunks have `choices` and `usage`."""
 
     names_events = False
@@ -116,7 +116,7 @@ class CompletionsBody(CommonBody):
         return prompt[0]
 
 
-class Completions(Choices):
+class Completions(ChoicesProtocol):
     """POST /v1/completions."""
 
     def __init__(self, body: Json, shared: Shared) -> None:

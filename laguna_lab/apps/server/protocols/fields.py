@@ -1,4 +1,4 @@
-"""Reading a body's fields. One that is unknown, or that we cannot honour, is refused by name and never ignored."""
+"""Parsing a body's fields. An unknown or unsupported field is refused by name, and never ignored."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -18,26 +18,26 @@ EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": None,
 Count = Annotated[int, Field(ge=1)]
 Budget = Annotated[int, Field(ge=0)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
-Stop = Annotated[str, Field(max_length=256)]
-Stops = Annotated[list[Stop], Field(max_length=16)]
+StopString = Annotated[str, Field(max_length=256)]
+StopStrings = Annotated[list[StopString], Field(max_length=16)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 
 
-class Fields(BaseModel):
+class StrictFields(BaseModel):
     """A body, or a part of one, in which an unknown field or a wrong type is an error. Null means unset."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
-    harmless: ClassVar[set[str]] = set()  # fields that cannot change an answer
-    neutral: ClassVar[Json] = {}  # fields that are supported with this one value
+    ignored: ClassVar[set[str]] = set()  # fields that cannot change an answer
+    only_value: ClassVar[Json] = {}  # fields that are supported with this one value
 
     @model_validator(mode="before")
     @classmethod
     def _without_unset(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        unset = {name for name, value in fields.items() if value is None or value == cls.neutral.get(name)}
-        return {name: value for name, value in fields.items() if name not in cls.harmless and name not in unset}
+        unset = {name for name, value in fields.items() if value is None or value == cls.only_value.get(name)}
+        return {name: value for name, value in fields.items() if name not in cls.ignored and name not in unset}
 
     @classmethod
     def read(cls, body: Json) -> Self:
@@ -59,7 +59,7 @@ def _refusal(errors: list[ErrorDetails], body: Json) -> Refusal:
 
 
 def _cause(errors: list[ErrorDetails], depth: int) -> ErrorDetails:
-    """Of the errors of a union's members, that of the member with the value's type. If none has it, name them all."""
+    """Of a union's errors, pick that of the member with the value's type. If there is none, name all the types."""
     for error in errors:
         if len(error["loc"]) > depth + 1 or not error["type"].endswith(("_type", "literal_error")):
             return error
@@ -80,8 +80,8 @@ def _path(error: ErrorDetails, body: Json) -> tuple[int | str, ...]:
     return (*path, *missing)
 
 
-class Sampling(Fields):
-    """The fields that every protocol takes. Most are extensions somewhere, which clients of local servers send."""
+class SamplingFields(StrictFields):
+    """The fields that every protocol takes. Most are unofficial extensions, which clients of local servers send."""
 
     model: str = ""  # there is only one
     stream: bool = False
@@ -96,8 +96,8 @@ class Sampling(Fields):
     seed: int | None = None
 
     def options(self, **more: Any) -> Json:
-        """Those that were given, as `Model.chat` takes them."""
-        options = self.model_dump(include=set(Sampling.model_fields) - {"model", "stream", "repeat_penalty"})
+        """The given fields, as options of `Model.chat`."""
+        options = self.model_dump(include=set(SamplingFields.model_fields) - {"model", "stream", "repeat_penalty"})
         options["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's way to say "off"
         options["seed"] = self.seed and self.seed % (1 << 64)
         if self.repetition_penalty is None:

@@ -16,16 +16,16 @@ from .fields import (
     Budget,
     Count,
     Effort,
-    Fields,
-    Sampling,
-    Stops,
+    SamplingFields,
+    StopStrings,
+    StrictFields,
     assistant_turn,
     format_fields,
     function_tool,
     text_of,
     tool_fields,
 )
-from .protocol import Protocol, Shared
+from .protocol import Shared, WireProtocol
 
 SIGNATURE = "unsigned"  # clients send thinking back only if it has one
 BILLING = "x-anthropic-billing-header:"  # a system block of Claude Code's that changes, and would defeat prefix reuse
@@ -34,16 +34,16 @@ REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
 REASONS |= {"context": "model_context_window_exceeded"}
 
 
-class InputMessage(Fields):
+class InputMessage(StrictFields):
     """A turn, whose content is a string or a list of blocks."""
 
-    harmless = {"cache_control"}
+    ignored = {"cache_control"}
 
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
 
 
-class Thinking(Fields):
+class ThinkingOptions(StrictFields):
     """Whether the model reasons first, and for how long."""
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
@@ -51,7 +51,7 @@ class Thinking(Fields):
     display: str = "summarized"
 
 
-class ToolChoice(Fields):
+class ToolChoice(StrictFields):
     """Whether the answer must call a tool."""
 
     type: Literal["auto", "any", "tool", "none"]
@@ -59,24 +59,24 @@ class ToolChoice(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class OutputConfig(Fields):
+class OutputConfig(StrictFields):
     """The effort of any reasoning, and the form of the answer."""
 
     effort: Effort | None = None
     format: Json | None = None
 
 
-class MessagesBody(Sampling):
+class MessagesBody(SamplingFields):
     """The body of POST /v1/messages, and of its count_tokens, which has no max_tokens."""
 
-    harmless = {"cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
-    neutral = {"mcp_servers": []}
+    ignored = {"cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
+    only_value = {"mcp_servers": []}
 
     messages: list[InputMessage] = Field(min_length=1)
     system: str | list[Json] = ""
     max_tokens: Count | None = None
-    stop_sequences: Stops | None = None
-    thinking: Thinking | None = None
+    stop_sequences: StopStrings | None = None
+    thinking: ThinkingOptions | None = None
     tools: list[Json] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
@@ -110,7 +110,7 @@ class MessagesBody(Sampling):
         )
 
     def thinking_options(self, default: bool | None) -> Json:
-        """Unasked, it is off, unless the server says otherwise: such a client expects text in the first block."""
+        """Thinking is off unless the request or the server asks for it: such a client expects text in the first block."""
         thinking, effort = self.thinking, self.output_config.effort
         options: Json = {"thinking": thinking.type != "disabled" if thinking else bool(default)}
         if thinking and thinking.budget_tokens is not None:
@@ -157,7 +157,7 @@ def _as_text(block: Any) -> Any:
     return block
 
 
-class AnthropicMessages(Protocol):
+class AnthropicMessages(WireProtocol):
     """POST /v1/messages."""
 
     def __init__(self, body: Json, shared: Shared) -> None:
@@ -225,7 +225,7 @@ def _ending(choice: AnswerChoice) -> Json:
 
 
 def _usage(answer: Answer) -> Json:
-    """Here the input leaves out what was reused."""
+    """Anthropic's input_tokens exclude the tokens that came from the prefix cache."""
     reused = answer.reused_tokens
     counts = {"input_tokens": answer.prompt_tokens - reused, "output_tokens": answer.tokens}
     return counts | {"cache_read_input_tokens": reused, "cache_creation_input_tokens": 0}

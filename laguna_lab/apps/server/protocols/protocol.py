@@ -1,4 +1,4 @@
-"""What a wire format has to give."""
+"""The interface of a wire format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -20,10 +20,10 @@ class Shared:
     responses: ResponseStore = field(default_factory=ResponseStore)
 
 
-class Protocol(ABC):
-    """One request in one wire format. Making it reads the body into `request`.
+class WireProtocol(ABC):
+    """One request in one wire format. The constructor parses the body into `request`.
 
-    Where its JSON holds a function, that is called as it is written. So what is large never exists all at once.
+    Its JSON may hold functions, which are called during encoding. So large logprobs are never all in memory at once.
     """
 
     request: ClientRequest
@@ -44,7 +44,7 @@ class Protocol(ABC):
     def on_event(self, answer: Answer, event: AnswerEvent) -> Iterable[Json]: ...
 
     def keep_alive(self, answer: Answer) -> Json | None:
-        """An event that says nothing new. Without one, a comment is sent."""
+        """An event that only keeps the connection open. If None, an SSE comment is sent."""
         return None
 
     @abstractmethod

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import Any
 
 MOST_BYTES = 16 << 20  # compressed
-ENTRY_BYTES = 300  # an entry's key and its place
+ENTRY_BYTES = 300  # the overhead of an entry and its key
 
 
 class ResponseStore:
@@ -40,5 +40,5 @@ class ResponseStore:
 
 
 def pack(value: Any) -> bytes:
-    """Functions in it stand for logprobs, which are not kept."""
+    """Compress a JSON value. Functions in it stand for logprobs, which are not stored."""
     return zlib.compress(json.dumps(value, default=lambda _: None).encode(), 1)

@@ -9,7 +9,7 @@ from laguna_lab.apps.server.errors import status_of
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
 from .fields import effort_options
-from .protocol import Protocol, Shared
+from .protocol import Shared, WireProtocol
 from .response_store import pack
 from .responses_input import ResponsesBody, full_name
 
@@ -19,7 +19,7 @@ EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "functio
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
-class Responses(Protocol):
+class Responses(WireProtocol):
     """POST /v1/responses."""
 
     def __init__(self, body: Json, shared: Shared) -> None:

@@ -9,12 +9,12 @@ from laguna_lab.apps.server.request import Json
 from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.messages import media_in
 from laguna_lab.text.request import Chat
-from .completions import HARMLESS
+from .completions import IGNORED
 from .fields import (
     Count,
     Effort,
-    Fields,
-    Sampling,
+    SamplingFields,
+    StrictFields,
     TopCount,
     Verbosity,
     assistant_turn,
@@ -26,27 +26,27 @@ from .fields import (
 from .response_store import ResponseStore
 
 
-class Reasoning(Fields):
+class ReasoningOptions(StrictFields):
     """How much the model reasons. It is never summarized: all of it is sent."""
 
-    harmless = {"summary", "generate_summary", "context"}
-    neutral = {"mode": "standard"}
+    ignored = {"summary", "generate_summary", "context"}
+    only_value = {"mode": "standard"}
 
     effort: Effort | None = None
 
 
-class Text(Fields):
+class TextOptions(StrictFields):
     """The form of the answer."""
 
     format: Json = {"type": "text"}
     verbosity: Verbosity = "medium"
 
 
-class ResponsesBody(Sampling):
+class ResponsesBody(SamplingFields):
     """The body of POST /v1/responses. max_tool_calls limits only hosted tools, and a prompt is never truncated."""
 
-    harmless = HARMLESS - {"store", "metadata"} | {"stream_options", "client_metadata", "max_tool_calls", "truncation"}
-    neutral = {"background": False, "context_management": []}
+    ignored = IGNORED - {"store", "metadata"} | {"stream_options", "client_metadata", "max_tool_calls", "truncation"}
+    only_value = {"background": False, "context_management": []}
 
     input: str | list[Json] = []
     instructions: str | None = None
@@ -56,15 +56,15 @@ class ResponsesBody(Sampling):
     tools: list[Json] = []
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
-    text: Text = Text()
-    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
     include: list[str] = []
     top_logprobs: TopCount = 0
     metadata: Json = {}
     user: str = ""
 
     def items(self, store: ResponseStore) -> list[Json]:
-        """The whole conversation, with what the request only refers to."""
+        """The whole conversation, with references to stored responses and items resolved."""
 
         def stored(key: Any, what: str, param: str) -> Any:
             if (value := store.get(f"{what} {key}")) is None:

@@ -57,7 +57,7 @@ window.lagunaChat = (() => {
 
   // A tab overwrites only what it has seen. If another tab has written since, this tab's chat becomes a copy.
   function save(chat) {
-    if (content(chat) === lastStored) return; // only looking does not reorder the list
+    if (content(chat) === lastStored) return; // opening a chat must not reorder the list
     const stored = content(lagunaStorage.read(state.id)), overtaken = stored !== null && stored !== lastStored;
     if (!chat.exchanges.length) {
       if (!overtaken) lagunaStorage.remove(state.id); // its first message was refused
@@ -138,7 +138,7 @@ window.lagunaChat = (() => {
     return { error: "The app does not answer, so the message was not sent." };
   }
 
-  // Asks a question in place of exchange `number` and all after it. With nothing `typed`, asks that exchange's again.
+  // Asks a question in place of exchange `number` and all after it. With nothing `typed`, repeats that question.
   async function ask(number, typed) {
     const { chat: before, problem: previous } = state, replaces = number < before.exchanges.length;
     const question = typed ?? before.exchanges[number].question;

@@ -17,7 +17,7 @@ window.lagunaSettings = (() => {
   }
 
   function write(settings) {
-    if (!model || stored().version > VERSION) return; // a later release's are left as they are
+    if (!model || stored().version > VERSION) return; // leave a later release's settings alone
     try {
       localStorage[KEY] = JSON.stringify({ version: VERSION, models: { ...models(), [model]: settings } });
     } catch {

@@ -49,7 +49,7 @@ window.lagunaStorage = (() => {
   function writeTab({ id, message, systems }) {
     attempt(() => {
       sessionStorage[OPEN] = CHAT + id;
-      if (storedDrafts().version > DRAFTS_VERSION) return; // a later release's are left as they are
+      if (storedDrafts().version > DRAFTS_VERSION) return; // leave a later release's drafts alone
       sessionStorage[DRAFTS] = JSON.stringify({ version: DRAFTS_VERSION, message, systems: Object.fromEntries(systems) });
     });
   }
