@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib import image
 
 import laguna_export
 import laguna_lab
@@ -116,8 +117,8 @@ def test_knn_learns_a_text_that_repeats(monkeypatch):
     assert knn["gap_closed"] > due["gap_closed"] + 0.2
 
 
-@pytest.mark.parametrize("heading", ["Score your own hook", "Train a predictor", "The logit lens"])
-def test_an_experiment_of_the_manual(heading, container, tmp_path, monkeypatch, capsys):
+def run_experiment(heading, container, tmp_path, monkeypatch):
+    """The variables that the manual's code leaves, on a tiny model."""
     code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", PAGE, re.S)[1]
     assert len(code.splitlines()) < 20
     assert not re.search(r"\._|\.engine|laguna_lab\.(?!lab\b|load\b)", code)
@@ -129,5 +130,32 @@ def test_an_experiment_of_the_manual(heading, container, tmp_path, monkeypatch, 
         "rounds=5": "rounds=2, new_tokens=3",
     }.items():
         code = code.replace(real, small)
-    exec(code.replace("max_tokens=256", "max_tokens=40, stop_ids=[]"), {})
-    assert capsys.readouterr().out or Path("lens.png").stat().st_size
+    exec(code.replace("max_tokens=256", "max_tokens=40, stop_ids=[]"), variables := {})
+    return variables
+
+
+def test_the_manuals_hook_changes_the_predictions(container, tmp_path, monkeypatch, capsys):
+    run_experiment("Score your own hook", container, tmp_path, monkeypatch)
+    kl, hit_rate = map(float, capsys.readouterr().out.split())
+    assert kl > 1e-6
+    assert 0 < hit_rate < 1
+
+
+def test_the_manuals_predictor_is_learned_and_compared(container, tmp_path, monkeypatch):
+    made = run_experiment("Train a predictor", container, tmp_path, monkeypatch)
+    recalls = {
+        (row["predictor"], row["layers_ahead"]): row["recall"]
+        for row in lab.recall(made["traces"][1], made["predictor"])
+    }
+    assert set(recalls) == {("lookahead", 1), ("learned", 1), ("learned", 2)}
+    assert recalls["learned", 1] > 3 / 12  # chance, with a top-3 of 12 experts
+    always, learned = made["result"]["settings"]
+    assert (always["name"], learned["name"].startswith("prefetch=learned from")) == ("prefetch=always", True)
+    assert learned["prefetch_hits"] > 0
+    assert made["result"]["logits_identical"]
+
+
+def test_the_manuals_lens_is_drawn(container, tmp_path, monkeypatch):
+    made = run_experiment("The logit lens", container, tmp_path, monkeypatch)
+    assert {row["layer"] for row in made["lens"]} == set(range(len(made["model"].spec.layers)))
+    assert image.imread("lens.png").std() > 0.05  # not blank

@@ -40,7 +40,7 @@ LayerChances = dict[int, list[ExpertChances]]  # by the layer of the candidates:
 
 
 class Learned(Lookahead):
-    """Prefetches by trained forecasts. The tolerated error halves for each further layer, as better forecasts follow."""
+    """Prefetches by trained forecasts. The tolerated error halves with each layer ahead: better forecasts follow."""
 
     def __init__(
         self, routing_ema: np.ndarray, forecasts: LayerChances, shape: tuple[int, int], confidence: float

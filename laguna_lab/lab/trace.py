@@ -50,7 +50,7 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A run's routing, as the arrays in COLUMNS. It is validated when made. Columns that its source lacked are empty."""
+    """A run's routing, as the arrays in COLUMNS. The constructor validates it. Missing columns are empty."""
 
     name: str
     shape: tuple[int, int]  # layers, experts

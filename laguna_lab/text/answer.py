@@ -67,10 +67,8 @@ class AnswerParser(TextParser):
     @property
     def in_call(self) -> bool:
         """Does the reasoning so far end in a tool call, or in the start of one?"""
-        return bool(
-            self._reasoning_calls
-            and (self._reasoning_calls.is_holding or self._reasoning.held.strip() or self._ends.held)
-        )
+        calls = self._reasoning_calls
+        return bool(calls and (calls.is_holding or self._reasoning.held.strip() or self._ends.held))
 
     def add(self, piece: str) -> list[ChatEvent]:
         rest: str | None = piece

@@ -97,7 +97,7 @@ def reuse_distance(trace: TraceLike) -> Figure:
 
 
 def timeline(trace: TraceLike, layers: int = 16) -> Figure:
-    """The last `layers` layer passes of a recorded run: when the model computed or waited, and what the disk was reading."""
+    """The last `layers` of a recorded run: when the model computed or waited, and what the disk was reading."""
     trace = read_trace(trace)
     kind, began, ended = trace["timeline"].T * [[1], [1000], [1000]]
     marks = began[kind == LAYER][-whole_number("layers", layers, 1) - 1 :]

@@ -110,7 +110,7 @@ class MessagesBody(SamplingFields):
         )
 
     def thinking_options(self, default: bool | None) -> Json:
-        """Thinking is off unless the request or the server asks for it: such a client expects text in the first block."""
+        """Off unless the request or the server asks for it: other clients expect text in the first block."""
         thinking, effort = self.thinking, self.output_config.effort
         options: Json = {"thinking": thinking.type != "disabled" if thinking else bool(default)}
         if thinking and thinking.budget_tokens is not None:
