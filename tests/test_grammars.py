@@ -273,12 +273,15 @@ def test_a_bad_schema_of_a_strict_tool_is_the_clients_error(served_laguna):
         "items",
     ]
     schemas = [{"$ref": "#"}, loop, {"anyOf": [{}]}, *({keyword: each} for keyword in keywords for each in junk)]
+    statuses = set()
     for schema in schemas:
         for parameters in (schema, {"properties": {"v": schema}, "required": ["v"]}):
             script(served_laguna.model, END_THINK, "<tool_call>f<arg_key>v</arg_key><arg_value>")
             body = {"messages": HELLO, "tools": [function(parameters, strict=True)], "max_tokens": 50}
             status, reply = served_laguna.ask("/v1/chat/completions", body)
             assert status == 200 or (status == 400 and "cannot be enforced" in reply["error"]["message"]), parameters
+            statuses.add(status)
+    assert statuses == {200, 400}
 
 
 @pytest.mark.parametrize(("length", "width"), [(40, 2), (1200, 1)])

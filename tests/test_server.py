@@ -13,6 +13,7 @@ from laguna_lab.apps.server import guard, sending
 from laguna_lab.apps.server.protocols import PROTOCOLS
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.model import moe
+from laguna_lab.text.streaming import Detokenizer
 from . import tiny
 from .scripted import script, spelled
 from .served import serving, until
@@ -71,9 +72,7 @@ def test_lagunas_calls_split_at_every_boundary(served_laguna, monkeypatch):
     for at in range(len(said)):  # at first a token for each byte; then two tokens, which part at `at`
         if at:
             pieces = {265: said[:at], 266: said[at:]}
-            monkeypatch.setattr(
-                served_laguna.model.tokenizer, "decode", lambda ids, p=pieces: "".join(p.get(i, "") for i in ids)
-            )
+            monkeypatch.setattr(Detokenizer, "add", lambda _, token, p=pieces: p.get(token, ""))
         script(served_laguna.model, *([265, 266] if at else spelled(said)))
         chunks = [chunk.choices[0] for chunk in served_laguna.chat(tools=TOOLS, stream=True)]
         calls = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
