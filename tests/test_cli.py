@@ -246,3 +246,8 @@ def test_a_models_text_cannot_drive_the_terminal():
     for stream in (terminal, pipe):
         show("[b]\x1b[2J\t\n", stream)
     assert (terminal.getvalue(), pipe.getvalue()) == ("[b]\\x1b[2J\t\n", "[b]\x1b[2J\t\n")
+
+
+def test_show_names_each_kind_of_matrix(cli, container):
+    titles = [line[:12].strip() for line in cli("show", container())[1].splitlines()]
+    assert titles[titles.index("Context") + 1 :][:5] == ["Experts", "Dense", "Embedding", "Head", "Routers"]
