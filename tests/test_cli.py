@@ -17,8 +17,7 @@ from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
 from laguna_export.cli import main as export_main
-from laguna_lab import lab, load
-from laguna_lab.api import loading as api
+from laguna_lab import api, lab, load
 from laguna_lab.apps.cli import main
 from laguna_lab.apps.cli.chat import chat_loop
 from laguna_lab.apps.cli.terminal import show
@@ -247,3 +246,8 @@ def test_a_models_text_cannot_drive_the_terminal():
     for stream in (terminal, pipe):
         show("[b]\x1b[2J\t\n", stream)
     assert (terminal.getvalue(), pipe.getvalue()) == ("[b]\\x1b[2J\t\n", "[b]\x1b[2J\t\n")
+
+
+def test_show_names_each_kind_of_matrix(cli, container):
+    titles = [line[:12].strip() for line in cli("show", container())[1].splitlines()]
+    assert titles[titles.index("Context") + 1 :][:5] == ["Experts", "Dense", "Embedding", "Head", "Routers"]

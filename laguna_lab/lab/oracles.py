@@ -1,4 +1,4 @@
-"""Policies that need a trace: the one that they are replayed on, or one to learn from."""
+"""Eviction policies that need a trace: Belady's, which looks ahead in it, and a static one that learns from it."""
 
 import numpy as np
 
@@ -8,14 +8,12 @@ from .trace import Trace
 
 
 class Belady(ScoredPolicy):
-    """The optimum: the expert whose next use lies furthest ahead leaves. No cache can know that; it is the floor."""
+    """The optimum, and so the floor for misses: evict the expert whose next use lies furthest ahead."""
 
     def __init__(self, routing_ema: np.ndarray, trace: Trace, first_event: int = 0) -> None:
         super().__init__(routing_ema)
         bounds = trace.bounds[first_event:] - trace.bounds[first_event]
-        keys = (trace.of_picks("layer").astype(np.int64) * trace.shape[1] + trace["experts"])[
-            trace.bounds[first_event] :
-        ]
+        keys = trace.pick_keys()[trace.bounds[first_event] :]
         events = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
         order, never = np.argsort(keys, kind="stable"), len(bounds)
         keys, again = keys[order], keys[order][1:] == keys[order][:-1]
@@ -29,7 +27,9 @@ class Belady(ScoredPolicy):
 
     def requested(self, request: Request) -> None:
         following = self.following[self.picks : self.picks + request.chosen.size]
-        np.minimum.at(self.nearness[request.layer], request.chosen.ravel(), -following.astype(float))  # its last pick's
+        np.minimum.at(
+            self.nearness[request.layer], request.chosen.ravel(), -following.astype(float)
+        )  # the last pick wins
         self.picks += request.chosen.size
 
     def scores(self) -> np.ndarray:
@@ -46,7 +46,7 @@ class BeladyIndex(CacheIndex):
 
 
 class Static(ScoredPolicy):
-    """The experts that a training trace used most stay, once they are in. The rest share the last few slots."""
+    """Never evicts the experts that a training trace used most. The other experts share the last few slots."""
 
     def __init__(self, routing_ema: np.ndarray, uses: np.ndarray) -> None:
         super().__init__(routing_ema)

@@ -13,7 +13,7 @@ from laguna_lab.weights.container.manifest import Manifest, is_container
 from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows
 from laguna_lab.weights.container.preview import Preview
 from laguna_lab.weights.container.smaller import SMALLER, best_smaller
-from .catalog import size
+from .markup import size
 
 LoadOptions = dict[str, Any]  # the keywords of `make_plan`: ram, and perhaps context and kv
 
@@ -48,7 +48,7 @@ def memory_shortage(error: TooLittleMemory) -> str:
 
 
 def shortage(name: str, model: Preview, budget: LoadOptions | None) -> str | None:
-    """What the model lacks of memory and of disk, and the best precision that fits. None if the model fits.
+    """A message on the memory and disk that are lacking, with the best precision that fits. None if the model fits.
 
     With no `budget`, only the disk is checked.
     """

@@ -10,13 +10,14 @@ import gradio as gr
 
 from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
 from laguna_lab.errors import LagunaError
+from laguna_lab.lab.result_text import html_table
+from laguna_lab.system.children import call_in_child
 from laguna_lab.weights.hub.names import SHORT_NAMES
-from .catalog import size
 from .fitting import DEFAULT_PRECISION, PRECISIONS
 from .host import Host, Stopped
-from .markup import hint, problem, table
+from .markup import hint, problem, size
 from .parts import QUIET, Jobs, Values, in_background, static
-from .planning import plan
+from .planning import plan_table
 
 HUB_NAMES = "a hub id (`owner/name`, `owner/name@revision` or `owner/name:QUANT`), or a model's address on the hub"
 DISTURBED = "A model was at work while this machine was measured, so the forecast may be too low."
@@ -49,18 +50,26 @@ class ModelsTab:
                     remove = gr.Button("Remove…", visible=host.allow_paths)
                 self.plan = gr.HTML(elem_id="plan", js_on_load=static("model_name.js"))
                 self.cancel = gr.Button("Cancel the plan", visible=False)
-                self.really = gr.Button(variant="stop", visible=False)
-        self.doomed = gr.State("")
-        self.of_the_disk = [self.listing, self.name]
+                self.confirm_removal = gr.Button(variant="stop", visible=False)
+        self.to_remove = gr.State("")
+        self.catalog_outputs = [self.listing, self.name]
         self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
         inputs = [self.name, self.precision, self.plan]
         show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
-        self.cancel.click(self.jobs.stop, **QUIET)
+        self.cancel.click(self.jobs.stop_for_page, **QUIET)
         switch.click(self._switch, inputs, self.plan, **QUIET)
-        remove.click(self._ask_to_remove, [self.name, self.plan], [self.plan, self.really, self.doomed], **QUIET)
-        self.really.click(self._remove, self.doomed, [self.plan, self.really, *self.of_the_disk], **QUIET)
+        remove.click(
+            self._ask_to_remove, [self.name, self.plan], [self.plan, self.confirm_removal, self.to_remove], **QUIET
+        )
+        self.confirm_removal.click(
+            self._remove, self.to_remove, [self.plan, self.confirm_removal, *self.catalog_outputs], **QUIET
+        )
         gr.on(
-            [self.name.change, show.click, switch.click], lambda: gr.update(visible=False), None, self.really, **QUIET
+            [self.name.change, show.click, switch.click],
+            lambda: gr.update(visible=False),
+            None,
+            self.confirm_removal,
+            **QUIET,
         )
 
     def refreshed(self) -> Values:
@@ -68,23 +77,27 @@ class ModelsTab:
         rows = [[m.title, m.backend, size(m.nbytes), "in use" if m.folder in used else ""] for m in models]
         names = [m.name for m in models]
         choices = [*names, *(name for name in SHORT_NAMES if name not in names)]
-        return {self.listing: table(rows, ["Model", "Backend", "Size", "State"]), self.name: gr.update(choices=choices)}
+        return {
+            self.listing: html_table(rows, ["Model", "Backend", "Size", "State"]),
+            self.name: gr.update(choices=choices),
+        }
 
     def _plan(self, name: str | None, precision: str, shown: str | None, request: gr.Request) -> Iterator[Values]:
-        """It holds no model, since the hub may take minutes to answer. So it notes whether one ran meanwhile."""
+        """The hub may take minutes, so chats go on meanwhile. They disturb the measurements, which is then said."""
         host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
         try:
             name = host.permitted(name)
-            with self.jobs.one(request) as stop:
-                work = in_background(plan, name, host.plan_options(name), precision, steps.append, stop.check)
+            with self.jobs.one(request.session_hash) as stop:
+                what, arguments = f"The plan for {name}", [name, host.plan_options(name), precision]
+                work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
                 while not work.done():
-                    disturbed |= host.at_work
+                    disturbed |= host.is_busy
                     step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])
                     yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
                     wait([work], 0.25)
             rows, shortage = work.result()
             outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
-            outcome += table([[title, host.for_visitors(text)] for title, text in rows])
+            outcome += html_table([[title, host.for_visitors(text)] for title, text in rows])
             outcome += hint(DISTURBED) if disturbed and not shortage else ""
         except Stopped:
             outcome = hint("The plan was cancelled.")
@@ -114,4 +127,4 @@ class ModelsTab:
             outcome = f"<p>{html.escape(self.host.remove(name))}</p>"
         except LagunaError as error:
             outcome = problem(self.host.explain(error))
-        return {self.plan: outcome, self.really: gr.update(visible=False), **self.refreshed()}
+        return {self.plan: outcome, self.confirm_removal: gr.update(visible=False), **self.refreshed()}
