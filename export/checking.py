@@ -8,7 +8,7 @@ import numpy as np
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.api.loading import PathLike
+from laguna_lab.api import PathLike
 from laguna_lab.backends.onnx.decoder import OnnxDecoder
 from laguna_lab.backends.onnx.device import node_providers
 from laguna_lab.backends.onnx.export_folder import Export

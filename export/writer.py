@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.api.loading import PathLike, convert_and_report, open_container
+from laguna_lab.api import PathLike, convert_and_report, open_container
 from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
 from laguna_lab.backends.onnx.exportable import exportable

@@ -9,8 +9,7 @@ import pytest
 
 import laguna_export
 import laguna_lab
-from laguna_lab import LagunaError
-from laguna_lab.api import loading as api
+from laguna_lab import LagunaError, api
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.choices import GRANITE_KL
 from laguna_lab.weights.checkpoints.gguf.block_types import BLOCK_READERS

@@ -95,7 +95,7 @@ class Sequence:
         self.runs_alone = prompt_logits is not None  # its next batch may hold no other sequence
 
         self._sampler, self._forced, self._constraints = Sampler(settings, prompt), iter(forced), constraints
-        self._detokenizer = Detokenizer(tokenizer.decode, prompt) if tokenizer else None
+        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
         self._with_logits = with_logits
 
     @property
