@@ -3,23 +3,19 @@
 import itertools
 import random
 import re
-import threading
 from email.utils import formatdate
-from types import SimpleNamespace
 
 import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.system import consent
-from laguna_lab.weights.hub import connections, retries
-from laguna_lab.weights.hub.repository import HubFile
-from .stand_in_hub import Clock
+from laguna_lab.weights.hub import retries
 from .test_convert import weights_of
 from .test_hub import NAME, SHARDS, hub  # noqa: F401
 
 pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("hub")]
-MIDWAY = f"{SHARDS[2]}.* bytes=[1-9][0-9]{{4}}"  # a block inside the third shard
+MIDWAY = f"{SHARDS[2]}.* bytes=[1-9][0-9]{{4}}"  # the request that resumes the third shard
 
 
 @pytest.fixture
@@ -28,10 +24,9 @@ def calm(container):
 
 
 @pytest.fixture
-def server(hub, monkeypatch):  # noqa: F811
-    """Each shard has several blocks, and they all come over several connections."""
-    monkeypatch.setattr(connections, "TRIAL_SECONDS", 0)
-    monkeypatch.setattr(connections, "BLOCK_BYTES", 40_000)
+def server(hub):  # noqa: F811
+    """Every response breaks off after 40,000 bytes, so each shard takes several requests."""
+    hub.send = lambda body: [body[:40_000]]
     assert (hub.source / SHARDS[0]).stat().st_size > 4 * 40_000
     return hub
 
@@ -52,7 +47,7 @@ def for_a_while(hub, first_request, seconds, answer):  # noqa: F811
 def test_a_stormy_night_gives_the_bytes_of_a_calm_one(server, calm, cli, models_folder, caplog):
     chance, lives = random.Random(0), itertools.cycle([0, 0.3, 1e9, 0.3])
     server.lifetime = lambda: next(lives)
-    server.send = lambda body: [body[: chance.randrange(len(body) + 1)] if chance.random() < 0.4 else body]
+    server.send = lambda body: [body[: chance.randrange(len(body) + 1)] if chance.random() < 0.4 else body[:40_000]]
     for_a_while(server, MIDWAY, 60, lambda left: (429, b"", {"Retry-After": int(left) + 1}))
     assert cli("pull", NAME)[0] == 0
     assert weights_of(models_folder / "owner--tiny") == calm
@@ -121,55 +116,24 @@ def test_waiting_has_an_end(hub, cli):  # noqa: F811
     assert "expires" not in str(refused.value)
 
 
-def test_an_address_is_asked_for_once_while_it_lasts(server, calm):
+def test_an_address_is_asked_for_once_while_it_lasts(hub, calm):  # noqa: F811
     signed = []
-    server.lifetime = lambda: signed.append(1) or 1e9
+    hub.lifetime = lambda: signed.append(1) or 1e9
     assert weights_of(laguna_lab.convert(NAME)) == calm
     assert len(signed) == len(SHARDS)
 
 
-@pytest.mark.parametrize("ranges", [True, False])
-def test_several_connections_are_used_if_the_server_takes_ranges(server, calm, ranges):
-    together, sent, server.ranges = threading.Barrier(4), [], ranges
-
-    def send(body):
-        if len(body) == 40_000 and sum(size == 40_000 for size in sent.append(len(body)) or sent) <= 4:
-            together.wait(30)
-        return [body]
-
-    server.send = send
-    assert weights_of(laguna_lab.convert(NAME)) == calm
-    assert (bool(sent), together.broken) == (ranges, False)
-
-
-@pytest.mark.parametrize(("block_seconds", "last_is_parallel"), [(0.001, True), (10, False)])
-def test_the_faster_way_fetches_the_rest(monkeypatch, block_seconds, last_is_parallel):
-    data, clock, asked = random.Random(0).randbytes(5003), Clock(), []
-
-    def stream(file, start, stop):
-        asked.append(is_block := threading.current_thread() is not threading.main_thread())
-        for at in range(start, stop, 50):
-            clock.sleep(block_seconds if is_block else 0.3)
-            yield data[at : min(at + 50, stop)]
-
-    monkeypatch.setattr(connections, "time", clock)
-    monkeypatch.setattr(connections, "BLOCK_BYTES", 100)
-    repository = SimpleNamespace(files={"f": HubFile(len(data), None)}, stream=stream, takes_ranges=lambda file: True)
-    assert b"".join(connections.download(repository, "f", 7)) == data[7:]
-    assert (asked[0], asked[1], asked[-1]) == (False, True, last_is_parallel)
-
-
-def test_it_goes_on_within_a_shard_that_several_connections_were_filling(server, calm, tmp_path, monkeypatch):
+def test_it_resumes_within_a_shard_after_giving_up(server, calm, tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "NIGHT", 100)
     whole = server.send_weights
-    server.send_weights = lambda name, start, body: [] if name == SHARDS[1] else [body]  # its last block
+    server.send_weights = lambda name, start, body: [] if name == SHARDS[1] and start >= 80_000 else server.send(body)
     with pytest.raises(LagunaError, match=f"Cannot download {NAME}/{SHARDS[1]}"):
         laguna_lab.convert(NAME, tmp_path / "out")
     had = next(tmp_path.glob("out/*/1.shard")).stat().st_size
-    server.send_weights = whole
+    server.send_weights, server.downloads = whole, []
     assert weights_of(laguna_lab.convert(NAME, tmp_path / "out")) == calm
     assert server.downloads[0] == (SHARDS[1], had)
-    assert had == (server.source / SHARDS[1]).stat().st_size // 40_000 * 40_000
+    assert had == 80_000
 
 
 def test_other_settings_do_not_undo_a_large_download_unasked(hub, monkeypatch, cli):  # noqa: F811

@@ -169,6 +169,18 @@ def test_a_lock_ends_with_its_process(tmp_path):
         pass
 
 
+def has_direct_io(folder):
+    """Asks the file system itself. On Linux, some refuse O_DIRECT, at the open or at the first read."""
+    if sys.platform != "linux":
+        return True
+    (path := folder / "probe").write_bytes(bytes(ALIGNMENT))
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+            return file.readinto(mmap.mmap(-1, ALIGNMENT)) == ALIGNMENT
+    except OSError:
+        return False
+
+
 @pytest.mark.parametrize("direct", [True, False])
 def test_reading_to_the_end_of_a_file_and_beyond(tmp_path, direct):
     (tmp_path / "a").write_bytes(data := np.random.default_rng(0).bytes(2 * ALIGNMENT + 5))
@@ -189,7 +201,7 @@ def test_threads_read_one_file_at_once_even_after_it_is_deleted(tmp_path, direct
         path.unlink()
         list(pool.map(lambda page: file.read(page * ALIGNMENT, buffers[page]), reversed(range(256))))
     assert (buffers == pages).all()
-    assert file.direct == direct or sys.platform == "linux"  # where tmpfs may have no direct I/O
+    assert file.direct == (direct and has_direct_io(tmp_path))
 
 
 def test_an_offset_is_not_cut_to_32_bits(tmp_path):

@@ -7,7 +7,7 @@ five tries, and after a kill it starts a shard again, and leaves the half that i
 import io
 import re
 import reprlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +50,6 @@ class Repository:
 
         self.name, self.patience = name.repo, patience
         self._addresses: dict[str, str] = {}  # signed, on the hub's file servers
-        self._takes_ranges: bool | None = None
         self.revision = commit or self._ask(
             lambda: str(HfApi().model_info(name.repo, revision=name.revision, timeout=API_TIMEOUT).sha),
             str(name._replace(quant=None)),
@@ -79,13 +78,7 @@ class Repository:
         """Always from the hub: a part of a cached file could not be checked without hashing all of it."""
         return b"".join(self.stream(file, start, stop))
 
-    def takes_ranges(self, file: str) -> bool:
-        """Will the server send a part of a file? A mirror may always start from the first byte."""
-        if self._takes_ranges is None:
-            list(self.stream(file, 0, 1))
-        return bool(self._takes_ranges)
-
-    def stream(self, file: str, start: int, stop: int) -> Generator[bytes, None, None]:
+    def stream(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         """These bytes of a file. A dropped connection is made again, from where it broke."""
         stop, failures = min(stop, self.files[file].nbytes), Failures()
         while start < stop:
@@ -114,8 +107,6 @@ class Repository:
                     self._note_address(file, response)
                 hf_raise_for_status(response)
                 at = _first_byte(response, start, nbytes)
-                if "Range" in headers:
-                    self._takes_ranges = response.status_code == 206
                 for piece in response.iter_bytes():
                     if wanted := piece[max(start - at, 0) : max(stop - at, 0)]:
                         yield wanted

@@ -20,7 +20,6 @@ from laguna_lab.probes import Report
 from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, sync_file
 from laguna_lab.weights.checkpoints.local_files import SourceChanged, Stamps, checksum_in_name, matches
 from laguna_lab.weights.checkpoints.tensors import TensorInfo, read_rows
-from .connections import download
 from .repository import Repository
 
 log = logging.getLogger(__name__)
@@ -167,7 +166,7 @@ class HubShards(Shards):
             while had := file.read(8 << 20):
                 digest.update(had)
             progress(file.tell())
-            for piece in download(self._repository, name, file.tell()):
+            for piece in self._repository.stream(name, file.tell(), listed.nbytes):
                 digest.update(piece)
                 with self._writing:
                     self._check_open()
