@@ -1,11 +1,14 @@
 """The errors that a user can cause, and the checks on arguments that raise them."""
 
+import functools
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 class LagunaError(Exception):
@@ -51,12 +54,39 @@ def reading(path: object) -> Iterator[None]:
 
 
 @contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turn a failure to write `path`, or a file under it, into a LagunaError."""
+    try:
+        yield
+    except OSError as error:
+        raise LagunaError(f"Cannot write {error.filename or path}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def naming(path: object) -> Iterator[None]:
     """Say which file an error is about."""
     try:
         yield
     except LagunaError as error:
         raise LagunaError(f"{path}: {error}") from error
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Return `value` unchanged, or raise if it does not have the type and the constraints of `annotation`."""
+    try:
+        _validator(annotation).validate_python(value, strict=True)
+    except ValueError as error:
+        fault = error.errors()[0]  # type: ignore[attr-defined]
+        where, rule = "".join(f"[{step!r}]" for step in fault["loc"]), re.sub(r"^\w+ ", "", fault["msg"])
+        raise LagunaError(f"{name}{where} {rule}, not {reprlib.repr(fault['input'])}.") from None
+    return value
+
+
+@functools.cache
+def _validator(annotation: Any) -> Any:
+    from pydantic import TypeAdapter  # takes a tenth of a second, which `import laguna_lab` should not pay
+
+    return TypeAdapter(annotation)
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:

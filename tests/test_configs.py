@@ -77,7 +77,11 @@ def test_a_spec_survives_json(name):
     ("name", "change", "message"),
     [
         ("llama", {"model_type": "mamba"}, "Unknown architecture 'mamba'"),
-        ("llama", {"rope_scaling": {"rope_type": "longrope"}}, "Unknown rope type 'longrope'"),
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "longrope"}},
+            "The rope type should be .* or 'llama3', not 'longrope'",
+        ),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ("llama", {"rope_theta": float("nan")}, "rope_theta"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),

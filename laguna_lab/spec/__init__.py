@@ -4,14 +4,13 @@ A spec that exists is a valid one. Kernels trust its sizes, so every field is ch
 """
 
 from .fields import MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
-from .mixers import ROPE_KINDS, AttentionSpec, DeltaNetSpec, IndexerSpec, LatentSpec, MixerSpec, RopeSpec
+from .mixers import AttentionSpec, DeltaNetSpec, IndexerSpec, LatentSpec, MixerSpec, RopeSpec
 from .model import LayerSpec, ModelSpec, MoeSpec
 
 __all__ = [
     "MAX_LAYERS",
     "MAX_POSITIONS",
     "MAX_WIDTH",
-    "ROPE_KINDS",
     "AttentionSpec",
     "DeltaNetSpec",
     "IndexerSpec",

@@ -1,23 +1,33 @@
-"""What all parts of a spec share: limits, checks, and the way that their fields are stored."""
+"""The field types that all specs share, with their limits, and the check of a spec against its annotations."""
 
 import dataclasses
-import reprlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
-from laguna_lab.errors import LagunaError
+from annotated_types import Interval
+
+from laguna_lab.errors import checked
 
 MAX_LAYERS = 1024
 MAX_WIDTH = 1 << 18
 MAX_POSITIONS = 1 << 30
 
+Heads = Annotated[int, Interval(ge=1, le=1024)]
+HeadDim = Annotated[int, Interval(ge=1, le=4096)]
+Width = Annotated[int, Interval(ge=1, le=MAX_WIDTH)]
+Positions = Annotated[int, Interval(ge=1, le=MAX_POSITIONS)]
+Scale = Annotated[float, Interval(ge=0, le=1e30)]
+Factor = Annotated[float, Interval(ge=1e-9, le=1e9)]
+SoftCap = Annotated[float, Interval(ge=0, le=1e9)]  # x becomes cap * tanh(x / cap). 0 is no cap
 Shapes = Iterator[tuple[str, tuple[int, ...]]]  # tensors, by our names. A matrix is [outputs, inputs]
 T = TypeVar("T")
 
 
-def check_choice(name: str, value: object, choices: tuple) -> None:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise LagunaError(f"Unknown {name} {reprlib.repr(value)}; supported: {', '.join(map(str, choices))}.")
+def check_fields(spec: Any) -> None:
+    """Check each `Annotated` field. The annotation ends with the name for error messages, usually config.json's key."""
+    for field in dataclasses.fields(spec):
+        if get_origin(field.type) is Annotated:
+            checked(get_args(field.type)[-1], getattr(spec, field.name), field.type)
 
 
 def linear(name: str, shape: tuple[int, int], bias: bool) -> Shapes:
@@ -27,15 +37,11 @@ def linear(name: str, shape: tuple[int, int], bias: bool) -> Shapes:
 
 
 def since_version_2(default: T) -> T:
-    """A field that version 1 of the container lacks. It is stored only if used, so older specs' hashes hold."""
+    """A field that version 1 of the container lacks. See `stable_repr`."""
     return dataclasses.field(default=default, metadata={"version": 2})
 
 
-def stored_fields(part: Any) -> dict[str, Any]:
-    values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
-    return {field.name: value for field, value in values if not field.metadata or value != field.default}
-
-
-def stored_repr(part: Any) -> str:
-    """A repr of the stored fields. A conversion's journal holds a hash of it, so an unused new field must not show."""
-    return f"{type(part).__name__}({', '.join(f'{name}={value!r}' for name, value in stored_fields(part).items())})"
+def stable_repr(spec: Any) -> str:
+    """Leaves out newer fields that have their default, since a stored conversion journal holds a hash of the repr."""
+    shown = [each for each in dataclasses.fields(spec) if not each.metadata or getattr(spec, each.name) != each.default]
+    return f"{type(spec).__name__}({', '.join(f'{each.name}={getattr(spec, each.name)!r}' for each in shown)})"

@@ -2,41 +2,49 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from laguna_lab.errors import LagunaError, real_number, whole_number
-from .fields import MAX_POSITIONS, MAX_WIDTH, Shapes, check_choice, linear, since_version_2, stored_repr
+from annotated_types import Interval, MultipleOf
 
-ROPE_KINDS = ("default", "linear", "yarn", "llama3")
+from laguna_lab.errors import LagunaError, whole_number
+from .fields import (
+    MAX_WIDTH,
+    HeadDim,
+    Heads,
+    Positions,
+    Scale,
+    Shapes,
+    SoftCap,
+    Width,
+    check_fields,
+    linear,
+    since_version_2,
+    stable_repr,
+)
+
+RopeFactor = Annotated[float, Interval(ge=1e-6, le=1e9)]
 
 
 @dataclass(frozen=True)
 class RopeSpec:
     """Rotary position embedding: which dimensions of a head turn, and how fast."""
 
-    theta: float
-    dims: int  # how many of a head's leading dimensions turn
-    kind: str = "default"
-    factor: float = 1.0
-    original_length: int = 1
-    # yarn and llama3: a pair that turns more than `fast` times in the original length is kept as it is, one that
-    # turns less than `slow` times is slowed by `factor`, and those between are blended.
-    fast: float = 32.0
-    slow: float = 1.0
-    truncate: bool = True  # yarn: the blend starts and ends on whole pairs
-    attention_factor: float = 1.0  # multiplies cos and sin
-    divisors: tuple[float, ...] = ()  # of each pair's frequency: how a GGUF file states llama3's scaling
+    theta: Annotated[float, Interval(ge=1.001, le=1e30), "rope_theta"]
+    dims: Annotated[int, Interval(ge=0, le=MAX_WIDTH), "The number of rotary dimensions"]  # the first of each head
+    kind: Annotated[Literal["default", "linear", "yarn", "llama3"], "The rope type"] = "default"
+    factor: Annotated[RopeFactor, "The rope's factor"] = 1.0
+    original_length: Annotated[Positions, "original_max_position_embeddings"] = 1
+    # yarn and llama3: a pair that rotates more than `fast` times in the original length keeps its frequency, a pair
+    # that rotates less than `slow` times is slowed by `factor`, and the pairs in between are interpolated.
+    fast: Annotated[RopeFactor, "The rope's fast"] = 32.0
+    slow: Annotated[RopeFactor, "The rope's slow"] = 1.0
+    truncate: Annotated[bool, "The rope's truncate"] = True  # yarn: the interpolation starts and ends on whole pairs
+    attention_factor: Annotated[RopeFactor, "The rope's attention_factor"] = 1.0  # multiplies cos and sin
+    # [dims / 2]: each pair's frequency is divided by these. It is how a GGUF file states llama3's scaling.
+    divisors: Annotated[tuple[Annotated[Scale, Interval(ge=1e-6)], ...], "The rope's divisors"] = ()
 
     def __post_init__(self) -> None:
-        check_choice("rope type", self.kind, ROPE_KINDS)
-        check_choice("rope truncate", self.truncate, (True, False))
-        real_number("rope_theta", self.theta, 1.001)
-        whole_number("The number of rotary dimensions", self.dims, 0, MAX_WIDTH)
-        whole_number("original_max_position_embeddings", self.original_length, 1, MAX_POSITIONS)
-        for name in ("factor", "fast", "slow", "attention_factor"):
-            real_number(f"The rope's {name}", getattr(self, name), 1e-6, 1e9)
-        for divisor in self.divisors:
-            real_number("A divisor of the rope's frequencies", divisor, 1e-6, 1e30)
+        check_fields(self)
         if self.divisors and len(self.divisors) != math.ceil(self.dims / 2):
             raise LagunaError(f"A rope of {self.dims} dimensions cannot have {len(self.divisors)} divisors.")
         if self.kind == "llama3" and self.fast <= self.slow:
@@ -47,36 +55,23 @@ class RopeSpec:
 class AttentionSpec:
     """One layer's attention: its heads, how far back they see, and what is done to them."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
+    heads: Annotated[Heads, "The number of attention heads"]
+    kv_heads: Annotated[Heads, "The number of key-value heads"]
+    head_dim: Annotated[HeadDim, "The head size"]
     rope: RopeSpec
-    scale: float  # multiplies q . k
-    window: int | None = None  # how many keys a query sees, its own included; None is all of them
-    qk_norm: bool = False
-    gate: str | None = None
-    bias: bool = False
-    norm_across_heads: bool = False  # the q/k norm takes all heads together, not one by one
-    gate_function: str = since_version_2("softplus")
-    out_bias: bool = since_version_2(True)  # if not, `bias` is for q, k and v alone
-    score_cap: float = since_version_2(0.0)  # scores become cap * tanh(score / cap). 0 is no cap
-
-    __repr__ = stored_repr
+    scale: Annotated[Scale, "The attention scale"]  # multiplies q . k
+    window: Annotated[Positions | None, "sliding_window"] = None  # how many keys a query sees, its own included
+    qk_norm: Annotated[bool, "qk_norm"] = False
+    gate: Annotated[Literal["per-head", "per-element"] | None, "The attention gate"] = None
+    bias: Annotated[bool, "attention_bias"] = False
+    norm_across_heads: Annotated[bool, "norm_across_heads"] = False  # the q/k norm is over all heads together
+    gate_function: Annotated[Literal["softplus", "sigmoid"], "The gate function"] = since_version_2("softplus")
+    out_bias: Annotated[bool, "out_bias"] = since_version_2(True)  # if not, `bias` is for q, k and v alone
+    score_cap: Annotated[SoftCap, "attn_logit_softcapping"] = since_version_2(0.0)  # noqa: RUF009
+    __repr__ = stable_repr
 
     def __post_init__(self) -> None:
-        whole_number("The number of attention heads", self.heads, 1, 1024)
-        whole_number("The number of key-value heads", self.kv_heads, 1, 1024)
-        whole_number("The head size", self.head_dim, 1, 4096)
-        real_number("The attention scale", self.scale, 0)
-        check_choice("attention gate", self.gate, (None, "per-head", "per-element"))
-        check_choice("attention_bias", self.bias, (True, False))
-        check_choice("qk_norm", self.qk_norm, (True, False))
-        check_choice("norm_across_heads", self.norm_across_heads, (True, False))
-        check_choice("gate function", self.gate_function, ("softplus", "sigmoid"))
-        check_choice("out_bias", self.out_bias, (True, False))
-        real_number("attn_logit_softcapping", self.score_cap, 0, 1e9)
-        if self.window is not None:
-            whole_number("sliding_window", self.window, 1, MAX_POSITIONS)
+        check_fields(self)
         if self.heads % self.kv_heads:
             raise LagunaError(f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly.")
         if 2 * math.ceil(self.rope.dims / 2) > self.head_dim:
@@ -113,21 +108,17 @@ class AttentionSpec:
 class DeltaNetSpec:
     """One layer's gated delta net: linear attention, whose memory is one matrix for each value head."""
 
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int  # of the causal convolution that q, k and v pass
-    tiled: bool = False  # value head h uses key head h % key_heads, as in GGUF. If not, neighbours share one
+    key_heads: Annotated[Heads, "linear_num_key_heads"]
+    value_heads: Annotated[Heads, "linear_num_value_heads"]
+    key_dim: Annotated[HeadDim, "linear_key_head_dim"]
+    value_dim: Annotated[HeadDim, "linear_value_head_dim"]
+    taps: Annotated[int, Interval(ge=1, le=64), "linear_conv_kernel_dim"]  # of the causal convolution of q, k and v
+    # Value head h uses key head h % key_heads, as in GGUF. If not, neighbouring value heads share a key head.
+    tiled: Annotated[bool, "tiled"] = False
     mixer: str = field(default="delta net", init=False)
 
     def __post_init__(self) -> None:
-        whole_number("linear_num_key_heads", self.key_heads, 1, 1024)
-        whole_number("linear_num_value_heads", self.value_heads, 1, 1024)
-        whole_number("linear_key_head_dim", self.key_dim, 1, 4096)
-        whole_number("linear_value_head_dim", self.value_dim, 1, 4096)
-        whole_number("linear_conv_kernel_dim", self.taps, 1, 64)
-        check_choice("order of heads", self.tiled, (True, False))
+        check_fields(self)
         if self.value_heads % self.key_heads:
             raise LagunaError(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly.")
 
@@ -163,38 +154,28 @@ class DeltaNetSpec:
 class IndexerSpec:
     """Sparse attention's indexer: small heads that score every earlier token, to choose the ones that are attended."""
 
-    heads: int
-    head_dim: int
-
-    def __post_init__(self) -> None:
-        whole_number("index_n_heads", self.heads, 1, 1024)
-        whole_number("index_head_dim", self.head_dim, 1, 4096)
+    heads: Annotated[Heads, "index_n_heads"]
+    head_dim: Annotated[HeadDim, "index_head_dim"]
+    __post_init__ = check_fields
 
 
 @dataclass(frozen=True)
 class LatentSpec:
     """One layer's latent attention (MLA), in which all heads' keys and values are projections of one cached latent."""
 
-    heads: int
-    q_rank: int
-    kv_rank: int  # the latent's size
-    plain_dim: int  # of a query or key: the part that rope leaves alone. The part that it turns follows
-    value_dim: int
-    rope: RopeSpec  # it turns adjacent pairs
-    scale: float  # multiplies q . k
-    top_k: int  # the most tokens that a query attends
-    indexer: IndexerSpec | None  # None takes the choice of the last layer that has one
+    heads: Annotated[Heads, "The number of attention heads"]
+    q_rank: Annotated[Width, "q_lora_rank"]
+    kv_rank: Annotated[HeadDim, MultipleOf(16), "kv_lora_rank"]  # the latent's size
+    plain_dim: Annotated[HeadDim, "qk_nope_head_dim"]  # the part of a query or key without rope, which comes first
+    value_dim: Annotated[HeadDim, MultipleOf(16), "v_head_dim"]  # 16, so that each head's matrix is whole tiles
+    rope: RopeSpec  # rotates adjacent pairs
+    scale: Annotated[Scale, "The attention scale"]  # multiplies q . k
+    top_k: Annotated[Width, "index_topk"]  # the most tokens that a query attends to
+    indexer: IndexerSpec | None  # None reuses the tokens chosen by the last layer that has an indexer
     mixer: str = field(default="latent attention", init=False)
 
     def __post_init__(self) -> None:
-        whole_number("The number of attention heads", self.heads, 1, 1024)
-        whole_number("q_lora_rank", self.q_rank, 1, MAX_WIDTH)
-        whole_number("qk_nope_head_dim", self.plain_dim, 1, 4096)
-        whole_number("index_topk", self.top_k, 1, MAX_WIDTH)
-        real_number("The attention scale", self.scale, 0)
-        for name, size in (("kv_lora_rank", self.kv_rank), ("v_head_dim", self.value_dim)):
-            if whole_number(name, size, 1, 4096) % 16:  # each head's matrix has to be whole tiles
-                raise LagunaError(f"{name} must be a multiple of 16, not {size}.")
+        check_fields(self)
         if whole_number("qk_rope_head_dim", self.rope.dims, 2, self.indexer.head_dim if self.indexer else 4096) % 2:
             raise LagunaError(f"qk_rope_head_dim must be even, not {self.rope.dims}.")
 

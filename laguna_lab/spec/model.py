@@ -4,19 +4,24 @@ import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from laguna_lab.errors import LagunaError, real_number, whole_number
+from annotated_types import Interval
+
+from laguna_lab.errors import LagunaError, whole_number
 from .fields import (
     MAX_LAYERS,
-    MAX_POSITIONS,
     MAX_WIDTH,
+    Factor,
+    Positions,
+    Scale,
     Shapes,
-    check_choice,
+    SoftCap,
+    Width,
+    check_fields,
     linear,
     since_version_2,
-    stored_fields,
-    stored_repr,
+    stable_repr,
 )
 from .mixers import AttentionSpec, DeltaNetSpec, LatentSpec, MixerSpec, mixer_from_dict
 
@@ -25,22 +30,19 @@ from .mixers import AttentionSpec, DeltaNetSpec, LatentSpec, MixerSpec, mixer_fr
 class MoeSpec:
     """One layer's routed experts, and how its router chooses among them."""
 
-    experts: int
+    experts: Annotated[int, Interval(ge=1, le=1 << 14), "The number of experts"]
     top_k: int
-    width: int
-    router: str  # "sigmoid" has a selection bias and may have a cap; "softmax" has neither
-    scale: float = 1.0  # the routing weights sum to this
-    logit_cap: float = 0.0  # 0 is no cap
-    normalize: bool = True  # if not, the weights are those of a softmax over all experts, and sum to less than `scale`
+    width: Annotated[Width, "The experts' width"]
+    router: Annotated[Literal["sigmoid", "softmax"], "The router"]  # only "sigmoid" has a selection bias and a cap
+    scale: Annotated[Scale, "moe_routed_scaling_factor"] = 1.0  # the routing weights sum to this
+    logit_cap: Annotated[Scale, "moe_router_logit_softcapping"] = 0.0  # 0 is no cap
+    normalize: Annotated[bool, "norm_topk_prob"] = True  # if not, the softmax is over all experts, not the top k
 
     def __post_init__(self) -> None:
-        whole_number("The number of experts", self.experts, 1, 1 << 14)
+        check_fields(self)
         whole_number("The number of experts per token", self.top_k, 1, self.experts)
-        whole_number("The experts' width", self.width, 1, MAX_WIDTH)
-        check_choice("router", self.router, ("sigmoid", "softmax"))
-        check_choice("norm_topk_prob", self.normalize, (True, False) if self.router == "softmax" else (True,))
-        real_number("moe_routed_scaling_factor", self.scale, 0)
-        real_number("moe_router_logit_softcapping", self.logit_cap, 0)
+        if self.router == "sigmoid" and not self.normalize:
+            raise LagunaError("A sigmoid router needs norm_topk_prob.")
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,19 @@ class LayerSpec:
     attention: MixerSpec
     mlp_width: int  # of the MLP that every token passes: a dense layer's only one, or the shared expert. 0 is none
     moe: MoeSpec | None = None
-    mlp_bias: bool = False
-    activation: str = since_version_2("silu")  # of the MLP's gate. "gelu" is the form with tanh
-    post_norms: bool = since_version_2(False)  # the mixer's and the MLP's outputs are normed before they are added
-    shared_gate: bool = since_version_2(False)  # a sigmoid of the input scales the shared expert's output
-
-    __repr__ = stored_repr
+    mlp_bias: Annotated[bool, "mlp_bias"] = False
+    activation: Annotated[Literal["silu", "gelu"], "The activation"] = since_version_2("silu")  # GELU's tanh form
+    post_norms: Annotated[bool, "post_norms"] = since_version_2(False)  # on the outputs of the mixer and the MLP
+    shared_gate: Annotated[bool, "shared_gate"] = since_version_2(False)  # a sigmoid gate on the shared expert
+    __repr__ = stable_repr
 
     def __post_init__(self) -> None:
+        check_fields(self)
         whole_number("The MLP's width", self.mlp_width, 0 if self.moe else 1, MAX_WIDTH)
-        check_choice("mlp_bias", self.mlp_bias, (True, False))
-        check_choice("activation", self.activation, ("silu",) if self.moe else ("silu", "gelu"))
-        check_choice("post_norms", self.post_norms, (False,) if self.moe else (True, False))
-        check_choice("shared_gate", self.shared_gate, (True, False) if self.moe and self.mlp_width else (False,))
+        if self.moe and (self.activation != "silu" or self.post_norms):
+            raise LagunaError("A layer with experts must have the activation silu, and no post_norms.")
+        if self.shared_gate and not (self.moe and self.mlp_width):
+            raise LagunaError("shared_gate needs a shared expert.")
 
     def shapes(self, hidden: int) -> Shapes:
         """All its tensors but the routed experts."""
@@ -87,32 +89,24 @@ class LayerSpec:
 class ModelSpec:
     """The shape of a model, layer by layer, whatever its family. It holds no weights."""
 
-    vocab_size: int
-    hidden_size: int
+    vocab_size: Annotated[int, Interval(ge=1, le=1 << 22), "vocab_size"]
+    hidden_size: Annotated[Width, "hidden_size"]
     layers: tuple[LayerSpec, ...]
-    max_positions: int
-    norm_eps: float
-    tied_head: bool = False
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # multiplies what each block adds to the residual stream
-    logit_divisor: float = 1.0
-    logit_cap: float = since_version_2(0.0)  # logits become cap * tanh(logit / cap). 0 is no cap
+    max_positions: Annotated[Positions, "max_position_embeddings"]
+    norm_eps: Annotated[float, Interval(ge=0, le=1), "rms_norm_eps"]
+    tied_head: Annotated[bool, "tie_word_embeddings"] = False
+    embedding_scale: Annotated[Factor, "embedding_multiplier"] = 1.0
+    residual_scale: Annotated[Factor, "residual_multiplier"] = 1.0  # multiplies what each block adds to the stream
+    logit_divisor: Annotated[Factor, "logits_scaling"] = 1.0
+    logit_cap: Annotated[SoftCap, "final_logit_softcapping"] = since_version_2(0.0)  # noqa: RUF009
     # The layer of multi-token prediction, which only drafts. It is stored as the layer after the last.
     mtp: LayerSpec | None = since_version_2(None)  # noqa: RUF009
 
-    __repr__ = stored_repr
+    __repr__ = stable_repr
 
     def __post_init__(self) -> None:
-        whole_number("vocab_size", self.vocab_size, 1, 1 << 22)
-        whole_number("hidden_size", self.hidden_size, 1, MAX_WIDTH)
+        check_fields(self)
         whole_number("The number of layers", len(self.layers), 1, MAX_LAYERS)
-        whole_number("max_position_embeddings", self.max_positions, 1, MAX_POSITIONS)
-        real_number("rms_norm_eps", self.norm_eps, 0, 1)
-        check_choice("tie_word_embeddings", self.tied_head, (True, False))
-        real_number("embedding_multiplier", self.embedding_scale, 1e-9, 1e9)
-        real_number("residual_multiplier", self.residual_scale, 1e-9, 1e9)
-        real_number("logits_scaling", self.logit_divisor, 1e-9, 1e9)
-        real_number("final_logit_softcapping", self.logit_cap, 0, 1e9)
         for layers in self.layers, self.stored_layers[len(self.layers) :]:
             _check_indexers([layer.attention for layer in layers if isinstance(layer.attention, LatentSpec)])
         mixer = self.mtp and self.mtp.attention
@@ -131,11 +125,11 @@ class ModelSpec:
 
     def to_dict(self) -> dict[str, Any]:
         """As a manifest stores it."""
-        return dict(json.loads(json.dumps(self, default=stored_fields)))
+        return dataclasses.asdict(self)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "ModelSpec":
-        """The inverse of `to_dict`, and of dataclasses.asdict."""
+        """The inverse of `to_dict`."""
 
         def layer(attention: dict[str, Any], moe: dict[str, Any] | None, **rest: Any) -> LayerSpec:
             return LayerSpec(mixer_from_dict(**attention), moe=None if moe is None else MoeSpec(**moe), **rest)

@@ -3,6 +3,7 @@
 import codecs
 import json
 import logging
+import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -23,16 +24,7 @@ SIDE_FILES = (
     "chat_template.json",
 )
 MAX_TEXT_BYTES = 256 << 20
-_MARKS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since its mark begins like UTF-16's
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-]
-
-
-def marked_encoding(data: bytes | bytearray) -> str | None:
-    """The encoding that a byte-order mark at the start of `data` names."""
-    return next((encoding for marks, encoding in _MARKS if data.startswith(marks)), None)
+OTHER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 
 
 def refuse_stand_in(path: Path, start: bytes) -> None:
@@ -57,18 +49,19 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_TEXT_BYTES:
         raise LagunaError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
 
-    marked = marked_encoding(data)
-    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" in text:
-            break
-        if encoding == "cp1252":
-            log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
-        return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise LagunaError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text: str | None
+    try:
+        text, match = data.decode("utf-8-sig"), None  # first, since a detector may mistake UTF-8 for a code page
+    except UnicodeDecodeError:
+        from charset_normalizer import from_bytes
+
+        match = from_bytes(data, cp_isolation=OTHER_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+        text = str(match) if match else None
+    if text is None or "\0" in text:
+        raise LagunaError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if match and match.encoding == "cp1252":
+        log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, optional: bool = False, unique_keys: bool = False) -> dict[str, Any]:

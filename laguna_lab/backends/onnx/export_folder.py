@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import reprlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,11 +17,10 @@ from laguna_lab.errors import DamagedFile, LagunaError, reading, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.probes import Report
 from laguna_lab.spec import ModelSpec
-from laguna_lab.system.text_files import read_json
 from laguna_lab.weights.container.checksums import THREADS, WeightsFile, block_checksums
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.library import EXPORT_MANIFEST
-from laguna_lab.weights.container.manifest import DENSE_FILE, Manifest, is_container, with_checksum
+from laguna_lab.weights.container.manifest import DENSE_FILE, Manifest, is_container, read_manifest, with_checksum
 from .exportable import exportable
 from .targets import Target, check_placement, find_target
 
@@ -88,15 +86,7 @@ class Export:
     @classmethod
     def read(cls, folder: Path) -> "Export":
         path = folder / EXPORT_MANIFEST
-        fields = read_json(path)
-        if fields.get("format") != FORMAT:
-            raise LagunaError(f"{path} is not the manifest of a laguna-lab export.")
-        if fields.get("version") not in range(1, VERSION + 1):
-            found = reprlib.repr(fields.get("version"))
-            raise LagunaError(f"{path} has format version {found}; this release reads 1 to 3. Upgrade laguna-lab.")
-        has_checksum = fields["version"] >= 3 or "sha256" in fields
-        if has_checksum and fields.get("sha256") != with_checksum(fields)["sha256"]:
-            raise DamagedFile(path, AGAIN)
+        fields = read_manifest(path, FORMAT, VERSION, AGAIN, lambda each: each["version"] >= 3)
         model = Manifest.read(folder, MODEL_FILE, AGAIN)
         try:
             target = find_target(fields["target"])

@@ -1,6 +1,5 @@
 """The four targets: what each provider can run, and so how its graphs are built."""
 
-import reprlib
 from dataclasses import dataclass
 
 from laguna_lab.errors import LagunaError, one_of
@@ -43,8 +42,7 @@ def find_target(name: object) -> Target:
 
 
 def check_placement(target: Target, experts: object) -> str:
-    if not isinstance(experts, str) or (experts := experts.lower()) not in PLACEMENTS:
-        raise LagunaError(f"The experts' place must be device, host or hot, not {reprlib.repr(experts)}.")
+    experts = one_of("The experts' place", experts, PLACEMENTS)
     if target.compiled and experts != "host":
         raise LagunaError("MIGraphX has no operator for experts, so the rocm target needs --experts host.")
     return experts

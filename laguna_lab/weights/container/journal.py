@@ -1,11 +1,12 @@
 """How far a conversion has come. It never claims more than has reached the disk."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, checked
 from laguna_lab.system.files import atomic_write
 from laguna_lab.system.text_files import read_json
 from .manifest import UNFINISHED
@@ -29,23 +30,10 @@ class Journal:
     @classmethod
     def read(cls, folder: Path) -> "Journal | None":
         """None if there is nothing that this release can go on with."""
-        try:
-            fields = read_json(folder / UNFINISHED)
-        except LagunaError:
-            return None
-        match fields:
-            case {
-                "version": 1,
-                "source": str(source),
-                "revision": str() | None as revision,
-                "key": str(key),
-                "places": dict(places),
-                "stage": int(stage),
-                "done": int(done),
-                "files": dict(files),
-                "rounding": dict(rounding),
-            }:
-                return cls(source, revision, key, places, stage, done, files, rounding)
+        with suppress(LagunaError, KeyError):
+            stored = read_json(folder / UNFINISHED)
+            if stored["version"] == VERSION:
+                return cls(*(checked(each.name, stored[each.name], each.type) for each in fields(cls)))
         return None
 
     def save(self, folders: list[Path]) -> None:

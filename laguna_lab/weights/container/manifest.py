@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +55,21 @@ def with_checksum(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of a manifest, and under `sha256` the hash of all the others."""
     others = {key: value for key, value in fields.items() if key != "sha256"}
     return others | {"sha256": json_sha256(others)}
+
+
+def read_manifest(
+    path: Path, kind: str, newest: int, cure: str, must_have_checksum: Callable[[dict[str, Any]], bool]
+) -> dict[str, Any]:
+    """The JSON of a container's or an export's manifest, once its format, version and checksum are checked."""
+    fields = read_json(path)
+    if fields.get("format") != kind:
+        raise LagunaError(f"{path} is not the manifest of a {kind}.")
+    if fields.get("version") not in range(1, newest + 1):
+        found = reprlib.repr(fields.get("version"))
+        raise LagunaError(f"{path} has format version {found}; this release reads 1 to {newest}. Upgrade laguna-lab.")
+    if ("sha256" in fields or must_have_checksum(fields)) and fields.get("sha256") != with_checksum(fields)["sha256"]:
+        raise DamagedFile(path, cure)
+    return fields
 
 
 @dataclass(frozen=True)
@@ -186,15 +202,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path, name: str = MANIFEST, cure: str = CURE) -> "Manifest":
         path = folder / name
-        fields = read_json(path)
-        if fields.get("format") != FORMAT:
-            raise LagunaError(f"{path} is not the manifest of a laguna-lab container.")
-        if (version := fields.get("version")) not in range(1, VERSION + 1):
-            found = reprlib.repr(version)
-            raise LagunaError(f"{path} has format version {found}; this release reads 1 to 3. Upgrade laguna-lab.")
-        has_checksum = version != 1 or "drives" in fields or "sha256" in fields  # optional in version 1
-        if has_checksum and fields.get("sha256") != with_checksum(fields)["sha256"]:
-            raise DamagedFile(path, cure)
+        fields = read_manifest(path, FORMAT, VERSION, cure, lambda each: each["version"] > 1 or "drives" in each)
         try:
             spec = ModelSpec.from_dict(fields["spec"])
             drives = fields.get("drives", [])

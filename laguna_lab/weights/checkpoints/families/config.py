@@ -2,9 +2,9 @@
 
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.errors import LagunaError, checked, whole_number
 from laguna_lab.spec import MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
 
 Config = dict[str, Any]
@@ -34,17 +34,11 @@ def per_layer(config: Config, key: str, default: Callable[[int], Any], choices: 
     values = config[key] if key in config else [default(index) for index in range(count)]
     if not isinstance(values, list) or len(values) != count:
         raise LagunaError(f"{key} must be a list with one entry for each of the {count} layers.")
-    for value in values:
-        if choices and value not in choices:
-            raise LagunaError(f"{key} holds {reprlib.repr(value)}; supported: {', '.join(choices)}.")
-    return values
+    return checked(key, values, list[Literal[choices]]) if choices else values  # type: ignore[valid-type]
 
 
 def table(config: Config, key: str) -> Config:
-    found = config.get(key, {})
-    if not isinstance(found, dict):
-        raise LagunaError(f"{key} must be a JSON object, not {reprlib.repr(found)}.")
-    return without_nulls(found)
+    return without_nulls(checked(key, config.get(key, {}), dict))
 
 
 def without_nulls(config: Config) -> Config:

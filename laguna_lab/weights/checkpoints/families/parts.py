@@ -1,8 +1,6 @@
 """The parts of a model that several families describe with the same settings."""
 
-import reprlib
-
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import checked
 from laguna_lab.spec import AttentionSpec, LayerSpec, ModelSpec, MoeSpec
 from .config import Config, max_positions, only, size
 from .rope import rope_of, rope_settings
@@ -30,9 +28,7 @@ def softmax_experts(config: Config, width_key: str) -> MoeSpec:
 
 
 def mlp_type(config: Config, index: int, usually_dense: list[int]) -> str:
-    dense = config.get("mlp_only_layers", usually_dense)
-    if not isinstance(dense, list) or any(type(layer) is not int for layer in dense):
-        raise LagunaError(f"mlp_only_layers must be a list of layer numbers, not {reprlib.repr(dense)}.")
+    dense = checked("mlp_only_layers", config.get("mlp_only_layers", usually_dense), list[int])
     return "dense" if index in dense or (index + 1) % size(config, "decoder_sparse_step", 1) else "sparse"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from laguna_lab.errors import LagunaError, naming, real_number, whole_number
+from laguna_lab.errors import LagunaError, checked, naming, real_number, whole_number
 from laguna_lab.system.text_files import is_usable_template, read_text
 from .header import GgufHeader
 
@@ -75,9 +75,8 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _list(metadata: dict[str, Any], name: str, kind: type, length: int | None = None) -> list[Any]:
-    values = metadata.get(key := f"tokenizer.ggml.{name}", [])
-    if not isinstance(values, list) or not all(isinstance(value, kind) for value in values):
-        raise LagunaError(f"{key} must be a list of {kind.__name__}, not {reprlib.repr(values)}.")
+    key = f"tokenizer.ggml.{name}"
+    values = checked(key, metadata.get(key, []), list[kind])  # type: ignore[valid-type]
     if values and length is not None and len(values) != length:
         raise LagunaError(f"{key} has {len(values)} entries for {length} tokens.")
     return values
