@@ -96,10 +96,8 @@ def _spelled_out(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, ke
     scores = graph.node("MatMul", "attention.scores", queries, columns)  # [1, G, T * R, slots]
     scores = soft_cap(graph, "attention", scores, spec.score_cap)
 
-    query_rows, key_rows = (
-        graph.input("query_rows", np.int32, ["queries", 1]),
-        graph.input("key_rows", np.int32, ["slots"]),
-    )
+    query_rows = graph.input("query_rows", np.int32, ["queries", 1])
+    key_rows = graph.input("key_rows", np.int32, ["slots"])
     age = graph.node("Sub", "attention.age", query_rows, key_rows)
     visible = graph.node("GreaterOrEqual", "attention.not later", age, graph.constant(0, np.int32))
     if spec.window:

@@ -12,7 +12,6 @@ from laguna_lab.api.loading import PathLike
 from laguna_lab.backends.onnx.decoder import OnnxDecoder
 from laguna_lab.backends.onnx.device import node_providers
 from laguna_lab.backends.onnx.export_folder import Export
-from laguna_lab.backends.onnx.exportable import attentions
 from laguna_lab.backends.onnx.hot import HotExperts
 from laguna_lab.backends.onnx.providers import device_count
 from laguna_lab.errors import LagunaError, whole_number
@@ -47,7 +46,7 @@ def check(
     device_count(exported.target)  # a missing provider shows before the long part
     container, spec = exported.container(folders), exported.model.spec
     if tokens is None:  # beyond the window
-        tokens = min(max(each.window or 0 for each in attentions(spec)) + 64, 1024, spec.max_positions - DECODED)
+        tokens = min(max(each.window or 0 for each in spec.attentions) + 64, 1024, spec.max_positions - DECODED)
     total = whole_number("tokens", tokens, 1, spec.max_positions - DECODED) + DECODED
     names = ["embedding", *(f"layers.{index}.residual" for index in range(len(spec.layers)))]
     theirs, ours = ({name: np.empty((total, spec.hidden_size), np.float32) for name in names} for _ in range(2))

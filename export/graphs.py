@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 
 from laguna_lab.backends.onnx.export_folder import MOVE, Export, hot_name, layer_name
-from laguna_lab.backends.onnx.exportable import attentions
 from laguna_lab.spec import LayerSpec
 from laguna_lab.weights.container.container import Container
 from .attention import attention
@@ -40,7 +39,7 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
 
     x = graph.input("x", np.float32, shape)
     normed = rms_norm(graph, tensors, "attention_norm", x)
-    x = add("attention", x, attention(graph, tensors, attentions(model)[tensors.layer], normed))
+    x = add("attention", x, attention(graph, tensors, model.attentions[tensors.layer], normed))
     normed = rms_norm(graph, tensors, "mlp_norm", x)
     if spec.mlp_width:
         x = add("mlp", x, _mlp(graph, tensors, spec, normed))
@@ -61,9 +60,8 @@ def _hot(graph: Builder, tensors: ContainerTensors, experts: list[int]) -> Build
     model = tensors.container.manifest.spec
     x = graph.input("x", np.float32, shape := (1, "tokens", model.hidden_size))
     log_weights = graph.input("log_weights", np.float32, ["tokens", len(experts)])
-    graph.output(
-        "y", mixture(graph, tensors, model.moe_layers[tensors.layer], experts, x, log_weights), np.float32, shape
-    )
+    y = mixture(graph, tensors, model.moe_layers[tensors.layer], experts, x, log_weights)
+    graph.output("y", y, np.float32, shape)
     return graph
 
 
@@ -87,12 +85,10 @@ def _embedding(graph: Builder, tensors: ContainerTensors) -> Builder:
         codes = graph.weight("embedding.codes", np.uint8, shape, lambda: (pack(c, bits) for c in matrix.codes()))
         scales = graph.weight("embedding.scales", np.float32, (model.vocab_size, groups), matrix.scales)
         if graph.target.compiled:
-            x = graph.node(
-                "Cast", "embedding.floats", graph.node("Gather", "codes", codes, ids), to=onnx.TensorProto.FLOAT
-            )
-            x = graph.reshape(
-                graph.node("Sub", "embedding.signed", x, graph.constant(128, np.float32)), 0, 0, -1, group
-            )
+            x = graph.node("Gather", "codes", codes, ids)
+            x = graph.node("Cast", "embedding.floats", x, to=onnx.TensorProto.FLOAT)
+            x = graph.node("Sub", "embedding.signed", x, graph.constant(128, np.float32))
+            x = graph.reshape(x, 0, 0, -1, group)
             factors = graph.reshape(graph.node("Gather", "scales", scales, ids), 0, 0, -1, 1)
             x = graph.reshape(graph.node("Mul", "embedding", x, factors), 0, 0, -1)
         else:

@@ -50,10 +50,8 @@ class HotChoice:
         if usage.source:
             how = f"By {usage.source}, they serve {usage.share(hot):.0%} of all uses."
         else:
-            how = (
-                "This model has no usage profile yet, so they are taken evenly from the layers. To get the most used, "
-            )
-            how += "run it on your own work first, or give --trace."
+            how = "This model has no usage profile yet, so they are taken evenly from the layers. "
+            how += "To get the most used, run it on your own work first, or give --trace."
         log.warning("%s of %s experts go on the device. %s", f"{count:,}", f"{total:,}", how)
         return hot
 

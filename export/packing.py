@@ -31,27 +31,21 @@ def widen(tiles: np.ndarray, layout: Layout, form: GraphForm) -> Widened:
             zero = 1 << kind.code_bits - 1
             minimums = minimums - zero * scales
     else:
-        codes, zero, scales, minimums = (
-            tile_codes(tiles, layout),
-            1 << layout.format.bits - 1,
-            tile_scales(tiles),
-            None,
-        )
+        codes, zero = tile_codes(tiles, layout), 1 << layout.format.bits - 1
+        scales, minimums = tile_scales(tiles), None
     groups = -(-layout.columns // form.group)
     own = np.arange(groups) * form.group // (codes.shape[1] // scales.shape[1])  # each group's scale
     codes = codes[:, : groups * form.group] + np.uint8(((1 << form.bits - 1) - zero) % 256)
-    return Widened(
-        codes, scales[:, own], np.zeros((len(codes), groups), np.float32) if minimums is None else minimums[:, own]
-    )
+    minimums = np.zeros((len(codes), groups), np.float32) if minimums is None else minimums[:, own]
+    return Widened(codes, scales[:, own], minimums)
 
 
 def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
     """One unsigned code for each weight of an int4 or int8 matrix: [rows, padded columns]."""
     blocks, groups, _ = tiles.shape
     # Four bytes always stay together, so they are moved as one word.
-    words: np.ndarray = (
-        tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :].reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)
-    )
+    words: np.ndarray = tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :]
+    words = words.reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)  # [row blocks, 16, groups, words]
     if layout.format.bits == 4:
         words = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1)
     else:

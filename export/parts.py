@@ -69,12 +69,9 @@ def geglu(graph: Builder, gate_up: str) -> str:
     """With the tanh form of GELU, x (1 + tanh u) / 2, which is x sigmoid(2u): u = sqrt(2 / pi) (x + 0.044715 x**3)."""
     gate, up = _halves(graph, gate_up)
     cube = graph.node("Mul", f"{gate_up}/cube", graph.node("Mul", f"{gate_up}/square", gate, gate), gate)
-    twice_u = graph.scale(
-        graph.node("Add", f"{gate_up}/cubic", gate, graph.scale(cube, 0.044715)), math.sqrt(8 / math.pi)
-    )
-    return graph.node(
-        "Mul", f"{gate_up}/geglu", graph.node("Mul", f"{gate_up}/gelu", gate, sigmoid(graph, twice_u)), up
-    )
+    cubic = graph.node("Add", f"{gate_up}/cubic", gate, graph.scale(cube, 0.044715))
+    gelu = graph.node("Mul", f"{gate_up}/gelu", gate, sigmoid(graph, graph.scale(cubic, math.sqrt(8 / math.pi))))
+    return graph.node("Mul", f"{gate_up}/geglu", gelu, up)
 
 
 def _halves(graph: Builder, gate_up: str) -> list[str]:

@@ -6,7 +6,7 @@ A journal lists the files that are whole. It becomes the manifest, by a rename, 
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOL
 from laguna_lab.backends.onnx.exportable import exportable
 from laguna_lab.backends.onnx.graph_forms import graph_form
 from laguna_lab.backends.onnx.targets import Target, check_placement, find_target
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, writing
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
@@ -32,7 +32,6 @@ from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.progress import progress_bar
 from laguna_lab.weights.container.text_files import sound_text_folder
 from laguna_lab.weights.container.writer import write_file
-from .builder import Builder
 from .graphs import build_graphs
 from .hot_choice import HotChoice
 
@@ -64,14 +63,13 @@ def export(
     experts = check_placement(chosen, ("host" if chosen.compiled else "device") if experts is None else experts)
     levels = (4, 0) if chosen.name == "cpu" else (0,)
     if accuracy_level is not None and (type(accuracy_level) is not int or accuracy_level not in levels):
-        raise LagunaError(
-            f"accuracy_level must be {' or '.join(map(str, levels))} for {target}, not {accuracy_level!r}."
-        )
+        allowed = " or ".join(map(str, levels))
+        raise LagunaError(f"accuracy_level must be {allowed} for {target}, not {accuracy_level!r}.")
     if experts != "hot" and any(each is not None for each in (device_experts, vram, context, trace)):
         raise LagunaError("device_experts, vram, context and trace choose the experts of --experts hot.")
     choice = HotChoice(chosen, device_experts, vram, context, trace) if experts == "hot" else None
     folder = folder_list([dest])[0]
-    try:
+    with writing(folder):
         _check_free(folder)  # before what may be a long download
         source = open_container(model, folder_list(drives), yes, check=lambda manifest: exportable(manifest, chosen))
         container = source if experts == "host" else _fit_for_qmoe(source, model, yes, chosen)
@@ -93,8 +91,6 @@ def export(
                 sound_text_folder([folder], existing.files, AGAIN)
             else:
                 raise LagunaError(f"{folder} already holds another export. Delete it first, or give another folder.")
-    except OSError as error:
-        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
     record_dependency(wanted, container.folder)
     return folder
 
@@ -145,33 +141,21 @@ def _write(export: Export, container: Container) -> None:
     weights = sum(graph.weight_bytes for graph in graphs.values())
     needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
     if needed > (free := free_disk_bytes(folder)):
-        smaller = " With --experts host, the experts are not copied." * (
-            bool(export.model.records) and export.experts != "host"
-        )
-        raise LagunaError(
-            f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB.{smaller}"
-        )
-
+        message = f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB."
+        has_experts = bool(export.model.records) and export.experts != "host"
+        raise LagunaError(message + " With --experts host, the experts are not copied." * has_experts)
     _record(export)
     with progress_bar("Exporting", weights) as advance:
         for name, graph in graphs.items():
             weights_file, graph_file = f"{name}.safetensors", f"{name}.onnx"
             if name != MOVE:
-                files[weights_file] = write_file(folder / weights_file, _counted(graph, advance), WHOLE_FILE)
+                files[weights_file] = write_file(folder / weights_file, graph.weights_file(), WHOLE_FILE, advance)
             files[graph_file] = write_file(folder / graph_file, [graph.graph_file(weights_file)], WHOLE_FILE)
             _record(export)
     for name, path in (texts | {MODEL_FILE: container.folder / MANIFEST}).items():
         files[name] = write_file(folder / name, [path.read_bytes()])
     _record(export)
     rename(folder / EXPORT_JOURNAL, folder / EXPORT_MANIFEST)
-
-
-def _counted(graph: Builder, advance: Callable[[int], None]) -> Iterator[Any]:
-    pieces = graph.weights_file()
-    yield next(pieces)
-    for piece in pieces:
-        yield piece
-        advance(len(piece))
 
 
 def _record(export: Export) -> None:

@@ -33,9 +33,7 @@ CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if ex
 REQUEST_TOKEN_BYTES = 300  # a request's lists and tables in Python, for each token. Most is the drafter's
 REQUEST_LOGITS = 40  # rows of logits that may wait for a request's reader: a draft's, and those of running ahead
 PIECE_ROWS = 2048  # the most that pass a stage of a cluster at once
-IN_TRANSIT = (
-    6  # residuals and blocks of logits that a stage may have touched in Ray's shared memory, which stays mapped
-)
+IN_TRANSIT = 6  # residuals and blocks of logits that stay mapped in a stage's share of Ray's memory
 MIN_CONTEXT = 512  # the least that is chosen unasked
 
 
@@ -58,13 +56,9 @@ def parse_ram(ram: str | int | None = None) -> int:
 
 def parse_rams(ram: Any, several: bool) -> list[int]:
     """None, one size or, for the stages of a cluster, several: "16GB,8GB", or a list."""
-    sizes = (
-        ram.split(",")
-        if several and isinstance(ram, str)
-        else ram
-        if several and isinstance(ram, list | tuple)
-        else [ram]
-    )
+    sizes = ram.split(",") if several and isinstance(ram, str) else ram
+    if not (several and isinstance(sizes, list | tuple)):
+        sizes = [ram]
     return [] if ram is None else [parse_size("ram", size) for size in sizes]
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from laguna_lab.kernels.formats.tiles import Layout, Stack
 from laguna_lab.model.state import attended_bytes
-from laguna_lab.spec import MoeSpec
 from .budget import Plan
 
 
@@ -21,53 +20,37 @@ class Forecast:
 
     def decode_tok_s(self, hit_rate: float, depth: int) -> tuple[float, float]:
         """With no overlap of reading and computing, and with full overlap, which is the limit."""
-        manifest = self.plan.manifest
-        moe_layers = self._moe_layers.items()
+        manifest = self.plan.manifest.without_mtp()  # the forecast is of decoding without drafts
+        moe_layers = manifest.moe_layers.items()
         experts = sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in moe_layers)
         moved = manifest.token_bytes + experts + attended_bytes(manifest.spec, self.plan.kv)(depth)
         disk, memory = (1 - hit_rate) * experts / self.disk, moved / self.memory
         unused = () if manifest.spec.tied_head else ("embedding",)
-        memory += sum(
-            self._decoding(layout)
-            for name, layout in manifest.matrices.items()
-            if name not in unused and not manifest.spec.drafts_only(name)
-        )
+        memory += sum(self._decoding(layout) for name, layout in manifest.matrices.items() if name not in unused)
         for layer, moe in moe_layers:
-            memory += moe.top_k * sum(
-                map(self._decoding, (manifest.records[layer].gate_up, manifest.records[layer].down))
-            )
+            record = manifest.records[layer]
+            memory += moe.top_k * (self._decoding(record.gate_up) + self._decoding(record.down))
         return 1 / (disk + memory), 1 / max(disk, memory)
 
     def prefill_seconds(self, start: int, tokens: int, warm: bool) -> float:
         """Routing is taken to be even, which overstates how many experts a short chunk needs."""
-        plan, manifest = self.plan, self.plan.manifest
+        plan, manifest = self.plan, self.plan.manifest.without_mtp()
         spec, seconds = manifest.spec, 0.0
-        dense = [
-            layout
-            for name, layout in manifest.matrices.items()
-            if name.startswith("layers.") and not spec.drafts_only(name)
-        ]
-        per_token = sum(map(self._multiplying, dense))
-        all_experts = sum(moe.experts for moe in spec.moe_layers.values())
+        per_token = sum(self._multiplying(m) for name, m in manifest.matrices.items() if name.startswith("layers."))
+        all_experts = sum(moe.experts for moe in plan.manifest.moe_layers.values())
         for first in range(start, start + tokens, plan.chunk):
             count = min(plan.chunk, start + tokens - first)
             seconds += max(count * per_token, manifest.token_bytes / self.memory)
-            seconds += (
-                count * sum(layer.attention.multiply_adds(first + count / 2) for layer in spec.layers) / self.attention
-            )
+            attending = sum(layer.attention.multiply_adds(first + count / 2) for layer in spec.layers)
+            seconds += count * attending / self.attention
             slots = plan.slots(first + count, count) if warm or first > start else 0
-            for layer, moe in self._moe_layers.items():
+            for layer, moe in manifest.moe_layers.items():
                 record = manifest.records[layer]
                 needed = moe.experts * (1 - (1 - moe.top_k / moe.experts) ** count)
                 disk = needed * (1 - slots / all_experts) * record.nbytes / self.disk
                 one = self._multiplying(record.gate_up) + self._multiplying(record.down)
                 seconds += max(disk, count * moe.top_k * one)
         return seconds
-
-    @property
-    def _moe_layers(self) -> dict[int, MoeSpec]:
-        """Without an MTP layer: the forecast is of plain decoding."""
-        return {index: layer.moe for index, layer in enumerate(self.plan.manifest.spec.layers) if layer.moe}
 
     def _multiplying(self, matrix: Layout | Stack) -> float:
         """Seconds for each token of a batch."""

@@ -43,10 +43,8 @@ def plan_report(
     """`folder` is where the model would be kept, if it is not yet a container. `disk_speed` is in GB/s."""
     manifest, container, threads = plan.manifest, model.container, thread_count(threads)
     follow_up = min(whole_number("follow-up-tokens", follow_up_tokens, 1), plan.context)
-    prompt = whole_number(
-        "prompt-tokens", min(PROMPT_TOKENS, plan.context) if prompt_tokens is None else prompt_tokens, 1, plan.context
-    )
-
+    prompt = min(PROMPT_TOKENS, plan.context) if prompt_tokens is None else prompt_tokens
+    prompt = whole_number("prompt-tokens", prompt, 1, plan.context)
     if disk_speed is not None:
         disk = 1e9 * real_number("disk-speed, in GB/s,", disk_speed, 0.001, 1e4)
     elif container and manifest.records:

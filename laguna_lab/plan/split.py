@@ -64,10 +64,9 @@ class SplitPlan(Plan):
         self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0, slot_limit: int | None = None
     ) -> list[Shares]:
         limits = share_out(slot_limit or self.most_slots, [stage.most_slots for stage in self.stages])
+        rows = self.piece_rows(chunk)
         return [
-            stage.shares(
-                kv_capacities, self.piece_rows(chunk), idle_kv_bytes * stage.kv_budget // self.kv_budget, limit
-            )
+            stage.shares(kv_capacities, rows, idle_kv_bytes * stage.kv_budget // self.kv_budget, limit)
             for stage, limit in zip(self.stages, limits, strict=True)
         ]
 

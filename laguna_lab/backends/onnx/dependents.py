@@ -26,10 +26,9 @@ def record_dependency(export: Export, container: Path) -> None:
         if export.streams and container.parent == models_folder().resolve():
             path = models_folder() / RECORDS / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}.json"
             path.parent.mkdir(exist_ok=True)
+            record = {"version": VERSION, "export": str(folder), "container": container.name}
             with atomic_write(path, durable=False) as file:
-                file.write(
-                    json.dumps({"version": VERSION, "export": str(folder), "container": container.name}).encode()
-                )
+                file.write(json.dumps(record).encode())
 
 
 def dependent_exports(container: Path) -> list[Path]:

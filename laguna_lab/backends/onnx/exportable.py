@@ -1,7 +1,6 @@
 """What of a model the graphs can hold. The exporter, the runner and `plan --vram` all ask here."""
 
 from collections.abc import Iterator
-from typing import cast
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.spec import AttentionSpec, ModelSpec
@@ -14,11 +13,6 @@ def exportable(model: Manifest, target: Target) -> Manifest:
     if obstacle := next(_obstacles(model.spec, target), None):
         raise LagunaError(f"{model.name} cannot be exported for {target.name}: {obstacle}.")
     return model.without_mtp()
-
-
-def attentions(spec: ModelSpec) -> list[AttentionSpec]:
-    """The mixers of an exportable model, by layer."""
-    return [cast(AttentionSpec, layer.attention) for layer in spec.layers]
 
 
 def _obstacles(spec: ModelSpec, target: Target) -> Iterator[str]:

@@ -13,7 +13,7 @@ from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
 from laguna_lab.weights.container.manifest import Manifest
-from .exportable import attentions, exportable
+from .exportable import exportable
 from .graph_forms import graph_form
 from .kv_cache import head_size, slots_for
 from .targets import Target
@@ -60,7 +60,7 @@ class Needs:
 
     def kv(self, tokens: int) -> list[int]:
         """By layer, with one snapshot."""
-        mixers = attentions(self.model.spec)
+        mixers = self.model.spec.attentions
         row_bytes = [2 * each.kv_heads * head_size(each) * (2 if self.target.bf16 else 4) for each in mixers]
         slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in mixers]
         return [a * b for a, b in zip(row_bytes, slots, strict=True)]
@@ -69,7 +69,7 @@ class Needs:
         """On each device: a step's activations, a matrix expanded for a batch, and a cache while it is copied."""
         spec, step = self.model.spec, self.target.step
         floats = 64 * spec.vocab_size
-        for index, (layer, attention) in enumerate(zip(spec.layers, attentions(spec), strict=True)):
+        for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
             moe = layer.moe if self.in_graphs[index] else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
@@ -138,9 +138,8 @@ def split_layers(
     else:
         bounds = fill(bisect.bisect_left(range(WHOLE), len(ends) - 1, key=lambda share: fill(share)[-1]))
     ranges = list(itertools.pairwise(bounds))
-    if bounds[-1] < len(ends) - 1 or any(
-        a < b and ends[b] - ends[a] > f for (a, b), f in zip(ranges, free, strict=True)
-    ):
+    overfull = any(a < b and ends[b] - ends[a] > room for (a, b), room in zip(ranges, free, strict=True))
+    if bounds[-1] < len(ends) - 1 or overfull:
         return None
     return {number: b - a for number, (a, b) in zip(rooms, ranges, strict=True) if a < b}
 

@@ -21,11 +21,8 @@ def plan_export(
 ) -> tuple[Plan, dict[int, int]]:
     """The host's plan, and how many layers each device takes."""
     manifest, target, layers = export.model, export.target, len(export.model.spec.layers)
-    needs, count, chosen = (
-        Needs(manifest, target, export.experts, export.hot),
-        providers.device_count(target),
-        read_devices(devices),
-    )
+    needs = Needs(manifest, target, export.experts, export.hot)
+    count, chosen = providers.device_count(target), read_devices(devices)
     if missing := [number for number in chosen or () if number >= count]:
         raise LagunaError(f"There is no {target.name} device {missing[0]}: this machine has {count}, numbered from 0.")
     by_hand = [n for n in (chosen or {}).values() if n]
@@ -86,6 +83,7 @@ def recommend(
     if target.name == "cpu":
         raise LagunaError("--vram needs a GPU's target: cuda, webgpu or rocm.")
     usage, rows = usage or Usage.of_profile(manifest), dict[str, dict[str, Any]]()
+    least = context or min(MIN_CONTEXT, manifest.spec.max_positions)
     for experts in ["host"] if target.compiled else PLACEMENTS if manifest.records else ["device"]:
         hot = usage.hottest(hot_count(usage, target, vram, context)) if experts == "hot" else ()
         needs = Needs(manifest, target, experts, hot)
@@ -94,8 +92,7 @@ def recommend(
             "experts": experts,
             "weight_bytes": sum(needs.weights),
             "context": most,
-            "fits": most >= (context or min(MIN_CONTEXT, manifest.spec.max_positions))
-            and (experts != "hot" or bool(hot)),
+            "fits": most >= least and (experts != "hot" or bool(hot)),
             "layers": [],
             "expert_slots": 0,
             "device_experts": needs.in_graphs.total(),

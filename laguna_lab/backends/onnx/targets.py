@@ -6,6 +6,7 @@ from laguna_lab.errors import LagunaError, one_of
 
 PLACEMENTS = "device", "host", "hot"  # of the routed experts: all in the graphs, none, or the most used
 NOT_CHOSEN = -1e4  # the log of a routing weight of 0, as QMoE is told it
+_EXTRA = 'the {0} extra: pip install "laguna-lab[{0}]"'
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,9 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install "laguna-lab[cpu]"'),
-        Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install "laguna-lab[cuda]"', bf16=True, sm80=True),
-        Target(
-            "webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install "laguna-lab[webgpu]"', caps_scores=False
-        ),
+        Target("cpu", "CPUExecutionProvider", _EXTRA.format("cpu")),
+        Target("cuda", "CUDAExecutionProvider", _EXTRA.format("cuda"), bf16=True, sm80=True),
+        Target("webgpu", "WebGpuExecutionProvider", _EXTRA.format("webgpu"), caps_scores=False),
         Target("rocm", "MIGraphXExecutionProvider", "ROCm and AMD's onnxruntime-migraphx wheel", 64, compiled=True),
     )
 }

@@ -120,9 +120,8 @@ class Encodings:
                 return _nvfp4_codes(codes.view(np.uint8)[:, :columns], fetch(scales.tensor, start, stop), 1 / whole)
             return _E2M1.take(codes[:, :columns]) * scales.spread(scales.read(fetch, start, stop) / whole, columns)
 
-        return SourceWeight(
-            name, "NVFP4", rows, (weights, scales.tensor, divisor), read, "nvfp4" if kept else None, True
-        )
+        tensors = weights, scales.tensor, divisor
+        return SourceWeight(name, "NVFP4", rows, tensors, read, "nvfp4" if kept else None, to_int4=True)
 
     def _packed(self, source: SourceTensor) -> SourceWeight:
         rows, columns = source.shape[-2:]
@@ -159,9 +158,8 @@ class Encodings:
         # Only the number of scales is stored. Groups are a power of two wide, or else divide the row evenly.
         count = math.prod(self.inventory.take(f"{name}.qs").shape)
         groups = max(count // rows, 1)
-        tensor = replace(
-            self._take(source, f"{name}.qs", ("F32",), (rows * groups,), (rows, groups)), shape=(rows, groups)
-        )
+        stored = self._take(source, f"{name}.qs", ("F32",), (rows * groups,), (rows, groups))
+        tensor = replace(stored, shape=(rows, groups))
         narrowest = -(-columns // groups)
         fitting = [size for size in (1 << (narrowest - 1).bit_length(), narrowest) if -(-columns // size) == groups]
         if not fitting:

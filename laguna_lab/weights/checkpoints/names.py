@@ -143,9 +143,8 @@ def _sources(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> 
     if spelled := (_WITH_POST_NORMS if layer.post_norms else _LAYER).get(name):
         return [SourceTensor(_first_present([prefix + each for each in spelled], present), shape)]
     mlps = ["mlp.shared_expert", "mlp.shared_experts"] if layer.moe else ["mlp"]
-    return _projections(
-        layer, wanted, [prefix + each for each in (mlps if module == "mlp" else ["self_attn"])], present
-    )
+    modules = mlps if module == "mlp" else ["self_attn"]
+    return _projections(layer, wanted, [prefix + each for each in modules], present)
 
 
 def _projections(
@@ -174,10 +173,7 @@ def _delta_net(mixer: DeltaNetSpec, name: str, shape: tuple[int, ...], prefix: s
 def _latent(mixer: LatentSpec, name: str, shape: tuple[int, ...], prefix: str) -> SourceTensor:
     if name in _LATENT:
         return SourceTensor(prefix + _LATENT[name], shape)
-    keys, period = (
-        mixer.plain_dim,
-        mixer.plain_dim + mixer.value_dim,
-    )  # each head's rows are its key's, then its value's
+    keys, period = mixer.plain_dim, mixer.plain_dim + mixer.value_dim  # a head's key rows, then its value rows
     view = transposed_heads(keys, period, mixer.kv_rank) if name == "k_up" else head_rows(keys, mixer.value_dim, period)
     return SourceTensor(f"{prefix}kv_b_proj.weight", (mixer.heads * period, mixer.kv_rank), view=view)
 

@@ -111,9 +111,7 @@ def _glm(layers: int, mtp: bool) -> Config:
         "qk_nope_head_dim": 192,
         "qk_rope_head_dim": 64,
         "v_head_dim": 256,
-        "indexer_types": [
-            "full" if index < dense or index in range(6, layers, 4) else "shared" for index in range(layers)
-        ],
+        "indexer_types": ["full" if i < dense or i in range(6, layers, 4) else "shared" for i in range(layers)],
         "index_n_heads": 32,
         "index_head_dim": 128,
         "index_topk": 2048,

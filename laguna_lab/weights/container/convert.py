@@ -39,7 +39,7 @@ from .writer import publish_all, write_file
 
 log = logging.getLogger(__name__)
 
-MOST_THREADS = 8  # more than any disk keeps up with
+MAX_THREADS = 8  # more than any disk keeps up with
 CALIBRATED = "int3", "int4"  # the formats of experts that calibration can round to
 
 
@@ -179,9 +179,7 @@ def _results(
 ) -> Generator[Rounded, None, None]:
     """In order, with a few under way at once. A calibrated layer begins only once all before it has been written."""
     keep_scratch_memory()
-    threads = (
-        calibrator.threads if calibrator else min(2 * default_threads(), MOST_THREADS)
-    )  # half may wait for the disk
+    threads = calibrator.threads if calibrator else min(2 * default_threads(), MAX_THREADS)  # half wait for the disk
     for _, group in itertools.groupby(jobs, lambda job: calibrator and job.file):
         some, running = list(group), deque[Future[Rounded]]()
         which = next((job.calibrated for job in some if job.calibrated), None)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, writing
 from laguna_lab.system.files import DRAFT_SUFFIX, sync_folder
 from laguna_lab.system.locks import file_lock
 from laguna_lab.system.text_files import SIDE_FILES
@@ -42,7 +42,7 @@ def lock_destinations(folders: list[Path], source: str | None = None) -> Iterato
 
 @contextmanager
 def _lock_destination(folder: Path, source: str | None, first: Path) -> Iterator[None]:
-    try:
+    with writing(folder):
         _check_free(folder, first)
         created = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,8 +68,6 @@ def _lock_destination(folder: Path, source: str | None, first: Path) -> Iterator
             if created:
                 with suppress(OSError):
                     folder.rmdir()  # only if it is empty
-    except OSError as error:
-        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
 
 
 def discard(folder: Path, keep_downloads: bool = False) -> None:

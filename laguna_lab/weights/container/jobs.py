@@ -104,14 +104,12 @@ def list_jobs(
 
 
 def _pieces(job: ConversionJob, parts: list[SourceWeight]) -> Iterator[ConversionJob]:
+    """Cut the job of a whole matrix into jobs of about PIECE weights."""
     offset, layout = job.offset, job.layout
     for rows in _cut(parts, layout):
         count = sum(stop - start for _, start, stop in rows)
-        yield (
-            piece := ConversionJob(
-                0, job.file, offset, rows, layout and _layout(count, layout.columns, layout.precision)
-            )
-        )
+        piece = ConversionJob(0, job.file, offset, rows, layout and _layout(count, layout.columns, layout.precision))
+        yield piece
         offset += piece.nbytes
 
 

@@ -105,11 +105,8 @@ def _from_shape(name: str, choice: Choice) -> Preview:
     if not choice.experts:  # as a conversion would do with experts that their maker has spared
         spared = {f"layers.{layer}.experts": "int8" for layer in UNROUNDED_LAYERS.get(name.lower(), ())}
         choice = replace(choice, patterns={**spared, **choice.patterns})
-    footprint, estimate = (
-        Footprint(published_bytes(name), [2 * SHARD_BYTES]),
-        "These sizes are estimated from its shape.",
-    )
-    return Preview(shape_manifest(name, choice), footprint, estimate=estimate)
+    footprint = Footprint(published_bytes(name), [2 * SHARD_BYTES])
+    return Preview(shape_manifest(name, choice), footprint, estimate="These sizes are estimated from its shape.")
 
 
 def shape_manifest(name: str, choice: Choice = AS_FOUND) -> Manifest:

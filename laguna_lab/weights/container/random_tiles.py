@@ -42,9 +42,8 @@ def plant(tiles: np.ndarray, layout: Layout, row: int, column: int, block: np.nd
     first, end = column // width, round_up(column + block.shape[1], width) // width
     covered = tiles[row // LANES :][: -(-len(block) // LANES), first:end]
     if kind:  # its tiles are wider than the block, and what else they hold stays
-        around = unpack_rows(
-            covered.copy(), Layout(len(block), (end - first) * width, layout.precision), np.arange(len(block))
-        )
+        own = Layout(len(block), (end - first) * width, layout.precision)
+        around = unpack_rows(covered.copy(), own, np.arange(len(block)))
         around[:, column - first * width :][:, : block.shape[1]] = block
         block = around
     covered[:] = _with_minimums(kind, block) if kind and kind.minimum_bits else quantize(block, layout.precision)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.errors import DamagedFile, LagunaError, reading
+from laguna_lab.errors import DamagedFile, LagunaError, reading, writing
 from laguna_lab.system.files import atomic_write
 from laguna_lab.system.text_files import SIDE_FILES, read_json
 from .checksums import first_sound, hash_file
@@ -39,9 +39,6 @@ def accept_edits(manifest: Path) -> list[str]:
     edited = {name: entry for name, entry in now.items() if entry != fields["files"].get(name)}
     if edited:
         fields["files"] |= edited
-        try:
-            with atomic_write(manifest) as file:
-                file.write(json.dumps(with_checksum(fields), indent=1).encode() + b"\n")
-        except OSError as error:
-            raise LagunaError(f"Cannot write {manifest}: {error.strerror}.") from error
+        with writing(manifest), atomic_write(manifest) as file:
+            file.write(json.dumps(with_checksum(fields), indent=1).encode() + b"\n")
     return list(edited)

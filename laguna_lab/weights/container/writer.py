@@ -3,6 +3,7 @@
 Every file is flushed to the disk before the manifest appears, by a rename. A folder with no manifest is not a model.
 """
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ from laguna_lab.system.files import (
     sync_file,
     sync_folder,
 )
-from .checksums import FileHasher
+from .checksums import Advance, FileHasher
 from .manifest import DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, block_starts, data_bytes
 from .progress import progress_bar
 
@@ -51,16 +52,10 @@ def write_weights(folders: list[Path], manifest: Manifest, contents: Contents) -
     entries = manifest.entries()
     places = place(folders, {name: data_bytes(tensors) for name, tensors in entries.items()})
     with progress_bar("Writing", sum(map(data_bytes, entries.values()))) as advance:
-
-        def with_header(name: str) -> Iterator[Any]:
-            yield safetensors_header(entries[name])
-            for piece in contents[name]:
-                yield piece
-                advance(piece.nbytes)
-
-        for name in entries:
-            starts = block_starts(entries[name], len(safetensors_header(entries[name])))
-            manifest.files[name] = write_file(places[name] / name, with_header(name), starts)
+        for name, tensors in entries.items():
+            header = safetensors_header(tensors)
+            pieces, starts = itertools.chain([header], contents[name]), block_starts(tensors, len(header))
+            manifest.files[name] = write_file(places[name] / name, pieces, starts, advance)
     publish_all(folders, manifest)
 
 
@@ -93,7 +88,9 @@ def check_room(files: list[tuple[Path, int]]) -> None:
             raise LagunaError(f"The rest needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")
 
 
-def write_file(path: Path, pieces: Iterable[Any], block_starts: Sequence[int] = ()) -> dict[str, Any]:
+def write_file(
+    path: Path, pieces: Iterable[Any], block_starts: Sequence[int] = (), advance: Advance = lambda _: None
+) -> dict[str, Any]:
     """Write buffers through to the disk, and out of the page cache. Returns the file's entry for the manifest."""
     digest, flushed = FileHasher(block_starts), 0
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
@@ -102,7 +99,7 @@ def write_file(path: Path, pieces: Iterable[Any], block_starts: Sequence[int] = 
         for piece in pieces:
             hashed.result()  # so that only two pieces are alive
             hashed = hasher.submit(digest.update, piece)
-            file.write(piece)
+            advance(file.write(piece))
             if file.tell() - flushed > 32 << 20:
                 flushed = file.tell()
                 drop_page_cache(file)  # which also sets the disk to work

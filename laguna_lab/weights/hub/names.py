@@ -69,9 +69,8 @@ def hub_id(name: str) -> str:
 def short_name(name: str) -> str:
     """The reverse: `laguna-s@v2` for `poolside/Laguna-S-2.1-INT4@v2`."""
     repo = re.split("[@:]", name)[0]
-    return (
-        next((short for short, full in SHORT_NAMES.items() if full.lower() == repo.lower()), repo) + name[len(repo) :]
-    )
+    short = next((short for short, full in SHORT_NAMES.items() if full.lower() == repo.lower()), repo)
+    return short + name[len(repo) :]
 
 
 def _from_address(address: str) -> str:

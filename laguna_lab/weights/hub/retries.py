@@ -67,9 +67,9 @@ class RetryPolicy:
         failures.refusals += isinstance(error, AddressRefused)
         waited, cause = now + pause - failures.since, _cause(error)
         if waited > (self.seconds if self.answered else OFFLINE):
-            remedy = (
-                f"It asks for a pause of {_duration(asked)}." if asked else "Check the connection, or give a folder."
-            )
+            remedy = "Check the connection, or give a folder."
+            if asked:
+                remedy = f"It asks for a pause of {_duration(asked)}."
             raise Unreachable(f"Cannot download {what}: {cause}. {remedy}") from error
         if failures.refusals > len(PAUSES):  # each of these addresses was new, so expiry is not the reason
             raise Unreachable(f"Cannot download {what}: {cause}. Does a firewall block it?") from error

@@ -23,9 +23,8 @@ def _half(blocks: np.ndarray, index: int) -> np.ndarray:
 
 def _nibbles(blocks: np.ndarray, first: int, run: int, zero: int = 0) -> np.ndarray:
     size = blocks.shape[2] - first
-    return unpack_nibbles(
-        blocks[:, :, first:].view(f"V{size}").copy().view(np.uint8).reshape(len(blocks), -1), run, zero
-    )
+    data = blocks[:, :, first:].view(f"V{size}").copy().view(np.uint8)  # copies a block's bytes as one item
+    return unpack_nibbles(data.reshape(len(blocks), -1), run, zero)
 
 
 def _q4_0(blocks: np.ndarray) -> Codes:
@@ -85,6 +84,5 @@ def gguf_part(name: str, tensor: TensorInfo, head_dim: int = 0, factor: TensorIn
         return BlockCodes.of(BLOCK_TYPES[str(holds)], tensor.shape[1], found)
 
     narrow = 8 * block_bytes < 5 * block  # as int8, it would be twice the size or more
-    return SourceWeight(
-        name, tensor.dtype, tensor.shape[0], (tensor, factor) if factor else (tensor,), read, holds, narrow
-    )
+    tensors = (tensor, factor) if factor else (tensor,)
+    return SourceWeight(name, tensor.dtype, tensor.shape[0], tensors, read, holds, to_int4=narrow)

@@ -104,29 +104,22 @@ def _latent_attention(meta: Metadata, has_indexer: bool) -> LatentSpec:
 
 
 def _rope(meta: Metadata, head_dim: int) -> RopeSpec:
-    rope = RopeSpec(
-        meta.number("rope.freq_base", default=10_000.0), meta.size("rope.dimension_count", default=head_dim)
-    )
+    theta = meta.number("rope.freq_base", default=10_000.0)
+    rope = RopeSpec(theta, meta.size("rope.dimension_count", default=head_dim))
     kind = meta.get("rope.scaling.type") or "linear"
     factor = meta.number("rope.scaling.factor", "rope.scale_linear", default=1.0)
     if kind in ("none", "default") or (kind in ("linear", "yarn") and factor == 1):
         return rope
+    if kind == "llama3" and ROPE_DIVISORS in meta.tensors:  # that tensor holds the scaling
+        return rope
     if kind == "linear":
         return replace(rope, kind=kind, factor=factor)
     length = meta.size("rope.scaling.original_context_length", "context_length", limit=MAX_POSITIONS)
+    scaled = replace(rope, kind=kind, factor=factor, original_length=length)
     if kind == "llama3":
-        if ROPE_DIVISORS in meta.tensors:
-            return rope
         fast = meta.number("rope.scaling.high_freq_factor", default=4.0)
-        slow = meta.number("rope.scaling.low_freq_factor", default=1.0)
-        return replace(rope, kind=kind, factor=factor, original_length=length, fast=fast, slow=slow)
-    # yarn_attn_factor is ignored, as llama.cpp ignores it: writers disagree on whether it includes the derived one.
-    return replace(
-        rope,
-        kind=kind,
-        factor=factor,
-        original_length=length,
-        fast=meta.number("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", default=32.0),
-        slow=meta.number("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", default=1.0),
-        attention_factor=yarn_attention_factor(factor),
-    )
+        return replace(scaled, fast=fast, slow=meta.number("rope.scaling.low_freq_factor", default=1.0))
+    fast = meta.number("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", default=32.0)
+    slow = meta.number("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", default=1.0)
+    # yarn_attn_factor is ignored, as llama.cpp ignores it: writers disagree on whether it includes the derived factor.
+    return replace(scaled, fast=fast, slow=slow, attention_factor=yarn_attention_factor(factor))

@@ -118,9 +118,8 @@ def _delta_net(
     """Newer files stack qkv on the gate, and beta on alpha."""
     heads, hidden = mixer.value_heads, shape[-1]
     if name == "conv":
-        return [
-            vector(np.transpose, *shape)(_part(inventory, f"{prefix}ssm_conv1d.weight", (mixer.channels, mixer.taps)))
-        ]
+        weights = _part(inventory, f"{prefix}ssm_conv1d.weight", (mixer.channels, mixer.taps))
+        return [vector(np.transpose, *shape)(weights)]
     if name == "rates" and (both := f"{prefix}ssm_beta_alpha.weight") in inventory.tensors:
         return [row_range(first, heads)(_part(inventory, both, shape)) for first in (heads, 0)]
     if name == "rates":

@@ -106,13 +106,10 @@ def _tokenizer(
         return None
 
     named = {ids.get("bos"), ids.get("eos")}
-    added = [
-        (token, i) for token, i in vocabulary.items() if types[i] in (UNKNOWN, CONTROL, USER_DEFINED) or i in named
-    ]
-    tokenizer.add_tokens(
-        # llama.cpp makes Laguna's </assistant> a control token. As published it is not, and so may be spelled out.
-        [AddedToken(t, special=types[i] != USER_DEFINED and t != "</assistant>", normalized=False) for t, i in added]
-    )
+    added = [(t, i) for t, i in vocabulary.items() if types[i] in (UNKNOWN, CONTROL, USER_DEFINED) or i in named]
+    # llama.cpp makes Laguna's </assistant> a control token. In the published tokenizer it is an ordinary added token.
+    special = {token for token, i in added if types[i] != USER_DEFINED and token != "</assistant>"}
+    tokenizer.add_tokens([AddedToken(token, special=token in special, normalized=False) for token, _ in added])
     usually = model == "llama" or splitting in (*_LLAMA_3, "laguna")
     if "bos" in ids and metadata.get("tokenizer.ggml.add_bos_token", usually):
         start = {"id": "start", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
@@ -131,9 +128,8 @@ def _splitter(name: Any) -> Any:
         return None
     number = r"\p{N}" if name in (*_QWEN, "laguna") else r"\p{N}{1,3}"
     letter = r"\p{L}\p{M}" if name == "qwen35" else r"\p{L}"  # \p{M} is a combining mark
-    steps: list[Any] = [
-        pre_tokenizers.Split(Regex(_WORDS.replace("NUMBER", number).replace("LETTER", letter)), "isolated")
-    ]
+    words = Regex(_WORDS.replace("NUMBER", number).replace("LETTER", letter))
+    steps: list[Any] = [pre_tokenizers.Split(words, "isolated")]
     if name == "laguna":
         steps.insert(0, pre_tokenizers.Split(Regex(r"(?:\r?\n)+(?!\r?\n)"), "merged_with_next"))
     return pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
