@@ -15,13 +15,13 @@ def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x:
     d, names = spec.head_dim, ["attention.q", "attention.k", "attention.v"]
     widths = graph.constant([spec.heads * d, spec.kv_heads * d, spec.kv_heads * d])
     graph.node("Split", "attention.split", linear(graph, tensors, "attention.qkv", x), widths, outputs=names, axis=-1)
-    q = _positioned(graph, tensors, spec, names[0], spec.heads)
-    k = _positioned(graph, tensors, spec, names[1], spec.kv_heads)
+    q = _norm_and_rope(graph, tensors, spec, names[0], spec.heads)
+    k = _norm_and_rope(graph, tensors, spec, names[1], spec.kv_heads)
     q, k, v = (_resize_heads(graph, each, d, head_size(spec)) for each in (q, k, names[2]))
 
     shape = 1, spec.kv_heads, "slots", head_size(spec)
     keys, values = graph.input("keys", graph.compute, shape), graph.input("values", graph.compute, shape)
-    heads, keys, values = (_spelled_out if graph.target.compiled else _fused)(graph, spec, q, k, v, keys, values)
+    heads, keys, values = (_unfused if graph.target.compiled else _fused)(graph, spec, q, k, v, keys, values)
     graph.output("new_keys", keys, graph.compute, shape)
     graph.output("new_values", values, graph.compute, shape)
 
@@ -34,7 +34,7 @@ def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x:
     return linear(graph, tensors, "attention.out", heads)
 
 
-def _positioned(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, name: str, heads: int) -> str:
+def _norm_and_rope(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, name: str, heads: int) -> str:
     """The norm and rope of queries or keys. The tables hold only these tokens' rows, computed in float64."""
     x, pairs = name, -(-spec.rope.dims // 2)
     if spec.qk_norm and spec.norm_across_heads:
@@ -78,8 +78,8 @@ def _fused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: st
     return [graph.widen(outputs[0]), *outputs[1:]]
 
 
-def _spelled_out(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: str, values: str) -> list[str]:
-    """Standard operators on a cache of fixed size. R queries share each of the G key-value heads."""
+def _unfused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: str, values: str) -> list[str]:
+    """Attention from standard operators, on a fixed-size cache. R query heads share each of the G key-value heads."""
     groups, d = spec.kv_heads, head_size(spec)
     sources = graph.input("source_rows", np.int32, ["slots"])
 

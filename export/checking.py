@@ -26,8 +26,8 @@ from laguna_lab.weights.container.expert_files import ExpertFiles
 from laguna_lab.weights.container.library import is_export, locate
 from laguna_lab.weights.container.manifest import Manifest
 
-DECODED = 8  # tokens after the prompt, one at a time: providers have other kernels for those
-LIMIT = 0.1  # rounding makes a few hundredths; a wrong layout or operator makes about 1
+DECODED = 8  # tokens decoded after the prompt, since providers use other kernels for one token
+LIMIT = 0.1  # quantization gives an error of a few hundredths; a wrong layout or operator about 1
 TEXT = """def area(radius):
     return 3.14159 * radius ** 2
 
@@ -49,14 +49,14 @@ def check(
         tokens = min(max(each.window or 0 for each in spec.attentions) + 64, 1024, spec.max_positions - DECODED)
     total = whole_number("tokens", tokens, 1, spec.max_positions - DECODED) + DECODED
     names = ["embedding", *(f"layers.{index}.residual" for index in range(len(spec.layers)))]
-    theirs, ours = ({name: np.empty((total, spec.hidden_size), np.float32) for name in names} for _ in range(2))
+    expected, actual = ({name: np.empty((total, spec.hidden_size), np.float32) for name in names} for _ in range(2))
 
     def keep(value: np.ndarray, where: Where) -> None:
-        theirs[where.name][where.start : where.start + len(value)] = value
+        expected[where.name][where.start : where.start + len(value)] = value
 
     def swap(value: np.ndarray, where: Where) -> np.ndarray:
-        ours[where.name][where.start : where.start + len(value)] = value
-        return theirs[where.name][where.start : where.start + len(value)]
+        actual[where.name][where.start : where.start + len(value)] = value
+        return expected[where.name][where.start : where.start + len(value)]
 
     def run(model: laguna_lab.Model, hook: Callable[..., Any]) -> np.ndarray:
         with lab.hook(model, names, hook):
@@ -66,16 +66,16 @@ def check(
     with laguna_lab.load(container.folder, drives=folders, **shared) as model:
         some = model.tokenizer.encode(TEXT) if model.tokenizer else range(total)
         ids = (np.resize(some, total) % spec.vocab_size).tolist()
-        their_logits = run(model, keep)
+        expected_logits = run(model, keep)
     with laguna_lab.load(folder, drives=folders if exported.streams else (), **(shared | loading)) as model:
-        our_logits = run(model, swap)
+        actual_logits = run(model, swap)
         decoder = cast(OnnxDecoder, model.engine.scheduler.backend)
         with using_threads(model.threads), closing(ExpertFiles(container)) as files:
             of_hot = [_hot_errors(hot, layer, exported.model, files) for layer, hot in decoder.hot.items()]
 
-    inputs: list[np.ndarray] = [np.zeros(1), *(theirs[name] for name in names[:-1])]
-    errors = [_errors(ours[name], theirs[name], before) for name, before in zip(names, inputs, strict=True)]
-    errors.append(_errors(our_logits, their_logits, their_logits.mean(axis=1, keepdims=True)))
+    inputs: list[np.ndarray] = [np.zeros(1), *(expected[name] for name in names[:-1])]
+    errors = [_errors(actual[name], expected[name], before) for name, before in zip(names, inputs, strict=True)]
+    errors.append(_errors(actual_logits, expected_logits, expected_logits.mean(axis=1, keepdims=True)))
     rows = []
     for number, (graph, error) in enumerate(zip(decoder.graphs, errors + of_hot, strict=True)):
         # The median, since a near tie in the router may send a few tokens to another expert. A hot graph has no router.
@@ -88,7 +88,7 @@ def check(
 
 
 def _hot_errors(hot: HotExperts, layer: int, model: Manifest, files: ExpertFiles) -> np.ndarray:
-    """Of random tokens that pass all of a layer's hot experts. A text would reach some too rarely to show a fault."""
+    """The errors on random inputs that reach all of a layer's hot experts. A text would miss the rarer ones."""
     record, count, random = model.records[layer], len(hot.experts) + 1 + DECODED, np.random.default_rng(layer)
     top_k = min(model.spec.moe_layers[layer].top_k, len(hot.experts))
     chosen = hot.experts[(np.arange(count)[:, None] + np.arange(top_k)) % len(hot.experts)]  # [T, K]
@@ -101,11 +101,11 @@ def _hot_errors(hot: HotExperts, layer: int, model: Manifest, files: ExpertFiles
         files.read((layer, expert.item()), slot)
         run_experts(inputs, chosen, expert, slot, np.zeros(1, np.int64), record.gate_up, record.down, outputs)
     passes = np.split(np.arange(count), range(count - DECODED, count))
-    ours = np.concatenate([hot(x[rows], chosen[rows], weights[rows]) for rows in passes])
-    return _errors(ours, mix(outputs, weights), np.zeros(1))
+    actual = np.concatenate([hot(x[rows], chosen[rows], weights[rows]) for rows in passes])
+    return _errors(actual, mix(outputs, weights), np.zeros(1))
 
 
-def _errors(ours: np.ndarray, theirs: np.ndarray, before: np.ndarray) -> np.ndarray:
+def _errors(actual: np.ndarray, expected: np.ndarray, before: np.ndarray) -> np.ndarray:
     """For each token, the distance between the two results, as a share of what the layer added."""
-    added = np.linalg.norm(theirs.astype(np.float64) - before, axis=1)
-    return np.linalg.norm(ours.astype(np.float64) - theirs, axis=1) / np.maximum(added, 1e-30)
+    added = np.linalg.norm(expected.astype(np.float64) - before, axis=1)
+    return np.linalg.norm(actual.astype(np.float64) - expected, axis=1) / np.maximum(added, 1e-30)

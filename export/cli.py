@@ -12,7 +12,7 @@ from laguna_lab.apps.cli.commands import start
 from laguna_lab.apps.cli.flags import LOADING, Drives, HotTrace, JsonFlag, Options, only, with_flags
 from laguna_lab.apps.cli.terminal import note, show, show_table
 from laguna_lab.errors import LagunaError
-from laguna_lab.plan.budget import parse_vram
+from laguna_lab.plan.sizes import parse_vram
 
 cli = typer.Typer(add_completion=False)
 

@@ -1,4 +1,4 @@
-"""The choice of experts and the experts themselves: all of a layer's for `device`, and some for `hot`."""
+"""The router and the routed experts in a graph: all of a layer's experts for `device`, the most used for `hot`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.backends.onnx.graph_forms import uses_qmoe
+from laguna_lab.backends.onnx.exportable import uses_qmoe
 from laguna_lab.backends.onnx.targets import NOT_CHOSEN
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.formats.weight_format import GROUP
@@ -38,7 +38,7 @@ def mixture(
 
 
 def _share_of_chosen(graph: Builder, spec: MoeSpec, logits: str) -> str:
-    """[T, 1]: what the chosen experts get of a softmax over all. A product sums them, as a reduction needs cuDNN."""
+    """[T, 1]: the chosen experts' share of a softmax over all. MatMul does the sum, as ReduceSum needs cuDNN."""
     shares = graph.node("Softmax", "router.shares", logits, axis=-1)
     picked = graph.node("GatherElements", "router.chosen shares", shares, CHOSEN, axis=1)
     return graph.node("MatMul", "router.total share", picked, graph.constant([[1]] * spec.top_k, np.float32))
@@ -58,7 +58,7 @@ def _route(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, logits: str
         affinity = graph.node("Neg", "router.log sigmoid", softplus(graph, graph.node("Neg", "router.negated", logits)))
     graph.node("TopK", "router.top k", scores, graph.constant([spec.top_k]), outputs=["router.best", CHOSEN], axis=-1)
     picked = graph.node("GatherElements", "router.picked", affinity, CHOSEN, axis=1)
-    # Relative to the first, so near 0, where bfloat16 is finest. A reduction would need cuDNN.
+    # Subtract the first, so that values are near 0, where bfloat16 is finest. ReduceMax would need cuDNN.
     picked = graph.node("Sub", "router.relative", picked, graph.resize(picked, spec.top_k, 1))
     nowhere = graph.node("Add", "router.none", graph.scale(scores, 0), graph.constant(NOT_CHOSEN, np.float32))
     return graph.node("ScatterElements", "router.log weights", nowhere, CHOSEN, picked, axis=1)

@@ -15,7 +15,7 @@ from .source import ContainerTensors
 
 
 def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
-    """No matrix is read yet."""
+    """All graphs by name. Matrices are read only later, when a graph's weights file is written."""
 
     def new() -> Builder:
         return Builder(export.target, export.accuracy_level)
@@ -55,7 +55,7 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
 
 
 def _hot(graph: Builder, tensors: ContainerTensors, experts: list[int]) -> Builder:
-    """A layer's hot experts. They are a graph of their own, so that it can run while the CPU takes the others."""
+    """A layer's hot experts. They are a separate graph, so that it can run while the CPU computes the other experts."""
     assert tensors.layer is not None
     model = tensors.container.manifest.spec
     x = graph.input("x", np.float32, shape := (1, "tokens", model.hidden_size))

@@ -8,7 +8,7 @@ from laguna_lab.backends.onnx.targets import Target
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.lab.trace_files import TraceLike, read_trace
-from laguna_lab.plan.budget import parse_vram
+from laguna_lab.plan.sizes import parse_vram
 from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.manifest import Manifest
 
@@ -16,7 +16,7 @@ log = logging.getLogger("laguna_lab.export")
 
 
 class HotChoice:
-    """What the user asked of the hot experts. All that needs no model is checked here, before a long download."""
+    """The options that choose the hot experts. What can be checked without the model is, before a long download."""
 
     def __init__(
         self, target: Target, count: int | None, vram: str | int | None, context: int | None, trace: TraceLike | None
@@ -57,7 +57,7 @@ class HotChoice:
 
 
 def _free_vram(target: Target) -> list[int]:
-    """Of this machine's GPUs."""
+    """The free bytes of each of this machine's GPUs."""
     try:
         sizes = [providers.free_memory(target, number) for number in range(providers.device_count(target))]
     except LagunaError:

@@ -1,10 +1,10 @@
-"""From the container's tiles to onnxruntime's layouts. Codes are only moved, never rounded again."""
+"""From the container's tiles to onnxruntime's layouts. Codes are only moved, never requantized."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from laguna_lab.backends.onnx.graph_forms import GraphForm
+from laguna_lab.backends.onnx.exportable import GraphForm
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.block_types import from_tiles
 from laguna_lab.kernels.formats.tiles import Layout
@@ -23,11 +23,11 @@ class Widened(NamedTuple):
 
 
 def widen(tiles: np.ndarray, layout: Layout, form: GraphForm) -> Widened:
-    """All rows of these tiles, in a form that is at least as wide as their own."""
+    """Unpack all rows of these tiles into `form`, which has at least as many bits as their own format."""
     if kind := BLOCK_TYPES.get(layout.precision):
         parts = from_tiles(kind, tiles, *np.divmod(np.arange(len(tiles) * LANES), LANES))
         codes, zero, scales, minimums = parts.values().view(np.uint8), 0, parts.scales(), parts.minimums()
-        if minimums is not None:  # such codes have no sign, so they are centred
+        if minimums is not None:  # these codes are unsigned, so centre them
             zero = 1 << kind.code_bits - 1
             minimums = minimums - zero * scales
     else:

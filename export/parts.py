@@ -30,7 +30,7 @@ def product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:
     y = _scaled_product(graph, matrix, name, x)
     if not matrix.form.minimums:
         return y
-    # A group's minimum meets the sum of its activations. A product adds those up, as a reduction needs cuDNN.
+    # Each group's minimum multiplies the sum of its activations. MatMul does the sum, as ReduceSum needs cuDNN.
     group, groups = matrix.form.group, matrix.groups
     by_group = graph.reshape(graph.resize(x, matrix.layout.columns, groups * group), 0, -1, group)
     sums = graph.node("MatMul", f"{name}.sums", by_group, graph.constant([[1]] * group, np.float32))

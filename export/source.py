@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 
-from laguna_lab.backends.onnx.graph_forms import GraphForm, graph_form
-from laguna_lab.errors import LagunaError, reading
+from laguna_lab.backends.onnx.exportable import GraphForm, graph_form
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up, unpack_rows
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.weights.checkpoints.tensors import TensorInfo
+from laguna_lab.weights.checkpoints.tensors import TensorInfo, read_rows
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.manifest import Record
 from .packing import widen
@@ -19,26 +17,18 @@ from .packing import widen
 PIECE = 1 << 22  # weights that are read at once
 
 
-def _read(path: Path, offset: int, nbytes: int) -> np.ndarray:
-    with reading(path):
-        data = np.fromfile(path, np.uint8, nbytes, offset=offset)
-    if len(data) < nbytes:
-        raise LagunaError(f"{path} is truncated: it was cut short during the export.")
-    return data
-
-
 @dataclass(frozen=True)
 class Matrix:
     """A weight matrix in a container's file, which is read in pieces as codes, scales or floats."""
 
-    block: Callable[[], TensorInfo]  # checks the tensor or the expert that holds it, and tells where that lies
+    block: Callable[[], TensorInfo]  # verifies the tensor or expert that holds the matrix, and locates it
     offset: int  # within that block
     layout: Layout | Stack
     form: GraphForm
 
     @property
     def groups(self) -> int:
-        """In a row."""
+        """The number of quantization groups in a row."""
         return -(-self.layout.columns // self.form.group)
 
     def codes(self) -> Iterator[np.ndarray]:
@@ -60,13 +50,14 @@ class Matrix:
             yield np.concatenate([piece[:, first : first + band].copy() for piece in self.floats()]).T
 
     def _pieces(self) -> Iterator[tuple[np.ndarray, Layout]]:
-        """Some rows' tiles, and their layout."""
+        """Yield the tiles of a few rows at a time, each with its layout."""
         block = self.block()
         for layout, start, _ in self.layout.sections:
             step, offset = round_up(max(PIECE // layout.columns, 1), LANES), block.offset + self.offset + start
             for first in range(0, layout.rows, step):
                 piece = replace(layout, rows=min(step, layout.rows - first))
-                yield _read(block.path, offset, piece.nbytes).reshape(piece.shape), piece
+                tiles = read_rows(replace(block, shape=(1,), offset=offset, nbytes=piece.nbytes))
+                yield tiles.reshape(piece.shape), piece
                 offset += piece.nbytes
 
 
@@ -86,8 +77,7 @@ class ContainerTensors:
         return Matrix(block, 0, layout, graph_form(layout))
 
     def vector(self, name: str) -> np.ndarray:
-        tensor = self.container.checked_tensor(self._full(name))
-        return _read(tensor.path, tensor.offset, tensor.nbytes).view(np.float32)
+        return read_rows(self.container.checked_tensor(self._full(name))).view(np.float32).ravel()
 
     @property
     def record(self) -> Record:
@@ -95,7 +85,7 @@ class ContainerTensors:
         return self.container.manifest.records[self.layer]
 
     def experts(self, name: str, experts: Sequence[int]) -> list[Matrix]:
-        """The gate_up of each of these routed experts, or its down."""
+        """The matrix `name`, "gate_up" or "down", of each of these routed experts."""
         assert self.layer is not None
         record = self.record
         start = record.gate_up.nbytes if name == "down" else 0

@@ -1,4 +1,4 @@
-"""Writes an export graph by graph, and goes on from where an earlier attempt stopped.
+"""Writes an export graph by graph. An interrupted export resumes.
 
 A journal lists the files that are whole. It becomes the manifest, by a rename, once it lists them all.
 """
@@ -14,18 +14,18 @@ from typing import Any
 from laguna_lab.api.loading import PathLike, convert_and_report, open_container
 from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
-from laguna_lab.backends.onnx.exportable import exportable
-from laguna_lab.backends.onnx.graph_forms import graph_form
+from laguna_lab.backends.onnx.exportable import exportable, graph_form
 from laguna_lab.backends.onnx.targets import Target, check_placement, find_target
 from laguna_lab.errors import LagunaError, writing
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
-from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes, rename
-from laguna_lab.system.text_files import SIDE_FILES, read_json
+from laguna_lab.system.files import TEMP_SUFFIX, atomic_write, free_disk_bytes, rename
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from laguna_lab.weights.container.checksums import hash_file
 from laguna_lab.weights.container.container import Container, folder_list
-from laguna_lab.weights.container.folder_lock import lock_folder, occupants
+from laguna_lab.weights.container.folder_lock import lock_folder, visible_entries
 from laguna_lab.weights.container.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export, locate
 from laguna_lab.weights.container.manifest import CURE, MANIFEST, Manifest, is_container
 from laguna_lab.weights.container.precision import Choice
@@ -56,8 +56,8 @@ def export(
 ) -> Path:
     """Export a model into the new or empty folder `dest`, or finish the export that is there.
 
-    A `hot` one holds `device_experts`, or as many as `vram` does beside `context`: the most used in `trace`, or else in
-    the usage profile.
+    A `hot` export holds `device_experts` experts, or as many as fit `vram` beside `context`. They are the most used in
+    `trace`, or else in the usage profile.
     """
     chosen = find_target(target)
     experts = check_placement(chosen, ("host" if chosen.compiled else "device") if experts is None else experts)
@@ -96,7 +96,7 @@ def export(
 
 
 def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Target) -> Container:
-    """A checkpoint whose block types QMoE cannot hold gets a second container, in which they are rounded again."""
+    """If QMoE cannot hold the checkpoint's block types, requantize them into a second container."""
     if _misfit(exportable(container.manifest, target), target):
         has_blocks = container.manifest.formats - {each.name for each in PLAIN_FORMATS}
         if has_blocks and locate(model) != container.folder:
@@ -123,16 +123,16 @@ def _misfit(model: Manifest, target: Target) -> str | None:
 def _check_free(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise LagunaError(f"{folder} is a file. An export is a folder: give a new or an empty one.")
-    names = occupants(folder) - {EXPORT_JOURNAL + DRAFT_SUFFIX} if folder.exists() else set()
+    names = visible_entries(folder) - {EXPORT_JOURNAL + TEMP_SUFFIX} if folder.exists() else set()
     if names and EXPORT_JOURNAL not in names and not is_export(folder):
         raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")
 
 
 def _write(export: Export, container: Container) -> None:
     folder, files = export.folder, export.files
-    container.checksums()  # an older container's are computed now, with a progress bar of their own
+    container.checksums()  # before version 3 they are computed now, with their own progress bar
     text_folder = sound_text_folder(container.folders, container.manifest.files, CURE)
-    files |= _whole_files(export)
+    files |= _finished_files(export)
     graphs = {name: graph for name, graph in build_graphs(export, container).items() if f"{name}.onnx" not in files}
     for path in list(folder.iterdir()):
         if path.name in (MODEL_FILE, *SIDE_FILES) or (_GRAPH_FILES.fullmatch(path.name) and path.name not in files):
@@ -163,8 +163,8 @@ def _record(export: Export) -> None:
         file.write(export.to_json().encode())
 
 
-def _whole_files(export: Export) -> dict[str, Any]:
-    """The graphs that an earlier attempt at the same export finished, with their weights, if they are still sound."""
+def _finished_files(export: Export) -> dict[str, Any]:
+    """The entries of the files that an interrupted run of the same export finished, if they are still intact."""
     with suppress(LagunaError, KeyError, TypeError, AttributeError):
         journal = read_json(export.folder / EXPORT_JOURNAL)
         if export.settings.items() <= journal.items():

@@ -107,14 +107,14 @@ def real_number(name: str, value: object, low: float, high: float = 1e30) -> flo
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    """Return the one of the lower-case `choices` that `value` spells in any letter case, or raise."""
+    """Return `value` in lower case, or raise if that is not among `choices`."""
     if isinstance(value, str) and value.lower() in choices:
         return value.lower()
     raise LagunaError(f"{name} must be one of {', '.join(choices)}, not {reprlib.repr(value)}.")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path that a user gave, with `~` expanded: a shell leaves that in quotes and after `=`.
+    """A user's path with `~` expanded, which a shell does not do in quotes or after `=`.
 
     `Path.expanduser` would raise for a name such as `~draft.txt`.
     """

@@ -16,21 +16,21 @@ from laguna_lab.kernels.ops import nonlinear
 from laguna_lab.kernels.ops.embedding import embed
 from laguna_lab.kernels.ops.experts import run_experts
 from laguna_lab.kernels.ops.matmul import matmul
-from laguna_lab.weights.checkpoints.gguf.block_types import BLOCK_READERS
+from laguna_lab.weights.checkpoints.gguf.blocks import BLOCK_READERS
 from .marks import thorough
 from .test_kernels import F32, normal, threads  # noqa: F401
 
 
 def random_blocks(theirs, rows, columns):
     """Random bytes with finite units: as the package dequantizes them, and as we take them apart."""
-    (name, take_apart), kind = BLOCK_READERS[theirs], gguf.GGMLQuantizationType[theirs]
+    (name, unpack), kind = BLOCK_READERS[theirs], gguf.GGMLQuantizationType[theirs]
     block, size = gguf.GGML_QUANT_SIZES[kind]
     data = np.random.RandomState(0).randint(256, size=(rows, columns // block, size)).astype(np.uint8)
     for at in {"Q2_K": (81, 83), "Q3_K": (109,), "Q6_K": (209,), "Q4_K": (1, 3), "Q5_K": (1, 3), "NVFP4": ()}.get(
         theirs, (1,)
     ):
         data[:, :, at] &= 0xBF  # the top bit of a float16's exponent
-    fields = {"units": np.ones((rows, -(-columns // 256)), F32)} | take_apart(data)
+    fields = {"units": np.ones((rows, -(-columns // 256)), F32)} | unpack(data)
     return gguf.dequantize(data.reshape(rows, -1), kind), BlockCodes.of(BLOCK_TYPES[name], columns, fields), data.size
 
 

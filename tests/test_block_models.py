@@ -13,7 +13,7 @@ from laguna_lab import LagunaError
 from laguna_lab.api import loading as api
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.choices import GRANITE_KL
-from laguna_lab.weights.checkpoints.gguf.block_types import BLOCK_READERS
+from laguna_lab.weights.checkpoints.gguf.blocks import BLOCK_READERS
 from laguna_lab.weights.container import output
 from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.container.precision import Choice

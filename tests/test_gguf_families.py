@@ -14,7 +14,7 @@ from laguna_lab.weights.checkpoints.gguf.header import GgufHeader, read_header
 from laguna_lab.weights.checkpoints.gguf.model import spec_from_metadata
 from laguna_lab.weights.checkpoints.gguf.reader import find_gguf, open_gguf
 from laguna_lab.weights.checkpoints.gguf.text import write_text_files
-from laguna_lab.weights.hub.quants import gguf_models
+from laguna_lab.weights.hub.names import gguf_models
 from . import tiny
 from .gguf_layouts import ARCHITECTURES, metadata_of, tensors_of, write_gguf
 from .test_convert import manifest_of, weights_of

@@ -79,7 +79,7 @@ def test_two_shards_at_most_are_on_disk(hub, tmp_path, monkeypatch):
 
 
 def test_a_broken_download_goes_on_from_its_byte_and_its_revision(hub, tmp_path, container, caplog, monkeypatch):
-    monkeypatch.setattr(retries, "NIGHT", 100)
+    monkeypatch.setattr(retries, "DOWNLOAD_RETRY_SECONDS", 100)
     whole = hub.send_weights
     hub.send_weights = lambda name, start, body: [body[: 5000 * (not start)] if name == SHARDS[3] else body]
     with pytest.raises(LagunaError, match=f"Cannot download {NAME}/{SHARDS[3]}"):

@@ -11,8 +11,7 @@ from laguna_lab import LagunaError
 from laguna_lab.weights.container.journal import Journal
 from laguna_lab.weights.container.library import container_for, locate
 from laguna_lab.weights.hub import retries
-from laguna_lab.weights.hub.names import HubName, hub_id
-from laguna_lab.weights.hub.quants import choose_gguf
+from laguna_lab.weights.hub.names import HubName, choose_gguf, hub_id
 from . import tiny
 from .gguf_files import write_gguf
 from .stand_in_hub import REVISION
@@ -180,7 +179,7 @@ def test_a_name_in_another_letter_case_is_not_downloaded_again(hub, cli, models_
 
 
 def test_a_download_goes_on_under_another_letter_case(hub, cli, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(retries, "NIGHT", 100)
+    monkeypatch.setattr(retries, "DOWNLOAD_RETRY_SECONDS", 100)
     hub.send_weights, whole = (lambda name, start, body: [] if name == SHARDS[3] else [body]), hub.send_weights
     assert cli("pull", NAME)[0] == 1
     hub.send_weights = whole

@@ -101,14 +101,14 @@ def test_waiting_has_an_end(hub, cli):  # noqa: F811
     hub.trouble = lambda request: "drop"
     with pytest.raises(LagunaError, match="no connection.*Check the connection"):
         laguna_lab.convert(NAME)
-    assert hub.clock.now <= retries.OFFLINE
+    assert hub.clock.now <= retries.OFFLINE_RETRY_SECONDS
 
     hub.trouble = lambda request: (429, b"", {"Retry-After": 86400})
     with pytest.raises(LagunaError, match="It asks for a pause of 24 h"):
         laguna_lab.convert(NAME)
     hub.trouble = lambda request: (503, b"")
     assert "HTTP 503" in cli("plan", NAME)[2]
-    assert hub.clock.now <= retries.OFFLINE + retries.MOMENT
+    assert hub.clock.now <= retries.OFFLINE_RETRY_SECONDS + retries.QUERY_RETRY_SECONDS
 
     hub.trouble, hub.lifetime = lambda request: None, lambda: 0
     with pytest.raises(LagunaError, match=r"127.0.0.1 refuses the hub's address for it \(HTTP 403\)") as refused:
@@ -124,7 +124,7 @@ def test_an_address_is_asked_for_once_while_it_lasts(hub, calm):  # noqa: F811
 
 
 def test_it_resumes_within_a_shard_after_giving_up(server, calm, tmp_path, monkeypatch):
-    monkeypatch.setattr(retries, "NIGHT", 100)
+    monkeypatch.setattr(retries, "DOWNLOAD_RETRY_SECONDS", 100)
     whole = server.send_weights
     server.send_weights = lambda name, start, body: [] if name == SHARDS[1] and start >= 80_000 else server.send(body)
     with pytest.raises(LagunaError, match=f"Cannot download {NAME}/{SHARDS[1]}"):
@@ -137,7 +137,7 @@ def test_it_resumes_within_a_shard_after_giving_up(server, calm, tmp_path, monke
 
 
 def test_other_settings_do_not_undo_a_large_download_unasked(hub, monkeypatch, cli):  # noqa: F811
-    monkeypatch.setattr(retries, "NIGHT", 100)
+    monkeypatch.setattr(retries, "DOWNLOAD_RETRY_SECONDS", 100)
     monkeypatch.setattr(consent, "LARGE_BYTES", 100_000)
     whole = hub.send_weights
     hub.send_weights = lambda name, start, body: [] if name == SHARDS[4] else [body]

@@ -6,7 +6,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.plan.budget import parse_ram
+from laguna_lab.plan.sizes import parse_ram
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from laguna_lab.plan import speeds
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.forecast import Forecast
 from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES
-from laguna_lab.system import load
+from laguna_lab.system import cores
 from laguna_lab.system.available import available_memory
 from laguna_lab.weights.checkpoints.safetensors_folder import read_shape
 from laguna_lab.weights.checkpoints.shapes import shape_spec
@@ -175,7 +175,7 @@ def test_a_busy_spell_changes_no_speed(clock, busy_from):
 def test_plan_says_when_the_machine_was_busy(cli, container, monkeypatch, idle_seconds, busy):
     """In ten seconds, of which `plan` computes for one on its only thread."""
     wall, own, idle = iter([0, 10]), iter([0, 1]), iter([0, idle_seconds])
-    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=wall.__next__, process_time=own.__next__))
+    monkeypatch.setattr(cores, "time", SimpleNamespace(perf_counter=wall.__next__, process_time=own.__next__))
     monkeypatch.setattr(psutil, "cpu_times", lambda: SimpleNamespace(idle=next(idle)))
     monkeypatch.setattr(speeds, "best_speeds", lambda trials, threads: dict.fromkeys(trials, 1e9))
     monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))

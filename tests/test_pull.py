@@ -138,7 +138,7 @@ def test_a_short_disk_is_offered_a_precision_that_fits(hub, plan, cli, monkeypat
 
 
 def test_what_is_downloaded_already_counts_as_room(hub, plan, cli, monkeypatch, models_folder):  # noqa: F811
-    monkeypatch.setattr(retries, "NIGHT", 100)
+    monkeypatch.setattr(retries, "DOWNLOAD_RETRY_SECONDS", 100)
     hub.send_weights, whole = (lambda name, start, body: [] if name == SHARDS[3] else [body]), hub.send_weights
     assert cli("pull", NAME)[0] == 1
     assert json.loads(cli("show", NAME, "--json")[1])["state"] == "unfinished"

@@ -9,7 +9,7 @@ import laguna_lab
 from laguna_export.cli import main as export_main
 from laguna_lab import LagunaError, lab
 from laguna_lab.lab.workload import read_prompts
-from laguna_lab.plan import budget
+from laguna_lab.plan import sizes
 from laguna_lab.weights.container.library import models_folder
 
 MINE = "from laguna_lab.experts.policies import LRU\nclass Mine(LRU): pass\n"
@@ -105,13 +105,13 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(cli, recorded, home, mon
     ],
 )
 def test_a_size_with_no_unit_is_bytes_and_a_small_one_warns_once(caplog, size, nbytes, hint):
-    budget._warn_of_no_unit.cache_clear()
-    assert [budget.parse_size("prefix_cache", size) for _ in range(2)] == [nbytes] * 2
+    sizes._warn_of_no_unit.cache_clear()
+    assert [sizes.parse_size("prefix_cache", size) for _ in range(2)] == [nbytes] * 2
     assert [hint in message for message in caplog.messages] == [True] * bool(hint)
 
 
 def test_the_flags_warn_of_a_missing_unit(cli, container, recorded, tmp_path, caplog):
-    budget._warn_of_no_unit.cache_clear()
+    sizes._warn_of_no_unit.cache_clear()
     lab.write_trace(recorded, tmp_path / "t")
     assert cli("run", container(), "a", "--max-tokens", 1, "--prefix-cache", 10)[0] == 0
     assert cli("run", container(), "a", "--ram", 20)[0] == 1

@@ -17,8 +17,14 @@ from laguna_lab.kernels.jit import using_threads
 from laguna_lab.model.batch import Batch, Phase, Span
 from laguna_lab.plan.split import plan_split, split_layers
 from laguna_lab.weights.container.container import Container
-from laguna_lab.weights.container.footprint import weights_bytes
-from laguna_lab.weights.container.manifest import DENSE_FILE, MANIFEST, Manifest, StageManifest, experts_file
+from laguna_lab.weights.container.manifest import (
+    DENSE_FILE,
+    MANIFEST,
+    Manifest,
+    StageManifest,
+    experts_file,
+    weights_bytes,
+)
 from laguna_lab.weights.container.preview import shape_manifest
 from . import tiny
 

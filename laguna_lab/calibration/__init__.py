@@ -1,1 +1,1 @@
-"""Rounding experts with knowledge of real activations: `convert --calibrate`."""
+"""Calibrated quantization of experts, in the style of GPTQ: `convert --calibrate`."""

@@ -1,4 +1,4 @@
-"""Rounding with error feedback, as in GPTQ: what one column loses is made up for by those that are still to come.
+"""Quantization with error feedback, as in GPTQ: the columns not yet rounded compensate for each column's error.
 
 The loss is the squared error of the matrix's outputs over the calibration tokens, trace(E H E.T), where E is the error
 of the weights and H the second moment of the inputs. With H = L L.T, that is the sum of the squares of E L. Column k
@@ -16,12 +16,12 @@ from laguna_lab.kernels.formats.scale_search import SEARCHES, round_groups, unit
 from laguna_lab.kernels.formats.table import FORMATS
 from laguna_lab.kernels.formats.weight_format import GROUP, Rounded
 
-BLOCK = 256  # columns that take in the later ones' errors with one large product
-DAMPING = 0.05  # of H's mean diagonal, added to it: directions that the text never showed still count for something
+BLOCK = 256  # columns that receive the later columns' errors in one large product
+DAMPING = 0.05  # this fraction of H's mean diagonal is added to it, for directions the text never excites
 
 
 def round_with_feedback(matrix: np.ndarray, moment: np.ndarray, precision: str) -> Rounded:
-    """float32 [rows, columns], and the second moment [columns, columns] of its inputs."""
+    """Quantize a float32 matrix [rows, columns], given the second moment H [columns, columns] of its inputs."""
     form, kind = FORMATS[precision], BLOCK_TYPES.get(precision)
     search, n = SEARCHES[form.bits], kind.sub_block if kind else GROUP
     weights = transposed(matrix, form.tile_columns)  # [columns, rows], as are `errors` and `values`
@@ -32,14 +32,14 @@ def round_with_feedback(matrix: np.ndarray, moment: np.ndarray, precision: str) 
 
     for first in reversed(range(0, columns, BLOCK)):
         end = min(first + BLOCK, columns)
-        owed = feedback[end:, first:end].T @ errors[end:]  # [256, rows]
+        compensation = feedback[end:, first:end].T @ errors[end:]  # [256, rows]
         unit = units[first // BLOCK][None]
         if kind:
-            unit[:] = units_for(weights[first:end] + owed, search)
+            unit[:] = units_for(weights[first:end] + compensation, search)
         for start in reversed(range(first, end, n)):
             stop, scale = start + n, scales[start // n][None]
             group = slice(start, stop)
-            own = owed[start - first : stop - first] + feedback[stop:end, group].T @ errors[stop:end]
+            own = compensation[start - first : stop - first] + feedback[stop:end, group].T @ errors[stop:end]
             within = importance[group], own[None], feedback[group, group].copy()
             round_groups(weights[None, group], unit, search, *within, values[None, group], scale)
             errors[group] = weights[group] - values[group] * (scale * unit)
@@ -49,10 +49,10 @@ def round_with_feedback(matrix: np.ndarray, moment: np.ndarray, precision: str) 
 
 
 def _factor(moment: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    """L with each column divided by its diagonal entry, and the squares of those. Padding neither gives nor takes."""
+    """L with each column divided by its diagonal entry, and the squared diagonal. Padding columns get no feedback."""
     size, mean = len(moment), float(np.diagonal(moment).mean(dtype=np.float64))
     lower = np.eye(columns, dtype=np.float32)
-    if 0 < mean < np.inf:  # or else the inputs say nothing, and this is plain rounding
+    if 0 < mean < np.inf:  # otherwise H is useless, and this is round-to-nearest
         damped = np.divide(moment, np.float32(mean), out=lower[:size, :size])
         damped[np.diag_indices(size)] += DAMPING
         _cholesky(lower)

@@ -1,4 +1,4 @@
-"""What each expert of one layer sees of the calibration text: the second moments of its two inputs."""
+"""The second moments (Hessians) of the inputs of each expert's two matrices, over the calibration text."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ PRIOR = 0.25  # tokens of the whole layer that are added to an expert's own, for
 class LayerInputs:
     """The tokens that reach a layer's experts, and where the router sends them.
 
-    A token counts by its routing weight, as its error will. An expert also gets a small share of all the layer's
-    tokens, so one that saw few or none is rounded for the layer's typical input, and not for a handful of accidents.
+    A token is weighted by its routing weight, as its error will be. Each expert also gets a small prior from all the
+    layer's tokens, so that a rarely used expert is fitted to the layer's typical input, and not to a few tokens.
     """
 
     def __init__(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> None:
@@ -20,13 +20,13 @@ class LayerInputs:
         self.prior = x.T @ x * np.float32(self.prior_tokens / len(x))  # [D, D]
 
     def into_gate_up(self, expert: int) -> np.ndarray:
-        """[D, D]"""
+        """[D, D]: the second moment of the input of an expert's gate_up."""
         x, weights = self._routed(expert)
         x *= weights
         return np.add(moment := x.T @ x, self.prior, out=moment)
 
     def into_down(self, expert: int, gate_up: np.ndarray) -> np.ndarray:
-        """[F, F], given the expert's gate_up [2F, D]. Experts share no hidden units, so its prior passes that too."""
+        """[F, F]: the same for its down, given its gate_up [2F, D]. The prior's tokens pass through gate_up too."""
         x, weights = self._routed(expert)
         others = self.x[np.linspace(0, len(self.x) - 1, self.prior_tokens).astype(int)]
         gate, up = np.split(np.concatenate([x, others]) @ gate_up.T, 2, axis=1)  # [n, F]
@@ -35,6 +35,6 @@ class LayerInputs:
         return hidden.T @ hidden
 
     def _routed(self, expert: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its tokens [n, D], and their weights [n, 1]."""
+        """The tokens routed to an expert [n, D], and their weights [n, 1]."""
         tokens, ranks = np.nonzero(self.chosen == expert)
         return self.x[tokens], self.weights[tokens, ranks, None]

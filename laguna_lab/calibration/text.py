@@ -14,9 +14,9 @@ from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
 
 WINDOW = 1024  # the most tokens of one sequence
-LEAST_TOKENS = 512
-MOST_BYTES = 2_000_000
-# Some templates write today's date, and a conversion that goes on tomorrow must see the same tokens.
+MIN_TOKENS = 512
+MAX_BYTES = 2_000_000
+# Some templates write today's date, and a conversion that resumes tomorrow must see the same tokens.
 FIXED_CLOCK = datetime(2025, 1, 15)
 
 
@@ -35,8 +35,8 @@ class CalibrationText:
         if not isinstance(file, str | os.PathLike):
             raise LagunaError(f"calibration_text must be the path of a text file, not {reprlib.repr(file)}.")
         with reading(path := user_path(file)):
-            if (size := path.stat().st_size) > MOST_BYTES:
-                raise LagunaError(f"{path} has {size:,} bytes, and a calibration text may have {MOST_BYTES:,}. Cut it.")
+            if (size := path.stat().st_size) > MAX_BYTES:
+                raise LagunaError(f"{path} has {size:,} bytes, and a calibration text may have {MAX_BYTES:,}. Cut it.")
         text = read_text(path)
         refuse_stand_in(path, text[:64].encode())
         return cls(path.name, [{"text": text}])
@@ -46,13 +46,13 @@ class CalibrationText:
         for item in self.items:
             ids = tokenizer.encode(item["text"] if "text" in item else _chat_text(item, template))
             sequences += [tokenizer.with_start(ids[first : first + step]) for first in range(0, len(ids), step)]
-        if (count := sum(map(len, sequences))) < LEAST_TOKENS:
-            raise LagunaError(f"{self.name} has {count} tokens, and calibration needs {LEAST_TOKENS} or more.")
+        if (count := sum(map(len, sequences))) < MIN_TOKENS:
+            raise LagunaError(f"{self.name} has {count} tokens, and calibration needs {MIN_TOKENS} or more.")
         return sequences
 
 
 def _chat_text(chat: dict[str, Any], template: ChatTemplate) -> str:
-    """In the model's own markup, so that the experts for that are calibrated too; or plain, if it has none for this."""
+    """A chat in the model's template, so that the experts for its markup are calibrated too; else as plain text."""
     try:
         return template.render(chat["messages"], chat.get("tools"))
     except LagunaError:

@@ -1,14 +1,11 @@
 """The memory plan: how `ram` is divided among dense weights, scratch, the KV cache and the expert cache."""
 
 import bisect
-import logging
 import math
-import re
-import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 from laguna_lab.errors import LagunaError, one_of, whole_number
 from laguna_lab.experts.cache import GROUP_PICKS, WINDOW
@@ -16,29 +13,23 @@ from laguna_lab.kernels.ops.attention import KV_TYPES
 from laguna_lab.model.state import kv_bytes, snapshot_bytes
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.spec import LatentSpec, ModelSpec
-from laguna_lab.system.available import available_memory
 from laguna_lab.weights.container.manifest import Manifest, Record, StageManifest
 
 if TYPE_CHECKING:
     from laguna_lab.backends.onnx.memory import Needs
 
-log = logging.getLogger(__name__)
 
 RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a front end
-# That covers a vocabulary of this size. Each further token takes so many bytes, in the tokenizer and in llguidance.
+# RUNTIME_BYTES covers a vocabulary of this size. Each further token adds bytes to the tokenizer and llguidance.
 USUAL_VOCABULARY, VOCABULARY_TOKEN_BYTES = 1 << 17, 1600
 GPU_RUNTIME_BYTES = 1_000_000_000  # an allowance for a GPU's libraries, in the host's memory
 REPACKED = 1.5  # onnxruntime's CPU kernels keep the weights in a layout of their own
-CHUNKS = 8192, 4096, 2048, 1024, 512  # tokens that are prefilled at once, if experts have to be read
-REQUEST_TOKEN_BYTES = 300  # a request's lists and tables in Python, for each token. Most is the drafter's
-REQUEST_LOGITS = 40  # rows of logits that may wait for a request's reader: a draft's, and those of running ahead
-PIECE_ROWS = 2048  # the most that pass a stage of a cluster at once
+CHUNKS = 8192, 4096, 2048, 1024, 512  # chunk sizes for chunked prefill, if experts are read from the disk
+REQUEST_TOKEN_BYTES = 300  # a request's Python lists and tables, per token; mostly the drafter's
+REQUEST_LOGITS = 40  # rows of logits that may be queued for a request's consumer
+PIECE_ROWS = 2048  # the most rows in a cluster's micro-batch
 IN_TRANSIT = 6  # residuals and blocks of logits that stay mapped in a stage's share of Ray's memory
-MIN_CONTEXT = 512  # the least that is chosen unasked
-
-
-class DefaultRam(int):
-    """A budget that no user chose. A model that has one takes less when the machine runs short of memory."""
+MIN_CONTEXT = 512  # the shortest default context
 
 
 class TooLittleMemory(LagunaError):
@@ -49,44 +40,6 @@ class TooLittleMemory(LagunaError):
         self.ram, self.needed = ram, needed
 
 
-def parse_ram(ram: str | int | None = None) -> int:
-    """None is 80% of what is available."""
-    return DefaultRam(0.8 * available_memory()) if ram is None else parse_size("ram", ram)
-
-
-def parse_rams(ram: Any, several: bool) -> list[int]:
-    """None, one size or, for the stages of a cluster, several: "16GB,8GB", or a list."""
-    sizes = ram.split(",") if several and isinstance(ram, str) else ram
-    if not (several and isinstance(sizes, list | tuple)):
-        sizes = [ram]
-    return [] if ram is None else [parse_size("ram", size) for size in sizes]
-
-
-def parse_size(name: str, size: str | int, plausible: int = 100_000) -> int:
-    """Bytes, from a number of them or a size like "20GB" or "6 GiB". A bare number below `plausible` gets a warning."""
-    if not isinstance(size, str):
-        if (nbytes := whole_number(f"{name}, in bytes,", size, 1)) < plausible:
-            _warn_of_no_unit(name, str(nbytes))
-        return nbytes
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text := size.strip().lower())
-    if not match:
-        raise LagunaError(f"{name} must be a size like 20GB or 512MiB, not {reprlib.repr(size)}.")
-    number, unit, binary = match.groups()
-    if number == text and 0 < float(number) < plausible:
-        _warn_of_no_unit(name, number)
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
-
-
-def parse_vram(vram: str | int) -> list[int]:
-    """A size for each GPU: "12GB", or "24GB,24GB"."""
-    return [parse_size("vram", size) for size in (vram.split(",") if isinstance(vram, str) else [vram])]
-
-
-@cache  # once, though a size is parsed again after a download, and for each device
-def _warn_of_no_unit(name: str, number: str) -> None:
-    log.warning("%s has no unit, so it is %s bytes. Did you mean %sMB or %sGB?", name, number, number, number)
-
-
 def check_kv(kv: object) -> str | None:
     return None if kv is None else one_of("kv", kv, KV_TYPES)
 
@@ -95,11 +48,11 @@ class Shares(NamedTuple):
     """Every byte of `ram`, by what it is for."""
 
     runtime: int  # Python and its libraries, with one request
-    weights: int  # all but the routed experts'
-    scratch: int  # the activations of a short batch, and the slots that misses pass through
-    chunk: int  # the activations of a long one, beyond that
+    weights: int  # the dense weights
+    scratch: int  # a short batch's activations, and staging slots for cache misses
+    chunk: int  # a long prefill chunk's further activations
     kv: int  # the states of the sequences that are running
-    idle_kv: int  # those that are kept for reuse, and spare snapshots
+    idle_kv: int  # cached prefixes and spare snapshots
     requests: int  # the Python objects of each running sequence but the first
     expert_cache: int
     free: int
@@ -117,16 +70,16 @@ class Plan:
     most_slots: int
     onnx: "Needs | None" = None  # for an export
     on_gpu: bool = False  # its weights and KV cache take none of `ram`
-    kv_budget: int = 0  # for all sequences, running or kept, in the measure of `state_bytes`
+    kv_budget: int = 0  # for running sequences and cached prefixes together, as `state_bytes` counts them
 
     @property
     def records(self) -> dict[int, Record]:
-        """The experts that pass through the cache."""
+        """By layer, the layout of the experts that are streamed through the cache."""
         return {} if self.onnx and self.onnx.experts == "device" else self.manifest.records
 
     @cached_property
     def streamed(self) -> dict[int, int]:
-        """How many they are, by layer: all but those on a device."""
+        """By layer, the number of streamed experts: all but those on a device."""
         moes, in_graphs = self.manifest.spec.moe_layers, self.onnx.in_graphs if self.onnx else {}
         return {layer: moes[layer].experts - in_graphs.get(layer, 0) for layer in self.records}
 
@@ -153,7 +106,7 @@ class Plan:
 
     @cached_property
     def scratch_bytes(self) -> int:
-        """What is always set aside: activations for one block of tokens, and the slots that misses pass through."""
+        """The fixed scratch: activations for one block of tokens, and staging slots for cache misses."""
         largest = max((record.nbytes for record in self.records.values()), default=0)
         return activation_bytes(self.manifest.spec, BLOCK) + WINDOW * largest
 
@@ -172,7 +125,7 @@ class Plan:
 
     @property
     def snapshot_bytes(self) -> int:
-        """The sliding layers and the delta nets, once more."""
+        """The size of one snapshot: a copy of the sliding-window caches and the delta nets' states."""
         spec = self.manifest.spec
         if not self.onnx:
             return snapshot_bytes(spec, self.context, self.kv, self.manifest.layers)
@@ -183,18 +136,18 @@ class Plan:
         return REQUEST_TOKEN_BYTES * tokens + REQUEST_LOGITS * 4 * self.manifest.spec.vocab_size
 
     def chunk_bytes(self, tokens: int) -> int:
-        """What a chunk borrows, beyond the fixed scratch."""
+        """The activations of a prefill chunk, beyond the fixed scratch."""
         return activation_bytes(self.manifest.spec, max(tokens, BLOCK)) - activation_bytes(self.manifest.spec, BLOCK)
 
     def spare_kv_bytes(self, kv_capacities: Sequence[int]) -> int:
-        """What running sequences of these capacities leave of the KV cache's share. Below 0, they do not fit."""
+        """The KV budget that is left beside running sequences of these capacities. Negative if they do not fit."""
         requests = sum(map(self.request_bytes, kv_capacities[1:]))
         return self.kv_budget - sum(map(self.state_bytes, kv_capacities)) - requests
 
     def shares(
         self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0, slot_limit: int | None = None
     ) -> Shares:
-        """While sequences of these capacities run, and a batch has `chunk` rows. The expert cache gets the rest."""
+        """Divide `ram` for running sequences of these capacities and a batch of `chunk` rows. Experts get the rest."""
         taken = (
             self.runtime_bytes,
             self.weight_bytes,
@@ -254,9 +207,9 @@ def make_plan(
         raise TooLittleMemory(message, ram, least)
 
     free = ram - plan.fixed_bytes
-    # Each chunk reads the missing experts anew, so chunks are as long as a quarter of the free memory allows.
-    loan = min(free // 4, ram - least)
-    chunk = next((n for n in CHUNKS if plan.chunk_bytes(n) <= loan), BLOCK)
+    # Each chunk reads the uncached experts again, so chunks are as long as a quarter of the free memory allows.
+    chunk_budget = min(free // 4, ram - least)
+    chunk = next((n for n in CHUNKS if plan.chunk_bytes(n) <= chunk_budget), BLOCK)
     # The KV cache may take what the experts do not need, or else half: the other half is still a useful cache.
     share = free - slots * plan.slot_bytes - (plan.chunk_bytes(chunk) if slots < all_experts else 0)
     if expert_slots is None:

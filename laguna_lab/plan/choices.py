@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.weights.container.footprint import Footprint, weights_bytes
-from laguna_lab.weights.container.manifest import Manifest
-from laguna_lab.weights.container.precision import Choice, choose_precision
-from laguna_lab.weights.container.smaller import offer_smaller
+from laguna_lab.weights.container.footprint import Footprint
+from laguna_lab.weights.container.manifest import Manifest, weights_bytes
+from laguna_lab.weights.container.precision import Choice, choose_precision, offer_smaller
 from .budget import Plan, make_plan
 from .forecast import Forecast
 
-# By experts and dense: Granite's KL from its unrounded self, plain and calibrated. docs/models.md has the method.
+# By (experts, dense): Granite's KL divergence from float32, without and with calibration. See docs/models.md.
 GRANITE_KL = {
     ("int4", "int8"): (0.043, 0.027),
     ("int4", "int6"): (0.049, 0.032),
@@ -32,7 +31,7 @@ def fits_memory(manifest: Manifest, ram: int, **settings: Any) -> bool:
 
 
 def plan_or_offer(manifest: Manifest, ram: int, **settings: Any) -> Plan:
-    """As `make_plan`. If `ram` is too little, the error offers precisions for which it is enough."""
+    """Like `make_plan`. If `ram` is too small, the error offers precisions that would fit."""
     try:
         return make_plan(manifest, ram, **settings)
     except LagunaError as error:

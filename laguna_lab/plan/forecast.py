@@ -19,7 +19,7 @@ class Forecast:
     one_token: dict[str, float] = field(default_factory=dict)  # like `products`, for a single row
 
     def decode_tok_s(self, hit_rate: float, depth: int) -> tuple[float, float]:
-        """With no overlap of reading and computing, and with full overlap, which is the limit."""
+        """Tokens per second: with no overlap of disk reads and compute, and with full overlap, which is the limit."""
         manifest = self.plan.manifest.without_mtp()  # the forecast is of decoding without drafts
         moe_layers = manifest.moe_layers.items()
         experts = sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in moe_layers)
@@ -57,6 +57,6 @@ class Forecast:
         return sum(each.rows * each.columns / self.products[each.precision] for each, _, _ in matrix.sections)
 
     def _decoding(self, matrix: Layout | Stack) -> float:
-        """The seconds by which one token's arithmetic outlasts the reading of the weights, as with grid types."""
+        """The seconds by which one token's arithmetic exceeds the time to read the weights, as with IQ types."""
         known = (each for each, _, _ in matrix.sections if each.precision in self.one_token)
         return sum(max(m.rows * m.columns / self.one_token[m.precision] - m.nbytes / self.memory, 0) for m in known)

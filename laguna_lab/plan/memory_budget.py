@@ -1,4 +1,4 @@
-"""The one owner of `ram` while a model runs."""
+"""Enforces the `ram` budget while a model runs."""
 
 import functools
 import logging
@@ -16,16 +16,16 @@ log = logging.getLogger(__name__)
 
 
 class MemoryBudget:
-    """Keeps account of what states and batches hold, and sizes the expert cache to the rest of `ram`.
+    """Tracks the memory of KV caches and batches, and sizes the expert cache to the rest of `ram`.
 
-    It is told of memory before that is taken, so the cache has given way by then.
+    Callers report an allocation before they make it, so that experts are evicted first.
     """
 
     def __init__(
         self, plan: Plan, resize_cache: Callable[[Any], None], cached_bytes: Callable[[], int] | None = None
     ) -> None:
-        """With `cached_bytes`, the RAM that the cache has filled so far, the budget follows the machine's memory."""
-        self.plan, self._give, self._cached_bytes = plan, resize_cache, cached_bytes
+        """With `cached_bytes`, the expert cache's resident size, the budget shrinks under memory pressure."""
+        self.plan, self._set_cache_bytes, self._cached_bytes = plan, resize_cache, cached_bytes
         self.watch = MemoryWatch(plan.ram) if cached_bytes else None
         self.slot_limit = plan.most_slots  # a user may keep the cache smaller than it could be
         self.state_bytes = functools.lru_cache(256)(plan.state_bytes)  # by capacity, with one snapshot
@@ -33,14 +33,14 @@ class MemoryBudget:
         self._follow(plan)
         self._kv_capacities: tuple[int, ...] = (0,)
         self._idle_kv_bytes, self._chunk, self._stale = 0, BLOCK, False
-        self._said_short = False
+        self._warned_of_pressure = False
 
     @property
     def shares(self) -> Shares:
         return self._plan_shares(self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit)
 
     def spare_kv_bytes(self, kv_capacities: Sequence[int]) -> int:
-        """As in the plan, but remembered: a waiting sequence asks at every step."""
+        """Plan.spare_kv_bytes, memoized, since a waiting sequence asks at every step."""
         return self._plan_spare(tuple(kv_capacities))
 
     def longest_chunk(self, planned: int) -> int:
@@ -74,7 +74,7 @@ class MemoryBudget:
             )
 
     def hold_batch(self, rows: int) -> None:
-        """`rows` is of the longest batch that is on its way. A paused one holds only its residual stream."""
+        """Reserve activations for the longest batch in flight. A paused batch holds only its residual stream."""
         if (chunk := max(rows, BLOCK)) != self._chunk or self._stale:
             if chunk < self._chunk:
                 return_scratch_memory()
@@ -91,13 +91,13 @@ class MemoryBudget:
         self._plan_spare = functools.lru_cache(64)(plan.spare_kv_bytes)
 
     def _resize_cache(self) -> None:
-        self._stale = True  # stays so after Ctrl-C, and the next batch tries again
-        self._give(self._cache_bytes())
+        self._stale = True  # if Ctrl-C interrupts the resize, the next batch tries again
+        self._set_cache_bytes(self._cache_bytes())
         self._stale = False
-        if self._current is not self.plan and not self._said_short:
+        if self._current is not self.plan and not self._warned_of_pressure:
             planned = self.plan.shares(self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit)
             if self.shares.expert_cache < planned.expert_cache:
-                self._said_short = True
+                self._warned_of_pressure = True
                 log.warning(
                     "Memory is short, so the expert cache is held below its %.2f GB, and answers may be slower. It "
                     "grows again when memory is free. Setting ram keeps it at one size.",
@@ -105,5 +105,5 @@ class MemoryBudget:
                 )
 
     def _cache_bytes(self) -> int | list[int]:
-        """A cluster has a size for each stage."""
+        """The expert cache's size. A cluster overrides this with a size for each stage."""
         return self.shares.expert_cache

@@ -1,17 +1,20 @@
 """The figures of `laguna-lab plan`, for a container or for a model that is not converted yet."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from laguna_lab.errors import real_number, whole_number
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.jit import thread_count
-from laguna_lab.weights.container.manifest import PAGE
+from laguna_lab.plan import speeds
+from laguna_lab.system.files import free_disk_bytes
+from laguna_lab.weights.container.library import models_folder
+from laguna_lab.weights.container.manifest import PAGE, weights_bytes
+from laguna_lab.weights.container.precision import offer_smaller
 from laguna_lab.weights.container.preview import Preview
-from . import speeds
 from .budget import Plan, Shares
-from .choices import GRANITE_KL, compare_choices
-from .disk import disk_report, nearest_folder
+from .choices import GRANITE_KL, compare_choices, fits_memory
 from .forecast import Forecast
 
 PROMPT_TOKENS = 2048  # unless a length is given
@@ -78,7 +81,7 @@ def plan_report(
         "chunk": plan.chunk,
         "chunk_bytes": plan.chunk_bytes(min(plan.chunk, plan.context)),
         "growth": [at(tokens) for tokens in sorted({min(256, plan.context), prompt, plan.context})],
-        "memory": {name: shares._asdict() for name, shares in _moments(plan, prompt).items()},
+        "memory": {name: shares._asdict() for name, shares in _shares_by_phase(plan, prompt).items()},
         "threads": threads,
         "disk_bytes_s": disk,
         "memory_bytes_s": measured.memory,
@@ -96,10 +99,10 @@ def plan_report(
     }
 
 
-def _moments(plan: Plan, tokens: int) -> dict[str, Shares]:
-    """Who has `ram` when one request of so many tokens decodes; when it is prefilled; and at the busiest.
+def _shares_by_phase(plan: Plan, tokens: int) -> dict[str, Shares]:
+    """How `ram` is divided while one request of `tokens` decodes, while it is prefilled, and at the busiest.
 
-    That is with up to four such requests in a prefill, and the rest of the KV cache's share kept for reuse.
+    The busiest is up to four such requests in prefill, with the rest of the KV budget full of cached prefixes.
     """
     several = [tokens] * 4
     while len(several) > 1 and plan.spare_kv_bytes(several) < 0:
@@ -108,4 +111,35 @@ def _moments(plan: Plan, tokens: int) -> dict[str, Shares]:
         "decode": plan.shares([tokens]),
         "prefill": plan.shares([tokens], min(plan.chunk, tokens)),
         "busiest": plan.shares(several, min(plan.chunk, sum(several)), plan.spare_kv_bytes(several)),
+    }
+
+
+def nearest_folder(model: Preview, chosen: Path | None) -> Path:
+    """An existing folder on the drive where the model is, or would be."""
+    folder = model.container.folder if model.container else (chosen or models_folder()).absolute()
+    return next(each for each in (folder, *folder.parents) if os.path.isdir(each))
+
+
+def disk_room(model: Preview, chosen: Path | None = None) -> int:
+    """The bytes that a conversion may use: the free space, plus what an unfinished conversion has written."""
+    return free_disk_bytes(nearest_folder(model, chosen)) + (0 if chosen else model.had_bytes)
+
+
+def disk_report(model: Preview, ram: int, chosen: Path | None = None) -> dict[str, Any]:
+    """The disk figures of a plan. `chosen` replaces the models folder. Offered precisions must also fit `ram`."""
+    manifest, footprint, free = model.manifest, model.footprint, free_disk_bytes(nearest_folder(model, chosen))
+    peak, room = footprint.peak_bytes(manifest), disk_room(model, chosen)
+    advice = None
+    if not model.container and peak > room:
+        advice = f"The disk is {(peak - room) / 1e9:.1f} GB short. LAGUNA_LAB_MODELS moves the models folder."
+        advice += offer_smaller(manifest, lambda each: footprint.peak_bytes(each) <= room and fits_memory(each, ram))
+    return {
+        "on_disk": model.container is not None,
+        "revision": manifest.source.get("revision"),
+        "download_bytes": footprint.download_bytes,
+        "disk_bytes": weights_bytes(manifest),
+        "peak_disk_bytes": peak,
+        "disk_free_bytes": free,
+        "disk_advice": advice,
+        "estimate": model.estimate,
     }

@@ -25,8 +25,8 @@ from laguna_lab.kernels.ops.attention import attend, empty_cache
 from laguna_lab.kernels.ops.matmul import Groups, matmul, multiply_groups
 from laguna_lab.stats import Speeds
 from laguna_lab.system.available import available_memory
+from laguna_lab.system.cores import SpareCores
 from laguna_lab.system.direct_io import DiskFile
-from laguna_lab.system.load import SpareCores
 from laguna_lab.system.memory import mapped_zeros
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.expert_files import ExpertFiles
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
 
 
 class ProcessorSpeeds(NamedTuple):
-    """What `Forecast` takes of the memory and the arithmetic, and whether other programs competed for the cores."""
+    """Memory bandwidth and arithmetic speeds for `Forecast`, and whether other programs competed for the cores."""
 
     memory: float
     products: dict[str, float]
@@ -93,7 +93,7 @@ def disk_speed(container: Container, direct: bool = True) -> float:
 
 
 def folder_speed(folder: Path, size: int) -> float:
-    """The same for a model that is not there yet, on a temporary file with records of `size` bytes."""
+    """Like `disk_speed`, for a model that is not converted yet: on a temporary file with records of `size` bytes."""
     count = max(TRIAL_FILE_BYTES // size, 1)
     try:
         with tempfile.TemporaryDirectory(prefix=".laguna-lab-", dir=folder) as trial:
@@ -151,7 +151,7 @@ def processor_speeds(products: Iterable[str], one_token: Iterable[str], kv: str,
 
 
 def best_speeds(trials: Mapping[K, Trial], threads: int) -> dict[K, float]:
-    """Each trial's best speed. They take turns, so that a busy spell of another program slows all of them alike."""
+    """Each trial's best speed. Trials are interleaved, so that load from other programs slows all of them alike."""
     least = dict.fromkeys(trials, math.inf)
     for _, (name, trial) in itertools.product(range(ROUNDS), trials.items()):
         with using_threads(threads):
@@ -164,9 +164,9 @@ def best_speeds(trials: Mapping[K, Trial], threads: int) -> dict[K, float]:
 
 
 def _memory_trials(block: np.ndarray, threads: int) -> dict[str, Trial]:
-    """Bytes: a plain scan, and our own one-token products.
+    """Trials of memory bandwidth, in bytes: a plain scan, and the one-token matmul.
 
-    A limit must be the fastest way to read, and which that is depends on the CPU. On Zen 3 it is the product in int4.
+    The bandwidth limit is the fastest of them, and which that is depends on the CPU. On Zen 3 it is the int4 matmul.
     """
     block, x = block[: 1 << 30], np.ones((1, 4096), np.float32)
     parts, pool = np.array_split(block, threads), ThreadPoolExecutor(threads)  # its threads end when it is dropped
@@ -193,7 +193,7 @@ def _product_trial(precision: str, x: np.ndarray) -> Trial:
 
 
 def _one_token_trial(precision: str, threads: int) -> Trial:
-    """The same for one token, on weights that stay in the CPU's cache: what decode would do if memory cost nothing."""
+    """Multiply-adds for one token, on weights that stay in the CPU's cache: decode's speed if memory were free."""
     layout, x = Layout(128, 2048, precision), np.ones((1, 2048), np.float32)
     tiles, turns = np.full(layout.nbytes, 0x31, np.uint8), np.arange(64 * threads + 1)  # one matrix, again and again
     zeros, out = np.zeros_like(turns[1:]), np.empty((len(turns), layout.rows), np.float32)
@@ -204,6 +204,6 @@ def _one_token_trial(precision: str, threads: int) -> Trial:
 
 
 def _attention_trial(kv: str) -> Trial:
-    """The same for attention: 64 tokens of 32 heads against 2,048 keys and values."""
+    """Multiply-adds of attention: 64 tokens of 32 heads against 2,048 keys and values."""
     qkv, cache = np.ones((64, 48, 128), np.float32), empty_cache(8, 128, 2048 + 64, kv)
     return Trial(64 * 32 * 2048 * 2 * 128, partial(attend, qkv, cache, np.array([2048]), 1 << 20, 0.1))

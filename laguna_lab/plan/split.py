@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from laguna_lab.errors import LagunaError
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.spec import LatentSpec
-from laguna_lab.weights.container.footprint import weights_bytes
-from laguna_lab.weights.container.manifest import Manifest, StageManifest
+from laguna_lab.weights.container.manifest import Manifest, StageManifest, weights_bytes
 from .budget import CHUNKS, PIECE_ROWS, Plan, Shares, make_plan
 
-LEAST_PIECE = 1024  # rows, where experts stream: each piece of a prefill reads most of the missing ones again
-PIECES = 4  # of a long batch, for each stage. The pipeline fills and drains once for each batch
+MIN_PIECE_ROWS = 1024  # rows. Each piece of a prefill reads most of the uncached experts again
+PIECES = 4  # pieces of a long batch, for each stage. The pipeline fills and drains once for each batch
 
 
 def split_layers(manifest: Manifest, shares: Sequence[float]) -> list[range]:
     """A range of stored layers for each stage, with about its share of the model's bytes.
 
-    A layer that borrows an indexer's choice stays with the one that makes it, so only residuals cross a cut.
+    A layer that reuses an indexer's choice stays on that indexer's stage, so only residuals pass between stages.
     """
     layers = manifest.spec.layers
     mixers = enumerate(layer.attention for layer in layers)
@@ -41,24 +40,24 @@ def share_out(count: int, sizes: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class SplitPlan(Plan):
-    """The stages' plans as one. Memory adds up, but a state counts as it does on the stage where it takes most room.
+    """The stages' plans as one. Memory adds up, but a state is counted by its share of the fullest stage's KV budget.
 
     So states that fit this plan's `kv_budget` fit every stage's.
     """
 
     stages: tuple[Plan, ...] = ()
-    piece: int = BLOCK  # the most rows that pass a stage at once
+    piece: int = BLOCK  # the most rows in one micro-batch
 
     def state_bytes(self, tokens: int) -> int:
-        return self._on_the_fullest([stage.state_bytes(tokens) for stage in self.stages])
+        return self._scaled_to_fullest_stage([stage.state_bytes(tokens) for stage in self.stages])
 
     @property
     def snapshot_bytes(self) -> int:
-        return self._on_the_fullest([stage.snapshot_bytes for stage in self.stages])
+        return self._scaled_to_fullest_stage([stage.snapshot_bytes for stage in self.stages])
 
     def piece_rows(self, rows: int) -> int:
-        """Into which a batch is cut. More pieces keep more stages at work, and longer ones read less."""
-        return min(self.piece, max(-(-rows // (2 * len(self.stages))), LEAST_PIECE), rows)
+        """The size of the micro-batches that a batch is cut into. More keep more stages busy; longer ones read less."""
+        return min(self.piece, max(-(-rows // (2 * len(self.stages))), MIN_PIECE_ROWS), rows)
 
     def shares_by_stage(
         self, kv_capacities: Sequence[int], chunk: int = 1, idle_kv_bytes: int = 0, slot_limit: int | None = None
@@ -79,7 +78,7 @@ class SplitPlan(Plan):
     def slots(self, kv_capacity: int, chunk: int = 1) -> int:
         return sum(stage.slots(kv_capacity, self.piece_rows(chunk)) for stage in self.stages)
 
-    def _on_the_fullest(self, sizes: list[int]) -> int:
+    def _scaled_to_fullest_stage(self, sizes: list[int]) -> int:
         pairs = zip(sizes, self.stages, strict=True)
         return max(size * self.kv_budget // stage.kv_budget for size, stage in pairs)
 
@@ -103,7 +102,7 @@ def plan_split(
     context = min(plan.context for plan in plans)
 
     def can_take(plan: Plan, rows: int) -> bool:
-        """A stage that holds all its experts has planned for short chunks. Its cache can give way to longer ones."""
+        """A stage that caches all its experts planned short chunks. It can evict experts for longer ones."""
         rest = plan.shares([], 1, plan.kv_budget)
         return rows <= plan.chunk or 2 * plan.chunk_bytes(rows) <= rest.expert_cache + rest.free
 

@@ -18,11 +18,11 @@ class Usage:
 
     model: Manifest
     uses: np.ndarray  # [layers, E]
-    source: str | None  # in words. None if nothing is known
+    source: str | None  # where `uses` came from, for messages. None if nothing is known
 
     @classmethod
     def of_profile(cls, model: Manifest, *alike: Manifest) -> "Usage":
-        """The runs of its containers, and of their exports."""
+        """Sum the usage profiles of this container, of `alike` containers of the same model, and of their exports."""
         layers = len(model.spec.layers)
         runs = {each.identity: each for one in (model, *alike) for each in (one.without_mtp(), one)}.values()
         uses = np.sum([Profile(profile_path(each), each.spec.experts_shape).read()[:layers] for each in runs], axis=0)
@@ -30,7 +30,7 @@ class Usage:
 
     @cached_property
     def _rates(self) -> dict[int, np.ndarray]:
-        """By layer, each expert's uses for a token. A layer of which nothing is known is taken to use all alike."""
+        """By layer, each expert's uses per token [E]. A layer with no recorded uses is taken to route uniformly."""
         rates = {}
         for index, layer in enumerate(self.model.spec.layers):
             if moe := layer.moe:
@@ -52,6 +52,6 @@ class Usage:
         return tuple(sorted(self.ranking[:count]))
 
     def share(self, keys: Sequence[Key]) -> float:
-        """Of all uses, those that go to these experts."""
+        """The fraction of all uses that go to these experts."""
         total = sum(rates.sum() for rates in self._rates.values())
         return float(sum(self._rates[layer][expert] for layer, expert in keys) / total) if keys else 0.0

@@ -1,4 +1,4 @@
-"""The ways in which a layer can see earlier tokens. Each spec names its tensors, and knows what a token costs it."""
+"""Token mixers: attention, the gated delta net and latent attention. Each spec lists its tensors and its costs."""
 
 import math
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ RopeFactor = Annotated[float, Interval(ge=1e-6, le=1e9)]
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """Rotary position embedding: which dimensions of a head turn, and how fast."""
+    """Rotary position embedding: which dimensions of a head rotate, and at what frequencies."""
 
     theta: Annotated[float, Interval(ge=1.001, le=1e30), "rope_theta"]
     dims: Annotated[int, Interval(ge=0, le=MAX_WIDTH), "The number of rotary dimensions"]  # the first of each head
@@ -53,7 +53,7 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """One layer's attention: its heads, how far back they see, and what is done to them."""
+    """One layer's grouped-query attention, with an optional sliding window, q/k norm and output gate."""
 
     heads: Annotated[Heads, "The number of attention heads"]
     kv_heads: Annotated[Heads, "The number of key-value heads"]
@@ -88,7 +88,7 @@ class AttentionSpec:
         yield from linear("out", (hidden, heads * head_dim), self.bias and self.out_bias)
 
     def activations(self, tokens: int) -> dict[str, tuple[int, ...]]:
-        """What hooks can see of it, and the shape of one row of a prompt of so many tokens."""
+        """The activations that hooks can see, each with the shape of one row, in a prompt of `tokens`."""
         kv = self.kv_heads, self.head_dim
         seen = {"q": (self.heads, self.head_dim), "k": kv, "v": kv, "attention_weights": (self.heads, tokens)}
         gate = {"gate": (self.heads, 1 if self.gate == "per-head" else self.head_dim)} if self.gate else {}
@@ -100,7 +100,7 @@ class AttentionSpec:
         return 5 * (self.heads + self.kv_heads) * self.head_dim
 
     def multiply_adds(self, depth: float) -> float:
-        """Those of a token at this depth, apart from the products with weights."""
+        """Multiply-adds for one token at position `depth`, without the products with weights."""
         return 2 * self.heads * self.head_dim * min(depth, self.window or depth)
 
 
@@ -124,14 +124,14 @@ class DeltaNetSpec:
 
     @property
     def channels(self) -> int:
-        """Of q, k and v together."""
+        """The width of q, k and v together."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     def shapes(self, hidden: int) -> Shapes:
         heads = self.value_heads
         yield "qkv", (self.channels, hidden)
         yield "conv", (self.taps * self.channels,)  # [taps, channels], the oldest input's tap first
-        yield "rates", (2 * heads, hidden)  # each head's logit of forgetting, then each one's of writing
+        yield "rates", (2 * heads, hidden)  # each head's decay logit, then each head's write logit (beta)
         yield "log_decay", (heads,)  # negative: the decay's logarithm is this times softplus(logit + decay_bias)
         yield "decay_bias", (heads,)
         yield "gate", (heads * self.value_dim, hidden)
@@ -156,7 +156,9 @@ class IndexerSpec:
 
     heads: Annotated[Heads, "index_n_heads"]
     head_dim: Annotated[HeadDim, "index_head_dim"]
-    __post_init__ = check_fields
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,7 @@ class LatentSpec:
         yield "q_up", (heads * (self.plain_dim + self.rope.dims), self.q_rank)
         yield "kv_down", (self.kv_rank + self.rope.dims, hidden)
         yield "kv_norm", (self.kv_rank,)
-        yield "k_up", (heads * self.kv_rank, self.plain_dim)  # each head's, transposed: it is applied to the query
+        yield "k_up", (heads * self.kv_rank, self.plain_dim)  # transposed for each head, so as to multiply the query
         yield "v_up", (heads * self.value_dim, self.kv_rank)
         yield "out", (hidden, heads * self.value_dim)
         if indexer := self.indexer:

@@ -50,7 +50,7 @@ class LayerSpec:
     """One transformer block."""
 
     attention: MixerSpec
-    mlp_width: int  # of the MLP that every token passes: a dense layer's only one, or the shared expert. 0 is none
+    mlp_width: int  # of a dense layer's MLP, or of the shared expert. 0 is none
     moe: MoeSpec | None = None
     mlp_bias: Annotated[bool, "mlp_bias"] = False
     activation: Annotated[Literal["silu", "gelu"], "The activation"] = since_version_2("silu")  # GELU's tanh form
@@ -67,7 +67,7 @@ class LayerSpec:
             raise LagunaError("shared_gate needs a shared expert.")
 
     def shapes(self, hidden: int) -> Shapes:
-        """All its tensors but the routed experts."""
+        """The layer's tensors, without the routed experts."""
         yield "attention_norm", (hidden,)
         yield from ((f"attention.{name}", shape) for name, shape in self.attention.shapes(hidden))
         yield "mlp_norm", (hidden,)
@@ -99,7 +99,7 @@ class ModelSpec:
     residual_scale: Annotated[Factor, "residual_multiplier"] = 1.0  # multiplies what each block adds to the stream
     logit_divisor: Annotated[Factor, "logits_scaling"] = 1.0
     logit_cap: Annotated[SoftCap, "final_logit_softcapping"] = since_version_2(0.0)  # noqa: RUF009
-    # The layer of multi-token prediction, which only drafts. It is stored as the layer after the last.
+    # The multi-token prediction (MTP) layer, used only for drafting. It is stored after the last layer.
     mtp: LayerSpec | None = since_version_2(None)  # noqa: RUF009
 
     __repr__ = stable_repr
@@ -115,7 +115,7 @@ class ModelSpec:
 
     @property
     def fingerprint(self) -> str:
-        """Fields at their defaults are left out, so it stays the same when a later release adds one."""
+        """A hash of the spec. It leaves out fields at their defaults, so adding a field does not change it."""
 
         def changed(part: Any) -> dict[str, Any]:
             values = ((field, getattr(part, field.name)) for field in dataclasses.fields(part))
@@ -144,21 +144,21 @@ class ModelSpec:
 
     @property
     def attentions(self) -> list[AttentionSpec]:
-        """The mixers of those of `layers` that have plain attention."""
+        """The specs of the ordinary attention layers: no delta nets, latent attention or MTP."""
         return [layer.attention for layer in self.layers if isinstance(layer.attention, AttentionSpec)]
 
     @property
     def moe_layers(self) -> dict[int, MoeSpec]:
-        """Those of `stored_layers` that have experts."""
+        """By index in `stored_layers`, the layers that have experts."""
         return {index: layer.moe for index, layer in enumerate(self.stored_layers) if layer.moe}
 
     @property
     def experts_shape(self) -> tuple[int, int]:
-        """[layers, E], of an array with a cell for each expert."""
+        """(layers, experts): the shape of a table with a cell for each expert."""
         return len(self.stored_layers), max((moe.experts for moe in self.moe_layers.values()), default=0)
 
     def drafts_only(self, name: str) -> bool:
-        """Is this tensor one of the MTP layer's?"""
+        """Does this tensor belong to the MTP layer?"""
         return name.startswith(f"layers.{len(self.layers)}.")
 
     def expert_shapes(self, index: int) -> dict[str, tuple[int, int]]:
@@ -174,7 +174,7 @@ class ModelSpec:
                 yield f"layers.{index}.{name}", shape
         if self.mtp:
             prefix = f"layers.{len(self.layers)}.mtp"
-            yield f"{prefix}.join", (hidden, 2 * hidden)  # of the normed embedding, then the normed hidden state
+            yield f"{prefix}.join", (hidden, 2 * hidden)  # input: the normed embedding, then the normed hidden state
             yield from ((f"{prefix}.{name}", (hidden,)) for name in ("embedding_norm", "hidden_norm", "norm"))
         yield "norm", (hidden,)
         if not self.tied_head:

@@ -1,4 +1,4 @@
-"""All that asks the operating system, or differs between Linux, macOS and Windows. It knows nothing of models.
+"""Operating system calls, and all that differs between Linux, macOS and Windows. It knows nothing of models.
 
-Other packages do not test the platform, map memory, flush or lock files themselves: ruff's banned-api list holds that.
+Other packages do not test the platform, map memory, flush or lock files themselves: ruff's banned-api list checks that.
 """

@@ -9,7 +9,7 @@ import psutil
 
 from .cgroups import cgroup_folders, setting
 
-# By the controller that /proc/self/cgroup names (none in version 2): its limits, its use, and the page cache in that.
+# By cgroup controller ("" in version 2): the files of its limits and its usage, and its page cache counters.
 _CGROUP_FILES = {
     "": (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
     "memory": (("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),

@@ -13,7 +13,7 @@ def cgroup_folders(root: Path) -> Iterator[tuple[str, Path]]:
 
 
 def setting(path: Path) -> str:
-    """The text of a file under /proc or /sys, or nothing if this machine lacks it."""
+    """The text of a file under /proc or /sys, or "" if this machine lacks it."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:

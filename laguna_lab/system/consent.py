@@ -10,7 +10,7 @@ LARGE_BYTES = 10 * 10**9
 
 
 class LargeDownload(LagunaError):
-    """The error for a download that needs consent, with no terminal to ask at. Its one argument states the sizes."""
+    """A download needs consent, and there is no terminal to ask at. The argument is a sentence with the sizes."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} To go ahead, add --yes (in Python, yes=True)."

@@ -1,4 +1,4 @@
-"""How many threads are worth running.
+"""The processor: how many threads are worth running, and how busy other programs keep it.
 
 A second thread on a core adds no memory bandwidth, a slow core holds up the others at the end of each kernel, and
 threads beyond a container's quota get the whole process paused.
@@ -10,6 +10,7 @@ import platform
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -34,7 +35,7 @@ def fast_cores() -> int:
 
 
 def yield_address() -> int:
-    """Of the C function by which a thread offers its core to any other that is ready to run."""
+    """The address of sched_yield, or its Windows equivalent, for kernels to call."""
     if sys.platform == "win32":
         function = ctypes.WinDLL("kernel32").SwitchToThread
     else:
@@ -51,19 +52,19 @@ def cpu_name() -> str:
 
 
 def _sysctl(name: str) -> str:
-    """A value of macOS's, or nothing if it has none of that name. A service's PATH may lack /usr/sbin."""
+    """A macOS sysctl value, or "" if there is none. The path is absolute, since a service's PATH may lack /usr/sbin."""
     return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
 
 
 def windows_cores(allowed: Collection[int], processors: Iterable[tuple[int, int, int, int]]) -> int:
-    """The cores of the highest efficiency class, which are the fastest."""
+    """Count the cores of the highest efficiency class, which are the fastest."""
     classes = {(group, core): rank for group, number, core, rank in processors if number in allowed}
     return max(list(classes.values()).count(max(classes.values(), default=0)), 1)
 
 
 def linux_cores(allowed: Iterable[int], root: Path = Path("/")) -> int:
     folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in allowed}
-    power = {cpu: int(setting(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}  # Arm states this
+    power = {cpu: int(setting(folder / "cpu_capacity") or 0) for cpu, folder in folders.items()}  # only Arm has this
     fast = {cpu for cpu in folders if 2 * power[cpu] >= max(power.values())}
     fast = fast - _numbers(setting(root / "sys/devices/cpu_atom/cpus")) or fast  # Intel's efficiency cores
     cores = {setting(folders[cpu] / "topology/thread_siblings_list") or cpu for cpu in fast}
@@ -79,6 +80,22 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 def _numbers(ranges: str) -> set[int]:
-    """From a list such as 0-3,8."""
+    """Parse a CPU list such as 0-3,8."""
     ends = [part.split("-") for part in ranges.split(",") if part]
     return {number for each in ends for number in range(int(each[0]), int(each[-1]) + 1)}
+
+
+class SpareCores:
+    """Measures how many logical cores other programs leave free."""
+
+    def __init__(self) -> None:
+        self._began, self._spare_seconds = time.perf_counter(), _spare_seconds()
+
+    def since_start(self) -> float:
+        return (_spare_seconds() - self._spare_seconds) / (time.perf_counter() - self._began)
+
+
+def _spare_seconds() -> float:
+    """The time that all cores have spent idle, waiting for a disk, or on this process."""
+    times = psutil.cpu_times()
+    return times.idle + getattr(times, "iowait", 0) + time.process_time()

@@ -1,4 +1,4 @@
-"""Reading files past the page cache, which would hold a second copy of all that we keep."""
+"""Direct I/O: reading files without the page cache, which would hold a second copy of the weights."""
 
 import os
 import sys
@@ -31,11 +31,11 @@ class DiskFile:
             file = _open_direct(path) if direct else None
             self.direct, self._file = file is not None, file or _open(path, direct=False)
         self.descriptor = self._file.fileno()
-        with suppress(AttributeError, OSError):  # reading ahead would leave pages that we never drop
+        with suppress(AttributeError, OSError):  # readahead would leave pages in the cache that we never drop
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
 
     def stamp(self) -> tuple[int, int, int]:
-        """Changes when the file is written to."""
+        """The inode, size and modification time, which show whether the file has changed."""
         with reading(self.path):
             status = os.fstat(self._file.fileno())
         return status.st_ino, status.st_size, status.st_mtime_ns

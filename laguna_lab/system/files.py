@@ -1,4 +1,4 @@
-"""Writing files that survive a kill or a power cut. A failure is an OSError, which the caller puts into words."""
+"""Writing files that survive a kill or a power cut. Failures raise OSError, for the caller to explain."""
 
 import os
 import secrets
@@ -14,7 +14,7 @@ from typing import BinaryIO
 if sys.platform == "win32":
     from . import windows
 
-DRAFT_SUFFIX = ".new"  # of every file that `atomic_write` has not yet renamed
+TEMP_SUFFIX = ".new"  # of every file that `atomic_write` has not yet renamed
 RENAME_WAITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # seconds
 
 
@@ -22,44 +22,44 @@ RENAME_WAITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)  # seconds
 def atomic_write(
     path: Path, *, sole_writer: bool = False, durable: bool = True, private: bool = False
 ) -> Iterator[BinaryIO]:
-    """Write a draft beside `path`, and rename it at the end. So `path` is the old file or the whole new one.
+    """Write a temporary file beside `path`, then rename it. So `path` is either the old file or the whole new one.
 
-    An error removes the draft; a kill leaves it. Its name is random, so several processes may write one path at once.
+    An error removes the temporary file; a kill leaves it. Its name is random, so writers of one path do not collide.
 
-    sole_writer: the caller holds a lock, so the draft is the name plus DRAFT_SUFFIX, and overwrites what a kill left.
+    sole_writer: the caller holds a lock, so the name is fixed (TEMP_SUFFIX is added) and replaces what a kill left.
     durable: wait until the file and its name are on the disk. Without this, a power cut may leave it damaged.
-    private: only this user may read a new file. One that is replaced keeps its mode and its group in any case.
+    private: only this user may read a new file. A replaced file keeps its mode and its group in any case.
     """
-    draft = path.with_name((path.name if sole_writer else f".laguna-lab-{secrets.token_hex(6)}") + DRAFT_SUFFIX)
+    temporary = path.with_name((path.name if sole_writer else f".laguna-lab-{secrets.token_hex(6)}") + TEMP_SUFFIX)
     mode = 0o600 if private or os.path.exists(path) else 0o666
     try:
         if sole_writer:
-            draft.unlink(missing_ok=True)
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            _copy_permissions(path, draft)
+            temporary.unlink(missing_ok=True)
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            _copy_permissions(path, temporary)
             yield file
             if durable:
                 sync_file(file)
-        rename(draft, path, durable)
+        rename(temporary, path, durable)
     except BaseException as error:
         with suppress(OSError):
-            draft.unlink()
-        if isinstance(error, OSError) and str(error.filename) == str(draft):
-            error.filename = str(path)  # the user has never heard of the draft
+            temporary.unlink()
+        if isinstance(error, OSError) and str(error.filename) == str(temporary):
+            error.filename = str(path)  # name the user's file, not the temporary one
         raise
 
 
-def _copy_permissions(old: Path, draft: Path) -> None:
+def _copy_permissions(old: Path, temporary: Path) -> None:
     """If there is no old file, or its group cannot be set, the new file keeps its own mode."""
     if sys.platform != "win32":  # where a file has its folder's permissions
         with suppress(OSError):
             status = old.stat()
-            os.chown(draft, -1, status.st_gid)
-            draft.chmod(status.st_mode & 0o777)
+            os.chown(temporary, -1, status.st_gid)
+            temporary.chmod(status.st_mode & 0o777)
 
 
 def rename(old: Path, new: Path, durable: bool = True) -> None:
-    """Rename a file within its folder in one step, over any that has the new name.
+    """Rename a file atomically within its folder, replacing any file of the new name.
 
     Windows refuses while another program has either file open, as a reader or a virus scanner has for a moment.
     """
@@ -81,7 +81,7 @@ def sync_file(file: BinaryIO) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make the folder's list of names durable. Windows, and some network disks, have no way to."""
+    """Flush the folder's entries to the disk. Windows and some network disks cannot."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -119,8 +119,8 @@ def bypass_page_cache(file: BinaryIO) -> None:
 
 
 def drop_page_cache(file: BinaryIO, offset: int = 0, length: int = 0) -> None:
-    """Ask the system to forget its copy of a file's bytes: by default, all. It starts writing any that are unsaved."""
-    with suppress(AttributeError, OSError):  # only Linux takes advice
+    """Evict a range of a file, by default all of it, from the page cache. Dirty pages start being written."""
+    with suppress(AttributeError, OSError):  # only Linux has posix_fadvise
         os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
 
 
@@ -128,7 +128,7 @@ def is_link(path: Path) -> bool:
     """A symbolic link, or one of Windows' junctions, which `Path.is_symlink` takes for plain folders."""
     try:
         os.readlink(path)
-    except (OSError, ValueError):  # the second for Windows' other reparse points, such as OneDrive's
+    except (OSError, ValueError):  # ValueError is for other reparse points, such as OneDrive's
         return False
     return True
 

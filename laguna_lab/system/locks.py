@@ -26,6 +26,6 @@ def file_lock(
         yield
     finally:
         if remove:
-            with suppress(OSError):  # while we hold it, so that a waiter sees it is gone and makes a new one
+            with suppress(OSError):  # while still locked, so that a waiter sees the file is gone and makes a new one
                 path.unlink()
         lock.release()

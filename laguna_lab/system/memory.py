@@ -1,4 +1,4 @@
-"""Taking memory from the system, and giving it back."""
+"""Allocating page-aligned memory, and releasing it to the operating system."""
 
 import ctypes
 import math
@@ -30,7 +30,7 @@ def map_memory(nbytes: int) -> mmap.mmap:
 
 
 def mapped_zeros(shape: tuple[int, ...], dtype: str = "u1") -> np.ndarray:
-    """An aligned array whose memory returns to the system when it is dropped. malloc would keep the hole."""
+    """A page-aligned array whose memory is released when it is dropped. malloc might keep it."""
     count = math.prod(shape)
     return np.frombuffer(map_memory(max(count, 1) * np.dtype(dtype).itemsize), dtype, count).reshape(shape)
 
@@ -42,7 +42,7 @@ def mapped_copy(array: np.ndarray) -> np.ndarray:
 
 
 def give_back(memory: mmap.mmap, start: int, nbytes: int) -> None:
-    """Let the system have the whole pages in this range. They can be written again; until then they hold anything."""
+    """Release the whole pages in this range. They stay writable, and their contents are undefined until written."""
     first, end = start + -start % mmap.PAGESIZE, (start + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if first >= end:
         return
@@ -57,7 +57,7 @@ def give_back(memory: mmap.mmap, start: int, nbytes: int) -> None:
 
 
 def _map_anew(pages: np.ndarray) -> None:
-    """Put untouched pages in the place of these. After madvise, macOS would go on counting them as ours."""
+    """Map fresh pages over these. After madvise, macOS would still count the old pages as resident."""
     address, size, offset = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes), ctypes.c_int64(0)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | MAP_FIXED
     ctypes.CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, offset)
@@ -66,13 +66,13 @@ def _map_anew(pages: np.ndarray) -> None:
 def keep_scratch_memory() -> None:
     """Stop glibc from returning each layer's activations to the system, and faulting them in again for the next.
 
-    That costs a quarter of prefill's time. After one large block is freed, malloc keeps blocks up to its size, which
-    may be at most 32 MiB: see M_MMAP_THRESHOLD in mallopt(3). Other allocators are not affected.
+    That would cost a quarter of prefill's time. After one large block is freed, malloc keeps blocks up to its size,
+    at most 32 MiB: see M_MMAP_THRESHOLD in mallopt(3). Other allocators are not affected.
     """
     np.empty(31 << 20, np.uint8)
 
 
 def return_scratch_memory() -> None:
-    """Give the system the freed blocks that malloc has kept, such as a long chunk's activations."""
+    """Release the freed blocks that malloc has kept, such as the activations of a long prefill chunk."""
     with suppress(AttributeError, OSError, TypeError):  # only glibc has this, or needs it
         ctypes.CDLL(None).malloc_trim(0)

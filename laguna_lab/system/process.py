@@ -32,7 +32,7 @@ def can_edit_lines() -> bool:
 
 
 def interrupt_on_termination() -> None:
-    """Make a request to end raise KeyboardInterrupt, as Ctrl-C does, so that all is closed and saved.
+    """Make a termination request raise KeyboardInterrupt, as Ctrl-C does, so that cleanup runs.
 
     That request is SIGTERM, or a closed terminal. On Windows, where no process can send another SIGTERM, it is
     Ctrl-Break.

@@ -4,7 +4,6 @@ import codecs
 import json
 import logging
 import math
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,31 +12,16 @@ from laguna_lab.errors import LagunaError, reading
 
 log = logging.getLogger(__name__)
 
-# What a checkpoint holds beside its weights. A container keeps these as they are.
-SIDE_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 MAX_TEXT_BYTES = 256 << 20
 OTHER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 
 
 def refuse_stand_in(path: Path, start: bytes) -> None:
-    """Name what a failed download leaves in the place of a file, by its first bytes."""
+    """Raise if a file's first bytes show a failed download: a Git LFS pointer or an HTML page."""
     if start.startswith(b"version https://"):
         raise LagunaError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         raise LagunaError(f"{path} is an HTML page, not the file itself. Download it again, from its raw address.")
-
-
-def is_usable_template(template: object) -> bool:
-    """Some of Laguna's chat templates only include a file that did not come with them."""
-    return isinstance(template, str) and not re.fullmatch(r"(\{%-?\s*include\b[^%]*%\})?", template.strip())
 
 
 def read_text(path: Path) -> str:
@@ -67,7 +51,7 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, optional: bool = False, unique_keys: bool = False) -> dict[str, Any]:
     """A file that holds one JSON object. An optional file that is absent reads as {}.
 
-    Of a key that is given twice, the last value counts, unless `unique_keys` makes that an error.
+    If a key appears twice, the last value counts, unless `unique_keys` makes that an error.
     """
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

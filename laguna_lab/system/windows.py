@@ -76,7 +76,7 @@ def read_at(descriptor: int, buffer: np.ndarray, offset: int) -> int:
             return 0
         raise _last_error()
     except KeyboardInterrupt:
-        GetOverlappedResult(handle, read, count, True)  # until it ends, the system writes to `read` and the buffer
+        GetOverlappedResult(handle, read, count, True)  # the pending read still writes to `read` and the buffer
         raise
     finally:
         CloseHandle(read.event)
@@ -97,11 +97,11 @@ def set_size(file: BinaryIO, nbytes: int) -> None:
 def discard_pages(pages: np.ndarray) -> None:
     """Take whole pages out of the working set, with no need to save them in the paging file."""
     VirtualAlloc(pages.ctypes.data, pages.nbytes, MEM_RESET, PAGE_READWRITE)
-    VirtualUnlock(pages.ctypes.data, pages.nbytes)  # on pages that are not locked, this is what it does
+    VirtualUnlock(pages.ctypes.data, pages.nbytes)  # on pages that are not locked, this evicts them
 
 
 def processors() -> Iterator[tuple[int, int, int, int]]:
-    """Each logical processor's group, its number and its core's in that group, and its efficiency class."""
+    """For each logical processor: its group, its number in the group, its core's number, and its efficiency class."""
     size, start = DWORD(), 0
     GetSystemCpuSetInformation(None, 0, byref(size), None, 0)
     records = ctypes.create_string_buffer(size.value)

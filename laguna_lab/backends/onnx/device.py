@@ -16,7 +16,7 @@ from .targets import Target
 Tensor = Any  # an onnxruntime.OrtValue, in a device's memory
 Session = Any  # an onnxruntime.InferenceSession
 
-_ONNX_TYPES = {"bfloat16": 16}  # onnxruntime knows numpy's own types by themselves
+_ONNX_TYPES = {"bfloat16": 16}  # ONNX's numbers for the types that numpy lacks
 _AMD = 0x1002
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
 
@@ -24,7 +24,7 @@ _pool_threads: int | None = None
 
 
 def share_threads(target: Target, threads: int, chosen: bool) -> None:
-    """A pool for each graph would be hundreds of threads. onnxruntime has one shared pool, for the whole process."""
+    """Size onnxruntime's process-wide thread pool. A pool for each graph would be hundreds of threads."""
     global _pool_threads
     if _pool_threads is None:
         with suppress(Exception):  # the user's program has set one already
@@ -44,7 +44,7 @@ def _share_arena(target: Target, number: int) -> None:
     if target.name in ("cpu", "cuda"):
         kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
         place = ort.OrtMemoryInfo(target.name.title(), kind, number * (target.name == "cuda"), ort.OrtMemType.DEFAULT)
-        with suppress(Exception):  # as above
+        with suppress(Exception):  # the user's program has registered one already
             ort.create_and_register_allocator_v2(target.provider, place, {}, ort.OrtArenaCfg(0, 1, -1, -1))
 
 
@@ -59,7 +59,7 @@ class Device:
         places["MIGraphXExecutionProvider"] = "gpu", number, _AMD  # type: ignore[assignment]
         self.place = places.get(target.provider, ("cpu", 0))
         self.programs: dict[Any, Session] = {}  # compiled for one shape, and shared by all layers of a kind
-        self.shrinking = self.ort.RunOptions()  # for a run after which the arena gives back what it does not use
+        self.shrinking = self.ort.RunOptions()  # for a run that then shrinks the arena
         if self.place[0] == "cuda":
             self.shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{number}")
         _share_arena(target, number)
@@ -110,7 +110,7 @@ class Device:
 
     @contextmanager
     def errors(self, doing: str) -> Iterator[None]:
-        """onnxruntime's exceptions have no base class of their own."""
+        """Turn any exception into a LagunaError, since onnxruntime's have no common base class."""
         try:
             yield
         except LagunaError:

@@ -1,4 +1,4 @@
-"""An export: its manifest, its files, and the container that it came from. The exporter and the runner go by this."""
+"""An export: its manifest, its files, and the container that it came from. The exporter and the backend share this."""
 
 import hashlib
 import json
@@ -25,10 +25,10 @@ from .exportable import exportable
 from .targets import Target, check_placement, find_target
 
 FORMAT, VERSION = "laguna-lab export", 3
-MODEL_FILE = "container.json"  # a copy of the container's manifest, whose own version covers what is new in a spec
+MODEL_FILE = "container.json"  # a copy of the container's manifest
 MOVE = "move-rows"  # the graph that grows, compacts and copies KV caches
 WHOLE_FILE = (0,)  # where the blocks of a graph's files begin: each file has one checksum
-AGAIN = "Delete the export, and run laguna-export again."
+AGAIN = "Delete the export, and run laguna-export again."  # ends an error about damage
 
 
 def layer_name(index: int) -> str:
@@ -54,7 +54,7 @@ class Export:
 
     @property
     def hot_by_layer(self) -> dict[int, list[int]]:
-        """Of the layers that have any."""
+        """The hot experts of each layer that has any."""
         return {layer: [expert for _, expert in keys] for layer, keys in groupby(self.hot, itemgetter(0))}
 
     @property
@@ -103,7 +103,7 @@ class Export:
             raise LagunaError(f"{path} is damaged ({error}). {AGAIN}") from error
 
     def graph_checksums(self, report: Report | None = None) -> dict[str, list[str]]:
-        """By file, its one XXH3. For an older export, the first call ever reads all of the files."""
+        """Each file's XXH3. Before version 3, they are computed once, by reading all of the files."""
         names = [f"{MOVE}.onnx", *(name + suffix for name in self.graph_names for suffix in (".onnx", ".safetensors"))]
         for name in names:
             if name not in self.files or not os.path.isfile(self.folder / name):
@@ -113,7 +113,7 @@ class Export:
             return block_checksums(files, AGAIN, report)
 
     def check_graphs(self) -> int:
-        """Check all of the graphs and their weights, since onnxruntime reads them by itself. Counts the files."""
+        """Verify all graphs and weights up front, since onnxruntime reads them itself. Returns the number of files."""
         checksums = self.graph_checksums()
 
         def check(name: str) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from laguna_lab.errors import LagunaError, reading
+from laguna_lab.errors import LagunaError
 from laguna_lab.weights.checkpoints.safetensors_file import read_header
+from laguna_lab.weights.checkpoints.tensors import as_array, read_rows
 from .device import Device, Session, Tensor
 from .export_folder import AGAIN, MOVE, Export
 
 GraphValue = Tensor  # or a numpy array, in RAM
-_DTYPES = {"F32": np.float32, "U8": np.uint8}
 
 
 class OnnxGraph:
@@ -21,21 +21,19 @@ class OnnxGraph:
         self._checksum = export.files[self.path.name]["sha256"]
         self._weights: dict[str, Tensor] = {}
         self._seen: set[int] = set()
-        self.session: Session = None  # the latest, where there is one for each shape
+        self.session: Session = None  # for a target that compiles a session for each shape, the latest
         if not export.target.compiled:
             self.session = device.open(self.path)
         elif name != MOVE:
             for weight, tensor in read_header(self.path.with_suffix(".safetensors")).items():
-                if tensor.dtype not in _DTYPES:
+                if tensor.dtype not in ("F32", "U8"):
                     raise LagunaError(f"{tensor.path} is damaged: {weight} is {tensor.dtype}. {AGAIN}")
-                with reading(tensor.path):
-                    data = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
-                self._weights[weight] = device.upload(data.view(_DTYPES[tensor.dtype]).reshape(tensor.shape))
+                self._weights[weight] = device.upload(as_array(tensor, read_rows(tensor)))
 
     def __call__(
         self, inputs: Mapping[str, GraphValue], outputs: Mapping[str, GraphValue | None], **sizes: int
     ) -> list[GraphValue]:
-        """Each output is written to the array or tensor that is given for it. For None, the device finds room."""
+        """Run the graph. Each output is written to the array or tensor given for it; None allocates a new one."""
         device = self.device
         if device.target.compiled:
             key = self._checksum, *sizes.values()
@@ -57,8 +55,8 @@ class OnnxGraph:
                 else:
                     binding.bind_ortvalue_output(name, value)
             binding.synchronize_inputs()
-            # For each power of two of tokens, CUDA's QMoE first times its kernels on a layer's worth of made-up
-            # experts. The arena would keep every one of those.
+            # For each power of two of tokens, CUDA's QMoE first autotunes on a layer's worth of dummy experts.
+            # The arena would keep those allocations, so it is shrunk after the first run of each size.
             size_class = (sizes.get("tokens", 1) - 1).bit_length()
             self.session.run_with_iobinding(binding, None if size_class in self._seen else device.shrinking)
             self._seen.add(size_class)

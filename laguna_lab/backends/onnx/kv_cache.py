@@ -1,8 +1,8 @@
 """The keys and values of one sequence, in the devices' memory.
 
 Rope is applied before attention, so a cache need not begin at position 0. A sliding layer's cache is an ordinary one
-whose latest rows are moved to its front when it is full. That bounds it on every provider, and it can still be cut
-back, which onnxruntime's own sliding_window_cache on CUDA cannot.
+whose latest rows are moved to its front when it is full. That bounds it on every provider, and it can still be
+truncated, which onnxruntime's own sliding_window_cache on CUDA cannot.
 """
 
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class KVTensors(NamedTuple):
 
 
 class Mover:
-    """Makes and copies caches on one device. It keeps the last of each size that was given back, to use it again."""
+    """Allocates and copies KV caches on one device. It pools one freed cache of each size."""
 
     def __init__(self, graph: OnnxGraph) -> None:
         self.graph, self.device, self.dtype = graph, graph.device, kv_dtype(graph.device.target)
@@ -95,7 +95,7 @@ class DeviceKVCache:
     def make_room(self, start: int, tokens: int) -> KVTensors:
         """The cache, with free rows for `tokens` from position `start`."""
         if start + tokens > self.rows.first + self.rows.slots:
-            assert self.spec.window  # the others were resized
+            assert self.spec.window  # a global layer's cache is resized in advance
             self.replace(self.mover.move(self.spec, self.rows, start - self.spec.window - MARGIN, self.rows.slots))
         return self.rows
 
@@ -110,14 +110,14 @@ class DeviceKVCache:
 
 @dataclass(frozen=True)
 class OnnxSnapshot:
-    """What a State needs in order to return to `length`."""
+    """What an OnnxState needs in order to return to `length`."""
 
     length: int
     sliding: dict[int, KVTensors]
 
 
 class OnnxState:
-    """The ONNX decoder's side of backend.State."""
+    """One sequence's KV caches: the ONNX backend's implementation of the state in backends/protocol.py."""
 
     def __init__(self, layers: list[DeviceKVCache]) -> None:
         self.layers, self.length = layers, 0

@@ -13,13 +13,12 @@ from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
 from laguna_lab.weights.container.manifest import Manifest
-from .exportable import exportable
-from .graph_forms import graph_form
+from .exportable import exportable, graph_form
 from .kv_cache import head_size, slots_for
 from .targets import Target
 
 DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
-WHOLE = 1 << 30  # a share of a device's memory is so many parts
+WHOLE = 1 << 30  # the resolution of the search in `split_layers`
 Devices = Sequence[int] | Mapping[int, int]
 
 
@@ -47,7 +46,7 @@ class Needs:
 
     @functools.cached_property
     def weights(self) -> list[int]:
-        """By layer. The embedding goes with the first, and the head with the last."""
+        """The weights' bytes by layer. The embedding counts with the first layer, and the head with the last."""
         model, sizes = self.model, [0] * len(self.model.spec.layers)
         for name, layout in model.matrices.items():
             if name.startswith("layers."):
@@ -59,14 +58,14 @@ class Needs:
         return sizes
 
     def kv(self, tokens: int) -> list[int]:
-        """By layer, with one snapshot."""
+        """The KV cache's bytes by layer, including one snapshot."""
         mixers = self.model.spec.attentions
         row_bytes = [2 * each.kv_heads * head_size(each) * (2 if self.target.bf16 else 4) for each in mixers]
         slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in mixers]
         return [a * b for a, b in zip(row_bytes, slots, strict=True)]
 
     def scratch(self, tokens: int) -> int:
-        """On each device: a step's activations, a matrix expanded for a batch, and a cache while it is copied."""
+        """Each device's scratch: a step's activations, one dequantized matrix, and a KV cache while it is copied."""
         spec, step = self.model.spec, self.target.step
         floats = 64 * spec.vocab_size
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
@@ -78,12 +77,12 @@ class Needs:
             floats = max(floats, step * width)
         largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
         expanded = {"cuda": 2, "rocm": 4}.get(self.target.name, 0) * largest
-        if self.target.sm80:  # see graph.py
+        if self.target.sm80:  # QMoE's autotuning allocates a layer of dummy experts
             expanded += max(map(self._experts, self.in_graphs), default=0)
         return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
 
     def total(self, tokens: int) -> int:
-        """On one device, without the driver's share."""
+        """The bytes needed on a single device, without DRIVER_BYTES."""
         return sum(self.weights) + sum(self.kv(tokens)) + self.scratch(tokens)
 
     def _experts(self, layer: int) -> int:
@@ -145,6 +144,6 @@ def split_layers(
 
 
 def most_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int] = ()) -> int:
-    """0 if not even the weights fit."""
+    """The longest context that fits these devices; 0 if even the weights do not."""
     contexts = range(1, needs.model.spec.max_positions + 1)
     return bisect.bisect_left(contexts, True, key=lambda n: split_layers(needs, rooms, n, by_hand) is None)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.plan.budget import MIN_CONTEXT, Plan, make_plan, parse_size
+from laguna_lab.plan.budget import MIN_CONTEXT, Plan, make_plan
+from laguna_lab.plan.sizes import parse_size
 from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.manifest import Manifest
 from . import providers

@@ -75,7 +75,7 @@ def safe_step(target: Target, has_qmoe: bool) -> int:
 
 
 def device_count(target: Target) -> int:
-    """WebGPU picks one adapter by itself."""
+    """The number of devices. It is 1 for WebGPU, which picks its own adapter."""
     runtime(target)
     if target.name not in GPU_RUNTIMES:
         return 1
@@ -89,7 +89,7 @@ def device_count(target: Target) -> int:
 
 
 def free_memory(target: Target, device: int) -> int | None:
-    """Bytes; or None where the provider cannot tell."""
+    """A device's free bytes, or None if the provider cannot tell."""
     if target.name not in GPU_RUNTIMES:
         return None
     free, total, major = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
@@ -105,7 +105,7 @@ def free_memory(target: Target, device: int) -> int | None:
 
 
 def _call(target: Target, function: str, *arguments: Any) -> int:
-    """onnxruntime tells nothing of a GPU's memory. CUDA's and HIP's runtimes do, under the same names."""
+    """Call the CUDA or HIP runtime directly, since onnxruntime does not report a GPU's memory."""
     try:
         return call_gpu_runtime(target.name, function, *arguments)
     except OSError as error:

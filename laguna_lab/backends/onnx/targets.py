@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from laguna_lab.errors import LagunaError, one_of
 
-PLACEMENTS = "device", "host", "hot"  # of the routed experts: all in the graphs, none, or the most used
-NOT_CHOSEN = -1e4  # the log of a routing weight of 0, as QMoE is told it
+PLACEMENTS = "device", "host", "hot"  # which routed experts are on the device: all, none, or the most used
+NOT_CHOSEN = -1e4  # stands for log(0) in the routing logits that QMoE gets
 _EXTRA = 'the {0} extra: pip install "laguna-lab[{0}]"'
 
 
@@ -16,7 +16,7 @@ class Target:
     name: str
     provider: str
     install: str
-    step: int = 256  # the most tokens that pass a graph at once
+    step: int = 256  # the most tokens in one run of a graph
     bf16: bool = False  # the products, attention and the KV cache. The residual stream and the router stay float32
     sm80: bool = False  # experts are packed for NVIDIA's tensor cores
     # MIGraphX compiles a program for each shape, has no QMoE, and its GroupQueryAttention gets chunks and windows

@@ -1,1 +1,1 @@
-"""The Checkpoint seam: other people's files in; a ModelSpec and tensors under our own names out."""
+"""Checkpoint readers. Each turns safetensors or GGUF files into a ModelSpec and tensors under our own names."""

@@ -1,5 +1,6 @@
-"""What every reader yields: a spec, and for each of our tensors the parts of theirs that make it up."""
+"""What every checkpoint reader yields: a spec and, for each of our tensors, the source tensors that make it up."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,20 @@ from .tensors import TensorInfo
 UNROUNDED = ("F32", "F16", "BF16")
 
 TensorRows = np.ndarray | Codes | BlockCodes
+# The text files of a checkpoint. A container has unchanged copies of them.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 
 
 class Fetch(Protocol):
-    """A function that reads a tensor's rows as bytes, like tensors.read_rows, from wherever its shard is by now."""
+    """Reads a tensor's rows as uint8 [rows, row bytes], like tensors.read_rows, from a local or a downloaded shard."""
 
     def __call__(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray: ...
 
@@ -28,13 +39,13 @@ class Fetch(Protocol):
 class SourceWeight:
     """A checkpoint's matrix or vector, in whatever encoding it has. One or more of these make up a tensor of ours."""
 
-    name: str  # theirs
+    name: str  # in the checkpoint
     kind: str  # such as BF16, INT4 or Q4_K
     rows: int
     tensors: tuple[TensorInfo, ...]  # all that `read` touches: the weights, then any scales
     read: Callable[[Fetch, int, int], TensorRows]  # rows start..stop: codes if `holds` is set, else float32
-    holds: str | None = None  # the name of the narrowest of our formats that holds its codes as they are
-    to_int4: bool = False  # if an expert of this kind has to be rounded, int4 is enough
+    holds: str | None = None  # the narrowest of our formats that stores it without requantization
+    to_int4: bool = False  # if an expert of this type must be requantized, int4 is enough
 
 
 @dataclass(frozen=True)
@@ -93,7 +104,7 @@ class Inventory:
         self._unused = dict(tensors)
 
     def take(self, name: str, *shapes: tuple[int, ...]) -> TensorInfo:
-        """If `shapes` are given, it must have one of them."""
+        """Look up a tensor, and mark it as used. If `shapes` are given, it must have one of them."""
         tensor = self.tensors.get(name)
         if tensor is None:
             raise LagunaError(f"Tensor {name} is missing from {self._where}.")
@@ -110,3 +121,8 @@ class Inventory:
         for name, tensor in self._unused.items():
             if tensor.nbytes and not name.endswith(harmless):
                 raise LagunaError(f"{tensor.path} holds tensor {name}, for which {self._described_by} has no place.")
+
+
+def is_usable_template(template: object) -> bool:
+    """Some of Laguna's chat templates only include a file that did not come with them."""
+    return isinstance(template, str) and not re.fullmatch(r"(\{%-?\s*include\b[^%]*%\})?", template.strip())

@@ -1,4 +1,4 @@
-"""The forms that a matrix NAME takes in safetensors files.
+"""The quantization schemes of safetensors checkpoints. A matrix NAME is stored in one of these ways:
 
 plain       NAME is BF16, F16 or F32
 FP8         NAME is E4M3 or E5M2, times NAME_scale or NAME_scale_inv
@@ -9,21 +9,28 @@ guppy       NAME is flat bytes of 2, 4 or 8 bits a weight, times NAME.qs
 """
 
 import math
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.block_types import BlockCodes
 from laguna_lab.kernels.formats.repack import Codes, unpack_nibbles
 from laguna_lab.kernels.formats.weight_format import GROUP
+from laguna_lab.spec import MAX_WIDTH
 from .checkpoint import UNROUNDED, Fetch, Inventory, SourceWeight, TensorRows, floats
 from .names import SourceTensor
-from .quantization import SUPPORTED, Quantization
 from .tensors import TensorInfo
 
+SUPPORTED = "Supported: compressed-tensors (FP8, INT4, INT8, NVFP4), FP8, GGUF, and weights that are not quantized."
+_FORMATS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("nvfp4-pack-quantized", "mixed-precision", "dense", None),
+)
 # These scale activations or a KV cache, which the engine rounds in its own way, or repeat what the config says.
 HARMLESS = (
     *("rotary_emb.inv_freq", "_shape", ".activation_scale"),
@@ -36,8 +43,68 @@ RowReader = Callable[[Fetch, int, int], np.ndarray]
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """The block sizes and integer widths that a checkpoint's config declares.
+
+    A tensor's shape gives the number of scales, but not always the size of the block that shares one.
+    """
+
+    blocks: frozenset[tuple[int, int]] = frozenset()  # rows and columns that share a scale
+    integer_bits: frozenset[int] = frozenset()
+
+
+def read_quantization(config: dict[str, Any]) -> Quantization:
+    declared = config.get("quantization_config") or config.get("compression_config") or config.get("quantization")
+    if not declared:
+        return Quantization()
+    try:
+        method = declared.get("quant_method")
+        if method == "fp8":
+            return Quantization(frozenset([_block(declared.get("weight_block_size") or (128, 128))]))
+        if method != "compressed-tensors":
+            raise _unsupported(f"The quantization {reprlib.repr(method or declared)}")
+        return _compressed_tensors(declared)
+    except (AttributeError, TypeError, KeyError, ValueError) as error:  # some value is not the JSON that it should be
+        raise LagunaError(f"quantization_config is malformed ({error}).") from error
+
+
+def _compressed_tensors(declared: dict[str, Any]) -> Quantization:
+    groups = list((declared.get("config_groups") or {}).values())
+    for table in (declared, declared.get("sparsity_config") or {}, *groups):
+        if table.get("format") not in _FORMATS:
+            raise _unsupported(f"The format {reprlib.repr(table['format'])}")
+    for transform in ((declared.get("transform_config") or {}).get("config_groups") or {}).values():
+        for rule in transform["apply"]:
+            if rule["location"] not in ("weight_input", "weight_output"):  # these two are folded into the weights
+                raise _unsupported(f"A rotation of activations, at {reprlib.repr(rule['location'])},")
+
+    blocks, integer_bits = set(), set()
+    for weights in (group["weights"] for group in groups if group.get("weights")):
+        kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+        if kind not in ("int", "float") or bits not in (4, 8):
+            raise _unsupported(f"Quantization to {reprlib.repr(bits)} bits of {reprlib.repr(kind)}")
+        if kind == "int":
+            integer_bits.add(bits)
+        if weights.get("block_structure"):
+            shape = weights["block_structure"]
+            blocks.add(_block([*map(int, shape.split("x"))] if isinstance(shape, str) else shape))
+        elif weights.get("group_size") not in (None, -1):
+            blocks.add(_block((1, weights["group_size"])))
+    return Quantization(frozenset(blocks), frozenset(integer_bits))
+
+
+def _block(shape: Any) -> tuple[int, int]:
+    rows, columns = (whole_number("A quantization's group size", size, 1, MAX_WIDTH) for size in shape)
+    return rows, columns
+
+
+def _unsupported(what: str) -> LagunaError:
+    return LagunaError(f"{what} is not supported. {SUPPORTED}")
+
+
+@dataclass(frozen=True)
 class Scales:
-    """The scales of a quantized matrix: one for each block of so many rows and columns."""
+    """The scales of a quantized matrix: one for each block of `rows` by `columns` weights."""
 
     tensor: TensorInfo  # [row blocks, column groups]
     rows: int  # how many share a scale
@@ -182,7 +249,7 @@ def _nvfp4_codes(codes: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> Blo
 
 
 def _signed(data: np.ndarray, bits: int) -> np.ndarray:
-    """Rows of bytes, lowest bits first and stored with half their range added -> int8."""
+    """Unpack rows of bytes into int8. Values are packed lowest bits first, with half their range added."""
     if bits == 8:
         return (data ^ 128).view(np.int8)
     if bits == 4:
@@ -200,10 +267,10 @@ def _integer_part(
     zeros: TensorInfo | None = None,
     order: TensorInfo | None = None,
 ) -> SourceWeight:
-    """`order` gives each column's group, where groups are not runs of columns."""
+    """A matrix of integers. `order` (g_idx) gives each column's group, where groups are not runs of columns."""
     rows, columns = shape
     holds = None
-    if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # no group of ours has two scales
+    if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # each 32 columns share one scale
         holds = ("int4+offset" if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
 
     def read(fetch: Fetch, start: int, stop: int) -> np.ndarray | Codes:

@@ -14,7 +14,7 @@ from .views import View, head_rows, transposed_heads, vector
 class SourceTensor:
     """A tensor to look for in a checkpoint: its name there, and the shape that it must have.
 
-    With `expert`, only that slice of its first axis is meant. A `view` makes our rows of theirs.
+    With `expert`, only that slice of its first axis is meant. A `view` turns its rows into the rows that we store.
     """
 
     name: str
@@ -74,7 +74,7 @@ _VISION = "model.visual.", "visual."
 
 
 def split_rows(layer: LayerSpec, name: str, rows: int) -> dict[str, int]:
-    """The projections that others keep apart and our matrix `name` stacks, each with its rows."""
+    """The separate projections that our fused matrix `name` stacks, each with its number of rows."""
     if name == "attention.qkv" and isinstance(layer.attention, AttentionSpec):
         kv_rows = layer.attention.kv_heads * layer.attention.head_dim
         return {"q": rows - 2 * kv_rows, "k": kv_rows, "v": kv_rows}
@@ -83,8 +83,8 @@ def split_rows(layer: LayerSpec, name: str, rows: int) -> dict[str, int]:
     return {"o" if name == "attention.out" else "down": rows}
 
 
-def within_queries(layer: LayerSpec, piece: str) -> View | None:
-    """Where attention has a sigmoid gate, each head's rows of their q are the "q" piece, and then the "gate" piece."""
+def q_or_gate_view(layer: LayerSpec, piece: str) -> View | None:
+    """The view that takes "q" or "gate" out of a q_proj that holds both for each head (Qwen3.5). Else None."""
     mixer = layer.attention
     if not isinstance(mixer, AttentionSpec) or mixer.gate_function != "sigmoid" or piece not in ("q", "gate"):
         return None
@@ -92,7 +92,7 @@ def within_queries(layer: LayerSpec, piece: str) -> View | None:
 
 
 def skipped_prefixes(spec: ModelSpec, mtp_layers: int) -> tuple[str, ...]:
-    """Of what a checkpoint may hold and we never run: a vision tower, and all of MTP but its first layer's own."""
+    """The prefixes of tensors that we never run: a vision tower, MTP's copies of the embedding, further MTP layers."""
     after = len(spec.layers)
     if not spec.mtp:
         return (*_VISION, "mtp.")
@@ -108,9 +108,11 @@ def has_mtp(spec: ModelSpec, present: Iterable[str]) -> bool:
 def sources_of(
     spec: ModelSpec, wanted: WantedTensor, present: Container[str], norms_add_one: bool = False
 ) -> list[SourceTensor]:
-    """Their tensors whose rows, one after another, make up ours."""
+    """The checkpoint's tensors whose rows, concatenated, make up the wanted tensor."""
     sources = _sources(spec, wanted, present)
-    if norms_add_one and wanted.name.endswith("norm") and wanted.name != "attention.norm":  # a delta net's is plain
+    if (
+        norms_add_one and wanted.name.endswith("norm") and wanted.name != "attention.norm"
+    ):  # a delta net's norm adds no 1
         return [replace(each, view=vector(lambda weight: 1 + weight, *wanted.shape)) for each in sources]
     return sources
 
@@ -138,7 +140,7 @@ def _sources(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> 
         return _delta_net(layer.attention, short, shape, f"{prefix}linear_attn.")
     if module == "attention" and isinstance(layer.attention, LatentSpec):
         return [_latent(layer.attention, short, shape, f"{prefix}self_attn.")]
-    if module == "attention" and (view := within_queries(layer, short)):
+    if module == "attention" and (view := q_or_gate_view(layer, short)):
         return [SourceTensor(f"{prefix}self_attn.q_proj.weight", (2 * shape[0], shape[1]), view=view)]
     if spelled := (_WITH_POST_NORMS if layer.post_norms else _LAYER).get(name):
         return [SourceTensor(_first_present([prefix + each for each in spelled], present), shape)]
@@ -150,11 +152,11 @@ def _sources(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> 
 def _projections(
     layer: LayerSpec, wanted: WantedTensor, modules: list[str], present: Container[str]
 ) -> list[SourceTensor]:
-    """Those that one matrix or bias of ours stacks. `modules` are the spellings of the module that has them."""
+    """The projections that one fused matrix or bias stacks. `modules` are the possible names of their module."""
     suffix, sources = "bias" if wanted.name.endswith(".bias") else "weight", []
     for piece, rows in split_rows(layer, wanted.name.removesuffix(".bias"), wanted.shape[0]).items():
         name = _first_present([f"{module}.{piece}_proj.{suffix}" for module in modules], present)
-        view = within_queries(layer, piece) if piece == "q" else None
+        view = q_or_gate_view(layer, piece) if piece == "q" else None
         sources.append(SourceTensor(name, (2 * rows if view else rows, *wanted.shape[1:]), view=view))
     return sources
 

@@ -12,10 +12,9 @@ from laguna_lab.spec import ModelSpec
 from laguna_lab.system.text_files import read_json
 from .bundled import base_of
 from .checkpoint import Checkpoint, Inventory, wanted_tensors
-from .encodings import HARMLESS, Encodings
+from .encodings import HARMLESS, Encodings, Quantization, read_quantization
 from .families import Family, family_of, mtp_layer_count, spec_from_config
 from .names import has_mtp, skipped_prefixes, sources_of
-from .quantization import Quantization, read_quantization
 from .safetensors_file import read_header
 from .tensors import TensorInfo, merged
 
@@ -25,8 +24,8 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
-class Declared:
-    """What a config.json tells of its checkpoint."""
+class CheckpointConfig:
+    """A checkpoint's config.json, parsed and checked."""
 
     spec: ModelSpec
     family: Family
@@ -44,15 +43,15 @@ def read_shape(config_path: Path) -> ModelSpec:
         return spec_from_config(config)
 
 
-def read_config(config: dict[str, Any], path: Path) -> Declared:
+def read_config(config: dict[str, Any], path: Path) -> CheckpointConfig:
     with naming(path):
         spec = spec_from_config(config)
         skipped = skipped_prefixes(spec, mtp_layer_count(config) if spec.mtp else 0)
-        return Declared(spec, family_of(config), read_quantization(config), skipped)
+        return CheckpointConfig(spec, family_of(config), read_quantization(config), skipped)
 
 
 def shard_names(
-    declared: Declared, where: Path, files: Collection[str], read_index: Callable[[], dict[str, Any]]
+    declared: CheckpointConfig, where: Path, files: Collection[str], read_index: Callable[[], dict[str, Any]]
 ) -> list[str]:
     """Which of a checkpoint's `files` hold weights that are needed, as far as its index tells."""
     if SINGLE in files:
@@ -82,11 +81,11 @@ def open_folder(folder: Path) -> Checkpoint:
     return assemble(declared, [read_header(path) for path in paths], folder, folder.resolve().name)
 
 
-def assemble(declared: Declared, headers: list[dict[str, TensorInfo]], where: Path, name: str) -> Checkpoint:
+def assemble(declared: CheckpointConfig, headers: list[dict[str, TensorInfo]], where: Path, name: str) -> Checkpoint:
     spec, tensors = declared.spec, {key: tensor for key, tensor in merged(headers).items() if declared.needs(key)}
     if spec.tied_head and {"lm_head.weight", "lm_head.weight_packed"} & tensors.keys():
         spec = replace(spec, tied_head=False)  # go by the tensors present, as transformers does
-    if spec.mtp and not has_mtp(spec, tensors):  # transformers drops them when it saves
+    if spec.mtp and not has_mtp(spec, tensors):  # transformers drops the MTP weights when it saves
         log.warning("%s has no weights for the MTP layer that its config declares, so it runs without one.", where)
         spec = replace(spec, mtp=None)
     inventory = Inventory(tensors, where, "config.json")

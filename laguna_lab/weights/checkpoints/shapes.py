@@ -7,7 +7,7 @@ from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.spec import ModelSpec
 from .families import Config, spec_from_config
 
-SHAPES = {"laguna-s": 48, "laguna-xs": 40, "qwen3.6": 40, "glm-5.2": 78}  # each one's layers
+SHAPES = {"laguna-s": 48, "laguna-xs": 40, "qwen3.6": 40, "glm-5.2": 78}  # the number of layers of each
 
 # Hidden size, the dense layer's width, top-k, an expert's width, sliding heads, YaRN's factor and beta_fast.
 _LAGUNAS = {"laguna-s": (3072, 12288, 10, 1024, 72, 128, 32), "laguna-xs": (2048, 8192, 8, 512, 64, 32, 64)}
@@ -32,7 +32,7 @@ def shape_spec(name: str, layers: int | None = None) -> ModelSpec:
 
 
 def shape_config(name: str, layers: int | None = None) -> Config:
-    """With `layers`, only the first so many, and no MTP layer unless that is all of them."""
+    """The config of a known model. With `layers`, only its first layers; a cut model has no MTP layer."""
     shape = next((each for each in (name.lower(), f"laguna-{name.lower()}") if each in SHAPES), None)
     if not shape:
         raise LagunaError(f"Unknown shape {reprlib.repr(name)}; supported: {', '.join(SHAPES)}.")

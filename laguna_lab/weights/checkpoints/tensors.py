@@ -38,8 +38,13 @@ def read_rows(tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np
     return rows
 
 
+def as_array(tensor: TensorInfo, data: np.ndarray) -> np.ndarray:
+    """View the bytes of an F32 or U8 tensor, the two types that we store, in its type and shape."""
+    return data.view(np.float32 if tensor.dtype == "F32" else np.uint8).reshape(tensor.shape)
+
+
 def check_extents(tensors: Mapping[str, TensorInfo], file_bytes: int) -> None:
-    """The tensors of one file must lie inside it, and apart."""
+    """Raise if a file's tensors overlap, or reach past its end."""
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
         if tensor.offset < end:

@@ -1,4 +1,4 @@
-"""Views: a part that is read as another, with other rows or other values. None reads much more than it returns."""
+"""Views of a SourceWeight: lazy row selections, transposes and functions. None reads much more than it returns."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ def row_range(first: int, count: int) -> View:
 
 
 def head_rows(first: int, count: int, period: int) -> View:
-    """Of each head's `period` rows, `count` from `first` on. Quantized rows keep their codes."""
+    """Select `count` rows, from `first` on, out of each head's `period` rows. Nothing is requantized."""
 
     def view(part: SourceWeight) -> SourceWeight:
         def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
@@ -32,7 +32,7 @@ def head_rows(first: int, count: int, period: int) -> View:
 def transposed_heads(count: int, period: int, columns: int) -> View:
     """The first `count` of each head's `period` rows, transposed: [heads * columns, count].
 
-    Scales belong to runs within a row, so the codes cannot be kept.
+    Quantization groups run along a row, so the result is dequantized.
     """
 
     def view(part: SourceWeight) -> SourceWeight:

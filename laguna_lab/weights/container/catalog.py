@@ -42,14 +42,14 @@ def list_models() -> list[CatalogEntry]:
     entries = []
     for folder in sorted(models_folder().glob("[!.]*/")):
         with suppress(OSError):  # it is being removed
-            source, state = _look_at(folder)
+            source, state = _source_and_state(folder)
             if state:
                 entries.append(CatalogEntry(_name_of(folder, source), folder, source, state, folder_bytes(folder)))
     return entries
 
 
 def _name_of(folder: Path, source: str) -> str:
-    """Its short name or hub id, unless that leads to a copy whose name is in another letter case."""
+    """The model's short name or hub id; or its folder's name, if those would resolve to a copy in another case."""
     if "/" in source and container_for(source) == folder:
         with suppress(LagunaError):
             names = short_name(source), source
@@ -57,8 +57,8 @@ def _name_of(folder: Path, source: str) -> str:
     return folder.name
 
 
-def _look_at(folder: Path) -> tuple[str, str | None]:
-    """What a folder was made from, and its state. That is None for one that is not ours."""
+def _source_and_state(folder: Path) -> tuple[str, str | None]:
+    """A folder's source and state. The state is None for a folder that laguna-lab did not write."""
     if is_export(folder):
         return "", "export"
     if is_container(folder):
@@ -73,7 +73,7 @@ def _look_at(folder: Path) -> tuple[str, str | None]:
 
 
 def find_entry(name: str) -> CatalogEntry:
-    """By its name in the list, or by anything that `load` would find it by."""
+    """Find a model by its name in the list, or by any name or path that `load` accepts."""
     entries, folders = list_models(), [user_path(name)]
     with suppress(LagunaError, OSError):
         folders.append(container_for(locate(name)))
@@ -84,7 +84,7 @@ def find_entry(name: str) -> CatalogEntry:
 
 
 def remove_model(model: CatalogEntry) -> None:
-    """With its usage profile, unless a copy shares that. A link is removed, and what it points to is left."""
+    """Delete a model, and its usage profile unless a copy shares that. A link is removed without its target."""
     folder = model.folder
     profiles = {
         each.folder: profile_path(Manifest.read(each.folder)) for each in list_models() if each.state == "ready"
@@ -93,7 +93,7 @@ def remove_model(model: CatalogEntry) -> None:
         if is_link(folder):
             return folder.unlink()
         with lock_folder(folder, wait=False):
-            # In this order, so that a kill leaves what is listed as unfinished, and does not load.
+            # In this order, so that after a kill the folder is listed as unfinished, and does not load.
             (folder / UNFINISHED).write_bytes(b"")
             for name in (MANIFEST, EXPORT_MANIFEST):
                 (folder / name).unlink(missing_ok=True)

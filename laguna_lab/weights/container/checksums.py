@@ -1,8 +1,8 @@
 """The checksums of stored files.
 
-Each file has a SHA-256, which names its contents. That hash is slower than a disk and covers the whole file, so a
+Each file has a SHA-256, which identifies its contents. That hash is slower than a disk and covers the whole file, so a
 weights file also has an XXH3 for each *block*: the bytes that are read together, such as one tensor or one expert.
-Files from before format version 3 lack those. One pass computes them, and they are kept in the models folder.
+Before format version 3, files had no block checksums. Those are computed once, and cached in the models folder.
 """
 
 import bisect
@@ -30,7 +30,7 @@ from .progress import progress_bar
 log = logging.getLogger(__name__)
 
 FORMAT, VERSION = "laguna-lab checksums", 1
-DIGITS = 16  # of one XXH3, in hexadecimal. A file's are stored one after another, as one string
+DIGITS = 16  # hexadecimal digits of one XXH3. A file's checksums are concatenated into one string
 THREADS = 4  # SHA-256 on one core is slower than a fast disk
 
 Advance = Callable[[int], object]  # a progress callback: takes the number of bytes just read
@@ -78,26 +78,26 @@ class WeightsFile(NamedTuple):
     block_starts: Sequence[int]
 
     @property
-    def kept_at(self) -> Path:
-        """Where the checksums of an older file's blocks are kept. Its own folder may be read-only, or shared."""
+    def cache_path(self) -> Path:
+        """The cache file for an older file's block checksums. The container itself may be read-only or shared."""
         return models_folder() / ".checksums" / f"{json_sha256([self.entry.get('sha256'), [*self.block_starts]])}.json"
 
     @property
     def damage_mark(self) -> Path:
-        """An empty file, which tells that a copy of an older file was once found damaged."""
-        return self.kept_at.with_suffix(".damaged")
+        """An empty marker file, which records that a copy of an older file was once found damaged."""
+        return self.cache_path.with_suffix(".damaged")
 
     def known_checksums(self) -> str | None:
         known = self.entry.get("xxh3")
         if known is None:
             with suppress(LagunaError):  # absent or damaged: they are computed again
-                fields = read_json(self.kept_at)
-                known = fields.get("xxh3") if fields == _to_keep(fields.get("xxh3")) else None
+                fields = read_json(self.cache_path)
+                known = fields.get("xxh3") if fields == _cache_entry(fields.get("xxh3")) else None
         return known if isinstance(known, str) and len(known) == DIGITS * len(self.block_starts) else None
 
 
 def block_checksums(files: Mapping[str, WeightsFile], cure: str, report: Report | None = None) -> dict[str, list[str]]:
-    """By file, the XXH3 of each block. Where those have to be computed, one copy must match the file's SHA-256."""
+    """By file, the XXH3 of each block. Missing checksums are computed from a copy that matches the file's SHA-256."""
     known = {name: checksums for name, file in files.items() if (checksums := file.known_checksums())}
     if missing := {name: file for name, file in files.items() if name not in known}:
         known |= zip(missing, _compute(list(missing.values()), cure, report), strict=True)
@@ -126,18 +126,18 @@ def _compute(files: list[WeightsFile], cure: str, report: Report | None) -> list
                 raise DamagedFile(path, cure)
             return str(found["xxh3"])
 
-        return first_sound(file.copies, from_copy)
+        return first_intact(file.copies, from_copy)
 
     with suppress(OSError):  # if this fails, so does the first write below, with a warning
-        files[0].kept_at.parent.mkdir(parents=True, exist_ok=True)
+        files[0].cache_path.parent.mkdir(parents=True, exist_ok=True)
     computed, unsaved = [], None
     with progress_bar("Checking", total, report) as advance, ThreadPoolExecutor(THREADS) as pool:
         try:
             for file, checksums in zip(files, pool.map(compute, files), strict=True):
                 computed.append(checksums)
                 try:
-                    with atomic_write(file.kept_at, durable=False) as kept:
-                        kept.write(json.dumps(_to_keep(checksums)).encode())
+                    with atomic_write(file.cache_path, durable=False) as kept:
+                        kept.write(json.dumps(_cache_entry(checksums)).encode())
                 except OSError as error:
                     unsaved = error
         finally:
@@ -151,12 +151,12 @@ def _compute(files: list[WeightsFile], cure: str, report: Report | None) -> list
     return computed
 
 
-def _to_keep(checksums: object) -> dict[str, Any]:
+def _cache_entry(checksums: object) -> dict[str, Any]:
     return with_checksum({"format": FORMAT, "version": VERSION, "xxh3": checksums})
 
 
-def first_sound(copies: Sequence[Path], use: Callable[[Path], Result]) -> Result:
-    """What `use` gives for the first copy on which it raises no error. Each copy that is passed over gets a warning."""
+def first_intact(copies: Sequence[Path], use: Callable[[Path], Result]) -> Result:
+    """Return `use(copy)` for the first copy on which it raises no LagunaError. Skipped copies are logged."""
     errors = []
     for copy in copies:
         try:

@@ -20,12 +20,12 @@ from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec, ModelSpec
 CONSTANT, TOKEN, SOURCE, TOPIC = slice(0, 32), slice(32, 160), slice(160, 288), slice(288, 416)
 SHARES = {"constant": 0.17, "token": 0.30, "topic": 0.43, "own": 0.10}  # of the variance of a router's logits
 AVERAGED = SOURCE.stop - SOURCE.start  # a head's values must be at least this wide
-FADE = 2.0  # attention falls with about this power of the distance,
-SPAN = 7.0  # beyond so many tokens
+FADE = 2.0  # attention falls with about this power of the distance
+SPAN = 7.0  # the distance, in tokens, from which it falls
 DECAY, WRITE = 0.98, 0.07  # what a delta net keeps at each token, and the share that it then overwrites
 SILU_MEAN, SILU_SPREAD = 0.207, 0.560  # of silu(x), for a standard normal x
 
-Blocks = Iterator[tuple[int, int, np.ndarray]]  # each with its first row and column. They are made of whole tiles
+Blocks = Iterator[tuple[int, int, np.ndarray]]  # (first row, first column, block), in whole tiles
 Direction = np.ndarray | float
 
 
@@ -54,7 +54,7 @@ def planted_blocks(spec: ModelSpec, layer: int, part: str, random: np.random.Gen
 
 
 def planted_vector(spec: ModelSpec, layer: int, part: str) -> Direction:
-    """All of one vector, or the value that fills it."""
+    """The values of one vector, or a scalar that fills it."""
     mixer, own = spec.stored_layers[layer].attention, _own(layer)
     written = {"attention_norm": own.start, "mlp_norm": own.stop}
     written |= {"mtp.embedding_norm": TOPIC.start, "mtp.hidden_norm": own.start}
@@ -69,7 +69,7 @@ def planted_vector(spec: ModelSpec, layer: int, part: str) -> Direction:
         vectors = {"conv": latest_only, "log_decay": math.log(DECAY) / math.log(2)}  # times softplus(0)
     else:
         vectors = {"kv_norm": math.sqrt(AVERAGED / mixer.kv_rank)}
-        if mixer.indexer:  # its key is like attention's, so that it chooses the tokens that would get the weight
+        if mixer.indexer:  # the indexer's key mimics attention's, so it chooses the most attended tokens
             key = np.pad(_pair_lengths(mixer).repeat(2), (0, mixer.indexer.head_dim - mixer.rope.dims))
             vectors |= {"indexer.k_norm": 0.1, "indexer.k_norm.bias": key}
     return vectors.get(part.removeprefix("attention."), 0.0 if part.endswith("bias") else 1.0)
@@ -92,8 +92,8 @@ def _attention_blocks(mixer: AttentionSpec, part: str, own: slice, random: np.ra
 
 def _latent_blocks(mixer: LatentSpec, part: str, own: slice, random: np.random.Generator) -> Blocks:
     """The query's latent is all ones, and the cached latent starts with what is averaged."""
-    # No norm holds the key's length steady, so its scores vary in proportion to their size. The slowest pair, which
-    # hardly turns, takes off what all others add at a distance of 0, so that the scores that count are small.
+    # No norm fixes the key's length, so the scores' noise grows with their size. The slowest rope pair hardly rotates,
+    # so it is used to subtract the other pairs' sum at distance 0. That keeps the highest scores near 0.
     lengths = _pair_lengths(mixer)[:-1]
     query, key = (_constants(np.append(lengths, sign * np.linalg.norm(lengths)).repeat(2)) for sign in (1, -1))
     if part == "attention.q_down":
@@ -133,7 +133,7 @@ def _delta_net_blocks(mixer: DeltaNetSpec, part: str, own: slice, random: np.ran
 
 
 def _constants(values: np.ndarray) -> np.ndarray:
-    """The block that makes these values out of 32 ones."""
+    """The block [len(values), 32] that turns the 32 ones of CONSTANT into these values."""
     return np.repeat(values[:, None] / CONSTANT.stop, CONSTANT.stop, axis=1)
 
 
@@ -149,7 +149,7 @@ def _pair_strengths(mixer: AttentionSpec | LatentSpec) -> tuple[np.ndarray, np.n
 
 
 def _pair_lengths(mixer: AttentionSpec | LatentSpec) -> np.ndarray:
-    """For each rope pair, the value of both its dimensions in the query and the key that gives it that weight."""
+    """[pairs]: the value for both dimensions of each rope pair, in query and key, that gives the pair its weight."""
     return np.sqrt(_pair_strengths(mixer)[1] / 2 / mixer.scale) / mixer.rope.attention_factor
 
 

@@ -20,8 +20,8 @@ from laguna_lab.probes import Report
 from laguna_lab.system.direct_io import DiskFile
 from laguna_lab.system.memory import mapped_zeros
 from laguna_lab.weights.checkpoints.safetensors_file import read_header
-from laguna_lab.weights.checkpoints.tensors import TensorInfo
-from .checksums import WeightsFile, block_checksums, first_sound
+from laguna_lab.weights.checkpoints.tensors import TensorInfo, as_array
+from .checksums import WeightsFile, block_checksums, first_intact
 from .manifest import CURE, DENSE_FILE, MANIFEST, PAGE, Entries, Manifest, StageManifest, block_starts, experts_file
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ Copies = dict[Path, dict[str, TensorInfo]]  # for each copy of one weights file,
 
 
 def folder_list(drives: Any) -> list[Path]:
-    """What a user gave as `drives`: one folder, or several."""
+    """Parse the `drives` argument: one folder, or a list of them."""
     folders = [drives] if isinstance(drives, str | os.PathLike) else drives or []
     if not isinstance(folders, list | tuple) or not all(isinstance(f, str | os.PathLike) and f for f in folders):
         raise LagunaError(f"drives must be a list of folders, not {reprlib.repr(drives)}.")
@@ -40,7 +40,7 @@ def folder_list(drives: Any) -> list[Path]:
 
 
 def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> list[Path]:
-    """The container's own folder, those that the user names, and those that it was spread over. Each comes once."""
+    """The container's folder, then `drives`, then the drives in its manifest, without duplicates."""
     folders: dict[str, Path] = {}
     for each in (folder, *drives, *map(Path, manifest.drives)):
         folders.setdefault(os.path.realpath(each), each)
@@ -53,7 +53,7 @@ class Container:
     def __init__(self, folder: Path, drives: Sequence[Path] = (), layers: range | None = None) -> None:
         """A weights file may lie in the container's folder, in any of `drives`, or in several of them.
 
-        With `layers`, it needs only their experts files, the dense weights and the manifest.
+        With `layers`, only the experts files of those layers are needed.
         """
         self.folder, whole = folder, Manifest.read(folder)
         self.manifest = whole if layers is None else StageManifest.of(whole, layers)
@@ -78,7 +78,7 @@ class Container:
             raise LagunaError(f"{drive} is not a copy of {self.folder}: its {MANIFEST} is that of another model.")
 
     def checksums(self, report: Report | None = None) -> dict[str, list[str]]:
-        """By file, the XXH3 of each tensor or expert. For an older container, the first call ever reads all of it."""
+        """By file, the XXH3 of each tensor or expert. Before version 3, they are computed once, from all the files."""
         if not self._checksums:
             with reading(self.folder):
                 self._checksums = block_checksums(self._weights_files(), CURE, report)
@@ -86,31 +86,31 @@ class Container:
 
     @property
     def is_old_and_was_sound(self) -> bool:
-        """Is it from before version 3, with no damage ever found in it? Call `checksums` first."""
+        """Is the container older than version 3, with no damage ever found? Call `checksums` first."""
         return self.manifest.version < 3 and not any(f.damage_mark.exists() for f in self._weights_files().values())
 
     def read_dense(
         self, direct: bool = True, names: Iterable[str] | None = None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """All that stays in memory, or `names`: one buffer, and in it matrices as uint8 tiles, vectors as float32."""
+        """Read the dense tensors, or only `names`: one buffer, and views of it as uint8 tiles or float32 vectors."""
         checksums, copies = self._dense_checksums(), self._copies[DENSE_FILE]
         wanted = {name: checksums[name] for name in (self.manifest.dense_shapes() if names is None else names)}
-        return first_sound(list(copies), lambda path: _read_tensors(path, copies[path], wanted, direct))
+        return first_intact(list(copies), lambda path: _read_tensors(path, copies[path], wanted, direct))
 
     def experts(self, layer: int) -> list[TensorInfo]:
-        """Where each copy of a layer's records lies: uint8 [experts, record bytes]."""
+        """The location of each copy of a layer's experts: uint8 [experts, record bytes]."""
         return [tensors["experts"] for tensors in self._copies[experts_file(layer)].values()]
 
     def checked_tensor(self, name: str) -> TensorInfo:
-        """Where a sound copy of a dense tensor lies, for a caller that reads it in pieces."""
+        """The location of a verified copy of a dense tensor, for a caller that reads it in pieces."""
         copies = {path: tensors[name] for path, tensors in self._copies[DENSE_FILE].items()}
-        return first_sound(list(copies), partial(_checked, copies, self._dense_checksums()[name], f"tensor {name}"))
+        return first_intact(list(copies), partial(_checked, copies, self._dense_checksums()[name], f"tensor {name}"))
 
     def checked_expert(self, layer: int, expert: int) -> TensorInfo:
-        """The same for one expert's record."""
+        """The location of a verified copy of one expert's record."""
         copies = {records.path: records.item(expert) for records in self.experts(layer)}
         checksum = self.checksums()[experts_file(layer)][expert]
-        return first_sound(list(copies), partial(_checked, copies, checksum, f"expert {expert}"))
+        return first_intact(list(copies), partial(_checked, copies, checksum, f"expert {expert}"))
 
     def _weights_files(self) -> dict[str, WeightsFile]:
         files = {}
@@ -148,7 +148,7 @@ def _read_tensors(
             data = memory[places[name] + tensor.offset - pages[name].start :][: tensor.nbytes]
             if xxhash.xxh3_64_hexdigest(data.data) != checksums[name]:
                 break
-            arrays[name] = data.view(np.float32) if tensor.dtype == "F32" else data.reshape(tensor.shape)
+            arrays[name] = as_array(tensor, data)
         else:
             return memory, arrays
     arrays.clear()

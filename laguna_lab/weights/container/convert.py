@@ -1,4 +1,4 @@
-"""Checkpoint -> container, a few rows at a time, going on from wherever an earlier attempt stopped."""
+"""Converts a checkpoint to a container, a few rows at a time. An interrupted conversion resumes from its journal."""
 
 import hashlib
 import itertools
@@ -20,12 +20,10 @@ from laguna_lab.kernels.formats.weight_format import Rounded
 from laguna_lab.kernels.jit import default_threads
 from laguna_lab.probes import Report
 from laguna_lab.system.memory import keep_scratch_memory
-from laguna_lab.system.text_files import SIDE_FILES
-from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, Fetch
-from laguna_lab.weights.checkpoints.local_files import SourceChanged
-from laguna_lab.weights.hub.shards import Shards
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES, UNROUNDED, Fetch
+from laguna_lab.weights.hub.shards import Shards, SourceChanged
 from .folder_lock import WORK, discard, lock_destinations
-from .footprint import Footprint, carried_tensors
+from .footprint import Footprint, can_resume, carried_tensors, place_files
 from .jobs import BadWeights, ConversionJob, ExpertMatrix, list_jobs
 from .journal import Journal
 from .library import stamps
@@ -33,7 +31,6 @@ from .manifest import Manifest
 from .output import Output
 from .precision import Choice, choose_precision
 from .progress import progress_bars
-from .room import can_go_on, place_files
 from .sources import ModelSource, open_source
 from .writer import publish_all, write_file
 
@@ -44,10 +41,10 @@ CALIBRATED = "int3", "int4"  # the formats of experts that calibration can round
 
 
 class Calibrator(Protocol):
-    """Rounds experts for the inputs that they get from a text. It runs the model, so it stands above this package."""
+    """Quantizes experts using their activations on a text. It runs the model, so calibration/ implements it."""
 
-    about: dict[str, Any]  # for the manifest: all that the bytes depend on
-    threads: int  # that may call `round` at once
+    about: dict[str, Any]  # for the manifest: the settings that affect the output
+    threads: int  # how many may call `round` at once
 
     def at(self, index: int, output: Output) -> AbstractContextManager[None]: ...
 
@@ -69,8 +66,8 @@ def convert_source(
 ) -> None:
     """Write the container of what `locate` found into `folders`.
 
-    `texts_of` checks the text files, and gives any to replace. `confirm` may refuse, before any weight is fetched.
-    `meanwhile` surrounds the work, for whatever can be done beside it.
+    `texts_of` checks the text files, and returns any replacements. `confirm` may raise, before any weight is fetched.
+    `meanwhile` is a context manager around the conversion, for background work such as compiling kernels.
     """
     identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
     with lock_destinations(folders, identity):
@@ -80,7 +77,7 @@ def convert_source(
         shards = source.shards
         texts = {name: (source.texts / name).read_bytes() for name in SIDE_FILES if (source.texts / name).exists()}
         texts |= texts_of(source)
-        # Conversions that were begun before block types could be kept go on as they began.
+        # A stored journal may be from a release that requantized all block types. It resumes with that choice.
         for each in (replace(choice, keep_blocks=False), choice) if earlier and not new_calibrator else (choice,):
             manifest, jobs, calibrator = _plan(source, each, new_calibrator)
             recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
@@ -88,7 +85,7 @@ def convert_source(
             if earlier and earlier.key == key:
                 break
         footprint = Footprint.of(jobs, source, work)
-        if earlier and earlier.key == key and can_go_on(earlier, folders, manifest, jobs, footprint):
+        if earlier and earlier.key == key and can_resume(earlier, folders, manifest, jobs, footprint):
             journal = earlier
         else:
             if earlier:
@@ -169,7 +166,7 @@ def _run(
                     show(verb, written := written + job.nbytes, total)
             shards.leave(carried)
             journal.stage += 1
-            output.save(now=True)  # only then may the shard go
+            output.save(now=True)  # the shard may be deleted only after this
     if calibrator:
         calibrator.report()
 
@@ -177,7 +174,7 @@ def _run(
 def _results(
     jobs: list[ConversionJob], fetch: Fetch, output: Output, calibrator: Calibrator | None
 ) -> Generator[Rounded, None, None]:
-    """In order, with a few under way at once. A calibrated layer begins only once all before it has been written."""
+    """Run jobs on threads, and yield the results in order. A calibrated layer waits for all earlier writes."""
     keep_scratch_memory()
     threads = calibrator.threads if calibrator else min(2 * default_threads(), MAX_THREADS)  # half wait for the disk
     for _, group in itertools.groupby(jobs, lambda job: calibrator and job.file):
@@ -198,7 +195,7 @@ def _results(
 
 def _count_rounding(journal: Journal, job: ConversionJob, rounded: Rounded) -> None:
     if job.layout and (kinds := sorted({part.kind for part, _, _ in job.rows} - {*UNROUNDED})):
-        what = f"{' and '.join(kinds)} to {job.layout.precision}{', codes kept' * job.keeps_codes}"
+        what = f"{' and '.join(kinds)} to {job.layout.precision}{', codes kept' * job.only_repacks}"
         weights, error, size = journal.rounding.get(what, (0, 0.0, 0.0))
         journal.rounding[what] = [weights + rounded.weights, error + rounded.error, size + rounded.size]
 

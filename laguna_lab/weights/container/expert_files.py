@@ -1,4 +1,4 @@
-"""A container's experts, on one drive or several. Copies of a file share its reads, and stand in for one another."""
+"""Reads a container's experts, from one drive or several. Copies of a file share the load, and replace a bad copy."""
 
 import itertools
 import logging
@@ -41,12 +41,12 @@ class OpenFile:
 
 
 class Copy:
-    """One copy of a layer's experts file. It hands on no expert that fails its checksum."""
+    """One copy of a layer's experts file. A read raises if the expert fails its checksum."""
 
     def __init__(self, path: Path, offset: int, checksums: list[str] | None, direct: bool) -> None:
         self.path, self.drive, self.failed = path, path.parent, False
         self._open = partial(OpenFile, path, offset, checksums, direct)
-        self._files = [self._open()]  # the last is in use; another thread may still be reading an earlier one
+        self._files = [self._open()]  # the last is current; a thread may still be reading an older one
         self._lock = threading.Lock()
 
     @property
@@ -59,8 +59,8 @@ class Copy:
         if not file.is_sound(expert, slot):
             raise DamagedFile(self.path, CURE, f"expert {expert}")
 
-    def look_again(self) -> None:
-        """After a failure: if the user has put another file in its place, open that."""
+    def reopen_if_replaced(self) -> None:
+        """After a failure, reopen the file in case the user has replaced it."""
         with self._lock:
             file = self._open()
             if file.stamp == self.file.stamp:
@@ -96,11 +96,11 @@ class ExpertFiles:
         self._lock = threading.Lock()
 
     def file(self, layer: int) -> OpenFile:
-        """The first copy, for a caller that reads it by itself."""
+        """The first copy of a layer's file, for a caller that does its own reads."""
         return self._copies[layer][0].file
 
     def read(self, key: tuple[int, int], slot: np.ndarray) -> None:
-        """Read from the least busy copy, so that a faster drive does more. If all fail, each gets a second look."""
+        """Read from the least busy copy, so a faster drive does more. If all fail, each is reopened and tried again."""
         layer, expert = key
         copies, errors = self._copies[layer], []
         turn = next(self._turns) % len(copies)
@@ -110,7 +110,7 @@ class ExpertFiles:
                 self._busy[copy.drive] += 1
             try:
                 if attempt >= len(copies):
-                    copy.look_again()
+                    copy.reopen_if_replaced()
                 copy.read(expert, slot)
             except LagunaError as error:
                 copy.failed = True

@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from laguna_lab.errors import LagunaError, writing
-from laguna_lab.system.files import DRAFT_SUFFIX, sync_folder
+from laguna_lab.system.files import TEMP_SUFFIX, sync_folder
 from laguna_lab.system.locks import file_lock
-from laguna_lab.system.text_files import SIDE_FILES
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from .journal import Journal
 from .manifest import DENSE_FILE, MANIFEST, UNFINISHED, is_container
 from .writer import write_file
@@ -71,7 +71,7 @@ def _lock_destination(folder: Path, source: str | None, first: Path) -> Iterator
 
 
 def discard(folder: Path, keep_downloads: bool = False) -> None:
-    """Take a locked folder back to the start."""
+    """Delete a conversion's progress from a locked folder, and leave it marked as unfinished."""
     write_file(folder / UNFINISHED, [])
     sync_folder(folder)
     _remove_our_files(folder, keep_downloads)
@@ -79,7 +79,7 @@ def discard(folder: Path, keep_downloads: bool = False) -> None:
 
 @contextmanager
 def lock_folder(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Be the only process that writes into a folder. If another is at it, wait, or raise."""
+    """Lock a folder for writing. If another process has the lock, wait or raise."""
 
     def on_wait() -> None:
         if not wait:
@@ -101,8 +101,8 @@ def tidy(folder: Path) -> None:
             folder.rmdir()
 
 
-def occupants(folder: Path) -> set[str]:
-    """The names that keep a folder from counting as empty."""
+def visible_entries(folder: Path) -> set[str]:
+    """A folder's entries, without the lock and the files that the operating system leaves."""
     return {path.name for path in folder.iterdir()} - {LOCK, ".DS_Store", "lost+found"}
 
 
@@ -111,7 +111,7 @@ def _check_free(folder: Path, first: Path) -> None:
         return
     if not folder.is_dir():
         raise LagunaError(f"{folder} is a file. A container is a folder: give a new or an empty one.")
-    names = occupants(folder)
+    names = visible_entries(folder)
     # The other drives get their manifests first, so a kill may leave them looking finished.
     ours, firsts = Journal.read(folder), Journal.read(first)
     if is_container(folder) and not (folder != first and ours and firsts and ours.key == firsts.key):
@@ -121,7 +121,7 @@ def _check_free(folder: Path, first: Path) -> None:
 
 
 def _remove_our_files(folder: Path, keep_downloads: bool = False) -> None:
-    ours = DENSE_FILE, MANIFEST + DRAFT_SUFFIX, UNFINISHED + DRAFT_SUFFIX, *SIDE_FILES
+    ours = DENSE_FILE, MANIFEST + TEMP_SUFFIX, UNFINISHED + TEMP_SUFFIX, *SIDE_FILES
     for path in list(folder.iterdir()):
         if path.name in ours or re.fullmatch(r"experts-\d+\.safetensors", path.name):
             path.unlink()

@@ -20,7 +20,7 @@ from .manifest import DENSE_FILE, Manifest, experts_file
 
 PIECE = 1 << 20  # weights that are read and rounded at once
 
-LAST = 1 << 30  # as the layer of what follows all layers
+LAST = 1 << 30  # the layer number given to the final norm and the head
 
 RowRange = tuple[SourceWeight, int, int]  # a part's rows, from start to stop
 
@@ -30,11 +30,11 @@ class BadWeights(LagunaError):
 
 
 class ExpertMatrix(NamedTuple):
-    """The matrix of a job that is calibrated."""
+    """Which expert matrix a calibrated job quantizes."""
 
     layer: int
     expert: int
-    gate_up: tuple[RowRange, ...]  # for a `down`, whose inputs come from these rows; else empty
+    gate_up: tuple[RowRange, ...]  # for `down`: the rows of gate_up, which make its inputs. Empty for gate_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +45,12 @@ class ConversionJob:
     file: str
     offset: int  # within the file's data
     rows: tuple[RowRange, ...]
-    layout: Layout | None  # of these rows; None for a vector
+    layout: Layout | None  # the layout of these rows; None for a vector
     calibrated: ExpertMatrix | None = None
 
     @property
     def tensors(self) -> Iterator[TensorInfo]:
-        """All that it reads."""
+        """The checkpoint's tensors that the job reads."""
         rows = self.rows + self.calibrated.gate_up if self.calibrated else self.rows
         return (tensor for part, _, _ in rows for tensor in part.tensors)
 
@@ -63,18 +63,19 @@ class ConversionJob:
         return self.layout.format if self.layout else F32
 
     @property
-    def keeps_codes(self) -> bool:
+    def only_repacks(self) -> bool:
+        """Does the format store the checkpoint's quantized values as they are, with no requantization?"""
         return all(part.holds in self.format.holds for part, _, _ in self.rows)
 
     def run(self, fetch: Fetch, calibrate: Callable[..., Rounded] | None = None) -> Rounded:
-        with np.errstate(all="ignore"):  # what overflows is refused below
+        with np.errstate(all="ignore"):  # overflow is reported below
             pieces = _read(fetch, self.rows)
-            if self.keeps_codes and self.format.repack:
+            if self.only_repacks and self.format.repack:
                 rounded = self.format.repack(pieces)
                 if np.isfinite(rounded.error + rounded.size):
                     return rounded
             weights = _checked_floats(self.rows, pieces, self.format)
-            if self.keeps_codes:
+            if self.only_repacks:
                 raise _bad(self.rows[0][0], "has a scale that is too large for float16. Use f32")
             if (which := self.calibrated) and calibrate:
                 gate_up = _checked_floats(which.gate_up, _read(fetch, which.gate_up), F32) if which.gate_up else None
@@ -85,7 +86,7 @@ class ConversionJob:
 def list_jobs(
     checkpoint: Checkpoint, manifest: Manifest, stage_of: Callable[[TensorInfo], int], calibrated: Container[str] = ()
 ) -> list[ConversionJob]:
-    """In the order of the shards, and then of the bytes that they write. Experts in these formats are `calibrated`."""
+    """All jobs, by stage and then by output offset. `calibrated` lists the formats of experts to calibrate."""
     jobs, layers = [], []
     for name, file, start, whole in _places(manifest):
         words, parts = name.split("."), checkpoint.parts[name]
@@ -93,14 +94,14 @@ def list_jobs(
         for number, (layout, skipped, _) in enumerate(sections):
             own, offset = parts if len(sections) == 1 else [parts[number]], start + skipped
             job = ConversionJob(0, file, offset, _all_rows(own), layout)
-            if file != DENSE_FILE and job.format.name in calibrated and not job.keeps_codes:
+            if file != DENSE_FILE and job.format.name in calibrated and not job.only_repacks:
                 gate_up = checkpoint.parts[name.replace("down", "gate_up")] if words[-1] == "down" else []
                 some = [replace(job, calibrated=ExpertMatrix(int(words[1]), int(words[3]), _all_rows(gate_up)))]
             else:
                 some = list(_pieces(job, own))
             jobs += [replace(each, stage=max(map(stage_of, each.tensors))) for each in some]
             layers += [int(words[1]) if words[0] == "layers" else 0 if name == "embedding" else LAST] * len(some)
-    return sorted(_waiting(jobs, layers) if calibrated else jobs, key=lambda job: job.stage)
+    return sorted(_delay_calibrated(jobs, layers) if calibrated else jobs, key=lambda job: job.stage)
 
 
 def _pieces(job: ConversionJob, parts: list[SourceWeight]) -> Iterator[ConversionJob]:
@@ -113,8 +114,8 @@ def _pieces(job: ConversionJob, parts: list[SourceWeight]) -> Iterator[Conversio
         offset += piece.nbytes
 
 
-def _waiting(jobs: list[ConversionJob], layers: list[int]) -> Iterator[ConversionJob]:
-    """A calibrated job needs the model up to its own layer, so it waits for the last shard of any of that."""
+def _delay_calibrated(jobs: list[ConversionJob], layers: list[int]) -> Iterator[ConversionJob]:
+    """Delay each calibrated job until the stage when all layers up to its own are converted: it has to run them."""
     last: dict[int, int] = {}
     for job, layer in zip(jobs, layers, strict=True):
         last[layer] = max(last.get(layer, 0), job.stage)
@@ -139,7 +140,7 @@ def _places(manifest: Manifest) -> Iterator[tuple[str, str, int, Layout | Stack 
 
 
 def _cut(parts: list[SourceWeight], layout: Layout | None) -> Iterator[tuple[RowRange, ...]]:
-    """Runs of whole tiles. One ends with its part where it can, since the next part may be of another kind."""
+    """Cut rows into runs of whole tiles. A run ends with its part if it can, as the next part's type may differ."""
     edges = [0, *itertools.accumulate(part.rows for part in parts)]
     step = round_up(max(PIECE // layout.columns, 1), LANES) if layout else edges[-1]
     for first, end in itertools.pairwise([*(edge for edge in edges[:-1] if edge % LANES == 0), edges[-1]]):

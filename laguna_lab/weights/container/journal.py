@@ -1,4 +1,4 @@
-"""How far a conversion has come. It never claims more than has reached the disk."""
+"""A conversion's journal. It never counts more work than has reached the disk."""
 
 import json
 from contextlib import suppress
@@ -16,20 +16,20 @@ VERSION = 1
 
 @dataclass
 class Journal:
-    """The saved progress of a conversion, from which an interrupted one goes on."""
+    """The saved progress of a conversion, from which an interrupted one resumes."""
 
     source: str  # a hub id, or a resolved path
     revision: str | None
-    key: str  # a hash of all that the bytes depend on
-    places: dict[str, int]  # each weights file's folder, by its number
+    key: str  # a hash of everything that affects the output
+    places: dict[str, int]  # by weights file: the index of its folder
     stage: int = 0
-    done: int = 0  # jobs
-    files: dict[str, Any] = field(default_factory=dict)  # the manifest's entries of those that are whole
+    done: int = 0  # how many jobs are finished
+    files: dict[str, Any] = field(default_factory=dict)  # the manifest's entries for the finished files
     rounding: dict[str, list[float]] = field(default_factory=dict)  # weights, squared error, squared size
 
     @classmethod
     def read(cls, folder: Path) -> "Journal | None":
-        """None if there is nothing that this release can go on with."""
+        """None if the folder has no journal that this release can resume."""
         with suppress(LagunaError, KeyError):
             stored = read_json(folder / UNFINISHED)
             if stored["version"] == VERSION:

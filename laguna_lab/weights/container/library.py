@@ -18,7 +18,7 @@ EXPORT_MANIFEST, EXPORT_JOURNAL = "export.json", ".exporting"
 
 
 def is_export(folder: Path) -> bool:
-    """As with containers, a checkpoint may have a file of the same name."""
+    """A checkpoint may have an unrelated export.json, so that file alone does not decide."""
     return (folder / EXPORT_MANIFEST).is_file() and not is_container(folder) and not any(folder.glob("model*"))
 
 
@@ -28,7 +28,7 @@ def models_folder() -> Path:
 
 
 def profile_path(manifest: Manifest) -> Path:
-    """Not in the container, which may be read-only or shared. Copies of a container share one profile."""
+    """The usage profile's file. It is outside the container, which may be read-only; copies share one profile."""
     return models_folder() / ".profiles" / f"{manifest.identity}.json"
 
 
@@ -83,13 +83,13 @@ def stored_spelling(name: str) -> str:
 
 
 def _with_letters_of(folder_name: str, name: str) -> str:
-    """A container's folder has the letters of its hub id, in order; only the punctuation differs."""
+    """`name` in the letter case of `folder_name`. The two have the same letters, and differ only in punctuation."""
     letters = iter(re.findall("[A-Za-z]", folder_name))
     return re.sub("[A-Za-z]", lambda _: next(letters), name)
 
 
 def container_for(source: Path | str) -> Path:
-    """Where the container of what `locate` found is, or will be once it is converted."""
+    """The container's folder for a result of `locate`, whether or not it is converted yet."""
     if isinstance(source, str):
         return models_folder() / source.replace("/", "--").replace(":", "=")  # Windows allows no colon
     if is_container(source):
@@ -109,7 +109,7 @@ def folder_for(name_or_path: str | os.PathLike[str]) -> Path:
 
 
 def stamps(source: Path | str) -> list[tuple[str, int, int]]:
-    """What tells that a checkpoint on disk has changed."""
+    """Each file's name, size and modification time, which show whether a local checkpoint has changed."""
     files = [] if isinstance(source, str) else source_files(source)
     return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
 

@@ -1,4 +1,4 @@
-"""The manifest, and the files and tensors that follow from it. The writer and the reader both go by this."""
+"""The manifest, and the files and tensors that follow from it. The writer and the reader share this."""
 
 import hashlib
 import itertools
@@ -23,7 +23,7 @@ from laguna_lab.weights.checkpoints.safetensors_file import ITEM_BYTES
 FORMAT, VERSION = "laguna-lab container", 3
 MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
 UNFINISHED = ".converting"  # marks a folder that is being written, and holds the journal of a conversion
-CURE = "Copy that file again, or remove the container and convert the model again."
+CURE = "Copy that file again, or remove the container and convert the model again."  # ends an error about damage
 PAGE = 4096  # expert records start and end on a page, as direct I/O needs
 
 Entries = dict[str, tuple[str, tuple[int, ...]]]  # a file's tensors, in order: name -> safetensors dtype, shape
@@ -97,7 +97,7 @@ class Manifest:
 
     @property
     def layers(self) -> range:
-        """Those of the spec's stored layers that it covers."""
+        """The indices of the stored layers that this manifest covers."""
         return range(len(self.spec.stored_layers))
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -141,7 +141,7 @@ class Manifest:
 
     @property
     def exact(self) -> bool:
-        """With no weight rounded, the KV cache is not rounded either."""
+        """Are all weights float32? Then the KV cache is float32 too, by default."""
         return all(precision == F32.name for precision in self.precision.values())
 
     @property
@@ -158,14 +158,14 @@ class Manifest:
 
     @cached_property
     def routing_tensors(self) -> dict[str, tuple[int, ...]]:
-        """What a host needs to choose experts and to look ahead: each router, and the norm before it. All float32."""
+        """The shapes of each router and the norm before it, which the host needs to route and prefetch. All float32."""
         parts = "router", "router.selection_bias", "mlp_norm"
         names = {f"layers.{layer}.{part}" for layer in self.records for part in parts}
         return {name: shape for name, shape in self.spec.dense_shapes() if name in names}
 
     @cached_property
     def token_bytes(self) -> int:
-        """The dense weights that every token passes: all but the embedding, unless that is the head too."""
+        """The bytes of dense weights that each token reads: all but the embedding, unless that is tied to the head."""
         passed = {name: entry for name, entry in self.entries()[DENSE_FILE].items() if not self.spec.drafts_only(name)}
         if not (self.spec.tied_head and "norm" in passed):
             passed.pop("embedding", None)
@@ -238,7 +238,7 @@ class StageManifest(Manifest):
         return self.end == len(self.spec.stored_layers)
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The last part needs the embedding too, if that is the head, or for an MTP layer."""
+        """The last stage also needs the embedding, for a tied head or an MTP layer."""
 
         def holds(name: str) -> bool:
             if name.startswith("layers."):
@@ -251,10 +251,14 @@ class StageManifest(Manifest):
 
     @property
     def identity(self) -> str:
-        """The whole model's."""
+        """The identity of the whole model, not of this stage's layers."""
         return Manifest(self.spec, self.precision, self.source, self.files).identity
 
 
 def is_container(folder: Path) -> bool:
     """Other tools write a manifest.json too; ours never stands without the dense weights or beside a checkpoint."""
     return (folder / MANIFEST).is_file() and ((folder / DENSE_FILE).exists() or not any(folder.glob("model*")))
+
+
+def weights_bytes(manifest: Manifest) -> int:
+    return sum(map(data_bytes, manifest.entries().values()))

@@ -1,7 +1,6 @@
-"""The weights files of a conversion: filled in any order, and made durable on a thread beside the work."""
+"""The weights files of a conversion. They are written in any order, and flushed by a background thread."""
 
 import copy
-import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from laguna_lab.system.files import drop_page_cache, preallocate, sync_file, sync_folder
+from laguna_lab.weights.checkpoints.safetensors_file import read_header
+from laguna_lab.weights.checkpoints.tensors import as_array, read_rows
 from .checksums import FileHasher, WeightsFile, block_checksums
 from .journal import Journal
 from .manifest import CURE, DENSE_FILE, Entries, block_starts, data_bytes, experts_file
@@ -18,7 +19,7 @@ SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is abou
 
 
 class Output:
-    """The writer of a conversion's weights files. It saves the journal only once the bytes that it counts are safe."""
+    """Writes a conversion's weights files. The journal is saved only after the bytes that it counts are on the disk."""
 
     def __init__(self, folders: list[Path], entries: dict[str, Entries], journal: Journal) -> None:
         self._folders, self._entries, self.journal = folders, entries, journal
@@ -27,7 +28,7 @@ class Output:
         self._touched: set[str] = set()
         self._finished: list[str] = []
         self._unsaved = 0
-        self._keeper = ThreadPoolExecutor(1)
+        self._flusher = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
     def path(self, name: str) -> Path:
@@ -51,40 +52,35 @@ class Output:
         self._unsaved += data.nbytes
 
     def read_dense(self, prefix: str) -> dict[str, np.ndarray]:
-        """The dense tensors whose names begin so, as they have been written."""
-        arrays, offset = {}, len(self._headers[DENSE_FILE])
-        for name, (dtype, shape) in self._entries[DENSE_FILE].items():
-            kind = np.dtype(np.float32 if dtype == "F32" else np.uint8)
-            if name.startswith(prefix):
-                arrays[name] = np.fromfile(self.path(DENSE_FILE), kind, math.prod(shape), offset=offset).reshape(shape)
-            offset += math.prod(shape) * kind.itemsize
-        return arrays
+        """Read back the dense tensors whose names start with `prefix`."""
+        tensors = {name: each for name, each in read_header(self.path(DENSE_FILE)).items() if name.startswith(prefix)}
+        return {name: as_array(tensor, read_rows(tensor)) for name, tensor in tensors.items()}
 
     def read_expert(self, key: tuple[int, int], slot: np.ndarray) -> None:
-        """The same for the record of one expert, by layer and number."""
+        """Read back one expert's record. `key` is (layer, expert)."""
         with self.path(name := experts_file(key[0])).open("rb") as file:
             file.seek(len(self._headers[name]) + key[1] * len(slot))
             file.readinto(slot.data)
 
     def save(self, now: bool = False) -> None:
-        """Record the journal as it stands, once all that it counts is on the disk. With `now`, wait for that."""
+        """Flush the files and then save the journal, once enough is unsaved. With `now`, do so at once, and wait."""
         if now or self._unsaved >= SAVE_BYTES:
             if self._saving:
                 self._saving.result()
-            self._saving = self._keeper.submit(self._save, copy.deepcopy(self.journal), self._touched, self._finished)
+            self._saving = self._flusher.submit(self._save, copy.deepcopy(self.journal), self._touched, self._finished)
             self._touched, self._finished, self._unsaved = set(), [], 0
             if now:
                 self._saving.result()
 
     def manifest_files(self) -> dict[str, Any]:
-        """The manifest's entries, once all files are whole. Those that an earlier release finished lack an xxh3."""
+        """The manifest's `files`, once all are complete. A journal from before version 3 lacks xxh3, which is added."""
         files = {name: self.journal.files[name] for name in self._entries}
         blocks = {name: WeightsFile([self.path(name)], entry, self._starts(name)) for name, entry in files.items()}
         checksums = block_checksums(blocks, CURE)
         return {name: entry | {"xxh3": "".join(checksums[name])} for name, entry in files.items()}
 
     def close(self) -> None:
-        self._keeper.shutdown()
+        self._flusher.shutdown()
 
     def _save(self, journal: Journal, touched: set[str], finished: list[str]) -> None:
         for name in touched:

@@ -1,8 +1,8 @@
-"""Which precision each matrix gets: the user's choice, or else the narrowest that does not round it again."""
+"""Which precision each matrix gets: the user's choice, or else the narrowest format that needs no requantization."""
 
 import reprlib
 from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from re import fullmatch
 
@@ -12,11 +12,14 @@ from laguna_lab.kernels.formats.integer import INT4_OFFSET
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
 from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, SourceWeight
+from .manifest import Manifest, weights_bytes
 
 CHOICES = "int3", "int4", "int6", "int8", "f32"
 # Rounding would flip a router's or an indexer's near ties, and a decay's error adds up. All of these are small.
 NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
 _PLAIN = [each.name for each in PLAIN_FORMATS]
+# Precisions of (experts, dense), from the least loss to the most. docs/models.md has the measurements.
+SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6"), ("int4", "int4"), ("int3", "int4")
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,8 @@ class Choice:
 
     experts: str | None = None
     dense: str | None = None
-    patterns: Mapping[str, str] = field(default_factory=dict)  # a later one wins
-    keep_blocks: bool = True  # if not, block types are rounded again, to plain formats
+    patterns: Mapping[str, str] = field(default_factory=dict)  # name pattern -> precision. A later pattern wins
+    keep_blocks: bool = True  # if not, GGUF block types are requantized to int4 or int8
 
     def __post_init__(self) -> None:
         if not isinstance(self.patterns, Mapping) or not all(isinstance(key, str) for key in self.patterns):
@@ -45,13 +48,13 @@ AS_FOUND = Choice()
 def choose_precision(
     spec: ModelSpec, choice: Choice, parts: Mapping[str, list[SourceWeight]] | None = None
 ) -> dict[str, str]:
-    """With no `parts`, as if nothing were quantized."""
+    """The precision of every matrix. Without `parts`, the checkpoint is taken to be unquantized."""
     found, precision = parts or {}, {}
 
     def kept(
         copies: list[list[SourceWeight]], plain: Callable[[list[SourceWeight]], str], blocks: Container[str | None]
     ) -> str:
-        """`copies` is one matrix's parts, or those of each expert. With a block type, each part has its own format."""
+        """`copies` has a list of parts for a dense matrix, or one for each expert. `blocks` are the types to keep."""
         pieces = [list(piece) for piece in zip(*copies, strict=True)] if len(set(map(len, copies))) == 1 else []
         own = [piece[0].holds if len({part.holds for part in piece}) == 1 else None for piece in pieces]
         if not choice.keep_blocks or not any(name in blocks for name in own):
@@ -78,11 +81,11 @@ def choose_precision(
         for layer, moe in spec.moe_layers.items()
         for name in spec.expert_shapes(layer)
     }
-    # Where a maker quantized some experts and left others wide, those are the ones that int4 harms.
+    # If the publisher quantized only some experts, the others are sensitive to int4, and get int8.
     mixed = any(part.kind not in UNROUNDED for copies in experts.values() for copy in copies for part in copy)
 
     def plain_experts(parts: list[SourceWeight]) -> str:
-        needs = {_plain_holder(part) or ("int8" if mixed and not part.to_int4 else "int4") for part in parts}
+        needs = {_lossless_plain_format(part) or ("int8" if mixed and not part.to_int4 else "int4") for part in parts}
         return max(needs, key=_PLAIN.index, default="int4")
 
     for name, copies in experts.items():
@@ -101,14 +104,16 @@ def choose_precision(
                 raise LagunaError(f"{name} is of the MTP layer, which needs int8 or f32, not {precision[name]}.")
             precision[name] = "int8"
 
-    for name, copies in experts.items():  # asking for int4 never costs codes their offsets
-        if precision[name] == "int4" and any(_plain_holder(p) == INT4_OFFSET.name for copy in copies for p in copy):
+    for name, copies in experts.items():  # if int4 is asked for, weights that have offsets keep them
+        if precision[name] == "int4" and any(
+            _lossless_plain_format(p) == INT4_OFFSET.name for copy in copies for p in copy
+        ):
             precision[name] = INT4_OFFSET.name
     return precision
 
 
 def follows(spec: ModelSpec, precision: Mapping[str, str], choice: Choice) -> bool:
-    """Does each matrix for which `choice` names a precision have it? Those are the ones that no default changes."""
+    """Does `precision` agree with `choice`? Only matrices that `choice` decides, and no default does, are compared."""
     if choice == AS_FOUND:
         return True
     wanted = choose_precision(spec, choice)
@@ -119,16 +124,34 @@ def follows(spec: ModelSpec, precision: Mapping[str, str], choice: Choice) -> bo
     )
 
 
-def _plain_holder(part: SourceWeight) -> str | None:
-    """The narrowest plain format that holds its codes."""
+def _lossless_plain_format(part: SourceWeight) -> str | None:
+    """The narrowest of PLAIN_FORMATS that stores this part without requantization."""
     return next((each.name for each in PLAIN_FORMATS if part.holds in each.holds), None)
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A pattern has the shell's wildcards, covers all that lies below it, and may start with `layers.FIRST-LAST`."""
+    """A pattern has shell wildcards, also matches names under it, and may start with `layers.FIRST-LAST`."""
     if span := fullmatch(r"layers\.(\d{1,9})-(\d{1,9})(\..*)?", pattern):
         layer = fullmatch(r"layers\.(\d+)\..*", name)
         if not layer or not int(span[1]) <= int(layer[1]) <= int(span[2]):
             return False
         pattern = f"layers.*{span[3] or ''}"
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def best_smaller(manifest: Manifest, fits: Callable[[Manifest], bool]) -> tuple[Choice, Manifest] | None:
+    """The least lossy of the smaller precisions that fit, and the manifest that it gives."""
+    for choice in (Choice(experts, dense) for experts, dense in SMALLER):
+        smaller = replace(manifest, precision=choose_precision(manifest.spec, choice))
+        if weights_bytes(smaller) < weights_bytes(manifest) and fits(smaller):
+            return choice, smaller
+    return None
+
+
+def offer_smaller(manifest: Manifest, fits: Callable[[Manifest], bool]) -> str:
+    """A sentence to append to an error, naming the best precisions that fit; or "" if none do."""
+    if not (best := best_smaller(manifest, fits)):
+        return ""
+    choice, smaller = best
+    flags = f"--experts {choice.experts} " * bool(manifest.records) + f"--dense {choice.dense}"
+    return f" It fits if it is converted with {flags} ({weights_bytes(smaller) / 1e9:.1f} GB), at some loss."

@@ -29,15 +29,15 @@ class Preview:
     """All that is known of a model without its weights."""
 
     manifest: Manifest
-    footprint: Footprint  # of its conversion; nothing, for a container
+    footprint: Footprint  # of its conversion; empty for a container
     container: Container | None = None
     texts: Path | None = None  # the folder with its tokenizer, chat template and generation defaults
     folder: Path | None = None  # where `load` keeps its container
-    estimate: str | None = None  # if the real files could not be seen: what the sizes are taken from, and why
+    estimate: str | None = None  # if the real files were unreachable: what the sizes are estimated from, and why
 
     @property
     def had_bytes(self) -> int:
-        """What an unfinished conversion has put on the disk already."""
+        """The bytes that an unfinished conversion has already written."""
         return folder_bytes(self.folder) if self.folder and not is_container(self.folder) else 0
 
 
@@ -46,13 +46,13 @@ def preview(name: str, choice: Choice = AS_FOUND, drives: Sequence[Path] = ()) -
     """`name` may also be a config.json. `texts` lasts only until the block ends."""
     with tempfile.TemporaryDirectory() as work:
         with reading(name):
-            seen = _look(name, choice, drives, Path(work))
+            seen = _preview(name, choice, drives, Path(work))
         yield seen
 
 
 @contextmanager
 def preview_if_reachable(name: str, choice: Choice = AS_FOUND) -> Iterator[Preview | None]:
-    """For checks before a download. None if the model's real files cannot be seen now: the download may yet succeed."""
+    """For checks before a download. None if the model's files are unreachable now; the download may still succeed."""
     with ExitStack() as stack:
         try:
             seen = stack.enter_context(preview(name, choice))
@@ -61,7 +61,7 @@ def preview_if_reachable(name: str, choice: Choice = AS_FOUND) -> Iterator[Previ
         yield seen if seen and not seen.estimate else None
 
 
-def _look(name: str, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
+def _preview(name: str, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
     if (path := user_path(name)).is_file() and not is_gguf(path):
         return _from_config(name, path, choice)
     folder = container_for(found := locate(name))
@@ -98,11 +98,13 @@ def _from_files(name: str, found: Path | str, choice: Choice, work: Path) -> Pre
 
 def _from_config(name: str, config: Path, choice: Choice) -> Preview:
     estimate = "These sizes are estimated from the config alone, as if nothing were quantized, and omit any download."
-    return Preview(bare_manifest(name, read_shape(config), choice), Footprint(), texts=config.parent, estimate=estimate)
+    return Preview(
+        unquantized_manifest(name, read_shape(config), choice), Footprint(), texts=config.parent, estimate=estimate
+    )
 
 
 def _from_shape(name: str, choice: Choice) -> Preview:
-    if not choice.experts:  # as a conversion would do with experts that their maker has spared
+    if not choice.experts:  # a conversion gives int8 to experts that the publisher left unquantized
         spared = {f"layers.{layer}.experts": "int8" for layer in UNROUNDED_LAYERS.get(name.lower(), ())}
         choice = replace(choice, patterns={**spared, **choice.patterns})
     footprint = Footprint(published_bytes(name), [2 * SHARD_BYTES])
@@ -111,9 +113,9 @@ def _from_shape(name: str, choice: Choice) -> Preview:
 
 def shape_manifest(name: str, choice: Choice = AS_FOUND) -> Manifest:
     """The manifest of a known large model, such as "laguna-s", from its shape alone. The hub is not asked."""
-    return bare_manifest(name, shape_spec(name), choice)
+    return unquantized_manifest(name, shape_spec(name), choice)
 
 
-def bare_manifest(name: str, spec: ModelSpec, choice: Choice) -> Manifest:
-    """That of a checkpoint of this shape in which nothing is quantized."""
+def unquantized_manifest(name: str, spec: ModelSpec, choice: Choice) -> Manifest:
+    """The manifest that an unquantized checkpoint with this spec would get."""
     return Manifest(spec, choose_precision(spec, choice), {"name": name}, {})

@@ -1,4 +1,4 @@
-"""Progress bars on standard error, and the same figures for a front that has its own."""
+"""Progress bars on standard error, and the same figures for a front end that draws its own."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from laguna_lab.probes import Report
 
 @contextmanager
 def progress_bars(report: Report | None = None) -> Iterator[Report]:
-    """A bar for each verb. `report` hears of the first one that is unfinished, which sets the pace."""
+    """Yields show(verb, done, total), with a bar for each verb. `report` gets only the first unfinished bar."""
     columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
     tasks: dict[str, TaskID] = {}
     lock = threading.Lock()
@@ -20,7 +20,7 @@ def progress_bars(report: Report | None = None) -> Iterator[Report]:
 
         def show(verb: str, done: int, total: int) -> None:
             with lock:
-                if verb not in tasks:  # what an earlier attempt did must not count as speed
+                if verb not in tasks:  # resumed bytes must not count towards the speed
                     tasks[verb] = progress.add_task(verb, total=total, completed=done)
                 progress.update(tasks[verb], completed=done)
                 if report and all(task.completed >= (task.total or 0) for task in progress.tasks[: tasks[verb]]):

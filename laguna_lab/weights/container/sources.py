@@ -14,8 +14,7 @@ from laguna_lab.weights.checkpoints.gguf.text import write_text_files
 from laguna_lab.weights.checkpoints.safetensors_folder import open_folder
 from laguna_lab.weights.hub import retries
 from laguna_lab.weights.hub.checkpoint import open_on_hub
-from laguna_lab.weights.hub.names import HubName
-from laguna_lab.weights.hub.quants import choose_gguf
+from laguna_lab.weights.hub.names import HubName, choose_gguf
 from laguna_lab.weights.hub.repository import Repository, cached_snapshot
 from laguna_lab.weights.hub.shards import HubShards, Shards
 from .library import source_files
@@ -34,29 +33,31 @@ class ModelSource:
 
 
 def open_source(found: Path | str, work: Path, commit: str | None = None, *, patient: bool = True) -> ModelSource:
-    """`work` is a folder of our own, for what is downloaded or rebuilt. If `patient`, it waits hours for the hub."""
+    """`work` takes downloads and rebuilt text files. If `patient`, an outage of the hub is waited out for hours."""
     if isinstance(found, Path):
         return _open_path(found, work)
     name = HubName.parse(found)
-    seconds = retries.NIGHT if patient else retries.MOMENT
+    seconds = retries.DOWNLOAD_RETRY_SECONDS if patient else retries.QUERY_RETRY_SECONDS
     snapshot = cached_snapshot(name._replace(revision=commit or name.revision))
     try:
-        repository = Repository(name, retries.RetryPolicy(retries.OFFLINE if snapshot else seconds), commit)
+        repository = Repository(
+            name, retries.RetryPolicy(retries.OFFLINE_RETRY_SECONDS if snapshot else seconds), commit
+        )
     except retries.Unreachable:
         if not snapshot:
             raise
-        with suppress(LagunaError, OSError):  # it may hold the config alone
+        with suppress(LagunaError, OSError):  # the cache may hold only the config
             source = _open_snapshot(name, snapshot, work)
             log.warning("The hub cannot be reached, so %s is taken from %s.", found, snapshot)
             return source
         repository = Repository(name, retries.RetryPolicy(seconds), commit)
-    repository.patience.seconds = seconds
+    repository.retry_policy.seconds = seconds
     checkpoint, files = open_on_hub(name, repository, work)
     return ModelSource(checkpoint, work, repository.revision, HubShards(repository, files, work))
 
 
 def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource:
-    """Text files are checked only for a model given by its hub name, since people edit those in their own folders."""
+    """Text files are verified only in a hub snapshot, since people edit the ones in their own folders."""
     with reading(path):
         files = source_files(path)
         weights = [file for file in files if file.suffix not in (".json", ".jinja")]
@@ -69,7 +70,7 @@ def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource
 
 
 def _open_snapshot(name: HubName, snapshot: Path, work: Path) -> ModelSource:
-    """From the hub's own cache. That holds only the GGUF files that were fetched, so one must be named."""
+    """Open from Hugging Face's cache. That has only the GGUF files that were fetched, so a quant must be named."""
     path = snapshot
     if name.quant:
         sizes = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in snapshot.rglob("*.gguf")}

@@ -8,8 +8,9 @@ from typing import Any
 
 from laguna_lab.errors import DamagedFile, LagunaError, reading, writing
 from laguna_lab.system.files import atomic_write
-from laguna_lab.system.text_files import SIDE_FILES, read_json
-from .checksums import first_sound, hash_file
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
+from .checksums import first_intact, hash_file
 from .manifest import with_checksum
 
 TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
@@ -29,7 +30,7 @@ def sound_text_folder(folders: Sequence[Path], files: Mapping[str, Any], cure: s
                         raise DamagedFile(path, f"{cure} {keep}")
         return folder
 
-    return first_sound(folders, check)
+    return first_intact(folders, check)
 
 
 def accept_edits(manifest: Path) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.system.text_files import SIDE_FILES
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from .checksums import hash_file
 from .container import all_folders
 from .manifest import Manifest
@@ -13,7 +13,7 @@ from .progress import progress_bar
 
 
 def verify(folder: Path, drives: Sequence[Path] = ()) -> int:
-    """Returns how many files are sound, copies included, or raises an error that names each one that is not."""
+    """Returns the number of files checked, copies included. The error names every damaged or missing file."""
     manifest = Manifest.read(folder)
     folders, paths, faults = all_folders(folder, manifest, drives), [], []
     for name in [*manifest.entries(), *(name for name in SIDE_FILES if name in manifest.files)]:

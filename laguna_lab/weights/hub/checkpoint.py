@@ -1,4 +1,4 @@
-"""A model on the hub as a Checkpoint, from its small files and headers, so all is checked before any weight comes."""
+"""Opens a hub model as a Checkpoint from its config and headers, so it is checked before any weight is downloaded."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -8,16 +8,15 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.system.text_files import SIDE_FILES, read_json
-from laguna_lab.weights.checkpoints.checkpoint import Checkpoint
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES, Checkpoint
 from laguna_lab.weights.checkpoints.gguf.header import GgufHeader, join_parts, parts_of, read_part
 from laguna_lab.weights.checkpoints.gguf.reader import open_gguf
 from laguna_lab.weights.checkpoints.gguf.text import write_text_files
 from laguna_lab.weights.checkpoints.safetensors_file import START_BYTES, header_length, parse_header
 from laguna_lab.weights.checkpoints.safetensors_folder import INDEX, assemble, read_config, shard_names
 from laguna_lab.weights.checkpoints.tensors import TensorInfo
-from .names import HubName
-from .quants import choose_gguf, gguf_models
+from .names import HubName, choose_gguf, gguf_models
 from .repository import RemoteFile, Repository
 from .shards import write_whole
 
@@ -55,7 +54,7 @@ def _open_safetensors(name: HubName, repository: Repository, folder: Path) -> tu
         try:
             headers = list(pool.map(header, files))
         except BaseException:
-            repository.patience.close()  # or the pool would wait for threads that wait for the hub
+            repository.retry_policy.close()  # or the pool would wait for threads that wait for the hub
             raise
     needed = [file for file, tensors in zip(files, headers, strict=True) if any(map(declared.needs, tensors))]
     return assemble(declared, headers, where, str(name)), needed

@@ -1,13 +1,17 @@
-"""Names of models on the Hugging Face hub: `owner/name@revision:QUANT`, short names, and pasted addresses."""
+"""Names of models on the Hugging Face hub: `owner/name@revision:QUANT`, short names, and pasted addresses.
+
+QUANT selects one of a repository's GGUF models.
+"""
 
 import re
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.checkpoints.bundled import BUNDLED
-from laguna_lab.weights.checkpoints.gguf.header import parts_of
+from laguna_lab.weights.checkpoints.gguf.header import NOT_A_MODEL, parts_of, stem_of
 
 SHORT_NAMES = {
     "laguna-s": "poolside/Laguna-S-2.1-INT4",
@@ -32,14 +36,15 @@ _NAME = re.compile(
     rf"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>{_PATH}))?(?::(?P<quant>{_PATH}))?", flags=re.ASCII
 )
 _ADDRESS = re.compile(r"\w+://|(hf|huggingface)\.co/[^/]+/", flags=re.IGNORECASE)
+_TYPE = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*)$", flags=re.IGNORECASE)
 
 
 class HubName(NamedTuple):
-    """A model on the hub. As text, it is the same however the user spelled it."""
+    """A model on the hub. `str()` gives one canonical spelling."""
 
     repo: str
     revision: str | None = None  # a branch, a tag or a commit; None is the latest
-    quant: str | None = None  # which of its GGUF models: by a type such as Q4_K_M, or by a file's path
+    quant: str | None = None  # selects a GGUF model, by a type such as Q4_K_M or by a file's path
 
     def __str__(self) -> str:
         return self.repo + (f"@{self.revision}" if self.revision else "") + (f":{self.quant}" if self.quant else "")
@@ -62,12 +67,12 @@ class HubName(NamedTuple):
 
 
 def hub_id(name: str) -> str:
-    """The hub id that `name` stands for, with any revision and quant, given that it is not a path."""
+    """The canonical hub id of a name that is not a path, with any revision and quant."""
     return str(HubName.parse(name))
 
 
 def short_name(name: str) -> str:
-    """The reverse: `laguna-s@v2` for `poolside/Laguna-S-2.1-INT4@v2`."""
+    """The inverse of `hub_id`: `laguna-s@v2` for `poolside/Laguna-S-2.1-INT4@v2`."""
     repo = re.split("[@:]", name)[0]
     short = next((short for short, full in SHORT_NAMES.items() if full.lower() == repo.lower()), repo)
     return short + name[len(repo) :]
@@ -89,3 +94,36 @@ def _from_address(address: str) -> str:
     if re.search(r"\.(json|md|txt|jinja|safetensors|py)$", path):  # a file of the model that is in this folder
         path = path.rpartition("/")[0]
     return str(HubName(uri.id, uri.revision, quant[1][1:] if quant else path))
+
+
+def gguf_models(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Given every file's size, the total size of each GGUF model, keyed by the path of its first part."""
+    models: dict[str, int] = {}
+    for file, nbytes in sizes.items():
+        if (path := PurePosixPath(file)).suffix.lower() == ".gguf" and not NOT_A_MODEL.search(path.name):
+            first = str(parts_of(path)[0])
+            models[first] = models.get(first, 0) + nbytes
+    return models
+
+
+def choose_gguf(name: HubName, sizes: Mapping[str, int]) -> str:
+    """The path of the first part of the GGUF model that `name` selects. If not exactly one, the error lists them."""
+    models, quant = gguf_models(sizes), (name.quant or "").upper()
+    labels = _labels(list(models))
+    words = re.compile(rf"(^|[-./]){re.escape(quant)}($|[-./])")
+    exact = [path for path in models if quant in (path.upper(), PurePosixPath(path).name.upper(), labels[path].upper())]
+    found = exact or [path for path in models if not quant or words.search(path.upper())]
+    if len(found) == 1:
+        return found[0]
+    if not models:
+        raise LagunaError(f"{name.repo} holds no GGUF files. Leave out :{name.quant}.")
+    shown = sorted(found or models, key=models.__getitem__)
+    choices = ", ".join(f"{labels[path]} ({models[path] / 1e9:.1f} GB)" for path in shown)
+    problem = f"{name} may be any of {len(found)} GGUF models" if found else f"{name.repo} has no {name.quant}"
+    raise LagunaError(f"{problem}. Name one, as in {name._replace(quant=labels[shown[-1]])}. There are: {choices}.")
+
+
+def _labels(paths: list[str]) -> dict[str, str]:
+    """A label for each model: its quantization type, or its path if two share a type."""
+    types = [match[1].upper() if (match := _TYPE.search(stem_of(PurePosixPath(path)))) else "" for path in paths]
+    return {path: kind if kind and types.count(kind) == 1 else path for path, kind in zip(paths, types, strict=True)}

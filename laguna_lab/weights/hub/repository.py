@@ -44,26 +44,26 @@ class HubFile:
 class Repository:
     """A model's files on the hub. Every request names one commit, so a new upload cannot mix in."""
 
-    def __init__(self, name: HubName, patience: RetryPolicy, commit: str | None = None) -> None:
-        """`commit` is that of an earlier attempt. Without it, the hub tells which one the name stands for today."""
+    def __init__(self, name: HubName, retry_policy: RetryPolicy, commit: str | None = None) -> None:
+        """`commit` pins the revision of a resumed download. Without it, the hub resolves the name."""
         from huggingface_hub import HfApi
 
-        self.name, self.patience = name.repo, patience
-        self._addresses: dict[str, str] = {}  # signed, on the hub's file servers
-        self.revision = commit or self._ask(
+        self.name, self.retry_policy = name.repo, retry_policy
+        self._addresses: dict[str, str] = {}  # by file: its signed URL on the hub's file servers
+        self.revision = commit or self._with_retries(
             lambda: str(HfApi().model_info(name.repo, revision=name.revision, timeout=API_TIMEOUT).sha),
             str(name._replace(quant=None)),
         )
         if not re.fullmatch(r"[0-9a-f]{40,64}", self.revision):
             raise LagunaError(f"The hub gives {reprlib.repr(self.revision)} as the revision of {name}.")
-        self.files = self._ask(lambda: self._list(recursive=False), self.name)
+        self.files = self._with_retries(lambda: self._list(recursive=False), self.name)
 
     def list_subfolders(self) -> None:
-        """Add their files to `files`."""
-        self.files = self._ask(lambda: self._list(recursive=True), self.name)
+        """Add the files in subfolders to `files`."""
+        self.files = self._with_retries(lambda: self._list(recursive=True), self.name)
 
     def cached(self, file: str) -> Path | None:
-        """The user's own copy of a file, which we read and never change."""
+        """The file's path in Hugging Face's cache, if it is there. We only read it."""
         from huggingface_hub import try_to_load_from_cache
 
         found = try_to_load_from_cache(self.name, file, revision=self.revision)
@@ -79,20 +79,20 @@ class Repository:
         return b"".join(self.stream(file, start, stop))
 
     def stream(self, file: str, start: int, stop: int) -> Iterator[bytes]:
-        """These bytes of a file. A dropped connection is made again, from where it broke."""
+        """Yield bytes start to stop of a file. After a dropped connection, it resumes from the byte where it broke."""
         stop, failures = min(stop, self.files[file].nbytes), Failures()
         while start < stop:
-            self.patience.wait_for_turn()
+            self.retry_policy.wait_for_turn()
             try:
                 for piece in self._get(file, start, stop):
                     start += len(piece)
-                    self.patience.recovered(failures)
+                    self.retry_policy.recovered(failures)
                     yield piece
             except Exception as error:  # the client raises its HTTP library's errors as well as its own
-                self.patience.after(error, failures, self.name, file)
+                self.retry_policy.after(error, failures, self.name, file)
 
     def _get(self, file: str, start: int, stop: int) -> Iterator[bytes]:
-        """The hub redirects to a signed address. That is used until it fails, since the hub counts our requests."""
+        """One request. The signed URL that the hub redirects to is reused until it fails, to avoid the rate limit."""
         from huggingface_hub import constants, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
@@ -106,7 +106,7 @@ class Repository:
                 if signed or (response.history and response.url.netloc != response.history[0].url.netloc):
                     self._note_address(file, response)
                 hf_raise_for_status(response)
-                at = _first_byte(response, start, nbytes)
+                at = _body_offset(response, start, nbytes)
                 for piece in response.iter_bytes():
                     if wanted := piece[max(start - at, 0) : max(stop - at, 0)]:
                         yield wanted
@@ -125,7 +125,7 @@ class Repository:
         self._addresses[file] = str(response.url)
 
     def _list(self, recursive: bool) -> dict[str, HubFile]:
-        """As HfApi.list_repo_tree, which has no timeout."""
+        """Like HfApi.list_repo_tree, but with a timeout."""
         from huggingface_hub import constants
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
@@ -141,20 +141,20 @@ class Repository:
             if each["type"] == "file"
         }
 
-    def _ask(self, request: Callable[[], Result], what: str) -> Result:
+    def _with_retries(self, request: Callable[[], Result], what: str) -> Result:
         failures = Failures()
         while True:
             try:
                 result = request()
             except Exception as error:
-                self.patience.after(error, failures, what)
+                self.retry_policy.after(error, failures, what)
             else:
-                self.patience.recovered(failures)
+                self.retry_policy.recovered(failures)
                 return result
 
 
-def _first_byte(response: Any, start: int, nbytes: int) -> int:
-    """Where in the file a response's body begins. A page from a hotel's Wi-Fi, say, must not pass for the file."""
+def _body_offset(response: Any, start: int, nbytes: int) -> int:
+    """The file offset at which a response's body begins. Raises for anything else, such as a Wi-Fi login page."""
     says = response.headers
     if response.status_code == 206 and re.fullmatch(rf"bytes {start}-\d+/({nbytes}|\*)", says.get("Content-Range", "")):
         return start

@@ -13,11 +13,11 @@ from laguna_lab.errors import LagunaError
 log = logging.getLogger(__name__)
 
 PAUSES = 0.1, 0.2, 0.5, 1, 2, 4, 8, 15, 30  # seconds before each new try, while no bytes arrive; the last one repeats
-NIGHT = 12 * 3600  # how many seconds a download waits without getting a byte
-MOMENT = 90  # and a question, such as a plan
-OFFLINE = 2  # and either, for a hub that has not answered at all
-QUIET = 2  # a wait that is over sooner is not mentioned
-REMINDER = 600  # a longer one is mentioned again
+DOWNLOAD_RETRY_SECONDS = 12 * 3600  # seconds that a download keeps retrying without getting a byte
+QUERY_RETRY_SECONDS = 90  # the same for `plan` and `show`
+OFFLINE_RETRY_SECONDS = 2  # the same if the hub has never answered
+QUIET = 2  # seconds: a shorter wait is not logged
+REMINDER = 600  # seconds after which a wait is logged again
 
 
 class Unreachable(LagunaError):
@@ -29,7 +29,7 @@ class AddressRefused(Exception):
 
 
 class Failures:
-    """A run of failures of one request, with no bytes between them."""
+    """The consecutive failures of one request, since it last received a byte."""
 
     def __init__(self) -> None:
         self.clear()
@@ -39,13 +39,13 @@ class Failures:
 
 
 class RetryPolicy:
-    """The waiting of all the threads that talk to the hub for one model. When one is told to wait, all do."""
+    """Backoff, shared by all threads that download one model. When the hub rate-limits one thread, all wait."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.answered = False  # has the hub ever?
+        self.answered = False  # has the hub ever answered?
         self._closed, self._lock = threading.Event(), threading.Lock()
-        self._not_before, self._said = -math.inf, ("", -math.inf)
+        self._not_before, self._last_warning = -math.inf, ("", -math.inf)
 
     def wait_for_turn(self, pause: float = 0) -> None:
         """Call before each request."""
@@ -66,7 +66,7 @@ class RetryPolicy:
         failures.count += 1
         failures.refusals += isinstance(error, AddressRefused)
         waited, cause = now + pause - failures.since, _cause(error)
-        if waited > (self.seconds if self.answered else OFFLINE):
+        if waited > (self.seconds if self.answered else OFFLINE_RETRY_SECONDS):
             remedy = "Check the connection, or give a folder."
             if asked:
                 remedy = f"It asks for a pause of {_duration(asked)}."
@@ -76,8 +76,12 @@ class RetryPolicy:
         with self._lock:
             if asked:
                 self._not_before = max(self._not_before, now + asked)
-            if (asked or waited > QUIET) and self.answered and (cause != self._said[0] or now > self._said[1]):
-                self._said = cause, now + (asked or REMINDER)
+            if (
+                (asked or waited > QUIET)
+                and self.answered
+                and (cause != self._last_warning[0] or now > self._last_warning[1])
+            ):
+                self._last_warning = cause, now + (asked or REMINDER)
                 plan = f"for {_duration(asked)}, as it asks" if asked else f"for up to {_duration(self.seconds)}"
                 log.warning("Waiting %s: %s.", plan, cause)
         self.wait_for_turn(pause)
@@ -87,18 +91,18 @@ class RetryPolicy:
         self.answered = True
         if failures.count:
             with self._lock:
-                if self._said[0] and time.monotonic() >= self._not_before:
-                    self._said = "", -math.inf
+                if self._last_warning[0] and time.monotonic() >= self._not_before:
+                    self._last_warning = "", -math.inf
                     log.warning("The hub answers again.")
         failures.clear()
 
     def close(self) -> None:
-        """End every wait."""
+        """Make every waiting thread raise."""
         self._closed.set()
 
 
 def _raise_if_final(error: Exception, repo: str, file: str) -> None:
-    """Raise for what waiting cannot mend."""
+    """Raise for an error that a retry cannot fix."""
     from huggingface_hub import errors
 
     status = getattr(getattr(error, "response", None), "status_code", 0)
@@ -125,8 +129,8 @@ def _asked_pause(response: Any) -> float:
     if response is None:
         return 0
     limit, after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "").strip()
-    if response.status_code == 429 and limit and not limit.remaining:  # every response has this header
-        return limit.reset_in_seconds + 1  # which is rounded down
+    if response.status_code == 429 and limit and not limit.remaining:  # every response has a RateLimit header
+        return limit.reset_in_seconds + 1  # the hub rounds down
     with suppress(ValueError):
         return int(after) if after.isdigit() else max(parsedate_to_datetime(after).timestamp() - time.time(), 0)
     return 0

@@ -1,11 +1,13 @@
 """Where a conversion gets its bytes: from files on disk, or from the hub with two shards on disk at a time.
 
-A conversion goes in stages, and stage k converts what shard k completes. A tensor whose partner lies in a later shard
-is carried over in a file of its own, so that its shard can be deleted.
+A conversion runs in stages: stage k converts the matrices that shard k completes. A tensor that a later stage
+also needs is carried over in a file of its own, so that its shard can be deleted.
 """
 
 import hashlib
 import logging
+import os
+import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
@@ -15,16 +17,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from laguna_lab.errors import DamagedFile, LagunaError
+from laguna_lab.errors import DamagedFile, LagunaError, reading
 from laguna_lab.probes import Report
-from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, sync_file
-from laguna_lab.weights.checkpoints.local_files import SourceChanged, Stamps, checksum_in_name, matches
+from laguna_lab.system.files import TEMP_SUFFIX, atomic_write, sync_file
 from laguna_lab.weights.checkpoints.tensors import TensorInfo, read_rows
 from .repository import Repository
 
 log = logging.getLogger(__name__)
 
-PASSING_SUFFIXES = ".shard", ".carried", DRAFT_SUFFIX  # of the files that are deleted on the way
+TEMPORARY_SUFFIXES = ".shard", ".carried", TEMP_SUFFIX  # of the files that a conversion deletes as it goes
 
 LastUses = Mapping[TensorInfo, int]  # the tensors that outlive their shard, and the last stage that needs each
 
@@ -38,7 +39,7 @@ class Shards:
     stages = 1
 
     def __init__(self, files: Collection[Path] = (), downloaded: Collection[Path] = ()) -> None:
-        """Make this before reading any of `files`. Those in `downloaded` must match any checksum in their names."""
+        """Create this before reading any of `files`. Files in `downloaded` must match any hash in their names."""
         self._stamps = Stamps(files)
         self._checksums = {path: checksum for path in downloaded if (checksum := checksum_in_name(path))}
 
@@ -56,7 +57,7 @@ class Shards:
         return [0]
 
     def enter(self, stage: int, carried: LastUses, report: Report) -> None:
-        """Return once all that this stage reads is there, and checked."""
+        """Wait until the stage's files are on the disk and verified."""
         done, total = 0, sum(path.stat().st_size for path in self._checksums)
         for path, checksum in self._checksums.items():
             if not matches(path, checksum, lambda more, done=done: report("Checking", done + more, total)):  # type: ignore[misc]
@@ -64,7 +65,7 @@ class Shards:
             done += path.stat().st_size
 
     def leave(self, carried: LastUses) -> None:
-        """Save what later stages need of this one's shard."""
+        """Save the tensors of this stage's shard that later stages need."""
         self._stamps.check_all()
 
     def close(self) -> None:
@@ -94,7 +95,7 @@ class HubShards(Shards):
             return read_rows(replace(tensor, path=self._carried(tensor), offset=0), start, stop)
         try:
             return super().fetch(replace(tensor, path=self._own[stage] or self._shard(stage)), start, stop)
-        except SourceChanged as error:  # all that was converted so far matched the hub's checksums, and can stay
+        except SourceChanged as error:  # what is converted so far matched the hub's checksums, so keep it
             raise LagunaError(str(error)) from None
 
     def to_fetch(self) -> list[int]:
@@ -102,7 +103,9 @@ class HubShards(Shards):
 
     def enter(self, stage: int, carried: LastUses, report: Report) -> None:
         self._stage, coming = stage, range(stage, min(stage + 2, self.stages))
-        self._sweep({*map(self._shard, coming), *(self._carried(t) for t, last in carried.items() if last >= stage)})
+        self._delete_unneeded(
+            {*map(self._shard, coming), *(self._carried(t) for t, last in carried.items() if last >= stage)}
+        )
         for k in coming:
             if k not in self._downloads:
                 self._downloads[k] = Future()
@@ -120,7 +123,7 @@ class HubShards(Shards):
                 write_whole(self._carried(tensor), pieces)
 
     def close(self) -> None:
-        self._repository.patience.close()
+        self._repository.retry_policy.close()
         with self._writing:
             self._closed = True
 
@@ -130,9 +133,9 @@ class HubShards(Shards):
     def _carried(self, tensor: TensorInfo) -> Path:
         return self._folder / f"{self.stage_of(tensor)}-{tensor.offset}.carried"
 
-    def _sweep(self, needed: Collection[Path]) -> None:
+    def _delete_unneeded(self, needed: Collection[Path]) -> None:
         for path in self._folder.iterdir():
-            if path.suffix in PASSING_SUFFIXES and path not in needed:
+            if path.suffix in TEMPORARY_SUFFIXES and path not in needed:
                 path.unlink()
 
     def _download_in_turn(self, stage: int, report: Report) -> None:
@@ -158,7 +161,7 @@ class HubShards(Shards):
             self._downloads[stage].set_exception(error)
 
     def _download(self, stage: int, progress: Callable[[int], None]) -> bool:
-        """Complete a shard from the byte where it stopped, and tell whether it is sound."""
+        """Download the rest of a shard. Returns whether it matches its checksum."""
         name, digest = self._names[stage], hashlib.sha256()
         listed = self._repository.files[name]
         with self._open_shard(stage) as file:
@@ -192,3 +195,49 @@ class HubShards(Shards):
 def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
     with atomic_write(path, sole_writer=True) as file:
         file.writelines(pieces)
+
+
+class SourceChanged(LagunaError):
+    """A file was written to or replaced during its conversion, so the result could mix two models."""
+
+
+class Stamps:
+    """The sizes and timestamps of some files, taken before any of them was read."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self._stamps = {path: _stamp(path) for path in paths}
+
+    def check(self, path: Path) -> None:
+        """Call this after reading, so that what was read is known to be of the original file."""
+        if path in self._stamps and _stamp(path) != self._stamps[path]:
+            raise SourceChanged(f"{path} changed during the conversion. Convert again once nothing is writing to it.")
+
+    def check_all(self) -> None:
+        for path in self._stamps:
+            self.check(path)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    """Includes ctime, since rsync can preserve a file's size and mtime."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def checksum_in_name(path: Path) -> str | None:
+    """Download caches name a file after its hash: Ollama's directly, and Hugging Face's through a link."""
+    blob = Path(os.readlink(path)) if path.is_symlink() else path
+    found = re.fullmatch(r"(?:sha256-)?([0-9a-f]{64}|[0-9a-f]{40})", blob.name)
+    return found[1] if found and blob.parent.name == "blobs" else None
+
+
+def matches(path: Path, checksum: str, progress: Callable[[int], object]) -> bool:
+    """`checksum` is a SHA-256, or Git's SHA-1 of a small file. `progress` is told how many bytes are done."""
+    with reading(path), path.open("rb") as file:
+        digest = hashlib.sha256() if len(checksum) == 64 else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+        while piece := file.read(8 << 20):
+            digest.update(piece)
+            progress(file.tell())
+    return digest.hexdigest() == checksum

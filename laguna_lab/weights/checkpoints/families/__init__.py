@@ -1,4 +1,4 @@
-"""config.json -> ModelSpec. All that tells one family of models from another is in `checkpoints`."""
+"""config.json -> ModelSpec. Nothing outside weights/checkpoints/ knows a model's family."""
 
 import reprlib
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def mtp_layer_count(config: Config) -> int:
 
 
 def _settings(config: Config) -> Config:
-    """Those of the language model, with no nulls, after the checks that all families share."""
+    """The language model's settings, without nulls, after the checks that all families share."""
     family = family_of(config)
     if family.wrapped:
         if not table(config, "text_config"):

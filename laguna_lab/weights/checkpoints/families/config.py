@@ -46,6 +46,6 @@ def without_nulls(config: Config) -> Config:
 
 
 def only(config: Config, key: str, *supported: Any) -> None:
-    """Refuse a setting that would change the mathematics in a way that the decoder does not have."""
+    """Raise if a setting has a value that the decoder does not implement."""
     if key in config and config[key] not in supported:
         raise LagunaError(f"{key} = {reprlib.repr(config[key])} is not supported, only {supported[0]!r}.")

@@ -5,8 +5,7 @@ from dataclasses import replace
 from laguna_lab.errors import real_number, whole_number
 from laguna_lab.spec import MAX_LAYERS, IndexerSpec, LatentSpec, LayerSpec, ModelSpec, MoeSpec
 from .config import Config, max_positions, mtp_count, only, per_layer, size
-from .parts import model_of
-from .rope import rope_of, rope_settings, yarn_attention_factor
+from .parts import model_of, rope_of, rope_settings, yarn_attention_factor
 
 _POSITIONS = 202_752
 _FIXED = {
@@ -63,7 +62,7 @@ def _latent_attention(config: Config) -> LatentSpec:
 
 
 def _have_indexers(config: Config) -> list[bool]:
-    """For each layer, whether it has its own. A config gives a list, or a pattern such as "FSSF", or a period."""
+    """Whether each layer has its own indexer. A config gives a list, a pattern such as "FSSF", or a period."""
     key = "index_topk_pattern" if "index_topk_pattern" in config and "indexer_types" not in config else "indexer_types"
     if isinstance(pattern := config.get(key), str):
         config = {**config, key: [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]}

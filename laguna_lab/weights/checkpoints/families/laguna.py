@@ -6,8 +6,7 @@ from dataclasses import replace
 from laguna_lab.errors import LagunaError
 from laguna_lab.spec import MAX_POSITIONS, AttentionSpec, LayerSpec, ModelSpec, MoeSpec, RopeSpec
 from .config import Config, max_positions, mtp_count, only, per_layer, size, table
-from .parts import ATTENTION_KINDS, mlp_type, model_of
-from .rope import renamed, rope_of, yarn_attention_factor
+from .parts import ATTENTION_KINDS, mlp_type, model_of, renamed, rope_of, yarn_attention_factor
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +32,7 @@ def laguna(config: Config) -> ModelSpec:
 
     layers = []
     for kind, heads, gate, mlp in zip(kinds, all_heads, gates, mlps, strict=True):
+        gate = "per-head" if gate is True else None if gate is False else str(gate).replace("_", "-")
         attention = AttentionSpec(
             heads=heads,
             kv_heads=size(config, "num_key_value_heads", 8),
@@ -41,7 +41,7 @@ def laguna(config: Config) -> ModelSpec:
             scale=head_dim**-0.5,
             window=size(config, "sliding_window", 512, MAX_POSITIONS) if kind == "sliding_attention" else None,
             qk_norm=True,
-            gate="per-head" if gate is True else None if gate is False else str(gate).replace("_", "-"),
+            gate=gate,
             bias=config.get("attention_bias", False),
         )
         if mlp == "dense":

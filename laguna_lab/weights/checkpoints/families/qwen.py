@@ -61,7 +61,7 @@ def qwen3_5_moe(config: Config) -> ModelSpec:
 
 
 def _gated_attention(config: Config) -> AttentionSpec:
-    """Its rope has sections for an image's rows and columns. In text all have one position, so it is plain rope."""
+    """Qwen3.5's multimodal rope gives all its sections one position in text, so it is ordinary rope here."""
     only(config, "attention_bias", False)  # the gate would have a bias too
     only(config, "attn_output_gate", True)
     defaults = {"max_position_embeddings": _POSITIONS, "head_dim": 256, "partial_rotary_factor": 0.25}
@@ -70,7 +70,7 @@ def _gated_attention(config: Config) -> AttentionSpec:
 
 
 def _hybrid_model(config: Config, attending: LayerSpec) -> ModelSpec:
-    """Most layers have a delta net in the place of attention. An MTP layer attends."""
+    """Most layers have a delta net instead of attention. The MTP layer has attention."""
     only(config, "output_gate_type", "silu", "swish")
     only(config, "mtp_use_dedicated_embeddings", False)
     delta_net = DeltaNetSpec(

@@ -2,7 +2,7 @@
 
 import reprlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.spec import MAX_WIDTH
@@ -13,12 +13,12 @@ from .header import GgufHeader
 
 @dataclass(frozen=True)
 class GgufFamily:
-    """The traits of an architecture that llama.cpp has in its code, and that a GGUF file therefore leaves out."""
+    """What llama.cpp hard-codes for an architecture, and a GGUF file therefore leaves out."""
 
     interleaved: bool = False  # the rows of q and k are reordered, so that rope pairs neighbours
     qk_norm: bool = False
     norm_across_heads: bool = False
-    router: str = "softmax"
+    router: Literal["sigmoid", "softmax"] = "softmax"
     normalize: bool = True
     gated: bool = False
     gemma: bool = False  # GELU, norms after each block, caps, a scaled embedding, and a window in every other layer
@@ -58,7 +58,7 @@ class Metadata:
         return next((self.all[key] for key in keys if key in self.all), default)
 
     def size(self, *spellings: str, default: int | None = None, layer: int = 0, limit: int = MAX_WIDTH) -> int:
-        """A size may be a list, with an entry for each layer. 0 stands for the default."""
+        """A size, or its entry for `layer` if the file has a list. 0 stands for the default."""
         value, key = self.get(*spellings), f"{self.architecture}.{spellings[0]}"
         if isinstance(value, list) and layer < len(value):
             value = value[layer]
@@ -81,7 +81,7 @@ class Metadata:
         return bool(flags[layer])
 
     def cap(self, key: str, usual: float) -> float:
-        """Only Gemma has these. 0 is no cap."""
+        """A soft cap, which only Gemma has. 0 is no cap."""
         if not self.family.gemma:
             self.only(key, 0)
             return 0.0

@@ -1,6 +1,6 @@
 """A GGUF file's metadata and tensors, over all the parts of a split file.
 
-The package's own reader makes an array for every token and trusts every count, so it takes seconds and hundreds of
+The gguf package's reader makes an array for every token and trusts every count, so it takes seconds and hundreds of
 megabytes on a good file, and has no bound on a bad one. This one checks each count before it reads.
 """
 
@@ -25,6 +25,8 @@ _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)  # on this disk, or on the hub
+# GGUF files that are not models: a vision tower, an importance matrix, or an MTP layer by itself.
+NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", flags=re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def read_header(path: Path) -> GgufHeader:
 
 
 def join_parts(path: Path, read: Callable[[Path], GgufHeader | None]) -> GgufHeader:
-    """The header of the model that `path` is a part of. `read` gives that of one file, or None if it is missing."""
+    """Join the headers of all parts of a split model. `read` gives one file's header, or None if it is missing."""
     paths, parts = parts_of(path), []
     for number, each in enumerate(paths):
         if (part := read(each)) is None:

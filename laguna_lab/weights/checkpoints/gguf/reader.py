@@ -1,22 +1,73 @@
-"""A GGUF file as a Checkpoint."""
+"""A GGUF file as a Checkpoint: where each of our tensors is found in it."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from laguna_lab.errors import LagunaError, naming
-from laguna_lab.spec import MAX_LAYERS
-from laguna_lab.weights.checkpoints.checkpoint import Checkpoint, Inventory, wanted_tensors
-from laguna_lab.weights.hub.quants import NO_MODEL
-from .families import Metadata
-from .header import GgufHeader, parts_of, stem_of
-from .mixers import ROPE_DIVISORS
-from .model import spec_from_metadata
-from .names import parts_of_tensor, skipped_prefixes
+from laguna_lab.spec import MAX_LAYERS, AttentionSpec, DeltaNetSpec, LatentSpec, LayerSpec, ModelSpec
+from laguna_lab.weights.checkpoints.checkpoint import (
+    UNROUNDED,
+    Checkpoint,
+    Inventory,
+    SourceWeight,
+    WantedTensor,
+    wanted_tensors,
+)
+from laguna_lab.weights.checkpoints.names import q_or_gate_view, split_rows
+from laguna_lab.weights.checkpoints.tensors import TensorInfo
+from laguna_lab.weights.checkpoints.views import row_range, vector
+from .blocks import gguf_part
+from .families import GgufFamily, Metadata
+from .header import NOT_A_MODEL, GgufHeader, parts_of, stem_of
+from .model import ROPE_DIVISORS, spec_from_metadata
+
+_MODEL = {"embedding": "token_embd.weight", "norm": "output_norm.weight", "head": "output.weight"}
+_LAYER = {
+    "attention_norm": ["attn_norm.weight"],
+    "attention_post_norm": ["post_attention_norm.weight"],
+    "attention.q_norm": ["attn_q_norm.weight"],
+    "attention.k_norm": ["attn_k_norm.weight"],
+    "attention.gate": ["attn_gate.weight", "attn_g.weight"],
+    "mlp_norm": ["ffn_norm.weight"],
+    "mlp_post_norm": ["post_ffw_norm.weight"],
+    "router": ["ffn_gate_inp.weight"],
+    "router.selection_bias": ["exp_probs_b.bias", "exp_probs_b"],
+    "mtp.join": ["nextn.eh_proj.weight"],
+    "mtp.embedding_norm": ["nextn.enorm.weight"],
+    "mtp.hidden_norm": ["nextn.hnorm.weight"],
+    "mtp.norm": ["nextn.shared_head_norm.weight"],
+}
+_DELTA_NET = {
+    "qkv": "attn_qkv.weight",
+    "log_decay": "ssm_a",
+    "decay_bias": "ssm_dt.bias",
+    "gate": "attn_gate.weight",
+    "norm": "ssm_norm.weight",
+    "out": "ssm_out.weight",
+}
+_LATENT = {
+    "q_down": "attn_q_a.weight",
+    "q_norm": "attn_q_a_norm.weight",
+    "q_up": "attn_q_b.weight",
+    "kv_down": "attn_kv_a_mqa.weight",
+    "kv_norm": "attn_kv_a_norm.weight",
+    "k_up": "attn_k_b.weight",
+    "v_up": "attn_v_b.weight",
+    "out": "attn_output.weight",
+    "indexer.q": "indexer.attn_q_b.weight",
+    "indexer.k": "indexer.attn_k.weight",
+    "indexer.k_norm": "indexer.k_norm.weight",
+    "indexer.k_norm.bias": "indexer.k_norm.bias",
+    "indexer.head_weights": "indexer.proj.weight",
+}
 
 
 def find_gguf(folder: Path) -> Path | None:
     """The one GGUF model in a folder."""
     found = sorted({parts_of(path)[0] for path in folder.glob("[!.]*.gguf")})
-    found = [path for path in found if not NO_MODEL.search(path.name)] or found
+    found = [path for path in found if not NOT_A_MODEL.search(path.name)] or found
     if len(found) > 1:
         names = ", ".join(path.name for path in found[:5])
         raise LagunaError(f"{folder} holds {len(found)} GGUF models. Give the file of one, such as {names}.")
@@ -31,9 +82,102 @@ def open_gguf(header: GgufHeader) -> Checkpoint:
     tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith(skipped)}
     inventory = Inventory(tensors, header.path, "its metadata")
     parts = {name: parts_of_tensor(meta.family, spec, wanted, inventory) for name, wanted in wanted_tensors(spec)}
-    inventory.check_all_used((ROPE_DIVISORS, ".input_scale"))  # we round activations in our own way
+    inventory.check_all_used((ROPE_DIVISORS, ".input_scale"))  # the engine quantizes activations by itself
 
     name, stated = stem_of(header.path), header.metadata.get("general.name")
     if header.path.suffix.lower() != ".gguf" and isinstance(stated, str) and stated.isprintable():
         name = stated[:100] or name  # Ollama names a file by its checksum
     return Checkpoint(spec, parts, name)
+
+
+def skipped_prefixes(spec: ModelSpec, blocks: int) -> tuple[str, ...]:
+    """The prefixes of tensors that we never run: further MTP layers, MTP's copies of the embedding, unused indexers."""
+    further = [f"blk.{index}." for index in range(len(spec.stored_layers), blocks)]
+    copies = [f"blk.{len(spec.layers)}.nextn.{name}." for name in ("embed_tokens", "shared_head_head")]
+    mixers = enumerate(layer.attention for layer in spec.layers)
+    unused = [f"blk.{index}.indexer." for index, mixer in mixers if isinstance(mixer, LatentSpec) and not mixer.indexer]
+    return (*further, *copies, *unused)
+
+
+def parts_of_tensor(
+    family: GgufFamily, spec: ModelSpec, wanted: WantedTensor, inventory: Inventory
+) -> list[SourceWeight]:
+    """The file's tensors whose rows, concatenated, make up the wanted tensor."""
+    name, shape, prefix = wanted.name, wanted.shape, f"blk.{wanted.layer}."
+    if wanted.layer is None:
+        return [_part(inventory, _MODEL[name], shape)]
+    layer, (module, _, short) = spec.stored_layers[wanted.layer], name.partition(".")
+    mixer = layer.attention
+    if module == "attention" and isinstance(mixer, DeltaNetSpec):
+        return _delta_net(inventory, mixer, short, shape, prefix)
+    if module == "attention" and isinstance(mixer, LatentSpec):
+        by_head = (mixer.heads, shape[0] // mixer.heads, shape[1]) if short in ("k_up", "v_up") else shape
+        return [_part(inventory, prefix + _LATENT[short], shape, by_head)]
+    if module == "attention" and (view := q_or_gate_view(layer, short)):
+        return [view(_part(inventory, f"{prefix}attn_q.weight", (2 * shape[0], shape[1])))]
+    if name == "mlp.shared_gate":
+        return [_part(inventory, f"{prefix}ffn_gate_inp_shexp.weight", shape, shape[1:], shape)]
+    if name == "mlp_norm" and family.hybrid:  # named as in Hugging Face's checkpoints, not as in other GGUF files
+        return [_part(inventory, f"{prefix}post_attention_norm.weight", shape)]
+    if name in _LAYER:
+        spellings = [prefix + each for each in _LAYER[name]]
+        return [_part(inventory, next((each for each in spellings if each in inventory.tensors), spellings[0]), shape)]
+    return _projections(inventory, family, layer, wanted)
+
+
+def _projections(
+    inventory: Inventory, family: GgufFamily, layer: LayerSpec, wanted: WantedTensor
+) -> list[SourceWeight]:
+    """The projections that one fused matrix or bias stacks."""
+    name, shape, prefix, parts = wanted.name, wanted.shape, f"blk.{wanted.layer}.", []
+    stack = (layer.moe.experts,) if layer.moe and wanted.expert is not None else ()
+    pieces = split_rows(layer, name.removesuffix(".bias"), shape[0])
+    if stack and name == "gate_up" and f"{prefix}ffn_gate_up_exps.weight" in inventory.tensors:
+        pieces = {name: shape[0]}
+    head_dim = layer.attention.head_dim if family.interleaved and isinstance(layer.attention, AttentionSpec) else 0
+    for piece, rows in pieces.items():
+        if name.startswith("attention"):
+            module = "attn_output" if piece == "o" else f"attn_{piece}"
+        else:
+            module = f"ffn_{piece}" + ("_exps" if stack else "_shexp" if layer.moe else "")
+        theirs = f"{prefix}{module}.{'bias' if name.endswith('.bias') else 'weight'}"
+        view = q_or_gate_view(layer, piece) if piece == "q" else None
+        tensor = inventory.take(theirs, (*stack, 2 * rows if view else rows, *shape[1:])).item(wanted.expert)
+        factor = _factor(inventory, theirs, stack, wanted.expert)
+        part = gguf_part(theirs, tensor, head_dim if piece in ("q", "k") else 0, factor)
+        parts.append(view(part) if view else part)
+    return parts
+
+
+def _delta_net(
+    inventory: Inventory, mixer: DeltaNetSpec, name: str, shape: tuple[int, ...], prefix: str
+) -> list[SourceWeight]:
+    """Newer files stack qkv on the gate, and beta on alpha."""
+    heads, hidden = mixer.value_heads, shape[-1]
+    if name == "conv":
+        weights = _part(inventory, f"{prefix}ssm_conv1d.weight", (mixer.channels, mixer.taps))
+        return [vector(np.transpose, *shape)(weights)]
+    if name == "rates" and (both := f"{prefix}ssm_beta_alpha.weight") in inventory.tensors:
+        return [row_range(first, heads)(_part(inventory, both, shape)) for first in (heads, 0)]
+    if name == "rates":
+        return [_part(inventory, f"{prefix}ssm_{each}.weight", (heads, hidden)) for each in ("alpha", "beta")]
+    if name in ("qkv", "gate") and (both := f"{prefix}attn_qkv_gate.weight") in inventory.tensors:
+        whole = _part(inventory, both, (mixer.channels + heads * mixer.value_dim, hidden))
+        return [row_range(0 if name == "qkv" else mixer.channels, shape[0])(whole)]
+    return [_part(inventory, prefix + _DELTA_NET[name], shape)]
+
+
+def _part(inventory: Inventory, name: str, shape: tuple[int, ...], *stored: tuple[int, ...]) -> SourceWeight:
+    """A whole tensor, reshaped to `shape`. In the file it has one of the `stored` shapes, by default `shape`."""
+    tensor = replace(inventory.take(name, *(stored or [shape])), shape=shape)
+    return gguf_part(name, tensor, factor=_factor(inventory, name, (), None))
+
+
+def _factor(inventory: Inventory, matrix: str, stack: tuple[int, ...], expert: int | None) -> TensorInfo | None:
+    """An NVFP4 matrix is multiplied by its `.scale`, which has one number, or one for each expert."""
+    name = f"{matrix.removesuffix('.weight')}.scale"
+    if inventory.tensors[matrix].dtype != "NVFP4" or name not in inventory.tensors:
+        return None
+    if (tensor := inventory.take(name, stack or (1,))).dtype not in UNROUNDED:
+        raise inventory.misfit(name, f"is {tensor.dtype}, but a factor must be a float")
+    return replace(tensor.item(expert), shape=(1,))

@@ -9,7 +9,8 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from laguna_lab.errors import LagunaError, checked, naming, real_number, whole_number
-from laguna_lab.system.text_files import is_usable_template, read_text
+from laguna_lab.system.text_files import read_text
+from laguna_lab.weights.checkpoints.checkpoint import is_usable_template
 from .header import GgufHeader
 
 log = logging.getLogger(__name__)
@@ -23,8 +24,8 @@ _WORDS = (
 _LLAMA_3 = ("llama3", "llama-v3", "llama-bpe")
 _QWEN, _GLM = ("qwen2", "deepseek-r1-qwen", "qwen35"), ("glm4", "glm5")
 _ENDS = ("</assistant>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>")
-_GLM_ENDS = "<|user|>", "<|observation|>"  # it ends its turn by starting the next
-_SAMPLING = {  # their name: ours, and the most that it may be
+_GLM_ENDS = "<|user|>", "<|observation|>"  # GLM ends its turn by starting the next
+_SAMPLING = {  # GGUF's key: our name, and the largest value allowed
     "temp": ("temperature", 1e3),
     "top_p": ("top_p", 1),
     "min_p": ("min_p", 1),
@@ -33,7 +34,7 @@ _SAMPLING = {  # their name: ours, and the most that it may be
 
 
 def write_text_files(header: GgufHeader, folder: Path) -> None:
-    """The files that a Hugging Face checkpoint would have had."""
+    """Write the text files that a Hugging Face checkpoint of this model would have."""
     with naming(header.path):
         files = _text_files(header.metadata, header.path)
     for name, content in files.items():
@@ -44,7 +45,7 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
     tokens = _list(metadata, "tokens", str)
     keys = {name: f"tokenizer.ggml.{name}_token_id" for name in ("bos", "eos", "eot", "eom", "unknown")}
     given = {name: whole_number(key, metadata[key], -1) for name, key in keys.items() if key in metadata}
-    ids = {name: number for name, number in given.items() if 0 <= number < len(tokens)}  # some files say none by -1
+    ids = {name: number for name, number in given.items() if 0 <= number < len(tokens)}  # -1 means none
     types = _list(metadata, "token_type", int, len(tokens)) or [NORMAL] * len(tokens)
 
     # A file has room for few stop ids. Like llama.cpp, we know the others by their text.
@@ -64,7 +65,9 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
     files["tokenizer_config.json"] = {f"{name}_token": tokens[ids[name]] for name in ("bos", "eos") if name in ids}
     template, for_tools = metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use")
     beside = path.with_name("chat_template.jinja")
-    if not is_usable_template(template) and beside.name in str(template) and beside.is_file():  # it only includes that
+    if (
+        not is_usable_template(template) and beside.name in str(template) and beside.is_file()
+    ):  # the template includes it
         template = read_text(beside)
     if is_usable_template(template) and is_usable_template(for_tools):
         named = [{"name": "default", "template": template}, {"name": "tool_use", "template": for_tools}]
@@ -90,7 +93,7 @@ def _tokenizer(
     if model == "gpt2" and splitting is None:
         log.warning("%s does not say how its tokenizer splits text. Taking GPT-2's way.", path)
     if splitting == "refact" and metadata.get("general.architecture") == "granitemoe":
-        splitting = "gpt-2"  # llama.cpp takes Granite's for Refact's, which splits the spaces before a digit otherwise
+        splitting = "gpt-2"  # llama.cpp mislabels Granite's as Refact's, which splits spaces differently
 
     if model == "llama":
         tokenizer = _sentencepiece(metadata, vocabulary, types, tokens[ids.get("unknown", 0)])
@@ -118,7 +121,7 @@ def _tokenizer(
 
 
 def _splitter(name: Any) -> Any:
-    """A file only names the way that its text is cut into words."""
+    """The pre-tokenizer that a GGUF file names, or None if we do not know it."""
     gpt_2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
     if name in (None, "default", "gpt-2", "olmo", "mpt"):
         return gpt_2
@@ -148,7 +151,7 @@ def _byte_level(metadata: dict[str, Any], vocabulary: dict[str, int], splitting:
 
 
 def _sentencepiece(metadata: dict[str, Any], vocabulary: dict[str, int], types: list[int], unknown: str) -> Tokenizer:
-    """It stores no merges: any two tokens that spell a third are merged, the third's best score first."""
+    """SentencePiece stores no merges. Any two tokens that spell a third merge, in the order of the third's score."""
     scores = _list(metadata, "scores", float, len(types)) or [-number for number in range(len(types))]
     merges = [
         (token[:cut], token[cut:])
