@@ -30,7 +30,7 @@ from laguna_lab.weights.container.library import EXPORT_JOURNAL, EXPORT_MANIFEST
 from laguna_lab.weights.container.manifest import CURE, MANIFEST, Manifest, is_container
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.progress import progress_bar
-from laguna_lab.weights.container.text_files import sound_text_folder
+from laguna_lab.weights.container.verify import sound_text_folder
 from laguna_lab.weights.container.writer import write_file
 from .graphs import build_graphs
 from .hot_choice import HotChoice

@@ -7,8 +7,10 @@ import zlib
 import gguf
 import numpy as np
 
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.model.rope import frequencies
 from laguna_lab.weights.checkpoints.families import spec_from_config
+from laguna_lab.weights.checkpoints.gguf import blocks
 from . import tiny
 
 ARCHITECTURES = {"granitemoe": "granitemoe", "qwen3_moe": "qwen3moe"}
@@ -38,6 +40,8 @@ WIDE = {
     **{"shared_expert_intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads_per_layer": [4] * 3},
     **{key: tiny.CONFIGS["laguna-s"][key][:3] for key in ("layer_types", "mlp_layer_types", "gating_types")},
 }
+# The GGUF types that become one of our block formats.
+BLOCK_READERS = {name: each for name, each in blocks.BLOCK_READERS.items() if each[0] in BLOCK_TYPES}
 
 
 def metadata_of(config):

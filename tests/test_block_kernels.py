@@ -16,7 +16,7 @@ from laguna_lab.kernels.ops import nonlinear
 from laguna_lab.kernels.ops.embedding import embed
 from laguna_lab.kernels.ops.experts import run_experts
 from laguna_lab.kernels.ops.matmul import matmul
-from laguna_lab.weights.checkpoints.gguf.blocks import BLOCK_READERS
+from .gguf_files import BLOCK_READERS
 from .marks import thorough
 from .test_kernels import F32, normal, threads  # noqa: F401
 

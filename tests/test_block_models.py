@@ -13,14 +13,13 @@ from laguna_lab import LagunaError
 from laguna_lab.api import loading as api
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.choices import GRANITE_KL
-from laguna_lab.weights.checkpoints.gguf.blocks import BLOCK_READERS
 from laguna_lab.weights.container import output
 from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import shape_manifest
 from . import exports, tiny
 from .editing import write_manifest
-from .gguf_files import WIDE, write_gguf
+from .gguf_files import BLOCK_READERS, WIDE, write_gguf
 from .marks import thorough
 from .test_convert import manifest_of, weights_of
 

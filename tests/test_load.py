@@ -21,6 +21,7 @@ def test_sizes(size, expected):
     "option",
     [
         {"ram": "lots"},
+        {"ram": "1,5GB"},
         {"ram": -1},
         {"expert_slots": 0},
         {"threads": 0},

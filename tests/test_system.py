@@ -21,6 +21,7 @@ from laguna_lab.system.files import atomic_write, preallocate
 from laguna_lab.system.gpu_runtimes import GPU_RUNTIMES, call_gpu_runtime
 from laguna_lab.system.locks import file_lock
 from laguna_lab.system.memory import give_back, map_memory, mapped_zeros
+from laguna_lab.system.text_files import read_text
 
 
 def contents(folder):
@@ -222,6 +223,21 @@ def test_giving_memory_back_spares_its_neighbours():
     give_back(memory, 1, 3 * mmap.PAGESIZE)
     pages[1:3] = 9
     assert [set(page) for page in pages] == [{7}, {9}, {9}, {7}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["€", "café", "“±” Ça\nva\n" * 500], ids=len)
+def test_text_reads_the_same_in_every_encoding(tmp_path, caplog, encoding, text):
+    (tmp_path / "a").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_text(tmp_path / "a") == text
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("data", [b"\x81\x8d", "café".encode("utf-16-le"), "café".encode("utf-16")[:-1]])
+def test_bytes_that_are_no_text_are_refused(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(LagunaError, match="not text in a known encoding"):
+        read_text(tmp_path / "a")
 
 
 def test_a_gpu_runtime_that_is_not_installed(monkeypatch):

@@ -9,10 +9,9 @@ value that would make its term zero. H is never inverted.
 import numpy as np
 
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
-from laguna_lab.kernels.formats.block_rounding import block_tiles, transposed
 from laguna_lab.kernels.formats.integer import INT4
 from laguna_lab.kernels.formats.repack import Codes
-from laguna_lab.kernels.formats.scale_search import SEARCHES, round_groups, units_for
+from laguna_lab.kernels.formats.scale_search import SEARCHES, block_tiles, round_groups, transposed, units_for
 from laguna_lab.kernels.formats.table import FORMATS
 from laguna_lab.kernels.formats.weight_format import GROUP, Rounded
 
@@ -62,7 +61,7 @@ def _factor(moment: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cholesky(a: np.ndarray) -> None:
-    """In place, for the lower triangle. numpy's own works in float64 on two copies, and takes three times as long."""
+    """In place, for the lower triangle. numpy's works in float64 on two copies, and takes twice as long or more."""
     for first in range(0, len(a), BLOCK):
         band, below = slice(first, first + BLOCK), slice(first + BLOCK, None)
         a[first:, band] -= a[first:, :first] @ a[band, :first].T

@@ -1,4 +1,4 @@
-"""The choice of instructions: all that differs from one CPU to another is in this file.
+"""The choice of SIMD instructions: all that differs from one CPU to another is in this file.
 
 These functions write LLVM IR. `dot` is the heart of the engine. Its weights are eight vectors of 64 bytes; each holds
 four columns of sixteen rows. An instruction multiplies those by four activations and adds the products into the row's
@@ -23,7 +23,7 @@ Value = Any  # an LLVM value
 
 
 def choose(triple: str, cpu: str, features: str) -> str:
-    """Name the best form for the machine that numba compiles for."""
+    """Name the best instruction set (ISA) for the machine that numba compiles for."""
     has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if triple.startswith(("aarch64", "arm64")):
         # LLVM may list no features on Apple silicon, all of which has sdot.
@@ -39,8 +39,8 @@ def choose(triple: str, cpu: str, features: str) -> str:
 
 _TARGET = cpu_target.target_context.codegen().magic_tuple()
 ISA = choose(*_TARGET)
-BASE_ISA = {"avxvnni": "avx2", "i8mm": "sdot"}.get(ISA, ISA)  # the form that it follows in all but `dot`
-REGISTER_TABLE = 256 if ISA == "vnni" else 0  # the most entries that `look_up` finds without a load for each
+BASE_ISA = {"avxvnni": "avx2", "i8mm": "sdot"}.get(ISA, ISA)  # the ISA that every function except `dot` uses
+REGISTER_TABLE = 256 if ISA == "vnni" else 0  # the largest table that `look_up` keeps in registers
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
@@ -57,7 +57,7 @@ def ints(value: int) -> Value:
 
 
 def pick(builder: ir.IRBuilder, vector: Value, lanes: Iterable[int], more: Value = None) -> Value:
-    """The given lanes of `vector`, which continues into `more`."""
+    """A shufflevector: the given lanes of `vector` followed by `more`."""
     lanes = list(lanes)
     return builder.shuffle_vector(vector, more or vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
@@ -82,7 +82,7 @@ def _by_register(builder: ir.IRBuilder, name: str, result: ir.VectorType, *args:
 
 
 class Stored(NamedTuple):
-    """How the bytes that `dot` takes stand for weights."""
+    """How weights are encoded in the bytes that `dot` takes."""
 
     zero: int  # byte = weight + zero
     top: int  # the largest byte, up to 127; or 0 if the bytes are signed
@@ -92,7 +92,7 @@ SIGNED = Stored(0, 0)
 
 
 def stored_as(values: Sequence[int]) -> Stored:
-    """x86 multiplies unsigned weights, so those of a narrow range are shifted up to begin at 0."""
+    """The encoding for these weight values. x86 multiplies unsigned weights, so a narrow range is shifted to 0."""
     low, high = min(values), max(values)
     return Stored(-low, high - low) if high - low <= 127 else SIGNED
 
@@ -106,7 +106,7 @@ def _step_vnni(builder: ir.IRBuilder, sums: Value, w: Value, x: Value, signed: b
 
 
 def _step_avx2(builder: ir.IRBuilder, pairs: Value, w: Value, x: Value, signed: bool) -> Value:
-    """This form's sums are int16, two for each row."""
+    """AVX2 accumulates in int16, with two sums for each row."""
     if signed:  # unsigned weights again, but 2 x 255 x 127 would saturate int16: move w's sign over to x
         w, x = (_by_register(builder, "llvm.x86.avx2.psign.b", ir.VectorType(I8, 32), v, w) for v in (w, x))
     return builder.add(pairs, _by_register(builder, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, w, x))
@@ -192,7 +192,7 @@ def dot(
 
 
 def one_row_of(builder: ir.IRBuilder, weights: Callable[[int], Value], zero: int, lane: Value) -> list[Value]:
-    """Of the weights that `dot` takes, the 32 of one row, as two vectors of floats."""
+    """One row's 32 weights, out of the vectors that `dot` takes, as two vectors of floats."""
     halves = []
     for first in (0, 4):
         words = ir.Constant(ir.VectorType(I32, 4), None)
@@ -231,15 +231,14 @@ def shuffle(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
 def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value, low_bytes: Value) -> Value:
     """table[index % len(table)] for sixteen int32 indices, from an int32 table whose length is a power of two.
 
-    Their low bytes also lie in memory, four bytes apart from `low_bytes` on, which is a faster way to a single one.
-    No form uses a gather instruction: where we could measure one, separate loads were as fast or faster.
+    The indices' low bytes also lie in memory, four bytes apart from `low_bytes` on. Loading one beats extracting it.
+    No ISA uses a gather instruction: where we could measure one, separate loads were as fast or faster.
     """
     if len(table) <= REGISTER_TABLE:  # one instruction picks from 32 entries
         rows, name = [ir.Constant(INTS, row) for row in table.reshape(-1, LANES).tolist()], "vpermi2var.d.512"
         pairs = zip(rows[::2], rows[1::2], strict=True)
-        return _choose(
-            builder, [call(builder, f"llvm.x86.avx512.{name}", INTS, a, indices, b) for a, b in pairs], indices, 32
-        )
+        candidates = [call(builder, f"llvm.x86.avx512.{name}", INTS, a, indices, b) for a, b in pairs]
+        return _choose(builder, candidates, indices, 32)
     name, entries = f"table_{zlib.crc32(table.tobytes())}", ir.Constant(ir.ArrayType(I32, len(table)), table.tolist())
     in_memory = builder.module.globals.get(name) or cgutils.global_constant(builder.module, name, entries)
     found, indices = ints(0), builder.and_(indices, ints(len(table) - 1))
@@ -253,7 +252,7 @@ def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value, low_bytes:
 
 
 def relax(builder: ir.IRBuilder) -> None:
-    """Tell the core that this thread is only waiting."""
+    """The spin-wait hint: PAUSE on x86."""
     if _TARGET[0].startswith("x86"):
         call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
@@ -268,7 +267,7 @@ _HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
 def from_half(builder: ir.IRBuilder, halves: Value) -> Value:
-    """float16 bits to float32. The portable form is integer arithmetic, as numba links no routine for it."""
+    """float16 bits to float32. The portable version is integer arithmetic, as numba links no routine for it."""
     if ISA != "portable":
         return builder.fpext(builder.bitcast(halves, _HALVES), FLOATS)
     bits = builder.zext(halves, INTS)

@@ -1,4 +1,4 @@
-"""The rows that a matrix multiplies, and their rounding to int8 in groups of 32 within one token."""
+"""The activations that a matrix multiplies, and their quantization to int8 in groups of 32 within one token."""
 
 from typing import Any, NamedTuple
 
@@ -16,16 +16,16 @@ from .weight_format import GROUP
 
 
 class Activations(NamedTuple):
-    """The input of a product, as it came and rounded. A format reads the one that suits it."""
+    """The input of a product, both as floats and quantized. Each format reads the one that it needs."""
 
     floats: np.ndarray  # float32 [T, columns]
     codes: np.ndarray  # int8 [T, groups, 32], padded with zeros to whole tiles
     scales: np.ndarray  # float32 [T, groups]
     sums: np.ndarray  # int32 [T, groups, 3]: the sums of a group's first sixteen codes, of its last, and of all
-    groups: int  # that the product at hand reads. Another format's tiles may need more padding
+    groups: int  # how many groups this product reads. `codes` may be padded further, for another format
 
 
-WHOLE = 2
+WHOLE = 2  # the index in `sums` of the sum of a whole group
 ACTIVATIONS = types.NamedTuple(
     (types.float32[:, ::1], types.int8[:, :, ::1], types.float32[:, ::1], types.int32[:, :, ::1], types.int64),
     Activations,
@@ -48,17 +48,17 @@ class GroupInputs:
         self._codes, self._sums = places(2), places(3)
 
     def four_codes(self, token: int, i: int) -> Value:
-        """Those of columns 4i to 4i + 3, as one int32."""
+        """The int8 codes of columns 4i to 4i + 3, as one int32."""
         return self.builder.load(self.builder.gep(self._codes[token], [I32(i)]), align=1)
 
     def sums(self, columns: range) -> list[Value]:
-        """For each token, over the whole group or one half of it."""
+        """For each token, the sum of its codes in `columns`: the whole group, or one half of it."""
         which = WHOLE if len(columns) == GROUP else columns.start // LANES
         return [self.builder.load(self.builder.gep(place, [I32(which)])) for place in self._sums]
 
 
 def quantize_rows(x: np.ndarray, columns: int) -> Activations:
-    """x [T, D] with codes for so many `columns`, which are a matrix's `code_columns`."""
+    """Quantize x [T, D], padded to `columns`, which is a matrix's `code_columns`."""
     tokens, groups = len(x), columns // GROUP
     rounded = empty((tokens, groups, GROUP), np.int8), empty((tokens, groups)), empty((tokens, groups, 3), np.int32)
     if groups:

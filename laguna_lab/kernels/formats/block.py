@@ -1,6 +1,6 @@
 """The block formats: one row for each type. block_types.py says what the numbers mean.
 
-All but nvfp4 hold a GGUF type code for code. int3 and int6 are Q3_K and Q6_K, and are the two that we also round to.
+All but nvfp4 store a GGUF type without loss. int3 and int6 are Q3_K and Q6_K, the two that we can also quantize to.
 """
 
 from functools import partial
@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from .block_product import block_product
-from .block_rounding import round_to_blocks
 from .block_types import BlockType, from_tiles, to_tiles
+from .scale_search import round_to_blocks
 from .weight_format import Format
 
 _UNEVEN = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

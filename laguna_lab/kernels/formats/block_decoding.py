@@ -32,7 +32,7 @@ class PackedGroup:
         builder, kind = self.builder, self.kind
         if not kind.grid:
             codes = self._four_codes(i)
-        else:  # a magnitude's number, with the sign as bit 3
+        else:  # the index of a magnitude, with the sign as bit 3
             run, half = divmod(i, kind.run // 4)
             mask = ints((7 if kind.run == 4 else 3) * EACH_BYTE)
             magnitudes = builder.and_(builder.lshr(self._magnitudes(run), ints(4 * half)), mask)
@@ -69,7 +69,7 @@ class PackedGroup:
         return isa.from_half(self.builder, _load(self.builder, self.tile, field.start, isa.SHORTS))
 
     def _four_codes(self, i: int, shift: int = 0) -> Value:
-        """A byte for each, moved up by `shift` bits. A group's codes fill whole words, so the shifts are constants."""
+        """The codes of columns 4i to 4i + 3, a byte each, shifted left by `shift`. All shifts are constants."""
         builder, codes = self.builder, ints(0)
         for start, width, lowest in self.kind.fields["codes"].planes():
             words = builder.gep(self.tile, [builder.mul(self.group, isa.I32(width * WORD_BYTES))])
@@ -91,10 +91,10 @@ class PackedGroup:
         return entry
 
     def _look_up(self, run: int) -> Value:
-        """The magnitudes' numbers of one run of each row: four in the low nibbles, and any next four in the high.
+        """Each row's codebook entry, as indices of magnitudes: four in the low nibbles, and any more in the high.
 
-        They fill half of a word's bits. Where a table of half the length is faster, because it fits the registers or
-        a byte can index it, the codebook's second half takes the rest.
+        The indices fill half of a word's bits. If a table of half the length is faster, because it fits the registers
+        or a byte can index it, the codebook's second half is packed into the other bits.
         """
         builder, kind, index = self.builder, self.kind, self._entry(self.kind.fields["indices"], run)
         numbers = np.searchsorted(np.unique(kind.codebook), kind.codebook).astype(np.uint8)  # [entries, run]

@@ -1,6 +1,6 @@
 """Products of block types with int8 activations.
 
-A few tokens decode the weights in registers as they go. Many would pay for that again and again, so a row block is
+For a few tokens, the weights are decoded in registers. A larger batch would repeat that work, so a row block is
 first expanded to a byte for each weight, with float scales. Both ways do the same arithmetic, and nothing is rounded.
 """
 
@@ -109,9 +109,8 @@ def _unpacker(kind: BlockType) -> Any:
         def own(of_all_rows: Value) -> Value:
             return isa.splat(builder, builder.extract_element(of_all_rows, args[2]))
 
-        for half, values in enumerate(
-            isa.one_row_of(builder, group.four_columns, isa.stored_as(kind.values).zero, args[2])
-        ):
+        row = isa.one_row_of(builder, group.four_columns, isa.stored_as(kind.values).zero, args[2])
+        for half, values in enumerate(row):
             sub_block = half * isa.LANES // kind.sub_block
             weights = builder.fmul(values, own(group.scale(sub_block)))
             halves.append(builder.fsub(weights, own(group.minimum(sub_block))) if kind.minimum_bits else weights)

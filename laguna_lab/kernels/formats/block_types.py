@@ -3,7 +3,7 @@
     weight = unit * scale * value - minimum_unit * minimum
 
 A row has a float `unit` for each block, and an integer `scale` for each sub-block of 16 or 32 columns. Few types have
-minimums. The `value` comes from a weight's code in one of three ways, which are the shapes of the kernels:
+minimums. The `value` comes from a weight's code in one of three ways, each with its own decoding in the kernels:
 
     linear   code - zero
     shuffle  levels[code], from a table of sixteen
@@ -21,7 +21,7 @@ import numpy as np
 
 from laguna_lab.kernels.isa import LANES
 from .repack import Codes
-from .weight_format import Rounded
+from .weight_format import Rounded, pad_to
 
 WORD_BYTES = 4 * LANES  # four bytes of each row: one vector
 
@@ -61,9 +61,9 @@ class BlockType:
     columns: int = 256
     zero: int = 0  # linear
     levels: tuple[int, ...] = ()  # shuffle
-    grid: str = ""  # the codebook's name in GGUF,
-    run: int = 0  # the weights of one of its entries,
-    index_bits: int = 0  # and the bits that choose one
+    grid: str = ""  # grid: the codebook's name in GGUF
+    run: int = 0  # grid: how many weights one codebook entry covers
+    index_bits: int = 0  # grid: the bits of an index into the codebook
 
     @cached_property
     def fields(self) -> dict[str, Field]:
@@ -105,7 +105,7 @@ class BlockType:
 
 @dataclass(frozen=True)
 class BlockCodes:
-    """Rows of a matrix in a block type, taken apart: each of the type's fields as an array [rows, entries]."""
+    """Rows of a matrix in a block type, unpacked: each of the type's fields as an array [rows, entries]."""
 
     type: BlockType
     columns: int  # the fields go on to the end of the last block
@@ -113,9 +113,11 @@ class BlockCodes:
 
     @classmethod
     def of(cls, kind: BlockType, columns: int, fields: dict[str, np.ndarray]) -> "BlockCodes":
-        """From fields that may end within a block."""
+        """Pad fields that end within a block to whole blocks."""
         widths = {name: -(-columns // kind.columns) * field.length for name, field in kind.fields.items()}
-        return cls(kind, columns, {name: _pad(fields[name], 0, width) for name, width in widths.items()})
+        return cls(
+            kind, columns, {name: pad_to(fields[name], len(fields[name]), width) for name, width in widths.items()}
+        )
 
     def values(self) -> np.ndarray:
         """int8 [rows, padded columns]."""
@@ -131,7 +133,7 @@ class BlockCodes:
         if not kind.scale_bits:
             return self._spread("units")
         stored = self.fields["scales"].astype(np.int32)
-        if kind.scale_form == "e4m3":  # in steps of its least number
+        if kind.scale_form == "e4m3":  # as a multiple of the smallest subnormal
             exponent = np.maximum(stored >> 3, 1) - 1
             stored = (stored - 8 * exponent) << exponent
         scales = 2 * stored + 1 if kind.scale_form == "odd" else stored - kind.scale_zero
@@ -149,7 +151,7 @@ class BlockCodes:
         return weights.reshape(len(weights), -1)[:, : self.columns]
 
     def in_groups(self) -> Codes:
-        """With a float scale and offset for each 32 columns. It is for Q4_K, whose sub-blocks are that wide."""
+        """The same weights with a float scale and offset for each 32 columns, which is a sub-block of Q4_K."""
         minimums = self.minimums()
         return Codes(self.values(), self.scales(), None if minimums is None else -minimums)
 
@@ -162,7 +164,7 @@ def to_tiles(pieces: list[BlockCodes]) -> Rounded:
     kind, error, sections = pieces[0].type, 0.0, []
     for name, field in kind.fields.items():
         entries = np.concatenate([piece.fields[name] for piece in pieces])
-        entries = _pad(entries, -len(entries) % LANES, entries.shape[1])
+        entries = pad_to(entries, len(entries) + -len(entries) % LANES, entries.shape[1])
         entries = entries.reshape(len(entries) // LANES, LANES, -1, field.length)  # [row blocks, 16, tiles, count]
         if name.endswith("units"):
             error += 0 if np.isfinite(entries).all() else np.nan
@@ -174,7 +176,7 @@ def to_tiles(pieces: list[BlockCodes]) -> Rounded:
 
 
 def from_tiles(kind: BlockType, tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray) -> BlockCodes:
-    """Row lanes[i] of row block blocks[i], for each i."""
+    """Unpack row lanes[i] of row block blocks[i], for each i."""
     fields = {}
     for name, field in kind.fields.items():
         if name.endswith("units"):
@@ -198,10 +200,9 @@ def to_planes(entries: np.ndarray, field: Field) -> Iterator[np.ndarray]:
 
 
 def from_planes(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray, field: Field) -> np.ndarray:
-    """The inverse, for some rows: [rows, tiles * count]."""
-    entries: np.ndarray = np.zeros(
-        (len(blocks), tiles.shape[1] * field.length), np.uint8 if field.bits <= 8 else np.uint16
-    )
+    """The inverse of `to_planes`, for some rows: [rows, tiles * count]."""
+    dtype = np.uint8 if field.bits <= 8 else np.uint16
+    entries: np.ndarray = np.zeros((len(blocks), tiles.shape[1] * field.length), dtype)
     for start, width, lowest in field.planes():
         plane = tiles[:, :, start : start + LANES * field.length * width // 8].view(np.uint32)
         words = plane.reshape(*tiles.shape[:2], -1, LANES)[blocks, :, :, lanes]  # [rows, tiles, n]
@@ -209,9 +210,3 @@ def from_planes(tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray, field:
         fours = np.stack([words >> shift & mask for shift in range(0, 8, width)], axis=-1)
         entries |= fours.reshape(len(blocks), -1).view(np.uint8).astype(entries.dtype, copy=False) << lowest
     return entries
-
-
-def _pad(array: np.ndarray, more_rows: int, width: int) -> np.ndarray:
-    return (
-        np.pad(array, ((0, more_rows), (0, width - array.shape[1]))) if more_rows or width > array.shape[1] else array
-    )

@@ -16,13 +16,13 @@ from laguna_lab.kernels.simd.vectors import (
     where_negative,
 )
 from .activations import Activations
-from .weight_format import AHEAD, GROUP, Format, Product, Rounded, to_tiles
+from .weight_format import AHEAD, GROUP, Format, Product, Rounded, split_into_tiles
 
 COLUMN_BYTES = 4 * LANES
 
 
 def _pack(matrix: np.ndarray) -> Rounded:
-    weights = to_tiles(matrix)
+    weights = split_into_tiles(matrix)
     return Rounded(weights.view(np.uint8).reshape(*weights.shape[:2], GROUP * COLUMN_BYTES))
 
 

@@ -44,7 +44,7 @@ def _format(name: str, bits: int, offsets: bool, holds: tuple[str, ...]) -> Form
 
 
 def _round_with_offsets(matrix: np.ndarray, bits: int, tile_bytes: int) -> Rounded:
-    """As int4, for rows that have no codes of their own in a matrix whose other rows do."""
+    """Quantize as int4, with offsets of -8 scales: for float rows in a matrix whose other rows have offsets."""
     rounded = round_to_codes(matrix, bits, tile_bytes)
     halves = rounded.tiles.view(np.float16)
     halves[:, :, -LANES:] = halves[:, :, :LANES] * -8
@@ -132,7 +132,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
 
 @inline
 def _offsets(memory: np.ndarray, at: int, tile_bytes: int) -> Vector:
-    """What each weight of a row has beyond the (nibble - 8) * scale that tile_dot takes it for."""
+    """Each row's correction to tile_dot, which takes a weight to be (nibble - 8) * scale: offset + 8 * scale."""
     return load_halves(memory, at + tile_bytes - SCALE_BYTES) + load_halves(memory, at) * 8
 
 

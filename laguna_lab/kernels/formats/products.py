@@ -1,6 +1,6 @@
 """Each format's product as machine code of its own, compiled when a model first needs it.
 
-Kernels call it by its address. So they are compiled once for all formats, and no one waits for a format they never use.
+Kernels call a product through its address. So they are compiled once for all formats, and unused formats never are.
 """
 
 import functools
@@ -18,7 +18,7 @@ from .activations import ACTIVATIONS, Activations
 from .table import FORMATS
 from .weight_format import AHEAD, GROUP
 
-ADDRESS, TILE_COLUMNS, TILE_BYTES = range(3)  # the places in a handle
+ADDRESS, TILE_COLUMNS, TILE_BYTES = range(3)  # indices into a handle
 
 _INT, _INDICES, _FLOATS = types.int64, types.int64[::1], types.float32[:, ::1]
 ARGUMENTS = types.uint8[::1], _INT, _INT, _INT, ACTIVATIONS, _INDICES, _FLOATS, _INDICES, _INT, _INT
@@ -52,7 +52,7 @@ def call_product(_: Any, address: Any, arguments: Any) -> Any:
 
 @functools.cache
 def product_of(name: str) -> Any:
-    """The kernel of a format. To the compiler, all that it takes from the format is a constant."""
+    """The product kernel of a format. The format's sizes and functions are compile-time constants."""
     form = FORMATS[name]
     tile_columns, tile_bytes, expanded_bytes = form.tile_columns, form.tile_bytes, form.product.expanded_bytes
     one_row, two_rows, four_rows = form.product.one_row, form.product.two_rows, form.product.four_rows
@@ -90,9 +90,9 @@ def product_of(name: str) -> Any:
             if expand is not None and expands:
                 expand(memory, at, groups, scratch)
             for i in range(0, last + 1, 4):
-                # Each pass over this block asks for a part of the next, so that memory works all the time.
+                # Each pass over this row block prefetches a part of the next, to keep the memory bus busy.
                 ahead = at + tiles * tile_bytes + i // 4 * groups * pace if last > 3 else at + AHEAD
-                j, k, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)  # the last row may be taken again
+                j, k, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)  # pad with repeats of the last row
                 four = sources[i], sources[j], sources[k], sources[n]
                 if four_expanded is not None and expands:
                     a, b, c, d = four_expanded(scratch, 0, x, four, 0, 0)

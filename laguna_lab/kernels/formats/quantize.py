@@ -1,11 +1,11 @@
-"""Round a weight matrix into the tiles of any format. For int4 and int8, the work is done in rounding.py."""
+"""Quantize a weight matrix into the tiles of any format."""
 
 import numpy as np
 
 from .table import FORMATS
 from .weight_format import Rounded
 
-LARGEST_WEIGHT = 65504.0  # the largest float16: below it, every scale is one too
+LARGEST_WEIGHT = 65504.0  # the largest float16. Weights up to this give scales that fit float16
 
 
 def quantize(matrix: np.ndarray, precision: str) -> np.ndarray:
@@ -14,7 +14,7 @@ def quantize(matrix: np.ndarray, precision: str) -> np.ndarray:
 
 
 def round_matrix(matrix: np.ndarray, precision: str) -> Rounded:
-    """The same, with what it cost. It runs on the calling thread, and several threads may call it at once."""
+    """Like `quantize`, with the error. It runs on the calling thread, and several threads may call it at once."""
     pack = FORMATS[precision].pack
     if pack is None:
         raise ValueError(f"Nothing is rounded to {precision}: it only keeps a checkpoint's own codes.")

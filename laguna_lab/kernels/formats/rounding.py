@@ -1,4 +1,4 @@
-"""Round weights to int4 or int8. A vector holds one column of a tile, so sixteen rows are rounded at once."""
+"""Quantize weights to int4 or int8. A vector holds one column of a tile, so sixteen rows are done at once."""
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from laguna_lab.kernels.simd.vectors import (
     sum_lanes,
     where_negative,
 )
-from .weight_format import GROUP, SCALE_BYTES, Rounded, to_tiles
+from .weight_format import GROUP, SCALE_BYTES, Rounded, split_into_tiles
 
 
 def round_to_codes(matrix: np.ndarray, bits: int, tile_bytes: int) -> Rounded:
-    """float32 [rows, columns] -> the tiles that format_int.py describes."""
-    weights = to_tiles(matrix)
+    """float32 [rows, columns] -> the tiles that integer.py describes."""
+    weights = split_into_tiles(matrix)
     blocks, groups = weights.shape[:2]
     tiles = np.empty((blocks * groups, tile_bytes), np.uint8)
     sums = _quantize(weights.reshape(-1, GROUP, LANES), bits, tiles, tiles.view(np.uint16))
@@ -73,7 +73,7 @@ def _quantize_tile(weights: np.ndarray, tile: int, bits: int, tiles: np.ndarray,
 
 @inline
 def _search_scale(weights: np.ndarray, tile: int, peak: Vector) -> Vector:
-    """Try sending the peak to -7, -7.25, ... -9. Fit each set of codes by least squares, and keep the best fit."""
+    """Try mapping the peak to -7, -7.25, ... -9. Fit a scale to each set of codes by least squares; keep the best."""
     best_scale, best_gain = full(0), full(0)
     for attempt in range(9):
         inverse = inverse_of(peak) * (-7 - attempt / 4)

@@ -1,7 +1,7 @@
 """The layout of a weight matrix, which is the same on disk and in memory, on x86 and on Arm.
 
 A matrix is padded with zeros and cut into tiles of 16 rows: uint8[row block, tile, bytes of a tile]. What a tile holds
-is up to the matrix's format: format_int.py describes int4 and int8, and formats.py lists them all.
+is up to the matrix's format: integer.py describes int4 and int8, and table.py lists all formats.
 """
 
 import itertools
@@ -53,7 +53,7 @@ class Layout:
 
     @cached_property
     def code_columns(self) -> int:
-        """How many activations its product reads as int8 codes: those of whole tiles, or none."""
+        """How many columns of activations the product reads as int8: padded to whole tiles, or 0 for f32."""
         return self.shape[1] * self.format.tile_columns if self.format.quantized else 0
 
     @cached_property
@@ -69,7 +69,7 @@ class Section(NamedTuple):
     first_row: int
 
     def tiles(self, matrix: np.ndarray) -> np.ndarray:
-        """Its own, out of all the matrix's bytes."""
+        """This section's tiles, out of the whole matrix's bytes."""
         return matrix.reshape(-1)[self.start : self.start + self.layout.nbytes].reshape(self.layout.shape)
 
 

@@ -1,4 +1,4 @@
-"""Entries of an int64 array that several threads change. Who sees a change also sees all that its author did before."""
+"""Atomic operations on the entries of an int64 array, with acquire-release ordering."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .vectors import address
 
 @intrinsic
 def load_shared(_: Any, array: Any, index: Any) -> Any:
-    """array[index], from memory each time."""
+    """An atomic load of array[index]."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
         return builder.load_atomic(address(context, builder, signature, args, I64), "acquire", 8)
@@ -22,7 +22,7 @@ def load_shared(_: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def add_to(_: Any, array: Any, index: Any, amount: Any) -> Any:
-    """Add to it and return what it was, in one go, so that no two threads get the same number."""
+    """Atomic fetch-and-add: add to array[index], and return its previous value."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
         return builder.atomic_rmw("add", address(context, builder, signature, args, I64), args[2], "acq_rel")
@@ -32,7 +32,7 @@ def add_to(_: Any, array: Any, index: Any, amount: Any) -> Any:
 
 @intrinsic
 def swap_if(_: Any, array: Any, index: Any, old: Any, new: Any) -> Any:
-    """Make it `new` if it is still `old`, and say whether it was."""
+    """Compare-and-swap: set array[index] to `new` if it equals `old`. Returns whether it did."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
         place = address(context, builder, signature, args, I64)

@@ -1,4 +1,4 @@
-"""A small float32 matrix product whose sums stay in registers. Attention's scores and its mix are both made of it.
+"""A small float32 matrix product whose sums stay in registers. Attention uses it for Q @ K.T and for weights @ V.
 
 Each sum is one chain of multiply-adds in the order of j, so its bits do not depend on the block's shape.
 """
@@ -16,7 +16,7 @@ from laguna_lab.kernels.isa import FLOATS, LANES
 from laguna_lab.kernels.jit import inline
 from .vectors import address, decode, request_line
 
-# How many vectors wide a block of four rows is, and one of two. AVX-512 has room for sixteen sums; the others for four.
+# By rows in a block: its width in vectors. AVX-512 has registers for sixteen sums; the other ISAs for four.
 WIDE = {4: 4, 2: 4} if isa.ISA == "vnni" else {4: 1, 2: 2}
 
 
@@ -24,7 +24,7 @@ def block_product(rows: int, columns: int) -> Any:
     """add(sums, at, factors, at, matrix, at, count, step, stride, ahead), where each `at` is an index.
 
     sums[r, 16c : 16c + 16] += factors[r, j] * (the vector that lies j * step + c * stride elements into matrix),
-    for j up to `count`. What lies `ahead` elements further on is requested from memory.
+    for j up to `count`. It prefetches `ahead` elements further on.
     """
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
@@ -45,9 +45,8 @@ def block_product(rows: int, columns: int) -> Any:
         with cgutils.for_range(builder, count) as loop:
             vectors = []
             for c in range(columns):
-                place = builder.gep(
-                    matrix, [builder.add(builder.mul(loop.index, step), builder.mul(stride, stride.type(c)))]
-                )
+                offset = builder.add(builder.mul(loop.index, step), builder.mul(stride, stride.type(c)))
+                place = builder.gep(matrix, [offset])
                 request_line(builder, builder.gep(place, [ahead]))
                 vectors.append(decode(context, builder, place, signature.args[4].dtype))
             for row, row_sums in zip(factors, sums, strict=True):
@@ -58,22 +57,12 @@ def block_product(rows: int, columns: int) -> Any:
             for place, total in zip(row_places, row_sums, strict=True):
                 builder.store(builder.load(total), place, align=4)
 
-    def typer(
-        _: Any,
-        sums: Any,
-        a: Any,
-        factors: Any,
-        b: Any,
-        matrix: Any,
-        c: Any,
-        count: Any,
-        step: Any,
-        stride: Any,
-        ahead: Any,
-    ) -> Any:
-        return types.void(sums, a, factors, b, matrix, c, *[types.intp] * 4), codegen
-
-    return intrinsic(typer)
+    return intrinsic(
+        lambda _, sums, a, factors, b, matrix, c, count, step, stride, ahead: (
+            types.void(sums, a, factors, b, matrix, c, *[types.intp] * 4),
+            codegen,
+        )
+    )
 
 
 _TALL = 8 if isa.ISA == "vnni" else 4

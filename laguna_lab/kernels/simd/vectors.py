@@ -127,7 +127,7 @@ def lane_numbers(_: Any) -> Any:
 
 
 def address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, pointee: ir.Type, first: int = 0) -> Value:
-    """Where args[first][args[first + 1]] lies; the index is an integer or a tuple of them."""
+    """A pointer to args[first][args[first + 1]]. The index is an integer or a tuple of integers."""
     (array_type, index_type), (array, index) = signature.args[first : first + 2], args[first : first + 2]
     assert array_type.layout == "C"
     is_tuple = isinstance(index_type, types.BaseTuple)
@@ -246,14 +246,13 @@ def store_upto(array: np.ndarray, index: Any, value: Vector, count: int) -> None
 
 
 def request_line(builder: ir.IRBuilder, place: Value) -> None:
-    isa.call(
-        builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, I8.as_pointer()), I32(0), I32(3), I32(1)
-    )
+    line = builder.bitcast(place, I8.as_pointer())
+    isa.call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # a read of data, into L1
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Ask for a cache line ahead of time. An address beyond the array is harmless."""
+    """Prefetch a cache line. An address beyond the array is harmless."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         request_line(builder, address(context, builder, signature, args, I8))
@@ -262,7 +261,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 
 
 def prefetcher(nbytes: int) -> Any:
-    """prefetch(memory, at), for so many bytes."""
+    """Make a prefetch(memory, at) that covers `nbytes`."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         for line in range(0, nbytes, 64):
@@ -281,7 +280,7 @@ def rint(a: Any) -> Any:
 
 @inline
 def exp(x: Vector) -> Vector:
-    """e**x = 2**n * e**r, with |r| <= ln(2) / 2. Exactly 1 at 0, exactly 0 below -87, and level above 88."""
+    """e**x = 2**n * e**r, with |r| <= ln(2) / 2. Exactly 1 at 0, exactly 0 below -87, and constant above 88."""
     clamped = minimum(maximum(x, -87), 88)
     n = rint(clamped * 1.4426950408889634)
     r = multiply_add(n, -0.693359375, clamped)  # ln(2) in two parts; n times the first is exact

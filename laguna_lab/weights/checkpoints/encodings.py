@@ -19,12 +19,12 @@ import numpy as np
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.block_types import BlockCodes
-from laguna_lab.kernels.formats.repack import Codes, unpack_nibbles
+from laguna_lab.kernels.formats.repack import Codes
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.spec import MAX_WIDTH
 from .checkpoint import UNROUNDED, Fetch, Inventory, SourceWeight, TensorRows, floats
 from .names import SourceTensor
-from .tensors import TensorInfo
+from .tensors import TensorInfo, unpack_bits
 
 SUPPORTED = "Supported: compressed-tensors (FP8, INT4, INT8, NVFP4), FP8, GGUF, and weights that are not quantized."
 _FORMATS = (
@@ -182,9 +182,9 @@ class Encodings:
         kept = scales.tensor.dtype == "F8_E4M3" and (scales.rows, scales.columns) == (1, min(16, columns))
 
         def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
-            codes, whole = unpack_nibbles(fetch(weights, start, stop), 1), floats(fetch(divisor), divisor.dtype)
+            codes, whole = unpack_bits(fetch(weights, start, stop), 4), floats(fetch(divisor), divisor.dtype)
             if kept:
-                return _nvfp4_codes(codes.view(np.uint8)[:, :columns], fetch(scales.tensor, start, stop), 1 / whole)
+                return _nvfp4_codes(codes[:, :columns], fetch(scales.tensor, start, stop), 1 / whole)
             return _E2M1.take(codes[:, :columns]) * scales.spread(scales.read(fetch, start, stop) / whole, columns)
 
         tensors = weights, scales.tensor, divisor
@@ -250,11 +250,7 @@ def _nvfp4_codes(codes: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> Blo
 
 def _signed(data: np.ndarray, bits: int) -> np.ndarray:
     """Unpack rows of bytes into int8. Values are packed lowest bits first, with half their range added."""
-    if bits == 8:
-        return (data ^ 128).view(np.int8)
-    if bits == 4:
-        return unpack_nibbles(data, 1, 8)
-    return np.stack([data >> shift & 3 for shift in (0, 2, 4, 6)], axis=2).reshape(len(data), -1).view(np.int8) - 2
+    return ((data if bits == 8 else unpack_bits(data, bits)) - (1 << bits - 1)).view(np.int8)
 
 
 def _integer_part(

@@ -43,6 +43,21 @@ def as_array(tensor: TensorInfo, data: np.ndarray) -> np.ndarray:
     return data.view(np.float32 if tensor.dtype == "F32" else np.uint8).reshape(tensor.shape)
 
 
+def unpack_bits(data: np.ndarray, width: int, run: int = 1) -> np.ndarray:
+    """uint8 [rows, n] -> uint8 [rows, 8n / width], a byte for each entry of `width` bits.
+
+    Each `run` bytes hold `run` entries in their lowest bits, the next `run` entries above those, and so on.
+    """
+    if (width, run) == (1, 1):
+        return np.unpackbits(data, axis=1, bitorder="little")
+    if (width, run) == (4, 1):  # faster than interleaving single bytes
+        pairs = data.astype(np.uint16, order="C")
+        return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+    data, mask = np.ascontiguousarray(data), (1 << width) - 1
+    runs = [(data >> shift & mask).view(f"V{run}") for shift in range(0, 8, width)]  # a run is copied as one item
+    return np.stack(runs, axis=2).reshape(len(data), -1).view(np.uint8)
+
+
 def check_extents(tensors: Mapping[str, TensorInfo], file_bytes: int) -> None:
     """Raise if a file's tensors overlap, or reach past its end."""
     end = 0

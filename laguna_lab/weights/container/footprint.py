@@ -10,9 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.system.files import (
-    free_disk_bytes,
-)
+from laguna_lab.system.files import free_disk_bytes
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from laguna_lab.weights.hub.shards import TEMPORARY_SUFFIXES, LastUses, Shards
 from .catalog import folder_bytes

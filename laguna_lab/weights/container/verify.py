@@ -1,15 +1,22 @@
-"""Checks every byte of a container against the checksums in its manifest."""
+"""Checks files against their manifest: all of a container for `verify`, and the text files at every load."""
 
+import hashlib
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import DamagedFile, LagunaError, reading, writing
+from laguna_lab.system.files import atomic_write
+from laguna_lab.system.text_files import read_json
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
-from .checksums import hash_file
+from .checksums import first_intact, hash_file
 from .container import all_folders
-from .manifest import Manifest
+from .manifest import Manifest, with_checksum
 from .progress import progress_bar
+
+TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
 
 
 def verify(folder: Path, drives: Sequence[Path] = ()) -> int:
@@ -33,3 +40,32 @@ def verify(folder: Path, drives: Sequence[Path] = ()) -> int:
     if faults:
         raise LagunaError(" ".join([*faults, "Restore from a copy, or convert the model again."]))
     return len(paths) + 1
+
+
+def sound_text_folder(folders: Sequence[Path], files: Mapping[str, Any], cure: str, skip: Collection[str] = ()) -> Path:
+    """The first of these folders in which every text file matches its entry in a manifest's `files`."""
+
+    def check(folder: Path) -> Path:
+        for name in SIDE_FILES:
+            if name in files and name not in skip:
+                if not (path := folder / name).is_file():
+                    raise LagunaError(f"{path} is missing. {cure}")
+                with reading(path), path.open("rb") as file:
+                    if hashlib.file_digest(file, "sha256").hexdigest() != files[name]["sha256"]:
+                        keep = f"If you edited it, run `laguna-lab verify --accept-edits {folder}`."
+                        raise DamagedFile(path, f"{cure} {keep}")
+        return folder
+
+    return first_intact(folders, check)
+
+
+def accept_edits(manifest: Path) -> list[str]:
+    """Record the text files beside a sound manifest as they now are. Returns the names of those that had changed."""
+    fields, folder = read_json(manifest), manifest.parent
+    now = {name: hash_file(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
+    edited = {name: entry for name, entry in now.items() if entry != fields["files"].get(name)}
+    if edited:
+        fields["files"] |= edited
+        with writing(manifest), atomic_write(manifest) as file:
+            file.write(json.dumps(with_checksum(fields), indent=1).encode() + b"\n")
+    return list(edited)

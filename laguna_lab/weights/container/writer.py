@@ -10,13 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.system.files import (
-    atomic_write,
-    bypass_page_cache,
-    drop_page_cache,
-    sync_file,
-    sync_folder,
-)
+from laguna_lab.system.files import atomic_write, bypass_page_cache, drop_page_cache, sync_file, sync_folder
 from .checksums import Advance, FileHasher
 from .manifest import MANIFEST, PAGE, Entries, Manifest, data_bytes
 

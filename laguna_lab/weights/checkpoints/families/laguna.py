@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.spec import MAX_POSITIONS, AttentionSpec, LayerSpec, ModelSpec, MoeSpec, RopeSpec
@@ -15,7 +16,6 @@ def laguna(config: Config) -> ModelSpec:
     only(config, "moe_apply_router_weight_on_input", False)
     only(config, "norm_topk_prob", True)
     head_dim = size(config, "head_dim", 128)
-    gate = config.get("gating", True)
     moe = MoeSpec(
         experts=size(config, "num_experts"),
         top_k=size(config, "num_experts_per_tok"),
@@ -27,12 +27,12 @@ def laguna(config: Config) -> ModelSpec:
     kinds = per_layer(config, "layer_types", lambda _: "full_attention", ATTENTION_KINDS)
     ropes = {kind: _laguna_rope(config, kind, head_dim) for kind in set(kinds)}
     all_heads = per_layer(config, "num_attention_heads_per_layer", lambda _: size(config, "num_attention_heads"))
-    gates = per_layer(config, "gating_types", lambda _: gate)
+    gates = per_layer(config, "gating_types", lambda _: config.get("gating", True))
     mlps = per_layer(config, "mlp_layer_types", lambda index: mlp_type(config, index, [0]), ("dense", "sparse"))
 
     layers = []
-    for kind, heads, gate, mlp in zip(kinds, all_heads, gates, mlps, strict=True):
-        gate = "per-head" if gate is True else None if gate is False else str(gate).replace("_", "-")
+    for kind, heads, gating, mlp in zip(kinds, all_heads, gates, mlps, strict=True):
+        gate: Any = "per-head" if gating is True else None if gating is False else str(gating).replace("_", "-")
         attention = AttentionSpec(
             heads=heads,
             kv_heads=size(config, "num_key_value_heads", 8),
