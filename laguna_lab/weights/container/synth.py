@@ -30,14 +30,13 @@ from .progress import progress_bar
 from .writer import publish_all, safetensors_header, write_file
 
 NOISE = 0.05  # the gain of a matrix of noise
-Contents = Mapping[str, Iterator[np.ndarray]]  # each weights file's data, piece by piece
 CODE_SPREAD = {"int4": 4.6, "int4+offset": 4.6, "int8": 74}  # the standard deviation of random codes
 
 
 def synthesize(
     spec: ModelSpec, name: str, folders: list[Path], choice: Choice, seed: int, types: Mapping[str, str] | None = None
 ) -> None:
-    """`types` overrides the precision of some matrices, with any format: a benchmark can so imitate a GGUF file."""
+    """`types` overrides the precision of some matrices, with any format, so a benchmark can imitate a GGUF file."""
     source = {"name": f"{name} (synthetic)", "revision": None, "synthetic": True}
     manifest = Manifest(spec, {**choose_precision(spec, choice), **(types or {})}, source, files={})
     contents = {DENSE_FILE: _dense(manifest, _generator(seed, 0))}
@@ -75,7 +74,7 @@ def _dense(manifest: Manifest, random: np.random.Generator) -> Iterator[np.ndarr
             yield np.broadcast_to(planted_vector(spec, layer, part), shape).astype(np.float32)
 
 
-def write_weights(folders: list[Path], manifest: Manifest, contents: Contents) -> None:
+def write_weights(folders: list[Path], manifest: Manifest, contents: Mapping[str, Iterator[np.ndarray]]) -> None:
     """Write each weights file from its pieces, front to back, and publish."""
     entries = manifest.entries()
     places = place(folders, {name: data_bytes(tensors) for name, tensors in entries.items()})
@@ -108,7 +107,7 @@ def flips(layout: Layout, random: np.random.Generator) -> np.ndarray:
 
 
 def plant(tiles: np.ndarray, layout: Layout, row: int, column: int, block: np.ndarray) -> None:
-    """Write `block` into the matrix, at a row that is a multiple of 16 and a column that is one of 32."""
+    """Write `block` into the matrix, at a row that is a multiple of 16 and a column that is a multiple of 32."""
     width, kind = layout.format.tile_columns, BLOCK_TYPES.get(layout.precision)
     first, end = column // width, round_up(column + block.shape[1], width) // width
     covered = tiles[row // LANES :][: -(-len(block) // LANES), first:end]

@@ -40,7 +40,7 @@ class Shards:
 
     def __init__(self, files: Collection[Path] = (), downloaded: Collection[Path] = ()) -> None:
         """Create this before reading any of `files`. Files in `downloaded` must match any hash in their names."""
-        self._stamps = Stamps(files)
+        self._stamps = {path: _stamp(path) for path in files}
         self._checksums = {path: checksum for path in downloaded if (checksum := checksum_in_name(path))}
 
     def stage_of(self, tensor: TensorInfo) -> int:
@@ -50,7 +50,7 @@ class Shards:
         try:
             return read_rows(tensor, start, stop)
         finally:
-            self._stamps.check(tensor.path)
+            self._check_unchanged(tensor.path)
 
     def to_fetch(self) -> list[int]:
         """For each stage, the size of the shard that has to be downloaded for it."""
@@ -66,10 +66,16 @@ class Shards:
 
     def leave(self, carried: LastUses) -> None:
         """Save the tensors of this stage's shard that later stages need."""
-        self._stamps.check_all()
+        for path in self._stamps:
+            self._check_unchanged(path)
 
     def close(self) -> None:
         pass
+
+    def _check_unchanged(self, path: Path) -> None:
+        """Call this after reading, so that what was read is known to be of the original file."""
+        if path in self._stamps and _stamp(path) != self._stamps[path]:
+            raise SourceChanged(f"{path} changed during the conversion. Convert again once nothing is writing to it.")
 
 
 class HubShards(Shards):
@@ -199,22 +205,6 @@ def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
 
 class SourceChanged(LagunaError):
     """A file was written to or replaced during its conversion, so the result could mix two models."""
-
-
-class Stamps:
-    """The sizes and timestamps of some files, taken before any of them was read."""
-
-    def __init__(self, paths: Iterable[Path] = ()) -> None:
-        self._stamps = {path: _stamp(path) for path in paths}
-
-    def check(self, path: Path) -> None:
-        """Call this after reading, so that what was read is known to be of the original file."""
-        if path in self._stamps and _stamp(path) != self._stamps[path]:
-            raise SourceChanged(f"{path} changed during the conversion. Convert again once nothing is writing to it.")
-
-    def check_all(self) -> None:
-        for path in self._stamps:
-            self.check(path)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:
