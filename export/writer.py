@@ -1,4 +1,4 @@
-"""Writes an export graph by graph, and goes on from where an earlier attempt stopped.
+"""Writes an export graph by graph. An interrupted export resumes.
 
 A journal lists the files that are whole. It becomes the manifest, by a rename, once it lists them all.
 """
@@ -6,7 +6,7 @@ A journal lists the files that are whole. It becomes the manifest, by a rename, 
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,25 +14,24 @@ from typing import Any
 from laguna_lab.api import PathLike, convert_and_report, open_container
 from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
-from laguna_lab.backends.onnx.exportable import exportable
-from laguna_lab.backends.onnx.graph_forms import graph_form
+from laguna_lab.backends.onnx.exportable import exportable, graph_form
 from laguna_lab.backends.onnx.targets import Target, check_placement, find_target
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, writing
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
-from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write, free_disk_bytes, rename
-from laguna_lab.system.text_files import SIDE_FILES, read_json
+from laguna_lab.system.files import TEMP_SUFFIX, atomic_write, free_disk_bytes, rename
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from laguna_lab.weights.container.checksums import hash_file
 from laguna_lab.weights.container.container import Container, folder_list
-from laguna_lab.weights.container.folder_lock import lock_folder, occupants
+from laguna_lab.weights.container.folder_lock import lock_folder, visible_entries
 from laguna_lab.weights.container.library import EXPORT_JOURNAL, EXPORT_MANIFEST, is_export, locate
 from laguna_lab.weights.container.manifest import CURE, MANIFEST, Manifest, is_container
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.progress import progress_bar
-from laguna_lab.weights.container.text_files import sound_text_folder
+from laguna_lab.weights.container.verify import sound_text_folder
 from laguna_lab.weights.container.writer import write_file
-from .builder import Builder
 from .graphs import build_graphs
 from .hot_choice import HotChoice
 
@@ -57,21 +56,20 @@ def export(
 ) -> Path:
     """Export a model into the new or empty folder `dest`, or finish the export that is there.
 
-    A `hot` one holds `device_experts`, or as many as `vram` does beside `context`: the most used in `trace`, or else in
-    the usage profile.
+    A `hot` export holds `device_experts` experts, or as many as fit `vram` beside `context`. They are the most used in
+    `trace`, or else in the usage profile.
     """
     chosen = find_target(target)
     experts = check_placement(chosen, ("host" if chosen.compiled else "device") if experts is None else experts)
     levels = (4, 0) if chosen.name == "cpu" else (0,)
     if accuracy_level is not None and (type(accuracy_level) is not int or accuracy_level not in levels):
-        raise LagunaError(
-            f"accuracy_level must be {' or '.join(map(str, levels))} for {target}, not {accuracy_level!r}."
-        )
+        allowed = " or ".join(map(str, levels))
+        raise LagunaError(f"accuracy_level must be {allowed} for {target}, not {accuracy_level!r}.")
     if experts != "hot" and any(each is not None for each in (device_experts, vram, context, trace)):
         raise LagunaError("device_experts, vram, context and trace choose the experts of --experts hot.")
     choice = HotChoice(chosen, device_experts, vram, context, trace) if experts == "hot" else None
     folder = folder_list([dest])[0]
-    try:
+    with writing(folder):
         _check_free(folder)  # before what may be a long download
         source = open_container(model, folder_list(drives), yes, check=lambda manifest: exportable(manifest, chosen))
         container = source if experts == "host" else _fit_for_qmoe(source, model, yes, chosen)
@@ -93,14 +91,12 @@ def export(
                 sound_text_folder([folder], existing.files, AGAIN)
             else:
                 raise LagunaError(f"{folder} already holds another export. Delete it first, or give another folder.")
-    except OSError as error:
-        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
     record_dependency(wanted, container.folder)
     return folder
 
 
 def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Target) -> Container:
-    """A checkpoint whose block types QMoE cannot hold gets a second container, in which they are rounded again."""
+    """If QMoE cannot hold the checkpoint's block types, requantize them into a second container."""
     if _misfit(exportable(container.manifest, target), target):
         has_blocks = container.manifest.formats - {each.name for each in PLAIN_FORMATS}
         if has_blocks and locate(model) != container.folder:
@@ -127,16 +123,16 @@ def _misfit(model: Manifest, target: Target) -> str | None:
 def _check_free(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise LagunaError(f"{folder} is a file. An export is a folder: give a new or an empty one.")
-    names = occupants(folder) - {EXPORT_JOURNAL + DRAFT_SUFFIX} if folder.exists() else set()
+    names = visible_entries(folder) - {EXPORT_JOURNAL + TEMP_SUFFIX} if folder.exists() else set()
     if names and EXPORT_JOURNAL not in names and not is_export(folder):
         raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")
 
 
 def _write(export: Export, container: Container) -> None:
     folder, files = export.folder, export.files
-    container.checksums()  # an older container's are computed now, with a progress bar of their own
+    container.checksums()  # before version 3 they are computed now, with their own progress bar
     text_folder = sound_text_folder(container.folders, container.manifest.files, CURE)
-    files |= _whole_files(export)
+    files |= _finished_files(export)
     graphs = {name: graph for name, graph in build_graphs(export, container).items() if f"{name}.onnx" not in files}
     for path in list(folder.iterdir()):
         if path.name in (MODEL_FILE, *SIDE_FILES) or (_GRAPH_FILES.fullmatch(path.name) and path.name not in files):
@@ -145,19 +141,15 @@ def _write(export: Export, container: Container) -> None:
     weights = sum(graph.weight_bytes for graph in graphs.values())
     needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
     if needed > (free := free_disk_bytes(folder)):
-        smaller = " With --experts host, the experts are not copied." * (
-            bool(export.model.records) and export.experts != "host"
-        )
-        raise LagunaError(
-            f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB.{smaller}"
-        )
-
+        message = f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB."
+        has_experts = bool(export.model.records) and export.experts != "host"
+        raise LagunaError(message + " With --experts host, the experts are not copied." * has_experts)
     _record(export)
     with progress_bar("Exporting", weights) as advance:
         for name, graph in graphs.items():
             weights_file, graph_file = f"{name}.safetensors", f"{name}.onnx"
             if name != MOVE:
-                files[weights_file] = write_file(folder / weights_file, _counted(graph, advance), WHOLE_FILE)
+                files[weights_file] = write_file(folder / weights_file, graph.weights_file(), WHOLE_FILE, advance)
             files[graph_file] = write_file(folder / graph_file, [graph.graph_file(weights_file)], WHOLE_FILE)
             _record(export)
     for name, path in (texts | {MODEL_FILE: container.folder / MANIFEST}).items():
@@ -166,21 +158,13 @@ def _write(export: Export, container: Container) -> None:
     rename(folder / EXPORT_JOURNAL, folder / EXPORT_MANIFEST)
 
 
-def _counted(graph: Builder, advance: Callable[[int], None]) -> Iterator[Any]:
-    pieces = graph.weights_file()
-    yield next(pieces)
-    for piece in pieces:
-        yield piece
-        advance(len(piece))
-
-
 def _record(export: Export) -> None:
     with atomic_write(export.folder / EXPORT_JOURNAL, sole_writer=True) as file:
         file.write(export.to_json().encode())
 
 
-def _whole_files(export: Export) -> dict[str, Any]:
-    """The graphs that an earlier attempt at the same export finished, with their weights, if they are still sound."""
+def _finished_files(export: Export) -> dict[str, Any]:
+    """The entries of the files that an interrupted run of the same export finished, if they are still intact."""
     with suppress(LagunaError, KeyError, TypeError, AttributeError):
         journal = read_json(export.folder / EXPORT_JOURNAL)
         if export.settings.items() <= journal.items():

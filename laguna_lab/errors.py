@@ -1,11 +1,14 @@
 """The errors that a user can cause, and the checks on arguments that raise them."""
 
+import functools
 import numbers
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 class LagunaError(Exception):
@@ -55,12 +58,39 @@ def reading(path: object) -> Iterator[None]:
 
 
 @contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Turn a failure to write `path`, or a file under it, into a LagunaError."""
+    try:
+        yield
+    except OSError as error:
+        raise LagunaError(f"Cannot write {error.filename or path}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def naming(path: object) -> Iterator[None]:
     """Say which file an error is about."""
     try:
         yield
     except LagunaError as error:
         raise LagunaError(f"{path}: {error}") from error
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Return `value` unchanged, or raise if it does not have the type and the constraints of `annotation`."""
+    try:
+        _validator(annotation).validate_python(value, strict=True)
+    except ValueError as error:
+        fault = error.errors()[0]  # type: ignore[attr-defined]
+        where, rule = "".join(f"[{step!r}]" for step in fault["loc"]), re.sub(r"^\w+ ", "", fault["msg"])
+        raise LagunaError(f"{name}{where} {rule}, not {reprlib.repr(fault['input'])}.") from None
+    return value
+
+
+@functools.cache
+def _validator(annotation: Any) -> Any:
+    from pydantic import TypeAdapter  # takes a tenth of a second, which `import laguna_lab` should not pay
+
+    return TypeAdapter(annotation)
 
 
 def whole_number(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -81,14 +111,14 @@ def real_number(name: str, value: object, low: float, high: float = 1e30) -> flo
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
-    """Return the one of the lower-case `choices` that `value` spells in any letter case, or raise."""
+    """Return `value` in lower case, or raise if that is not among `choices`."""
     if isinstance(value, str) and value.lower() in choices:
         return value.lower()
     raise LagunaError(f"{name} must be one of {', '.join(choices)}, not {reprlib.repr(value)}.")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path that a user gave, with `~` expanded: a shell leaves that in quotes and after `=`.
+    """A user's path with `~` expanded, which a shell does not do in quotes or after `=`.
 
     `Path.expanduser` would raise for a name such as `~draft.txt`.
     """

@@ -6,7 +6,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.plan.budget import parse_ram
+from laguna_lab.plan.sizes import parse_ram
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,7 @@ def test_sizes(size, expected):
     "option",
     [
         {"ram": "lots"},
+        {"ram": "1,5GB"},
         {"ram": -1},
         {"expert_slots": 0},
         {"threads": 0},

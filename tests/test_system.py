@@ -21,6 +21,7 @@ from laguna_lab.system.files import atomic_write, preallocate
 from laguna_lab.system.gpu_runtimes import GPU_RUNTIMES, call_gpu_runtime
 from laguna_lab.system.locks import file_lock
 from laguna_lab.system.memory import give_back, map_memory, mapped_zeros
+from laguna_lab.system.text_files import read_text
 
 
 def contents(folder):
@@ -169,6 +170,18 @@ def test_a_lock_ends_with_its_process(tmp_path):
         pass
 
 
+def has_direct_io(folder):
+    """Asks the file system itself. On Linux, some refuse O_DIRECT, at the open or at the first read."""
+    if sys.platform != "linux":
+        return True
+    (path := folder / "probe").write_bytes(bytes(ALIGNMENT))
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+            return file.readinto(mmap.mmap(-1, ALIGNMENT)) == ALIGNMENT
+    except OSError:
+        return False
+
+
 @pytest.mark.parametrize("direct", [True, False])
 def test_reading_to_the_end_of_a_file_and_beyond(tmp_path, direct):
     (tmp_path / "a").write_bytes(data := np.random.default_rng(0).bytes(2 * ALIGNMENT + 5))
@@ -189,7 +202,7 @@ def test_threads_read_one_file_at_once_even_after_it_is_deleted(tmp_path, direct
         path.unlink()
         list(pool.map(lambda page: file.read(page * ALIGNMENT, buffers[page]), reversed(range(256))))
     assert (buffers == pages).all()
-    assert file.direct == direct or sys.platform == "linux"  # where tmpfs may have no direct I/O
+    assert file.direct == (direct and has_direct_io(tmp_path))
 
 
 def test_an_offset_is_not_cut_to_32_bits(tmp_path):
@@ -210,6 +223,21 @@ def test_giving_memory_back_spares_its_neighbours():
     give_back(memory, 1, 3 * mmap.PAGESIZE)
     pages[1:3] = 9
     assert [set(page) for page in pages] == [{7}, {9}, {9}, {7}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["€", "café", "“±” Ça\nva\n" * 500], ids=len)
+def test_text_reads_the_same_in_every_encoding(tmp_path, caplog, encoding, text):
+    (tmp_path / "a").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_text(tmp_path / "a") == text
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("data", [b"\x81\x8d", "café".encode("utf-16-le"), "café".encode("utf-16")[:-1]])
+def test_bytes_that_are_no_text_are_refused(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(LagunaError, match="not text in a known encoding"):
+        read_text(tmp_path / "a")
 
 
 def test_a_gpu_runtime_that_is_not_installed(monkeypatch):

@@ -3,7 +3,7 @@
 import codecs
 import json
 import logging
-import re
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -12,40 +12,16 @@ from laguna_lab.errors import LagunaError, reading
 
 log = logging.getLogger(__name__)
 
-# What a checkpoint holds beside its weights. A container keeps these as they are.
-SIDE_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 MAX_TEXT_BYTES = 256 << 20
-_MARKS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since its mark begins like UTF-16's
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
-]
-
-
-def marked_encoding(data: bytes | bytearray) -> str | None:
-    """The encoding that a byte-order mark at the start of `data` names."""
-    return next((encoding for marks, encoding in _MARKS if data.startswith(marks)), None)
+OTHER_ENCODINGS = ["utf_16", "utf_32", "cp1252"]
 
 
 def refuse_stand_in(path: Path, start: bytes) -> None:
-    """Name what a failed download leaves in the place of a file, by its first bytes."""
+    """Raise if a file's first bytes show a failed download: a Git LFS pointer or an HTML page."""
     if start.startswith(b"version https://"):
         raise LagunaError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
     if start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         raise LagunaError(f"{path} is an HTML page, not the file itself. Download it again, from its raw address.")
-
-
-def is_usable_template(template: object) -> bool:
-    """Some of Laguna's chat templates only include a file that did not come with them."""
-    return isinstance(template, str) and not re.fullmatch(r"(\{%-?\s*include\b[^%]*%\})?", template.strip())
 
 
 def read_text(path: Path) -> str:
@@ -57,24 +33,25 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_TEXT_BYTES:
         raise LagunaError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
 
-    marked = marked_encoding(data)
-    for encoding in [marked] if marked else ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" in text:
-            break
-        if encoding == "cp1252":
-            log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
-        return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise LagunaError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text: str | None
+    try:
+        text, match = data.decode("utf-8-sig"), None  # first, since a detector may mistake UTF-8 for a code page
+    except UnicodeDecodeError:
+        from charset_normalizer import from_bytes
+
+        match = from_bytes(data, cp_isolation=OTHER_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+        text = str(match) if match else None
+    if text is None or "\0" in text:
+        raise LagunaError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if match and match.encoding == "cp1252":
+        log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, optional: bool = False, unique_keys: bool = False) -> dict[str, Any]:
     """A file that holds one JSON object. An optional file that is absent reads as {}.
 
-    Of a key that is given twice, the last value counts, unless `unique_keys` makes that an error.
+    If a key appears twice, the last value counts, unless `unique_keys` makes that an error.
     """
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """The four targets: what each provider can run, and so how its graphs are built."""
 
-import reprlib
 from dataclasses import dataclass
 
 from laguna_lab.errors import LagunaError, one_of
 
-PLACEMENTS = "device", "host", "hot"  # of the routed experts: all in the graphs, none, or the most used
-NOT_CHOSEN = -1e4  # the log of a routing weight of 0, as QMoE is told it
+PLACEMENTS = "device", "host", "hot"  # which routed experts are on the device: all, none, or the most used
+NOT_CHOSEN = -1e4  # stands for log(0) in the routing logits that QMoE gets
+_EXTRA = 'the {0} extra: pip install "laguna-lab[{0}]"'
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Target:
     name: str
     provider: str
     install: str
-    step: int = 256  # the most tokens that pass a graph at once
+    step: int = 256  # the most tokens in one run of a graph
     bf16: bool = False  # the products, attention and the KV cache. The residual stream and the router stay float32
     sm80: bool = False  # experts are packed for NVIDIA's tensor cores
     # MIGraphX compiles a program for each shape, has no QMoE, and its GroupQueryAttention gets chunks and windows
@@ -28,11 +28,9 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", "CPUExecutionProvider", 'the cpu extra: pip install "laguna-lab[cpu]"'),
-        Target("cuda", "CUDAExecutionProvider", 'the cuda extra: pip install "laguna-lab[cuda]"', bf16=True, sm80=True),
-        Target(
-            "webgpu", "WebGpuExecutionProvider", 'the webgpu extra: pip install "laguna-lab[webgpu]"', caps_scores=False
-        ),
+        Target("cpu", "CPUExecutionProvider", _EXTRA.format("cpu")),
+        Target("cuda", "CUDAExecutionProvider", _EXTRA.format("cuda"), bf16=True, sm80=True),
+        Target("webgpu", "WebGpuExecutionProvider", _EXTRA.format("webgpu"), caps_scores=False),
         Target("rocm", "MIGraphXExecutionProvider", "ROCm and AMD's onnxruntime-migraphx wheel", 64, compiled=True),
     )
 }
@@ -43,8 +41,7 @@ def find_target(name: object) -> Target:
 
 
 def check_placement(target: Target, experts: object) -> str:
-    if not isinstance(experts, str) or (experts := experts.lower()) not in PLACEMENTS:
-        raise LagunaError(f"The experts' place must be device, host or hot, not {reprlib.repr(experts)}.")
+    experts = one_of("The experts' place", experts, PLACEMENTS)
     if target.compiled and experts != "host":
         raise LagunaError("MIGraphX has no operator for experts, so the rocm target needs --experts host.")
     return experts

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from laguna_lab.errors import LagunaError
-from laguna_lab.system.files import DRAFT_SUFFIX, sync_folder
+from laguna_lab.errors import LagunaError, writing
+from laguna_lab.system.files import TEMP_SUFFIX, sync_folder
 from laguna_lab.system.locks import file_lock
-from laguna_lab.system.text_files import SIDE_FILES
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from .journal import Journal
 from .manifest import DENSE_FILE, MANIFEST, UNFINISHED, is_container
 from .writer import write_file
@@ -42,7 +42,7 @@ def lock_destinations(folders: list[Path], source: str | None = None) -> Iterato
 
 @contextmanager
 def _lock_destination(folder: Path, source: str | None, first: Path) -> Iterator[None]:
-    try:
+    with writing(folder):
         _check_free(folder, first)
         created = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,12 +68,10 @@ def _lock_destination(folder: Path, source: str | None, first: Path) -> Iterator
             if created:
                 with suppress(OSError):
                     folder.rmdir()  # only if it is empty
-    except OSError as error:
-        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
 
 
 def discard(folder: Path, keep_downloads: bool = False) -> None:
-    """Take a locked folder back to the start."""
+    """Delete a conversion's progress from a locked folder, and leave it marked as unfinished."""
     write_file(folder / UNFINISHED, [])
     sync_folder(folder)
     _remove_our_files(folder, keep_downloads)
@@ -81,7 +79,7 @@ def discard(folder: Path, keep_downloads: bool = False) -> None:
 
 @contextmanager
 def lock_folder(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Be the only process that writes into a folder. If another is at it, wait, or raise."""
+    """Lock a folder for writing. If another process has the lock, wait or raise."""
 
     def on_wait() -> None:
         if not wait:
@@ -103,8 +101,8 @@ def tidy(folder: Path) -> None:
             folder.rmdir()
 
 
-def occupants(folder: Path) -> set[str]:
-    """The names that keep a folder from counting as empty."""
+def visible_entries(folder: Path) -> set[str]:
+    """A folder's entries, without the lock and the files that the operating system leaves."""
     return {path.name for path in folder.iterdir()} - {LOCK, ".DS_Store", "lost+found"}
 
 
@@ -113,7 +111,7 @@ def _check_free(folder: Path, first: Path) -> None:
         return
     if not folder.is_dir():
         raise LagunaError(f"{folder} is a file. A container is a folder: give a new or an empty one.")
-    names = occupants(folder)
+    names = visible_entries(folder)
     # The other drives get their manifests first, so a kill may leave them looking finished.
     ours, firsts = Journal.read(folder), Journal.read(first)
     if is_container(folder) and not (folder != first and ours and firsts and ours.key == firsts.key):
@@ -123,7 +121,7 @@ def _check_free(folder: Path, first: Path) -> None:
 
 
 def _remove_our_files(folder: Path, keep_downloads: bool = False) -> None:
-    ours = DENSE_FILE, MANIFEST + DRAFT_SUFFIX, UNFINISHED + DRAFT_SUFFIX, *SIDE_FILES
+    ours = DENSE_FILE, MANIFEST + TEMP_SUFFIX, UNFINISHED + TEMP_SUFFIX, *SIDE_FILES
     for path in list(folder.iterdir()):
         if path.name in ours or re.fullmatch(r"experts-\d+\.safetensors", path.name):
             path.unlink()

@@ -1,10 +1,11 @@
-"""The manifest, and the files and tensors that follow from it. The writer and the reader both go by this."""
+"""The manifest, and the files and tensors that follow from it. The writer and the reader share this."""
 
 import hashlib
 import itertools
 import json
 import math
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,7 @@ from laguna_lab.weights.checkpoints.safetensors_file import ITEM_BYTES
 FORMAT, VERSION = "laguna-lab container", 3
 MANIFEST, DENSE_FILE = "manifest.json", "dense.safetensors"
 UNFINISHED = ".converting"  # marks a folder that is being written, and holds the journal of a conversion
-CURE = "Copy that file again, or remove the container and convert the model again."
+CURE = "Copy that file again, or remove the container and convert the model again."  # ends an error about damage
 PAGE = 4096  # expert records start and end on a page, as direct I/O needs
 
 Entries = dict[str, tuple[str, tuple[int, ...]]]  # a file's tensors, in order: name -> safetensors dtype, shape
@@ -56,6 +57,21 @@ def with_checksum(fields: dict[str, Any]) -> dict[str, Any]:
     return others | {"sha256": json_sha256(others)}
 
 
+def read_manifest(
+    path: Path, kind: str, newest: int, cure: str, must_have_checksum: Callable[[dict[str, Any]], bool]
+) -> dict[str, Any]:
+    """The JSON of a container's or an export's manifest, once its format, version and checksum are checked."""
+    fields = read_json(path)
+    if fields.get("format") != kind:
+        raise LagunaError(f"{path} is not the manifest of a {kind}.")
+    if fields.get("version") not in range(1, newest + 1):
+        found = reprlib.repr(fields.get("version"))
+        raise LagunaError(f"{path} has format version {found}; this release reads 1 to {newest}. Upgrade laguna-lab.")
+    if ("sha256" in fields or must_have_checksum(fields)) and fields.get("sha256") != with_checksum(fields)["sha256"]:
+        raise DamagedFile(path, cure)
+    return fields
+
+
 @dataclass(frozen=True)
 class Record:
     """The layout of one routed expert: the tiles of gate_up, then those of down, then zeros up to a whole page."""
@@ -81,7 +97,7 @@ class Manifest:
 
     @property
     def layers(self) -> range:
-        """Those of the spec's stored layers that it covers."""
+        """The indices of the stored layers that this manifest covers."""
         return range(len(self.spec.stored_layers))
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -125,7 +141,7 @@ class Manifest:
 
     @property
     def exact(self) -> bool:
-        """With no weight rounded, the KV cache is not rounded either."""
+        """Are all weights float32? Then the KV cache is float32 too, by default."""
         return all(precision == F32.name for precision in self.precision.values())
 
     @property
@@ -142,14 +158,14 @@ class Manifest:
 
     @cached_property
     def routing_tensors(self) -> dict[str, tuple[int, ...]]:
-        """What a host needs to choose experts and to look ahead: each router, and the norm before it. All float32."""
+        """The shapes of each router and the norm before it, which the host needs to route and prefetch. All float32."""
         parts = "router", "router.selection_bias", "mlp_norm"
         names = {f"layers.{layer}.{part}" for layer in self.records for part in parts}
         return {name: shape for name, shape in self.spec.dense_shapes() if name in names}
 
     @cached_property
     def token_bytes(self) -> int:
-        """The dense weights that every token passes: all but the embedding, unless that is the head too."""
+        """The bytes of dense weights that each token reads: all but the embedding, unless that is tied to the head."""
         passed = {name: entry for name, entry in self.entries()[DENSE_FILE].items() if not self.spec.drafts_only(name)}
         if not (self.spec.tied_head and "norm" in passed):
             passed.pop("embedding", None)
@@ -186,15 +202,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path, name: str = MANIFEST, cure: str = CURE) -> "Manifest":
         path = folder / name
-        fields = read_json(path)
-        if fields.get("format") != FORMAT:
-            raise LagunaError(f"{path} is not the manifest of a laguna-lab container.")
-        if (version := fields.get("version")) not in range(1, VERSION + 1):
-            found = reprlib.repr(version)
-            raise LagunaError(f"{path} has format version {found}; this release reads 1 to 3. Upgrade laguna-lab.")
-        has_checksum = version != 1 or "drives" in fields or "sha256" in fields  # optional in version 1
-        if has_checksum and fields.get("sha256") != with_checksum(fields)["sha256"]:
-            raise DamagedFile(path, cure)
+        fields = read_manifest(path, FORMAT, VERSION, cure, lambda each: each["version"] > 1 or "drives" in each)
         try:
             spec = ModelSpec.from_dict(fields["spec"])
             drives = fields.get("drives", [])
@@ -230,7 +238,7 @@ class StageManifest(Manifest):
         return self.end == len(self.spec.stored_layers)
 
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The last part needs the embedding too, if that is the head, or for an MTP layer."""
+        """The last stage also needs the embedding, for a tied head or an MTP layer."""
 
         def holds(name: str) -> bool:
             if name.startswith("layers."):
@@ -243,10 +251,14 @@ class StageManifest(Manifest):
 
     @property
     def identity(self) -> str:
-        """The whole model's."""
+        """The identity of the whole model, not of this stage's layers."""
         return Manifest(self.spec, self.precision, self.source, self.files).identity
 
 
 def is_container(folder: Path) -> bool:
     """Other tools write a manifest.json too; ours never stands without the dense weights or beside a checkpoint."""
     return (folder / MANIFEST).is_file() and ((folder / DENSE_FILE).exists() or not any(folder.glob("model*")))
+
+
+def weights_bytes(manifest: Manifest) -> int:
+    return sum(map(data_bytes, manifest.entries().values()))
