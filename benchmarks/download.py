@@ -20,7 +20,7 @@ from laguna_lab.lab.intervals import confidence_interval
 from laguna_lab.weights.hub.connections import download
 from laguna_lab.weights.hub.names import HubName
 from laguna_lab.weights.hub.repository import Repository
-from laguna_lab.weights.hub.retries import MOMENT, RetryPolicy
+from laguna_lab.weights.hub.retries import QUERY_RETRY_SECONDS, RetryPolicy
 
 CLI = [sys.executable, "-c", "from laguna_lab.apps.cli import main; main()"]
 SAMPLE_BYTES = 1 << 30  # from the end of the largest file
@@ -44,7 +44,7 @@ def peak_on_disk(model: str, work: Path) -> dict[str, float]:
 
 
 def connections_gain(model: str, rounds: int) -> dict[str, object]:
-    repository = Repository(HubName.parse(model), RetryPolicy(MOMENT))
+    repository = Repository(HubName.parse(model), RetryPolicy(QUERY_RETRY_SECONDS))
     file = max(repository.files, key=lambda name: repository.files[name].nbytes)
     start, end = max(repository.files[file].nbytes - SAMPLE_BYTES, 0), repository.files[file].nbytes
 

@@ -13,7 +13,7 @@ from laguna_lab.kernels.formats.table import FORMATS
 from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.jit import default_threads, using_threads
 from laguna_lab.kernels.ops.matmul import matmul
-from laguna_lab.weights.container.random_tiles import noise
+from laguna_lab.weights.container.synth import noise
 
 COLUMNS, ROUNDS = 3072, 9
 ROWS = {1: 1 << 17, 4: 1 << 16, 64: 1 << 12}  # by tokens. The first two do not fit a CPU's cache

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from laguna_lab.weights.container.text_files import accept_edits
+from laguna_lab.weights.container.verify import accept_edits
 from . import tiny
 
 _JSON_CALL = r"""{{ '<tool_call>\n{"name": "' ~ call.name ~ '", "arguments": ' ~ call.arguments | tojson }}

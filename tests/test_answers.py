@@ -180,12 +180,12 @@ LINED_FRAGMENTS = [
 ]
 
 
-def events_of(pieces, chat, syntax, place, by_itself, padding):
+def events_of(pieces, chat, syntax, place, model_stopped, padding):
     """With neighbours of one kind joined, and without the random ids."""
     parser, events = AnswerParser(chat, syntax, place, ["STOP"], ["</assistant>"], padding=padding), []
     for piece in pieces:
         events += [] if parser.ended else parser.add(piece)
-    events += parser.finish(by_itself and (parser.ended or parser.may_end()))
+    events += parser.finish(model_stopped and (parser.ended or parser.may_end()))
     joined = []
     for kind, run in itertools.groupby(events, lambda event: event.kind):
         run = list(run)

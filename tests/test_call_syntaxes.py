@@ -69,7 +69,7 @@ def test_what_is_not_clearly_a_call_stays_text(syntax, said):
 
 def test_a_call_that_was_cut_off_stays_text():
     said = READ + parameter("count", 1)
-    assert parsed(FUNCTION_TAGS, said, by_itself=False) == (said, [])
+    assert parsed(FUNCTION_TAGS, said, model_stopped=False) == (said, [])
 
 
 def in_order(arguments):

@@ -40,12 +40,14 @@ def summary(events):
     return "".join(event.text for event in events if event.kind == "text"), calls
 
 
-def parsed(syntax, said, by_itself=True):
+def parsed(syntax, said, model_stopped=True):
     """The text and the calls, which must be the same wherever the stream is cut."""
     results = []
     for pieces in [list(said), *([said[:at], said[at:]] for at in range(len(said)))]:
         parser = ToolCallParser(syntax, declared(TOOLS))
-        results.append(summary([event for piece in pieces for event in parser.add(piece)] + parser.finish(by_itself)))
+        results.append(
+            summary([event for piece in pieces for event in parser.add(piece)] + parser.finish(model_stopped))
+        )
     assert all(result == results[0] for result in results)
     return results[0]
 

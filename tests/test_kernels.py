@@ -44,7 +44,7 @@ def test_the_instructions_are_the_ones_asked_for():
 
 
 def pack(codes, scales, precision):
-    """The layout as format_int.py words it, written out byte by byte. codes: [16 b, 32 g], scales: [16 b, g]."""
+    """The layout as integer.py words it, written out byte by byte. codes: [16 b, 32 g], scales: [16 b, g]."""
     tiles = np.zeros(Layout(*codes.shape, precision).shape, np.uint8)
     for block, group in np.ndindex(tiles.shape[:2]):
         tile = codes[16 * block :, 32 * group :]

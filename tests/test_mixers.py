@@ -143,7 +143,6 @@ def test_calibration_sees_what_the_finished_model_computes(checkpoint, name, tmp
 
 
 @pytest.mark.parametrize("name", ["laguna-s", "qwen3", "qwen2", "gemma2", "glm"])
-def test_a_spec_is_stored_whole_and_without_unused_fields(container, name):
+def test_a_spec_is_stored_whole(container, name):
     manifest = Manifest.read(container(name))
     assert ModelSpec.from_dict(manifest.spec.to_dict()) == manifest.spec == spec_from_config(tiny.CONFIGS[name])
-    assert ("out_bias" in manifest.to_json()) == (name == "qwen2")

@@ -11,7 +11,7 @@ import laguna_lab
 from laguna_lab import LagunaError, lab
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.lab.oracles import Static
-from laguna_lab.lab.trace import COLUMNS, HIT, Start
+from laguna_lab.lab.trace import COLUMNS, HIT, CacheSnapshot
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
 from .marks import thorough
@@ -33,7 +33,7 @@ def trace_of(events, shape, start=None):
         "tokens": [-1] * sum(counts),
         "capacity": [start[0]] * len(events) if start else [],
     }
-    starts = [Start(0, *start, [], np.zeros(shape))] if start else []
+    starts = [CacheSnapshot(0, *start, [], np.zeros(shape))] if start else []
     columns = {name: np.array(values, COLUMNS[name][0]) for name, values in columns.items()}
     return lab.Trace("made", shape, columns, dict.fromkeys(range(shape[0]), 1), starts)
 

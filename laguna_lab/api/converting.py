@@ -14,16 +14,16 @@ from laguna_lab.backends.precompile import compiling_for
 from laguna_lab.calibration.layerwise import LayerwiseCalibrator
 from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
 from laguna_lab.errors import LagunaError, reading, user_path
-from laguna_lab.plan.budget import parse_ram
+from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.probes import Report
 from laguna_lab.system.consent import confirm_download
 from laguna_lab.text.template import ChatTemplate, read_template
 from laguna_lab.weights.container.container import Container, folder_list
 from laguna_lab.weights.container.convert import convert_source
 from laguna_lab.weights.container.folder_lock import ContainerExists
-from laguna_lab.weights.container.footprint import Footprint, weights_bytes
+from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import container_for, is_export, locate
-from laguna_lab.weights.container.manifest import Manifest, is_container
+from laguna_lab.weights.container.manifest import Manifest, is_container, weights_bytes
 from laguna_lab.weights.container.precision import Choice, follows
 from laguna_lab.weights.container.sources import ModelSource
 from .text_files import read_text_files

@@ -12,9 +12,9 @@ from laguna_lab.errors import reading
 from laguna_lab.spec import ModelSpec
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.weights.container.catalog import folder_bytes
-from laguna_lab.weights.container.footprint import Footprint, weights_bytes
+from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import is_export, locate
-from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.manifest import Manifest, weights_bytes
 from laguna_lab.weights.container.preview import Preview, preview
 
 

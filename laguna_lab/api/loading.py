@@ -22,8 +22,9 @@ from laguna_lab.experts.lookup import DEFAULT_POLICY, find_policy, find_predicto
 from laguna_lab.experts.policy import NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
 from laguna_lab.kernels.jit import thread_count
-from laguna_lab.plan.budget import DefaultRam, Plan, check_kv, parse_ram, parse_rams, parse_size
+from laguna_lab.plan.budget import Plan, check_kv
 from laguna_lab.plan.choices import plan_or_offer
+from laguna_lab.plan.sizes import DefaultRam, parse_ram, parse_rams, parse_size
 from laguna_lab.text.template import read_template
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import is_export, locate

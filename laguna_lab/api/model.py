@@ -15,7 +15,7 @@ from laguna_lab.engine.constraints import Constraints, Grammar
 from laguna_lab.engine.engine import Engine
 from laguna_lab.engine.runner import OnPrefill, Runner
 from laguna_lab.engine.sequence import Sequence, Token
-from laguna_lab.engine.settings import Settings, read_call_patience
+from laguna_lab.engine.settings import Settings, read_force_close_after
 from laguna_lab.errors import ContextError, LagunaError, whole_number
 from laguna_lab.kernels.isa import ISA
 from laguna_lab.plan.budget import Shares
@@ -57,7 +57,7 @@ class Model:
             self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
         self.tokenizer, self.template, self.defaults = tokenizer, template, defaults
         self._end_of_turn = special_tokens(texts).get("eos_token")
-        self._remembered, self._call_patience = RememberedReasoning(), read_call_patience(texts)
+        self._remembered, self._force_close_after = RememberedReasoning(), read_force_close_after(texts)
 
     def generate(self, prompt: Prompt, **options: Any) -> Iterator[Token]:
         """Continue text or token ids. The options are the fields of `Settings`; unset ones are the model's defaults."""
@@ -120,8 +120,10 @@ class Model:
         markers = tokenizer.plain_markers(settings.stop_ids)  # a model may spell one out in ordinary tokens
         allows = grammar.allows if grammar else None
         parser = AnswerParser(turn.chat, syntax, turn.place, settings.stop, markers, allows, conventions.padding)
-        patience = self._call_patience if turn.chat.required else None
-        limits = Constraints(parser, ends, tokenizer.encode(conventions.padding.end + CLOSE), budget, grammar, patience)
+        force_close_after = self._force_close_after if turn.chat.required else None
+        limits = Constraints(
+            parser, ends, tokenizer.encode(conventions.padding.end + CLOSE), budget, grammar, force_close_after
+        )
         return Sequence(
             ids, settings, self.context, tokenizer, parser=parser, constraints=limits, with_logits=with_logits
         )

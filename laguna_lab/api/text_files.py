@@ -11,7 +11,7 @@ from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
 from laguna_lab.weights.container.container import all_folders
 from laguna_lab.weights.container.manifest import CURE, Manifest
-from laguna_lab.weights.container.text_files import TEMPLATE_FILES, sound_text_folder
+from laguna_lab.weights.container.verify import TEMPLATE_FILES, sound_text_folder
 
 
 def read_text_files(

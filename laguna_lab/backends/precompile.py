@@ -21,7 +21,8 @@ from subprocess import Popen
 from laguna_lab.kernels.code_cache import CACHE_ROOT, cache_folder
 from laguna_lab.kernels.jit import Variant, announce_compiling, default_threads
 from laguna_lab.model.needs import decoder_kernels, moe_kernels
-from laguna_lab.plan.budget import RUNTIME_BYTES, parse_ram
+from laguna_lab.plan.budget import RUNTIME_BYTES
+from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.system.children import python_child
 from laguna_lab.weights.container.manifest import Manifest
 

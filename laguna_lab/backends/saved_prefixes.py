@@ -14,7 +14,7 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.model.state import SequenceState
-from laguna_lab.system.files import DRAFT_SUFFIX, atomic_write
+from laguna_lab.system.files import TEMP_SUFFIX, atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ class SavedPrefixes:
                 status = path.stat()
                 if path == self._spared:
                     needed += status.st_size
-                elif path in replaced or (path.suffix == DRAFT_SUFFIX and time.time() - status.st_mtime > 3600):
+                elif path in replaced or (path.suffix == TEMP_SUFFIX and time.time() - status.st_mtime > 3600):
                     path.unlink()
                 elif path.suffix == ".prefix":
                     files.append((status.st_mtime_ns, status.st_size, path))

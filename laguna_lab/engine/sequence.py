@@ -153,7 +153,7 @@ class Sequence:
         piece = self._detokenizer.add(token) if self._detokenizer and finish != "stop" else ""
         events = self.parser.add(piece + self._detokenizer.rest() if finish and self._detokenizer else piece)
         if finish or self.parser.ended:
-            events += self.parser.finish(by_itself=finish == "stop")
+            events += self.parser.finish(model_stopped=finish == "stop")
             finish = "stop" if self.parser.ended else finish
         text = "".join([event.text for event in events if event.kind == "text"])
         kept = logits.copy() if self._with_logits else None  # a view would keep the whole batch's logits alive

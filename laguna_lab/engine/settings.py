@@ -112,7 +112,7 @@ def read_defaults(folder: Path, vocab_size: int) -> tuple[Settings, dict[str, An
         raise LagunaError(f"{path}: {error}") from error
 
 
-def read_call_patience(folder: Path) -> int | None:
+def read_force_close_after(folder: Path) -> int | None:
     """`force_close_after` for required tool calls. Only nano sets it, since it was not trained on calls."""
     path = folder / "generation_config.json"
     tokens = read_json(path, optional=True).get("tool_call_patience")

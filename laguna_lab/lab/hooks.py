@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.probes import Hook, Where
 from laguna_lab.spec import MoeSpec

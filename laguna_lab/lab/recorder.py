@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.experts.lookup import policy_name
 from laguna_lab.experts.prefetch import PausingLookahead
 from laguna_lab.stats import HISTORY
-from .trace import COLUMNS, LAYER, MISS, ON_DEVICE, PREFETCHED, STALL, Start, Trace
+from .trace import COLUMNS, LAYER, MISS, ON_DEVICE, PREFETCHED, STALL, CacheSnapshot, Trace
 
 
 class Recording:
@@ -27,7 +27,7 @@ class Recording:
         kinds = {name: {"f2": "f", "?": "b"}.get(dtype, np.dtype(dtype).char) for name, (dtype, _) in COLUMNS.items()}
         self._columns: dict[str, array] = {name: array(kind) for name, kind in kinds.items()}
         self._whole = dict.fromkeys(COLUMNS, 0)  # their lengths after the last whole event
-        self._starts: list[Start] = []
+        self._starts: list[CacheSnapshot] = []
         self._topics: dict[int, str] = {}
         self._layer_times: deque[float] = deque(maxlen=HISTORY)
         self._guess: list[int] = []  # lookahead's guess for the layer that comes next
@@ -64,7 +64,7 @@ class Recording:
             self._route_bias = max(self._route_bias, fields["route_bias"])
         elif event == "restart":
             cache = fields["capacity"], list(fields["cached"]), list(fields["pinned"]), fields["routing_ema"].copy()
-            self._starts.append(Start(events, *cache))
+            self._starts.append(CacheSnapshot(events, *cache))
         for key in fields.get("dropped", ()):
             columns["dropped"].extend((events, *key))
 

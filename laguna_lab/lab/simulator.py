@@ -19,7 +19,7 @@ from .intervals import block_sums, ratio_interval
 from .learned import train_predictor
 from .oracles import Belady, BeladyIndex, Static
 from .table import Table
-from .trace import Start, Trace
+from .trace import CacheSnapshot, Trace
 from .trace_files import TraceLike, read_trace
 
 PolicyLike = str | NewPolicy
@@ -99,7 +99,7 @@ def simulate(
     slot_bytes = -(-sum(sizes.values()) // len(sizes))  # the mean, as in a live cache
     if slots is not None:
         capacity = whole_number("slots", slots, 1) * slot_bytes
-        starts, capacities = {0: Start(0, capacity, [], [], np.zeros(trace.shape))}, [capacity] * len(trace)
+        starts, capacities = {0: CacheSnapshot(0, capacity, [], [], np.zeros(trace.shape))}, [capacity] * len(trace)
     elif trace.starts:
         starts, capacities = {start.event: start for start in trace.starts}, trace["capacity"].tolist()
     else:

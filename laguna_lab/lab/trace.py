@@ -38,7 +38,7 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
 }
 
 
-class Start(NamedTuple):
+class CacheSnapshot(NamedTuple):
     """A snapshot of the cache just before an event, from which a replay can start."""
 
     event: int
@@ -56,7 +56,7 @@ class Trace:
     shape: tuple[int, int]  # layers, experts
     columns: dict[str, np.ndarray] = field(repr=False)
     sizes: dict[int, int] = field(default_factory=dict, repr=False)  # an expert's bytes, by layer, if known
-    starts: list[Start] = field(default_factory=list, repr=False)
+    starts: list[CacheSnapshot] = field(default_factory=list, repr=False)
     topics: dict[int, str] = field(default_factory=dict, repr=False)  # by the token at which each begins
     texts: dict[int, str] = field(default_factory=dict, repr=False)  # by token id
     live: dict[str, Any] = field(default_factory=dict, repr=False)  # the run's settings and counts

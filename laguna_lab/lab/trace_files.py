@@ -14,7 +14,7 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError, reading, user_path
 from .saving import replacing
-from .trace import COLUMNS, Start, Trace
+from .trace import COLUMNS, CacheSnapshot, Trace
 
 FORMAT, VERSION = "laguna-lab trace", 2  # version 1 only lacks `on_device`, and two keys of `live`
 MAX_BYTES = 2 << 30  # once unzipped
@@ -76,7 +76,9 @@ def _read_arrays(file: BinaryIO, path: Path) -> Trace:
                     f"it has version {about['version']!r:.20}, and this release reads 1 and 2; upgrade laguna-lab"
                 )
             starts = [
-                Start(event, capacity, [(a, b) for a, b in cached], [(a, b) for a, b in pinned], ema.astype(np.float64))
+                CacheSnapshot(
+                    event, capacity, [(a, b) for a, b in cached], [(a, b) for a, b in pinned], ema.astype(np.float64)
+                )
                 for (event, capacity, cached, pinned), ema in zip(about["starts"], archive["routing_emas"], strict=True)
             ]
             layers, experts = about["shape"]

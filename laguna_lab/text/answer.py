@@ -29,8 +29,8 @@ class TextParser:
             self.ended, self.stop = True, self._stops.found
         return [ChatEvent("text", text)] if text else []
 
-    def finish(self, by_itself: bool) -> list[ChatEvent]:
-        """Flush what was held back. `by_itself` says that the model chose to stop, and was not cut off."""
+    def finish(self, model_stopped: bool) -> list[ChatEvent]:
+        """Flush what was held back. `model_stopped` says that the model chose to stop, and was not cut off."""
         return [ChatEvent("text", self._stops.held)] if self._stops.held else []
 
 
@@ -87,7 +87,7 @@ class AnswerParser(TextParser):
         if not self.thinking or self.must_close:
             return True
         if calls := self._reasoning_calls:
-            held, events, self._reasoning_calls = calls.held, calls.finish(by_itself=True), None
+            held, events, self._reasoning_calls = calls.held, calls.finish(model_stopped=True), None
             if any(event.tool_call for event in events) and (not self._allows or self._allows(held.lstrip())):
                 assert self._calls
                 self._emit(self._calls.add(held))
@@ -96,14 +96,14 @@ class AnswerParser(TextParser):
         self.must_close = True
         return False
 
-    def finish(self, by_itself: bool) -> list[ChatEvent]:
+    def finish(self, model_stopped: bool) -> list[ChatEvent]:
         self._route(self._reasoning.add(self._ends.held) + self._reasoning.finish())
         self._drop_reasoning_calls()
         if self._calls:
             self._emit(self._calls.add(self._stops.held))
-            self._emit(self._calls.finish((by_itself or self._by_itself) and not self.stop))
+            self._emit(self._calls.finish((model_stopped or self._by_itself) and not self.stop))
         else:
-            self._emit(super().finish(by_itself))
+            self._emit(super().finish(model_stopped))
         return self._take()
 
     def _route(self, events: list[ChatEvent]) -> None:

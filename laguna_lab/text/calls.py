@@ -40,7 +40,7 @@ class CallBuilder:
     def __init__(self, tools: Tools, any_tool: bool, streamed: bool) -> None:
         """With `any_tool`, a tool that was not declared can be called too."""
         self.text, self.tools, self.any_tool, self._streamed = Cursor(), tools, any_tool, streamed
-        self.by_itself = False  # the text ended because the model chose to stop. It was not cut off
+        self.model_stopped = False  # the text ended because the model chose to stop. It was not cut off
         self.events: list[ChatEvent] = []
         self._call, self._arguments = ToolCall("", "", {}), list[str]()
 
@@ -71,4 +71,4 @@ class CallBuilder:
 
     def turn_is_over(self) -> Parsing[bool]:
         """Has the model stopped here? Then a call that lacks only its closing tag is complete."""
-        return (yield from self.text.at_end()) and self.by_itself
+        return (yield from self.text.at_end()) and self.model_stopped

@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 
 from laguna_lab.errors import LagunaError, user_path
-from laguna_lab.system.text_files import is_usable_template, read_json, read_text, refuse_stand_in
+from laguna_lab.system.text_files import read_json, read_text, refuse_stand_in
+from laguna_lab.weights.checkpoints.checkpoint import is_usable_template
 from . import sandbox
 from .conventions import Conventions
 from .json_calls import write_calls

@@ -39,9 +39,9 @@ class ToolCallParser:
         events, self._events = self._events, []
         return events
 
-    def finish(self, by_itself: bool) -> list[ChatEvent]:
+    def finish(self, model_stopped: bool) -> list[ChatEvent]:
         """An unclosed call counts only if the model chose to stop, since a truncated call may lack arguments."""
-        self._text.ended, self._calls.by_itself = True, by_itself
+        self._text.ended, self._calls.model_stopped = True, model_stopped
         return self.add("")
 
     def _parse(self) -> Parsing[None]:

@@ -14,7 +14,7 @@ from typer import Argument, Option
 from laguna_lab.errors import LagunaError, user_path
 from laguna_lab.lab.bench import bench, summary
 from laguna_lab.lab.quality import evaluate
-from laguna_lab.plan.budget import DefaultRam, parse_ram
+from laguna_lab.plan.sizes import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
 from .chat import chat_loop, check_before_download

@@ -12,9 +12,9 @@ from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.system.consent import can_ask, user_agrees
 from laguna_lab.system.files import is_link
-from laguna_lab.system.text_files import SIDE_FILES
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from laguna_lab.weights.checkpoints.shapes import shape_spec
-from laguna_lab.weights.container import catalog, text_files
+from laguna_lab.weights.container import catalog
 from laguna_lab.weights.container import verify as checksums
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import EXPORT_MANIFEST, container_for, is_export, locate, models_folder
@@ -131,7 +131,7 @@ def verify(
         if accept_edits:
             if not export:
                 Manifest.read(folder)  # a damaged manifest must not get a new checksum
-            for name in text_files.accept_edits(folder / (EXPORT_MANIFEST if export else MANIFEST)):
+            for name in checksums.accept_edits(folder / (EXPORT_MANIFEST if export else MANIFEST)):
                 note(f"Accepted {folder / name} as it is.")
         if export:
             edited = Export.read(folder)

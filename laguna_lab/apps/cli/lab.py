@@ -20,7 +20,7 @@ from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.lab.result_text import ab_table, ab_verdicts, sweep_table, trace_notes
 from laguna_lab.lab.saving import check_writable, save_text
 from laguna_lab.lab.workload import read_prompts, run_turn
-from laguna_lab.plan.budget import parse_size
+from laguna_lab.plan.sizes import parse_size
 from .flags import LOADING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
 from .terminal import note, show, show_table
 

@@ -9,9 +9,9 @@ from typer import Argument, Option
 from laguna_lab.backends.onnx.placement import recommend
 from laguna_lab.errors import LagunaError
 from laguna_lab.lab.trace_files import read_trace
-from laguna_lab.plan.budget import parse_ram, parse_vram
 from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, plan_report
+from laguna_lab.plan.sizes import parse_ram, parse_vram
 from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.preview import preview

@@ -12,7 +12,7 @@ from .answer import turn_for
 from .intake import Intake
 from .protocols import AnthropicMessages, ChatCompletions, WireProtocol
 from .protocols.fields import StrictFields
-from .protocols.protocol import Shared
+from .protocols.protocol import ServerState
 from .request import Json
 from .workers import Workers
 
@@ -40,7 +40,7 @@ class DetokenizeBody(StrictFields):
     tokens: list[int]
 
 
-def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: Shared) -> None:
+def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: ServerState) -> None:
     tokenizer, limit = model.require_tokenizer(), max(MOST_COUNTED, model.context)
     entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "laguna-lab"}
     entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}

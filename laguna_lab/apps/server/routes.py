@@ -11,7 +11,7 @@ from .answer import Answer
 from .errors import Refusal
 from .intake import Intake
 from .protocols import PROTOCOLS, WireProtocol
-from .protocols.protocol import Shared
+from .protocols.protocol import ServerState
 from .request import Json
 from .sending import EventStream, send_whole
 from .workers import QueuedRequest, Workers
@@ -19,7 +19,7 @@ from .workers import QueuedRequest, Workers
 UNENFORCED_HEADER = "X-Unenforced-Keywords"
 
 
-def add_answer_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: Shared) -> None:
+def add_answer_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: ServerState) -> None:
     def endpoint(kind: type[WireProtocol]) -> Callable[[Request], Awaitable[Response]]:
         def prepare(body: Json) -> tuple[WireProtocol, Answer]:
             protocol = kind(body, shared)

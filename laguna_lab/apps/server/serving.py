@@ -21,7 +21,7 @@ from .errors import Refusal, error_response
 from .guard import ServerAccessMiddleware, StallTimeoutProtocol
 from .intake import Intake
 from .monitor import Monitor, MonitorMiddleware
-from .protocols.protocol import Shared
+from .protocols.protocol import ServerState
 from .request import Json
 from .routes import UNENFORCED_HEADER, add_answer_routes
 from .workers import Workers
@@ -76,7 +76,7 @@ def server_for(
     if model.template.exists:
         model.chat([{"role": "user", "content": "?"}], **defaults)  # not run: finds a bad default now
     workers, intake = Workers(model, parallel, queue), Intake()
-    shared = Shared({"speculate": True} | defaults, model.context, stream_tool_calls)
+    shared = ServerState({"speculate": True} | defaults, model.context, stream_tool_calls)
     monitor = Monitor(model, workers)
     app = FastAPI(openapi_url=None, exception_handlers={LagunaError: _refuse, HTTPException: _refuse})
     add_answer_routes(app, model, workers, intake, shared)

@@ -6,13 +6,11 @@ from typing import Any
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.budget import TooLittleMemory, make_plan
 from laguna_lab.plan.choices import fits_memory
-from laguna_lab.plan.disk import disk_room
-from laguna_lab.weights.container.footprint import weights_bytes
+from laguna_lab.plan.report import disk_room
 from laguna_lab.weights.container.library import locate
-from laguna_lab.weights.container.manifest import Manifest, is_container
-from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows
+from laguna_lab.weights.container.manifest import Manifest, is_container, weights_bytes
+from laguna_lab.weights.container.precision import AS_FOUND, SMALLER, Choice, best_smaller, follows
 from laguna_lab.weights.container.preview import Preview
-from laguna_lab.weights.container.smaller import SMALLER, best_smaller
 from .markup import size
 
 LoadOptions = dict[str, Any]  # the keywords of `make_plan`: ram, and perhaps context and kv

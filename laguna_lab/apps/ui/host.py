@@ -15,7 +15,8 @@ from laguna_lab.api import Model, load
 from laguna_lab.backends.onnx.dependents import dependent_exports
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
-from laguna_lab.plan.budget import TooLittleMemory, parse_ram, parse_rams
+from laguna_lab.plan.budget import TooLittleMemory
+from laguna_lab.plan.sizes import parse_ram, parse_rams
 from laguna_lab.probes import Report
 from laguna_lab.system.consent import LargeDownload
 from laguna_lab.weights.checkpoints.bundled import BUNDLED

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.api.model import Model
+from laguna_lab.api import Model
 from laguna_lab.experts.lookup import policy_name
 
 FRAME_SECONDS = 0.2

@@ -7,8 +7,7 @@ from laguna_lab.backends.onnx.placement import plan_export
 from laguna_lab.errors import reading
 from laguna_lab.plan.budget import Plan, TooLittleMemory, make_plan
 from laguna_lab.plan.choices import fits_memory
-from laguna_lab.plan.disk import disk_report
-from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, plan_report
+from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, disk_report, plan_report
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest, is_container

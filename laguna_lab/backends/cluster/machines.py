@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.kernels.jit import default_threads
-from laguna_lab.plan.budget import parse_ram
+from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.plan.split import SplitPlan, plan_split, split_layers
 from laguna_lab.weights.container.container import all_folders
 from laguna_lab.weights.container.library import models_folder

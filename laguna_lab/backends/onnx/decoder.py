@@ -14,8 +14,8 @@ from laguna_lab.model.state import attended_bytes
 from laguna_lab.model.weights import Weights
 from .device import Device
 from .export_folder import MOVE, Export, layer_name
+from .exportable import uses_qmoe
 from .graph import GraphValue, OnnxGraph
-from .graph_forms import uses_qmoe
 from .hot import HostMoe, HotExperts
 from .kv_cache import DeviceKVCache, Mover, OnnxState
 from .layer import LayerFeed, OnnxLayer

@@ -13,8 +13,8 @@ from laguna_lab.model.router import Router
 from laguna_lab.weights.container.manifest import Record
 from .device import Device
 from .export_folder import Export, hot_name
+from .exportable import uses_qmoe
 from .graph import OnnxGraph
-from .graph_forms import uses_qmoe
 from .providers import safe_step
 from .targets import NOT_CHOSEN
 

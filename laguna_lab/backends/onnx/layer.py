@@ -10,7 +10,6 @@ from laguna_lab.model.inputs import Inputs
 from laguna_lab.model.rope import cos_sin
 from laguna_lab.spec import AttentionSpec, ModelSpec
 from .device import Device, Tensor
-from .exportable import attentions
 from .graph import GraphValue, OnnxGraph
 from .hot import HostMoe
 from .kv_cache import DeviceKVCache, KVTensors
@@ -54,7 +53,7 @@ class OnnxLayer:
     """A layer's graph, and its routed experts if the host runs those."""
 
     def __init__(self, model: ModelSpec, index: int, graph: OnnxGraph, moe: HostMoe | None) -> None:
-        self.spec, self.graph, self.moe = attentions(model)[index], graph, moe
+        self.spec, self.graph, self.moe = model.attentions[index], graph, moe
         self.scale = np.float32(model.residual_scale)
 
     def on_device(self, x: GraphValue, cache: DeviceKVCache, step: LayerFeed) -> Tensor:

@@ -12,7 +12,7 @@ from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.request import Chat
 from .completions import ChoicesProtocol, CommonBody, MaxTokens
 from .fields import Budget, Effort, StrictFields, TopCount, Verbosity, effort_options, format_fields, tool_fields
-from .protocol import Shared
+from .protocol import ServerState
 
 OUR_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
@@ -102,7 +102,7 @@ class ChatCompletions(ChoicesProtocol):
 
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Json, shared: Shared) -> None:
+    def __init__(self, body: Json, shared: ServerState) -> None:
         given = ChatBody.read(body)
         if given.top_logprobs and not given.logprobs:
             raise LagunaError("top_logprobs needs logprobs: true.")

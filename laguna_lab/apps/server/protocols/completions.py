@@ -13,7 +13,7 @@ from laguna_lab.apps.server.logprobs import Logprobs
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
 from .fields import Count, SamplingFields, StopString, StopStrings, StrictFields, TopCount
-from .protocol import Shared, WireProtocol
+from .protocol import ServerState, WireProtocol
 
 IGNORED = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt", "keep_alive"}
 IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -119,7 +119,7 @@ class CompletionsBody(CommonBody):
 class Completions(ChoicesProtocol):
     """POST /v1/completions."""
 
-    def __init__(self, body: Json, shared: Shared) -> None:
+    def __init__(self, body: Json, shared: ServerState) -> None:
         given = CompletionsBody.read(body)
         self.request = given.request(given.prompt, shared.context, given.max_tokens, {}, top_logprobs=given.logprobs)
         self.include_usage = given.stream_options.include_usage

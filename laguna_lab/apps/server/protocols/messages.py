@@ -25,7 +25,7 @@ from .fields import (
     text_of,
     tool_fields,
 )
-from .protocol import Shared, WireProtocol
+from .protocol import ServerState, WireProtocol
 
 SIGNATURE = "unsigned"  # clients send thinking back only if it has one
 BILLING = "x-anthropic-billing-header:"  # a system block of Claude Code's that changes, and would defeat prefix reuse
@@ -160,7 +160,7 @@ def _as_text(block: Any) -> Any:
 class AnthropicMessages(WireProtocol):
     """POST /v1/messages."""
 
-    def __init__(self, body: Json, shared: Shared) -> None:
+    def __init__(self, body: Json, shared: ServerState) -> None:
         given = MessagesBody.read(body)
         options = given.options(max_tokens=given.max_tokens, stop=given.stop_sequences)
         self.request = ClientRequest(

@@ -11,7 +11,7 @@ from .response_store import ResponseStore
 
 
 @dataclass(frozen=True)
-class Shared:
+class ServerState:
     """What all the requests to one server share."""
 
     defaults: Json  # the options of `Model.chat`, for requests that leave them unset
@@ -30,7 +30,7 @@ class WireProtocol(ABC):
     names_events = True  # a streamed event's "type" is also its name
 
     @abstractmethod
-    def __init__(self, body: Json, shared: Shared) -> None: ...
+    def __init__(self, body: Json, shared: ServerState) -> None: ...
 
     @abstractmethod
     def whole(self, answer: Answer) -> Json:

@@ -9,7 +9,7 @@ from laguna_lab.apps.server.errors import status_of
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
 from .fields import effort_options
-from .protocol import Shared, WireProtocol
+from .protocol import ServerState, WireProtocol
 from .response_store import pack
 from .responses_input import ResponsesBody, full_name
 
@@ -22,7 +22,7 @@ PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 class Responses(WireProtocol):
     """POST /v1/responses."""
 
-    def __init__(self, body: Json, shared: Shared) -> None:
+    def __init__(self, body: Json, shared: ServerState) -> None:
         given, self._store = ResponsesBody.read(body), shared.responses
         items = given.items(self._store)
         with_logprobs = given.top_logprobs or "message.output_text.logprobs" in given.include
