@@ -1,112 +1,143 @@
-"""What the app's live view costs decode, and how fast a browser draws it at 48 x 256.
+"""Decode in the app with its live view over decode without.
 
-python benchmarks/app_overhead.py WORK_FOLDER [--model granite] [--threads 1]
-python benchmarks/app_overhead.py WORK_FOLDER --model wide --slots 4000    # writes 1.7 GB
+python benchmarks/app_overhead.py [--model granite] [--rounds 30]    # 12 rounds take about a minute
+python benchmarks/app_overhead.py --browser --threads 1
 
-Chromium runs on the same machine, so leave it a core. Answers take turns with the view on and off, in one page. Off,
-the page stops polling, as in a hidden tab, so the server builds no frames. The chat streams in both.
+Answers take turns with the view on and off. Off, nothing polls, as in a hidden tab, so the server builds no frames. The
+chat streams in both. By default this script sends the page's requests itself, which sets the browser's own time aside.
+With `--browser`, headless Chromium draws the page on the same machine, so leave it a core.
 """
 
 import argparse
-import math
+import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from playwright.sync_api import Page, expect, sync_playwright
+import numpy as np
+from playwright.sync_api import expect, sync_playwright
+from ratios import order, ratio
 
-from laguna_lab.system.text_files import read_json
-from laguna_lab.weights.checkpoints.families import spec_from_config
-from laguna_lab.weights.container.precision import Choice
-from laguna_lab.weights.container.synth import synthesize
+QUESTION = "Write a long story about a lighthouse."
+POLL_SECONDS = 0.25  # as in static/status.js
+UNWATCHED_SECONDS = 1.1  # the server takes a second to notice that nobody polls
+LOAD_SECONDS = 300
 
-ROOT = Path(__file__).parents[1]
-NANO = ROOT / "data" / "nano"
-DRAW = """() => Array.from({length: 50}, () => {
-  const began = performance.now();
-  window.dispatchEvent(new Event("laguna-frame"));
-  document.querySelector("#live .map").getContext("2d").getImageData(0, 0, 1, 1); // waits for the drawing
-  return performance.now() - began;
-})"""
-
-
-def wide_model(folder: Path) -> Path:
-    """48 layers of 256 small experts with random weights, and nano's tokenizer."""
-    if not folder.exists():
-        config = read_json(NANO / "config.json")
-        per_layer = {
-            key: value[:1] + value[1:2] * 48
-            for key, value in config.items()
-            if "layer" in key and isinstance(value, list)
-        }
-        config |= {**per_layer, "num_hidden_layers": 49, "num_experts": 256, "num_experts_per_tok": 10}
-        config |= {
-            "hidden_size": 2048,
-            "head_dim": 128,
-            "moe_intermediate_size": 32,
-        }  # synth needs room for its routing
-        synthesize(spec_from_config(config), "48 x 256", [folder], Choice(), 0)
-        for name in ("tokenizer.json", "chat_template.jinja"):
-            shutil.copy(NANO / name, folder)
-    return folder
+# Answers once, with the view or without. Returns the line of figures under the answer, and the frames that arrived.
+Answer = Callable[[bool], tuple[str, int]]
 
 
 @contextmanager
-def opened(model: str, slots: int, threads: int, tokens: int) -> Iterator[Page]:
-    flags = ["--model", model, "--expert-slots", str(slots), "--threads", str(threads), "--no-profile"]
-    command, environment = [sys.executable, str(ROOT / "app.py"), *flags], {**os.environ, "BROWSER": "true"}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as server:
+def running_app(*flags: str) -> Iterator[str]:
+    """The app's address, once its model is loaded."""
+    command = [sys.executable, str(Path(__file__).parents[1] / "app.py"), "--no-profile", *flags]
+    with subprocess.Popen(command, env=os.environ | {"BROWSER": "true"}, stdout=subprocess.PIPE, text=True) as app:
         try:
-            with sync_playwright() as playwright:
-                page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-                page.goto(re.findall(r"http\S+", server.stdout.readline() if server.stdout else "")[0])
-                expect(page.get_by_label("number input for Cache size")).to_have_value(str(slots), timeout=300_000)
-                page.get_by_text("System prompt, thinking and sampling").click()
-                page.get_by_label("Most new tokens").fill(str(tokens))
-                page.evaluate("window.drawn = 0; addEventListener('laguna-frame', () => window.drawn++)")
-                yield page
+            assert app.stdout
+            address = re.findall(r"http://[\d.:]+", app.stdout.readline())[0]
+            deadline = time.monotonic() + LOAD_SECONDS
+            while not (status := poll(address, "")["status"])["model"]:
+                if status["failed"] or time.monotonic() > deadline:
+                    sys.exit(f"The model did not load: {status['text']}")
+                time.sleep(POLL_SECONDS)
+            yield address
         finally:
-            server.terminate()
+            app.terminate()
 
 
-def answer(page: Page, watching: bool) -> tuple[float, float]:
-    """Tokens/s by the clock, which counts the work between tokens too; and the frames drawn in a second."""
-    page.evaluate("off => Object.defineProperty(document, 'hidden', {value: off, configurable: true})", not watching)
-    page.get_by_role("button", name="New chat").click()
-    page.wait_for_timeout(300 if watching else 1200)  # the server takes a second to notice
-    page.locator("#box textarea").fill("Write a long story about a lighthouse.")
-    page.keyboard.press("Enter")
-    drawn, began = page.evaluate("[window.drawn, performance.now()]")
-    note = "document.querySelector('#chat .note')?.textContent"
-    page.wait_for_function(f"{note}?.includes('context')", polling=250, timeout=300_000)
-    frames, ended = page.evaluate("[window.drawn, performance.now()]")
-    return float(re.findall(r"([\d.]+) tokens/s", page.evaluate(note))[0]), 1000 * (frames - drawn) / (ended - began)
+def poll(address: str, seen: object) -> dict[str, Any]:
+    with urllib.request.urlopen(f"{address}/news/poll?seen={seen}") as response:
+        return dict(json.load(response))
+
+
+@contextmanager
+def without_browser(address: str, tokens: int) -> Iterator[Answer]:
+    conversation = json.dumps({"id": "1", "system": "", "exchanges": [{"question": QUESTION}]})
+    body = json.dumps({"conversation": conversation, "settings": {"max_tokens": str(tokens), "seed": "0"}}).encode()
+    request = urllib.request.Request(f"{address}/chat/answers/1", body, {"Content-Type": "application/json"})
+
+    def watch(done: threading.Event, seen: object) -> int:
+        frames = 0
+        while not done.wait(POLL_SECONDS):
+            news = poll(address, seen)
+            seen, frames = news["status"]["number"], frames + ("frame" in news)
+        return frames
+
+    def answer(watching: bool) -> tuple[str, int]:
+        done = threading.Event()
+        if not watching:
+            time.sleep(UNWATCHED_SECONDS)
+        with ThreadPoolExecutor(1) as pool:
+            frames = pool.submit(watch, done, poll(address, "")["status"]["number"]) if watching else None
+            try:
+                with urllib.request.urlopen(request) as response:
+                    last = json.loads(response.readlines()[-1])
+            finally:
+                done.set()
+        if last["end"]["error"]:
+            sys.exit(last["end"]["error"])
+        return last["texts"]["note"], frames.result() if frames else 0
+
+    yield answer
+
+
+@contextmanager
+def with_browser(address: str, tokens: int) -> Iterator[Answer]:
+    def answer(watching: bool) -> tuple[str, int]:
+        page.evaluate("on => Object.defineProperty(document, 'hidden', {value: !on, configurable: true})", watching)
+        page.get_by_role("button", name="New chat").click()
+        page.wait_for_timeout(1000 * (POLL_SECONDS + (0 if watching else UNWATCHED_SECONDS)))
+        page.locator("#box textarea").fill(QUESTION)
+        page.evaluate("window.drawn = 0")
+        page.keyboard.press("Enter")
+        note = "document.querySelector('#chat .note')?.textContent"
+        page.wait_for_function(f"{note}?.includes('context')", polling=250, timeout=1000 * LOAD_SECONDS)
+        return page.evaluate(note), page.evaluate("window.drawn")
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(address)
+        slots = page.get_by_label("number input for Cache size")
+        expect(slots).to_have_value(re.compile(r"\d\d"), timeout=60_000)  # the controls have the model's values
+        page.get_by_text("System prompt, thinking and sampling").click()
+        page.get_by_label("Most new tokens").fill(str(tokens))
+        page.get_by_label("Seed").fill("0")
+        page.evaluate("addEventListener('laguna-frame', () => window.drawn++)")
+        yield answer
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--model", default="granite", help="or `wide`, for the synthetic 48 x 256")
-    for name, default in (("--slots", 768), ("--threads", 1), ("--rounds", 8), ("--tokens", 64)):
-        parser.add_argument(name, type=int, default=default)
-    given = parser.parse_args()
-    model = str(wide_model(given.work / "wide")) if given.model == "wide" else given.model
-    with opened(model, given.slots, given.threads, given.tokens) as page:
-        answer(page, True)  # warms the cache
-        runs = [{on: answer(page, on) for on in (n % 2 == 0, n % 2 == 1)} for n in range(given.rounds)]
-        milliseconds = statistics.median(page.evaluate(DRAW))
-    logs = [math.log(run[True][0] / run[False][0]) for run in runs]
-    on, off = (statistics.geometric_mean(run[watching][0] for run in runs) for watching in (True, False))
-    error = statistics.stdev(logs) / math.sqrt(len(logs))
-    print(f"{given.model}: {on:.1f} tokens/s with the view, {off:.1f} without")
-    print(f"ratio {on / off:.3f}, standard error {error:.3f}, over {given.rounds} rounds")
-    print(f"{statistics.mean(run[True][1] for run in runs):.1f} frames a second, drawn in {milliseconds:.1f} ms each")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="granite")
+    parser.add_argument("--browser", action="store_true")
+    parser.add_argument("--threads")
+    parser.add_argument("--rounds", type=int, default=30, choices=range(2, 1001), metavar="N")
+    parser.add_argument("--tokens", type=int, default=96)
+    args = parser.parse_args()
+    flags = ["--model", args.model, *(["--threads", args.threads] if args.threads else [])]
+    speeds, frames = np.zeros((args.rounds, 2)), np.zeros((args.rounds, 2))  # [round, without the view or with it]
+    client = with_browser if args.browser else without_browser
+    with running_app(*flags) as address, client(address, args.tokens) as answer:
+        answer(True)  # every answer has the same seed, so this caches all the experts that they need
+        for number in range(args.rounds):
+            for watching in order(number):
+                note, frames[number, watching] = answer(bool(watching))
+                speeds[number, watching] = float(re.findall(r"([\d.,]+) tokens/s", note)[0].replace(",", ""))
+    if not frames[:, 1].all():
+        sys.exit("The view got no frame during an answer. Give more --tokens.")
+    off, on = speeds.T
+    print(f"{args.model}: {off.mean():.1f} tokens/s without the view, {on.mean():.1f} with it: {ratio(on, off)}")
+    print(f"The view got {frames[:, 1].mean():.1f} frames in each answer.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Four requests at once against the same four in turn, and a short one that arrives during a long prefill.
 
 python benchmarks/batching.py MODEL [--ram 6GB]
+python benchmarks/batching.py granite --quick    # shorter answers, and no long prefill: about a minute
 
 It fails if batching changes a bit, the short request does not overtake, or the process outgrows its budget.
 """
@@ -13,11 +14,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from ratios import order, ratio
 
 import laguna_lab
 from laguna_lab.engine.runner import IDLE_SECONDS
 from laguna_lab.kernels.jit import release_workers
-from laguna_lab.lab.live import confidence_interval
 from laguna_lab.lab.workload import RecordedTurn, read_prompts, run_turn
 from laguna_lab.stats import Stats
 
@@ -44,7 +45,7 @@ def throughput(model: laguna_lab.Model, turns: list[RecordedTurn], rounds: int) 
     tokens = sum(len(turn.tokens) - turn.prompt_tokens for turn in turns)
     expected, speeds = timed(model, turns, 1)[2], np.empty((rounds, 2, 2))  # [round, at once?, by the clock or decode]
     for number in range(rounds):
-        for together in (1, 0) if number % 2 else (0, 1):
+        for together in order(number):
             seconds, work, checksums = timed(model, turns, len(turns) if together else 1)
             speeds[number, together] = tokens / seconds, work.decode_tok_s
             print(
@@ -55,10 +56,8 @@ def throughput(model: laguna_lab.Model, turns: list[RecordedTurn], rounds: int) 
             )
             if checksums != expected:
                 sys.exit("Batching changed the logits.")
-    for name, each in zip(("With prefill", "Decode alone"), np.log(speeds).transpose(2, 1, 0), strict=True):
-        ratio, low, high = np.exp(confidence_interval(each[1] - each[0]))
-        in_turn, at_once = np.exp(each.mean(axis=1))
-        print(f"{name}: {in_turn:.1f} tokens/s in turn, {at_once:.1f} at once: {ratio:.2f}x ({low:.2f}-{high:.2f})")
+    for name, (in_turn, at_once) in zip(("With prefill", "Decode alone"), speeds.T, strict=True):
+        print(f"{name}: {in_turn.mean():.1f} tokens/s in turn, {at_once.mean():.1f} at once: {ratio(at_once, in_turn)}")
 
 
 def overtaking(model: laguna_lab.Model, short: RecordedTurn, long_tokens: int) -> None:
@@ -86,19 +85,22 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--ram")
     parser.add_argument("--requests", type=int, default=4)
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, help="default: 128, or 48 with --quick")
     parser.add_argument("--long-tokens", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
+    new_tokens = args.new_tokens or (48 if args.quick else 128)
     with laguna_lab.load(args.model, ram=args.ram, profile=False) as model:
         print(f"{model.name}, with {model.expert_slots:,} slots")
         model.cache.read_all_if_they_fit()
         prompts = list(read_prompts("test").items())[: args.requests]
-        turns = [run_turn(model, topic, prompt, args.new_tokens, seed=0) for topic, prompt in prompts]
+        turns = [run_turn(model, topic, prompt, new_tokens, seed=0) for topic, prompt in prompts]
         release_workers()  # the main thread computes no more
         print("Prompts and answers:", *(f"{t.prompt_tokens} + {len(t.tokens) - t.prompt_tokens}," for t in turns))
         throughput(model, turns, args.rounds)
-        overtaking(model, turns[0], args.long_tokens)
+        if not args.quick:
+            overtaking(model, turns[0], args.long_tokens)
         peak, budget = model.stats.peak_rss_bytes, model.plan.ram
     print(f"Peak memory: {peak / 1e9:.2f} of {budget / 1e9:.2f} GB")
     sys.exit("The process outgrew its budget." if peak > budget else 0)

@@ -58,7 +58,7 @@ def granite(work: Path) -> None:
 
 def laguna(work: Path, layers: int, ram: str) -> None:
     """Random weights, with Granite's tokenizer. The text never passes the last layer's experts."""
-    source = write_safetensors(work / "source", "laguna-s", layers, int4=False)
+    source = write_safetensors(work / "source", "laguna-s", layers)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(checkpoint_of("granite") / name, source)
     seconds, peak = convert(source, work / "out", experts="int3", dense="int6", calibrate=True, ram=ram)

@@ -24,7 +24,6 @@ STEP_BYTES = 50_000_000
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--program", default="laguna-lab", help="the server's command, to try another version")
     args = parser.parse_args()
     taken: list[np.ndarray] = []
     answers: set[str] = set()
@@ -45,7 +44,7 @@ def main() -> None:
             answers.add(json.load(response)["choices"][0]["text"])
         report(f"Answered in {time.perf_counter() - began:.1f} s")
 
-    with server(args.model, "--no-profile", program=args.program) as (port, pid):
+    with server(args.model, "--no-profile") as (port, pid):
         report("Loaded")
         for _ in range(2):  # first while the cache is empty, and then while it is full
             take_all_that_is_free()

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def server(*arguments: str, program: str = "laguna-lab") -> Iterator[tuple[int, int]]:
+def server(*arguments: str) -> Iterator[tuple[int, int]]:
     """Its port and its process id."""
-    command = [program, "serve", *arguments, "--port", "0"]
+    command = ["laguna-lab", "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as reader:
         assert process.stderr
         log = None

@@ -24,29 +24,16 @@ def drop_from_page_cache(*paths: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def write_safetensors(folder: Path, shape: str, layers: int, int4: bool) -> Path:
-    """One file, so that a shard's size cannot bound a converter's memory. With `int4`, as Poolside's INT4 release."""
-    config, entries = shape_config(shape, layers), {}
-    if int4:
-        groups = {"experts": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}}
-        config["quantization_config"] = {"quant_method": "compressed-tensors", "config_groups": groups}
+def write_safetensors(folder: Path, shape: str, layers: int) -> Path:
+    """BF16 in one file, so that a shard's size cannot bound a converter's memory."""
+    config = shape_config(shape, layers)
     spec = spec_from_config(config)
-    for _, wanted in wanted_tensors(spec):
-        for source in sources_of(spec, wanted, ()):
-            if int4 and wanted.expert is not None:
-                rows, columns = source.shape
-                entries[f"{source.name}_packed"] = "I32", (rows, columns // 8)
-                entries[f"{source.name}_scale"] = "BF16", (rows, columns // 32)
-            else:
-                entries[source.name] = "BF16", source.shape  # type: ignore[assignment]
+    sources = [source for _, wanted in wanted_tensors(spec) for source in sources_of(spec, wanted, ())]
+    entries = {source.name: ("BF16", source.shape) for source in sources}
     random = np.random.default_rng(0)
-    noise = {"I32": random.integers(1 << 31, size=1 << 22, dtype=np.int32)}
-    noise["BF16"] = (
-        (random.uniform(0.001, 0.03, 1 << 22) * random.choice([-1, 1], 1 << 22))
-        .astype(ml_dtypes.bfloat16)
-        .view(np.uint16)
-    )
-    pieces = [noise[kind][:left] for kind, size in entries.values() for left in range(math.prod(size), 0, -(1 << 22))]
+    values = random.uniform(0.001, 0.03, 1 << 22) * random.choice([-1, 1], 1 << 22)
+    noise = values.astype(ml_dtypes.bfloat16).view(np.uint16)  # repeated, to fill each tensor
+    pieces = [noise[:left] for _, size in entries.values() for left in range(math.prod(size), 0, -len(noise))]
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     write_file(folder / "model.safetensors", [safetensors_header(dict(entries)), *pieces])
