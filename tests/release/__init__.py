@@ -1,4 +1,4 @@
-"""What commit 41dbc83 released, and the means to hold today's code to it. tests/data/README.md lists the files."""
+"""What releases stored and documented, and the code that holds today's to it. tests/data/README.md lists the files."""
 
 from pathlib import Path
 

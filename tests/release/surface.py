@@ -1,143 +1,149 @@
-"""What a user's program can rely on, read from the installed laguna-lab, and its comparison with the release's.
+"""What a user's program can see of the installed laguna-lab, as a list of facts.
 
-python -m tests.release.surface FILE    # how surface.json was written, on 41dbc83
-
-Each section takes an empty folder to work in. It goes by documented names only, so that the internals may change.
+Each section takes an empty folder to work in, and yields facts. write_surface.py ran the sections on 466a682, and
+stored the facts that its docs show. They must all still be true.
 """
 
 import inspect
 import json
 import os
 import pkgutil
-import sys
-import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from http.client import HTTPConnection
-from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import typer
 
+import laguna_export
 import laguna_lab
 from laguna_lab import lab
-from . import RELEASE, stored
+from . import DATA, RELEASE, stored
 from .commands import command_line, listening, run
 
-REQUIRED = "(required)"
+FILE = DATA / "release-466a682" / "surface.json"
 MODULES = "laguna_lab", "laguna_lab.lab", "laguna_lab.lab.plots", "laguna_export"
 METHODS = {
-    "laguna_lab.Model": "logits generate chat close __enter__",
-    "laguna_lab.lab.Policy": "__init__ requested admitted evicted victim worth",
-    "laguna_lab.lab.ScoredPolicy": "__init__ requested admitted evicted victim worth scores",
-    "laguna_lab.lab.Lookahead": "__init__ guess requested",
+    "laguna_lab.Model": "logits generate chat close",
+    "laguna_lab.lab.Policy": "__init__ requested admitted evicted victim worth cached_mask",
+    "laguna_lab.lab.ScoredPolicy": "scores",
+    "laguna_lab.lab.Lookahead": "guess requested",
     "laguna_lab.lab.Trace": "only",
+    "laguna_lab.lab.Table": "to_pandas",
 }
-STATS = """prefill_tokens prefill_seconds prefill_tok_s reused_tokens drafted_tokens accepted_tokens decode_tokens
-    decode_seconds decode_tok_s hits misses hit_rate prefetch_hits wasted_guesses bytes_read stall_seconds
-    bytes_per_token peak_rss_bytes"""
-POLICIES = "lru", "lru-layer", "lfu", "lfru", "ema", "due", "fifo", "random", "s3-fifo", "belady"
-# Clients branch on these, so their values count too.
-WORDS = {"object", "role", "type", "code", "param", "status", "state", "kind", "finish_reason", "backend", "policy"}
+POLICIES = "due", "knn", "ema", "lru", "lru-layer", "lfu", "lfru", "s3-fifo", "fifo", "random", "belady"
+# Programs branch on the values of these keys, so the values are facts too.
+ENUMS = {"object", "role", "type", "code", "status", "state", "kind", "finish_reason", "stop_reason", "policy"}
 
-SAMPLING = {"max_tokens": 9, "temperature": 0.5, "top_k": 1, "top_p": 0.9, "min_p": 0.1, "seed": 1, "stop": ["never"]}
+SAMPLING = {"temperature": 0.5, "top_k": 1, "top_p": 0.9, "min_p": 0.1, "seed": 1}
 SAMPLING |= {"repetition_penalty": 1.01, "presence_penalty": 0.1, "frequency_penalty": 0.1}
 MESSAGES = [{"role": "system", "content": "Add."}, {"role": "user", "content": [{"type": "text", "text": "One"}]}]
-TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
+FUNCTION = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
-def breaks(released, today, where=""):
-    """What would break a program that was written for the release. Additions do not, unless they are required."""
-    if isinstance(released, dict) and isinstance(today, dict):
-        for name, value in released.items():
-            if name in today:
-                yield from breaks(value, today[name], f"{where}/{name}")
-            else:
-                yield f"{where}/{name} is gone"
-        for name, value in today.items():
-            if name not in released and isinstance(value, dict) and value.get("default") == REQUIRED:
-                yield f"{where}/{name} is new, and required"
-    elif released != (today[: len(released)] if isinstance(released, list) else today) and released != REQUIRED:
-        yield f"{where} was {released}, and is {today}"
+class Fact(NamedTuple):
+    """Such as that "laguna_lab.load" "takes ram=". A user relies on it if the docs of the subject show `names`."""
+
+    subject: str
+    text: str
+    names: tuple = ()
 
 
-def signature(function):
-    positional, parameters = [], {}
-    for each in inspect.signature(function).parameters.values():
-        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            parameters["*" if each.kind == each.VAR_POSITIONAL else "**"] = {}
-            continue
-        positional += [each.name] * (each.kind != each.KEYWORD_ONLY)
-        default = REQUIRED if each.default is each.empty else repr(each.default)
-        parameters[each.name] = {"default": default} | ({} if each.kind == each.POSITIONAL_ONLY else {"named": True})
-    return {"positional": positional, "parameters": parameters}
+def broken(documented, facts):
+    """The facts of `documented`, a list of texts for each subject, that are not among `facts`."""
+    true = {(fact.subject, fact.text) for fact in facts}
+    return [
+        f"{subject} {text}" for subject in documented for text in documented[subject] if (subject, text) not in true
+    ]
+
+
+def documented(section):
+    return stored.read_json(FILE)[section.__name__]
+
+
+def signature_facts(subject, function):
+    signature = inspect.signature(function)
+    named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    yield Fact(subject, "exists")
+    for count, each in enumerate(named, 1):
+        optional = each.default is not each.empty
+        with suppress(TypeError):
+            signature.bind(*range(count))
+            yield Fact(subject, f"can be called with {count} arguments", (each.name,) * optional)
+        if each.kind != each.KEYWORD_ONLY:
+            yield Fact(subject, f"has {each.name} as argument {count}", (each.name,))
+        if each.kind != each.POSITIONAL_ONLY:
+            yield Fact(subject, f"takes {each.name}=", (each.name,))
+        if optional:
+            yield Fact(subject, f"has the default {each.name}={each.default!r}", (each.name, str(each.default)))
 
 
 def signatures(work):
-    found = {}
     for module in MODULES:
         for name in pkgutil.resolve_name(module).__all__:
-            value = pkgutil.resolve_name(f"{module}:{name}")
-            found[f"{module}.{name}"] = {} if isinstance(value, type) else signature(value)
+            value, subject = pkgutil.resolve_name(f"{module}:{name}"), f"{module}.{name}"
+            yield from [Fact(subject, "exists")] if isinstance(value, type) else signature_facts(subject, value)
     for owner, names in METHODS.items():
-        kind = pkgutil.resolve_name(owner)
-        found[owner] = {name: signature(getattr(kind, name)) for name in names.split() if hasattr(kind, name)}
-    return found
+        for name in names.split():
+            yield from signature_facts(f"{owner}.{name}", getattr(pkgutil.resolve_name(owner), name))
 
 
-def command_flags(command):
-    positional, parameters = [], {}
+def command_facts(subject, command):
+    arguments = [each for each in command.params if each.param_type_name == "argument"]
+    for count in range(sum(each.required for each in command.params), len(arguments) + 1):
+        yield Fact(subject, f"can be run with {count} arguments")
     for each in command.params:
-        about = {"default": REQUIRED if each.required else json.dumps(each.default, default=str)}
-        about["switch"] = getattr(each, "is_flag", False)
-        about |= {"repeats": True} if each.multiple or each.nargs == -1 else {}
-        about |= {"variable": each.envvar} if each.envvar else {}
-        positional += [each.name] * (each.param_type_name == "argument")
-        parameters |= dict.fromkeys([*each.opts, *each.secondary_opts], about)
-    return {"positional": positional, "parameters": parameters}
+        for flag in [] if each in arguments else [*each.opts, *each.secondary_opts]:
+            yield Fact(subject, f"takes {flag}" + " VALUE" * (not each.is_flag), (flag,))
+            if each.multiple:
+                yield Fact(subject, f"takes {flag} repeatedly", (flag,))
+            if each.envvar:
+                yield Fact(subject, f"reads {flag} from {each.envvar}", (flag, each.envvar))
+            if each.default is not None and not each.is_flag:
+                yield Fact(subject, f"has the default {flag}={each.default}", (flag, str(each.default)))
 
 
 def flags(work):
     """Of the commands that the entry points hand to typer, wherever those are defined."""
-    found, build = {}, typer.main.get_command
+    build = typer.main.get_command
     for program in ("laguna-lab", "laguna-export"):
         with patch("typer.main.get_command", wraps=build) as watched:
             run(program, "--help")
         root = build(watched.call_args.args[0])
-        found[program] = command_flags(root)
-        found |= {f"{program} {name}": command_flags(each) for name, each in getattr(root, "commands", {}).items()}
-    return found
+        yield from command_facts(program, root)
+        for name, command in getattr(root, "commands", {}).items():
+            yield from command_facts(f"{program} {name}", command)
 
 
-def leaves(value, path=""):
+def key_facts(subject, value, path=()):
+    """The path of each key in a JSON value, and the type that is there. Null stands for any type."""
+    where = ".".join(path)
+    if path:
+        yield Fact(subject, f"has {where}", path)
     if isinstance(value, dict):
+        any_key = path[-2:] == ("logprobs", "top_logprobs") or path == ("memory",)  # tokens; a plan's moments
         for name, each in value.items():
-            by_token = path.endswith(".logprobs.top_logprobs[]")
-            yield from leaves(each, f"{path}.{'*' if by_token else name}")
+            yield from key_facts(subject, each, (*path, "*" if any_key else name))
     elif isinstance(value, list | tuple):
-        yield f"{path}[]", None
+        yield Fact(subject, f"has {where or 'rows'} as a list", path)
         for each in value:
-            yield from leaves(each, f"{path}[]")
-    else:
-        yield path, value
+            yield from key_facts(subject, each, path)
+    elif isinstance(value, str) and path[-1] in ENUMS:
+        yield Fact(subject, f"has {where} as {value!r}", (*path, value))
+    elif isinstance(value, np.ndarray):
+        yield Fact(
+            subject, f"has {where} as {value.ndim} axes of {'floats' if value.dtype.kind == 'f' else 'ints'}", path
+        )
+    elif isinstance(value, str | int | float | np.number):
+        kind = "text" if isinstance(value, str) else "a boolean" if isinstance(value, bool) else "a number"
+        yield Fact(subject, f"has {where} as {kind}", path)
 
 
-def keys(value):
-    """Each path in a JSON value, with the types that it has there. Null goes with any."""
-    found = {}
-    for path, leaf in leaves(value):
-        kinds = found.setdefault(path.lstrip("."), {})
-        if isinstance(leaf, str):
-            kinds[repr(leaf) if path.rpartition(".")[2] in WORDS else "string"] = True
-        elif isinstance(leaf, np.ndarray):
-            kinds[f"{leaf.ndim} axes of {leaf.dtype if leaf.dtype.kind == 'f' else 'integers'}"] = True
-        elif leaf is not None:
-            kinds["boolean" if isinstance(leaf, bool) else "number" if np.isreal(leaf) else "object"] = True
-    return found
-
-
-def members(names, *objects):
-    return keys([{name: getattr(each, name) for name in names.split() if hasattr(each, name)} for each in objects])
+def member_facts(subject, names, *objects):
+    for each in filter(None, objects):
+        yield from key_facts(subject, {name: getattr(each, name) for name in names.split()})
 
 
 def parrot(work):
@@ -147,7 +153,11 @@ def parrot(work):
 
 def results(work):
     """What the Python API returns, and what it hands to a user's own functions and classes."""
-    requests, places, options = [], [], SAMPLING | {"stop_ids": [0], "speculate": True}
+    requests, places = [], []
+    options = SAMPLING | {"stop": ["never"], "stop_ids": [0], "logit_bias": {0: -1}, "speculate": True}
+    counts = "hits misses hit_rate prefetch_hits wasted_guesses bytes_per_token"
+    stats = f"""{counts} prefill_tokens prefill_seconds prefill_tok_s reused_tokens drafted_tokens accepted_tokens
+        decode_tokens decode_seconds decode_tok_s device_hits bytes_read stall_seconds peak_rss_bytes"""
 
     class Watching(lab.ScoredPolicy):
         def requested(self, request):
@@ -157,86 +167,114 @@ def results(work):
             return self.routing_ema
 
     with laguna_lab.load(parrot(work), expert_slots=3, policy=Watching, prefetch=lab.Lookahead) as model:
-        before, events = model.stats, list(model.chat(MESSAGES, TOOLS, thinking=True, thinking_budget=5, **options))
-        found = {
-            "model": members("name vocab_size context threads expert_slots", model),
-            "logits": keys({"logits": model.logits("ab")}),
-            "token": members("id text finish_reason", *model.generate("<think>", **options | {"max_tokens": 2})),
-            "event": members("kind text finish_reason", *events),
-            "tool_call": members("id name arguments", *(event.tool_call for event in events)),
-            "stats": members(STATS, model.stats - before),
-            "request": members("layer chosen experts prefill", *requests),
-        }
+        before = model.stats
+        events = list(model.chat(MESSAGES, TOOLS, thinking=True, thinking_budget=5, max_tokens=9, **options))
+        yield from member_facts("model", "name vocab_size context threads expert_slots", model)
+        yield from key_facts("model", {"logits": model.logits("ab"), "cached_mask": model.cache.cached_mask()})
+        yield from member_facts("token", "id text finish_reason", *model.generate("<think>", max_tokens=2, **options))
+        yield from member_facts("event", "kind text finish_reason", *events)
+        yield from member_facts("event.tool_call", "id name arguments", *(event.tool_call for event in events))
+        yield from member_facts("model.stats", stats, model.stats - before)
+        yield from member_facts("a policy's request", "layer chosen experts prefill", *requests)
+        for table in (lab.tokens, lab.token_losses, lab.logit_lens):
+            yield from key_facts(f"lab.{table.__name__}()", table(model, "abc"))
     with laguna_lab.load(stored.unpack("models.zip", work / "laguna") / "models" / "owner--tiny") as model:
-        found["activations"] = keys(lab.activations(model, [1, 2, 3]))
+        yield from key_facts("lab.activations()", lab.activations(model, [1, 2, 3], ["embedding", "layers.1.*"]))
         with lab.hook(model, "layers.1.q", lambda value, where: places.append(where)):
             model.logits([1, 2, 3])
-        found["where"] = members("name layer start", *places)
-    replay = lab.simulate(RELEASE / "nano.trace", "ema", 40, prefetch=True, disk_speed=3)
-    found["replay"] = members("hits misses hit_rate prefetch_hits wasted_guesses bytes_per_token tok_s", replay)
-    found["sweep"] = keys(lab.sweep(RELEASE / "nano.trace", POLICIES, [40], disk_speed=3))
-    return found
+        yield from member_facts("a hook's where", "name layer start", *places)
+    trace = RELEASE / "nano.trace"
+    yield from member_facts("lab.simulate()", f"{counts} tok_s", lab.simulate(trace, "ema", 40, disk_speed=3))
+    yield from key_facts("lab.sweep()", lab.sweep(trace, POLICIES, [40], disk_speed=3))
+    yield from key_facts("lab.recall()", lab.recall(trace))
+    yield from key_facts("lab.top_tokens()", lab.top_tokens(trace, 1, int(lab.read_trace(trace)["experts"][0])))
 
 
-def requests():
-    """By name: a method, a path and a body. Between them they have every field that the release accepted."""
-    common = SAMPLING | {"model": "any", "user": "me", "n": 1, "logit_bias": {}, "metadata": {"a": "b"}, "store": True}
-    common |= {"service_tier": "auto", "prompt_cache_key": "k", "prompt_cache_retention": "24h", "cache_prompt": True}
-    common |= {"safety_identifier": "me", "prediction": {"type": "content", "content": "a"}, "modalities": ["text"]}
-    text = common | {"prompt": "<think>", "max_tokens": 3, "logprobs": 2, "best_of": 1, "echo": False, "suffix": ""}
-    plain = {"messages": MESSAGES, "reasoning_effort": "low"}
-    chat = common | plain | {"tools": TOOLS, "tool_choice": "auto", "parallel_tool_calls": True}
-    chat |= {"logprobs": True, "top_logprobs": 1, "max_completion_tokens": 9, "response_format": {"type": "text"}}
-    chat |= {"thinking_budget": 5, "chat_template_kwargs": {"enable_thinking": True}}
-    stream = {"stream": True, "stream_options": {"include_usage": True, "include_obfuscation": False}}
+def posts():
+    """Bodies by route and name. Between them, they have the fields of docs/server.md."""
+    stream, schema = {"stream": True}, {"name": "one", "schema": {"const": 1}}
+    usage = stream | {"stream_options": {"include_usage": True}}
+    choices = SAMPLING | {"model": "any", "n": 1, "logit_bias": {}, "stop": ["never"], "metadata": {}, "user": "me"}
+    text = choices | {"prompt": "<think>", "max_tokens": 3, "logprobs": 2}
+    plain = {"messages": MESSAGES, "reasoning_effort": "low", "max_tokens": 9}
+    calls = {"tool_choice": "auto", "parallel_tool_calls": True}
+    chat = choices | plain | calls | {"tools": TOOLS, "logprobs": True, "top_logprobs": 1, "max_completion_tokens": 9}
+    chat |= {"thinking_budget": 5, "chat_template_kwargs": {"enable_thinking": True}, "keep_alive": "5m"}
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
     history = [*MESSAGES, {"role": "assistant", "content": None, "reasoning_content": "t", "tool_calls": [call]}]
-    short, schema = plain | {"max_tokens": 4}, {"name": "one", "schema": {"const": 1}}
-    chats = {
-        "whole": chat,
-        "streamed": chat | stream,
-        "a tool's result": plain | {"messages": [*history, {"role": "tool", "tool_call_id": "1", "content": "1"}]},
-        "a required tool": short | {"tools": TOOLS, "tool_choice": "required"},
-        "a named tool": short | {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "add"}}},
-        "json_object": plain | {"max_tokens": 3, "response_format": {"type": "json_object"}},
-        "json_schema": plain | {"response_format": {"type": "json_schema", "json_schema": schema}},
-        "an unknown field": plain | {"unknown": 1},
+    response = SAMPLING | calls | {"input": "One", "instructions": "Add.", "tools": [{"type": "function", **FUNCTION}]}
+    response |= {"reasoning": {"effort": "low"}, "max_output_tokens": 9, "truncation": "auto", "store": True}
+    counted = {"messages": MESSAGES[1:], "system": "Add.", "thinking": {"type": "enabled", "budget_tokens": 5}}
+    counted |= {"tools": [{"name": "add", "input_schema": FUNCTION["parameters"]}]}
+    message = SAMPLING | counted | {"max_tokens": 9, "stop_sequences": ["never"], "metadata": {"user_id": "me"}}
+    efforts = "none", "minimal", "medium", "high", "xhigh", "max"
+    return {
+        "/v1/chat/completions": {
+            "whole": chat,
+            "streamed": chat | usage | {"tool_stream": True},
+            "a tool's result": plain | {"messages": [*history, {"role": "tool", "tool_call_id": "1", "content": "1"}]},
+            "a required tool": plain | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 4},
+            "json_object": plain | {"max_tokens": 3, "response_format": {"type": "json_object"}},
+            "json_schema": plain | {"response_format": {"type": "json_schema", "json_schema": schema}},
+            "directly": {"messages": MESSAGES, "enable_thinking": True, "preserve_thinking": True, "max_tokens": 1},
+            "an unknown field": plain | {"unknown": 1},
+            **{effort: plain | {"reasoning_effort": effort, "verbosity": "low", "max_tokens": 1} for effort in efforts},
+        },
+        "/v1/completions": {
+            "whole": text,
+            "streamed": text | usage,
+            "ids": text | {"prompt": [1]},
+            "too long": {"prompt": [1] * 999},
+        },
+        "/v1/responses": {"whole": response, "streamed": response | stream},
+        "/v1/messages": {"whole": message, "streamed": message | stream},
+        "/v1/messages/count_tokens": {"whole": counted},
+        "/tokenize": {
+            "llama.cpp's": {"content": "ab", "add_special": True, "with_pieces": False},
+            "vLLM's": {"prompt": "ab", "add_special_tokens": True},
+        },
+        "/detokenize": {"whole": {"tokens": [1, 2]}},
     }
-    chats |= {
-        f"effort {effort}": plain | {"reasoning_effort": effort, "max_tokens": 1}
-        for effort in ("none", "minimal", "medium", "high", "xhigh")
-    }
-    texts = {"whole": text, "streamed": text | stream, "ids": text | {"prompt": [1]}, "too long": {"prompt": [1] * 999}}
-    found = {}
-    for path, bodies in (("/v1/chat/completions", chats), ("/v1/completions", texts)):
-        found |= {f"POST {path}, {name}": ("POST", path, json.dumps(body)) for name, body in bodies.items()}
-    paths = "/v1/models", "/health", "/props", "/experts", "/profile", "/unknown"  # last, when the cache has experts
-    return found | {f"GET {path}": ("GET", path, None) for path in paths}
 
 
-def answer(address, method, path, body=None, key="key"):
+def ask(address, method, path, body=None, key="key"):
+    """The status, and the answer: its JSON, that of each event of a stream, or the names of the metrics."""
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     with closing(HTTPConnection(address.removeprefix("http://"), timeout=240)) as connection:  # kernels may be compiled
-        connection.request(method, path, body, {"Authorization": f"Bearer {key}", "Content-Type": "application/json"})
+        connection.request(method, path, body and json.dumps(body), headers)
         response = connection.getresponse()
-        text, found = response.read().decode(), {"status": response.status}
-    found["type"] = response.headers.get_content_type()
-    if found["type"] != "text/event-stream":
-        return found | {"keys": keys(json.loads(text))}
-    *events, last = (line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: "))
-    return found | {"keys": keys([json.loads(event) for event in events]), "last": last}
+        text, kind = response.read().decode(), response.headers.get_content_type()
+    if kind == "text/event-stream":
+        return response.status, [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+    if path == "/metrics":
+        return response.status, {line.split()[2]: None for line in text.splitlines() if line.startswith("# TYPE")}
+    return response.status, json.loads(text)
 
 
 def routes(work):
+    def facts(method, path, name="", body=None, key="key", response_id=None):
+        status, answer = ask(address, method, path.format(id=response_id or "parrot"), body, key)
+        yield Fact(f"{method} {path}", f"answers {status}" + f" to: {name}" * bool(name))
+        if body or status == 200:
+            yield from key_facts(f"{method} {path}" + ", streamed" * (name == "streamed"), answer)
+
     command = command_line("laguna-lab", "serve", parrot(work), "--port", 0, "--threads", 1, "--context", 500)
     with listening(command, LAGUNA_LAB_API_KEY="key") as address:
-        found = {name: answer(address, *request) for name, request in requests().items()}
-        for path in ("/health", "/props"):
-            found[f"GET {path}, a wrong key"] = answer(address, "GET", path, key="wrong")
-    return found
+        for path, bodies in posts().items():
+            for name, body in bodies.items():
+                yield from facts("POST", path, name, body)
+        response_id = ask(address, "POST", "/v1/responses", {"input": "One", "max_output_tokens": 9})[1]["id"]
+        for method in ("GET", "DELETE"):
+            yield from facts(method, "/v1/responses/{id}", response_id=response_id)
+        yield from facts("POST", "/v1/responses", "a deleted id", {"input": "A", "previous_response_id": response_id})
+        for path in ("/v1/models", "/v1/models/{id}", "/health", "/metrics", "/props", "/experts", "/profile"):
+            yield from facts("GET", path)
+            yield from facts("GET", path, "a wrong key", key="wrong")
 
 
-def printed(program, *arguments):
-    return keys(json.loads(run(program, *arguments, "--json")))
+def printed(command, *arguments):
+    output = run(*command.split(), *arguments, "--json")
+    return key_facts(f"{command} --json", json.loads(output))
 
 
 def outputs(work):
@@ -245,45 +283,22 @@ def outputs(work):
     model = stored.unpack("models.zip", work) / "models" / "owner--tiny"
     text.write_text("A few words to score. " * 4)
     with patch.dict(os.environ, LAGUNA_LAB_MODELS=str(model.parent)):
-        return {
-            "list": printed("laguna-lab", "list"),
-            "eval": printed("laguna-lab", "eval", model, text, "--reference", model, "--window", 32),
-            "simulate": printed("laguna-lab", "simulate", RELEASE / "nano.trace", "--slots", 40, "--disk-speed", 3),
-        }
+        yield from printed("laguna-lab list")
+        yield from printed("laguna-lab show", model)
+        yield from printed("laguna-lab eval", model, text, "--reference", model, "--window", 32, "--decode")
+        yield from printed("laguna-lab simulate", RELEASE / "nano.trace", "--slots", 40, "--disk-speed", 3)
 
 
 def measurements(work):
-    """The same for the commands that take seconds."""
+    """The same for what takes seconds."""
     root = stored.unpack("exports.zip", work)
     model, few = root / "container", ("--new-tokens", 3, "--expert-slots", 3, "--threads", 1)
-    return {
-        "bench": printed("laguna-lab", "bench", model, "--prompt-tokens", 8, "--follow-up-tokens", 2, *few),
-        "plan": printed("laguna-lab", "plan", model, "--disk-speed", 3, "--vram", "12GB", "--threads", 1),
-        "ab": printed("laguna-lab", "ab", model, "lru", "ema,prefetch=off", "--rounds", 2, "--out", work / "ab", *few),
-        "export --check": printed("laguna-export", root / "cpu-device", "--check", "--tokens", 8),
-    }
+    yield from printed("laguna-lab pull", "nano")
+    yield from printed("laguna-lab bench", model, "--prompt-tokens", 8, "--follow-up-tokens", 2, *few)
+    yield from printed("laguna-lab plan", model / "config.json", "--disk-speed", 3, "--vram", "12GB", "--threads", 1)
+    yield from printed("laguna-lab ab", model, "lru", "ema,kv=int8", "--rounds", 2, "--out", work / "ab", *few)
+    yield from printed("laguna-export --check", root / "cpu-device", "--tokens", 8)
+    yield from key_facts("laguna_export.check()", laguna_export.check(root / "cpu-device", tokens=8, ram="2GB"))
 
 
 QUICK = signatures, flags, results, routes, outputs
-
-
-def released(section):
-    return stored.read_json(RELEASE / "surface.json")[section.__name__]
-
-
-def as_text(value, indent=""):
-    """JSON, with whatever is short on one line."""
-    if len(line := json.dumps(value)) <= 100 or not isinstance(value, dict):
-        return line
-    lines = (f"{indent} {json.dumps(name)}: {as_text(each, indent + ' ')}" for name, each in value.items())
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-
-
-if __name__ == "__main__":
-    surface = {}
-    for section in (*QUICK, measurements):
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["LAGUNA_LAB_MODELS"] = f"{folder}/models"
-            surface[section.__name__] = section(Path(folder))
-    with open(sys.argv[1], "x", encoding="utf-8") as file:
-        file.write(as_text(surface) + "\n")
