@@ -1,6 +1,6 @@
 """Decode in the app with its live view over decode without.
 
-python benchmarks/app_overhead.py [--model granite] [--rounds 30]    # 12 rounds take about a minute
+python benchmarks/app_overhead.py [--model granite] [--rounds 30]    # 10 rounds take about a minute
 python benchmarks/app_overhead.py --browser --threads 1
 
 Answers take turns with the view on and off. Off, nothing polls, as in a hidden tab, so the server builds no frames. The
@@ -30,7 +30,8 @@ from ratios import order, ratio
 
 QUESTION = "Write a long story about a lighthouse."
 POLL_SECONDS = 0.25  # as in static/status.js
-UNWATCHED_SECONDS = 1.1  # the server takes a second to notice that nobody polls
+# The server takes a second to notice that nobody polls. Both sides pause, since a machine that has idled starts slower.
+PAUSE_SECONDS = 1.1
 LOAD_SECONDS = 300
 
 # Answers once, with the view or without. Returns the line of figures under the answer, and the frames that arrived.
@@ -75,8 +76,7 @@ def without_browser(address: str, tokens: int) -> Iterator[Answer]:
 
     def answer(watching: bool) -> tuple[str, int]:
         done = threading.Event()
-        if not watching:
-            time.sleep(UNWATCHED_SECONDS)
+        time.sleep(PAUSE_SECONDS)
         with ThreadPoolExecutor(1) as pool:
             frames = pool.submit(watch, done, poll(address, "")["status"]["number"]) if watching else None
             try:
@@ -96,7 +96,7 @@ def with_browser(address: str, tokens: int) -> Iterator[Answer]:
     def answer(watching: bool) -> tuple[str, int]:
         page.evaluate("on => Object.defineProperty(document, 'hidden', {value: !on, configurable: true})", watching)
         page.get_by_role("button", name="New chat").click()
-        page.wait_for_timeout(1000 * (POLL_SECONDS + (0 if watching else UNWATCHED_SECONDS)))
+        page.wait_for_timeout(1000 * (POLL_SECONDS + PAUSE_SECONDS))
         page.locator("#box textarea").fill(QUESTION)
         page.evaluate("window.drawn = 0")
         page.keyboard.press("Enter")
