@@ -16,7 +16,7 @@ def test_settings_take_turns_from_one_starting_cache(container, models_folder):
     class Watched(LRU):
         def requested(self, request):
             if self.clock == 2:
-                starts.append(tuple(self._held))
+                starts.append(tuple(self._admitted_indices))
             super().requested(request)
 
     result = lab.ab(container(), ["lru", Watched, {"policy": Watched, "prefetch": False}], rounds=3, **WORK)
