@@ -28,9 +28,7 @@ class Token:
     text: str  # empty while text is held back, as for a possible stop string; a later token then carries it
     finish_reason: str | None = None  # on the last token: "stop", "length" (max_tokens) or "context" (it is full)
     events: tuple[ChatEvent, ...] = field(default=(), repr=False, compare=False)  # parsed from its text
-    logits: np.ndarray | None = field(
-        default=None, repr=False, compare=False
-    )  # [V] that it was drawn from, if asked for
+    logits: np.ndarray | None = field(default=None, repr=False, compare=False)  # [V], if asked for
 
 
 class Cancelled(LagunaError):

@@ -63,9 +63,8 @@ class ScoredPolicy(Policy):
 
     def __init__(self, routing_ema: np.ndarray) -> None:
         super().__init__(routing_ema)
-        self._admitted_indices = array(
-            "q"
-        )  # layer * E + expert of each admitted expert, sorted, so that ties go to the first
+        # layer * E + expert of each admitted expert. They are sorted, so that ties go to the first.
+        self._admitted_indices = array("q")
 
     def scores(self) -> np.ndarray:
         """Finite numbers, [layers, E]."""
