@@ -17,7 +17,7 @@ from .patches import Definitions
 log = logging.getLogger(__name__)
 
 MOST_ROWS = 32  # in a graph. Among more rows, Python's time no longer shows
-MOST_GRAPHS = 32
+MOST_STEPS = 20_000  # in all graphs, at about 1.5 kB each. A token of Laguna S has some 1,700
 KEPT_BYTES = 8 << 20  # the most scratch that outlasts a prefill. Beside a larger model's prefill, recording is quick
 
 Forward = Callable[[Inputs], Iterator[float] | None]
@@ -76,7 +76,7 @@ class Graphs:
                 self._has_numpy = True
                 return None
             graph.compile()
-            if len(self._recorded) == MOST_GRAPHS:
+            while sum(len(each.steps) for _, each in self._recorded.values()) > MOST_STEPS:
                 del self._recorded[next(iter(self._recorded))]  # the oldest
             found = self._recorded[key] = inputs, graph
         return found
