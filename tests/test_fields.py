@@ -51,7 +51,7 @@ OF_BOTH_COMPLETIONS = [
 )
 def test_a_union_is_refused_for_its_real_fault(route, fields, message):
     with pytest.raises(Refusal) as raised:
-        PROTOCOLS[f"/v1/{route}"](BODIES[route] | fields, ServerState({}, 100))
+        PROTOCOLS[f"/v1/{route}"](BODIES[route] | fields, ServerState({}))
     assert str(raised.value).startswith(message)
     assert (raised.value.status, raised.value.param) == (400, message.partition(":")[0])
 
@@ -59,4 +59,4 @@ def test_a_union_is_refused_for_its_real_fault(route, fields, message):
 @pytest.mark.parametrize("prompt", ["Hello", [1, 2]])
 def test_a_batch_of_one_prompt_is_that_prompt(prompt):
     for given in (prompt, [prompt]):
-        assert PROTOCOLS["/v1/completions"]({"prompt": given}, ServerState({}, 100)).request.prompt == prompt
+        assert PROTOCOLS["/v1/completions"]({"prompt": given}, ServerState({})).request.prompt == prompt

@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from laguna_lab.api import Model
-from laguna_lab.errors import ContextError, LagunaError, whole_number
+from laguna_lab.errors import ContextError, LagunaError
 from .answer import turn_for
 from .intake import Intake
 from .protocols import AnthropicMessages, ChatCompletions, WireProtocol
@@ -66,9 +66,8 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
 
     def detokenized(body: Json) -> Json:
-        if len(ids := DetokenizeBody.read(body).tokens) > model.context:
-            raise ContextError(len(ids), model.context)
-        text = tokenizer.decode([whole_number("A token id", i, 0, model.vocab_size - 1) for i in ids])
+        ids = DetokenizeBody.read(body).tokens
+        text = tokenizer.decode(model.prompt_ids(ids)) if ids else ""
         return {"content": text, "prompt": text}
 
     @app.post("/tokenize")
@@ -124,5 +123,5 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
         return {name: getattr(stats, name) for name in names} | {
             "busy": bool(workers.running),
             "running": len(workers.running),
-            "waiting": workers.waiting,
+            "waiting": len(workers.waiting),
         }

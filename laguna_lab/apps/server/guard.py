@@ -22,7 +22,7 @@ class ServerAccessMiddleware:
         self.app, self.api_key, self.hosts, self.origins = app, api_key, hosts, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := self._refusal(scope["path"], Headers(scope=scope))):
+        if refusal := self._refusal(scope["path"], Headers(scope=scope)):
             await error_response(refusal, scope)(scope, receive, send)
         else:
             await self.app(scope, receive, send)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,8 +20,8 @@ from .request import Json
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 64
 MAX_CONTAINERS = 200_000  # lists and objects in a body. Python needs some 30 times their text
-HELD_BYTES = 3 * MAX_BODY_BYTES  # of all the bodies that are being read
-SMALL_BYTES = 64 << 10  # such a body never waits
+LARGE_BODIES = 3  # that are read at once
+SMALL_BYTES = 64 << 10  # a body up to this size never waits
 
 R = TypeVar("R")
 
@@ -28,10 +29,10 @@ _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Intake:
-    """A large body waits, unread, until there is room for it. One thread parses and tokenizes, a body at a time."""
+    """A large body waits, unread, for its turn. One thread parses and tokenizes, a body at a time."""
 
     def __init__(self) -> None:
-        self._held, self._room = 0, asyncio.Condition()
+        self._turns = asyncio.Semaphore(LARGE_BODIES)
         self._thread = ThreadPoolExecutor(1, "intake")
 
     async def take(self, request: Request, prepare: Callable[[Json], R]) -> R:
@@ -39,20 +40,9 @@ class Intake:
         size = int(request.headers.get("content-length", MAX_BODY_BYTES))
         if size > MAX_BODY_BYTES:
             raise _too_large()
-        size = size if size > SMALL_BYTES else 0
-        async with self._room:
-            await self._room.wait_for(lambda: self._held + size <= HELD_BYTES)
-            self._held += size
-        try:
+        async with self._turns if size > SMALL_BYTES else nullcontext():
             request.state.body_bytes = len(body := await _read(request))
-            result = await asyncio.wrap_future(self._thread.submit(_prepared, body, prepare))
-        finally:
-            self._held -= size
-            async with self._room:
-                self._room.notify_all()
-        if isinstance(result, Exception):
-            raise result
-        return result
+            return await asyncio.wrap_future(self._thread.submit(_prepared, body, prepare))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -75,14 +65,14 @@ async def _read(request: Request) -> bytearray:
     return body
 
 
-def _prepared(body: bytearray, prepare: Callable[[Json], R]) -> R | Exception:
-    """An error is returned without its traceback, whose frames would keep copies of the text alive."""
+def _prepared(body: bytearray, prepare: Callable[[Json], R]) -> R:
+    """An error is raised without its traceback, whose frames would keep copies of the text alive."""
     is_large = len(body) > 1 << 20
     try:
         return prepare(_parsed(body))
     except LagunaError as error:
-        error.__cause__ = error.__context__ = None
-        return error.with_traceback(None)
+        error.__cause__ = error.__context__ = error.__traceback__ = None
+        raise
     finally:
         if is_large:
             return_scratch_memory()

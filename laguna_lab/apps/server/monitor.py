@@ -1,17 +1,17 @@
-"""A line in the log for each request, and metrics for Prometheus. Neither holds any of a request's text."""
+"""The end of each request: a line in the log, and metrics for Prometheus. Neither holds any of a request's text."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 
+from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.routing import Match, Route
+from starlette.types import Message, Receive, Scope, Send
 
 from laguna_lab.api import Model
 from .errors import error_response, shutting_down
@@ -36,10 +36,10 @@ TOTALS = {  # of `stats`
 
 
 class Monitor(Collector):
-    """Logs a server's requests, and collects its metrics."""
+    """ASGI middleware around the whole app. However a request ends, this cancels its job, and records it."""
 
-    def __init__(self, model: Model, workers: Workers) -> None:
-        self._model, self._workers = model, workers
+    def __init__(self, app: FastAPI, model: Model, workers: Workers) -> None:
+        self._app, self._model, self._workers = app, model, workers
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         self._requests = Counter("laguna_requests", "Requests that ended", ["route", "status"], registry=registry)
@@ -52,6 +52,24 @@ class Monitor(Collector):
             )
         )
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived, status, state = time.monotonic(), 0, scope.setdefault("state", {})
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except asyncio.CancelledError:  # by a shutdown
+            if not status:
+                await error_response(shutting_down(), scope)(scope, receive, watch)
+        finally:
+            if job := state.pop("job", None):
+                self._workers.cancel(job)
+            self._record(self._route_of(scope), status or 500, arrived, job)
+
     async def metrics(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
@@ -60,11 +78,18 @@ class Monitor(Collector):
         for name, about in TOTALS.items():
             yield CounterMetricFamily(f"laguna_{name}", about, getattr(stats, name))
         yield GaugeMetricFamily("laguna_requests_running", "Requests that are being answered", len(workers.running))
-        yield GaugeMetricFamily("laguna_requests_waiting", "Requests in the queue", workers.waiting)
+        yield GaugeMetricFamily("laguna_requests_waiting", "Requests in the queue", len(workers.waiting))
         yield GaugeMetricFamily("laguna_expert_slots", "The expert cache's size", self._model.expert_slots)
         yield GaugeMetricFamily("laguna_peak_rss_bytes", "The process's peak memory", stats.peak_rss_bytes)
 
-    def record(self, route: str, status: int, arrived: float, job: QueuedRequest | None) -> None:
+    def _route_of(self, scope: Scope) -> str:
+        """A client chooses the method and the path, so only known ones are recorded."""
+        for route in self._app.routes:
+            if isinstance(route, Route) and route.matches(scope)[0] is Match.FULL:
+                return f"{scope['method']} {route.path_format}"
+        return "unknown"
+
+    def _record(self, route: str, status: int, arrived: float, job: QueuedRequest | None) -> None:
         """A successful GET is counted but not logged, since health checks would flood the log."""
         self._requests.labels(route, status).inc()
         seconds = time.monotonic() - arrived
@@ -86,34 +111,3 @@ class Monitor(Collector):
             parts += [job.outcome]
         if status >= 400 or not route.startswith("GET"):
             log.info(", ".join(parts))
-
-
-class MonitorMiddleware:
-    """ASGI middleware that records each request as it ends, and answers one that a shutdown cuts off."""
-
-    def __init__(self, app: ASGIApp, monitor: Monitor, routes: Sequence[Route]) -> None:
-        self.app, self._monitor, self._routes = app, monitor, routes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        arrived, status, state = time.monotonic(), 0, scope.setdefault("state", {})
-
-        async def watch(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self.app(scope, receive, watch)
-        except asyncio.CancelledError:
-            with suppress(RuntimeError):  # its answer has begun
-                await error_response(shutting_down(), scope)(scope, receive, watch if not status else send)
-        finally:
-            # A client chooses the method and the path, so only known ones are recorded.
-            known = (
-                f"{scope['method']} {route.path_format}"
-                for route in self._routes
-                if route.path_regex.match(scope["path"]) and scope["method"] in (route.methods or ())
-            )
-            self._monitor.record(next(known, "unknown"), status or 500, arrived, state.pop("job", None))

@@ -1,8 +1,5 @@
 """The routes that generate text. No route waits for the model's lock, so all respond during a long prefill."""
 
-from collections.abc import Awaitable, Callable
-from functools import partial
-
 from fastapi import FastAPI, Request
 from starlette.responses import Response
 
@@ -13,36 +10,29 @@ from .intake import Intake
 from .protocols import PROTOCOLS, WireProtocol
 from .protocols.protocol import ServerState
 from .request import Json
-from .sending import EventStream, send_whole
+from .sending import send_stream, send_whole
 from .workers import QueuedRequest, Workers
 
 UNENFORCED_HEADER = "X-Unenforced-Keywords"
 
 
 def add_answer_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: ServerState) -> None:
-    def endpoint(kind: type[WireProtocol]) -> Callable[[Request], Awaitable[Response]]:
+    async def generate(request: Request) -> Response:
         def prepare(body: Json) -> tuple[WireProtocol, Answer]:
-            protocol = kind(body, shared)
+            protocol = PROTOCOLS[request.scope["route"].path](body, shared)
             return protocol, Answer(model, protocol.request, shared.defaults)
 
-        async def respond(request: Request) -> Response:
-            protocol, answer = await intake.take(request, prepare)  # before any streaming, so an error gets its status
-            client = f"{request.client and request.client.host} {answer.request.user}"
-            workers.submit(job := QueuedRequest(client, answer, request.state.body_bytes))
-            request.state.job, ended = job, partial(workers.cancel, job)
-            response: Response
-            if answer.request.stream:
-                response = EventStream(protocol, job, ended)
-            else:
-                response = await send_whole(request, protocol, job, ended)
-            if answer.unenforced:
-                response.headers[UNENFORCED_HEADER] = ", ".join(answer.unenforced)
-            return response
+        protocol, answer = await intake.take(request, prepare)  # before any streaming, so an error gets its status
+        client = f"{request.client and request.client.host} {answer.request.user}"
+        workers.submit(job := QueuedRequest(client, answer, request.state.body_bytes))
+        request.state.job = job  # `Monitor` cancels it when the request ends, also by a disconnect
+        response = send_stream(protocol, job) if answer.request.stream else await send_whole(request, protocol, job)
+        if answer.unenforced:
+            response.headers[UNENFORCED_HEADER] = ", ".join(answer.unenforced)
+        return response
 
-        return respond
-
-    for path, kind in PROTOCOLS.items():
-        app.add_api_route(path, endpoint(kind), methods=["POST"])
+    for path in PROTOCOLS:
+        app.add_api_route(path, generate, methods=["POST"])
 
     @app.get("/v1/responses/{id}")
     async def stored_response(id: str) -> Json:

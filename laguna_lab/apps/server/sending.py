@@ -4,12 +4,10 @@ import asyncio
 import itertools
 import json
 import operator
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from .answer import AnswerEvent
 from .errors import Refusal, error_response
@@ -18,21 +16,18 @@ from .request import Json
 from .workers import QueuedRequest
 
 KEEP_ALIVE_SECONDS = 10.0  # agents give up on a silent connection, and a prefill can take minutes
-PIECES = 8192  # of JSON, each a few bytes, that are sent at once
+PIECES = 8192  # JSON fragments, each a few bytes, that are sent in one write
 
-_ENCODER = json.JSONEncoder(default=operator.call)
+_ENCODER = json.JSONEncoder(default=operator.call)  # a function in the JSON stands for its result
 
 
-async def send_whole(
-    request: Request, protocol: WireProtocol, job: QueuedRequest, ended: Callable[[], Any]
-) -> Response:
+async def send_whole(request: Request, protocol: WireProtocol, job: QueuedRequest) -> Response:
     gone = asyncio.ensure_future(request.receive())  # all that can still arrive is a disconnect
     gone.add_done_callback(lambda _: job.results.put_nowait(Refusal(400, "The client has gone.")))
     try:
         error = await job.results.get()
     finally:
         gone.cancel()
-        ended()
     if error:
         return error_response(error, request.scope)
     chunks = _encoded(protocol.whole(job.answer))
@@ -42,47 +37,37 @@ async def send_whole(
     return StreamingResponse(itertools.chain(first, chunks), media_type="application/json")
 
 
-class EventStream(StreamingResponse):
-    """A streamed answer. It calls `ended` however the stream ends, even if it never began."""
-
-    def __init__(self, protocol: WireProtocol, job: QueuedRequest, ended: Callable[[], Any]) -> None:
-        super().__init__(self._text(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        self._protocol, self._job, self._ended = protocol, job, ended
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._ended()
-
-    async def _text(self) -> AsyncIterator[str]:
-        async for data in self._events():
-            if isinstance(data, dict):
-                head = f"event: {data['type']}\ndata: " if self._protocol.names_events else "data: "
-                for chunk in _encoded(data, head, "\n\n"):
+def send_stream(protocol: WireProtocol, job: QueuedRequest) -> Response:
+    async def text() -> AsyncIterator[str]:
+        async for events in _events(protocol, job):
+            for event in events:
+                for chunk in _server_sent(event):
                     yield chunk
-            else:
-                yield ": keep-alive\n\n" if data is None else f"data: {data}\n\n"
 
-    async def _events(self) -> AsyncIterator[Json | str | None]:
-        protocol, answer = self._protocol, self._job.answer
-        for opening in protocol.opening(answer):
-            yield opening
-        while True:
-            try:
-                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    result = await self._job.results.get()
-            except TimeoutError:
-                yield protocol.keep_alive(answer)
-                continue
-            for data in (
-                protocol.on_event(answer, result)
-                if isinstance(result, AnswerEvent)
-                else protocol.closing(answer, result)
-            ):
-                yield data
-            if not isinstance(result, AnswerEvent):
-                return
+    return StreamingResponse(text(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+
+
+async def _events(protocol: WireProtocol, job: QueuedRequest) -> AsyncIterator[Iterable[Json | str]]:
+    """The protocol's events for each of the job's results, and for each long silence."""
+    yield protocol.opening(job.answer)
+    while True:
+        try:
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                result = await job.results.get()
+        except TimeoutError:
+            yield [protocol.keep_alive(job.answer)]
+            continue
+        if not isinstance(result, AnswerEvent):
+            break
+        yield protocol.on_event(job.answer, result)
+    yield protocol.closing(job.answer, result)
+
+
+def _server_sent(event: Json | str) -> Iterable[str]:
+    if isinstance(event, str):
+        return [f"{event}\n\n"]
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return _encoded(event, f"{name}data: ", "\n\n")
 
 
 def _encoded(data: Json, head: str = "", tail: str = "") -> Iterator[str]:

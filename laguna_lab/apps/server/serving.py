@@ -11,7 +11,6 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from starlette.routing import Route
 
 from laguna_lab.api import Model
 from laguna_lab.apps.addresses import require_loopback
@@ -20,7 +19,7 @@ from .about import add_about_routes
 from .errors import Refusal, error_response
 from .guard import ServerAccessMiddleware, StallTimeoutProtocol
 from .intake import Intake
-from .monitor import Monitor, MonitorMiddleware
+from .monitor import Monitor
 from .protocols.protocol import ServerState
 from .request import Json
 from .routes import UNENFORCED_HEADER, add_answer_routes
@@ -76,22 +75,21 @@ def server_for(
     if model.template.exists:
         model.chat([{"role": "user", "content": "?"}], **defaults)  # not run: finds a bad default now
     workers, intake = Workers(model, parallel, queue), Intake()
-    shared = ServerState({"speculate": True} | defaults, model.context, stream_tool_calls)
-    monitor = Monitor(model, workers)
+    shared = ServerState({"speculate": True} | defaults, stream_tool_calls)
     app = FastAPI(openapi_url=None, exception_handlers={LagunaError: _refuse, HTTPException: _refuse})
+    monitor = Monitor(app, model, workers)
     add_answer_routes(app, model, workers, intake, shared)
     add_about_routes(app, model, workers, intake, shared)
     app.add_api_route("/metrics", monitor.metrics)
-    app.state.routes = [route for route in app.routes if isinstance(route, Route)]
     app.add_middleware(ServerAccessMiddleware, api_key=api_key, hosts=hosts, origins=origins)
     if origins:  # any method and header
         app.add_middleware(CORSMiddleware, list(origins), ["*"], ["*"], expose_headers=[UNENFORCED_HEADER])
-    app.add_middleware(MonitorMiddleware, monitor=monitor, routes=app.state.routes)
     config = uvicorn.Config(
-        app,
+        monitor,
         loop="asyncio:SelectorEventLoop",  # Windows' default loop stops listening if a client resets while connecting
         http=StallTimeoutProtocol,
         ws="none",
+        lifespan="off",  # so every ASGI call is an HTTP request
         log_level="warning",
         proxy_headers=False,
         timeout_graceful_shutdown=2,
@@ -105,7 +103,7 @@ def server_for(
 
 async def _refuse(request: Request, error: LagunaError | HTTPException) -> Response:
     if isinstance(error, HTTPException):
-        routes = request.app.state.routes
+        routes = request.app.routes
         known = ", ".join(f"{method} {route.path_format}" for route in routes for method in route.methods)
         message = f"There is no route {request.method} {request.url.path[:100]}. The routes are: {known}."
         error = Refusal(error.status_code, message)

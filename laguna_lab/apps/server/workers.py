@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import threading
 import time
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -39,74 +39,73 @@ class QueuedRequest:
         self.send(error)
 
     def send(self, result: Any) -> None:
+        self.call_on_loop(self.results.put_nowait, result)
+
+    def call_on_loop(self, function: Callable[[Any], None], argument: Any) -> None:
         with suppress(RuntimeError):  # the server has shut down
-            self._loop.call_soon_threadsafe(self.results.put_nowait, result)
+            self._loop.call_soon_threadsafe(function, argument)
 
 
 class Workers:
     """A thread for each of the requests that may run at once. The model's scheduler batches their sequences.
 
     Clients are served round-robin, so a client with many requests delays another client by at most one request.
+    Only the event loop touches `running` and `waiting`, so they need no lock.
     """
 
     def __init__(self, model: Model, parallel: int, most_waiting: int) -> None:
         self.running: list[QueuedRequest] = []
-        self._model, self._most_waiting = model, most_waiting
+        self.waiting: list[QueuedRequest] = []
+        self._model, self._most_waiting, self._closing = model, most_waiting, False
         self._parallel, self._threads = parallel, ThreadPoolExecutor(parallel, "answer")
-        self._waiting: dict[str, deque[QueuedRequest]] = {}  # by client, in round-robin order
-        self._lock, self._closing = threading.RLock(), False
-
-    @property
-    def waiting(self) -> int:
-        with self._lock:
-            return sum(map(len, self._waiting.values()))
 
     def submit(self, job: QueuedRequest) -> None:
-        with self._lock:
-            if self._closing:
-                raise shutting_down()
-            if len(self.running) < self._parallel:  # then nothing is waiting
-                return self._start(job)
-            # A client with nothing in the queue may still get in when another has filled half of it.
-            limit = self._most_waiting if job.client not in self._waiting else max(self._most_waiting // 2, 1)
-            held = sum(each.held_bytes for jobs in self._waiting.values() for each in jobs)
-            is_full = self.waiting >= self._most_waiting or (held and held + job.held_bytes > WAITING_BYTES)
-            if is_full or len(self._waiting.get(job.client, ())) >= limit:
-                raise Refusal(429, "The queue is full. Try again shortly.", "queue_full")
-            self._waiting.setdefault(job.client, deque()).append(job)
+        if self._closing:
+            raise shutting_down()
+        if self.waiting and not self._has_room_for(job):
+            raise Refusal(429, "The queue is full. Try again shortly.", "queue_full")
+        self.waiting.append(job)
+        self._start_next()
 
     def cancel(self, job: QueuedRequest) -> None:
         job.answer.cancel()
-        with self._lock:
-            if job in (jobs := self._waiting.get(job.client, deque())):
-                jobs.remove(job)
-                if not jobs:
-                    del self._waiting[job.client]
+        if job in self.waiting:
+            self.waiting.remove(job)
 
     def refuse_more(self) -> None:
         """Refuse the waiting jobs and all new ones. Running jobs go on."""
-        with self._lock:
-            self._closing = True
-            for job in (job for jobs in self._waiting.values() for job in jobs):
-                job.fail(shutting_down())
-            self._waiting.clear()
+        self._closing = True
+        while self.waiting:
+            self.waiting.pop().fail(shutting_down())
 
     def end_running(self) -> None:
-        with self._lock:
-            for job in self.running:
-                job.fail(shutting_down())
-                job.answer.cancel()
+        for job in self.running:
+            job.fail(shutting_down())
+            job.answer.cancel()
 
     def close(self) -> None:
-        self.refuse_more()
         self.end_running()
         self._threads.shutdown()
 
-    def _start(self, job: QueuedRequest) -> None:
-        self.running.append(job)
-        self._threads.submit(self._run, job)
+    def _has_room_for(self, job: QueuedRequest) -> bool:
+        """The queue is bounded in requests and in bytes, and one client may fill half of it."""
+        if len(self.waiting) >= self._most_waiting:
+            return False
+        if sum(each.held_bytes for each in self.waiting) + job.held_bytes > WAITING_BYTES:
+            return False
+        return sum(each.client == job.client for each in self.waiting) < max(self._most_waiting // 2, 1)
+
+    def _start_next(self) -> None:
+        """If a thread is free, it goes to the client with the fewest running jobs; in a tie, to the first in line."""
+        if self.waiting and len(self.running) < self._parallel:
+            running = Counter(job.client for job in self.running)
+            job = min(self.waiting, key=lambda job: running[job.client])
+            self.waiting.remove(job)
+            self.running.append(job)
+            self._threads.submit(self._run, job)
 
     def _run(self, job: QueuedRequest) -> None:
+        """This alone runs on a worker's thread."""
         answer, job.started_at, job.stats_at_start = job.answer, time.monotonic(), self._model.stats
         try:
             for event in answer.run(in_background=self._parallel > 1):
@@ -118,22 +117,16 @@ class Workers:
             pass
         except SchemaError as error:  # the client's mistake, though it may show only halfway through an answer
             job.fail(error)
-        except Exception as error:
-            if not isinstance(error, LagunaError):
-                log.exception("A request failed.")
-            job.fail(Refusal(500, str(error) if isinstance(error, LagunaError) else "The server's log has the cause."))
+        except LagunaError as error:
+            job.fail(Refusal(500, str(error)))
+        except Exception:
+            log.exception("A request failed.")
+            job.fail(Refusal(500, "The server's log has the cause."))
         finally:
             answer.cancel()
-            self._start_next(job)
+            job.call_on_loop(self._finish, job)
 
-    def _start_next(self, done: QueuedRequest) -> None:
-        """A job has ended. Start one of the client with the fewest running jobs; in a tie, of the first in line."""
-        with self._lock:
-            self.running.remove(done)
-            if done.client in self._waiting:
-                self._waiting[done.client] = self._waiting.pop(done.client)  # to the back of the line
-            if self._waiting:
-                client = min(self._waiting, key=Counter(job.client for job in self.running).__getitem__)
-                self._start(self._waiting[client].popleft())
-                if not self._waiting[client]:
-                    del self._waiting[client]
+    def _finish(self, done: QueuedRequest) -> None:
+        self.running.remove(done)
+        self.waiting.sort(key=lambda job: job.client == done.client)  # its client goes to the back of the line
+        self._start_next()

@@ -1,7 +1,7 @@
 """OpenAI's chat completions."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from laguna_lab.apps.server.answer import AnswerChoice, AnswerEvent, ContentBlock
 from laguna_lab.apps.server.errors import Refusal, unsupported
@@ -11,8 +11,9 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.request import Chat
 from .completions import ChoicesProtocol, CommonBody, MaxTokens
-from .fields import Budget, Effort, StrictFields, TopCount, Verbosity, effort_options, format_fields, tool_fields
+from .fields import Budget, Effort, StrictFields, TopCount, Verbosity, effort_options
 from .protocol import ServerState
+from .to_chat import format_fields, tool_fields
 
 OUR_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
@@ -109,7 +110,7 @@ class ChatCompletions(ChoicesProtocol):
         if given.add_generation_prompt is given.continue_final_message:
             raise Refusal(400, "add_generation_prompt must be the opposite of continue_final_message.")
         self._streams_calls = shared.stream_tool_calls if given.tool_stream is None else given.tool_stream
-        self._calls, self.include_usage = 0, given.stream_options.include_usage
+        self.include_usage = given.stream_options.include_usage
         is_named = isinstance(given.tool_choice, dict) and "function" in given.tool_choice
         wanted = given.response_format
         chat = Chat(
@@ -123,7 +124,6 @@ class ChatCompletions(ChoicesProtocol):
         )
         self.request = given.request(
             chat,
-            shared.context,
             given.max_completion_tokens or given.max_tokens,
             given.thinking_options(),
             top_logprobs=given.top_logprobs if given.logprobs else None,
@@ -139,22 +139,20 @@ class ChatCompletions(ChoicesProtocol):
         return {"message": message, "logprobs": self._logprobs(choice.logprobs)}
 
     def chunk_choice(self, event: AnswerEvent) -> Json | None:
-        delta: dict[str, Any]
-        match event.kind, event.block.kind:
+        block, delta = event.block, Json()
+        number = sum(each.kind == "call" for each in event.choice.blocks[: block.index])  # among the choice's calls
+        match event.kind, block.kind:
             case "start", _:
-                delta, self._calls = {"role": "assistant", "content": ""}, 0
+                delta = {"role": "assistant", "content": ""}
             case "open", "call" if self._streams_calls:
-                delta = {"tool_calls": [{"index": self._calls, **_call(event.block, "")}]}
+                delta = {"tool_calls": [{"index": number, **_call(block, "")}]}
             case "delta", "call" if self._streams_calls:
-                delta = {"tool_calls": [{"index": self._calls, "function": {"arguments": event.text}}]}
+                delta = {"tool_calls": [{"index": number, "function": {"arguments": event.text}}]}
             case "delta", "call":
-                delta = {"tool_calls": [{"index": self._calls, **_call(event.block, event.text)}]}
+                delta = {"tool_calls": [{"index": number, **_call(block, event.text)}]}
             case "delta", kind:
                 delta = {"content" if kind == "text" else "reasoning_content": event.text}
-            case "finish", _:
-                delta = {}
-            case step, kind:
-                self._calls += (step, kind) == ("close", "call")
+            case "open" | "close", _:
                 return None
         return {"delta": delta, "logprobs": self._logprobs(event.logprobs)}
 

@@ -1,5 +1,6 @@
 """OpenAI's completions of plain text, and what its chat completions share with them."""
 
+import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -42,16 +43,16 @@ class CommonBody(SamplingFields):
     stop: StopString | StopStrings | None = None
     logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] = {}
 
-    def request(self, prompt: Any, context: int, max_tokens: int | None, options: Json, **more: Any) -> ClientRequest:
+    def request(self, prompt: Any, max_tokens: int | None, options: Json, **more: Any) -> ClientRequest:
         biases = {int(token): bias for token, bias in self.logit_bias.items()} or None
-        given = self.options(max_tokens=context if max_tokens == -1 else max_tokens, stop=self.stop, logit_bias=biases)
+        limit = sys.maxsize if max_tokens == -1 else max_tokens
+        given = self.options(max_tokens=limit, stop=self.stop, logit_bias=biases)
         return ClientRequest(prompt, given | options, self.stream, self.n, user=self.user, **more)
 
 
 class ChoicesProtocol(WireProtocol):
     """A protocol whose answers and chunks have `choices` and `usage`."""
 
-    names_events = False
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     include_usage: bool
 
@@ -78,7 +79,7 @@ class ChoicesProtocol(WireProtocol):
             yield openai_error(error)
         elif self.include_usage:
             yield self._body(answer, self.chunk_object, []) | {"usage": _usage(answer)}
-        yield "[DONE]"
+        yield "data: [DONE]"
 
     def _body(self, answer: Answer, kind: str, choices: list[Json]) -> Json:
         head = {"id": f"{self.prefix}-{answer.id}", "created": answer.created, "model": answer.model.name}
@@ -121,7 +122,7 @@ class Completions(ChoicesProtocol):
 
     def __init__(self, body: Json, shared: ServerState) -> None:
         given = CompletionsBody.read(body)
-        self.request = given.request(given.prompt, shared.context, given.max_tokens, {}, top_logprobs=given.logprobs)
+        self.request = given.request(given.prompt, given.max_tokens, {}, top_logprobs=given.logprobs)
         self.include_usage = given.stream_options.include_usage
 
     def whole_choice(self, choice: AnswerChoice) -> Json:

@@ -11,21 +11,9 @@ from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
 from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.request import Chat
-from .fields import (
-    EFFORTS,
-    Budget,
-    Count,
-    Effort,
-    SamplingFields,
-    StopStrings,
-    StrictFields,
-    assistant_turn,
-    format_fields,
-    function_tool,
-    text_of,
-    tool_fields,
-)
+from .fields import EFFORTS, Budget, Count, Effort, SamplingFields, StopStrings, StrictFields
 from .protocol import ServerState, WireProtocol
+from .to_chat import assistant_turn, format_fields, function_tool, text_of, tool_fields
 
 SIGNATURE = "unsigned"  # clients send thinking back only if it has one
 BILLING = "x-anthropic-billing-header:"  # a system block of Claude Code's that changes, and would defeat prefix reuse

@@ -15,7 +15,6 @@ class ServerState:
     """What all the requests to one server share."""
 
     defaults: Json  # the options of `Model.chat`, for requests that leave them unset
-    context: int
     stream_tool_calls: bool = False
     responses: ResponseStore = field(default_factory=ResponseStore)
 
@@ -24,10 +23,10 @@ class WireProtocol(ABC):
     """One request in one wire format. The constructor parses the body into `request`.
 
     Its JSON may hold functions, which are called during encoding. So large logprobs are never all in memory at once.
+    A streamed event is JSON, whose "type" is also its name if it has one, or a line that is sent as it is.
     """
 
     request: ClientRequest
-    names_events = True  # a streamed event's "type" is also its name
 
     @abstractmethod
     def __init__(self, body: Json, shared: ServerState) -> None: ...
@@ -43,9 +42,9 @@ class WireProtocol(ABC):
     @abstractmethod
     def on_event(self, answer: Answer, event: AnswerEvent) -> Iterable[Json]: ...
 
-    def keep_alive(self, answer: Answer) -> Json | None:
-        """An event that only keeps the connection open. If None, an SSE comment is sent."""
-        return None
+    def keep_alive(self, answer: Answer) -> Json | str:
+        """An event that only keeps the connection open. By default, a comment."""
+        return ": keep-alive"
 
     @abstractmethod
     def closing(self, answer: Answer, error: LagunaError | None) -> Iterable[Json | str]: ...

@@ -15,7 +15,7 @@ from .responses_input import ResponsesBody, full_name
 
 ECHOED = "instructions previous_response_id store max_output_tokens tools tool_choice parallel_tool_calls text "
 ECHOED += "reasoning temperature top_p metadata"
-EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}  # by block
+EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}  # by block kind
 PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 

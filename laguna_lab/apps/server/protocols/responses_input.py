@@ -10,20 +10,9 @@ from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.messages import media_in
 from laguna_lab.text.request import Chat
 from .completions import IGNORED
-from .fields import (
-    Count,
-    Effort,
-    SamplingFields,
-    StrictFields,
-    TopCount,
-    Verbosity,
-    assistant_turn,
-    format_fields,
-    function_tool,
-    text_of,
-    tool_fields,
-)
+from .fields import Count, Effort, SamplingFields, StrictFields, TopCount, Verbosity
 from .response_store import ResponseStore
+from .to_chat import assistant_turn, format_fields, function_tool, text_of, tool_fields
 
 
 class ReasoningOptions(StrictFields):
