@@ -105,11 +105,8 @@ def test_a_marker_is_found_however_the_text_is_cut():
 def test_reasoning_is_told_from_the_answer(place, said, reasoning, text):
     for pieces in cuts(said):
         parser = ReasoningParser(place)
-        events = [event for piece in pieces for event in parser.add(piece)] + parser.finish()
-        assert ["".join(e.text for e in events if e.kind == kind) for kind in ("reasoning", "text")] == [
-            reasoning,
-            text,
-        ]
+        parts = [*map(parser.add, pieces), parser.finish()]
+        assert ["".join(each) for each in zip(*parts, strict=True)] == [reasoning, text]
 
 
 def test_a_tokenizers_own_truncation_and_padding_are_off(tmp_path):

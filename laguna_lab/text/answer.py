@@ -53,7 +53,7 @@ class AnswerParser(TextParser):
         self._one_call, self._allows, self._stops_at_close = chat.one_call, allows, CLOSE in stops
         padding = padding._replace(start="") if chat.continues else padding  # the reasoning may have begun
         self._ends, self._reasoning = MarkerSearch(end_markers), ReasoningParser(place, padding)
-        self._by_itself, self._events = False, list[ChatEvent]()
+        self._wrote_end_marker, self._events = False, list[ChatEvent]()
         self._got_the_one_call = False
         self._calls = self._reasoning_calls = None
         if syntax and (tools := declared(chat.tools or ())):
@@ -74,9 +74,9 @@ class AnswerParser(TextParser):
         rest: str | None = piece
         while rest and not self.ended:
             text, rest = self._ends.add(rest)
-            self._route(self._reasoning.add(text))
+            self._route(*self._reasoning.add(text))
             if rest is not None and not self.ended and self.may_end():
-                self.ended = self._by_itself = True
+                self.ended = self._wrote_end_marker = True
         return self._take()
 
     def may_end(self) -> bool:
@@ -92,38 +92,41 @@ class AnswerParser(TextParser):
                 assert self._calls
                 self._emit(self._calls.add(held))
                 return True
-            self._emit([ChatEvent("reasoning", held)] if held else [])
+            self._emit_reasoning(held)
         self.must_close = True
         return False
 
     def finish(self, model_stopped: bool) -> list[ChatEvent]:
-        self._route(self._reasoning.add(self._ends.held) + self._reasoning.finish())
+        self._route(*self._reasoning.add(self._ends.held))
+        self._route(*self._reasoning.finish())
         self._drop_reasoning_calls()
         if self._calls:
             self._emit(self._calls.add(self._stops.held))
-            self._emit(self._calls.finish((model_stopped or self._by_itself) and not self.stop))
+            self._emit(self._calls.finish((model_stopped or self._wrote_end_marker) and not self.stop))
         else:
             self._emit(super().finish(model_stopped))
         return self._take()
 
-    def _route(self, events: list[ChatEvent]) -> None:
-        for event in events:
-            if event.kind == "reasoning":
-                pieces = self._reasoning_calls.add(event.text) if self._reasoning_calls else [event]
-                self._emit([ChatEvent("reasoning", piece.text) for piece in pieces])
+    def _route(self, reasoning: str, answer: str) -> None:
+        if self._reasoning_calls:  # holds back what may be a call
+            reasoning = "".join(event.text for event in self._reasoning_calls.add(reasoning))
+        self._emit_reasoning(reasoning)
         if self._reasoning.closed and self._stops_at_close:
             self.ended, self.stop = True, CLOSE
-        if self._reasoning.closed or any(event.kind == "text" for event in events):
+        if self._reasoning.closed or answer:
             self._drop_reasoning_calls()
-        for event in events:
-            for text in super().add(event.text) if event.kind == "text" and not self.stop else ():
-                self._emit(self._calls.add(text.text) if self._calls else [text])
+        if answer and not self.stop:
+            for event in super().add(answer):
+                self._emit(self._calls.add(event.text) if self._calls else [event])
 
     def _drop_reasoning_calls(self) -> None:
         """The reasoning was closed or cut off, so a call inside it is only reasoning text."""
-        if self._reasoning_calls and self._reasoning_calls.held:
-            self._emit([ChatEvent("reasoning", self._reasoning_calls.held)])
+        if self._reasoning_calls:
+            self._emit_reasoning(self._reasoning_calls.held)
         self._reasoning_calls = None
+
+    def _emit_reasoning(self, text: str) -> None:
+        self._emit([ChatEvent("reasoning", text)] if text else [])
 
     def _emit(self, events: list[ChatEvent]) -> None:
         for event in events:

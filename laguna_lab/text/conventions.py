@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from .reasoning import CLOSE, OPEN, Padding
@@ -13,13 +13,19 @@ ChatMessage = dict[str, Any]
 
 _LAST, _THOUGHT = "LastWords", "SomeThought"  # texts that no template has of its own
 
+# Orders of roles that some templates refuse, or drop a turn of.
+_FIRST_SYSTEM = "system", "user"
+_SECOND_SYSTEM = "system", "user", "assistant", "system", "user"
+_TWO_USERS = "user", "user"
+_MERGED_IF_LOST = {"system": _SECOND_SYSTEM, "user": _TWO_USERS}
+
 
 class Conventions:
     """How a template sets reasoning apart, how it ends an answer, and which orders of roles it accepts."""
 
     def __init__(self, render: Callable[[list[ChatMessage]], str]) -> None:
         """`render` gives a conversation's prompt with thinking on, or "" if the template refuses it."""
-        self._render = render
+        self._render, self._loses = render, cache(self._find_if_lost)
 
     @cached_property
     def padding(self) -> Padding:
@@ -46,11 +52,9 @@ class Conventions:
         fitted: list[ChatMessage] = []
         for message in messages:
             role, before = message["role"], fitted[-1]["role"] if fitted else None
-            if role == "system" and not (self._takes_system if before in (None, "system") else self._repeats_system):
+            if role == "system" and self._loses(_FIRST_SYSTEM if before in (None, "system") else _SECOND_SYSTEM):
                 role = "user"
-            if role == before and (
-                not self._repeats_system if role == "system" else role == "user" and self._alternates
-            ):
+            if role == before and role in _MERGED_IF_LOST and self._loses(_MERGED_IF_LOST[role]):
                 texts = fitted.pop()["content"], message["content"]
                 message = message | {"content": BREAK.join(filter(None, texts))}
             fitted.append(message | {"role": role})
@@ -61,19 +65,7 @@ class Conventions:
         thought = dict.fromkeys(("reasoning", "reasoning_content"), _THOUGHT)
         return self._render([*_turns("user"), {"role": "assistant", "content": _LAST, **thought}])
 
-    @cached_property
-    def _takes_system(self) -> bool:
-        return not self._loses("system", "user")
-
-    @cached_property
-    def _repeats_system(self) -> bool:
-        return not self._loses("system", "user", "assistant", "system", "user")
-
-    @cached_property
-    def _alternates(self) -> bool:
-        return self._loses("user", "user")
-
-    def _loses(self, *roles: str) -> bool:
+    def _find_if_lost(self, roles: tuple[str, ...]) -> bool:
         """Does the template refuse these turns, or leave one out? False if it fails on a plain chat too."""
         return self._shows(_turns("user", "assistant", "user")) and not self._shows(_turns(*roles))
 

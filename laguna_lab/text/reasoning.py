@@ -3,7 +3,6 @@
 from typing import Literal, NamedTuple
 
 from .cursor import Cursor, Parsing
-from .events import ChatEvent
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -30,7 +29,7 @@ class ReasoningParser:
 
     def __init__(self, place: Place, padding: Padding = NO_PADDING) -> None:
         self.thinking, self.closed = place == "reasoning", False
-        self._text, self._events = Cursor(), list[ChatEvent]()
+        self._text, self._reasoning, self._answer = Cursor(), list[str](), list[str]()
         self._padding, self._parser = padding, self._parse(place, padding)
 
     @property
@@ -38,15 +37,17 @@ class ReasoningParser:
         """Text that is held back, as it may be the start of a tag."""
         return self._text.unread
 
-    def add(self, piece: str) -> list[ChatEvent]:
+    def add(self, piece: str) -> tuple[str, str]:
+        """The reasoning and the answer's text that have become certain. Either may be empty."""
+        self._reasoning.clear()
+        self._answer.clear()
         self._text.add(piece)
         next(self._parser, None)
-        events, self._events = self._events, []
-        return events
+        return "".join(self._reasoning), "".join(self._answer)
 
-    def finish(self) -> list[ChatEvent]:
+    def finish(self) -> tuple[str, str]:
         self._text.ended = True
-        return [] if self.thinking and self.held == self._padding.end else self.add("")
+        return ("", "") if self.thinking and self.held == self._padding.end else self.add("")
 
     def _parse(self, place: Place, padding: Padding) -> Parsing[None]:
         text, space = self._text, ""
@@ -56,14 +57,10 @@ class ReasoningParser:
         if self.thinking:
             space = ""
             yield from text.accept(padding.start)
-            yield from text.until([padding.end + CLOSE, CLOSE], self._emit)
+            yield from text.until([padding.end + CLOSE, CLOSE], self._reasoning.append)
             yield from text.accept(padding.end)
         while place != "answer" and (yield from text.accept(CLOSE)):  # models repeat it
             self.thinking, self.closed = False, True
             space = yield from text.space()
-        self._emit(space.removeprefix(padding.after))
-        yield from text.until([], self._emit)
-
-    def _emit(self, text: str) -> None:
-        if text:
-            self._events.append(ChatEvent("reasoning" if self.thinking else "text", text))
+        self._answer.append(space.removeprefix(padding.after))
+        yield from text.until([], self._answer.append)

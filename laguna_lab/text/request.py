@@ -1,7 +1,6 @@
 """The request for one turn of a chat, and the grammar that constrains its answer."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,22 +34,24 @@ def answer_grammar(
     chat: Chat, syntax: CallSyntax | None, padding: Padding = NO_PADDING, may_open: bool = False
 ) -> str | None:
     """None if the answer is unconstrained. With `may_open`, it may start with <think>; reasoning is unconstrained."""
-    lark, tools, ways = Lark(), declared(chat.tools or ()), []
+    lark, tools, forms = Lark(), declared(chat.tools or ()), []
     if chat.schema is not None and not chat.required:
-        with _naming("The schema"):
-            ways.append(lark.json(Schema.read(chat.schema, chat.strict_schema)))
-    if syntax and tools and (ways or chat.required or chat.strict):
+        try:
+            forms.append(lark.json(Schema.read(chat.schema, chat.strict_schema)))
+        except SchemaError as error:
+            raise _cannot_enforce("The schema", error) from error
+    if syntax and tools and (forms or chat.required or chat.strict):
         calls = (
             syntax.call_rule(lark, name, _enforced(chat, syntax, name, tools[name])) for name in chat.required or tools
         )
         group = lark.rule(syntax.group_rule(lark.rule(" | ".join(calls))))
         marker = f"({' | '.join(map(quoted, syntax.markers))})"
-        if ways or chat.required:
-            ways.append(f"({marker} {group} {_SPACE})+ {quoted(CLOSE)}?")
+        if forms or chat.required:
+            forms.append(f"({marker} {group} {_SPACE})+ {quoted(CLOSE)}?")
         else:  # any text, in which each marker is followed by a call
             return lark.text(f"({lark.rule(f'{ANY_TEXT} {marker}', '[lazy]')} {group})* {ANY_TEXT}")
     lead = rf'("\n"? {quoted(OPEN)})? ' * may_open + f"{quoted(padding.after)}? " * bool(padding.after)
-    return lark.text(f"{lead}({' | '.join(ways)})") if ways else None
+    return lark.text(f"{lead}({' | '.join(forms)})") if forms else None
 
 
 def unenforced_keywords(chat: Chat, syntax: CallSyntax | None) -> list[str]:
@@ -69,16 +70,15 @@ def _enforced(chat: Chat, syntax: CallSyntax, name: str, parameters: Any) -> Sch
     """The schema to enforce on a tool's calls. One that cannot be enforced is dropped, or is an error if strict."""
     strict = name in chat.strict
     if strict or chat.required:
-        with _naming(f"The schema of the tool {name}"), suppress(*([] if strict else [SchemaError])):
+        try:
             schema, alone = Schema.read(parameters or {}, strict), Lark()
             check_grammar(alone.text(syntax.call_rule(alone, name, schema)))
             return schema
+        except SchemaError as error:
+            if strict:
+                raise _cannot_enforce(f"The schema of the tool {name}", error) from error
     return None
 
 
-@contextmanager
-def _naming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except SchemaError as error:
-        raise SchemaError(f"{what} cannot be enforced: {str(error).rstrip('.')}.") from error
+def _cannot_enforce(what: str, error: SchemaError) -> SchemaError:
+    return SchemaError(f"{what} cannot be enforced: {str(error).rstrip('.')}.")

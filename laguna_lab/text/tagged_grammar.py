@@ -8,11 +8,11 @@ from .arguments import JSON_TYPES, listed, member, properties_of, referred, type
 from .grammar import ANY_TEXT, FORMATS, Lark, Schema, SchemaError, quoted, regex
 from .tags import Tags
 
-_LOOKS = {"integer": "-?[0-9](?s:.*)", "array": r"\[(?s:.*)", "object": r"\{(?s:.*)"}  # of JSON, by type
+_JSON_PATTERNS = {"integer": "-?[0-9](?s:.*)", "array": r"\[(?s:.*)", "object": r"\{(?s:.*)"}  # by type
 _ANNOTATIONS = {"title", "description", "default", "examples"}
 _BREAK = r'"\n"?'
-_ACROSS_ARGUMENTS = "anyOf oneOf allOf not if enum const dependentRequired dependentSchemas patternProperties "
-_ACROSS_ARGUMENTS += "propertyNames minProperties maxProperties"
+_OBJECT_KEYWORDS = "anyOf oneOf allOf not if enum const dependentRequired dependentSchemas patternProperties "
+_OBJECT_KEYWORDS += "propertyNames minProperties maxProperties"
 _MOST_KEYS = 64  # llguidance gives a rule this many bits
 _MOST_STEPS, _MOST_DEPTH = 1000, 32  # in walking one parameter's schema: references can blow up
 
@@ -31,7 +31,7 @@ def call_rule(tags: Tags, lark: Lark, name: str, schema: Schema | None) -> str:
         free = argument(regex(f"[^{not_in_key}]{{1,200}}"), _any_value(tags, lark))
         return lark.rule(f"{opening} ({free})* {closing}")
     whole = referred(schema.root, schema.root) or schema.root
-    for keyword in _ACROSS_ARGUMENTS.split():
+    for keyword in _OBJECT_KEYWORDS.split():
         if member(whole, keyword) is not None:
             raise SchemaError(f"{keyword} cannot stand at the top of the parameters")
     if member(whole, "additionalProperties") and not properties_of(schema.root):
@@ -43,18 +43,18 @@ def call_rule(tags: Tags, lark: Lark, name: str, schema: Schema | None) -> str:
 
     # The rule has a bit for each parameter, so they can come in any order, and each only once.
     rule = lark.new_name()
-    ways = [closing + (f" %if is_ones([0:{len(required)}])" if required else "")]
+    choices = [closing + (f" %if is_ones([0:{len(required)}])" if required else "")]
     for bit, (key, each) in enumerate(properties.items()):
         value = _value_rule(tags, lark, schema, each)
-        ways.append(f"{argument(quoted(key), value)} {rule}::set_bit({bit}) %if bit_clear({bit})")
+        choices.append(f"{argument(quoted(key), value)} {rule}::set_bit({bit}) %if bit_clear({bit})")
     if properties:
-        lark.lines.append(f"{rule}::_ : {' | '.join(ways)}")
+        lark.lines.append(f"{rule}::_ : {' | '.join(choices)}")
     return lark.rule(f"{opening} {f'{rule}::0x0' if properties else closing}")
 
 
 def _takes_any_arguments(parameters: Mapping[str, Any]) -> bool:
     """Is this an object with no constraints? If `properties` is given, even empty, only those are allowed."""
-    limits = {"properties", "required", "$ref", *_ACROSS_ARGUMENTS.split()} & {k for k, v in parameters.items() if v}
+    limits = {"properties", "required", "$ref", *_OBJECT_KEYWORDS.split()} & {k for k, v in parameters.items() if v}
     more = parameters.get("additionalProperties", bool(parameters) and "properties" not in parameters)
     return not limits and more in (True, {})
 
@@ -64,10 +64,10 @@ def _no_tag(tags: Tags) -> str:
     return "~" + regex(f"(?s:.*)({'|'.join(tags.after_value)})(?s:.*)")
 
 
-def _unlike(tags: Tags, types: set[str]) -> str:
+def _not_other_types(tags: Tags, types: set[str]) -> str:
     """Excludes raw strings that would be parsed as another type that the parameter allows."""
-    looks = _LOOKS | {kind: "|".join(tags.words(kind)) for kind in ("null", "boolean")}
-    return "".join(" & ~" + regex(rf"\s*({looks[kind]})\s*") for kind in sorted(types & set(looks)))
+    patterns = _JSON_PATTERNS | {kind: "|".join(tags.words(kind)) for kind in ("null", "boolean")}
+    return "".join(" & ~" + regex(rf"\s*({patterns[kind]})\s*") for kind in sorted(types & set(patterns)))
 
 
 def _any_value(tags: Tags, lark: Lark) -> str:
@@ -79,19 +79,19 @@ def _value_rule(tags: Tags, lark: Lark, parameters: Schema, schema: Any) -> str:
     end, root = quoted(tags.pad + tags.value_end), parameters.root
     if schema is True or (isinstance(schema, Mapping) and schema.keys() <= _ANNOTATIONS):
         return _any_value(tags, lark)
-    types, ways = types_of(schema, root) or {"string", *JSON_TYPES.values()}, []
+    types, choices = types_of(schema, root) or {"string", *JSON_TYPES.values()}, []
     if "string" in types and (string := _raw_string(schema, root, (), itertools.count())):
-        ways.append(lark.terminal(f"({string} & {_no_tag(tags)}{_unlike(tags, types)}) {end}"))
+        choices.append(lark.terminal(f"({string} & {_no_tag(tags)}{_not_other_types(tags, types)}) {end}"))
     for value in (None, True, False):  # terminals too: llguidance's lexer would take a rule's word for a string's start
         if JSON_TYPES[type(value)] in types and parameters.part(schema, const=value).can_be_met():
             words = filter(None, (word := write_value(value), tags.spellings.get(word)))
-            ways += [lark.terminal(f"{quoted(each)} {end}") for each in words]
+            choices += [lark.terminal(f"{quoted(each)} {end}") for each in words]
     others = sorted(types - {"string", "null", "boolean"})
     if others and (part := parameters.part(schema, type=others)).can_be_met():
-        ways.append(f"{lark.json(part)} {end}")
-    if not ways:
+        choices.append(f"{lark.json(part)} {end}")
+    if not choices:
         raise SchemaError("no value fits one of the parameters")
-    return lark.rule(" | ".join(ways))
+    return lark.rule(" | ".join(choices))
 
 
 def _raw_string(schema: Any, root: Any, path: tuple[int, ...], steps: Iterator[int]) -> str | None:

@@ -21,7 +21,7 @@ class Tags:
     value: str = ""
     value_end: str
     call_end: str
-    pad: str = ""  # on both sides of a value, and no part of it
+    pad: str = ""  # written before and after a value, and stripped from it
     spellings: Mapping[str, str] = field(default_factory=dict)  # JSON's word -> another that means the same
 
     @property

@@ -23,13 +23,12 @@ class CallSyntax(NamedTuple):
     group_rule: Callable[[str], str]  # from the grammar of a call to that of what follows a marker
     tags: tuple[str, ...] = (CLOSE,)  # the rest of its markup, which a tokenizer may have as added tokens
     gap: str = ""  # what the template writes between an answer's text and its calls. It is no part of the text
-    string_end: str = '"'  # what closes an argument that is a string
 
 
 def _tagged(tags: Tags, group_rule: Callable[[str], str], gap: str = "") -> CallSyntax:
     read, call_rule = partial(tagged_calls.read_call, tags), partial(tagged_grammar.call_rule, tags)
     markup = tuple(filter(None, (tags.name, tags.key_end, tags.value, *tags.after_value)))
-    return CallSyntax((OPEN,), read, call_rule, group_rule, markup, gap, tags.pad + tags.value_end)
+    return CallSyntax((OPEN,), read, call_rule, group_rule, markup, gap)
 
 
 def _on_its_own_lines(call: str) -> str:
