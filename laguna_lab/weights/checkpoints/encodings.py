@@ -10,7 +10,6 @@ guppy       NAME is flat bytes of 2, 4 or 8 bits a weight, times NAME.qs
 
 import math
 import reprlib
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,8 +37,6 @@ HARMLESS = (
 )
 _FP8 = ("F8_E4M3", "F8_E5M2")
 _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-
-RowReader = Callable[[Fetch, int, int], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -119,39 +116,45 @@ class Scales:
         return values.repeat(self.columns, axis=1)[:, :columns]
 
 
-class Encodings:
-    """The decoders for safetensors weights: floats, FP8, NVFP4 and integers. It picks one by the tensors present."""
+class WeightDecoder:
+    """Finds the tensors that encode one matrix or vector. Their names and types tell which scheme it has."""
 
-    def __init__(self, inventory: Inventory, declared: Quantization) -> None:
-        self.inventory, self.declared = inventory, declared
+    def __init__(self, source: SourceTensor, inventory: Inventory, declared: Quantization) -> None:
+        self.source, self.name, self.inventory, self.declared = source, source.name, inventory, declared
 
-    def part(self, source: SourceTensor) -> SourceWeight:
-        name, present = source.name, self.inventory.tensors
-        if len(source.shape) > 1:
-            if packed := present.get(f"{name}_packed"):
-                return self._nvfp4(source) if packed.dtype == "U8" else self._packed(source)
-            if f"{name}.qs" in present:
-                return self._guppy(source)
-            scale = next((each for each in (f"{name}_scale", f"{name}_scale_inv") if each in present), None)
-            if scale and (dtype := self.inventory.take(name).dtype) in (*_FP8, "I8"):
-                return self._fp8(source, scale) if dtype in _FP8 else self._int8(source)
-        tensor = self._take(source, name, UNROUNDED, source.shape[source.expert is not None :])
-        return SourceWeight(
-            name, tensor.dtype, tensor.shape[0], (tensor,), lambda f, *rows: floats(f(tensor, *rows), tensor.dtype)
-        )
+    def weight(self) -> SourceWeight:
+        quantized = self._quantized(*self.source.shape[-2:]) if len(self.source.shape) > 1 else None
+        weight = quantized or self._plain()
+        return self.source.view(weight) if self.source.view else weight
 
-    def _take(self, source: SourceTensor, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorInfo:
-        """The tensor, or this expert's slice of it. `shapes` leave out the axis of the experts."""
+    def _quantized(self, rows: int, columns: int) -> SourceWeight | None:
+        name, present = self.name, self.inventory.tensors
+        if packed := present.get(f"{name}_packed"):
+            return self._nvfp4(rows, columns) if packed.dtype == "U8" else self._integers(rows, columns)
+        if f"{name}.qs" in present:
+            return self._guppy(rows, columns)
+        scale = next((each for each in ("_scale", "_scale_inv") if name + each in present), None)
+        if scale and (dtype := self.inventory.take(name).dtype) in (*_FP8, "I8"):
+            return self._fp8(rows, columns, scale) if dtype in _FP8 else self._integers(rows, columns)
+        return None
+
+    def _take(self, suffix: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorInfo:
+        """The tensor NAME + suffix, or this expert's slice of it. `shapes` leave out the axis of the experts."""
+        name, expert = self.name + suffix, self.source.expert
         if (dtype := self.inventory.take(name).dtype) not in dtypes:
             raise self.inventory.misfit(name, f"is {dtype}, not {' or '.join(dtypes)}. {SUPPORTED[:-1]}")
-        stack = () if source.expert is None else source.shape[:1]
-        return self.inventory.take(name, *((*stack, *shape) for shape in shapes)).item(source.expert)
+        stack = () if expert is None else self.source.shape[:1]
+        return self.inventory.take(name, *((*stack, *shape) for shape in shapes)).item(expert)
 
-    def _scales(self, source: SourceTensor, name: str, blocks: frozenset[tuple[int, int]]) -> Scales:
-        rows, columns = source.shape[-2:]
-        shape = self.inventory.take(name).shape[source.expert is not None :]
+    def _own_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Without the axis of the experts."""
+        return shape if self.source.expert is None else shape[1:]
+
+    def _scales(self, suffix: str, blocks: frozenset[tuple[int, int]]) -> Scales:
+        name, (rows, columns) = self.name + suffix, self.source.shape[-2:]
+        shape = self._own_shape(self.inventory.take(name).shape)
         grid = (1, 1) if math.prod(shape) == 1 else (*shape, 1) if len(shape) == 1 else shape
-        tensor = replace(self._take(source, name, (*UNROUNDED, *_FP8), shape), shape=grid)
+        tensor = replace(self._take(suffix, (*UNROUNDED, *_FP8), shape), shape=grid)
 
         def fitting(*choices: tuple[int, int]) -> set[tuple[int, int]]:
             return {(min(r, rows), min(c, columns)) for r, c in choices if grid == (-(-rows // r), -(-columns // c))}
@@ -162,81 +165,94 @@ class Encodings:
             raise self.inventory.misfit(name, f"has shape {list(shape)}, which fits {why} that config.json declares")
         return Scales(tensor, *found.pop())
 
-    def _fp8(self, source: SourceTensor, scale_name: str) -> SourceWeight:
-        rows, columns = source.shape[-2:]
-        weights = self._take(source, source.name, _FP8, (rows, columns))
-        scales = self._scales(source, scale_name, self.declared.blocks or frozenset([(128, 128)]))
+    def _plain(self) -> SourceWeight:
+        tensor = self._take("", UNROUNDED, self._own_shape(self.source.shape))
+        kind, rows = tensor.dtype, tensor.shape[0]
+        return SourceWeight(self.name, kind, rows, (tensor,), lambda fetch, *span: floats(fetch(tensor, *span), kind))
+
+    def _fp8(self, rows: int, columns: int, scale_suffix: str) -> SourceWeight:
+        weights = self._take("", _FP8, (rows, columns))
+        scales = self._scales(scale_suffix, self.declared.blocks or frozenset([(128, 128)]))
 
         def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
             factors = scales.spread(scales.read(fetch, start, stop), columns)
             return floats(fetch(weights, start, stop), weights.dtype) * factors
 
-        return SourceWeight(source.name, "FP8", rows, (weights, scales.tensor), read, to_int4=True)
+        return SourceWeight(self.name, "FP8", rows, (weights, scales.tensor), read, to_int4=True)
 
-    def _nvfp4(self, source: SourceTensor) -> SourceWeight:
-        name, (rows, columns) = source.name, source.shape[-2:]
-        weights = self._take(source, f"{name}_packed", ("U8",), (rows, -(-columns // 2)))
-        scales = self._scales(source, f"{name}_scale", frozenset([(1, 16)]))
-        divisor = replace(self._take(source, f"{name}_global_scale", UNROUNDED, (), (1,)), shape=(1,))
-
+    def _nvfp4(self, rows: int, columns: int) -> SourceWeight:
+        weights = self._take("_packed", ("U8",), (rows, -(-columns // 2)))
+        scales = self._scales("_scale", frozenset([(1, 16)]))
+        divisor = replace(self._take("_global_scale", UNROUNDED, (), (1,)), shape=(1,))
         kept = scales.tensor.dtype == "F8_E4M3" and (scales.rows, scales.columns) == (1, min(16, columns))
 
         def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
-            codes, whole = unpack_bits(fetch(weights, start, stop), 4), floats(fetch(divisor), divisor.dtype)
+            codes, overall = unpack_bits(fetch(weights, start, stop), 4), floats(fetch(divisor), divisor.dtype)
             if kept:
-                return _nvfp4_codes(codes[:, :columns], fetch(scales.tensor, start, stop), 1 / whole)
-            return _E2M1.take(codes[:, :columns]) * scales.spread(scales.read(fetch, start, stop) / whole, columns)
+                return _nvfp4_codes(codes[:, :columns], fetch(scales.tensor, start, stop), 1 / overall)
+            return _E2M1.take(codes[:, :columns]) * scales.spread(scales.read(fetch, start, stop) / overall, columns)
 
         tensors = weights, scales.tensor, divisor
-        return SourceWeight(name, "NVFP4", rows, tensors, read, "nvfp4" if kept else None, to_int4=True)
+        return SourceWeight(self.name, "NVFP4", rows, tensors, read, "nvfp4" if kept else None, to_int4=True)
 
-    def _packed(self, source: SourceTensor) -> SourceWeight:
-        rows, columns = source.shape[-2:]
-        shapes = {(rows, -(-columns * bits // 32)): bits for bits in sorted(self.declared.integer_bits or (4, 8))}
-        weights = self._take(source, f"{source.name}_packed", ("I32",), *shapes)
-        bits = shapes[weights.shape[0], weights.shape[1]]
-        return self._integers(source, weights, bits, lambda f, *span: _signed(f(weights, *span), bits)[:, :columns])
-
-    def _int8(self, source: SourceTensor) -> SourceWeight:
-        weights = self._take(source, source.name, ("I8",), source.shape[-2:])
-        return self._integers(source, weights, 8, lambda fetch, *span: fetch(weights, *span).view(np.int8))
-
-    def _integers(self, source: SourceTensor, weights: TensorInfo, bits: int, values: RowReader) -> SourceWeight:
-        name, (rows, columns), present = source.name, source.shape[-2:], self.inventory.tensors
-        scales = self._scales(source, f"{name}_scale", self.declared.blocks)
-        zeros = order = None
+    def _integers(self, rows: int, columns: int) -> SourceWeight:
+        name, present, zeros = self.name, self.inventory.tensors, None
+        if f"{name}_packed" in present:
+            shapes = {(rows, -(-columns * bits // 32)): bits for bits in sorted(self.declared.integer_bits or (4, 8))}
+            weights = self._take("_packed", ("I32",), *shapes)
+            bits = shapes[rows, weights.shape[1]]
+        else:
+            weights, bits = self._take("", ("I8",), (rows, columns)), 8
+        scales = self._scales("_scale", self.declared.blocks)
         if zero_point := present.get(f"{name}_zero_point"):
             blocks, groups = scales.tensor.shape
             if zero_point.dtype == "I32":  # packed like the weights, but down the columns
-                zeros = self._take(source, f"{name}_zero_point", ("I32",), (-(-blocks * bits // 32), groups))
+                zeros = self._take("_zero_point", ("I32",), (-(-blocks * bits // 32), groups))
             else:
-                stored = present[f"{name}_scale"].shape[source.expert is not None :]
-                zeros = replace(self._take(source, f"{name}_zero_point", ("I8",), stored), shape=(blocks, groups))
-        if f"{name}_g_idx" in present:
-            order = self._take(source, f"{name}_g_idx", ("I32",), (columns,))
-        return _integer_part(name, (rows, columns), bits, weights, values, scales, zeros, order)
+                stored = self._own_shape(present[f"{name}_scale"].shape)
+                zeros = replace(self._take("_zero_point", ("I8",), stored), shape=(blocks, groups))
+        order = self._take("_g_idx", ("I32",), (columns,)) if f"{name}_g_idx" in present else None
+        return self._integer_weight(bits, weights, scales, zeros, order)
 
-    def _guppy(self, source: SourceTensor) -> SourceWeight:
-        name, (rows, columns) = source.name, source.shape[-2:]
+    def _guppy(self, rows: int, columns: int) -> SourceWeight:
         sizes: dict[tuple[int, ...], int] = {(rows * -(-columns * bits // 8),): bits for bits in (2, 4, 8)}
-        flat = self._take(source, name, ("U8", "I8"), *sizes)
+        flat = self._take("", ("U8", "I8"), *sizes)
         bits, weights = sizes[flat.shape], replace(flat, shape=(rows, flat.nbytes // rows))
 
         # Only the number of scales is stored. Groups are a power of two wide, or else divide the row evenly.
-        count = math.prod(self.inventory.take(f"{name}.qs").shape)
-        groups = max(count // rows, 1)
-        stored = self._take(source, f"{name}.qs", ("F32",), (rows * groups,), (rows, groups))
-        tensor = replace(stored, shape=(rows, groups))
+        groups = max(math.prod(self.inventory.take(qs := f"{self.name}.qs").shape) // rows, 1)
+        tensor = replace(self._take(".qs", ("F32",), (rows * groups,), (rows, groups)), shape=(rows, groups))
         narrowest = -(-columns // groups)
         fitting = [size for size in (1 << (narrowest - 1).bit_length(), narrowest) if -(-columns // size) == groups]
         if not fitting:
-            raise self.inventory.misfit(f"{name}.qs", f"has {groups} scales a row, which do not fit {columns} columns")
+            raise self.inventory.misfit(qs, f"has {groups} scales a row, which do not fit {columns} columns")
+        return self._integer_weight(bits, weights, Scales(tensor, 1, min(fitting[0], columns)), None, None)
 
-        def values(fetch: Fetch, start: int, stop: int) -> np.ndarray:
-            data = fetch(weights, start, stop)
-            return data.view(np.int8) if bits == 8 else _signed(data, bits)[:, :columns]
+    def _integer_weight(
+        self, bits: int, weights: TensorInfo, scales: Scales, zeros: TensorInfo | None, order: TensorInfo | None
+    ) -> SourceWeight:
+        """`order` (g_idx) gives each column's group, where groups are not runs of columns."""
+        name, (rows, columns), holds = self.name, self.source.shape[-2:], None
+        if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # each 32 columns share one scale
+            holds = ("int4+offset" if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
 
-        return _integer_part(name, (rows, columns), bits, weights, values, Scales(tensor, 1, min(fitting[0], columns)))
+        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray | Codes:
+            data, factors = fetch(weights, start, stop), scales.read(fetch, start, stop)
+            codes = data.view(np.int8) if bits == 8 and weights.dtype != "I32" else _signed(data, bits)[:, :columns]
+            zero = _zero_points(fetch, zeros, bits)[np.arange(start, stop) // scales.rows] if zeros else None
+            group: np.ndarray = np.arange(0, columns, GROUP if holds else 1) // scales.columns
+            if holds and zero is not None:
+                return Codes(codes + np.int8(8), factors[:, group], (factors * -(zero + 8))[:, group])
+            if holds:
+                return Codes(codes, factors if scales.columns == GROUP else factors[:, group])
+            if order:
+                group = fetch(order).view(np.int32).ravel()
+                if not 0 <= group.min() <= group.max() < factors.shape[1]:
+                    raise LagunaError(f"Tensor {name}_g_idx in {order.path} names a group that has no scale.")
+            return (codes if zero is None else codes - zero[:, group]) * factors[:, group]
+
+        tensors = tuple(each for each in (weights, scales.tensor, zeros, order) if each)
+        return SourceWeight(name, f"INT{bits}", rows, tensors, read, holds)
 
 
 def _nvfp4_codes(codes: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> BlockCodes:
@@ -251,40 +267,6 @@ def _nvfp4_codes(codes: np.ndarray, scales: np.ndarray, unit: np.ndarray) -> Blo
 def _signed(data: np.ndarray, bits: int) -> np.ndarray:
     """Unpack rows of bytes into int8. Values are packed lowest bits first, with half their range added."""
     return ((data if bits == 8 else unpack_bits(data, bits)) - (1 << bits - 1)).view(np.int8)
-
-
-def _integer_part(
-    name: str,
-    shape: tuple[int, int],
-    bits: int,
-    weights: TensorInfo,
-    values: RowReader,
-    scales: Scales,
-    zeros: TensorInfo | None = None,
-    order: TensorInfo | None = None,
-) -> SourceWeight:
-    """A matrix of integers. `order` (g_idx) gives each column's group, where groups are not runs of columns."""
-    rows, columns = shape
-    holds = None
-    if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # each 32 columns share one scale
-        holds = ("int4+offset" if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
-
-    def read(fetch: Fetch, start: int, stop: int) -> np.ndarray | Codes:
-        codes, factors = values(fetch, start, stop), scales.read(fetch, start, stop)
-        zero = _zero_points(fetch, zeros, bits)[np.arange(start, stop) // scales.rows] if zeros else None
-        group: np.ndarray = np.arange(0, columns, GROUP if holds else 1) // scales.columns
-        if holds and zero is not None:
-            return Codes(codes + np.int8(8), factors[:, group], (factors * -(zero + 8))[:, group])
-        if holds:
-            return Codes(codes, factors if scales.columns == GROUP else factors[:, group])
-        if order:
-            group = fetch(order).view(np.int32).ravel()
-            if not 0 <= group.min() <= group.max() < factors.shape[1]:
-                raise LagunaError(f"Tensor {name}_g_idx in {order.path} names a group that has no scale.")
-        return (codes if zero is None else codes - zero[:, group]) * factors[:, group]
-
-    tensors = tuple(each for each in (weights, scales.tensor, zeros, order) if each)
-    return SourceWeight(name, f"INT{bits}", rows, tensors, read, holds)
 
 
 def _zero_points(fetch: Fetch, zeros: TensorInfo, bits: int) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Where each of our tensors is found in a Hugging Face checkpoint, as published or as transformers saves it again."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -44,25 +45,29 @@ _STACKED_EXPERTS = {
     "gate_up": ["mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"],
     "down": ["mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"],
 }
-_DELTA_NET = {
-    "qkv": "in_proj_qkv.weight",
-    "decay_bias": "dt_bias",
-    "gate": "in_proj_z.weight",
-    "norm": "norm.weight",
-    "out": "out_proj.weight",
+DELTA_NET_NAMES = {  # ours: (Hugging Face's, GGUF's)
+    "qkv": ("in_proj_qkv.weight", "attn_qkv.weight"),
+    "conv": ("conv1d.weight", "ssm_conv1d.weight"),
+    "log_decay": ("A_log", "ssm_a"),
+    "decay_bias": ("dt_bias", "ssm_dt.bias"),
+    "gate": ("in_proj_z.weight", "attn_gate.weight"),
+    "norm": ("norm.weight", "ssm_norm.weight"),
+    "out": ("out_proj.weight", "ssm_out.weight"),
 }
-_LATENT = {
-    "q_down": "q_a_proj.weight",
-    "q_norm": "q_a_layernorm.weight",
-    "q_up": "q_b_proj.weight",
-    "kv_down": "kv_a_proj_with_mqa.weight",
-    "kv_norm": "kv_a_layernorm.weight",
-    "out": "o_proj.weight",
-    "indexer.q": "indexer.wq_b.weight",
-    "indexer.k": "indexer.wk.weight",
-    "indexer.k_norm": "indexer.k_norm.weight",
-    "indexer.k_norm.bias": "indexer.k_norm.bias",
-    "indexer.head_weights": "indexer.weights_proj.weight",
+LATENT_NAMES = {  # ours: (Hugging Face's, GGUF's)
+    "q_down": ("q_a_proj.weight", "attn_q_a.weight"),
+    "q_norm": ("q_a_layernorm.weight", "attn_q_a_norm.weight"),
+    "q_up": ("q_b_proj.weight", "attn_q_b.weight"),
+    "kv_down": ("kv_a_proj_with_mqa.weight", "attn_kv_a_mqa.weight"),
+    "kv_norm": ("kv_a_layernorm.weight", "attn_kv_a_norm.weight"),
+    "k_up": ("kv_b_proj.weight", "attn_k_b.weight"),
+    "v_up": ("kv_b_proj.weight", "attn_v_b.weight"),
+    "out": ("o_proj.weight", "attn_output.weight"),
+    "indexer.q": ("indexer.wq_b.weight", "indexer.attn_q_b.weight"),
+    "indexer.k": ("indexer.wk.weight", "indexer.attn_k.weight"),
+    "indexer.k_norm": ("indexer.k_norm.weight", "indexer.k_norm.weight"),
+    "indexer.k_norm.bias": ("indexer.k_norm.bias", "indexer.k_norm.bias"),
+    "indexer.head_weights": ("indexer.weights_proj.weight", "indexer.proj.weight"),
 }
 _MTP = {  # GLM's name, within the layer after the last; and Qwen's, under `mtp`
     "mtp.join": ("eh_proj", "fc"),
@@ -88,7 +93,7 @@ def q_or_gate_view(layer: LayerSpec, piece: str) -> View | None:
     mixer = layer.attention
     if not isinstance(mixer, AttentionSpec) or mixer.gate_function != "sigmoid" or piece not in ("q", "gate"):
         return None
-    return head_rows(mixer.head_dim if piece == "gate" else 0, mixer.head_dim, 2 * mixer.head_dim)
+    return partial(head_rows, mixer.head_dim if piece == "gate" else 0, mixer.head_dim, 2 * mixer.head_dim)
 
 
 def skipped_prefixes(spec: ModelSpec, mtp_layers: int) -> tuple[str, ...]:
@@ -105,24 +110,14 @@ def has_mtp(spec: ModelSpec, present: Iterable[str]) -> bool:
     return any(name.startswith(("mtp.", f"model.layers.{len(spec.layers)}.")) for name in present)
 
 
-def sources_of(
-    spec: ModelSpec, wanted: WantedTensor, present: Container[str], norms_add_one: bool = False
-) -> list[SourceTensor]:
+def sources_of(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> list[SourceTensor]:
     """The checkpoint's tensors whose rows, concatenated, make up the wanted tensor."""
-    sources = _sources(spec, wanted, present)
-    if (
-        norms_add_one and wanted.name.endswith("norm") and wanted.name != "attention.norm"
-    ):  # a delta net's norm adds no 1
-        return [replace(each, view=vector(lambda weight: 1 + weight, *wanted.shape)) for each in sources]
-    return sources
-
-
-def _sources(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> list[SourceTensor]:
     name, shape = wanted.name, wanted.shape
     root = "model.language_model." if "model.language_model.layers.0.input_layernorm.weight" in present else "model."
     if wanted.layer is None:
         return [SourceTensor("lm_head.weight" if name == "head" else root + _MODEL[name], shape)]
 
+    # Qwen keeps its MTP layer apart, under `mtp`.
     apart = wanted.layer == len(spec.layers) and any(f"mtp.{theirs}.weight" in present for _, theirs in _MTP.values())
     layer, prefix = spec.stored_layers[wanted.layer], "mtp.layers.0." if apart else f"{root}layers.{wanted.layer}."
     if name in _MTP:
@@ -164,20 +159,22 @@ def _projections(
 def _delta_net(mixer: DeltaNetSpec, name: str, shape: tuple[int, ...], prefix: str) -> list[SourceTensor]:
     if name == "rates":
         return [SourceTensor(f"{prefix}in_proj_{each}.weight", (mixer.value_heads, shape[1])) for each in "ab"]
+    theirs = prefix + DELTA_NET_NAMES[name][0]
     if name == "conv":
-        theirs = mixer.channels, 1, mixer.taps
-        return [SourceTensor(f"{prefix}conv1d.weight", theirs, view=vector(np.transpose, *shape))]
+        return [SourceTensor(theirs, (mixer.channels, 1, mixer.taps), view=partial(vector, np.transpose, shape[0]))]
     if name == "log_decay":
-        return [SourceTensor(f"{prefix}A_log", shape, view=vector(lambda a_log: -np.exp(a_log), *shape))]
-    return [SourceTensor(prefix + _DELTA_NET[name], shape)]
+        return [SourceTensor(theirs, shape, view=partial(vector, lambda a_log: -np.exp(a_log), shape[0]))]
+    return [SourceTensor(theirs, shape)]
 
 
 def _latent(mixer: LatentSpec, name: str, shape: tuple[int, ...], prefix: str) -> SourceTensor:
-    if name in _LATENT:
-        return SourceTensor(prefix + _LATENT[name], shape)
-    keys, period = mixer.plain_dim, mixer.plain_dim + mixer.value_dim  # a head's key rows, then its value rows
-    view = transposed_heads(keys, period, mixer.kv_rank) if name == "k_up" else head_rows(keys, mixer.value_dim, period)
-    return SourceTensor(f"{prefix}kv_b_proj.weight", (mixer.heads * period, mixer.kv_rank), view=view)
+    keys, period = mixer.plain_dim, mixer.plain_dim + mixer.value_dim  # kv_b_proj: a head's key rows, then its values
+    views = {
+        "k_up": partial(transposed_heads, keys, period, mixer.kv_rank),
+        "v_up": partial(head_rows, keys, mixer.value_dim, period),
+    }
+    stored = (mixer.heads * period, mixer.kv_rank) if name in views else shape
+    return SourceTensor(prefix + LATENT_NAMES[name][0], stored, view=views.get(name))
 
 
 def _is_present(name: str, present: Container[str]) -> bool:

@@ -7,7 +7,7 @@ import json
 import math
 import reprlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.system.text_files import refuse_stand_in
@@ -15,34 +15,27 @@ from .tensors import TensorInfo, check_extents
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1, "I8": 1, "I32": 4, "I64": 8}
-START_BYTES = 64  # enough to tell what a file is
 
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
     with reading(path), path.open("rb") as file:
-        file_bytes = path.stat().st_size
-        length = header_length(path, file.read(START_BYTES), file_bytes)
-        file.seek(8)
-        return parse_header(path, file.read(length), file_bytes)
+        return parse_header(file, path, path.stat().st_size)
 
 
-def header_length(path: Path, start: bytes, file_bytes: int) -> int:
-    length = int.from_bytes(start[:8], "little")
+def parse_header(file: BinaryIO, path: Path, file_bytes: int) -> dict[str, TensorInfo]:
+    """`file` is open at its start, on the disk or on the hub."""
+    length = int.from_bytes(start := file.read(8), "little")
     if length > min(MAX_HEADER_BYTES, file_bytes - 8):
-        refuse_stand_in(path, start)
+        refuse_stand_in(path, start + file.read(56))
         raise LagunaError(f"{path} is truncated, or is not a safetensors file.")
-    return length
-
-
-def parse_header(path: Path, text: bytes, file_bytes: int) -> dict[str, TensorInfo]:
     try:
-        header = json.loads(text)
+        header = json.loads(file.read(length))
     except (ValueError, RecursionError) as error:
         raise LagunaError(f"{path} has a damaged safetensors header: {error}.") from error
     if not isinstance(header, dict):
         raise LagunaError(f"{path} has a damaged safetensors header: it is not a JSON object.")
     header.pop("__metadata__", None)
-    tensors = {name: _tensor(path, name, entry, 8 + len(text)) for name, entry in header.items()}
+    tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in header.items()}
     check_extents(tensors, file_bytes)
     return tensors
 

@@ -1,4 +1,7 @@
-"""Views of a SourceWeight: lazy row selections, transposes and functions. None reads much more than it returns."""
+"""Views of a SourceWeight: lazy row selections, transposes and functions. None reads much more than it returns.
+
+Each takes the SourceWeight last, so that `functools.partial` makes a View of it.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,51 +14,42 @@ from .checkpoint import Fetch, SourceWeight, TensorRows
 View = Callable[[SourceWeight], SourceWeight]
 
 
-def row_range(first: int, count: int) -> View:
-    return lambda part: head_rows(first, count, part.rows)(part)
-
-
-def head_rows(first: int, count: int, period: int) -> View:
+def head_rows(first: int, count: int, period: int, part: SourceWeight) -> SourceWeight:
     """Select `count` rows, from `first` on, out of each head's `period` rows. Nothing is requantized."""
 
-    def view(part: SourceWeight) -> SourceWeight:
-        def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
-            head, row = np.divmod(np.arange(start, stop), count)
-            rows = head * period + first + row
-            return _take(part.read(fetch, int(rows[0]), int(rows[-1]) + 1), rows - rows[0])
+    def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
+        head, row = np.divmod(np.arange(start, stop), count)
+        rows = head * period + first + row
+        return _take(part.read(fetch, int(rows[0]), int(rows[-1]) + 1), rows - rows[0])
 
-        return replace(part, rows=part.rows // period * count, read=read)
-
-    return view
+    return replace(part, rows=part.rows // period * count, read=read)
 
 
-def transposed_heads(count: int, period: int, columns: int) -> View:
+def row_range(first: int, count: int, part: SourceWeight) -> SourceWeight:
+    return head_rows(first, count, part.rows, part)
+
+
+def transposed_heads(count: int, period: int, columns: int, part: SourceWeight) -> SourceWeight:
     """The first `count` of each head's `period` rows, transposed: [heads * columns, count].
 
     Quantization groups run along a row, so the result is dequantized.
     """
 
-    def view(part: SourceWeight) -> SourceWeight:
-        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
-            heads = range(start // columns, -(-stop // columns))
-            matrices = [_floats(part.read(fetch, head * period, head * period + count)).T for head in heads]
-            return np.ascontiguousarray(np.concatenate(matrices)[start % columns :][: stop - start])
+    def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+        heads = range(start // columns, -(-stop // columns))
+        matrices = [_floats(part.read(fetch, head * period, head * period + count)).T for head in heads]
+        return np.ascontiguousarray(np.concatenate(matrices)[start % columns :][: stop - start])
 
-        return replace(part, rows=part.rows // period * columns, read=read, holds=None)
-
-    return view
+    return replace(part, rows=part.rows // period * columns, read=read, holds=None)
 
 
-def vector(function: Callable[[np.ndarray], np.ndarray], length: int) -> View:
+def vector(function: Callable[[np.ndarray], np.ndarray], length: int, part: SourceWeight) -> SourceWeight:
     """A function of a whole small tensor [rows, the rest], flattened to `length` values."""
 
-    def view(part: SourceWeight) -> SourceWeight:
-        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
-            return function(_floats(part.read(fetch, 0, part.rows))).reshape(length, 1)[start:stop].copy()
+    def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+        return function(_floats(part.read(fetch, 0, part.rows))).reshape(length, 1)[start:stop].copy()
 
-        return replace(part, rows=length, read=read, holds=None)
-
-    return view
+    return replace(part, rows=length, read=read, holds=None)
 
 
 def _take(piece: TensorRows, rows: np.ndarray) -> TensorRows:

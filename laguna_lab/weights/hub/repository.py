@@ -7,20 +7,19 @@ five tries, and after a kill it starts a shard again, and leaves the half that i
 import io
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.system.text_files import MAX_TEXT_BYTES
 from .names import HubName
-from .retries import AddressRefused, Failures, RetryPolicy
+from .retries import AddressRefused, RetryPolicy
 
 API_TIMEOUT = 10  # seconds
-
-Result = TypeVar("Result")
+REFUSALS = 400, 401, 403, 404, 410  # what file servers answer to an expired address
 
 
 def cached_snapshot(name: HubName) -> Path | None:
@@ -50,17 +49,16 @@ class Repository:
 
         self.name, self.retry_policy = name.repo, retry_policy
         self._addresses: dict[str, str] = {}  # by file: its signed URL on the hub's file servers
-        self.revision = commit or self._with_retries(
+        self.revision = commit or retry_policy.call(
             lambda: str(HfApi().model_info(name.repo, revision=name.revision, timeout=API_TIMEOUT).sha),
             str(name._replace(quant=None)),
         )
         if not re.fullmatch(r"[0-9a-f]{40,64}", self.revision):
             raise LagunaError(f"The hub gives {reprlib.repr(self.revision)} as the revision of {name}.")
-        self.files = self._with_retries(lambda: self._list(recursive=False), self.name)
+        self.list_files()
 
-    def list_subfolders(self) -> None:
-        """Add the files in subfolders to `files`."""
-        self.files = self._with_retries(lambda: self._list(recursive=True), self.name)
+    def list_files(self, recursive: bool = False) -> None:
+        self.files = self.retry_policy.call(lambda: self._list(recursive), self.name)
 
     def cached(self, file: str) -> Path | None:
         """The file's path in Hugging Face's cache, if it is there. We only read it."""
@@ -74,22 +72,24 @@ class Repository:
             raise LagunaError(f"{self.name}/{file} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file.")
         return self.read(file, 0, self.files[file].nbytes)
 
+    def open(self, file: str, buffer_bytes: int = 1) -> BinaryIO:
+        """By default nothing is read ahead, and each read is one request."""
+        return io.BufferedReader(RemoteFile(self, file), buffer_bytes)
+
     def read(self, file: str, start: int, stop: int) -> bytes:
         """Always from the hub: a part of a cached file could not be checked without hashing all of it."""
         return b"".join(self.stream(file, start, stop))
 
     def stream(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         """Yield bytes start to stop of a file. After a dropped connection, it resumes from the byte where it broke."""
-        stop, failures = min(stop, self.files[file].nbytes), Failures()
-        while start < stop:
-            self.retry_policy.wait_for_turn()
-            try:
-                for piece in self._get(file, start, stop):
-                    start += len(piece)
-                    self.retry_policy.recovered(failures)
-                    yield piece
-            except Exception as error:  # the client raises its HTTP library's errors as well as its own
-                self.retry_policy.after(error, failures, self.name, file)
+        stop = min(stop, self.files[file].nbytes)
+
+        def rest() -> Iterator[bytes]:
+            return self._get(file, start, stop) if start < stop else iter(())
+
+        for piece in self.retry_policy.stream(rest, self.name, file):
+            start += len(piece)
+            yield piece
 
     def _get(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         """One request. The signed URL that the hub redirects to is reused until it fails, to avoid the rate limit."""
@@ -104,7 +104,9 @@ class Repository:
         try:
             with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
                 if signed or (response.history and response.url.netloc != response.history[0].url.netloc):
-                    self._note_address(file, response)
+                    if (status := response.status_code) in REFUSALS and "X-Error-Code" not in response.headers:
+                        raise AddressRefused(f"{response.url.host} refuses the hub's address for it (HTTP {status})")
+                    self._addresses[file] = str(response.url)
                 hf_raise_for_status(response)
                 at = _body_offset(response, start, nbytes)
                 for piece in response.iter_bytes():
@@ -118,11 +120,6 @@ class Repository:
         except Exception:
             self._addresses.pop(file, None)
             raise
-
-    def _note_address(self, file: str, response: Any) -> None:
-        if response.status_code in (400, 401, 403, 404, 410) and "X-Error-Code" not in response.headers:
-            raise AddressRefused(f"{response.url.host} refuses the hub's address for it (HTTP {response.status_code})")
-        self._addresses[file] = str(response.url)
 
     def _list(self, recursive: bool) -> dict[str, HubFile]:
         """Like HfApi.list_repo_tree, but with a timeout."""
@@ -141,31 +138,20 @@ class Repository:
             if each["type"] == "file"
         }
 
-    def _with_retries(self, request: Callable[[], Result], what: str) -> Result:
-        failures = Failures()
-        while True:
-            try:
-                result = request()
-            except Exception as error:
-                self.retry_policy.after(error, failures, what)
-            else:
-                self.retry_policy.recovered(failures)
-                return result
-
 
 def _body_offset(response: Any, start: int, nbytes: int) -> int:
     """The file offset at which a response's body begins. Raises for anything else, such as a Wi-Fi login page."""
-    says = response.headers
-    if response.status_code == 206 and re.fullmatch(rf"bytes {start}-\d+/({nbytes}|\*)", says.get("Content-Range", "")):
+    status, headers = response.status_code, response.headers
+    if status == 206 and re.fullmatch(rf"bytes {start}-\d+/({nbytes}|\*)", headers.get("Content-Range", "")):
         return start
-    whole = "Content-Encoding" in says or says.get("Content-Length") in (None, str(nbytes))
-    if response.status_code == 200 and whole and not says.get("Content-Type", "").startswith("text/html"):
+    whole = "Content-Encoding" in headers or headers.get("Content-Length") in (None, str(nbytes))
+    if status == 200 and whole and not headers.get("Content-Type", "").startswith("text/html"):
         return 0
     raise ConnectionError("something else was sent in the place of a file")
 
 
 class RemoteFile(io.RawIOBase):
-    """A file on the hub, open for reading from its start. Each read is a request, so give it a large buffer."""
+    """A file on the hub, open for reading from its start. Each read is a request."""
 
     def __init__(self, repository: Repository, file: str) -> None:
         self._repository, self._file, self._at = repository, file, 0

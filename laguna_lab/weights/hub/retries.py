@@ -4,9 +4,10 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from laguna_lab.errors import LagunaError
 
@@ -19,6 +20,8 @@ OFFLINE_RETRY_SECONDS = 2  # the same if the hub has never answered
 QUIET = 2  # seconds: a shorter wait is not logged
 REMINDER = 600  # seconds after which a wait is logged again
 
+Piece = TypeVar("Piece")
+
 
 class Unreachable(LagunaError):
     """The error for a hub that does not answer, as opposed to one that refuses."""
@@ -28,27 +31,41 @@ class AddressRefused(Exception):
     """The error for a file's signed address that its server refuses, most likely because it has expired."""
 
 
-class Failures:
-    """The consecutive failures of one request, since it last received a byte."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self.count, self.refusals, self.since = 0, 0, time.monotonic()
-
-
 class RetryPolicy:
     """Backoff, shared by all threads that download one model. When the hub rate-limits one thread, all wait."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.answered = False  # has the hub ever answered?
+        self._answered = False  # has the hub ever answered?
         self._closed, self._lock = threading.Event(), threading.Lock()
-        self._not_before, self._last_warning = -math.inf, ("", -math.inf)
+        self._not_before, self._last_cause, self._next_warning = -math.inf, "", -math.inf
 
-    def wait_for_turn(self, pause: float = 0) -> None:
-        """Call before each request."""
+    def stream(self, request: Callable[[], Iterable[Piece]], repo: str, file: str = "") -> Iterator[Piece]:
+        """Yield what `request()` yields. After a failure it is called again, and must go on from where it broke."""
+        failures, since, pause = list[type](), time.monotonic(), 0.0  # the kinds of error since the last piece arrived
+        while True:
+            self._wait(pause)
+            try:
+                for piece in request():
+                    if failures and self._last_cause and time.monotonic() >= self._not_before:
+                        self._last_cause = ""
+                        log.warning("The hub answers again.")
+                    self._answered, failures, since = True, [], time.monotonic()
+                    yield piece
+                return
+            except Exception as error:  # the client raises its HTTP library's errors as well as its own
+                _raise_if_final(error, repo, file)
+                failures.append(type(error))
+                pause = self._pause_after(error, failures, since, f"{repo}/{file}".rstrip("/"))
+
+    def call(self, request: Callable[[], Piece], repo: str) -> Piece:
+        return next(self.stream(lambda: [request()], repo))
+
+    def close(self) -> None:
+        """Make every waiting thread raise."""
+        self._closed.set()
+
+    def _wait(self, pause: float) -> None:
         end = time.monotonic() + pause
         while not self._closed.is_set():
             if (left := max(end, self._not_before) - time.monotonic()) <= 0:
@@ -56,49 +73,25 @@ class RetryPolicy:
             time.sleep(min(left, 0.2))  # Windows delivers Ctrl-C only between waits
         raise LagunaError("The download has ended.")
 
-    def after(self, error: Exception, failures: Failures, repo: str, file: str = "") -> None:
-        """Wait until it is time for the next try, or raise if there is to be none."""
-        response, what = getattr(error, "response", None), f"{repo}/{file}".rstrip("/")
-        _raise_if_final(error, repo, file)
-        self.answered |= response is not None
+    def _pause_after(self, error: Exception, failures: list[type], since: float, what: str) -> float:
+        """The seconds until the next try. Raises if there is to be none."""
+        response = getattr(error, "response", None)
+        self._answered |= response is not None
         asked, now = _asked_pause(response), time.monotonic()
-        pause = max(PAUSES[min(failures.count, len(PAUSES) - 1)], asked)
-        failures.count += 1
-        failures.refusals += isinstance(error, AddressRefused)
-        waited, cause = now + pause - failures.since, _cause(error)
-        if waited > (self.seconds if self.answered else OFFLINE_RETRY_SECONDS):
-            remedy = "Check the connection, or give a folder."
-            if asked:
-                remedy = f"It asks for a pause of {_duration(asked)}."
-            raise Unreachable(f"Cannot download {what}: {cause}. {remedy}") from error
-        if failures.refusals > len(PAUSES):  # each of these addresses was new, so expiry is not the reason
+        pause = max(PAUSES[min(len(failures), len(PAUSES)) - 1], asked)
+        waited, cause = now + pause - since, _cause(error)
+        if waited > (self.seconds if self._answered else OFFLINE_RETRY_SECONDS):
+            remedy = f"It asks for a pause of {_duration(asked)}" if asked else "Check the connection, or give a folder"
+            raise Unreachable(f"Cannot download {what}: {cause}. {remedy}.") from error
+        if failures.count(AddressRefused) > len(PAUSES):  # each of these addresses was new, so none had expired
             raise Unreachable(f"Cannot download {what}: {cause}. Does a firewall block it?") from error
         with self._lock:
-            if asked:
-                self._not_before = max(self._not_before, now + asked)
-            if (
-                (asked or waited > QUIET)
-                and self.answered
-                and (cause != self._last_warning[0] or now > self._last_warning[1])
-            ):
-                self._last_warning = cause, now + (asked or REMINDER)
+            self._not_before = max(self._not_before, now + asked)
+            if self._answered and (asked or waited > QUIET) and (cause != self._last_cause or now > self._next_warning):
+                self._last_cause, self._next_warning = cause, now + (asked or REMINDER)
                 plan = f"for {_duration(asked)}, as it asks" if asked else f"for up to {_duration(self.seconds)}"
                 log.warning("Waiting %s: %s.", plan, cause)
-        self.wait_for_turn(pause)
-
-    def recovered(self, failures: Failures) -> None:
-        """Call when bytes arrive."""
-        self.answered = True
-        if failures.count:
-            with self._lock:
-                if self._last_warning[0] and time.monotonic() >= self._not_before:
-                    self._last_warning = "", -math.inf
-                    log.warning("The hub answers again.")
-        failures.clear()
-
-    def close(self) -> None:
-        """Make every waiting thread raise."""
-        self._closed.set()
+        return pause
 
 
 def _raise_if_final(error: Exception, repo: str, file: str) -> None:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -87,8 +86,8 @@ class HubShards(Shards):
         self.stages, self._stage = len(names), 0
         self._stage_of = {Path(repository.name, name): stage for stage, name in enumerate(names)}
         self._sizes = [repository.files[name].nbytes for name in self._names]
-        self._own = [repository.cached(name) for name in self._names]  # in Hugging Face's cache
-        super().__init__([path for path in self._own if path])
+        self._cached = [repository.cached(name) for name in self._names]  # in Hugging Face's cache
+        super().__init__([path for path in self._cached if path])
         self._downloads: dict[int, Future[None]] = {}
         self._closed, self._writing = False, threading.Lock()
 
@@ -100,12 +99,12 @@ class HubShards(Shards):
         if stage < self._stage:
             return read_rows(replace(tensor, path=self._carried(tensor), offset=0), start, stop)
         try:
-            return super().fetch(replace(tensor, path=self._own[stage] or self._shard(stage)), start, stop)
+            return super().fetch(replace(tensor, path=self._cached[stage] or self._shard(stage)), start, stop)
         except SourceChanged as error:  # what is converted so far matched the hub's checksums, so keep it
             raise LagunaError(str(error)) from None
 
     def to_fetch(self) -> list[int]:
-        return [0 if own else size for own, size in zip(self._own, self._sizes, strict=True)]
+        return [0 if cached else size for cached, size in zip(self._cached, self._sizes, strict=True)]
 
     def enter(self, stage: int, carried: LastUses, report: Report) -> None:
         self._stage, coming = stage, range(stage, min(stage + 2, self.stages))
@@ -152,13 +151,13 @@ class HubShards(Shards):
         try:
             if earlier := self._downloads.get(stage - 1):
                 earlier.result()
-            own, sha256 = self._own[stage], self._repository.files[self._names[stage]].sha256
-            if own and sha256 and not matches(own, sha256, progress):
-                log.warning("%s is damaged: it does not match its checksum. It is downloaded again.", own)
-                self._own[stage] = None
+            cached, sha256 = self._cached[stage], self._repository.files[self._names[stage]].sha256
+            if cached and sha256 and not matches(cached, sha256, progress):
+                log.warning("%s is damaged: it does not match its checksum. It is downloaded again.", cached)
+                self._cached[stage] = None
             # Bytes from before a power cut may be wrong, so a failed checksum gets a second try.
             tries = (self._download(stage, progress) for _ in range(2))
-            if not self._own[stage] and not any(tries):
+            if not self._cached[stage] and not any(tries):
                 raise LagunaError(
                     f"{self._repository.name}/{self._names[stage]} does not match its checksum on the hub."
                 )
@@ -168,12 +167,13 @@ class HubShards(Shards):
 
     def _download(self, stage: int, progress: Callable[[int], None]) -> bool:
         """Download the rest of a shard. Returns whether it matches its checksum."""
-        name, digest = self._names[stage], hashlib.sha256()
-        listed = self._repository.files[name]
-        with self._open_shard(stage) as file:
+        listed = self._repository.files[name := self._names[stage]]
+        with self._writing:
+            self._check_open()
+            file = self._shard(stage).open("a+b")
+        with file:
             file.seek(0)
-            while had := file.read(8 << 20):
-                digest.update(had)
+            digest = hashlib.file_digest(file, "sha256")  # of what an earlier attempt left
             progress(file.tell())
             for piece in self._repository.stream(name, file.tell(), listed.nbytes):
                 digest.update(piece)
@@ -187,11 +187,6 @@ class HubShards(Shards):
             if not sound:
                 file.truncate(0)
             return sound
-
-    def _open_shard(self, stage: int) -> BinaryIO:
-        with self._writing:
-            self._check_open()
-            return self._shard(stage).open("a+b")
 
     def _check_open(self) -> None:
         if self._closed:

@@ -2,13 +2,17 @@
 
 import reprlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.spec import MAX_WIDTH
+from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, floats
 from laguna_lab.weights.checkpoints.families import DRAFTER
 from laguna_lab.weights.checkpoints.tensors import TensorInfo
 from .header import GgufHeader
+
+ROPE_DIVISORS = "rope_freqs.weight"
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,15 @@ class Metadata:
     def only(self, key: str, *supported: Any) -> None:
         if (value := self.get(key)) is not None and value not in supported:
             raise LagunaError(f"{self.architecture}.{key} = {reprlib.repr(value)} is not supported.")
+
+    @cached_property
+    def rope_divisors(self) -> tuple[float, ...]:
+        """The one part of the spec that is stored as a tensor."""
+        if not (tensor := self.tensors.get(ROPE_DIVISORS)):
+            return ()
+        if tensor.dtype not in UNROUNDED or len(tensor.shape) != 1 or not 0 < tensor.shape[0] <= 2048:
+            raise LagunaError(f"Tensor {ROPE_DIVISORS} must be a vector of floats, one for each pair of dimensions.")
+        return tuple(floats(self.fetch(tensor), tensor.dtype).ravel().tolist())
 
     def tensor(self, layer: int, *spellings: str) -> TensorInfo | None:
         return next(filter(None, (self.tensors.get(f"blk.{layer}.{each}") for each in spellings)), None)

@@ -17,12 +17,8 @@ from laguna_lab.spec import (
     MoeSpec,
     RopeSpec,
 )
-from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, Fetch, floats
 from laguna_lab.weights.checkpoints.families.parts import yarn_attention_factor
-from laguna_lab.weights.checkpoints.tensors import TensorInfo
-from .families import Metadata
-
-ROPE_DIVISORS = "rope_freqs.weight"
+from .families import ROPE_DIVISORS, Metadata
 
 
 def spec_from_metadata(meta: Metadata) -> ModelSpec:
@@ -33,14 +29,13 @@ def spec_from_metadata(meta: Metadata) -> ModelSpec:
         raise LagunaError(f"A rotation of activations, as {rotated!r:.60} declares, is not supported.")
     tokens, embedding = meta.all.get("tokenizer.ggml.tokens"), meta.tensors.get("token_embd.weight")
     listed = len(tokens) if isinstance(tokens, list) and tokens else embedding.shape[0] if embedding else None
-    divisors = _rope_divisors(meta.tensors.get(ROPE_DIVISORS), meta.fetch)
     count = meta.size("block_count", limit=MAX_LAYERS) - meta.size("nextn_predict_layers", default=0)
     has_mtp = meta.get("nextn_predict_layers") and any(name.startswith(f"blk.{count}.") for name in meta.tensors)
     hidden = meta.size("embedding_length")
     return ModelSpec(
         vocab_size=meta.size("vocab_size", default=listed, limit=1 << 22),
         hidden_size=hidden,
-        layers=tuple(_layer(meta, index, mixer_of(meta, index, divisors, is_mtp=False)) for index in range(count)),
+        layers=tuple(_layer(meta, index) for index in range(count)),
         max_positions=meta.size("context_length", limit=MAX_POSITIONS),
         norm_eps=meta.number("attention.layer_norm_rms_epsilon", default=1e-5),
         tied_head="output.weight" not in meta.tensors,
@@ -48,12 +43,12 @@ def spec_from_metadata(meta: Metadata) -> ModelSpec:
         residual_scale=meta.number("residual_scale", default=1.0),
         logit_divisor=meta.number("logit_scale", default=1.0),
         logit_cap=meta.cap("final_logit_softcapping", 30.0),
-        mtp=_layer(meta, count, mixer_of(meta, count, divisors, is_mtp=True)) if has_mtp else None,
+        mtp=_layer(meta, count, is_mtp=True) if has_mtp else None,
     )
 
 
-def _layer(meta: Metadata, index: int, attention: MixerSpec) -> LayerSpec:
-    family = meta.family
+def _layer(meta: Metadata, index: int, is_mtp: bool = False) -> LayerSpec:
+    family, attention = meta.family, _mixer(meta, index, is_mtp)
     if meta.tensor(index, "ffn_gate.weight") or not meta.size("expert_count", default=0):
         width, bias = meta.size("feed_forward_length", layer=index), bool(meta.tensor(index, "ffn_gate.bias"))
         return LayerSpec(attention, width, None, bias, "gelu" if family.gemma else "silu", post_norms=family.gemma)
@@ -75,23 +70,15 @@ def _layer(meta: Metadata, index: int, attention: MixerSpec) -> LayerSpec:
     return LayerSpec(attention, width, moe, shared_gate=family.hybrid and width > 0)
 
 
-def _rope_divisors(tensor: TensorInfo | None, fetch: Fetch) -> tuple[float, ...]:
-    if tensor is None:
-        return ()
-    if tensor.dtype not in UNROUNDED or len(tensor.shape) != 1 or not 0 < tensor.shape[0] <= 2048:
-        raise LagunaError(f"Tensor {ROPE_DIVISORS} must be a vector of floats, one for each pair of dimensions.")
-    return tuple(floats(fetch(tensor), tensor.dtype).ravel().tolist())
-
-
-def mixer_of(meta: Metadata, index: int, divisors: tuple[float, ...], is_mtp: bool) -> MixerSpec:
+def _mixer(meta: Metadata, index: int, is_mtp: bool) -> MixerSpec:
     if meta.family.latent:
         return _latent_attention(meta, is_mtp or _has_indexer(meta, index))
     if meta.family.hybrid and not is_mtp and _is_recurrent(meta, index):
         return _delta_net(meta)
-    return _attention(meta, index, divisors)
+    return _attention(meta, index)
 
 
-def _attention(meta: Metadata, index: int, divisors: tuple[float, ...]) -> AttentionSpec:
+def _attention(meta: Metadata, index: int) -> AttentionSpec:
     family, heads = meta.family, meta.size("attention.head_count", layer=index)
     head_dim = meta.size("attention.key_length", default=meta.size("embedding_length") // heads)
     meta.only("attention.value_length", head_dim)
@@ -100,7 +87,7 @@ def _attention(meta: Metadata, index: int, divisors: tuple[float, ...]) -> Atten
         theta = meta.number("rope.freq_base_swa", "rope.swa.freq_base", default=10_000.0)
         rope = RopeSpec(theta, meta.size("rope.dimension_count_swa", "rope.swa.dimension_count", default=head_dim))
     else:
-        rope = replace(_rope(meta, head_dim), divisors=divisors)
+        rope = replace(_rope(meta, head_dim), divisors=meta.rope_divisors)
     if family.interleaved and (rope.dims != head_dim or head_dim % 2):
         raise LagunaError(f"A rope over {rope.dims} of a head's {head_dim} dimensions is not supported here.")
 

@@ -15,13 +15,13 @@ from laguna_lab.weights.checkpoints.checkpoint import (
     WantedTensor,
     wanted_tensors,
 )
-from laguna_lab.weights.checkpoints.names import q_or_gate_view, split_rows
+from laguna_lab.weights.checkpoints.names import DELTA_NET_NAMES, LATENT_NAMES, q_or_gate_view, split_rows
 from laguna_lab.weights.checkpoints.tensors import TensorInfo
 from laguna_lab.weights.checkpoints.views import row_range, vector
 from .blocks import gguf_part
-from .families import GgufFamily, Metadata
+from .families import ROPE_DIVISORS, GgufFamily, Metadata
 from .header import NOT_A_MODEL, GgufHeader, parts_of, stem_of
-from .model import ROPE_DIVISORS, spec_from_metadata
+from .model import spec_from_metadata
 
 _MODEL = {"embedding": "token_embd.weight", "norm": "output_norm.weight", "head": "output.weight"}
 _LAYER = {
@@ -38,29 +38,6 @@ _LAYER = {
     "mtp.embedding_norm": ["nextn.enorm.weight"],
     "mtp.hidden_norm": ["nextn.hnorm.weight"],
     "mtp.norm": ["nextn.shared_head_norm.weight"],
-}
-_DELTA_NET = {
-    "qkv": "attn_qkv.weight",
-    "log_decay": "ssm_a",
-    "decay_bias": "ssm_dt.bias",
-    "gate": "attn_gate.weight",
-    "norm": "ssm_norm.weight",
-    "out": "ssm_out.weight",
-}
-_LATENT = {
-    "q_down": "attn_q_a.weight",
-    "q_norm": "attn_q_a_norm.weight",
-    "q_up": "attn_q_b.weight",
-    "kv_down": "attn_kv_a_mqa.weight",
-    "kv_norm": "attn_kv_a_norm.weight",
-    "k_up": "attn_k_b.weight",
-    "v_up": "attn_v_b.weight",
-    "out": "attn_output.weight",
-    "indexer.q": "indexer.attn_q_b.weight",
-    "indexer.k": "indexer.attn_k.weight",
-    "indexer.k_norm": "indexer.k_norm.weight",
-    "indexer.k_norm.bias": "indexer.k_norm.bias",
-    "indexer.head_weights": "indexer.proj.weight",
 }
 
 
@@ -112,7 +89,7 @@ def parts_of_tensor(
         return _delta_net(inventory, mixer, short, shape, prefix)
     if module == "attention" and isinstance(mixer, LatentSpec):
         by_head = (mixer.heads, shape[0] // mixer.heads, shape[1]) if short in ("k_up", "v_up") else shape
-        return [_part(inventory, prefix + _LATENT[short], shape, by_head)]
+        return [_part(inventory, prefix + LATENT_NAMES[short][1], shape, by_head)]
     if module == "attention" and (view := q_or_gate_view(layer, short)):
         return [view(_part(inventory, f"{prefix}attn_q.weight", (2 * shape[0], shape[1])))]
     if name == "mlp.shared_gate":
@@ -155,16 +132,16 @@ def _delta_net(
     """Newer files stack qkv on the gate, and beta on alpha."""
     heads, hidden = mixer.value_heads, shape[-1]
     if name == "conv":
-        weights = _part(inventory, f"{prefix}ssm_conv1d.weight", (mixer.channels, mixer.taps))
-        return [vector(np.transpose, *shape)(weights)]
+        weights = _part(inventory, prefix + DELTA_NET_NAMES[name][1], (mixer.channels, mixer.taps))
+        return [vector(np.transpose, shape[0], weights)]
     if name == "rates" and (both := f"{prefix}ssm_beta_alpha.weight") in inventory.tensors:
-        return [row_range(first, heads)(_part(inventory, both, shape)) for first in (heads, 0)]
+        return [row_range(first, heads, _part(inventory, both, shape)) for first in (heads, 0)]
     if name == "rates":
         return [_part(inventory, f"{prefix}ssm_{each}.weight", (heads, hidden)) for each in ("alpha", "beta")]
     if name in ("qkv", "gate") and (both := f"{prefix}attn_qkv_gate.weight") in inventory.tensors:
         whole = _part(inventory, both, (mixer.channels + heads * mixer.value_dim, hidden))
-        return [row_range(0 if name == "qkv" else mixer.channels, shape[0])(whole)]
-    return [_part(inventory, prefix + _DELTA_NET[name], shape)]
+        return [row_range(0 if name == "qkv" else mixer.channels, shape[0], whole)]
+    return [_part(inventory, prefix + DELTA_NET_NAMES[name][1], shape)]
 
 
 def _part(inventory: Inventory, name: str, shape: tuple[int, ...], *stored: tuple[int, ...]) -> SourceWeight:
