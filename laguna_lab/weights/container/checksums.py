@@ -60,10 +60,12 @@ class FileHasher:
         return {"bytes": self._bytes, "sha256": self._sha256.hexdigest(), **blocks}
 
 
-def hash_file(path: Path, block_starts: Sequence[int] = (), advance: Advance = lambda _: None) -> dict[str, Any]:
+def hash_file(
+    path: Path, block_starts: Sequence[int] = (), advance: Advance = lambda _: None, direct: bool = True
+) -> dict[str, Any]:
     """The manifest entry of a file as it is now."""
     hasher = FileHasher(block_starts)
-    with closing(DiskFile(path)) as file:
+    with closing(DiskFile(path, direct)) as file:
         for piece in file.pieces():
             hasher.update(piece)
             advance(len(piece))

@@ -69,7 +69,11 @@ def can_resume(
         if not all(map(output.exists, {job.file for job in jobs[: earlier.done]})):
             return False
         rest = [(output.path(name).parent, size) for name, size in output.sizes.items() if not output.exists(name)]
-    check_room([*rest, (folders[0], _download_space(folders, manifest, footprint, earlier.stage))])
+    rest.append((folders[0], _download_space(folders, manifest, footprint, earlier.stage)))
+    for folder in folders:
+        needed = sum(size for other, size in rest if other.stat().st_dev == folder.stat().st_dev)
+        if needed > (free := free_disk_bytes(folder)):
+            raise LagunaError(f"The rest needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")
     log.warning("Going on from %.0f%%.", 100 * earlier.done / len(jobs))
     return True
 
@@ -126,11 +130,3 @@ def place(folders: list[Path], sizes: dict[str, int], download_bytes: int = 0) -
         places[name] = folder
         free[drive[folder]] -= size
     return places
-
-
-def check_room(files: list[tuple[Path, int]]) -> None:
-    """Raise unless these files, each given as (folder, bytes), fit their drives."""
-    for folder in {folder for folder, _ in files}:
-        needed = sum(size for other, size in files if other.stat().st_dev == folder.stat().st_dev)
-        if needed > (free := free_disk_bytes(folder)):
-            raise LagunaError(f"The rest needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")

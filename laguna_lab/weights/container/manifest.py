@@ -174,15 +174,11 @@ class Manifest:
     @property
     def identity(self) -> str:
         """The same for any two containers with the same weights."""
-        return json_sha256([self.checksum(name) for name in self.entries()])[:16]
+        return json_sha256([self.files.get(name, {}).get("sha256") for name in self.entries()])[:16]
 
     def without_mtp(self) -> "Manifest":
         """The same model without its multi-token prediction layer, which is how an export runs it."""
         return replace(self, spec=replace(self.spec, mtp=None)) if self.spec.mtp else self
-
-    def checksum(self, name: str) -> str | None:
-        entry = self.files.get(name)
-        return entry.get("sha256") if isinstance(entry, dict) else None
 
     def entries(self) -> dict[str, Entries]:
         """Each weights file's tensors."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.system.files import drop_page_cache, preallocate, sync_file, sync_folder
+from laguna_lab.system.files import preallocate, sync_file, sync_folder
 from laguna_lab.weights.checkpoints.safetensors_file import read_header
 from laguna_lab.weights.checkpoints.tensors import as_array, read_rows
-from .checksums import FileHasher, WeightsFile, block_checksums
+from .checksums import WeightsFile, block_checksums, hash_file
 from .journal import Journal
 from .manifest import CURE, DENSE_FILE, Entries, block_starts, data_bytes, experts_file
 from .writer import safetensors_header
@@ -88,17 +88,10 @@ class Output:
                 sync_file(file)
         for folder in self._folders:
             sync_folder(folder)
-        self.journal.files.update({name: self._entry(name) for name in finished})
+        for name in finished:  # most of the file is still in the page cache
+            self.journal.files[name] = hash_file(self.path(name), self._starts(name), direct=False)
         journal.files = self.journal.files
         journal.save(self._folders)
-
-    def _entry(self, name: str) -> dict[str, Any]:
-        hasher = FileHasher(self._starts(name))
-        with self.path(name).open("rb") as file:  # most of it is still in the page cache
-            while piece := file.read(1 << 20):
-                hasher.update(piece)
-            drop_page_cache(file)
-        return hasher.entry()
 
     def _starts(self, name: str) -> list[int]:
         return block_starts(self._entries[name], len(self._headers[name]))

@@ -24,7 +24,7 @@ from laguna_lab.spec import ModelSpec
 from .circuit import planted_blocks, planted_vector
 from .folder_lock import lock_destinations
 from .footprint import place
-from .manifest import DENSE_FILE, Manifest, block_starts, data_bytes, experts_file
+from .manifest import DENSE_FILE, Manifest, block_starts, data_bytes, experts_file, weights_bytes
 from .precision import Choice, choose_precision
 from .progress import progress_bar
 from .writer import publish_all, safetensors_header, write_file
@@ -41,8 +41,15 @@ def synthesize(
     manifest = Manifest(spec, {**choose_precision(spec, choice), **(types or {})}, source, files={})
     contents = {DENSE_FILE: _dense(manifest, _generator(seed, 0))}
     contents |= {experts_file(i): _experts(manifest, i, _generator(seed, 1 + i)) for i in manifest.records}
+    entries = manifest.entries()
     with lock_destinations(folders):
-        write_weights(folders, manifest, contents)
+        places = place(folders, {file: data_bytes(tensors) for file, tensors in entries.items()})
+        with progress_bar("Writing", weights_bytes(manifest)) as advance:
+            for file, tensors in entries.items():
+                header = safetensors_header(tensors)
+                pieces, starts = itertools.chain([header], contents[file]), block_starts(tensors, len(header))
+                manifest.files[file] = write_file(places[file] / file, pieces, starts, advance)
+        publish_all(folders, manifest)
 
 
 def _generator(*seed: int) -> np.random.Generator:
@@ -72,18 +79,6 @@ def _dense(manifest: Manifest, random: np.random.Generator) -> Iterator[np.ndarr
             yield from drawn.values()
         else:
             yield np.broadcast_to(planted_vector(spec, layer, part), shape).astype(np.float32)
-
-
-def write_weights(folders: list[Path], manifest: Manifest, contents: Mapping[str, Iterator[np.ndarray]]) -> None:
-    """Write each weights file from its pieces, front to back, and publish."""
-    entries = manifest.entries()
-    places = place(folders, {name: data_bytes(tensors) for name, tensors in entries.items()})
-    with progress_bar("Writing", sum(map(data_bytes, entries.values()))) as advance:
-        for name, tensors in entries.items():
-            header = safetensors_header(tensors)
-            pieces, starts = itertools.chain([header], contents[name]), block_starts(tensors, len(header))
-            manifest.files[name] = write_file(places[name] / name, pieces, starts, advance)
-    publish_all(folders, manifest)
 
 
 def noise(layout: Layout, random: np.random.Generator, gain: float) -> np.ndarray:

@@ -33,7 +33,7 @@ def verify(folder: Path, drives: Sequence[Path] = ()) -> int:
     with progress_bar("Verifying", sum(path.stat().st_size for path in paths)) as advance:
         for path in paths:
             try:
-                if hash_file(path, advance=advance)["sha256"] != manifest.checksum(path.name):
+                if hash_file(path, advance=advance)["sha256"] != manifest.files[path.name]["sha256"]:
                     faults.append(f"{path} is damaged: it does not match its checksum.")
             except LagunaError as error:
                 faults.append(str(error))
