@@ -31,10 +31,10 @@ WAYS: dict[str, dict[str, Any]] = {
 
 
 class Run(NamedTuple):
-    """The answers to all prompts."""
+    """The answer to one prompt."""
 
-    answers: list[list[int]]
-    seconds: float  # from each answer's first token to its last
+    answer: list[int]
+    seconds: float  # from the answer's first token to its last
     work: Stats
 
 
@@ -43,33 +43,37 @@ def code_prompts(model: laguna_lab.Model) -> list[list[int]]:
     return [ids[:end] for end in np.linspace(40, min(len(ids), 640), PROMPTS, dtype=int)]
 
 
-def answer(model: laguna_lab.Model, prompts: list[list[int]], **options: Any) -> Run:
-    before, answers, seconds = model.stats, [], 0.0
-    for number, prompt in enumerate(prompts):
-        model.forget()
-        tokens = model.generate(prompt, max_tokens=NEW_TOKENS, stop_ids=[], seed=number, **options)
-        first, began = next(tokens), time.perf_counter()
-        answers.append([first.id, *(token.id for token in tokens)])
-        seconds += time.perf_counter() - began
-    return Run(answers, seconds, model.stats - before)
+def answer(model: laguna_lab.Model, prompt: list[int], **options: Any) -> Run:
+    model.forget()
+    before, tokens = model.stats, model.generate(prompt, max_tokens=NEW_TOKENS, stop_ids=[], **options)
+    first, began = next(tokens), time.perf_counter()
+    ids = [first.id, *(token.id for token in tokens)]
+    return Run(ids, time.perf_counter() - began, model.stats - before)
 
 
 def compare(model: laguna_lab.Model, prompts: list[list[int]], sampling: dict[str, Any], rounds: int) -> None:
+    """The ways take turns at each prompt, so that a slow spell of the machine falls on all of them."""
     runs: dict[str, list[Run]] = {way: [] for way in WAYS}
-    for number in range(1 + rounds):  # the first compiles, and warms the cache
-        for way in np.random.default_rng(number).permutation(list(WAYS)):
-            runs[way] += [answer(model, prompts, **sampling, **WAYS[way])]
-    tokens, plain = len(prompts) * (NEW_TOKENS - 1), np.array([run.seconds for run in runs["plain"][1:]])
+    random = np.random.default_rng(0)
+    for seed, prompt in list(enumerate(prompts)) * (1 + rounds):  # the first round compiles, and warms the cache
+        for way in random.permutation(list(WAYS)):
+            runs[way].append(answer(model, prompt, seed=seed, **sampling, **WAYS[way]))
+    plain, tokens = runs["plain"][len(prompts) :], len(prompts) * (NEW_TOKENS - 1)  # of a round
+
+    def by_round(values: list[float]) -> np.ndarray:
+        return np.reshape(values, (rounds, -1)).sum(axis=1)
+
     print(f"  {'':12}{'tokens/s':>9}{'tokens a pass':>15}{'accepted':>10}{'misses a token':>16}  speed to plain")
-    for way, (_, *timed) in runs.items():
-        assert all(run.answers == runs["plain"][0].answers for run in timed), f"{way} changed the output"
-        seconds = np.array([run.seconds for run in timed])
-        accepted = np.mean([run.work.accepted_tokens for run in timed])
-        drafted = np.mean([run.work.drafted_tokens for run in timed])
-        misses = np.mean([run.work.misses for run in timed])
+    for way, all_runs in runs.items():
+        timed = all_runs[len(prompts) :]
+        assert [run.answer for run in timed] == [run.answer for run in plain], f"{way} changed the output"
+        seconds, plain_seconds = (by_round([run.seconds for run in each]) for each in (timed, plain))
+        accepted = by_round([run.work.accepted_tokens for run in timed]).mean()
+        drafted = by_round([run.work.drafted_tokens for run in timed]).mean()
+        misses = by_round([run.work.misses for run in timed]).mean()
         print(
             f"  {way:12}{tokens / seconds.mean():9,.0f}{tokens / (tokens - accepted):15.2f}"
-            f"{accepted / drafted if drafted else 0:10.0%}{misses / tokens:16.2f}  {ratio(plain, seconds)}"
+            f"{accepted / drafted if drafted else 0:10.0%}{misses / tokens:16.2f}  {ratio(plain_seconds, seconds)}"
         )
 
 

@@ -17,7 +17,7 @@ from .patches import Definitions
 log = logging.getLogger(__name__)
 
 MOST_ROWS = 32  # in a graph. Among more rows, Python's time no longer shows
-MOST_STEPS = 20_000  # in all graphs, at about 1.5 kB each. A token of Laguna S has some 1,700
+MOST_STEPS = 20_000  # in all graphs, at about 1 kB each. A token of Laguna S has some 2,000
 KEPT_BYTES = 8 << 20  # the most scratch that outlasts a prefill. Beside a larger model's prefill, recording is quick
 
 Forward = Callable[[Inputs], Iterator[float] | None]
