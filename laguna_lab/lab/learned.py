@@ -30,9 +30,7 @@ class ExpertChances(NamedTuple):
 
     layer: int
     by_expert: np.ndarray  # [3E, E]: a row for each expert just chosen, each candidate, and each of the last token's
-    by_rank: (
-        np.ndarray
-    )  # [K]: added to a candidate's own chance, by its rank. Empty for the layers that lookahead does not reach
+    by_rank: np.ndarray  # [K]: added to a candidate's chance, by its rank. Empty beyond lookahead's layer
     by_ema: float  # times its routing EMA
 
 
@@ -109,10 +107,8 @@ def _routes(trace: Trace, layer: int) -> LayerRouting:
     here = trace.of_picks("layer") == layer
     used[trace.pick_tokens[here], trace["experts"][here]] = 1
     counts = trace["guess_count"].astype(np.int64)
-    here, rank = (
-        (trace["layer"] == layer).repeat(counts),
-        np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts),
-    )
+    here = (trace["layer"] == layer).repeat(counts)  # now of lookahead's candidates
+    rank = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
     ranks[trace["first_token"].repeat(counts)[here], trace["guesses"][here]] = rank[here] + 1
     for t in range(1, len(ema)):
         ema[t] = (1 - EMA_RATE) * ema[t - 1] + EMA_RATE * used[t - 1]
@@ -159,11 +155,8 @@ def recall(trace: TraceLike, predictor: NewPredictor | None = None) -> Table:
     rows = Table()
     for (name, far), counts in found.items():
         right, picks = map(block_sums, np.array(counts).T)
-        figures = {
-            "recall": float(right.sum() / picks.sum()),
-            "recall_interval": ratio_interval(right, picks, 0.0, 1.0),
-        }
-        rows.append({"predictor": name, "layers_ahead": far, **figures})
+        share, interval = float(right.sum() / picks.sum()), ratio_interval(right, picks, 0.0, 1.0)
+        rows.append({"predictor": name, "layers_ahead": far, "recall": share, "recall_interval": interval})
     return rows
 
 

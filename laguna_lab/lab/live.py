@@ -17,7 +17,6 @@ from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, policy_name
 from laguna_lab.experts.policy import Key
 from laguna_lab.plan.budget import check_kv
-from laguna_lab.stats import Stats
 from laguna_lab.system.available import available_memory
 from .intervals import confidence_interval, mean_interval
 from .provenance import machine, python_call
@@ -28,6 +27,7 @@ from .workload import RecordedTurn, forced_logits, read_prompts, run_turn
 
 LOSSY = "route_bias", "kv", "hook"  # these change the logits
 SETTINGS = "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io", *LOSSY
+AVERAGED = "prefill_tok_s", "hit_rate", "bytes_per_token", "stall_seconds", "prefetch_hits", "wasted_guesses"
 FORMAT, VERSION = "laguna-lab ab", 1
 
 
@@ -153,18 +153,10 @@ def _run(
             digest.update(logits.data)  # between forward passes, so it is not timed
             if expected:
                 divergences.append(divergence(log_softmax(expected[len(divergences)]), log_softmax(logits)))
-    stats: Stats = model.stats - before
-    names = (
-        "decode_tok_s",
-        "prefill_tok_s",
-        "hit_rate",
-        "bytes_per_token",
-        "stall_seconds",
-        "prefetch_hits",
-        "wasted_guesses",
-    )
+    stats = model.stats - before
     return {
-        **{name: getattr(stats, name) for name in names},
+        "decode_tok_s": stats.decode_tok_s,
+        **{name: getattr(stats, name) for name in AVERAGED},
         "expert_slots": model.expert_slots,
         "threads": model.threads,
         "route_bias": model.cache.route_bias,
@@ -177,17 +169,16 @@ def _run(
 def _summary(name: str, lossy: bool, runs: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> dict[str, Any]:
     """Speeds are geometric means. A ratio pairs each run with the first setting's of the same round."""
     speeds, first = (np.log([run["decode_tok_s"] for run in each]) for each in (runs, baseline))
-    alike = {key: runs[0][key] for key in ("expert_slots", "threads", "route_bias", "kl", "kl_interval")}
-    means = {key: float(np.mean([run[key] for run in runs])) for key in runs[0] if key not in (*alike, "logits_sha256")}
     speed, *speed_interval = np.exp(confidence_interval(speeds)).tolist()
     ratio, *ratio_interval = np.exp(confidence_interval(speeds - first)).tolist()
-    intervals = {"decode_tok_s_interval": speed_interval, "ratio": ratio, "ratio_interval": ratio_interval}
     return {
         "name": name,
-        **means,
-        **alike,
-        "lossy": lossy,
         "decode_tok_s": speed,
-        **intervals,
+        **{key: float(np.mean([run[key] for run in runs])) for key in AVERAGED},
+        **{key: runs[0][key] for key in ("expert_slots", "threads", "route_bias", "kl", "kl_interval")},
+        "lossy": lossy,
+        "decode_tok_s_interval": speed_interval,
+        "ratio": ratio,
+        "ratio_interval": ratio_interval,
         "runs": runs,
     }

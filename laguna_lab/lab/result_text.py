@@ -6,6 +6,8 @@ from typing import Any
 
 from .trace import Trace
 
+SYNTHETIC = "These figures are synthetic: the model's weights are random."
+
 Cells = list[list[str]]  # the first row is the header
 
 
@@ -38,19 +40,16 @@ def sweep_table(rows: Sequence[dict[str, Any]]) -> Cells:
 
 
 def ab_table(result: dict[str, Any]) -> Cells:
-    table = [
-        ["Setting", "Tokens/s (95%)", "Against the first (95%)", "Hit rate", "MB a token", "Stall, s", "Wasted guesses"]
-    ]
+    header = ["Setting", "Tokens/s (95%)", "Against the first (95%)", "KL (95%)"]
+    table = [[*header, "Hit rate", "MB a token", "Stall, s", "Wasted guesses"]]
     for number, row in enumerate(result["settings"]):
         speed = "{:.2f} ({:.2f}-{:.2f})".format(row["decode_tok_s"], *row["decode_tok_s_interval"])
         ratio = "{:.3f} ({:.3f}-{:.3f})".format(row["ratio"], *row["ratio_interval"]) if number else ""
+        kl = "{:.4f} ({:.4f}-{:.4f})".format(row["kl"], *row["kl_interval"]) if row["lossy"] else "0"
         counts = f"{row['hit_rate']:.2%}", f"{row['bytes_per_token'] / 1e6:.1f}", f"{row['stall_seconds']:.2f}"
-        table.append([row["name"], speed, ratio, *counts, f"{row['wasted_guesses']:,.0f}"])
-    if any(row["lossy"] for row in result["settings"]):
-        table[0].insert(3, "KL (95%)")
-        for cells, row in zip(table[1:], result["settings"], strict=True):
-            cells.insert(3, "{:.4f} ({:.4f}-{:.4f})".format(row["kl"], *row["kl_interval"]) if row["lossy"] else "0")
-    return table
+        table.append([row["name"], speed, ratio, kl, *counts, f"{row['wasted_guesses']:,.0f}"])
+    has_kl = any(row["lossy"] for row in result["settings"])
+    return table if has_kl else [cells[:3] + cells[4:] for cells in table]
 
 
 def ab_verdicts(result: dict[str, Any]) -> list[str]:
@@ -77,6 +76,3 @@ def trace_notes(trace: Trace) -> list[str]:
     """Caveats that a reader of this trace's replays must know."""
     biased = f"Recorded with a route bias of {trace.route_bias:g}: the routing followed that run's cache, not these."
     return [note for note, holds in ((biased, trace.route_bias), (SYNTHETIC, trace.synthetic)) if holds]
-
-
-SYNTHETIC = "These figures are synthetic: the model's weights are random."

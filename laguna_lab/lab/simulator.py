@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,11 +82,9 @@ def simulate(
     new_policy = None if _normal(policy) == "belady" else lab_policy(policy)
     if predictor and not len(trace["guesses"]):
         raise LagunaError(f"The trace {trace.name} holds no lookahead, so prefetch cannot be replayed on it.")
-    known = (
-        dict.fromkeys(trace.layers, whole_number("expert_bytes", expert_bytes, 1))
-        if expert_bytes is not None
-        else trace.sizes
-    )
+    known = trace.sizes  # an expert's bytes, by layer. A CSV file has none
+    if expert_bytes is not None:
+        known = dict.fromkeys(trace.layers, whole_number("expert_bytes", expert_bytes, 1))
     if disk_speed is not None and not known:
         raise LagunaError(
             f"The trace {trace.name} does not say how large an expert is. Give expert_bytes (--expert-size)."
@@ -182,46 +180,44 @@ def sweep(
     """A summary for each size and policy, with the share of the gap from LRU to Belady that the policy closes."""
     trace = read_trace(trace)
     policies = list(map(_normal, policies if isinstance(policies, list | tuple) else [policies]))  # type: ignore[arg-type]
-    sizes = np.ravel(np.array(slots, object)).tolist()
+    sizes = [None if n is None else whole_number("slots", n, 1) for n in np.ravel(np.array(slots, object))]
     for policy in policies:
         if policy != "belady":
             lab_policy(policy)  # report a bad name before any replay runs
-    if isinstance(options.get("prefetch"), str):
-        options["prefetch"] = lab_predictor(options["prefetch"])  # trained once
-    plain = {**options, "prefetch": False}  # for LRU and Belady, the two ends of the gap
-    shared = not options.get("prefetch")
-    ends = [name for name in ("lru", "belady") if not (shared and name in policies)]
-    jobs = [(p, n, how) for n in sizes for names, how in ((policies, options), (ends, plain)) for p in names]
-    done = _results([functools.partial(_summary, trace, *job) for job in jobs], executor)
-
-    rows = Table()
-    for _ in sizes:
-        asked, extra = list(itertools.islice(done, len(policies))), list(itertools.islice(done, len(ends)))
-        by_name = {row["policy"]: misses for row, misses in (*asked, *extra)}
-        lru, belady = by_name["lru"], by_name["belady"]
-        for row, misses in asked:
-            gap = (lru - belady).sum()
-            row["gap_closed"] = float((lru - misses).sum() / gap) if gap > 0 else None
-            row["gap_closed_interval"] = ratio_interval(lru - misses, lru - belady, most=1.0)
-            row["belady_hit_rate"] = 1 - float(belady.sum()) / (row["hits"] + row["misses"])
-            rows.append(row)
+    prefetch = options.pop("prefetch", False)
+    prefetch = prefetch is True or lab_predictor(prefetch)  # a learned predictor is trained only once
+    # LRU and Belady, the two ends of the gap, are replayed without prefetch.
+    replays = [*((policy, bool(prefetch)) for policy in policies), ("lru", False), ("belady", False)]
+    jobs = {
+        (size, policy, prefetches): functools.partial(_summary, trace, policy, size, prefetches and prefetch, options)
+        for size, (policy, prefetches) in itertools.product(sizes, replays)
+    }
+    done, rows = dict(zip(jobs, _results(jobs.values(), executor), strict=True)), Table()
+    for size, policy in itertools.product(sizes, policies):
+        row, misses = done[size, policy, bool(prefetch)]
+        lru, belady = (done[size, end, False][1] for end in ("lru", "belady"))
+        gap = (lru - belady).sum()
+        row["gap_closed"] = float((lru - misses).sum() / gap) if gap > 0 else None
+        row["gap_closed_interval"] = ratio_interval(lru - misses, lru - belady, most=1.0)
+        row["belady_hit_rate"] = 1 - float(belady.sum()) / (row["hits"] + row["misses"])
+        rows.append(row)
     return rows
 
 
-def _results(jobs: Sequence[Callable[[], Summary]], executor: Executor | None) -> Iterator[Summary]:
+def _results(jobs: Iterable[Callable[[], Summary]], executor: Executor | None) -> list[Summary]:
     """Run the jobs. This uses `submit`, because Dask's `map` differs from the standard one."""
     if executor is None:
-        return iter([job() for job in jobs])
+        return [job() for job in jobs]
     futures = [executor.submit(job) for job in jobs]
     try:
-        return iter([future.result() for future in futures])
+        return [future.result() for future in futures]
     finally:
         for future in futures:
             future.cancel()
 
 
-def _summary(trace: Trace, policy: PolicyLike, slots: int | None, options: dict[str, Any]) -> Summary:
-    replay = simulate(trace, policy, slots, **options)
+def _summary(trace: Trace, policy: PolicyLike, slots: int | None, prefetch: Any, options: dict[str, Any]) -> Summary:
+    replay = simulate(trace, policy, slots, prefetch=prefetch, **options)
     return replay.summary(), block_sums(replay.event_misses)
 
 

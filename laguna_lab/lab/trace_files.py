@@ -1,6 +1,5 @@
 """Traces on disk: our own format, which is a zip of numpy arrays with no pickle, and CSV."""
 
-import io
 import json
 import os
 import zipfile
@@ -8,7 +7,7 @@ import zlib
 from contextlib import suppress
 from importlib import resources
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def read_trace(source: TraceLike) -> Trace:
     path = user_path(source)
     if isinstance(source, str) and source.lower() in BUNDLED and not path.exists():
         with (resources.files("laguna_lab.data") / f"{source.lower()}.trace").open("rb") as bundled:
-            return _read_arrays(io.BytesIO(bundled.read()), path)
+            return _read_arrays(bundled, path)
     with suppress(MemoryError), reading(path), path.open("rb") as file:
         if file.peek(4)[:4] == b"PK\x03\x04":
             return _read_arrays(file, path)
@@ -55,15 +54,11 @@ def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
         about = {name: getattr(trace, name) for name in names}
         about |= {"format": FORMAT, "version": VERSION, "starts": [start[:4] for start in trace.starts]}
         emas = np.array([start.routing_ema for start in trace.starts], np.float64).reshape(-1, *trace.shape)
-        arrays: dict[str, Any] = {
-            "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
-            "routing_emas": emas,
-            **trace.columns,
-        }
-        np.savez_compressed(file, allow_pickle=False, **arrays)
+        arrays: dict[str, Any] = {"about": np.frombuffer(json.dumps(about).encode(), np.uint8), "routing_emas": emas}
+        np.savez_compressed(file, allow_pickle=False, **arrays, **trace.columns)
 
 
-def _read_arrays(file: BinaryIO, path: Path) -> Trace:
+def _read_arrays(file: IO[bytes], path: Path) -> Trace:
     try:
         with np.load(file, allow_pickle=False) as archive:
             if "about" not in archive:

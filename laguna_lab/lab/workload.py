@@ -43,11 +43,8 @@ def run_turn(model: Model, topic: str, prompt: str, new_tokens: int, seed: int) 
     model.forget()
     if model.tokenizer is None:
         random = np.random.default_rng([whole_number("seed", seed, 0), *topic.encode(errors="replace")])
-        turn = RecordedTurn(
-            topic,
-            random.integers(model.vocab_size, size=RANDOM_PROMPT_TOKENS + new_tokens).tolist(),
-            RANDOM_PROMPT_TOKENS,
-        )
+        ids = random.integers(model.vocab_size, size=RANDOM_PROMPT_TOKENS + new_tokens).tolist()
+        turn = RecordedTurn(topic, ids, RANDOM_PROMPT_TOKENS)
         for _ in forced_logits(model, turn):
             pass
         return turn

@@ -15,7 +15,6 @@ from laguna_lab.weights.container.precision import offer_smaller
 from laguna_lab.weights.container.preview import Preview
 from .budget import Plan, Shares
 from .choices import GRANITE_KL, compare_choices, fits_memory
-from .forecast import Forecast
 
 PROMPT_TOKENS = 2048  # unless a length is given
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
@@ -54,8 +53,7 @@ def plan_report(
         disk = speeds.disk_speed(container)
     else:
         disk = speeds.folder_speed(nearest_folder(model, folder), round_up(plan.slot_bytes, PAGE) or 1 << 20)
-    measured = speeds.processor_speeds(manifest.formats, manifest.formats.union(*GRANITE_KL), plan.kv, threads)
-    forecast = Forecast(plan, disk, measured.memory, measured.products, measured.attention, measured.one_token)
+    forecast, busy = speeds.measure_forecast(plan, disk, set().union(*GRANITE_KL), threads)
 
     def at(tokens: int) -> dict[str, int]:
         slots = plan.slots(tokens)
@@ -84,8 +82,8 @@ def plan_report(
         "memory": {name: shares._asdict() for name, shares in _shares_by_phase(plan, prompt).items()},
         "threads": threads,
         "disk_bytes_s": disk,
-        "memory_bytes_s": measured.memory,
-        "machine_was_busy": measured.busy,
+        "memory_bytes_s": forecast.memory,
+        "machine_was_busy": busy,
         "prompt_tokens": prompt,
         "follow_up_tokens": follow_up,
         "decode": [

@@ -32,6 +32,8 @@ from laguna_lab.system.memory import mapped_zeros
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from laguna_lab.weights.container.writer import write_file
+from .budget import Plan
+from .forecast import Forecast
 
 DISK_SECONDS = 1.0
 TRIAL_FILE_BYTES = 512 << 20
@@ -46,16 +48,6 @@ class Trial(NamedTuple):
 
     amount: int
     work: Callable[[], object]
-
-
-class ProcessorSpeeds(NamedTuple):
-    """Memory bandwidth and arithmetic speeds for `Forecast`, and whether other programs competed for the cores."""
-
-    memory: float
-    products: dict[str, float]
-    one_token: dict[str, float]
-    attention: float
-    busy: bool
 
 
 class Speedometer:
@@ -82,15 +74,10 @@ class Speedometer:
 
 def disk_speed(container: Container, direct: bool = True) -> float:
     """Bytes per second, reading a container's own experts in random order."""
-    manifest, records = container.manifest, container.manifest.records
-    keys = [(layer, expert) for layer, moe in manifest.moe_layers.items() for expert in range(moe.experts)]
-
-    def read(number: int, slot: np.ndarray) -> int:
-        files.read(keys[number], slot[: (size := records[keys[number][0]].nbytes)])
-        return size
-
+    records, moes = container.manifest.records, container.manifest.moe_layers
+    sizes = {(layer, expert): records[layer].nbytes for layer, moe in moes.items() for expert in range(moe.experts)}
     with closing(ExpertFiles(container, direct, check=False)) as files:
-        return _read_speed(read, len(keys), max(r.nbytes for r in records.values()), THREADS * files.most_copies)
+        return _read_speed(files.read, sizes, THREADS * files.most_copies)
 
 
 def folder_speed(folder: Path, size: int) -> float:
@@ -100,26 +87,23 @@ def folder_speed(folder: Path, size: int) -> float:
         with tempfile.TemporaryDirectory(prefix=".laguna-lab-", dir=folder) as trial:
             write_file(path := Path(trial, "speed"), itertools.repeat(os.urandom(size), count))
             with closing(DiskFile(path)) as file:
-
-                def read(number: int, slot: np.ndarray) -> int:
-                    file.read(number * size, slot)
-                    return size
-
-                return _read_speed(read, count, size, THREADS)
+                return _read_speed(file.read, {number * size: size for number in range(count)}, THREADS)
     except OSError as error:
         raise LagunaError(f"Cannot measure the disk of {folder}: {error.strerror}. Give --disk-speed.") from error
 
 
-def _read_speed(read: Callable[[int, np.ndarray], int], count: int, size: int, threads: int) -> float:
-    numbers = itertools.cycle(random.sample(range(count), count))
-    slots = mapped_zeros((threads, size))
+def _read_speed(read: Callable[[K, np.ndarray], object], sizes: dict[K, int], threads: int) -> float:
+    """`read(place, buffer)` fills a buffer. `sizes` has the bytes at each place."""
+    places = itertools.cycle(random.sample(list(sizes), len(sizes)))
+    slots = mapped_zeros((threads, max(sizes.values())))
     slots[:] = 1  # so that page faults are not timed
     began = time.perf_counter()
 
     def work(slot: np.ndarray) -> int:
         total = 0
-        for _ in range(2 * count):  # a tiny model need not take the whole time
-            total += read(next(numbers), slot)
+        for place in itertools.islice(places, 2 * len(sizes)):  # a tiny model need not take the whole time
+            read(place, slot[: sizes[place]])
+            total += sizes[place]
             if time.perf_counter() - began > DISK_SECONDS:
                 break
         return total
@@ -133,13 +117,17 @@ def memory_speed(block: np.ndarray, threads: int) -> float:
     return max(best_speeds(_memory_trials(block, threads), threads).values())
 
 
-def processor_speeds(products: Iterable[str], one_token: Iterable[str], kv: str, threads: int) -> ProcessorSpeeds:
-    """All that a forecast needs but the disk. `products` and `one_token` name the precisions to measure."""
+def measure_forecast(plan: Plan, disk: float, other_formats: Iterable[str], threads: int) -> tuple[Forecast, bool]:
+    """A forecast from this processor's speeds, and whether other programs competed for the cores meanwhile.
+
+    Decode is measured for `other_formats` too, so that they can be compared with the model's own.
+    """
+    formats, kv = plan.manifest.formats, plan.kv
     block = filled_memory(min(1 << 29, available_memory() // 4 + 4096))
     x = np.random.default_rng(0).standard_normal((256, 2048), np.float32)
     trials = {("memory", way): trial for way, trial in _memory_trials(block, threads).items()}
-    trials |= {("products", name): _product_trial(name, x) for name in products}
-    trials |= {("one token", name): _one_token_trial(name, threads) for name in one_token}
+    trials |= {("products", name): _product_trial(name, x) for name in formats}
+    trials |= {("one token", name): _one_token_trial(name, threads) for name in formats.union(other_formats)}
     trials["attention", kv] = _attention_trial(kv)
     spare_cores = SpareCores()
     speeds = best_speeds(trials, threads)
@@ -147,8 +135,10 @@ def processor_speeds(products: Iterable[str], one_token: Iterable[str], kv: str,
     def of(kind: str) -> dict[str, float]:
         return {name: speed for (each, name), speed in speeds.items() if each == kind}
 
-    busy = spare_cores.since_start() < threads - BUSY_CORES
-    return ProcessorSpeeds(max(of("memory").values()), of("products"), of("one token"), speeds["attention", kv], busy)
+    forecast = Forecast(
+        plan, disk, max(of("memory").values()), of("products"), speeds["attention", kv], of("one token")
+    )
+    return forecast, spare_cores.since_start() < threads - BUSY_CORES
 
 
 def best_speeds(trials: Mapping[K, Trial], threads: int) -> dict[K, float]:

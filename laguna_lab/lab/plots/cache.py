@@ -13,48 +13,32 @@ from laguna_lab.lab.simulator import Replay, decode_distances
 from laguna_lab.lab.trace import LAYER, STALL
 from laguna_lab.lab.trace_files import TraceLike, read_trace
 from laguna_lab.stats import DEMAND, PREFETCH, WARMING
-from .style import (
-    BLUE,
-    GREEN,
-    GREY,
-    LITERAL,
-    ORANGE,
-    RED,
-    legend,
-    line_styles,
-    literal,
-    mark_topics,
-    new_plot,
-    percent_axis,
-)
+from . import style
+from .style import BLUE, GREEN, GREY, LITERAL, ORANGE, RED, legend, line_styles, literal, new_plot, percent_axis
 
 
 def hit_rate(*replays: Replay, window: int = 32) -> Figure:
     """Decode's hit rate over time, for results of `simulate`."""
-    whole_number("window", window, 1)
-    figure, axes = new_plot(
-        "Hit rate over time", "Decoded token", f"Hit rate of the last {window} tokens", _source(replays)
-    )
-    lines = []
-    for replay, style in zip(replays, line_styles([each.policy for each in replays]), strict=True):
+    y = f"Hit rate of the last {whole_number('window', window, 1)} tokens"
+    figure, axes = new_plot("Hit rate over time", "Decoded token", y, _source(replays))
+    for replay, look in zip(replays, line_styles([each.policy for each in replays]), strict=True):
         tokens, hits, total = _decode_counts(replay, "first_token")
         hits, total = (np.convolve(each, np.ones(min(window, len(each))))[: len(each)] for each in (hits, total))
-        lines += axes.plot(hits / total, linewidth=1.2, **style)
+        axes.plot(hits / total, linewidth=1.2, **look)
     axes.margins(x=0)
     percent_axis(axes, 1)
-    mark_topics(axes, replays[-1].trace, tokens)
-    legend(axes, lines, _labels(replays))
+    style.mark_topics(axes, replays[-1].trace, tokens)
+    legend(axes, _labels(replays))
     return figure
 
 
 def hit_rate_by_layer(*replays: Replay) -> Figure:
     figure, axes = new_plot("Hit rate by layer", "Layer", "Hit rate in decode", _source(replays))
-    lines = []
-    for replay, style in zip(replays, line_styles([each.policy for each in replays]), strict=True):
+    for replay, look in zip(replays, line_styles([each.policy for each in replays]), strict=True):
         layers, hits, total = _decode_counts(replay, "layer")
-        lines += axes.plot(layers, hits / total, marker=".", **style)
+        axes.plot(layers, hits / total, marker=".", **look)
     percent_axis(axes, 1)
-    legend(axes, lines, _labels(replays))
+    legend(axes, _labels(replays))
     return figure
 
 
@@ -66,12 +50,11 @@ def miss_curves(rows: Sequence[dict[str, Any]], title: str = "") -> Figure:
         curves.setdefault(row["policy"], {})[row["slots"]] = 1 - row["hit_rate"]
     curves.pop("belady", None)
     curves["belady"] = floor = {row["slots"]: 1 - row["belady_hit_rate"] for row in rows}
-    lines = []
-    for curve, style in zip(curves.values(), line_styles(list(curves)), strict=True):
-        lines += axes.plot(sorted(curve), [curve[n] for n in sorted(curve)], marker=".", **style)
+    for curve, look in zip(curves.values(), line_styles(list(curves)), strict=True):
+        axes.plot(sorted(curve), [curve[n] for n in sorted(curve)], marker=".", **look)
     axes.fill_between(sorted(floor), [floor[n] for n in sorted(floor)], color=GREY, alpha=0.12, linewidth=0)
     percent_axis(axes)
-    legend(axes, lines, [*list(curves)[:-1], "belady (the floor)"])
+    legend(axes, [*list(curves)[:-1], "belady (the floor)"])
     return figure
 
 
@@ -91,7 +74,7 @@ def reuse_distance(trace: TraceLike) -> Figure:
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         axes.xaxis.set_minor_formatter("")
-        legend(axes, [bars, *lines], ["at this distance", "within it: LRU's hit rate"])
+        legend(axes, ["at this distance", "within it: LRU's hit rate"], [bars, *lines])
     percent_axis(axes, 1)
     return figure
 
@@ -125,7 +108,7 @@ def timeline(trace: TraceLike, layers: int = 16) -> Figure:
     axes.xaxis.set_major_locator(AutoLocator())
     axes.set(xlim=(0, last - first), ylim=(len(lanes) + 0.6, -0.6))
     names = {"computing": BLUE, "stalled": RED, "reading a miss": ORANGE, "prefetching": GREEN, "warming": GREY}
-    legend(axes, [Patch(color=colour) for colour in names.values()], list(names))
+    legend(axes, list(names), [Patch(color=colour) for colour in names.values()])
     return figure
 
 

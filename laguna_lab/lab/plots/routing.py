@@ -55,7 +55,7 @@ def load_skew(trace: TraceLike) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.margins(x=0)
     percent_axis(axes, 1)
-    legend(axes, lines, ["each layer", f"mean, Gini {gini(trace):.2f}", "even load"])
+    legend(axes, ["each layer", f"mean, Gini {gini(trace):.2f}", "even load"], lines)
     return figure
 
 
@@ -67,13 +67,11 @@ def lookahead_recall(trace: TraceLike) -> Figure:
             f"The trace {trace.name} holds no lookahead. Only one that laguna-lab recorded in decode does."
         )
     figure, axes = new_plot("Lookahead recall", "Layer", "Chosen experts that were predicted", trace.name)
-    lines, labels = [], []
-    for name, shares, colour in (("router lookahead", recall, BLUE), ("same as last token", repeats, RED)):
-        if shares:
-            lines += axes.plot(list(shares), list(shares.values()), marker=".", color=colour)
-            labels.append(f"{name}: {np.mean(list(shares.values())):.0%}")
+    axes.plot(list(recall), list(recall.values()), marker=".", color=BLUE)
+    axes.plot(list(repeats), list(repeats.values()), marker=".", color=RED)
     percent_axis(axes, 1)
-    legend(axes, lines, labels)
+    curves = {"router lookahead": recall, "same as last token": repeats}
+    legend(axes, [f"{name}: {np.mean(list(shares.values())):.0%}" for name, shares in curves.items() if shares])
     return figure
 
 
@@ -103,15 +101,11 @@ def experts_by_topic(trace: TraceLike, layer: int | None = None) -> Figure:
         raise LagunaError(f"The trace {trace.name} has no topics. Label them with recording.topic(name).")
     layer, tokens, experts, _ = _picks(trace, layer)
     names, firsts = list(dict.fromkeys(trace.topics.values())), sorted(trace.topics)
-    rows = np.array([-1, *(names.index(trace.topics[first]) for first in firsts)])[
-        np.searchsorted(firsts, tokens, "right")
-    ]
-    shares = np.array(
-        [
-            np.bincount(experts[rows == row], minlength=trace.shape[1]) / max(len(np.unique(tokens[rows == row])), 1)
-            for row in range(len(names))
-        ]
-    )
+    row_of_topic = np.array([-1, *(names.index(trace.topics[first]) for first in firsts)])  # -1: before any topic
+    rows = row_of_topic[np.searchsorted(firsts, tokens, "right")]  # by pick
+    shares = np.zeros((len(names), trace.shape[1]))
+    for row in range(len(names)):
+        np.add.at(shares[row], experts[rows == row], 1 / max(len(np.unique(tokens[rows == row])), 1))
     order = np.lexsort((-shares.max(axis=0), shares.argmax(axis=0)))
     x = "Experts, grouped by the topic that uses them most"
     figure, axes = new_plot(

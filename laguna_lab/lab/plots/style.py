@@ -64,7 +64,9 @@ def percent_axis(axes: Axes, top: float | None = None) -> None:
     axes.set_axisbelow(True)
 
 
-def legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def legend(axes: Axes, labels: Sequence[str], handles: Sequence[Any] = ()) -> None:
+    """Without `handles`, the labels are of the first lines that were drawn."""
+    handles = handles or axes.lines[: len(labels)]
     box = axes.legend(handles, ["x"] * len(labels), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=literal(label, 34), **LITERAL)
