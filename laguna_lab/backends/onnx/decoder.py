@@ -17,7 +17,7 @@ from .export_folder import MOVE, Export, layer_name
 from .exportable import uses_qmoe
 from .graph import GraphValue, OnnxGraph
 from .hot import HostMoe, HotExperts
-from .kv_cache import DeviceKVCache, Mover, OnnxState
+from .kv_cache import DeviceKVCache, OnnxState
 from .layer import LayerFeed, OnnxLayer
 from .providers import safe_step
 
@@ -52,7 +52,7 @@ class OnnxDecoder:
 
         devices = {number: Device(self.target, number, export.folder / f"{MOVE}.onnx") for number in split}
         places = [devices[number] for number, count in split.items() for _ in range(count)]
-        self.movers = {device: Mover(OnnxGraph(export, MOVE, device)) for device in devices.values()}
+        self.movers = {device: OnnxGraph(export, MOVE, device) for device in devices.values()}
         thread = ThreadPoolExecutor(1, "hot-experts")  # it starts with its first work, and ends with this object
         self.hot = {index: HotExperts(export, index, places[index], thread) for index in export.hot_by_layer}
         moes: dict[int, HostMoe] = {}

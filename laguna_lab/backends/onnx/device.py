@@ -59,6 +59,7 @@ class Device:
         places["MIGraphXExecutionProvider"] = "gpu", number, _AMD  # type: ignore[assignment]
         self.place = places.get(target.provider, ("cpu", 0))
         self.programs: dict[Any, Session] = {}  # compiled for one shape, and shared by all layers of a kind
+        self.spare_caches: dict[tuple[int, ...], Any] = {}  # one freed KV cache of each shape, to use again
         self.shrinking = self.ort.RunOptions()  # for a run that then shrinks the arena
         if self.place[0] == "cuda":
             self.shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{number}")

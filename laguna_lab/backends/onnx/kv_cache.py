@@ -5,13 +5,13 @@ whose latest rows are moved to its front when it is full. That bounds it on ever
 truncated, which onnxruntime's own sliding_window_cache on CUDA cannot.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.model.kv_cache import MARGIN
+from laguna_lab.model.state import Snapshot
 from laguna_lab.spec import AttentionSpec
 from .device import Tensor
 from .graph import OnnxGraph
@@ -47,73 +47,57 @@ class KVTensors(NamedTuple):
     values: Tensor
 
 
-class Mover:
-    """Allocates and copies KV caches on one device. It pools one freed cache of each size."""
-
-    def __init__(self, graph: OnnxGraph) -> None:
-        self.graph, self.device, self.dtype = graph, graph.device, kv_dtype(graph.device.target)
-        self.spares: dict[tuple[int, ...], KVTensors] = {}
-
-    def blank(self, spec: AttentionSpec, first: int, slots: int) -> KVTensors:
-        shape = 1, spec.kv_heads, slots, head_size(spec)
-        if spare := self.spares.pop(shape, None):
-            return spare._replace(first=first)
-        return KVTensors(first, slots, self.device.empty(shape, self.dtype), self.device.empty(shape, self.dtype))
-
-    def zeros(self, spec: AttentionSpec, slots: int) -> KVTensors:
-        """A kernel may multiply rows beyond the end by zero, so they must never be NaN."""
-        shape = 1, spec.kv_heads, slots, head_size(spec)
-        return KVTensors(0, slots, *(self.device.upload(np.zeros(shape, self.dtype)) for _ in range(2)))
-
-    def move(self, spec: AttentionSpec, old: KVTensors, first: int, slots: int) -> KVTensors:
-        """A new cache of `slots` rows, which begins at position `first`."""
-        new, rows = self.blank(spec, first, slots), np.arange(first - old.first, first - old.first + slots)
-        inputs = {"keys": old.keys, "values": old.values, "rows": rows.clip(0, old.slots - 1).astype(np.int32)}
-        sizes = {"heads": spec.kv_heads, "head_size": head_size(spec), "slots": old.slots, "new_slots": slots}
-        self.graph(inputs, {"new_keys": new.keys, "new_values": new.values}, **sizes)
-        return new
-
-    def give_back(self, rows: KVTensors) -> None:
-        self.spares[tuple(rows.keys.shape())] = rows
-
-
 class DeviceKVCache:
-    """One layer's keys and values."""
+    """One layer's keys and values. `mover` is the graph that copies rows on the layer's device."""
 
-    def __init__(self, spec: AttentionSpec, mover: Mover) -> None:
-        self.spec, self.mover, self.rows = spec, mover, KVTensors(0, 0, None, None)
+    def __init__(self, spec: AttentionSpec, mover: OnnxGraph) -> None:
+        self.spec, self.mover, self.device = spec, mover, mover.device
+        self.rows, self._dtype = KVTensors(0, 0, None, None), kv_dtype(mover.device.target)
 
     def resize(self, kv_capacity: int, length: int) -> None:
-        slots = slots_for(self.mover.device.target, self.spec, kv_capacity)
+        slots = slots_for(self.device.target, self.spec, kv_capacity)
         if not length:
             self.rows = KVTensors(0, 0, None, None)  # freed first
-            self.rows = self.mover.zeros(self.spec, slots)
+            # A kernel may multiply rows beyond the end by zero, so they must never be NaN.
+            zeros = (self.device.upload(np.zeros(self._shape(slots), self._dtype)) for _ in range(2))
+            self.rows = KVTensors(0, slots, *zeros)
         elif slots != self.rows.slots:
-            self.mover.spares.clear()
-            self.rows = self.mover.move(self.spec, self.rows, self.rows.first, slots)
+            self.device.spare_caches.clear()
+            self.rows = self.moved(self.rows, self.rows.first, slots)
 
     def make_room(self, start: int, tokens: int) -> KVTensors:
         """The cache, with free rows for `tokens` from position `start`."""
         if start + tokens > self.rows.first + self.rows.slots:
             assert self.spec.window  # a global layer's cache is resized in advance
-            self.replace(self.mover.move(self.spec, self.rows, start - self.spec.window - MARGIN, self.rows.slots))
+            self.replace(self.moved(self.rows, start - self.spec.window - MARGIN, self.rows.slots))
         return self.rows
+
+    def blank(self, first: int, slots: int) -> KVTensors:
+        if spare := self.device.spare_caches.pop(shape := self._shape(slots), None):
+            return spare._replace(first=first)
+        return KVTensors(first, slots, self.device.empty(shape, self._dtype), self.device.empty(shape, self._dtype))
+
+    def moved(self, old: KVTensors, first: int, slots: int) -> KVTensors:
+        """A copy of `old` with `slots` rows, which begins at position `first`."""
+        new, rows = self.blank(first, slots), np.arange(first - old.first, first - old.first + slots)
+        inputs = {"keys": old.keys, "values": old.values, "rows": rows.clip(0, old.slots - 1).astype(np.int32)}
+        sizes = {"heads": self.spec.kv_heads, "head_size": head_size(self.spec), "slots": old.slots, "new_slots": slots}
+        self.mover(inputs, {"new_keys": new.keys, "new_values": new.values}, **sizes)
+        return new
+
+    def copy_rows(self) -> KVTensors:
+        return self.moved(self.rows, self.rows.first, self.rows.slots)
 
     def replace(self, rows: KVTensors) -> None:
         old, self.rows = self.rows, rows
-        self.mover.give_back(old)
+        self.device.spare_caches[self._shape(old.slots)] = old
 
     def can_continue_from(self, length: int) -> bool:
         """Is everything that a query at position `length` sees still here?"""
         return not length or max(length - (self.spec.window or length) + 1, 0) >= self.rows.first or not self.rows.first
 
-
-@dataclass(frozen=True)
-class OnnxSnapshot:
-    """What an OnnxState needs in order to return to `length`."""
-
-    length: int
-    sliding: dict[int, KVTensors]
+    def _shape(self, slots: int) -> tuple[int, ...]:
+        return 1, self.spec.kv_heads, slots, head_size(self.spec)
 
 
 class OnnxState:
@@ -141,21 +125,20 @@ class OnnxState:
     def copy(self) -> "OnnxState":
         twin = OnnxState([DeviceKVCache(cache.spec, cache.mover) for cache in self.layers])
         for ours, theirs in zip(self.layers, twin.layers, strict=True):
-            theirs.rows = ours.mover.move(ours.spec, ours.rows, ours.rows.first, ours.rows.slots)
+            theirs.rows = ours.copy_rows()
         twin.length, twin.kv_capacity = self.length, self.kv_capacity
         return twin
 
-    def save(self) -> OnnxSnapshot:
+    def save(self) -> Snapshot:
         """Only sliding layers are copied: in the others, later tokens overwrite nothing."""
-        sliding = {i: cache for i, cache in enumerate(self.layers) if cache.spec.window and self.length}
-        copies = {i: c.mover.move(c.spec, c.rows, c.rows.first, c.rows.slots) for i, c in sliding.items()}
-        return OnnxSnapshot(self.length, copies)
+        copies = [cache.copy_rows() if cache.spec.window and self.length else None for cache in self.layers]
+        return Snapshot(self.length, copies)
 
-    def restore(self, snapshot: OnnxSnapshot) -> None:
+    def restore(self, snapshot: Snapshot) -> None:
         self.length = 0  # so that an interruption leaves an empty state, not a mixed one
-        for index, saved in snapshot.sliding.items():
-            cache = self.layers[index]
-            cache.replace(cache.mover.move(cache.spec, saved, saved.first, cache.rows.slots))
+        for cache, saved in zip(self.layers, snapshot.layers, strict=True):
+            if saved:
+                cache.replace(cache.moved(saved, saved.first, cache.rows.slots))
         if not snapshot.length:
             self.cut_back(0)
         self.length = snapshot.length

@@ -84,7 +84,7 @@ class OnnxLayer:
     ) -> GraphValue:
         device, old = self.graph.device, cache.make_room(step.start, step.count)
         # GroupQueryAttention appends in place. A compiled graph writes a whole new cache.
-        new = cache.mover.blank(self.spec, old.first, old.slots) if device.target.compiled else old
+        new = cache.blank(old.first, old.slots) if device.target.compiled else old
         inputs = {"x": x, "keys": old.keys, "values": old.values, **step.inputs(device, self.spec, old)}
         outputs = {**outputs, "new_keys": new.keys, "new_values": new.values}
         queries = step.width * self.spec.heads // self.spec.kv_heads
