@@ -161,13 +161,12 @@ class SavedPrefixes:
                 fields = json.loads(_read_header(file)[8:])
                 if (fields["format"], fields["version"], fields["owner"]) != (FORMAT, VERSION, self._owner):
                     return None
-                length = whole_number("length", fields["length"], 1, whole_number("room", fields["room"], 1))
-                if length > self._context:
+                if (kv_capacity := whole_number("room", fields["room"], 1)) > self._context:
                     return None
+                length = whole_number("length", fields["length"], 1, kv_capacity)
                 tokens = np.frombuffer(file.read(4 * length), "<i4", length)
             oldest = [whole_number("oldest", each, 0, length) for each in fields["oldest"]]
-            earliest = whole_number("earliest", fields["earliest"], 0, length)
-            return Saved(path, tokens, fields["room"], oldest, earliest) if fields["room"] <= self._context else None
+            return Saved(path, tokens, kv_capacity, oldest, whole_number("earliest", fields["earliest"], 0, length))
         except OSError as error:
             self._skip(path, error)
         except (LagunaError, ValueError, KeyError, TypeError, RecursionError) as error:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
+from statistics import harmonic_mean
 from typing import Any
 
 import ray
@@ -13,7 +14,7 @@ import ray
 from laguna_lab.backends.worker import WorkerOptions
 from laguna_lab.errors import LagunaError, StageLost
 from laguna_lab.stats import Speeds
-from .machines import Machine, StageAssignment, last_line, on_node
+from .machines import Machine, StageAssignment, error_text, on_node
 from .stage import Order, Reply, Stage
 
 log = logging.getLogger(__name__)
@@ -112,11 +113,13 @@ class Actors:
             self._start({n: self.assignment.machine_again(n) for n, actor in enumerate(self._actors) if not actor})
             self._lost = None
 
-    def speeds(self) -> list[Speeds]:
-        """Any thread may ask. The stages measure in turn, since some may share a machine."""
+    def speeds(self) -> Speeds:
+        """Harmonic means, as a token moves about as many bytes in each stage. Any thread may ask."""
         with suppress(ray.exceptions.RayError):
             if all(actors := list(self._actors)) and ray.is_initialized():
-                return [ray.get(actor.speeds.remote()) for actor in actors]
+                measured = [ray.get(actor.speeds.remote()) for actor in actors]  # in turn: some may share a machine
+                disks = [each.disk for each in measured if each.disk]  # a stage without experts has no disk speed
+                return Speeds(harmonic_mean(disks or [0]), harmonic_mean([each.memory for each in measured]))
         raise LagunaError("The machines' speeds can be measured only while all stages run.")
 
     def close(self) -> None:
@@ -132,25 +135,20 @@ class Actors:
             log.warning("This container is from an earlier release. Each machine checks all of its files once.")
         actors, opening = {}, {}
         for stage, machine in machines.items():
-            plan, options = (
-                self.assignment.plan.stages[stage],
-                replace(self._options, threads=self.assignment.threads[stage]),
-            )
+            plan = self.assignment.plan.stages[stage]
+            options = replace(self._options, threads=self.assignment.threads[stage])
             log.warning("%s is loading, into %.1f GB.", self.assignment.name(stage), plan.ram / 1e9)
             sizes = {each.name: getattr(plan, each.name) for each in fields(plan) if each.name != "manifest"}
             actors[stage] = ray.remote(Stage).options(**on_node(machine.node)).remote()
-            where = machine.folder, machine.drives, plan.manifest.layers
-            opening[stage] = actors[stage].open.remote(*where, sizes, options, range(stage, self.count))
+            opening[stage] = actors[stage].open.remote(stage, machine, plan.manifest.layers, sizes, options)
         opened = {}
         for stage, answer in opening.items():
             try:
                 opened[stage] = ray.get(answer)
             except ray.exceptions.RayError as error:
-                opened[stage] = LagunaError(last_line(error))
-            if isinstance(opened[stage], LagunaError):
                 for actor in actors.values():
                     ray.kill(actor)
-                raise LagunaError(f"{self.assignment.name(stage)} could not load: {opened[stage]}")
+                raise LagunaError(f"{self.assignment.name(stage)} could not load: {error_text(error)}") from error
         for stage, (pid, direct_io) in opened.items():
             self._actors[stage], self.pids[stage], self.direct_io = actors[stage], pid, self.direct_io and direct_io
 
@@ -159,7 +157,7 @@ class Actors:
         if isinstance(cause, ray.exceptions.RayActorError):
             why = "its process was ended, perhaps for want of memory, or its machine is out of reach."
         else:
-            why = last_line(cause)
+            why = error_text(cause)
         self._lost = StageLost(f"{self.assignment.name(stage)} has died: {why} The next request starts it again.")
         self._reset(self._lost)
         return self._lost

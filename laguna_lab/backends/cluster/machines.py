@@ -1,6 +1,5 @@
 """Surveys the cluster's machines (memory, cores and model files), and assigns the stages to them."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,8 +18,6 @@ from laguna_lab.plan.split import SplitPlan, plan_split, split_layers
 from laguna_lab.weights.container.container import all_folders
 from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import DENSE_FILE, MANIFEST, Manifest, experts_file
-
-log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 120  # for a machine to start Python, and look at its disk
 
@@ -108,7 +105,7 @@ def survey(manifest: Manifest, folder: Path, drives: list[Path], address: str | 
             if address:  # Ray takes a while to notice that a node is gone
                 continue
             raise LagunaError(
-                f"{nodes[node]} cannot run a stage: {last_line(error)} Every machine needs laguna-lab[cluster], in "
+                f"{nodes[node]} cannot run a stage: {error_text(error)} Every machine needs laguna-lab[cluster], in "
                 "the environment in which Ray was started."
             ) from error
         if (remote := machines[-1].release) != (local := version("laguna-lab")):
@@ -116,8 +113,10 @@ def survey(manifest: Manifest, folder: Path, drives: list[Path], address: str | 
     return machines
 
 
-def last_line(error: Exception) -> str:
-    """The message of a Ray error, without its traceback."""
+def error_text(error: Exception) -> str:
+    """The message of an error on another machine, without the traceback that Ray adds."""
+    if isinstance(cause := getattr(error, "cause", None), LagunaError):
+        return str(cause)
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:300].rstrip(".") + "."
 
 
@@ -137,23 +136,18 @@ def _place(
     manifest: Manifest, ranges: Sequence[range], machines: list[Machine], rams: Sequence[int], folder: Path
 ) -> list[Machine]:
     """Put each stage on the least loaded machine that has its files. Stages with the fewest options go first."""
-
-    def lacking(layers: range, among: list[Machine]) -> str:
-        files = {each.address: each.lacks(manifest, layers) for each in among}
-        listed = "; ".join(f"{address} lacks {_few(names)}" for address, names in files.items() if names)
-        return f"{listed}. Copy them to {folder} there, or to {folder.name} in that machine's models folder."
-
     options = [[each for each in machines if not each.lacks(manifest, layers)] for layers in ranges]
     places, load = dict[int, Machine](), Counter[str]()
     for stage in sorted(range(len(ranges)), key=lambda stage: (len(options[stage]), -rams[stage])):
         if not options[stage]:
             layers = ranges[stage]
-            raise LagunaError(f"No machine has layers {layers[0]} to {layers[-1]}: {lacking(layers, machines)}")
+            lacking = "; ".join(f"{each.address} lacks {_few(each.lacks(manifest, layers))}" for each in machines)
+            raise LagunaError(
+                f"No machine has layers {layers[0]} to {layers[-1]}: {lacking}. "
+                f"Copy them to {folder} there, or to {folder.name} in that machine's models folder."
+            )
         places[stage] = min(options[stage], key=lambda each: (load[each.node], each.ram < rams[stage]))
         load[places[stage].node] += 1
-    doubled = [stage for stage, machine in places.items() if load[machine.node] > 1]
-    if doubled and (idle := [each for each in machines if not load[each.node]]):
-        log.warning("Stages share a machine while another is idle: %s", lacking(ranges[max(doubled)], idle))
     return [places[stage] for stage in range(len(ranges))]
 
 

@@ -27,6 +27,7 @@ from laguna_lab.plan.budget import Plan
 from laguna_lab.stats import Speeds
 from laguna_lab.system.memory import return_scratch_memory
 from laguna_lab.weights.container.container import Container
+from .machines import Machine
 
 SLICE_SECONDS = 0.05  # after which a prefill pauses at the next layer, so that other passes get their turn
 
@@ -66,23 +67,15 @@ class Stage:
         self.clear()
 
     def open(
-        self,
-        folder: Path,
-        drives: list[Path],
-        layers: range,
-        plan: dict[str, Any],
-        options: WorkerOptions,
-        place: range,
-    ) -> tuple[int, bool] | LagunaError:
-        """Load the layers, as stage `place.start` of `place.stop`. `plan` has a Plan's fields, except the manifest."""
-        try:
-            thread_count(options.threads)
-            with reading(folder):
-                container = Container(folder, drives, layers)
-            self._number, self._worker = place.start, Worker(container, Plan(container.manifest, **plan), options)
-            self._cache, self._decoder = self._worker.cache, cast(Decoder, self._worker.start())
-        except LagunaError as error:
-            return error
+        self, number: int, machine: Machine, layers: range, sizes: dict[str, Any], options: WorkerOptions
+    ) -> tuple[int, bool]:
+        """Load the layers; return the pid, and whether I/O is direct. `sizes` has a Plan's fields, but the manifest."""
+        assert machine.folder
+        thread_count(options.threads)
+        with reading(machine.folder):
+            container = Container(machine.folder, machine.drives, layers)
+        self._number, self._worker = number, Worker(container, Plan(container.manifest, **sizes), options)
+        self._cache, self._decoder = self._worker.cache, cast(Decoder, self._worker.start())
         return os.getpid(), self._worker.direct_io
 
     def call(self, orders: list[Order], request: Order, x: np.ndarray | None) -> tuple[Reply, np.ndarray | None]:

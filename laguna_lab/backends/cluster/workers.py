@@ -1,10 +1,9 @@
 """A cluster's stages together, in the place of one Worker."""
 
 import functools
-from statistics import harmonic_mean
 
 from laguna_lab.backends.worker import WorkerOptions
-from laguna_lab.stats import Speeds, StageInfo
+from laguna_lab.stats import StageInfo
 from .actors import Actors
 from .caches import Caches, SplitBudget
 from .machines import StageAssignment
@@ -21,7 +20,7 @@ class Cluster:
         self.cache = Caches(self.plan, self._actors, options.policy, options.predictor)
         self.memory = SplitBudget(self.plan, self.cache.resize)
         self.saved_prefixes = StagePrefixes(self._actors) if options.prefix_bytes else None
-        self.speeds = functools.cache(functools.partial(_speeds, self._actors))
+        self.speeds = functools.cache(self._actors.speeds)
 
     def start(self) -> Pipeline:
         pipeline = Pipeline(self.plan, self._actors, self.cache)
@@ -46,9 +45,3 @@ class Cluster:
             )
             for n, plan in enumerate(self.plan.stages)
         ]
-
-
-def _speeds(actors: Actors) -> Speeds:
-    """Harmonic means, as a token moves about as many bytes in each stage. A stage without experts has no disk speed."""
-    disks, memories = zip(*actors.speeds(), strict=True)
-    return Speeds(harmonic_mean([each for each in disks if each] or [0]), harmonic_mean(memories))
