@@ -71,9 +71,7 @@ def _typed_messages() -> Iterator[str]:
     with suppress(EOFError):
         while True:
             with suppress(KeyboardInterrupt):  # drops what was typed, as in a shell
-                message = session.prompt()
-                history.warn_once()
-                yield message
+                yield session.prompt()
 
 
 def _answer(model: Model, messages: list[dict[str, str]], options: dict[str, Any]) -> dict[str, str]:

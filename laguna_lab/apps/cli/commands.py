@@ -18,7 +18,7 @@ from laguna_lab.plan.sizes import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
 from .chat import chat_loop, check_before_download
-from .flags import CLUSTER, LOADING, SAMPLING, JsonFlag, ModelName, Options, load, with_flags, without
+from .flags import CLUSTER, LOADING, SAMPLING, THINKING, JsonFlag, ModelName, Options, load, with_flags, without
 from .plan import plan
 from .serve import app, serve
 from .show import show_model
@@ -71,19 +71,17 @@ def _parse_ids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
-@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
+@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING | THINKING)
 def chat(
     model: ModelName,
     loading: Options,
     sampling: Options,
     system: Annotated[str | None, Option(help="The system prompt.")] = None,
-    thinking: Annotated[bool | None, Option(help="For a model that can reason first. Default: its own.")] = None,
-    thinking_budget: Annotated[int | None, Option(help="End the reasoning after this many tokens.")] = None,
 ) -> None:
     """Chat in the terminal. Piped input is one message a line."""
     check_before_download(model, template_given="chat_template" in loading)
     with load(model, loading) as loaded:
-        chat_loop(loaded, system, {"thinking": thinking, "thinking_budget": thinking_budget, **sampling})
+        chat_loop(loaded, system, sampling)
 
 
 @with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template") | CLUSTER)

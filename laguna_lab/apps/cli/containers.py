@@ -17,49 +17,39 @@ from laguna_lab.weights.checkpoints.shapes import shape_spec
 from laguna_lab.weights.container import catalog
 from laguna_lab.weights.container import verify as checksums
 from laguna_lab.weights.container.container import folder_list
-from laguna_lab.weights.container.library import EXPORT_MANIFEST, container_for, is_export, locate, models_folder
+from laguna_lab.weights.container.library import EXPORT_MANIFEST, folder_for, is_export, models_folder
 from laguna_lab.weights.container.manifest import MANIFEST, Manifest, is_container
 from laguna_lab.weights.container.synth import synthesize
-from .flags import LOADING, PRECISION, Drives, JsonFlag, Options, only, precision_choice, with_flags
+from .flags import CALIBRATION, LOADING, PRECISION, Drives, JsonFlag, Options, only, precision_choice, with_flags
 from .terminal import note, show, show_table
 
 Spread = Annotated[
     list[Path] | None, Option("--drive", help="Spread the layers over this new folder too. May be repeated.")
 ]
-Calibrate = Annotated[bool, Option("--calibrate", help="Round int3 or int4 experts for real activations.")]
-CalibrationTextFlag = Annotated[Path | None, Option(help="Calibrate on this text file, not the bundled one.")]
-CalibrationRam = Annotated[str | None, Option(help="Memory for calibration. Default: 80% of what is available.")]
+CONVERTING = only(LOADING, "chat_template", "yes") | CALIBRATION
 
 
-@with_flags(loading=only(LOADING, "chat_template", "yes"), precisions=PRECISION)
+@with_flags(options=CONVERTING, precisions=PRECISION)
 def convert(
     source: Annotated[str, Argument(help="A checkpoint folder, a GGUF file, a hub id or a short name.")],
-    loading: Options,
+    options: Options,
     precisions: Options,
     dest: Annotated[Path | None, Argument(help="A new or empty folder. Default: in the models folder.")] = None,
     drives: Spread = None,
-    calibrate: Calibrate = False,
-    calibration_text: CalibrationTextFlag = None,
-    ram: CalibrationRam = None,
 ) -> None:
     """Convert a checkpoint into a container, or resume an interrupted conversion."""
-    loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
-    note(f"Wrote {api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **loading)}")
+    note(f"Wrote {api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **options)}")
 
 
-@with_flags(loading=only(LOADING, "chat_template", "yes"), precisions=PRECISION)
+@with_flags(options=CONVERTING, precisions=PRECISION)
 def pull(
     model: Annotated[str, Argument(help="A short name, owner/name[@revision][:QUANT], a hub address or a path.")],
-    loading: Options,
+    options: Options,
     precisions: Options,
-    calibrate: Calibrate = False,
-    calibration_text: CalibrationTextFlag = None,
-    ram: CalibrationRam = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fetch and convert a model without loading it, or resume that. A converted model is left as it is."""
-    loading |= {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
-    folder, fetched = api.pull(model, precision_choice(precisions), precompile=True, **loading)
+    folder, fetched = api.pull(model, precision_choice(precisions), precompile=True, **options)
     if as_json:
         show(json.dumps(api.describe(str(folder)) | {"fetched": fetched}) + "\n")
     else:
@@ -124,21 +114,18 @@ def verify(
 ) -> None:
     """Check every file of a container or an export against its checksum."""
     with reading(model):
-        export = Export.read(folder) if isinstance(folder := locate(model), Path) and is_export(folder) else None
-        folder = export.folder if export else container_for(folder)
-        if not export and not is_container(folder):
+        folder, folders = folder_for(model), folder_list(drives)
+        if not (exported := is_export(folder)) and not is_container(folder):
             raise LagunaError(f"{model} has not been converted, so there is no container to verify.")
         if accept_edits:
-            if not export:
-                Manifest.read(folder)  # a damaged manifest must not get a new checksum
-            for name in checksums.accept_edits(folder / (EXPORT_MANIFEST if export else MANIFEST)):
+            (Export if exported else Manifest).read(folder)  # a damaged manifest must not get a new checksum
+            for name in checksums.accept_edits(folder / (EXPORT_MANIFEST if exported else MANIFEST)):
                 note(f"Accepted {folder / name} as it is.")
-        if export:
-            edited = Export.read(folder)
-            api.verified_text_folder(folder, edited, [], template_given=False)
-            count = export.check_graphs() + len(edited.files.keys() & SIDE_FILES)
-            if export.streams:
-                count += checksums.verify(export.container(folder_list(drives)).folder, folder_list(drives))
+        if exported:
+            export = Export.read(folder)
+            api.verified_text_folder(folder, export, [], template_given=False)
+            count = export.check_graphs() + len(export.files.keys() & SIDE_FILES)
+            count += checksums.verify(export.container(folders).folder, folders) if export.streams else 0
         else:
-            count = checksums.verify(folder, folder_list(drives))
+            count = checksums.verify(folder, folders)
     show(f"All {count} files of {folder} are sound.\n")

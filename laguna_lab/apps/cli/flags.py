@@ -39,10 +39,7 @@ LOADING = _group(
     context=(int, "Tokens of context. Default: what fits."),
     kv=(str, "The KV cache's precision: f16, int8 or f32. Default: f16, or f32 in an f32 model."),
     threads=(int, "Default: one per physical performance core."),
-    policy=(
-        str,
-        f"The cache's eviction policy: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}.",
-    ),
+    policy=(str, f"The cache's eviction policy: {', '.join(POLICIES)} or file.py:Class. Default: {DEFAULT_POLICY}."),
     prefetch=(bool, "Read the next layer's likely experts early, while that saves time. Default: on."),
     confidence=(float, "Prefetch guesses that are at least this likely, and never pause. Default: 0.5."),
     route_bias=(float, "Prefer cached experts in decode, from 0 to 1; try 0.1. It changes the output. Default: 0."),
@@ -61,6 +58,12 @@ PRECISION = _group(
     experts=(str, "Of the routed experts: int3, int4, int6, int8 or f32. Default: as quantized, or int4."),
     dense=(str, "Of the other matrices: int3, int4, int6, int8 or f32. Default: as quantized, or int8."),
     precision=(list[str], "Of some matrices, as in layers.40-47.experts=int8 or '*.down=int8'. May be repeated."),
+)
+CALIBRATION = _group(
+    "Calibration",
+    calibrate=(bool, "Round int3 or int4 experts for real activations.", "--calibrate"),
+    calibration_text=(Path, "Calibrate on this text file, not the bundled one."),
+    ram=(str, "Memory for calibration. Default: 80% of what is available."),
 )
 CLUSTER = _group(
     "A cluster (--ram and --threads are then each stage's; --ram 16GB,8GB gives each its own)",
@@ -81,6 +84,11 @@ SAMPLING = _group(
     stop=(list[str], "Stop before this text. May be repeated."),
     speculate=(bool, "Draft tokens by lookup or an MTP layer; the output is the same. Default: on, except in run."),
     mtp_tokens=(int, "The length of an MTP layer's drafts, from 0 to 7. Default: the fastest, as measured."),
+)
+THINKING = _group(
+    "Thinking, for a model that can reason before it answers",
+    thinking=(bool, "Default: the model's own."),
+    thinking_budget=(int, "End the reasoning after this many tokens. Default: no limit."),
 )
 
 

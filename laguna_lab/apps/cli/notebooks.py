@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from laguna_lab.errors import LagunaError, user_path
+from laguna_lab.errors import user_path, writing
 from laguna_lab.system.files import atomic_write
 from .terminal import note
 
@@ -16,22 +16,16 @@ LINK_INTO_THE_CLONE = re.compile(rb"\[([^][]+)\]\(\.\./[^)]+\)")  # from a copy,
 
 def notebooks(folder: Annotated[Path, Argument(help="Where to put them.")] = Path("laguna-notebooks")) -> None:
     """Copy the course's notebooks into a folder. Files that are already there are kept."""
-    folder, kept = user_path(folder), 0
-    sources = [
-        each for each in resources.files("laguna_lab.notebooks").iterdir() if each.name.endswith((".ipynb", ".md"))
-    ]
-    try:
+    folder, course = user_path(folder), resources.files("laguna_lab.notebooks")
+    sources = [each for each in course.iterdir() if each.name.endswith((".ipynb", ".md"))]
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        for source in sources:
-            if (folder / source.name).exists():
-                kept += 1
-            else:
-                with atomic_write(folder / source.name) as file:  # a half-written one would be kept the next time
-                    file.write(LINK_INTO_THE_CLONE.sub(rb"\1", source.read_bytes()))
-    except OSError as error:
-        raise LagunaError(f"Cannot write {error.filename or folder}: {error.strerror or error}.") from error
+        missing = [source for source in sources if not (folder / source.name).exists()]
+        for source in missing:
+            with atomic_write(folder / source.name) as file:  # a half-written one would be kept the next time
+                file.write(LINK_INTO_THE_CLONE.sub(rb"\1", source.read_bytes()))
+    kept = len(sources) - len(missing)
     note(
-        f"Copied {len(sources) - kept} of {len(sources)} files to {folder}"
-        + (f", and kept {kept} that were there." if kept else ".")
+        f"Copied {len(missing)} of {len(sources)} files to {folder}." + (f" Kept {kept} as they were." if kept else "")
     )
     note(f'With the notebooks extra installed, open them with: jupyter lab "{folder}"')

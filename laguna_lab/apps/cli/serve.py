@@ -10,15 +10,15 @@ from typing import Annotated
 from typer import Option
 
 from laguna_lab.system.process import interrupt_on_termination
-from .flags import CLUSTER, LOADING, SAMPLING, ModelName, Options, load, load_options, with_flags
+from .flags import CLUSTER, LOADING, SAMPLING, THINKING, ModelName, Options, load, load_options, with_flags
 from .terminal import note
 
 
-@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
+@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING)
 def serve(
     model: ModelName,
     loading: Options,
-    sampling: Options,
+    defaults: Options,
     host: Annotated[str, Option(help="Any address but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="LAGUNA_LAB_API_KEY", help="Clients must send this.")] = None,
@@ -26,14 +26,11 @@ def serve(
     cors: Annotated[list[str] | None, Option(help="The origin of a web page that may use the server.")] = None,
     parallel: Annotated[int, Option(min=1, max=64, help="Requests that are answered at once, in one batch.")] = 4,
     queue: Annotated[int, Option(min=1, help="Requests that may wait; one client may have half of them.")] = 32,
-    thinking: Annotated[bool | None, Option(help="For requests that do not say. Default: the model's own.")] = None,
-    thinking_budget: Annotated[int | None, Option(help="The same, in tokens of reasoning. Default: no limit.")] = None,
     stream_tool_calls: Annotated[bool, Option(help="In chat completions, send a call as it is written.")] = False,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs. The sampling flags are defaults, which a request may override."""
+    """Serve OpenAI's and Anthropic's APIs. A request may override the sampling and thinking flags."""
     from laguna_lab.apps.server.serving import open_port, server_for
 
-    defaults = {"thinking": thinking, "thinking_budget": thinking_budget, **sampling}
     options: Options = {"api_key": api_key, "hosts": [host, *(allow_host or ())], "origins": cors or []}
     options |= {"queue": queue, "parallel": parallel, "stream_tool_calls": stream_tool_calls}
     with (
