@@ -143,9 +143,13 @@ def test_the_name_that_is_typed_is_the_name_that_counts(visit, app):
     expect(box).to_have_value("laguna-xs.2")
 
     name_model(page, "")
-    for button, count in (("Show the plan", ""), ("Fetch and load", " (2 times)"), ("Remove…", " (3 times)")):
+    for button in ("Show the plan", "Fetch and load", "Remove…"):
         press(page, button)
-        expect(page.locator("#plan")).to_have_text(f"Name a model first.{count}")
+        expect(page.locator("#plan")).to_have_text("Name a model first.")
+        name_model(page, "grnaite")
+        press(page, "Remove…")  # another message, so that the next button must show its own
+        expect(page.locator("#plan")).to_contain_text("grnaite is not in")
+        name_model(page, "")
 
     name_model(page, "grnaite")
     press(page, "Fetch and load")
@@ -154,7 +158,7 @@ def test_the_name_that_is_typed_is_the_name_that_counts(visit, app):
     expect(banner).to_be_hidden()
     press(page, "Fetch and load")
     expect(banner).to_be_visible()
-    expect(banner).to_contain_text("(2 times)")
+    expect(banner).to_contain_text("'grnaite' is not a folder")
 
 
 def test_no_weights_are_downloaded_in_vain(visit, app):

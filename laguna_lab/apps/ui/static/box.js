@@ -36,7 +36,6 @@ lagunaChat.watch(({ message, request, problem }) => {
   if (problem === shownProblem) return;
   shownProblem = problem;
   part(".problem").hidden = !problem;
-  part(".problem span").textContent = problem?.text ?? "";
-  part(".problem b").textContent = problem?.times > 1 ? `(${problem.times} times)` : "";
+  part(".problem").textContent = problem?.text ?? "";
   if (problem) bringIntoView();
 });
