@@ -55,7 +55,7 @@ def test_chat_keeps_history_and_sets_reasoning_apart(cli, model, monkeypatch):
     assert asked[-2][2]["reasoning"] == "Hm"
 
 
-def test_a_typed_chat_has_editing_history_and_pastes(model, monkeypatch, models_folder):
+def test_a_typed_chat_has_editing_history_and_pastes(model, monkeypatch, models_folder, capsys):
     def typing(keys):
         asked = []
         monkeypatch.setattr(model, "chat", lambda messages: asked.append(messages[-1]["content"]) or [])
@@ -79,6 +79,7 @@ def test_a_typed_chat_has_editing_history_and_pastes(model, monkeypatch, models_
 
     monkeypatch.setattr("prompt_toolkit.history.open", disk_full, raising=False)
     assert typing("a\rb\r") == ["a", "b"]
+    assert capsys.readouterr().err.count("kept for this run only") == 1
 
 
 def test_bench(cli, container, models_folder):

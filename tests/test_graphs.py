@@ -127,7 +127,11 @@ def test_a_listener_does_not_pause_a_graph_and_hears_the_same(container, calls, 
 def test_drafts_and_the_mtp_layer_are_replayed(calls, monkeypatch):
     recorded, record = [], graphs.record
     monkeypatch.setattr(
-        graphs, "record", lambda f, inputs, g: recorded.append((f.__name__, inputs.end)) or record(f, inputs, g)
+        graphs,
+        "record",
+        lambda f, inputs, g: (
+            recorded.append((f.__name__, inputs.end, len(inputs.batch.outputs))) or record(f, inputs, g)
+        ),
     )
     with laguna_lab.load("nano-mtp", profile=False) as model:
         model.cache.read_all_if_they_fit()
@@ -135,7 +139,7 @@ def test_drafts_and_the_mtp_layer_are_replayed(calls, monkeypatch):
         assert model.stats.drafted_tokens > 50
         assert calls["layers"] <= 4 * len(model.spec.layers)
     assert len(set(recorded)) == len(recorded)
-    assert {("run", 3), ("from_residuals", 3), ("from_draft", 1)} <= set(recorded)
+    assert {("run", 3, 3), ("predict", 3, 2), ("predict", 5, 2)} <= set(recorded)
 
 
 class Listening(Due):

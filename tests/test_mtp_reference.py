@@ -1,6 +1,6 @@
 """The engine's drafts against those of plain_mtp.py, and nano's trained MTP layer on text that it never saw."""
 
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -51,7 +51,7 @@ def check_drafts(pair, state):
     length, backend = state.length, pair.backend
     expected = pair.plain.drafts(pair.residuals[:length], pair.ids[1 : length + 1], DEPTH)
     with using_threads(backend.threads):
-        logits = np.array(list(islice(backend.mtp.logits(state, pair.ids[length]), DEPTH)))
+        logits = backend.mtp.logits(state, pair.ids[length], DEPTH)
         assert tiny.error(logits, expected) < 1e-4, f"at position {length}"
         assert backend.mtp.draft(state, pair.ids[length], DEPTH) == expected.argmax(axis=1).tolist()
 

@@ -5,14 +5,13 @@ keys and values of its own. Those need no experts, and are made late and many at
 from costs next to nothing.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.kernels.ops.pointwise import add, rms_norm, side_by_side
+from laguna_lab.kernels.ops.routing import top_k
 from laguna_lab.kernels.runtime.graph import host
 from laguna_lab.kernels.runtime.placeholders import as_output
 from laguna_lab.weights.container.manifest import Manifest
@@ -23,7 +22,7 @@ from .layer import Layer
 from .mtp_state import RECENT
 from .weights import BLOCK, Weights
 
-MOST_WAITING = 8  # entries that a draft's first pass makes on its way. Each count has a graph
+MOST_WAITING = 8  # entries that a draft makes on its way. Each count has a graph
 
 
 class Mtp:
@@ -40,49 +39,43 @@ class Mtp:
         self.vocab_size, self.graphs, self.probes = spec.vocab_size, graphs, experts.probes
 
     def draft(self, state: Any, token: int, count: int) -> list[int]:
-        return [int(logits.argmax()) for logits in islice(self.logits(state, token), count)]
+        return self.logits(state, token, count).argmax(axis=1).tolist()
 
-    def logits(self, state: Any, token: int) -> Iterator[np.ndarray]:
-        """The logits [V] of each token after `token`, which the state lacks yet. Each follows the likeliest before."""
+    def logits(self, state: Any, token: int, count: int) -> np.ndarray:
+        """The logits [count, V] of the tokens after `token`, which the state lacks yet, if each takes the likeliest."""
         recent, last = state.layers[-1], state.length - 1
         residuals, ids = recent.waiting(state.length)  # [N, D]
         following = [*ids[1:], token]
         if len(ids) > MOST_WAITING:
             self._catch_up(state, last + 1 - len(ids), residuals[:-1], following[:-1])
             residuals, following = residuals[-1:], [token]
-        batch = self._pass(self.from_residuals, state, last + 1 - len(following), following, residuals)
+        # A row for each waiting entry, and one for each drafted token but the last. The pass finds those tokens itself.
+        span = Span(state, last + 1 - len(following), following + [0] * (count - 1), Phase.DECODE, count)
+        batch = Batch([span], np.empty((count, self.vocab_size), np.float32), residuals)
+        list(self.graphs.replay_or_call(self.predict, batch, self.numbers))
         recent.set_made(last)
-        for position in range(last + 1, state.kv_capacity + 1):
-            hidden = batch.residual.copy()
-            yield batch.logits[0]
-            if position < state.kv_capacity:
-                batch = self._pass(self.from_draft, state, position, [int(batch.logits.argmax())], hidden)
+        return batch.logits
 
-    def from_residuals(self, inputs: Inputs) -> None:
-        """A draft's first pass, on residuals that the model's last layer left."""
-        self._predict(rms_norm(inputs.hidden, self.final_norm, self.eps), inputs)
+    def predict(self, inputs: Inputs) -> None:
+        """A whole draft. The rows that wait only make their entries; the last of them goes on to predict."""
+        layer, logits = self.layer, []
+        hidden = rms_norm(inputs.hidden, self.final_norm, self.eps)  # [N, D]
+        ids = inputs.ids[: len(hidden)]
+        for end in range(len(hidden), inputs.end + 1):
+            rows = inputs.part(end - len(ids), end)
+            x = self._mix(hidden, ids, rows)[-1:]  # [1, D]
+            x = add(x, layer.mlp(rms_norm(x, layer.mlp_norm, self.eps), rows), layer.scale)
+            hidden = rms_norm(x, self.norm, self.eps)
+            logits.append(self.head(hidden))  # [1, V]
+            ids = top_k(logits[-1], logits[-1], 1).reshape(1)
+        inputs.residual = as_output(hidden)
+        host(lambda *each: np.concatenate(each, out=inputs.batch.logits), *logits)
 
-    def from_draft(self, inputs: Inputs) -> None:
-        """Each later pass, on this layer's own output."""
-        self._predict(inputs.hidden, inputs)
-
-    def _predict(self, hidden: np.ndarray, inputs: Inputs) -> None:
-        """Every row makes its entry. Only the last goes on, through the experts and the head."""
-        layer, x = self.layer, self._mix(hidden, inputs)[-1:]  # [1, D]
-        x = add(x, layer.mlp(rms_norm(x, layer.mlp_norm, self.eps), inputs), layer.scale)
-        inputs.residual = as_output(hidden := rms_norm(x, self.norm, self.eps))
-        host(inputs.store_logits, 0, self.head(hidden))
-
-    def _mix(self, hidden: np.ndarray, inputs: Inputs) -> np.ndarray:  # [T, D] -> [T, D]
+    def _mix(self, hidden: np.ndarray, following: np.ndarray, inputs: Inputs) -> np.ndarray:  # [T, D], [T] -> [T, D]
         """Join hidden states with the tokens that follow them, and run the layer's first half, which makes entries."""
-        embedded = rms_norm(self.embedding.rows(inputs.ids, self.embedding_scale), self.embedding_norm, self.eps)
+        embedded = rms_norm(self.embedding.rows(following, self.embedding_scale), self.embedding_norm, self.eps)
         x = self.join(side_by_side(embedded, rms_norm(hidden, self.hidden_norm, self.eps)))
         return add(x, self.layer.mixer(rms_norm(x, self.layer.mixer_norm, self.eps), inputs), self.layer.scale)
-
-    def _pass(self, forward: Callable[[Inputs], None], state: Any, start: int, ids: list[int], hidden: Any) -> Batch:
-        batch = Batch([Span(state, start, ids, Phase.DECODE, 1)], np.empty((1, self.vocab_size), np.float32), hidden)
-        list(self.graphs.replay_or_call(forward, batch, self.numbers))
-        return batch
 
     def follow(self, span: Span, residuals: np.ndarray) -> None:
         """Keep a span's residuals [T, D], as the last layer left them. Catch up before the ring would overflow."""
@@ -100,4 +93,4 @@ class Mtp:
         for t in range(0, len(following), BLOCK):
             batch = Batch([Span(state, first + t, following[t : t + BLOCK], Phase.DECODE, 0)])
             inputs = Inputs(batch, self.probes).prepare(batch, self.numbers)
-            self._mix(rms_norm(residuals[t : t + BLOCK], self.final_norm, self.eps), inputs)
+            self._mix(rms_norm(residuals[t : t + BLOCK], self.final_norm, self.eps), inputs.ids, inputs)

@@ -29,9 +29,7 @@ BIND = numba.int64[:, ::1], numba.int64, numba.boolean  # what a Step's kernel t
 
 def decoder_kernels(manifest: Manifest, kv: str) -> list[Variant]:
     """Those of the whole numba backend, with a KV cache of this precision."""
-    return _recorded(
-        manifest, kv, lambda decoder: [decoder.run, *([decoder.mtp.from_residuals] if decoder.mtp else [])]
-    )
+    return _recorded(manifest, kv, lambda decoder: [decoder.run, *([decoder.mtp.predict] if decoder.mtp else [])])
 
 
 def moe_kernels(manifest: Manifest) -> list[Variant]:

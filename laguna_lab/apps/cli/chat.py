@@ -71,7 +71,9 @@ def _typed_messages() -> Iterator[str]:
     with suppress(EOFError):
         while True:
             with suppress(KeyboardInterrupt):  # drops what was typed, as in a shell
-                yield session.prompt()
+                message = session.prompt()
+                history.warn_once()
+                yield message
 
 
 def _answer(model: Model, messages: list[dict[str, str]], options: dict[str, Any]) -> dict[str, str]:
