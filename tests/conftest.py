@@ -14,9 +14,12 @@ os.environ.setdefault("NUMBA_NUM_THREADS", "3")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` share the cores, so none may spin
 
 
-def pytest_collection_finish():
-    """The imported libraries hold a million objects, which every full garbage collection would visit."""
-    gc.freeze()
+def pytest_collection_finish(session):
+    if worker := getattr(session.config, "workerinput", None):
+        from .compiling import compile_a_share
+
+        compile_a_share(int(worker["workerid"].removeprefix("gw")), worker["workercount"])
+    gc.freeze()  # the imported libraries hold a million objects, which every full garbage collection would visit
 
 
 @pytest.fixture(autouse=True)

@@ -71,7 +71,10 @@ def test_an_embedding_equals_the_packages_dequantization(theirs):
     np.testing.assert_array_equal(embed(to_tiles([codes]).tiles.ravel(), layout, ids, 1), expected[ids])
 
 
-@pytest.mark.parametrize("theirs", BLOCK_READERS)
+ONE_OF_EACH_SHAPE = "Q2_K", "IQ4_XS", "IQ2_XS"
+
+
+@pytest.mark.parametrize("theirs", [*ONE_OF_EACH_SHAPE, *thorough(sorted(BLOCK_READERS.keys() - ONE_OF_EACH_SHAPE))])
 def test_products_equal_the_twin_bit_for_bit(theirs):
     columns = {"IQ4_NL": 480, "NVFP4": 448}.get(theirs, 512)
     _, codes, _ = random_blocks(theirs, 131, columns)  # enough rows to meet every entry of a grid

@@ -32,7 +32,9 @@ def test_trained_drafts_leave_every_bit_unchanged(options):
             before = model.stats
             assert said(model, "def read(path):\n", **options, **drafting) == expected
             work = model.stats - before
-            assert 0 < work.accepted_tokens < work.drafted_tokens
+            assert 0 < work.drafted_tokens >= work.accepted_tokens
+            if "mtp_tokens" in drafting:  # or else the clock decides which tokens are drafted
+                assert 0 < work.accepted_tokens < work.drafted_tokens
             assert work.decode_tokens == len(expected) - 1
     assert expected[-1][1] == "context"
 

@@ -12,6 +12,8 @@ from .gguf_files import WIDE, write_gguf
 from .gguf_layouts import ARCHITECTURES
 from .test_convert import manifest_of, weights_of
 
+pytestmark = pytest.mark.thorough
+
 LAGUNA, HI = tiny.CONFIGS["laguna-s"], [{"role": "user", "content": "Héllo 🙂"}]
 # GGUF has no key for that router cap, or for an untruncated YaRN ramp. test_gguf_families.py has the other families.
 FAMILIES = [

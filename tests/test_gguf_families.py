@@ -20,6 +20,8 @@ from .gguf_layouts import ARCHITECTURES, metadata_of, tensors_of, write_gguf
 from .test_convert import manifest_of, weights_of
 from .test_gguf import matches_reference
 
+pytestmark = pytest.mark.thorough
+
 GLM, QWEN = tiny.CONFIGS["glm"], tiny.CONFIGS["qwen3.5-moe"]
 WIDE = {  # rows of whole blocks, in every matrix that is cut by heads or stacked
     "glm": {**GLM, "hidden_size": 256, "kv_lora_rank": 256, "qk_nope_head_dim": 32, "n_routed_experts": 3},

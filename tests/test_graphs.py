@@ -126,13 +126,12 @@ def test_a_listener_does_not_pause_a_graph_and_hears_the_same(container, calls, 
 
 def test_drafts_and_the_mtp_layer_are_replayed(calls, monkeypatch):
     recorded, record = [], graphs.record
-    monkeypatch.setattr(
-        graphs,
-        "record",
-        lambda f, inputs, g: (
-            recorded.append((f.__name__, inputs.end, len(inputs.batch.outputs))) or record(f, inputs, g)
-        ),
-    )
+
+    def noting(forward, inputs, graph):
+        recorded.append((forward.__name__, inputs.end, len(inputs.batch.outputs)))
+        return record(forward, inputs, graph)
+
+    monkeypatch.setattr(graphs, "record", noting)
     with laguna_lab.load("nano-mtp", profile=False) as model:
         model.cache.read_all_if_they_fit()
         list(model.generate("def main():", max_tokens=100, temperature=0, stop_ids=[], speculate="mtp", mtp_tokens=2))

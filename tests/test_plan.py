@@ -22,6 +22,8 @@ from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import shape_manifest
 from . import tiny
 
+pytestmark = pytest.mark.thorough
+
 
 def test_a_plan_never_spends_more_than_its_budget():
     chance, planned = random.Random(0), 0

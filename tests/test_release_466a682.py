@@ -10,6 +10,8 @@ from .release import DATA, stored
 from .release.stored import PROMPT, is_untouched, read_json
 from .test_release_stored import about, assert_logits, assert_sound, save_for_every_cpu
 
+pytestmark = pytest.mark.thorough
+
 RELEASE = DATA / "release-466a682"
 BLOCK_FORMATS = "q2_k int3 q4_k q5_k int6 iq4_nl iq4_xs nvfp4 iq3_xxs iq3_s iq2_xxs iq2_xs iq2_s"
 

@@ -18,6 +18,8 @@ from .release.commands import run
 from .release.stored import HUB_ID, PROMPT, is_untouched, read_json
 from .stand_in_hub import Hub
 
+pytestmark = pytest.mark.thorough
+
 FAMILIES = "laguna-xs-2.1", "laguna-m.1", "granite", "olmoe", "qwen3-moe", "llama-linear", "llama-yarn", "llama-3"
 
 

@@ -18,6 +18,8 @@ from .marks import thorough
 from .test_experts import mixed  # noqa: F401
 from .tiny import PROMPT, forced_logits
 
+pytestmark = pytest.mark.thorough
+
 
 def trace_of(events, shape, start=None):
     """Events are (layer, [[expert, ...], ...]). `start` is a number of slots and their contents."""

@@ -18,6 +18,8 @@ from laguna_lab.weights.container.preview import shape_manifest
 from laguna_lab.weights.container.synth import synthesize
 from .marks import thorough
 
+pytestmark = pytest.mark.thorough
+
 ONE_HEAD = {
     AttentionSpec: {"heads": 1, "kv_heads": 1},
     DeltaNetSpec: {"key_heads": 1, "value_heads": 1},
@@ -44,7 +46,6 @@ def thin(layer):
         ("qwen3.6", {"repeat": 0.31, "recall": 0.70, "gini": 0.53}),
     ],
 )
-@pytest.mark.thorough
 def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reported):
     synthesize(lean(shape, 7), shape, [tmp_path], Choice(), 0)
     slots = round(0.08 * 6 * 256)

@@ -66,14 +66,8 @@ class Graphs:
         capacity = 1 << (max([span.state.kv_capacity for span in batch.spans]) - 1).bit_length()
         # All that decides which steps there are, and which arrays they get.
         settings = cache.wants_lookahead, cache.route_bias and (cache.route_bias, cache.index), bool(probes.listeners)
-        key = (
-            forward.__name__,
-            len(batch.ids),
-            len(batch.outputs),
-            capacity,
-            settings,
-            *[names for names, _ in probes.hooks],
-        )
+        sizes = len(batch.ids), len(batch.outputs), capacity
+        key = forward.__name__, sizes, settings, *[names for names, _ in probes.hooks]
         if not (found := self._recorded.get(key)):
             inputs = Inputs(batch, probes, capacity).prepare(batch, layers)
             try:
