@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import laguna_lab
@@ -24,11 +25,8 @@ pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("hub")]
 @pytest.fixture
 def plan(cli, monkeypatch):
     """plan(*arguments): its JSON. The machine is not measured."""
-
-    def processor_speeds(products, one_token, kv, threads):
-        return speeds.ProcessorSpeeds(1e10, dict.fromkeys(products, 1e10), dict.fromkeys(one_token, 1e10), 1e10, False)
-
-    monkeypatch.setattr(speeds, "processor_speeds", processor_speeds)
+    monkeypatch.setattr(speeds, "best_speeds", lambda trials, threads: dict.fromkeys(trials, 1e10))
+    monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))
     return lambda *args: json.loads(cli("plan", *args, "--disk-speed", 1, "--json")[1])
 
 

@@ -75,7 +75,7 @@ def test_the_cache_may_grow_only_into_what_is_free_and_chunks_shrink_with_it(mac
     assert 3 * GB - budget.plan.slot_bytes <= sizes[-1] <= 3 * GB  # half a gigabyte stays free
     chunk = budget.longest_chunk(budget.plan.chunk)
     assert BLOCK < chunk < budget.plan.chunk
-    budget.hold_batch(chunk)
+    budget.reserve_scratch(chunk)
     assert sizes[-1] + budget.plan.chunk_bytes(chunk) <= 3 * GB
     assert budget.spare_kv_bytes([0]) < 2 * GB < budget.plan.spare_kv_bytes([0])
 

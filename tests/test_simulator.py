@@ -57,7 +57,7 @@ def test_a_replay_has_the_live_counts(mixed, monkeypatch, policy, prefetch):  # 
         forced_logits(model, 5, 15)
         tiny.backend_of(model).chunk = 16
         memory, sizes = model.engine.memory, itertools.cycle([14] * 9 + [4, 4, 9])
-        monkeypatch.setattr(memory, "hold_batch", lambda rows: memory.limit_slots(next(sizes)))
+        monkeypatch.setattr(memory, "reserve_scratch", lambda rows: memory.limit_slots(next(sizes)))
         with lab.record(model) as recording:
             forced_logits(model, 40, 70)
             read, model.engine.cache.reader._read = model.engine.cache.reader._read, ExpertFiles.read

@@ -36,14 +36,14 @@ class Totals:
     prefill: Cost = field(default_factory=Cost)
     decode: Cost = field(default_factory=Cost)
 
-    def run(self, work: Callable[[], R], experts: Experts, threads: int, of_decode: float) -> tuple[R, float]:
+    def run(self, work: Callable[[], R], experts: Experts, threads: int, decode_fraction: float) -> tuple[R, float]:
         """Call some of the backend's work, and count its cost. Returns its result, and the seconds that it took."""
         stalled, read, moved = experts.stall_seconds, experts.bytes_read, experts.probes.memory_bytes
         began = time.perf_counter()
         with using_threads(threads), np.errstate(all="ignore"):  # an overflow shows in the logits
             result = work()
         seconds = time.perf_counter() - began
-        for cost, part in (self.decode, of_decode), (self.prefill, 1 - of_decode):
+        for cost, part in (self.decode, decode_fraction), (self.prefill, 1 - decode_fraction):
             cost.seconds += part * seconds
             cost.stall_seconds += part * (experts.stall_seconds - stalled)
             cost.bytes_read += part * (experts.bytes_read - read)
@@ -64,16 +64,17 @@ class ForwardPass:
             logits = sequence.prompt_logits[span.start :][:outputs]
         self.batch = Batch(list(spans.values()), logits)
         self.seconds, self.done = 0.0, False
-        self._layers = backend.forward(self.batch)  # a generator: Decoder.forward in model/decoder.py, on numba
+        self._progress = backend.forward(self.batch)  # a generator: Decoder.forward in model/decoder.py, on numba
         if experts.probes.listeners:
             experts.probes.emit("chunk", ids=np.array(span.ids), start=span.start)
 
     def advance(self, totals: Totals) -> float:
         """Run to the end or, in a batch with prefill, through one more layer. Returns the seconds that it took."""
-        of_decode = self.batch.decode_rows / len(self.batch.ids)
-        share, seconds = totals.run(partial(next, self._layers, 1.0), self._experts, self._threads, of_decode)
-        self.seconds, self.done = self.seconds + seconds, share == 1
+        decode_fraction = self.batch.decode_rows / len(self.batch.ids)
+        resume = partial(next, self._progress, 1.0)  # gives the fraction that is done, and 1.0 once the generator ends
+        done, seconds = totals.run(resume, self._experts, self._threads, decode_fraction)
+        self.seconds, self.done = self.seconds + seconds, done == 1
         for sequence, span in self.spans.items():
             if span.phase is Phase.PREFILL:
-                sequence.prefilled = span.start + share * len(span.ids)
+                sequence.prefilled = span.start + done * len(span.ids)
         return seconds

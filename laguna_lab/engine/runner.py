@@ -84,7 +84,7 @@ class Runner:
     def _wait_for(self, sequence: Sequence, consumer: Consumer) -> None:
         """Run one step for the sequence, or wait until the background thread has news of it."""
         alone = len(self._consumers) == 1 and not consumer.in_background
-        # A hook of another model holds LAUNCH_LOCK, so the background thread could not step for it.
+        # Inside another model's hook, this thread already holds LAUNCH_LOCK, so no other thread could step.
         if alone or not self._needs_background() or LAUNCH_LOCK._is_owned():  # type: ignore[attr-defined]
             idle = [] if alone else [other for other in self._consumers.copy() if other is not sequence]
             self.between_steps(self._step, [sequence], idle)

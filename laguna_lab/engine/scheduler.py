@@ -64,10 +64,12 @@ class Scheduler:
         self._start_passes(self._admit(ready, idle))
         long, *shorts = self._lanes
         short = min(filter(None, shorts), key=attrgetter("number"), default=None)  # the oldest
-        if forward := short if short and (not long or self._long_lead >= 0) else long:
-            self._memory.hold_batch(len((long or forward).batch.ids))
+        shorts_turn = short and (not long or self._long_lead >= 0)
+        if forward := short if shorts_turn else long:
+            self._memory.reserve_scratch(len((long or forward).batch.ids))
             seconds = self._advance(forward)
-            self._long_lead = self._long_lead + (seconds if forward is long else -seconds) if short and long else 0.0
+            lead = self._long_lead + (-seconds if shorts_turn else seconds)
+            self._long_lead = lead if short and long else 0.0
         self._interrupted = False
         return forward is not None
 
@@ -80,7 +82,7 @@ class Scheduler:
         sequences.sort(key=attrgetter("last_pass"))
         if probed := bool(probes.hooks or probes.listeners):  # hooks and listeners see one sequence and pass at a time
             sequences = [] if any(self._lanes) else sequences[:1]
-        # A draft's length depends on timing. Under a route bias it would change what is cached, and so the output.
+        # A draft's length depends on timing. If routing prefers cached experts, that would change the output.
         may_draft = self.backend.batch_invariant and not probed and not self._experts.route_bias
         short_rows = min(BLOCK, chunk)
         short, long = _split_by_lane(sequences, short_rows, long_is_free=not self._lanes[LONG])
@@ -111,7 +113,7 @@ class Scheduler:
             if may_draft and sequence.speculator:
                 room = min(sequence.max_length, state.kv_capacity) - len(sequence.tokens)
                 ids += sequence.speculator.draft(min(draft_rows, room), in_batch=len(self._running) > 1)
-            spans[sequence] = Span(state, state.length, ids, Phase.DECODE, len(ids))
+            spans[sequence] = Span(state, state.length, ids, Phase.DECODE, outputs=len(ids))
             draft_rows, rows = draft_rows - (len(ids) - 1), rows - len(ids)
 
         prompts.sort(key=attrgetter("to_prefill"))  # equal shares; the rows that a short prompt leaves go to the rest
@@ -206,7 +208,8 @@ class Scheduler:
         blocked = False
         for sequence in ready:
             prefix = sequence.prefix
-            if sequence.ending or (len(sequence.tokens) <= prefix.state.kv_capacity if prefix else blocked):
+            has_room = prefix and len(sequence.tokens) <= prefix.state.kv_capacity
+            if sequence.ending or has_room or (blocked and not prefix):
                 continue
             for other in idle:
                 self._suspend(other)
@@ -234,7 +237,7 @@ class Scheduler:
         self._running.append(sequence)
         sequence.prefix, matched = self.prefixes.lend(tokens, reusable, is_new)
         sequence.speculator, reused = self._speculator_for(sequence), sequence.prefix.state.length
-        if matched - reused >= FORK_TOKENS:  # the state could not be cut back to `matched`. Next time it can
+        if matched - reused >= FORK_TOKENS:  # no state went back to `matched`, so take a snapshot there
             sequence.fork_points.add(matched)
         if is_new:
             sequence.started, sequence.prefilled = True, reused
@@ -249,7 +252,7 @@ class Scheduler:
             assert mtp
             assert sequence.prefix
             state, token = sequence.prefix.state, sequence.tokens[-1]
-            return self.totals.run(lambda: mtp.draft(state, token, count), self._experts, threads, of_decode=1)[0]
+            return self.totals.run(lambda: mtp.draft(state, token, count), self._experts, threads, decode_fraction=1)[0]
 
         drafters: list[Drafter] = [PromptLookup(sequence.tokens)] if "lookup" in settings.drafters else []
         if mtp and "mtp" in settings.drafters:

@@ -19,7 +19,7 @@ class Attention:
 
     def __init__(self, layer: int, spec: AttentionSpec, weights: Weights, eps: float) -> None:
         self.layer, self.spec, self.eps = layer, spec, eps
-        self.block_rows = MARGIN if spec.window else BLOCK  # more would overwrite keys that a ring's first query needs
+        self.block_rows = MARGIN if spec.window else BLOCK  # a ring has only MARGIN slots beyond its window
         self.qkv, self.out = weights.linear("qkv"), weights.linear("out")
         self.gate = weights.linear("gate") if spec.gate else None
         if spec.qk_norm:

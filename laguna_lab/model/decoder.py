@@ -20,7 +20,7 @@ from .mtp import Mtp
 from .state import SequenceState, attended_bytes
 from .weights import Linear, Weights
 
-HEAD_ROWS = MOST_ROWS  # that pass the head at once, as logits are wide
+HEAD_ROWS = MOST_ROWS  # rows for each call of the output head, which bounds the memory of its logits
 
 
 class Decoder:
@@ -42,10 +42,10 @@ class Decoder:
         self.manifest, self.spec = manifest, (spec := manifest.spec)
         self.vocab_size, self.context, self.chunk, self.threads = spec.vocab_size, context, chunk, threads
         self.kv, self.probes, self.weights = kv, experts.probes, weights
-        self.numbers = range(manifest.layers.start, min(manifest.layers.stop, len(spec.layers)))  # of `layers`
+        self.layer_numbers = range(manifest.layers.start, min(manifest.layers.stop, len(spec.layers)))
         self.is_last = manifest.layers.stop == len(spec.stored_layers)  # of a cluster's stages, or the only one
-        self.token_bytes, self.attended_bytes = manifest.token_bytes, attended_bytes(spec, kv, self.numbers)
-        self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in self.numbers]
+        self.token_bytes, self.attended_bytes = manifest.token_bytes, attended_bytes(spec, kv, self.layer_numbers)
+        self.layers = [Layer(manifest, i, weights.under(f"layers.{i}"), experts) for i in self.layer_numbers]
         link_layers([(layer.mlp, layer.mlp_norm) for layer in self.layers if isinstance(layer.mlp, Moe)])
         self.graphs = Graphs(experts, self.layers)
         self.mtp = Mtp(manifest, weights, experts, self.graphs) if len(spec.layers) in manifest.layers else None
@@ -53,18 +53,23 @@ class Decoder:
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. With prefill, it yields after each layer."""
         check_batch(batch, self.vocab_size, self.context)
-        yield from self.graphs.replay_or_call(self.run, batch, self.numbers)  # decode replays a recording of `run`
+        yield from self.graphs.replay_or_call(
+            self.run, batch, self.layer_numbers
+        )  # decode replays a recording of `run`
         self.probes.memory_bytes += self.token_bytes
         for span, rows in zip(batch.spans, batch.rows, strict=True):
             if self.mtp:
-                self.mtp.follow(span, batch.residual[rows])
+                self.mtp.follow(span, batch.residual[rows])  # runs no graph, which would overwrite `residual`
             span.state.length += len(span.ids)
             self.probes.memory_bytes += self.attended_bytes(span.state.length)
 
     def run(self, inputs: Inputs) -> Iterator[float]:
-        """The whole model, for a token, a batch, a draft or a prefill. A prefill yields the share that is done."""
+        """The whole model, for a token, a batch, a draft or a prefill. A prefill yields the fraction done.
+
+        `tap` shows a value to any hooks, and `host` calls Python from inside a graph.
+        """
         x = inputs.tap(None, "embedding", self.embed(inputs))  # [T, D]
-        for done, (number, layer) in enumerate(zip(self.numbers, self.layers, strict=True)):
+        for done, (number, layer) in enumerate(zip(self.layer_numbers, self.layers, strict=True)):
             if done and inputs.batch.has_prefill:
                 yield done / len(self.layers)  # the scheduler may decode for other sequences here
             x = inputs.tap(number, "residual", layer(x, inputs))  # [T, D]
@@ -75,7 +80,7 @@ class Decoder:
 
     def embed(self, inputs: Inputs) -> np.ndarray:  # ids [T] -> [T, D]
         """A later stage of a cluster begins with the residual stream of the stage before it."""
-        if self.numbers.start:
+        if self.layer_numbers.start:
             return inputs.hidden
         return self.embedding.rows(inputs.ids, self.spec.embedding_scale)
 

@@ -33,7 +33,8 @@ class NextRouter:
 class Fetch:
     """The experts of the route that was logged last, a group at a time: first the cached ones, then each arrival.
 
-    A step looks the experts up. Only if one is missing, or the cache has something to decide, does Python take over.
+    Making a Fetch starts it. A step looks the experts up, and Python takes over only if one is missing, or if prefetch
+    is on. A group is three arrays: `experts` [N], the cache's `memory`, and each expert's offset in that, `starts` [N].
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Fetch:
         if following and self._decode_rows and cache.wants_lookahead and not cache.guesses_after_fetch:
             self._route.guess = as_output(following.guess(x[: self._decode_rows]))
         places = cache.places[self._route.layer]
+        # `_pending` is a flag that says whether Python has work left: at first to fetch, and then to run later groups.
         self._experts, self._starts, self._pending = find_experts(chosen, places, self._log.must_fetch)
         host(self._start_reads, x, self._experts, self._starts, self._pending, when=self._pending)
 
@@ -61,12 +63,14 @@ class Fetch:
         tell_listeners([route], prefill, cache)
         if self._following:
             self._read_ahead(x, self._following)
-        can_start = not cache.is_fetching or starts.max() >= 0  # or else the shared expert runs before the wait
+        # If no expert is cached, do not wait for the disk yet: the shared expert can run first.
+        can_start = not cache.is_fetching or starts.max() >= 0
         if not (can_start and self._next_group(experts, starts)):
             experts[:] = -1
         pending[0] = cache.is_fetching
 
     def _read_ahead(self, x: np.ndarray, following: NextRouter) -> None:
+        """Prefetch for the decode rows. For the prefill rows, read ahead without admitting to the cache."""
         cache, guess = self._cache, self._route.guess
         if self._decode_rows and cache.wants_lookahead:
             for candidates in (following.guess(x[: self._decode_rows]) if guess is None else guess).tolist():
@@ -83,6 +87,6 @@ class Fetch:
     def _next_group(self, experts: np.ndarray, starts: np.ndarray) -> bool:
         """Put the next group into the arrays that the steps read. It may wait for the disk."""
         if group := next(self._groups, None):
-            count = len(group[0])
-            experts[:count], starts[:count], experts[count:] = group[0], group[2], -1
+            arrived, _, their_starts = group
+            experts[: len(arrived)], starts[: len(arrived)], experts[len(arrived) :] = arrived, their_starts, -1
         return group is not None

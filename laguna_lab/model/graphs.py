@@ -16,9 +16,9 @@ from .patches import Definitions
 
 log = logging.getLogger(__name__)
 
-MOST_ROWS = 32  # in a graph. Among more rows, Python's time no longer shows
+MOST_ROWS = 32  # in a graph. With more rows, Python's overhead is negligible
 MOST_STEPS = 20_000  # in all graphs, at about 1 kB each. A token of Laguna S has some 2,000
-KEPT_BYTES = 8 << 20  # the most scratch that outlasts a prefill. Beside a larger model's prefill, recording is quick
+KEPT_BYTES = 8 << 20  # more scratch is freed for a prefill, next to which recording again costs little
 
 Forward = Callable[[Inputs], Iterator[float] | None]
 
@@ -35,7 +35,7 @@ class Graphs:
         self._cache, self._probes, self._definitions = cache, cache.probes, Definitions(layers)
         self._recorded: dict[tuple, tuple[Inputs, Graph]] = {}
         self._arena: Arena = []
-        self._patched = self._has_numpy = False
+        self._patched = self._unrecordable = False
 
     def replay_or_call(self, forward: Forward, batch: Batch, layers: range) -> Iterator[float]:
         """Run forward(inputs) on a batch: by its graph, or else directly, and then it yields what `forward` yields."""
@@ -54,30 +54,31 @@ class Graphs:
             inputs.release()
 
     def _before_prefill(self) -> None:
-        """Drop the graphs if the prefill needs their memory, or if a patch is in place, or has been until now."""
+        """Drop the graphs if the prefill needs their memory, or if a patch is in place, or was just removed."""
         was_patched, self._patched = self._patched, self._definitions.are_patched()
         if self._patched or was_patched or sum(map(len, self._arena)) > KEPT_BYTES:
-            self._recorded, self._arena, self._has_numpy = {}, [], False
+            self._recorded, self._arena, self._unrecordable = {}, [], False
 
     def _find(self, forward: Forward, batch: Batch, layers: range) -> tuple[Inputs, Graph] | None:
         cache, probes = self._cache, self._probes
-        if batch.has_prefill or len(batch.ids) > MOST_ROWS or self._has_numpy or probes.may_change_shapes:
+        if batch.has_prefill or len(batch.ids) > MOST_ROWS or self._unrecordable or probes.may_change_shapes:
             return None
         capacity = 1 << (max([span.state.kv_capacity for span in batch.spans]) - 1).bit_length()
-        # All that decides which steps there are, and which arrays they get.
+        # The key has all that decides which steps there are, and which arrays they get.
         settings = cache.wants_lookahead, cache.route_bias and (cache.route_bias, cache.index), bool(probes.listeners)
         sizes = len(batch.ids), len(batch.outputs), capacity
         key = forward.__name__, sizes, settings, *[names for names, _ in probes.hooks]
-        if not (found := self._recorded.get(key)):
+        if not (found := self._recorded.pop(key, None)):
             inputs = Inputs(batch, probes, capacity).prepare(batch, layers)
             try:
                 graph = record(forward, inputs, Graph(self._arena))
             except NotRecordable:
                 log.warning("A layer has been patched with numpy, so Python runs the layers for each token.")
-                self._has_numpy = True
+                self._unrecordable = True
                 return None
             graph.compile()
             while sum(len(each.steps) for _, each in self._recorded.values()) > MOST_STEPS:
-                del self._recorded[next(iter(self._recorded))]  # the oldest
-            found = self._recorded[key] = inputs, graph
+                del self._recorded[next(iter(self._recorded))]  # the least recently used
+            found = inputs, graph
+        self._recorded[key] = found
         return found

@@ -24,10 +24,10 @@ class Inputs:
 
     def __init__(self, batch: Batch, probes: Probes, capacity: int = 0) -> None:
         """With a `capacity`, they serve any sequences whose states have at most that capacity. A graph needs that."""
-        self._current = [batch]  # the batch that was prepared last, in a list that parts share
+        self._current = [batch]  # the batch that was prepared last. In a list, so that a `part` sees the same
         self.first, self.end = 0, len(batch.ids)  # the batch's rows that these inputs stand for
         self.decode_rows, self.probes, self.routes = batch.decode_rows, probes, RouteLog()
-        self.attended: dict[int, np.ndarray] = {}  # by `first`: the positions [T, K] that the latest indexer chose
+        self.attended: dict[int, np.ndarray] = {}  # by `first`: each row's positions, as the latest indexer chose them
         self._capacity, self._ids = capacity, np.empty(self.end, np.int64)
         self._table = np.empty((self.end if capacity else len(batch.spans), 4), np.int64)  # see runtime/spans.py
         self._ropes: dict[RopeSpec, np.ndarray] = {}  # cos and sin: [2, T, pairs]

@@ -56,8 +56,8 @@ class Moe:
     def outputs(self, x: np.ndarray, chosen: np.ndarray, fetch: Fetch) -> np.ndarray:
         """[T, K, D]: each token through each of its experts. An expert is fetched once, for all of its tokens."""
         gate_up, down = self.record.gate_up, self.record.down
-        rounded, outputs = quantize_rows(x, gate_up.code_columns), empty((chosen.size, x.shape[1]))
-        fetch.for_each_group(partial(run_experts, rounded, chosen, gate_up=gate_up, down=down, outputs=outputs))
+        quantized, outputs = quantize_rows(x, gate_up.code_columns), empty((chosen.size, x.shape[1]))
+        fetch.for_each_group(partial(run_experts, quantized, chosen, gate_up=gate_up, down=down, outputs=outputs))
         return outputs.reshape(*chosen.shape, -1)
 
 

@@ -31,7 +31,7 @@ class Mtp:
     def __init__(self, manifest: Manifest, weights: Weights, experts: ExpertCache, graphs: Graphs) -> None:
         spec, number = manifest.spec, len(manifest.spec.layers)
         self.layer = Layer(manifest, number, own := weights.under(f"layers.{number}"), experts)
-        self.numbers, self.eps, self.join = range(number, number + 1), self.layer.eps, own.linear("mtp.join")
+        self.layer_numbers, self.eps, self.join = range(number, number + 1), self.layer.eps, own.linear("mtp.join")
         self.embedding_norm, self.hidden_norm = own.vector("mtp.embedding_norm"), own.vector("mtp.hidden_norm")
         self.norm, self.final_norm = own.vector("mtp.norm"), weights.vector("norm")
         self.embedding, self.embedding_scale = weights.linear("embedding"), spec.embedding_scale
@@ -52,7 +52,7 @@ class Mtp:
         # A row for each waiting entry, and one for each drafted token but the last. The pass finds those tokens itself.
         span = Span(state, last + 1 - len(following), following + [0] * (count - 1), Phase.DECODE, count)
         batch = Batch([span], np.empty((count, self.vocab_size), np.float32), residuals)
-        list(self.graphs.replay_or_call(self.predict, batch, self.numbers))
+        list(self.graphs.replay_or_call(self.predict, batch, self.layer_numbers))
         recent.set_made(last)
         return batch.logits
 
@@ -92,5 +92,5 @@ class Mtp:
         """Make the entries from `first` on, and predict nothing."""
         for t in range(0, len(following), BLOCK):
             batch = Batch([Span(state, first + t, following[t : t + BLOCK], Phase.DECODE, 0)])
-            inputs = Inputs(batch, self.probes).prepare(batch, self.numbers)
+            inputs = Inputs(batch, self.probes).prepare(batch, self.layer_numbers)
             self._mix(rms_norm(residuals[t : t + BLOCK], self.final_norm, self.eps), inputs.ids, inputs)

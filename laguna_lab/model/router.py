@@ -35,15 +35,15 @@ class Router:
         else:
             weights = routing.softmax_weights(logits, chosen, self.scale, self.spec.normalize)
         weights = inputs.tap(self.layer, "routing_weights", weights)
-        heard = as_output(routing.of_chosen(scores, chosen)) if inputs.probes.listeners else None
-        inputs.routes.add(Route(self.layer, as_output(chosen), as_output(weights), heard))
+        reported = as_output(routing.of_chosen(scores, chosen)) if inputs.probes.listeners else None
+        inputs.routes.add(Route(self.layer, as_output(chosen), as_output(weights), reported))
         return chosen, weights
 
     def choose(self, logits: np.ndarray, decode_rows: int, edit: Edit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """-> logits [T, E], scores [T, E], chosen [T, K]. An edit to one of those carries on to the later ones."""
         logits = edit("router_logits", logits)
         scores = edit("router_scores", self.scores(logits))
-        chosen = routing.top_k(scores, scores if self.sigmoid else logits, self.spec.top_k)  # a softmax can round ties
+        chosen = routing.top_k(scores, scores if self.sigmoid else logits, self.spec.top_k)  # logits break any ties
         if self.cache.route_bias and decode_rows:
             self._prefer_cached(logits[:decode_rows], scores[:decode_rows], chosen[:decode_rows])
         return logits, scores, edit("chosen", chosen)

@@ -25,7 +25,7 @@ class Route:
 
 
 class RouteLog:
-    """The routes so far. In a graph, the list is made once, and each run fills its arrays anew."""
+    """The routes so far. In a graph, the list is made once, and each replay fills its arrays anew."""
 
     def __init__(self) -> None:
         self.routes: list[Route] = []
@@ -47,7 +47,9 @@ class RouteLog:
     def finish(self, cache: ExpertCache) -> Routes:
         """Count the remaining hits. Returns a copy of all routes."""
         stacked = self._count_hits(self.routes[self._counted :], cache)
-        return [_stacked(run) for run in _runs(self.routes)] if self._counted else stacked
+        if not self._counted:  # no layer has fetched, so those were all routes
+            return stacked
+        return [_stacked(run) for run in _runs(self.routes)]
 
     def _count_hits(self, routes: list[Route], cache: ExpertCache) -> Routes:
         stacked = []

@@ -73,7 +73,7 @@ class MemoryBudget:
                 f"{free / 1e9:.2f} GB. Close some of them, or shorten it."
             )
 
-    def hold_batch(self, rows: int) -> None:
+    def reserve_scratch(self, rows: int) -> None:
         """Reserve activations for the longest batch in flight. A paused batch holds only its residual stream."""
         if (chunk := max(rows, BLOCK)) != self._chunk or self._stale:
             if chunk < self._chunk:

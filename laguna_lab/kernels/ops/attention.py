@@ -13,8 +13,8 @@ query, as in flash decoding. Tiles and segments are cut by position, and a key t
 zero. So a query's result does not depend on which others are computed with it, on who computes it, or on where the ring
 has put its keys.
 
-A query's *sums* are one row of float32: its mix of values, then sixteen times its largest score, then sixteen parts of
-the sum of its weights.
+A query's *sums* are one row of float32: its mix of values, its largest score repeated in 16 lanes, and 16 partial
+sums of its weights.
 """
 
 import math
@@ -50,7 +50,7 @@ TILE, SEGMENT = 64, 256  # keys
 QUERIES = 32  # queries of one KV head that visit a tile together, while it is in the CPU's cache
 MOST_SUMS = 8 << 20  # floats, for segments that wait to be merged. Enough for a token of Laguna S at 262,144
 KV_TYPES = {"f16": "u2", "f32": "f4", "int8": "i1"}
-_FOUR, _TWO = WIDE[4], WIDE[2]
+_FOUR, _TWO = WIDE[4], WIDE[2]  # the vectors in a block of registers, for four queries and for two
 _add_four, _add_two, _add_narrow = block_product(4, _FOUR), block_product(2, _TWO), block_product(2, 1)
 
 
@@ -77,23 +77,27 @@ def attend(
     the cache. A `cap` other than 0 bounds the scores softly.
     """
     (tokens, all_heads, head_dim), window = qkv.shape, window or spans.capacity
-    heads, row = all_heads - 2 * kv_heads, round_up(head_dim, LANES) + 2 * LANES  # the floats in a query's sums
+    heads, sums_width = all_heads - 2 * kv_heads, round_up(head_dim, LANES) + 2 * LANES
     if heads <= 0 or heads % kv_heads or tokens != spans.end - spans.first:
         raise ValueError("qkv does not fit the heads and the spans.")
+    # tasks_for(parts, cost) gives a number of tasks. The costs are rough, in units of one pointwise operation.
     _store_keys(tasks_for(kv_heads, 16 * tokens * kv_heads * head_dim), spans, qkv, kv_heads, window)
 
     # A task is a block of one KV head's queries. If those are too few for the threads, it takes a part of the segments.
-    keys = min(spans.capacity, window + tokens)
-    blocks, segments = kv_heads * -(-tokens * heads // kv_heads // QUERIES), keys // SEGMENT + 2
-    wanted = tasks_for(blocks * segments, tokens * heads * keys * head_dim // 16)
-    can_split = blocks == kv_heads and segments * tokens * heads * row <= MOST_SUMS
+    most_keys = min(spans.capacity, window + tokens)
+    segments = most_keys // SEGMENT + 2  # a window may begin and end inside a segment
+    blocks = kv_heads * -(-tokens * heads // kv_heads // QUERIES)
+    wanted = tasks_for(blocks * segments, tokens * heads * most_keys * head_dim // LANES)
+    can_split = blocks == kv_heads and segments * tokens * heads * sums_width <= MOST_SUMS
     parts = -(-wanted // blocks) if can_split else 1
-    sums = empty((segments if parts > 1 else 1, tokens, heads, row))
+    sums = empty((segments if parts > 1 else 1, tokens, heads, sums_width))
     _attend(blocks * parts if wanted > 1 else 1, spans, qkv, window, float(scale), float(cap), parts, sums)
     _finish(tasks_for(tokens * heads, sums.size), spans, sums, window, out := empty((tokens, heads, head_dim)))
     return out
 
 
+# numba compiles all that follows. A `span_step` is called with (tasks, spans, ...). Its body runs for each task and
+# each span, with that span's rows and its sequence's `cache`.
 @span_step
 def _store_keys(
     task: int, tasks: int, span: SpanRows, cache: tuple, qkv: np.ndarray, kv_heads: int, window: int
@@ -121,7 +125,7 @@ def _attend(
     parts: int,
     sums: np.ndarray,
 ) -> None:
-    """Fill sums [segments, T, heads]: of each segment in sight, or with one part, of all of them merged.
+    """Fill sums [segments, T, heads]: a row for each visible segment if parts > 1, and else one merged row.
 
     Query n of a KV head is the span's token n // group, and head n % group of its group.
     """
@@ -267,7 +271,7 @@ def _score(
 ) -> None:
     """scores[i, j] = q[row + i] . key j of the tile at `slot`, for `count` queries."""
     head_dim, wide = keys.shape[2], (_FOUR if count == 4 else _TWO) * LANES
-    walk = head_dim, LANES, head_dim * LANES, head_dim * TILE
+    walk = head_dim, LANES, head_dim * LANES, head_dim * TILE  # a count and strides, as in simd/blocks.py
     for j in range(0, TILE, LANES):
         for i in range(4):
             store(scores, (i, j), full(0))

@@ -1,7 +1,7 @@
 """A graph: the steps that some Python code calls, recorded once and then run many times without that code.
 
-It is what a CUDA graph is to a GPU. A decoded token is hundreds of small steps. Between two of them, Python would find
-its own code gone from the CPU's cache, while every other core stood idle.
+It is what a CUDA graph is to a GPU. A decoded token is some forty small steps in each layer. Between two steps, Python
+would find its own code gone from the CPU's cache, while every other core stood idle.
 
     graph = Graph(arena=[])
     graph.record(forward)   # computes nothing: arrays are placeholders, and each step is noted with its arguments
@@ -47,7 +47,10 @@ def _pause(task: int, tasks: int, when: np.ndarray) -> bool:
 
 
 def repeatable(function: Callable[[], object]) -> Callable[[], object]:
-    """Call `function`, and return a callable that runs its steps again. Only the very next `host` may call that."""
+    """Call `function`, and return a callable that runs its steps again.
+
+    Only the very next `host` may call that, as later steps reuse the scratch memory.
+    """
     graph = RECORDING.get()
     first = len(graph.steps) if graph else 0
     function()
@@ -74,7 +77,7 @@ class Graph:
 
     def record(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Returns function(*arguments), whose steps are noted and not run."""
-        context = copy_context()  # Ctrl-C can skip a `finally`, but not the return from a context
+        context = copy_context()  # a context of its own, so that not even Ctrl-C can leave RECORDING set
         context.run(RECORDING.set, self)
         return context.run(function, *arguments)
 
@@ -85,7 +88,7 @@ class Graph:
         """Write the table: each step's function, and the addresses of its arguments."""
         self._table = mapped_zeros((len(self.steps), WORDS), "i8")  # mapped, so that a row begins on a cache line
         for number, (each, tasks, arguments) in enumerate(self.steps):
-            each.kernel(self._table[number : number + 1], tasks, False, arguments)
+            each.kernel(self._table[number : number + 1], tasks, False, arguments)  # False: bind it, and do not run it
         self._workers = Launch.workers if self._table[:, TASKS].max() > 1 else 1
 
     def run(self) -> None:

@@ -29,7 +29,7 @@ class Spans(NamedTuple):
     end: int
     layer: int
     capacity: int  # no position reaches this. Scratch arrays are sized by it
-    like: tuple[np.ndarray, ...]  # empty arrays that have the types of the layer's state
+    state_types: tuple[np.ndarray, ...]  # empty arrays that have the types of the layer's state
 
     def part(self, first: int, end: int) -> "Spans":
         return self._replace(first=self.first + first, end=min(self.first + end, self.end))
@@ -59,7 +59,7 @@ def span_step(function: Callable[..., None]) -> Callable[..., None]:
                 span = SpanRows(first - spans.first, end - spans.first, line[START] + first - line[FIRST], number)
                 if not 0 <= span.start <= spans.capacity - (end - first):
                     raise ValueError("These tokens do not fit their state.")
-                state = read_words(line[STATE] + 8 * STATE_WORDS * spans.layer, spans.like)
+                state = read_words(line[STATE] + 8 * STATE_WORDS * spans.layer, spans.state_types)
                 body((task + number) % tasks, tasks, span, state, *arguments)  # small spans go to different tasks
             if end == spans.end:
                 break
