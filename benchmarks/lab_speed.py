@@ -24,9 +24,9 @@ def recording_speed(model: laguna_lab.Model, rounds: int) -> None:
         for recorded in order(number):
             began = time.perf_counter()
             with lab.record(model) if recorded else nullcontext():
-                run = answer(model, prompts, temperature=0, speculate=False)
-            seconds[number, recorded] = run.seconds, time.perf_counter() - began
-            answers.append(run.answers)
+                runs = [answer(model, prompt, temperature=0, speculate=False) for prompt in prompts]
+            seconds[number, recorded] = sum(run.seconds for run in runs), time.perf_counter() - began
+            answers.append([run.answer for run in runs])
     if any(each != answers[0] for each in answers):
         sys.exit("Recording changed the output.")
     tokens = len(prompts) * (NEW_TOKENS - 1)
