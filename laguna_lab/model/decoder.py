@@ -53,9 +53,8 @@ class Decoder:
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. With prefill, it yields after each layer."""
         check_batch(batch, self.vocab_size, self.context)
-        yield from self.graphs.replay_or_call(
-            self.run, batch, self.layer_numbers
-        )  # decode replays a recording of `run`
+        # Decode replays a recording of `run`, and a prefill calls it.
+        yield from self.graphs.replay_or_call(self.run, batch, self.layer_numbers)
         self.probes.memory_bytes += self.token_bytes
         for span, rows in zip(batch.spans, batch.rows, strict=True):
             if self.mtp:

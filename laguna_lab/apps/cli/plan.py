@@ -80,7 +80,7 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         ),
         "  At the busiest, up to four requests run, and kept conversations fill the KV cache's share.",
         "",
-        f"  The expert cache gives way as the KV cache ({plan['kv']}) grows:",
+        f"  The expert cache shrinks as the KV cache ({plan['kv']}) grows:",
         f"  {'Tokens':>9}{'KV cache':>11}{'Expert cache':>14}  Experts, of {plan['experts']:,}",
         *(
             f"  {at['tokens']:9,}{_gb(at['kv_bytes']):>11}{_gb(at['cache_bytes']):>14}  {at['expert_slots']:,}"

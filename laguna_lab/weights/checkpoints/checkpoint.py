@@ -29,7 +29,7 @@ SIDE_FILES = (
 )
 
 
-class Fetch(Protocol):
+class TensorReader(Protocol):
     """Reads a tensor's rows as uint8 [rows, row bytes], like tensors.read_rows, from a local or a downloaded shard."""
 
     def __call__(self, tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray: ...
@@ -43,7 +43,7 @@ class SourceWeight:
     kind: str  # such as BF16, INT4 or Q4_K
     rows: int
     tensors: tuple[TensorInfo, ...]  # all that `read` touches: the weights, then any scales
-    read: Callable[[Fetch, int, int], TensorRows]  # rows start..stop: codes if `holds` is set, else float32
+    read: Callable[[TensorReader, int, int], TensorRows]  # rows start..stop: codes if `holds` is set, else float32
     holds: str | None = None  # the narrowest of our formats that stores it without requantization
     to_int4: bool = False  # if an expert of this type must be requantized, int4 is enough
 

@@ -21,7 +21,7 @@ from laguna_lab.kernels.formats.block_types import BlockCodes
 from laguna_lab.kernels.formats.repack import Codes
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.spec import MAX_WIDTH
-from .checkpoint import UNROUNDED, Fetch, Inventory, SourceWeight, TensorRows, floats
+from .checkpoint import UNROUNDED, Inventory, SourceWeight, TensorReader, TensorRows, floats
 from .names import SourceTensor
 from .tensors import TensorInfo, unpack_bits
 
@@ -107,7 +107,7 @@ class Scales:
     rows: int  # how many share a scale
     columns: int
 
-    def read(self, fetch: Fetch, start: int, stop: int) -> np.ndarray:
+    def read(self, fetch: TensorReader, start: int, stop: int) -> np.ndarray:
         """float32 [stop - start, column groups]."""
         first, end = start // self.rows, -(-stop // self.rows)
         return floats(fetch(self.tensor, first, end), self.tensor.dtype)[np.arange(start, stop) // self.rows - first]
@@ -174,7 +174,7 @@ class WeightDecoder:
         weights = self._take("", _FP8, (rows, columns))
         scales = self._scales(scale_suffix, self.declared.blocks or frozenset([(128, 128)]))
 
-        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+        def read(fetch: TensorReader, start: int, stop: int) -> np.ndarray:
             factors = scales.spread(scales.read(fetch, start, stop), columns)
             return floats(fetch(weights, start, stop), weights.dtype) * factors
 
@@ -186,7 +186,7 @@ class WeightDecoder:
         divisor = replace(self._take("_global_scale", UNROUNDED, (), (1,)), shape=(1,))
         kept = scales.tensor.dtype == "F8_E4M3" and (scales.rows, scales.columns) == (1, min(16, columns))
 
-        def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
+        def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
             codes, overall = unpack_bits(fetch(weights, start, stop), 4), floats(fetch(divisor), divisor.dtype)
             if kept:
                 return _nvfp4_codes(codes[:, :columns], fetch(scales.tensor, start, stop), 1 / overall)
@@ -236,7 +236,7 @@ class WeightDecoder:
         if not order and (scales.columns % GROUP == 0 or scales.columns == columns):  # each 32 columns share one scale
             holds = ("int4+offset" if bits == 4 else None) if zeros else "int8" if bits == 8 else "int4"
 
-        def read(fetch: Fetch, start: int, stop: int) -> np.ndarray | Codes:
+        def read(fetch: TensorReader, start: int, stop: int) -> np.ndarray | Codes:
             data, factors = fetch(weights, start, stop), scales.read(fetch, start, stop)
             codes = data.view(np.int8) if bits == 8 and weights.dtype != "I32" else _signed(data, bits)[:, :columns]
             zero = _zero_points(fetch, zeros, bits)[np.arange(start, stop) // scales.rows] if zeros else None
@@ -269,7 +269,7 @@ def _signed(data: np.ndarray, bits: int) -> np.ndarray:
     return ((data if bits == 8 else unpack_bits(data, bits)) - (1 << bits - 1)).view(np.int8)
 
 
-def _zero_points(fetch: Fetch, zeros: TensorInfo, bits: int) -> np.ndarray:
+def _zero_points(fetch: TensorReader, zeros: TensorInfo, bits: int) -> np.ndarray:
     """float32 [row blocks, column groups]; a packed tensor may add rows of padding."""
     data = fetch(zeros)
     if zeros.dtype == "I32":

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from laguna_lab.kernels.formats.repack import Codes
-from .checkpoint import Fetch, SourceWeight, TensorRows
+from .checkpoint import SourceWeight, TensorReader, TensorRows
 
 View = Callable[[SourceWeight], SourceWeight]
 
@@ -17,7 +17,7 @@ View = Callable[[SourceWeight], SourceWeight]
 def head_rows(first: int, count: int, period: int, part: SourceWeight) -> SourceWeight:
     """Select `count` rows, from `first` on, out of each head's `period` rows. Nothing is requantized."""
 
-    def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
+    def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
         head, row = np.divmod(np.arange(start, stop), count)
         rows = head * period + first + row
         return _take(part.read(fetch, int(rows[0]), int(rows[-1]) + 1), rows - rows[0])
@@ -35,7 +35,7 @@ def transposed_heads(count: int, period: int, columns: int, part: SourceWeight) 
     Quantization groups run along a row, so the result is dequantized.
     """
 
-    def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+    def read(fetch: TensorReader, start: int, stop: int) -> np.ndarray:
         heads = range(start // columns, -(-stop // columns))
         matrices = [_floats(part.read(fetch, head * period, head * period + count)).T for head in heads]
         return np.ascontiguousarray(np.concatenate(matrices)[start % columns :][: stop - start])
@@ -46,7 +46,7 @@ def transposed_heads(count: int, period: int, columns: int, part: SourceWeight) 
 def vector(function: Callable[[np.ndarray], np.ndarray], length: int, part: SourceWeight) -> SourceWeight:
     """A function of a whole small tensor [rows, the rest], flattened to `length` values."""
 
-    def read(fetch: Fetch, start: int, stop: int) -> np.ndarray:
+    def read(fetch: TensorReader, start: int, stop: int) -> np.ndarray:
         return function(_floats(part.read(fetch, 0, part.rows))).reshape(length, 1)[start:stop].copy()
 
     return replace(part, rows=length, read=read, holds=None)

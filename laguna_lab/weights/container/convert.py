@@ -20,7 +20,7 @@ from laguna_lab.kernels.formats.weight_format import Rounded
 from laguna_lab.kernels.jit import default_threads
 from laguna_lab.probes import Report
 from laguna_lab.system.memory import keep_scratch_memory
-from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES, UNROUNDED, Fetch
+from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES, UNROUNDED, TensorReader
 from laguna_lab.weights.hub.shards import Shards, SourceChanged
 from .folder_lock import WORK, discard, lock_destinations
 from .footprint import Footprint, can_resume, carried_tensors, place_files
@@ -172,7 +172,7 @@ def _run(
 
 
 def _results(
-    jobs: list[ConversionJob], fetch: Fetch, output: Output, calibrator: Calibrator | None
+    jobs: list[ConversionJob], fetch: TensorReader, output: Output, calibrator: Calibrator | None
 ) -> Generator[Rounded, None, None]:
     """Run jobs on threads, and yield the results in order. A calibrated layer waits for all earlier writes."""
     keep_scratch_memory()

@@ -14,7 +14,7 @@ from laguna_lab.kernels.formats.quantize import LARGEST_WEIGHT, round_matrix
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
 from laguna_lab.kernels.formats.weight_format import Format, Rounded
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.weights.checkpoints.checkpoint import Checkpoint, Fetch, SourceWeight, TensorRows
+from laguna_lab.weights.checkpoints.checkpoint import Checkpoint, SourceWeight, TensorReader, TensorRows
 from laguna_lab.weights.checkpoints.tensors import TensorInfo
 from .manifest import DENSE_FILE, Manifest, experts_file
 
@@ -67,7 +67,7 @@ class ConversionJob:
         """Does the format store the checkpoint's quantized values as they are, with no requantization?"""
         return all(part.holds in self.format.holds for part, _, _ in self.rows)
 
-    def run(self, fetch: Fetch, calibrate: Callable[..., Rounded] | None = None) -> Rounded:
+    def run(self, fetch: TensorReader, calibrate: Callable[..., Rounded] | None = None) -> Rounded:
         with np.errstate(all="ignore"):  # overflow is reported below
             pieces = _read(fetch, self.rows)
             if self.only_repacks and self.format.repack:
@@ -157,7 +157,7 @@ def _all_rows(parts: list[SourceWeight]) -> tuple[RowRange, ...]:
     return tuple((part, 0, part.rows) for part in parts)
 
 
-def _read(fetch: Fetch, rows: tuple[RowRange, ...]) -> list[TensorRows]:
+def _read(fetch: TensorReader, rows: tuple[RowRange, ...]) -> list[TensorRows]:
     return [part.read(fetch, start, stop) for part, start, stop in rows]
 
 

@@ -12,7 +12,7 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.block_types import BlockCodes
 from laguna_lab.kernels.formats.repack import Codes
-from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, Fetch, SourceWeight, TensorRows, floats
+from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, SourceWeight, TensorReader, TensorRows, floats
 from laguna_lab.weights.checkpoints.tensors import TensorInfo, unpack_bits
 
 BlockFields = dict[str, np.ndarray]
@@ -179,7 +179,7 @@ def gguf_part(name: str, tensor: TensorInfo, head_dim: int = 0, factor: TensorIn
         if not unpack and not hasattr(gguf.quants, tensor.dtype):
             raise LagunaError(f"Tensor {name} in {tensor.path} is {tensor.dtype}: that quantization is not supported.")
 
-    def read(fetch: Fetch, start: int, stop: int) -> TensorRows:
+    def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
         if head_dim:
             first, (head, row) = start - start % head_dim, np.divmod(np.arange(start, stop), head_dim)
             half, pair = np.divmod(row, head_dim // 2)

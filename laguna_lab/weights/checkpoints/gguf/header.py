@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.system.text_files import refuse_stand_in
-from laguna_lab.weights.checkpoints.checkpoint import Fetch
+from laguna_lab.weights.checkpoints.checkpoint import TensorReader
 from laguna_lab.weights.checkpoints.tensors import TensorInfo, check_extents, merged, read_rows
 
 MAGIC = b"GGUF"
@@ -36,7 +36,7 @@ class GgufHeader:
     path: Path  # of the first part
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]  # shapes are in numpy's order, rows first
-    fetch: Fetch = read_rows  # for the few tensors that are part of the spec
+    fetch: TensorReader = read_rows  # for the few tensors that are part of the spec
 
 
 def is_gguf(path: Path) -> bool:
