@@ -18,14 +18,16 @@ from laguna_lab.apps.ui import live
 from laguna_lab.apps.ui.answering import Answering
 from laguna_lab.apps.ui.comparing import (
     check_policies,
+    check_upload,
     conversation_trace,
     file_names,
     parse_sizes,
-    write_comparison,
+    uploaded_trace,
 )
 from laguna_lab.apps.ui.conversation import Conversation, Exchange
 from laguna_lab.apps.ui.guard import AppAccessMiddleware
 from laguna_lab.apps.ui.host import Host, StopFlag, Stopped
+from laguna_lab.apps.ui.markup import problem
 from laguna_lab.apps.ui.page import Page, news
 from laguna_lab.apps.ui.private_cache import private_cache
 from laguna_lab.backends.worker import WorkerOptions
@@ -133,7 +135,7 @@ def test_stop_ends_an_answer_within_a_token(host):
 
 def test_a_conversations_trace_has_a_topic_for_each_turn(host):
     conversation = Conversation(exchanges=[Exchange("One", answer="abc"), Exchange("Two", answer="de")])
-    trace = conversation_trace(host.model, conversation, print, StopFlag().check)
+    trace = conversation_trace(host.model, conversation, lambda step: None)
     assert list(trace.topics.values()) == ["turn 1", "turn 2"]
     assert (
         host.model.tokenizer.decode(trace["tokens"][np.unique(trace.only("decode")["first_token"])].tolist()) == "abcde"
@@ -143,8 +145,7 @@ def test_a_conversations_trace_has_a_topic_for_each_turn(host):
 def test_a_conversations_trace_has_the_tokens_of_its_chat(host):
     question = "Is <think> a token?"
     chat_ids = host.model.turn(Chat([{"role": "user", "content": question}], None, False)).ids
-    conversation = Conversation(exchanges=[Exchange(question, answer="a")])
-    trace = conversation_trace(host.model, conversation, print, StopFlag().check)
+    trace = conversation_trace(host.model, Conversation(exchanges=[Exchange(question, answer="a")]), lambda step: None)
     assert trace["tokens"][:-1].tolist() == chat_ids
     assert chat_ids.count(host.model.tokenizer.token_id("<think>")) == 0
 
@@ -222,11 +223,10 @@ def test_the_guard(password, path, headers, status):
     assert b"default-src 'self'" in dict(sent[0]["headers"])[b"content-security-policy"]
 
 
-def test_stop_ends_a_recording_within_a_token(host):
-    stop, routed = stop_at(host, layer=1, passes=3)
-    with pytest.raises(Stopped):
-        conversation_trace(host.model, Conversation(exchanges=[Exchange("One", answer="abcdef")]), print, stop.check)
-    assert routed == [1, 2, 3, 4] * 3
+def test_a_repeated_error_is_counted():
+    thrice = problem("<a>", problem("<a>", problem("<a>")))
+    assert thrice.endswith("&lt;a&gt; <b>(3 times)</b></p>")
+    assert problem("<", thrice) == problem("<")
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"id": "a", "system": "", "exchanges": [{"question": 5}]}'])
@@ -246,11 +246,9 @@ def test_the_labs_bad_input(tmp_path):
         (parse_sizes, "100,200", "Write 100200 for one size, or 100, 200 for several"),
         (check_policies, ["lru", "mine.py:Mine"], "Choose one or more"),
         (check_policies, [], "Choose one or more"),
-        (
-            lambda path: write_comparison(tmp_path, path, "", ["lru"], [], False),
-            str(tmp_path / "notes.csv"),
-            "notes.csv",
-        ),
+        (check_upload, None, "Upload a trace first"),
+        (check_upload, str(tmp_path / "gone.csv"), "has expired"),
+        (uploaded_trace, str(tmp_path / "notes.csv"), "notes.csv"),
     ):
         with pytest.raises(LagunaError, match=message) as raised:
             call(given)
@@ -277,7 +275,7 @@ def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
 
 
 def test_sampling_is_neutral_until_the_models_defaults_arrive():
-    sliders = Page(Host("nano", {})).settings.sliders
+    sliders = Page(Host("nano", {})).chat.settings.sliders
     assert Settings(**{name: slider.value for name, slider in sliders.items()}) == Settings()
 
 
@@ -285,9 +283,9 @@ def test_sampling_is_neutral_until_the_models_defaults_arrive():
     "kept", ["{", "[]", '{"%s": 3}', '{"%s": {"temperature": {}, "top_k": "5", "top_p": null, "seed": []}}']
 )
 def test_damaged_settings_give_the_defaults(host, kept):
-    panel = Page(host).settings
-    assert panel.shown(kept.replace("%s", host.model.name)) == panel.shown()
-    assert panel.shown(json.dumps({host.model.name: {"min_p": 7}}))[panel.sliders["min_p"]]["value"] == 1
+    panel = Page(host).chat.settings
+    assert panel.shown(host.model, kept.replace("%s", host.model.name)) == panel.shown(host.model)
+    assert panel.shown(host.model, json.dumps({host.model.name: {"min_p": 7}}))[panel.sliders["min_p"]]["value"] == 1
 
 
 def test_the_advice_on_a_full_context_fits_its_cause(container):
@@ -305,7 +303,8 @@ def test_the_advice_on_a_full_context_fits_its_cause(container):
     assert "holds 200. Shorten it." in told(Exchange("a"), Exchange("b" * 300))
     assert "Shorten them" in told(Exchange("b"), system="s" * 300)
     assert "Press New chat and send it there" in told(Exchange("a" * 300), Exchange("b"))
-    assert told(Exchange("a")).startswith("The context is full. Press New chat, or ask for a shorter answer")
+    assert told(Exchange("a")).startswith("The context is full after one answer. Ask for less")
+    assert told(Exchange("a"), Exchange("b")).startswith("The context is full. Press New chat")
     host.close()
 
 
@@ -353,7 +352,7 @@ def test_the_cache_of_a_killed_app_is_removed_and_that_of_a_running_one_stays(tm
         os.environ["GRADIO_TEMP_DIR"] = str(tmp_path)
         with private_cache():
             assert (running.exists(), killed.parent.exists()) == (True, False)
-    assert not list(tmp_path.iterdir())
+    assert (list(tmp_path.iterdir()), os.environ["GRADIO_TEMP_DIR"]) == ([], str(tmp_path))
 
 
 def test_the_precision_is_kept_until_the_yes_and_must_match_the_disk(host, container, monkeypatch):
@@ -368,10 +367,9 @@ def test_the_precision_is_kept_until_the_yes_and_must_match_the_disk(host, conta
     host.switch("laguna-s", precision=small).join()
     host.agree().join()
     assert asked == [small]
-    model = host.model
     host.switch(host.first, precision=small).join()
     assert "is on this disk in another precision" in host.status.text
-    assert host.model is model
+    assert host.loads == 1
 
 
 def test_the_pass_over_an_older_container_is_shown_and_can_be_cancelled(host, own_container, monkeypatch, tmp_path):

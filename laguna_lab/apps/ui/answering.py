@@ -85,22 +85,26 @@ class Answering(threading.Thread):
         needed = f"{tokens:,}" if isinstance(tokens, int) else f"about {_estimated_tokens(model, self.conversation):,}"
         return f"{cause} {needed} tokens, but the context holds {model.context:,}. {remedy}.{_more_context(model)}"
 
+    def _ending(self, model: Model, finish_reason: str | None) -> str | None:
+        if finish_reason != "context":
+            return "Reached the limit of new tokens" if finish_reason == "length" else None
+        if len(self.conversation.exchanges) > 1:
+            return f"The context is full. Press New chat, or edit an earlier question.{_more_context(model)}"
+        less = "Ask for less, or set a thinking budget" if self.exchange.reasoning else "Ask for less at a time"
+        return f"The context is full after one answer. {less}.{_more_context(model)}"
+
     def _answer(self, model: Model) -> None:
         exchange, before = self.exchange, model.stats
         turn = model.turn(self._chat(model, self.conversation))
         sequence = model.answer(turn, self.options)
         ending, prompt_tokens = None, len(turn.ids)
-        endings: dict[str | None, str] = {
-            "length": "Reached the limit of new tokens",
-            "context": f"The context is full. Press New chat, or ask for a shorter answer.{_more_context(model)}",
-        }
         try:
             for event in turn.events(self._tokens(model, sequence)):
                 if event.kind == "reasoning":
                     exchange.reasoning += event.text
                 else:
                     exchange.answer += event.text
-                ending = endings.get(event.finish_reason)
+                ending = self._ending(model, event.finish_reason)
         except Stopped:
             if not self.new_tokens:
                 raise

@@ -8,6 +8,7 @@ import gradio as gr
 from laguna_lab.errors import LagunaError
 from .host import Host
 from .parts import QUIET, Values, warn
+from .settings_panel import short_label
 
 
 class CachePanel:
@@ -52,6 +53,8 @@ class CachePanel:
     def _change(self, name: str, value: Any, on_page: dict[str, Any]) -> Any:
         on_page[name] = value
         try:
+            if value is None:
+                raise LagunaError(f"{short_label(self._controls[name].label)} takes a number.")
             self.host.tune(name, value)
         except LagunaError as error:
             warn(self.host.explain(error))

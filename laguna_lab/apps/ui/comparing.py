@@ -13,6 +13,7 @@ from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.experts.lookup import POLICIES
 from laguna_lab.lab.saving import save_text
+from laguna_lab.lab.trace_files import BUNDLED
 from laguna_lab.system.children import report_to_parent
 from laguna_lab.text.reasoning import CLOSE
 from laguna_lab.text.request import Chat
@@ -23,14 +24,13 @@ from .markup import counted
 COMPARABLE = [*POLICIES, "belady"]
 SHARES = 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
 MOST_SIZES = 8
+UPLOAD_EXPIRED = "The upload has expired. Upload the trace again."
 
 
-def conversation_trace(
-    model: Model, conversation: Conversation, tell: Callable[[str], None], check: Callable[[], None]
-) -> lab.Trace:
+def conversation_trace(model: Model, conversation: Conversation, tell: Callable[[str], None]) -> lab.Trace:
     """Recording would slow every chat, so the conversation is run again now, with its answers fed token by token.
 
-    `tell` hears of progress. `check` is called often, and cancels by raising.
+    `tell` hears of progress, and cancels by raising.
     """
     if not conversation.exchanges:
         raise LagunaError("This conversation is empty. Chat first, or choose another trace.")
@@ -38,15 +38,31 @@ def conversation_trace(
     with lab.record(model) as recording:
         model.forget()
         for number, each in enumerate(conversation.exchanges):
-            tell(step := f"Recording turn {number + 1} of {len(conversation.exchanges)}")
+            step = f"Recording turn {number + 1} of {len(conversation.exchanges)}"
             prompt = model.turn(Chat(conversation.messages(number), None, has_switch and bool(each.reasoning))).ids
             said = each.reasoning + CLOSE + each.answer if each.reasoning else each.answer
-            answer = tokenizer.encode(said, model.context)[: model.context - len(prompt)]
+            answer = tokenizer.encode(said, model.context)[
+                : model.context - len(prompt)
+            ]  # a chat never feeds its last token
             recording.topic(f"turn {number + 1}")
-            for count, _ in enumerate(model.forced_logits(prompt, answer, lambda position: check())):
-                check()
+            for count, _ in enumerate(model.forced_logits(prompt, answer, lambda _, step=step: tell(step))):  # type: ignore[misc]
                 tell(f"{step}: {count:,} of {counted(len(answer), 'token')}")
     return recording.trace
+
+
+def check_upload(path: str | None) -> str:
+    if not path:
+        raise LagunaError("Upload a trace first.")
+    if not Path(path).exists():
+        raise LagunaError(UPLOAD_EXPIRED)
+    return path
+
+
+def uploaded_trace(path: str) -> lab.Trace:
+    try:
+        return lab.read_trace(Path(path))
+    except LagunaError as error:  # the visitor knows the file by its name alone
+        raise LagunaError(str(error).replace(path, Path(path).name)) from error
 
 
 def file_names(title: str) -> tuple[str, str]:
@@ -81,19 +97,17 @@ def write_comparison(
     """In a child process: write the trace and its report into `folder`. `source` is a bundled name, or a path."""
     from laguna_lab.lab.report import trace_report  # imports matplotlib
 
-    try:
-        trace = lab.read_trace(source)
-    except LagunaError as error:  # the visitor knows an upload by its name alone
-        raise LagunaError(str(error).replace(source, Path(source).name)) from error
+    trace, tell = lab.read_trace(source) if source in BUNDLED else uploaded_trace(source), report_to_parent
+    check_policies(policies)
     sizes = sizes or trace.cache_sizes(SHARES)
     rows, replays, middle = lab.Table(), [], sizes[len(sizes) // 2]
     for slots in sizes:
-        report_to_parent(f"Replaying with {counted(slots, 'slot')}…")
+        tell(f"Replaying with {counted(slots, 'slot')}")
         rows += lab.sweep(trace, policies, [slots], prefetch=prefetch)
     for policy in policies:
-        report_to_parent(f"Following {policy} over time…")
+        tell(f"Following {policy} over time")
         replays.append(lab.simulate(trace, policy, middle, prefetch=prefetch))
-    report_to_parent("Drawing the plots…")
+    tell("Drawing the plots")
     flags = ["--policy", ",".join(policies), "--slots", ",".join(map(str, sizes)), *["--prefetch"] * prefetch]
     file, report = file_names(title)
     command = shlex.join(["laguna-lab", "simulate", file, *flags, "--html", report])

@@ -24,7 +24,6 @@ class Conversation:
     id: str = ""
     system: str = ""
     exchanges: list[Exchange] = field(default_factory=list)
-    busy: bool = False  # the last answer is still being written
 
     @classmethod
     def from_json(cls, text: str | None) -> "Conversation":
@@ -32,8 +31,7 @@ class Conversation:
             return cls()
         try:
             fields = json.loads(text)
-            exchanges = [Exchange(**each) for each in fields["exchanges"]]
-            found = cls(fields["id"], fields["system"], exchanges, fields.get("busy") is True)
+            found = cls(fields["id"], fields["system"], [Exchange(**each) for each in fields["exchanges"]])
             if found.exchanges:
                 check_text("The message", found.exchanges[-1].question)
             check_text("The system prompt", found.system)

@@ -1,18 +1,19 @@
 """Downloads and converts a model, in a child process."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from laguna_lab.api import check_can_chat, pull, verified_text_folder
+from laguna_lab.api import check_can_chat, convert_and_report, verified_text_folder
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.probes import Report
 from laguna_lab.system.children import call_in_child, report_to_parent
 from laguna_lab.weights.container.container import Container
-from laguna_lab.weights.container.folder_lock import tidy
+from laguna_lab.weights.container.folder_lock import ContainerExists, tidy
 from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import is_export
 from laguna_lab.weights.container.manifest import Manifest
@@ -64,16 +65,17 @@ def fetch(
     `warn` hears what the work is waiting for. `check` is called often, and cancels by raising.
     """
     try:
-        call_in_child(f"The conversion of {wanted.name}", _convert, [yes, *wanted], check, warn, report)
+        call_in_child(f"The conversion of {wanted.name}", _convert, [dest, yes, *wanted], check, warn, report)
     finally:
         tidy(dest)
 
 
-def _convert(yes: bool, name: str, precision: str, budget: LoadOptions | None, template_given: bool) -> None:
+def _convert(dest: str, yes: bool, name: str, precision: str, budget: LoadOptions | None, template_given: bool) -> None:
     choice = PRECISIONS[precision]
     with preview_if_reachable(name, choice) as model:
         if model:
             WantedModel(name, precision, budget, template_given).check(model)
     # The conversion waits longer for the hub than a preview does, so it checks the memory too.
     options: LoadOptions = {"check": partial(plan_or_offer, **budget)} if budget else {}
-    pull(name, choice, yes=yes, report=report_to_parent, precompile=True, **options)
+    with suppress(ContainerExists):  # another process got there first
+        convert_and_report(name, dest, choice, yes=yes, report=report_to_parent, precompile=True, **options)

@@ -3,12 +3,11 @@
 import gc
 import logging
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,7 @@ class LoadStatus:
     busy: bool = False
     failed: bool = False
     asks: str | None = None  # the model whose large download awaits the visitor's consent
-    id: str = field(default_factory=secrets.token_hex)  # by which a page dismisses this status, and no later one
+    times: int = 1  # how many switches in a row have ended with this text
 
 
 class Host:
@@ -82,9 +81,9 @@ class Host:
         self.first, self._options = first, options if self._on_cluster else {**options, "ram": self.ram}
         self.allow_paths = allow_paths
         self.model: Model | None = None
-        self.name = ""  # as it was given to `load`
+        self.name, self.loads = "", 0  # the name given to `load`; the number of loads so far
         self.status, self.live = LoadStatus(), LiveView()
-        self.changes = 0  # counts switches and removals. When it grows, a page refreshes its controls and its list
+        self.catalog_changes = 0  # a page lists the models again when this grows
         self._opened, self._precision = [first], DEFAULT_PRECISION  # of the latest switch
         self._loading = threading.Lock()  # no model is removed while one is being loaded
         self._model_lock, self._switching, self._cancel = threading.Lock(), threading.Lock(), StopFlag()
@@ -170,8 +169,9 @@ class Host:
         if not self._switching.acquire(blocking=False):
             raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
         self._cancel.clear()
-        self.status, self._precision = LoadStatus(f"Looking for {name}", busy=True), precision
-        thread = threading.Thread(target=self._switch, args=[name, yes, precision], daemon=True)
+        last, self._precision = self.status, precision
+        self.status = LoadStatus(f"Looking for {name}", busy=True)
+        thread = threading.Thread(target=self._switch, args=[name, yes, precision, last], daemon=True)
         thread.start()
         return thread
 
@@ -200,12 +200,15 @@ class Host:
         """Delete a model from the models folder, and say what was done."""
         with self._loading:
             remove_model(entry := self.removable(name))
-        self.changes += 1
+        self.catalog_changes += 1
         return f"Removed {entry.name}, which frees {size(entry.nbytes)}."
 
     def plan_options(self, name: str) -> dict[str, Any]:
         """The keywords that `name` would be loaded with, as far as they shape its plan."""
-        return {"ram": self.ram} | {key: value for key, value in self._options_for(name).items() if key in PLAN_OPTIONS}
+        return {
+            "ram": self.ram,
+            **{key: value for key, value in self._options_for(name).items() if key in PLAN_OPTIONS},
+        }
 
     def cancel(self) -> None:
         self._cancel.set()
@@ -221,41 +224,40 @@ class Host:
             self._free()
             self._model_lock.release()
 
-    def _switch(self, name: str, yes: bool, precision: str) -> None:
+    def _switch(self, name: str, yes: bool, precision: str, last: LoadStatus) -> None:
+        outcome = LoadStatus()
         try:
-            self._prepare(name, yes, precision)
+            options = self._options_for(name)
+            budget = None if self._on_cluster else budget_of(options)
+            wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")))
+            with reading(name):
+                folder = folder_for(name)
+            show_progress = self._progress_of(name)
+
+            def show_or_cancel(verb: str, done: int, total: int) -> None:
+                self._cancel.check()
+                show_progress(verb, done, total)
+
+            if not is_export(folder) and not is_container(folder):
+                fetch(wanted, folder, yes or options.get("yes", False), show_progress, self._warn, self._cancel.check)
+            with reading(name):
+                wanted.check_folder(folder, folder_list(options.get("drives")), show_or_cancel)
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
             with self.alone(self._cancel.check), self._loading:
                 self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
                 self._replace(name)
-            self.status = LoadStatus()
         except Stopped:
-            self.status = LoadStatus(f"Cancelled: {name} was not loaded.")
+            outcome = LoadStatus(f"Cancelled: {name} was not loaded.")
         except LargeDownload as question:
-            self.status = LoadStatus(self.for_visitors(question.args[0]), asks=name)
+            outcome = LoadStatus(self.for_visitors(question.args[0]), asks=name)
         except Exception as error:
-            self.status = LoadStatus(self.explain(error), failed=True)
-            log.warning("%s", self.status.text)
+            outcome = LoadStatus(self.explain(error), failed=True)
+            log.warning("%s", outcome.text)
         finally:
-            self.changes += 1
+            repeated = outcome.text and outcome.text == last.text
+            self.status = replace(outcome, times=last.times + 1) if repeated else outcome
+            self.catalog_changes += 1
             self._switching.release()
-
-    def _prepare(self, name: str, yes: bool, precision: str) -> None:
-        """Fetch the model if need be, and check it. The old model still answers meanwhile."""
-        options, show_progress = self._options_for(name), self._progress_of(name)
-        budget = None if self._on_cluster else budget_of(options)
-        wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")))
-
-        def show_or_cancel(verb: str, done: int, total: int) -> None:
-            self._cancel.check()
-            show_progress(verb, done, total)
-
-        with reading(name):
-            folder = folder_for(name)
-        if not is_export(folder) and not is_container(folder):
-            fetch(wanted, folder, yes or options.get("yes", False), show_progress, self._warn, self._cancel.check)
-        with reading(name):
-            wanted.check_folder(folder, folder_list(options.get("drives")), show_or_cancel)
 
     def _warn(self, message: str) -> None:
         self.status = LoadStatus(self.for_visitors(message), self.status.share, busy=True)
@@ -289,6 +291,8 @@ class Host:
             if old:
                 self._load(old)
             raise
+        finally:
+            self.loads += 1
 
     def _options_for(self, name: str) -> dict[str, Any]:
         is_first = name == self.first

@@ -1,29 +1,38 @@
 """The Lab tab: compare cache policies on a trace."""
 
+import json
 import secrets
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from laguna_lab import lab
-from laguna_lab.errors import LagunaError
 from laguna_lab.lab.trace_files import BUNDLED
 from laguna_lab.system.children import call_in_child
-from .comparing import COMPARABLE, check_policies, conversation_trace, file_names, parse_sizes, write_comparison
+from .comparing import (
+    COMPARABLE,
+    UPLOAD_EXPIRED,
+    check_policies,
+    check_upload,
+    conversation_trace,
+    file_names,
+    parse_sizes,
+    write_comparison,
+)
 from .conversation import Conversation, Exchange
 from .host import Host, StopFlag, Stopped
 from .markup import hint, problem
-from .parts import QUIET, Jobs, Tell, Values, warn
+from .parts import QUIET, Jobs, Values, in_background, warn
 
 CONVERSATION, UPLOAD = "This conversation", "An upload"
 ABOUT = "Replay the experts that a run asked for through other caches. `belady` knows the future: it is the yardstick."
 NO_RESULTS = hint("The table and the plots will appear here.")
-UPLOAD_EXPIRED = "The upload has expired. Upload the trace again."
 DOWNLOADS_EXPIRED = "These downloads have expired. Press Compare to make them again."
 RETRY_SECONDS = 1  # between the page's tries, while a comparison waits for an answer to end
 
@@ -74,7 +83,8 @@ class LabTab:
         self.source.change(lambda source: gr.update(visible=source == UPLOAD), self.source, self.upload, **QUIET)
         gr.on([self.source.change, self.upload.change], self._clear, self.state, results, **QUIET)
         tab.select(self._clear_if_the_chat_changed, [saved, self.state], results, **QUIET)
-        inputs: set[Any] = {saved, self.source, self.upload, self.policies, self.sizes, self.prefetch, self.state}
+        inputs: set[Any] = {saved, self.source, self.upload, self.policies, self.sizes, self.prefetch}
+        inputs |= {self.status, self.state}
         # `_run` catches its own errors. What is left is Gradio's refusal of an upload from before a restart.
         run.click(self._run, inputs, results, **QUIET).failure(self._drop_upload, None, self.upload, **QUIET)
         self.retry.tick(self._run_once_answered, inputs, results, **QUIET)
@@ -112,7 +122,7 @@ class LabTab:
 
     def _run_once_answered(self, values: Values, request: gr.Request) -> Iterator[Values]:
         state: PageState = values[self.state]
-        if not state.waiting or Conversation.from_json(values[self.saved]).busy:
+        if not state.waiting or _is_being_answered(values[self.saved]):
             yield gr.skip() if state.waiting else {self.retry: gr.Timer(active=False)}
         else:
             yield from self._run(values, request)
@@ -120,50 +130,66 @@ class LabTab:
     def _run(self, values: Values, request: gr.Request) -> Iterator[Values]:
         """After a failure, the last results stay: they belong to the same trace."""
         state: PageState = values[self.state]
+        if values[self.source] == CONVERSATION and _is_being_answered(values[self.saved]):
+            cleared, state.waiting = self._clear(state, request), True  # only the page will have the whole answer
+            yield cleared | {self.status: hint("Waiting for the answer to end…"), self.retry: gr.Timer(active=True)}
+            return
         state.waiting = False
+        steps = ["Waiting for the model" if values[self.source] == CONVERSATION else "Reading the trace"]
         folder = Path(self.upload.GRADIO_CACHE, secrets.token_hex(16))  # Gradio serves it to whoever knows its name
         try:
-            if values[self.source] == CONVERSATION and Conversation.from_json(values[self.saved]).busy:
-                cleared, state.waiting = self._clear(state, request), True  # only the page will have the whole answer
-                yield cleared | {self.status: hint("Waiting for the answer to end…"), self.retry: gr.Timer(active=True)}
-                return
-            work = partial(self._compare, values, folder)
-            files, exchanges = yield from self.jobs.run(request, work, lambda step: {self.status: hint(step)})
-            state.replace_results(files, exchanges)
-            buttons = {b: gr.update(value=str(f), visible=True) for b, f in zip(self.files, files, strict=True)}
-            yield {self.status: "", self.report: _embedded(files[1]), **buttons}
+            with self.jobs.one(request.session_hash) as stop:
+                work = in_background(self._work, values, folder, stop, steps)
+                while not wait([work], 0.25).done:
+                    yield {self.status: hint("Stopping…" if stop.is_set() else f"{steps[0]}…")}
+                stop.check()
+            state.replace_results(*work.result())
+            buttons = {b: gr.update(value=str(f), visible=True) for b, f in zip(self.files, state.files, strict=True)}
+            yield {self.status: "", self.report: _embedded(state.files[1]), **buttons}
         except Stopped:
             yield {self.status: hint("Stopped.")}
         except Exception as error:
-            yield {self.status: problem(self.host.explain(error))}
+            yield {self.status: problem(self.host.explain(error), values[self.status])}
         finally:
             if not any(file.parent == folder for file in state.files):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _compare(self, values: Values, folder: Path, stop: StopFlag, tell: Tell) -> tuple[list[Path], list[Exchange]]:
+    def _work(
+        self, values: Values, folder: Path, stop: StopFlag, steps: list[str]
+    ) -> tuple[list[Path], list[Exchange]]:
         """The trace and the report, as files in the new `folder`; and the exchanges traced, if any."""
+
+        def tell(step: str) -> None:
+            steps[0] = step
+
+        def tell_or_stop(step: str) -> None:
+            stop.check()
+            tell(step)
+
         source, sizes, exchanges = values[self.source], parse_sizes(values[self.sizes]), []
         check_policies(values[self.policies])
         folder.mkdir()
         if source in BUNDLED:
             title = source
         elif source == UPLOAD:
-            if not (source := values[self.upload]) or not Path(source).exists():
-                raise LagunaError(UPLOAD_EXPIRED if source else "Upload a trace first.")
-            title = Path(source).name
+            title = Path(source := check_upload(values[self.upload])).name
         else:
             conversation = Conversation.from_json(values[self.saved])
-            tell("Waiting for the model…")
             with self.host.using(stop.check) as model:
-                trace = conversation_trace(model, conversation, tell, stop.check)
+                trace = conversation_trace(model, conversation, tell_or_stop)
                 self.host.live.draw(model)
             exchanges = conversation.exchanges
             title = f"chat {conversation.id:.4} turn {len(exchanges)} {exchanges[0].question:.100}"
             lab.write_trace(trace, source := str(folder / file_names(title)[0]))
-        tell("Reading the trace…")
         arguments = [folder, source, title, values[self.policies], sizes, values[self.prefetch]]
         call_in_child("The comparison", write_comparison, arguments, stop.check, tell, tell)
         return [folder / name for name in file_names(title)], exchanges
+
+
+def _is_being_answered(saved: str | None) -> bool:
+    with suppress(ValueError, AttributeError, RecursionError):  # a damaged chat is reported when it is read
+        return json.loads(saved or "{}").get("busy") is True
+    return False
 
 
 def _embedded(report: Path) -> str:

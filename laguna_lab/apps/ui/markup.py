@@ -1,6 +1,7 @@
 """Small pieces of the page's text and HTML. Any text that goes into HTML is escaped."""
 
 import html
+import re
 
 
 def counted(number: int, noun: str) -> str:
@@ -19,5 +20,9 @@ def hint(message: str) -> str:
     return f'<p class="hint" role="status">{html.escape(message)}</p>'
 
 
-def problem(message: str) -> str:
-    return f'<p class="problem" role="alert">{html.escape(message)}</p>'
+def problem(message: str, shown: str | None = None) -> str:
+    """An error. If the same one is `shown` already, a count is added, or a second try would seem to do nothing."""
+    start = f'<p class="problem" role="alert">{html.escape(message)}'
+    if same := re.fullmatch(rf"{re.escape(start)}(?: <b>\((\d{{1,9}}) times\)</b>)?</p>", shown or ""):
+        return f"{start} <b>({int(same[1] or 1) + 1} times)</b></p>"
+    return f"{start}</p>"

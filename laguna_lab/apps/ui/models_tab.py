@@ -3,6 +3,7 @@
 import html
 import json
 from collections.abc import Iterator
+from concurrent.futures import wait
 from typing import Any
 
 import gradio as gr
@@ -13,9 +14,9 @@ from laguna_lab.lab.result_text import html_table
 from laguna_lab.system.children import call_in_child
 from laguna_lab.weights.hub.names import SHORT_NAMES
 from .fitting import DEFAULT_PRECISION, PRECISIONS
-from .host import Host, StopFlag, Stopped
+from .host import Host, Stopped
 from .markup import hint, problem, size
-from .parts import QUIET, Jobs, Tell, Values, static
+from .parts import QUIET, Jobs, Values, in_background, static
 from .planning import plan_table
 
 HUB_NAMES = "a hub id (`owner/name`, `owner/name@revision` or `owner/name:QUANT`), or a model's address on the hub"
@@ -51,15 +52,25 @@ class ModelsTab:
                 self.cancel = gr.Button("Cancel the plan", visible=False)
                 self.confirm_removal = gr.Button(variant="stop", visible=False)
         self.to_remove = gr.State("")
-        self.outputs = [self.listing, self.name]
+        self.catalog_outputs = [self.listing, self.name]
         self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
-        show.click(self._plan, [self.name, self.precision], [self.plan, self.cancel], **QUIET)
+        inputs = [self.name, self.precision, self.plan]
+        show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
         self.cancel.click(self.jobs.stop_for_page, **QUIET)
-        switch.click(self._switch, [self.name, self.precision], self.plan, **QUIET)
-        remove.click(self._ask_to_remove, self.name, [self.plan, self.confirm_removal, self.to_remove], **QUIET)
-        self.confirm_removal.click(self._remove, self.to_remove, self.plan, **QUIET)
-        ends_the_question = [self.name.change, show.click, switch.click, self.confirm_removal.click]
-        gr.on(ends_the_question, lambda: gr.update(visible=False), None, self.confirm_removal, **QUIET)
+        switch.click(self._switch, inputs, self.plan, **QUIET)
+        remove.click(
+            self._ask_to_remove, [self.name, self.plan], [self.plan, self.confirm_removal, self.to_remove], **QUIET
+        )
+        self.confirm_removal.click(
+            self._remove, self.to_remove, [self.plan, self.confirm_removal, *self.catalog_outputs], **QUIET
+        )
+        gr.on(
+            [self.name.change, show.click, switch.click],
+            lambda: gr.update(visible=False),
+            None,
+            self.confirm_removal,
+            **QUIET,
+        )
 
     def refreshed(self) -> Values:
         models, used = self.host.catalog(), self.host.folders_in_use()
@@ -71,51 +82,49 @@ class ModelsTab:
             self.name: gr.update(choices=choices),
         }
 
-    def _plan(self, name: str, precision: str, request: gr.Request) -> Iterator[Values]:
-        """The hub may take minutes, so chats go on meanwhile. The plan says if one disturbed its measurements."""
-        host, disturbed = self.host, False
-
-        def work(stop: StopFlag, tell: Tell) -> Any:
-            tell("Reading the config, and measuring this machine…")
-            arguments = [name, host.plan_options(name), precision]
-            return call_in_child(f"The plan for {name}", plan_table, arguments, stop.check, tell)
-
-        def show(step: str) -> Values:
-            nonlocal disturbed
-            disturbed |= host.is_busy
-            return {self.plan: hint(host.for_visitors(step)), self.cancel: gr.update(visible=True)}
-
+    def _plan(self, name: str | None, precision: str, shown: str | None, request: gr.Request) -> Iterator[Values]:
+        """The hub may take minutes, so chats go on meanwhile. They disturb the measurements, which is then said."""
+        host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
         try:
             name = host.permitted(name)
-            rows, shortage = yield from self.jobs.run(request, work, show)
+            with self.jobs.one(request.session_hash) as stop:
+                what, arguments = f"The plan for {name}", [name, host.plan_options(name), precision]
+                work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
+                while not work.done():
+                    disturbed |= host.is_busy
+                    step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])
+                    yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
+                    wait([work], 0.25)
+            rows, shortage = work.result()
             outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
             outcome += html_table([[title, host.for_visitors(text)] for title, text in rows])
             outcome += hint(DISTURBED) if disturbed and not shortage else ""
         except Stopped:
             outcome = hint("The plan was cancelled.")
         except LagunaError as error:
-            outcome = problem(host.explain(error))
+            outcome = problem(host.explain(error), shown)
         yield {self.plan: outcome, self.cancel: gr.update(visible=False)}
 
-    def _switch(self, name: str | None, precision: str) -> str:
+    def _switch(self, name: str | None, precision: str, shown: str | None) -> str:
         try:
             self.host.switch(self.host.permitted(name), precision=precision)
         except LagunaError as error:
-            return problem(self.host.explain(error))
+            return problem(self.host.explain(error), shown)
         return ""
 
-    def _ask_to_remove(self, name: str | None) -> tuple[str, Any, str]:
+    def _ask_to_remove(self, name: str | None, shown: str | None) -> tuple[str, Any, str]:
         try:
             entry = self.host.removable(name := self.host.permitted(name))
         except LagunaError as error:
-            return problem(self.host.explain(error)), gr.update(visible=False), ""
+            return problem(self.host.explain(error), shown), gr.update(visible=False), ""
         exports = dependent_exports(entry.folder)
         warning = problem(removal_warning(entry.name, exports)) if exports else ""
         question = f"Delete {entry.name} ({size(entry.nbytes)}) from this disk{' anyway' if exports else ''}"
         return warning, gr.update(value=question, visible=True), name
 
-    def _remove(self, name: str) -> str:
+    def _remove(self, name: str) -> Values:
         try:
-            return f"<p>{html.escape(self.host.remove(name))}</p>"
+            outcome = f"<p>{html.escape(self.host.remove(name))}</p>"
         except LagunaError as error:
-            return problem(self.host.explain(error))
+            outcome = problem(self.host.explain(error))
+        return {self.plan: outcome, self.confirm_removal: gr.update(visible=False), **self.refreshed()}

@@ -1,7 +1,4 @@
-"""The page: a status line over three tabs.
-
-The browser owns the open chat (static/conversation.js). It asks for answers through chat_routes.py.
-"""
+"""The page: a status line over three tabs."""
 
 import json
 from collections.abc import Callable
@@ -11,13 +8,12 @@ import gradio as gr
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.checkpoints.bundled import NANO
-from .cache_panel import CachePanel
-from .chat_routes import ChatRoutes
+from .chat import ChatTab
 from .host import Host
 from .lab_tab import LabTab
 from .models_tab import ModelsTab
 from .parts import QUIET, Values, warn, widget
-from .settings_panel import KEPT, SettingsPanel
+from .settings_panel import KEPT
 
 
 def news(host: Host, seen: str | None) -> str:
@@ -27,8 +23,8 @@ def news(host: Host, seen: str | None) -> str:
     about = model and f"{model.name} · {model.backend} · context of {model.context:,} tokens"
     if model and model.cache.route_bias:
         about = f"{about} · route bias {model.cache.route_bias:g}"
-    status = {**asdict(host.status), "model": about, "tuning": host.tuning(), "number": number}
-    status |= {"cancelling": host.cancelling, "changes": host.changes}
+    status = {**asdict(host.status), "model": about, "loads": host.loads, "tuning": host.tuning(), "number": number}
+    status |= {"cancelling": host.cancelling, "catalog": host.catalog_changes}
     return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')
 
 
@@ -36,46 +32,35 @@ class Page:
     """The app's one page: its tabs, and the status of the model above them."""
 
     def __init__(self, host: Host) -> None:
-        self.routes = ChatRoutes(host)
         # Uploads and downloads are deleted after a day, and when the app ends.
         with gr.Blocks(title="laguna-lab", analytics_enabled=False, fill_width=True, delete_cache=(600, 86400)) as page:
             status = widget("status")
-            with gr.Tab("Chat"), gr.Row():
-                with gr.Column(scale=3, min_width=340, elem_id="talk"):
-                    with gr.Column(elem_id="conversation"):
-                        saved = widget("history")  # its value is the open conversation, as JSON
-                        widget("chat")
-                        widget("box")
-                    # A closed gr.Accordion leaves its controls out of the page, where static/settings.js reads them.
-                    with gr.Column(elem_id="options"):
-                        widget("system")
-                        with gr.Column(elem_id="settings"):
-                            self.settings = settings = SettingsPanel(host)
-                with gr.Column(scale=2, min_width=340):
-                    widget("live")
-                    cache = CachePanel(host)
+            with gr.Tab("Chat"):
+                self.chat = chat = ChatTab(host)
             with gr.Tab("Lab", render_children=True) as lab_tab:
-                self.lab = LabTab(host, saved, lab_tab)
+                self.lab = LabTab(host, chat.saved, lab_tab)
             with gr.Tab("Models", render_children=True) as models_tab:
                 self.models = models = ModelsTab(host)
 
             def refresh(kept: str, on_page: Values) -> Values:
-                return {status: str(host.changes)} | settings.shown(kept) | cache.shown(on_page) | models.refreshed()
+                loads = {status: str(host.loads)}  # the page asks again when that changes
+                return loads | chat.settings.shown(host.model, kept) | chat.cache.shown(on_page) | models.refreshed()
 
-            # static/status.js triggers `select` when host.changes has grown, and `input` when the cache was tuned.
-            outputs = [status, *settings.outputs, *cache.outputs, *models.outputs]
-            gr.on([page.load, status.select], refresh, [settings.kept, cache.on_page], outputs, js=KEPT, **QUIET)
-            status.input(cache.follow, cache.on_page, cache.outputs, **QUIET)
+            # status.select: a model was loaded. status.input: the cache was tuned. status.edit: the catalog changed.
+            outputs = [status, *chat.settings.outputs, *chat.cache.outputs, *models.catalog_outputs]
+            inputs = [chat.settings.kept, chat.cache.on_page]
+            gr.on([page.load, status.select], refresh, inputs, outputs, js=KEPT, **QUIET)
+            status.input(chat.cache.follow, chat.cache.on_page, chat.cache.outputs, **QUIET)
             status.stop(host.cancel, **QUIET)
             status.apply(lambda: _warn_on_error(host.agree), **QUIET)
             status.submit(lambda: _warn_on_error(lambda: host.switch(NANO)), **QUIET)
-            models_tab.select(models.refreshed, None, models.outputs, **QUIET)
+            gr.on([models_tab.select, status.edit], models.refreshed, None, models.catalog_outputs, **QUIET)
             for jobs in (self.lab.jobs, models.jobs):
                 page.unload(jobs.stop_for_page)
         self.blocks = page.queue(default_concurrency_limit=None)  # Host lends the model to one job at a time
 
     def stop_all(self) -> None:
-        for jobs in (self.routes.jobs, self.lab.jobs, self.models.jobs):
+        for jobs in (self.chat.routes.jobs, self.lab.jobs, self.models.jobs):
             jobs.stop_all()
 
 

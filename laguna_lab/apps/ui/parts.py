@@ -2,8 +2,8 @@
 
 import html
 import warnings
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib import resources
 from typing import Any, TypeVar
@@ -18,7 +18,6 @@ QUIET: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "multiple", 
 
 T = TypeVar("T")
 Values = dict[Any, Any]  # by component
-Tell = Callable[[str], None]  # shows a job's current step
 
 
 def static(name: str) -> str:
@@ -35,6 +34,14 @@ def widget(name: str) -> gr.HTML:
 
 def warn(message: str) -> None:
     gr.Warning(html.escape(message), title="Sorry")  # a toast takes HTML
+
+
+def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
+    """Start the work in a thread, so that the handler can send progress to the page."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work, *arguments)
+    pool.shutdown(wait=False)
+    return future
 
 
 class Jobs:
@@ -54,19 +61,6 @@ class Jobs:
         finally:
             stop.set()
             del self._stops[key]
-
-    def run(
-        self, request: gr.Request, work: Callable[[StopFlag, Tell], T], show: Callable[[str], Values]
-    ) -> Generator[Values, None, T]:
-        """Do `work` in a thread as this page's job, and return its result. Meanwhile, yield `show(its latest step)`."""
-        with self.one(request.session_hash) as stop:
-            steps, pool = ["Starting…"], ThreadPoolExecutor(1)
-            future = pool.submit(work, stop, steps.append)
-            pool.shutdown(wait=False)
-            while not wait([future], 0.25).done:
-                yield show("Stopping…" if stop.is_set() else steps[-1])
-            stop.check()
-        return future.result()
 
     def stop(self, key: str | None) -> None:
         if stop := self._stops.get(key):

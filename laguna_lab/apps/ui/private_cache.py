@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from laguna_lab.errors import writing
+from laguna_lab.errors import LagunaError
 from laguna_lab.system.locks import file_lock
 
 VARIABLE, PREFIX, LOCK = "GRADIO_TEMP_DIR", "laguna-lab-app-", "lock"
@@ -19,16 +19,24 @@ def private_cache() -> Iterator[None]:
 
     The folder is removed at the end. If the user has chosen a folder for Gradio, it is made inside that one.
     """
-    parent = Path(os.environ.get(VARIABLE) or tempfile.gettempdir()).absolute()
-    with writing(parent):
+    chosen = os.environ.get(VARIABLE)
+    parent = Path(chosen or tempfile.gettempdir()).absolute()
+    try:
         parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(parent)
-        private = tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True)
-    with private as folder, file_lock(Path(folder, LOCK)):
-        cache = Path(folder, "cache")
-        cache.mkdir()  # only once the lock is held, so that `_remove_abandoned` spares a new folder
-        os.environ[VARIABLE] = str(cache)
-        yield
+        folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+    except OSError as error:
+        raise LagunaError(f"Cannot write {error.filename or parent}: {error.strerror or error}.") from error
+    try:
+        with file_lock(folder / LOCK):
+            cache = folder / "cache"
+            cache.mkdir()  # only once the lock is held, so that `_remove_abandoned` spares a new folder
+            os.environ[VARIABLE] = str(cache)
+            yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.environ.pop(VARIABLE, None)
+        os.environ.update({VARIABLE: chosen} if chosen else {})
 
 
 def _remove_abandoned(parent: Path) -> None:

@@ -20,7 +20,7 @@ LARGEST_UPLOAD = "200mb"
 SCRIPTS = "settings.js", "numbers.js", "storage.js", "conversation.js", "access.js"  # they run before any widget's
 
 
-def serve(host: Host, address: str, port: int | None, password: str | None) -> None:
+def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, password: str | None = None) -> None:
     """Open the page in the user's browser, load the first model behind it, and serve until Ctrl-C."""
     check_address(address, password)
 
@@ -48,7 +48,7 @@ def serve(host: Host, address: str, port: int | None, password: str | None) -> N
             head=f"<script>{''.join(map(static, SCRIPTS))}</script>",
             app_kwargs={
                 "middleware": [Middleware(AppAccessMiddleware, password)],
-                "routes": [Route("/news/poll", poll), *page.routes.all],
+                "routes": [Route("/news/poll", poll), *page.chat.routes.all],
             },
         )
     except OSError as error:

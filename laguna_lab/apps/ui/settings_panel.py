@@ -7,10 +7,9 @@ from typing import Any
 
 import gradio as gr
 
-from laguna_lab.api import Settings
+from laguna_lab.api import Model, Settings
 from laguna_lab.errors import LagunaError
 from .answering import thinks_by_default
-from .host import Host
 from .parts import QUIET, Values
 
 SLIDERS = {  # label, least, most, step
@@ -34,18 +33,26 @@ KEPT = "(_, state) => [lagunaSettings.read(), state]"  # static/settings.js
 class SettingsPanel:
     """The controls for thinking and sampling."""
 
-    def __init__(self, host: Host) -> None:
-        self.host = host
+    def __init__(self) -> None:
         self.thinking = gr.Checkbox(label="Think before answering", interactive=True)
-        look: dict[str, Any] = {"min_width": 220, "interactive": True}
-        neutral = Settings()  # a message may be sent before the model's own defaults arrive
         with gr.Row():
-            self.sliders = {
-                name: gr.Slider(least, most, getattr(neutral, name), step=step, label=label, buttons=[], **look)
+            self.sliders = {  # a message may be sent before the model's own defaults arrive
+                name: gr.Slider(
+                    least,
+                    most,
+                    getattr(Settings(), name),
+                    step=step,
+                    label=label,
+                    min_width=220,
+                    buttons=[],
+                    interactive=True,
+                )
                 for name, (label, least, most, step) in SLIDERS.items()
             }
-            self.numbers = {name: gr.Textbox(label=label, **look) for name, label in NUMBERS.items()}
-        reset = gr.Button("Back to the model's defaults", size="md")
+            self.numbers = {
+                name: gr.Textbox(label=label, min_width=220, interactive=True) for name, label in NUMBERS.items()
+            }
+        self.reset = gr.Button("Back to the model's defaults", size="md")
         self.model_name = gr.Textbox(visible=False)  # whose settings these are
         self.kept = gr.Textbox(visible=False)  # an input that KEPT replaces
         named: dict[str, Any] = {"thinking": self.thinking, **self.sliders, **self.numbers}
@@ -53,11 +60,11 @@ class SettingsPanel:
         for name, control in named.items():
             control.elem_id = f"setting-{name}"  # by which static/settings.js finds the control
         self.model_name.change(None, self.model_name, js="(name) => lagunaSettings.belongTo(name)", **QUIET)
-        reset.click(lambda: self.shown(), None, self.outputs, js="() => lagunaSettings.forget()", **QUIET)
+        self.reset.click(None, js="() => lagunaSettings.forget()", **QUIET)
 
-    def shown(self, kept: str | None = None) -> Values:
+    def shown(self, model: Model | None, kept: str | None = None) -> Values:
         """The controls' values: the model's defaults, overridden by the changes that the browser has `kept`."""
-        if not (model := self.host.model):
+        if not model:
             return {self.model_name: ""}
         changes, values = _changes(kept, model.name), Values({self.model_name: model.name})
         for name, box in self.numbers.items():
@@ -87,11 +94,25 @@ def chat_options(settings: Mapping[str, str | bool]) -> dict[str, Any]:
     """The keywords of `chat`, except `thinking`, from the text in each control. An error names the control's label."""
     options: dict[str, Any] = {}
     for name, label in LABELS.items():
-        text, whole = str(settings.get(name, "")).strip(), name in WHOLE_NUMBERS
-        if name not in settings or (name in NUMBERS and not text):
-            continue
-        if not re.fullmatch(r"\d{1,100}" if whole else r"-?\d*\.?\d+(e[-+]?\d+)?", text, re.IGNORECASE):
-            subject = re.sub(r"(,| \().*", "", label)  # without its unit or its remark
-            raise LagunaError(f"{subject} takes a {'whole number from 0' if whole else 'number'}, not {text!r:.30}.")
-        options[name] = int(text) if whole else float(text)
+        text, label = str(settings.get(name, "")).strip(), short_label(label)
+        if name in settings and (text or name in SLIDERS):
+            options[name] = _whole(label, text) if name in WHOLE_NUMBERS else _real(label, text)
     return options
+
+
+def short_label(label: str) -> str:
+    """A control's label without its unit or its remark, to begin an error with."""
+    return re.sub(r"(,| \().*", "", label)
+
+
+def _whole(label: str, text: str) -> int:
+    if not re.fullmatch(r"\d{1,100}", text):
+        raise LagunaError(f"{label} takes a whole number from 0, not {text!r:.30}.")
+    return int(text)
+
+
+def _real(label: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise LagunaError(f"{label} takes a number, not {text!r:.30}.") from None

@@ -54,6 +54,12 @@ def name_model(page, name):
     page.get_by_label("Model", exact=True).fill(str(name))
     page.keyboard.press("Enter")
     page.get_by_role("heading", name="Switch").click()
+    # When busy, Gradio can open the list of choices after the box has lost the focus. It would cover the buttons.
+    page.wait_for_timeout(150)
+    if page.get_by_role("option").count():
+        page.get_by_label("Model", exact=True).focus()
+        page.wait_for_timeout(300)
+        page.get_by_role("heading", name="Switch").click()
 
 
 def load(page, name, shown):

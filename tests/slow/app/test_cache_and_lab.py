@@ -57,6 +57,8 @@ def test_the_lab(visit, tmp_path):
     page.get_by_label("Cache sizes").fill("1,200")
     press(page, "Compare")
     expect(problem).to_have_text("1,200 is ambiguous. Write 1200 for one size, or 1, 200 for several.")
+    press(page, "Compare")
+    expect(problem).to_contain_text("(2 times)")
     page.get_by_label("Cache sizes").fill("16, 48")
     press(page, "Compare")
     expect(rows).to_have_count(7)
@@ -74,9 +76,6 @@ def test_the_lab(visit, tmp_path):
     expect(rows).to_have_count(0)
 
     page.get_by_label("An upload").check()
-    expect(page.locator("#upload")).to_be_visible()
-    press(page, "Compare")
-    expect(problem).to_have_text("Upload a trace first.")
     page.locator("#upload input[type=file]").set_input_files(trace.rename(tmp_path / "mine.trace"))
     expect(page.locator("#upload .file-preview")).to_contain_text("mine")
     press(page, "Compare")

@@ -66,6 +66,8 @@ def test_enter_twice_and_a_full_context(visit):
     say(page, "long " * 2000)
     expect(problem).to_have_text(re.compile(r"This message needs .* the context holds 1,024\. Shorten it\.\s*$"))
     expect(box).to_have_value("long " * 2000)
+    box.press("Enter")
+    expect(problem).to_contain_text("(2 times)")
     expect(questions(page)).to_have_count(2)
 
     open_saved(page, OLD | {"answer": "long " * 2000})

@@ -59,7 +59,7 @@ def test_an_emptied_number_box_gets_a_message_and_keeps_its_value(visit):
 
     page.route("**/queue/join*", emptied, times=1)
     page.get_by_label("number input for Route bias").click()
-    expect(page.locator(".toast-body")).to_contain_text("route_bias must be a number")
+    expect(page.locator(".toast-body")).to_contain_text("Route bias takes a number")
 
 
 def test_errors_name_the_label_and_count_the_tokens(visit):

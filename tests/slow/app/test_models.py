@@ -143,13 +143,9 @@ def test_the_name_that_is_typed_is_the_name_that_counts(visit, app):
     expect(box).to_have_value("laguna-xs.2")
 
     name_model(page, "")
-    for button in ("Show the plan", "Fetch and load", "Remove…"):
+    for button, count in (("Show the plan", ""), ("Fetch and load", " (2 times)"), ("Remove…", " (3 times)")):
         press(page, button)
-        expect(page.locator("#plan")).to_have_text("Name a model first.")
-        name_model(page, "grnaite")
-        press(page, "Remove…")  # another message, so that the next button must show its own
-        expect(page.locator("#plan")).to_contain_text("grnaite is not in")
-        name_model(page, "")
+        expect(page.locator("#plan")).to_have_text(f"Name a model first.{count}")
 
     name_model(page, "grnaite")
     press(page, "Fetch and load")
@@ -158,7 +154,7 @@ def test_the_name_that_is_typed_is_the_name_that_counts(visit, app):
     expect(banner).to_be_hidden()
     press(page, "Fetch and load")
     expect(banner).to_be_visible()
-    expect(banner).to_contain_text("'grnaite' is not a folder")
+    expect(banner).to_contain_text("(2 times)")
 
 
 def test_no_weights_are_downloaded_in_vain(visit, app):

@@ -36,6 +36,7 @@ lagunaChat.watch(({ message, request, problem }) => {
   if (problem === shownProblem) return;
   shownProblem = problem;
   part(".problem").hidden = !problem;
-  part(".problem").textContent = problem?.text ?? "";
+  part(".problem span").textContent = problem?.text ?? "";
+  part(".problem b").textContent = problem?.times > 1 ? `(${problem.times} times)` : "";
   if (problem) bringIntoView();
 });

@@ -12,7 +12,7 @@ window.lagunaChat = (() => {
     request: null, // the answer that is being written
     message: tab.message, // the draft in the message box
     systems: tab.systems, // by chat id, a system prompt that was typed but not yet sent
-    problem: null, // {text}; a new object each time, so that box.js scrolls to a repeated one too
+    problem: null, // {text, times}
     copied: false, // whether the chat became a copy, because another tab had changed it
     unsaved: false, // whether the storage refused the chat
   };
@@ -24,7 +24,6 @@ window.lagunaChat = (() => {
   const paragraphs = (...texts) => texts.filter(Boolean).join("\n\n");
   const hasText = ({ reasoning, answer }) => Boolean(reasoning.trim() || answer.trim());
   const asJson = () => JSON.stringify({ id: state.id, ...state.chat, busy: Boolean(state.request) });
-  const report = (text) => (state.problem = text ? { text } : null);
   const system = () => state.systems.get(state.id) ?? state.chat.system;
 
   function post(path, body, signal) {
@@ -43,6 +42,11 @@ window.lagunaChat = (() => {
     if (!state.request && system() === state.chat.system) state.systems.delete(state.id);
     saveDrafts();
     for (const watcher of watchers) watcher(state);
+  }
+
+  // A repeated problem is counted, or a second try would seem to do nothing.
+  function report(text, previous = state.problem) {
+    state.problem = text ? { text, times: text === previous?.text ? previous.times + 1 : 1 } : null;
   }
 
   function changeId(id) {
@@ -136,7 +140,7 @@ window.lagunaChat = (() => {
 
   // Asks a question in place of exchange `number` and all after it. With nothing `typed`, repeats that question.
   async function ask(number, typed) {
-    const before = state.chat, replaces = number < before.exchanges.length;
+    const { chat: before, problem: previous } = state, replaces = number < before.exchanges.length;
     const question = typed ?? before.exchanges[number].question;
     const exchange = { question, reasoning: "", answer: "", note: "Waiting for the model" };
     const request = { id: randomId(), connection: new AbortController(), exchange, typed, before, replaces };
@@ -148,7 +152,7 @@ window.lagunaChat = (() => {
     const { error, stopped, interrupted } = await receive(request);
     const undone = !hasText(exchange) && (replaces ? error || stopped : error && !interrupted);
     if (undone) Object.assign(state, { chat: before, message: paragraphs(typed, state.message) });
-    report(error || (undone && "Stopped before the new answer began, so the old one is kept."));
+    report(error || (undone && "Stopped before the new answer began, so the old one is kept."), previous);
     state.request = null;
     save(state.chat);
     changed();

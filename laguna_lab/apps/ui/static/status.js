@@ -1,14 +1,13 @@
 // Polls the server, shows what it is loading, and passes new frames on to live.js.
-// Gradio supplies `element`, `props` and `trigger`. `props.value` is the count of Host.changes that the controls show.
+// Gradio supplies `element`, `props` and `trigger`. `props.value` counts the loads that the controls know of.
 const POLL_MS = 250;
 const part = (name) => element.querySelector(name);
-let seen = "", asked = null, tuning = null, shown = null;
-let latest = null, dismissed = null; // the ids of two statuses
+let seen = "", asked = null, tuning = null, catalog = null, dismissed = null, shown = null;
 
 part(".cancel").onclick = () => trigger("stop");
 part(".agree").onclick = () => trigger("apply");
 part(".nano").onclick = () => trigger("submit");
-part(".dismiss").onclick = () => (dismissed = latest);
+part(".dismiss").onclick = () => (dismissed = part(".text").textContent);
 
 function write(name, text) {
   if (part(name).textContent !== text) part(name).textContent = text;
@@ -18,11 +17,12 @@ function show(status) {
   const now = JSON.stringify([{ ...status, number: 0 }, dismissed]);
   if (now === shown) return;
   shown = now;
-  latest = status.id;
-  if (latest !== dismissed) dismissed = null;
+  // A repeated outcome is counted, or a second try would seem to do nothing.
+  const text = status.cancelling ? "Cancelling…" : status.text + (status.times > 1 ? ` (${status.times} times)` : "");
+  if (text !== dismissed) dismissed = null;
   write(".model", status.model ?? "No model is loaded");
-  write(".text", status.cancelling ? "Cancelling…" : status.text);
-  part(".banner").hidden = !status.text || latest === dismissed;
+  write(".text", text);
+  part(".banner").hidden = !status.text || text === dismissed;
   part(".banner").classList.toggle("problem", status.failed);
   part("progress").hidden = part(".cancel").hidden = !status.busy;
   part(".agree").hidden = !status.asks;
@@ -33,10 +33,12 @@ function show(status) {
 }
 
 function updateControls(status) {
-  const changes = String(status.changes);
-  if (changes !== props.value) {
-    if (changes !== asked) trigger("select");
-    asked = changes;
+  const loads = String(status.loads);
+  if (catalog !== null && status.catalog !== catalog) trigger("edit");
+  catalog = status.catalog;
+  if (loads !== props.value) {
+    if (loads !== asked) trigger("select");
+    asked = loads;
   } else if (JSON.stringify(status.tuning) !== tuning) {
     tuning = JSON.stringify(status.tuning);
     trigger("input");
@@ -57,7 +59,7 @@ async function poll() {
     }
   } catch {
     const text = "The app does not answer. Your chats are kept in this browser.";
-    show({ id: "offline", text, share: null, busy: false, failed: true, model: part(".model").textContent });
+    show({ text, share: null, busy: false, failed: true, model: part(".model").textContent });
     [seen, asked, props.value] = ["", null, "unknown"]; // it may come back with another model
   }
   setTimeout(poll, POLL_MS);

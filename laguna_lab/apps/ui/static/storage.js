@@ -1,11 +1,9 @@
-// What the browser stores: the chats and the settings, which all its tabs share, and each tab's drafts.
+// What the browser stores for conversation.js: the chats, which all its tabs share, and each tab's drafts.
 window.lagunaStorage = (() => {
   // localStorage[CHAT + id] is {time, id, system, exchanges}. That is version 1, which has no field for the version.
   const CHAT = "laguna-lab chat ";
   const OPEN = "laguna-lab open chat"; // in sessionStorage: the open chat's key
-  const DRAFTS = "laguna-lab drafts"; // in sessionStorage: {version, message, systems: {id: text}}
-  const SETTINGS = "laguna-lab settings"; // in localStorage: {version, models: {a model's name: {a setting: its value}}}
-  const VERSION = 1; // of those two
+  const DRAFTS = "laguna-lab drafts", DRAFTS_VERSION = 1; // in sessionStorage: {version, message, systems: {id: text}}
 
   // The storage may be off or full, and may hold anything.
   function attempt(action, otherwise) {
@@ -37,17 +35,10 @@ window.lagunaStorage = (() => {
     return attempt(() => Boolean((localStorage[CHAT + id] = JSON.stringify({ time: Date.now(), id, system, exchanges }))), false);
   }
 
-  // `storage` is the name of one of the two, since even looking it up may throw.
-  const stored = (storage, key) => attempt(() => JSON.parse(window[storage][key]), null) ?? {};
-  const readVersioned = (storage, key) => (stored(storage, key).version === VERSION ? stored(storage, key) : {});
-
-  function writeVersioned(storage, key, fields) {
-    if (stored(storage, key).version > VERSION) return; // leave a later release's data alone
-    attempt(() => (window[storage][key] = JSON.stringify({ version: VERSION, ...fields })));
-  }
+  const storedDrafts = () => attempt(() => JSON.parse(sessionStorage[DRAFTS]), null) ?? {};
 
   function readTab() {
-    const { message, systems } = readVersioned("sessionStorage", DRAFTS);
+    const drafts = storedDrafts(), { message, systems } = drafts.version === DRAFTS_VERSION ? drafts : {};
     return {
       id: attempt(() => sessionStorage[OPEN].slice(CHAT.length), ""),
       message: typeof message === "string" ? message : "",
@@ -56,13 +47,12 @@ window.lagunaStorage = (() => {
   }
 
   function writeTab({ id, message, systems }) {
-    attempt(() => (sessionStorage[OPEN] = CHAT + id));
-    writeVersioned("sessionStorage", DRAFTS, { message, systems: Object.fromEntries(systems) });
+    attempt(() => {
+      sessionStorage[OPEN] = CHAT + id;
+      if (storedDrafts().version > DRAFTS_VERSION) return; // leave a later release's drafts alone
+      sessionStorage[DRAFTS] = JSON.stringify({ version: DRAFTS_VERSION, message, systems: Object.fromEntries(systems) });
+    });
   }
 
-  const remove = (id) => attempt(() => localStorage.removeItem(CHAT + id));
-  const readSettings = () => ({ ...readVersioned("localStorage", SETTINGS).models });
-  const writeSettings = (model, own) => writeVersioned("localStorage", SETTINGS, { models: { ...readSettings(), [model]: own } });
-
-  return { read, list, write, remove, readTab, writeTab, readSettings, writeSettings };
+  return { read, list, write, remove: (id) => attempt(() => localStorage.removeItem(CHAT + id)), readTab, writeTab };
 })();
