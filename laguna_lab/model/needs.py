@@ -1,6 +1,5 @@
 """Which kernels a model runs. A dry recording of its forward pass tells, before any of its weights are here."""
 
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -28,31 +27,31 @@ BIND = numba.int64[:, ::1], numba.int64, numba.boolean  # what a Step's kernel t
 
 
 def decoder_kernels(manifest: Manifest, kv: str) -> list[Variant]:
-    """Those of the whole numba backend, with a KV cache of this precision."""
-    return _recorded(manifest, kv, lambda decoder: [decoder.run, *([decoder.mtp.predict] if decoder.mtp else [])])
+    """The kernels of the whole numba backend, with a KV cache of this precision."""
+    decoder = _without_weights(manifest, kv)
+    return _kernels_of(decoder, [decoder.run, decoder.mtp.predict] if decoder.mtp else [decoder.run])
 
 
 def moe_kernels(manifest: Manifest) -> list[Variant]:
-    """Those of the routers and the routed experts: all that the host runs of an ONNX export."""
+    """The kernels of the routers and the routed experts: all that the host runs of an ONNX export."""
+    decoder = _without_weights(manifest, "f32")
 
-    def routed_experts(decoder: Decoder) -> Iterable[Forward]:
-        def forward(inputs: Inputs) -> None:
-            for layer in decoder.layers:
-                if isinstance(layer.mlp, Moe):
-                    layer.mlp.shared = None
-                    layer.mlp(inputs.hidden, inputs)
+    def routed_experts(inputs: Inputs) -> None:
+        for layer in decoder.layers:
+            if isinstance(layer.mlp, Moe):
+                layer.mlp.shared = None  # the export's graphs run the shared expert
+                layer.mlp(inputs.hidden, inputs)
 
-        return [forward]
-
-    return _recorded(manifest, "f32", routed_experts)
+    return _kernels_of(decoder, [routed_experts])
 
 
-def _recorded(manifest: Manifest, kv: str, forwards: Callable[[Decoder], Iterable[Forward]]) -> list[Variant]:
-    decoder, graph = _without_weights(manifest, kv), Graph([], dry=True)
+def _kernels_of(decoder: Decoder, forwards: list[Forward]) -> list[Variant]:
+    """Record each function on one token, and list each kernel once for each set of argument types."""
+    manifest, graph = decoder.manifest, Graph([], dry=True)
     state, hidden = decoder.new_state(), np.empty((1, manifest.spec.hidden_size), np.float32)
     state.resize(1)
     batch = Batch([Span(state, 0, [0], Phase.DECODE, 1)], hidden=hidden)
-    for forward in forwards(decoder):
+    for forward in forwards:
         with suppress(NotRecordable):  # a learner's numpy patch. The kernels after it are compiled on first use
             record(forward, Inputs(batch, decoder.probes).prepare(batch, ()), graph)
     distinct = {(step, compute_fingerprint(arguments)): arguments for step, _, arguments in graph.steps}
