@@ -26,6 +26,7 @@ class CacheControl:
         self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
         self.on_device = engine.cache.index.on_device  # a `hot` export's experts
         self._scheduler = engine.scheduler
+        self.fast = False
 
     @property
     def slots(self) -> int:
@@ -108,6 +109,11 @@ class CacheControl:
                 self._cache.probes.emit("route_bias", route_bias=route_bias)
 
         self._runner.between_steps(change)
+
+    def set_fast(self, fast: bool) -> None:
+        """Switch the lossy routing of `--fast` on, or all lossy routing off."""
+        self.set_route_bias(0.1 * fast)
+        self.fast = fast
 
     def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray) -> None:
         """Empty the cache, refill it with as many of these experts as fit, and wait until they are read."""

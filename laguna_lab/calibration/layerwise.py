@@ -44,7 +44,7 @@ FEW_TOKENS = 32
 
 
 class LayerwiseCalibrator:
-    """The Calibrator that weights/container/convert.py asks for."""
+    """The Calibrator that weights/container/running.py asks for."""
 
     def __init__(self, manifest: Manifest, sequences: list[list[int]], text_name: str, ram: int) -> None:
         self.manifest, self.sequences, self.ids = manifest, sequences, np.concatenate(sequences)

@@ -20,6 +20,7 @@ NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
 _PLAIN = [each.name for each in PLAIN_FORMATS]
 # Precisions of (experts, dense), from the least loss to the most. docs/models.md has the measurements.
 SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6"), ("int4", "int4"), ("int3", "int4")
+FAST = {"attention.qkv": "int4,int8,int8", "attention.out": "int4", "head": "int4"}  # by the end of a matrix's name
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Choice:
     dense: str | None = None
     patterns: Mapping[str, str] = field(default_factory=dict)  # name pattern -> precision. A later pattern wins
     keep_blocks: bool = True  # if not, GGUF block types are requantized to int4 or int8
+    fast: bool = False  # FAST's precisions, for the matrices that nothing above decides
 
     def __post_init__(self) -> None:
         if not isinstance(self.patterns, Mapping) or not all(isinstance(key, str) for key in self.patterns):
@@ -73,6 +75,9 @@ def choose_precision(
             precision[name] = choice.dense
         else:
             precision[name] = kept([found.get(name, [])], plain_dense, BLOCK_TYPES)
+
+    if choice.fast and not choice.dense:
+        precision |= {name: FAST[end] for name in precision for end in FAST if name.endswith(end)}
 
     experts = {
         f"layers.{layer}.experts.{name}": [
