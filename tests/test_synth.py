@@ -41,7 +41,7 @@ def thin(layer):
 @pytest.mark.parametrize(
     ("shape", "reported"),
     [
-        ("laguna-s", {"repeat": 0.31, "recall": 0.70}),
+        ("laguna-s", {"repeat": 0.31, "recall": 0.70, "popular": 0.41}),
         ("laguna-xs", {"gini": 0.53, "lru": 0.46}),
         ("qwen3.6", {"repeat": 0.31, "recall": 0.70, "gini": 0.53}),
     ],
@@ -54,7 +54,12 @@ def test_routing_has_the_statistics_reported_for_laguna(tmp_path, shape, reporte
     trace = recording.trace
     repeat, recall = (np.mean(list(each(trace).values())) for each in (repeats_by_layer, recall_by_layer))
     measured = {"repeat": repeat, "recall": recall, "gini": gini(trace), "lru": decode.hit_rate}
+    uses = np.sort(trace.uses()[trace.layers].ravel())
+    measured["popular"] = uses[-len(uses) * 2713 // 12032 :].sum() / uses.sum()  # as many as S caches in 20 GB
     assert {name: measured[name] for name in reported} == pytest.approx(reported, abs=0.03)
+    if shape == "laguna-s":
+        by_rank = [0.212, 0.156, 0.124, 0.102, 0.086, 0.075, 0.068, 0.062, 0.058, 0.055]
+        assert trace["weights"].reshape(-1, 10).mean(axis=0) / 2.5 == pytest.approx(by_rank, abs=0.005)
 
 
 @pytest.mark.parametrize("shape", ["qwen3.6", "glm-5.2"])

@@ -6,19 +6,19 @@
     TOPIC     written by layer 0, so it drifts slowly
     OWN       the same, written by each later layer for its own router. Lookahead cannot see it yet
 
-A router's logit is a random mix of these, in the shares below, which were fitted to the statistics reported for Laguna.
+A router's logit is a random mix of these, fitted to the statistics that are reported for Laguna.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec, ModelSpec
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec, ModelSpec, MoeSpec
 
 CONSTANT, TOKEN, SOURCE, TOPIC = slice(0, 32), slice(32, 160), slice(160, 288), slice(288, 416)
-SHARES = {"constant": 0.17, "token": 0.30, "topic": 0.43, "own": 0.10}  # of the variance of a router's logits
 AVERAGED = SOURCE.stop - SOURCE.start  # a head's values must be at least this wide
 FADE = 2.0  # attention falls with about this power of the distance
 SPAN = 7.0  # the distance, in tokens, from which it falls
@@ -29,6 +29,19 @@ Blocks = Iterator[tuple[int, int, np.ndarray]]  # (first row, first column, bloc
 Direction = np.ndarray | float
 
 
+class Logits(NamedTuple):
+    """The distribution of a router's logits."""
+
+    shares: tuple[
+        float, ...
+    ]  # of their variance: from CONSTANT, which makes some experts popular, TOKEN, TOPIC and OWN
+    mean: float = 0.0  # far below 0, a sigmoid is steep in relative terms, so the best picks get most of the weight
+    spread: float = 1.0
+
+
+LAGUNA_S, LAGUNA_XS = Logits((0.045, 0.275, 0.585, 0.095), -5.5, 1.95), Logits((0.17, 0.30, 0.43, 0.10))
+
+
 def planted_blocks(spec: ModelSpec, layer: int, part: str, random: np.random.Generator) -> Blocks:
     """The blocks to plant in one matrix."""
     mixer, own = spec.stored_layers[layer].attention, _own(layer)
@@ -36,12 +49,7 @@ def planted_blocks(spec: ModelSpec, layer: int, part: str, random: np.random.Gen
         yield 0, CONSTANT.start, np.ones((spec.vocab_size, CONSTANT.stop))
         yield 0, TOKEN.start, random.standard_normal((spec.vocab_size, SOURCE.stop - TOKEN.start), np.float32)
     elif part == "router":
-        shares: defaultdict[tuple[int, int], float] = defaultdict(float)  # layer 0's OWN is the TOPIC
-        for share, columns in zip(SHARES.values(), (CONSTANT, TOKEN, TOPIC, own), strict=True):
-            shares[columns.start, columns.stop] += share
-        for (start, stop), share in shares.items():
-            rows = random.standard_normal((spec.moe_layers[layer].experts, stop - start))
-            yield 0, start, rows * math.sqrt(share) / np.linalg.norm(rows, axis=1, keepdims=True)
+        yield from _router_blocks(spec.moe_layers[layer], own, random)
     elif part == "mtp.join":  # the next token's embedding, and all that the layers wrote for this one
         yield 0, 0, np.eye(TOPIC.start)
         yield TOPIC.start, spec.hidden_size + TOPIC.start, np.eye(own.start - TOPIC.start)
@@ -77,6 +85,17 @@ def planted_vector(spec: ModelSpec, layer: int, part: str) -> Direction:
 
 def _own(layer: int) -> slice:
     return slice(TOPIC.stop + 32 * (layer - 1), TOPIC.stop + 32 * layer) if layer else TOPIC
+
+
+def _router_blocks(moe: MoeSpec, own: slice, random: np.random.Generator) -> Blocks:
+    logits = LAGUNA_S if (moe.top_k, moe.experts) == (10, 256) else LAGUNA_XS
+    shares: defaultdict[tuple[int, int], float] = defaultdict(float)  # layer 0's OWN is the TOPIC
+    for share, columns in zip(logits.shares, (CONSTANT, TOKEN, TOPIC, own), strict=True):
+        shares[columns.start, columns.stop] += share
+    for (start, stop), share in shares.items():
+        rows = random.standard_normal((moe.experts, stop - start))
+        rows = rows * math.sqrt(share) * logits.spread / np.linalg.norm(rows, axis=1, keepdims=True)
+        yield 0, start, rows + _constants(np.array([logits.mean])) if start == CONSTANT.start else rows
 
 
 def _attention_blocks(mixer: AttentionSpec, part: str, own: slice, random: np.random.Generator) -> Blocks:
