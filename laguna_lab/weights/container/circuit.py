@@ -39,7 +39,7 @@ class Logits(NamedTuple):
     spread: float = 1.0
 
 
-LAGUNA_S, LAGUNA_XS = Logits((0.045, 0.275, 0.585, 0.095), -5.5, 1.95), Logits((0.17, 0.30, 0.43, 0.10))
+LAGUNA_S, LAGUNA_XS = Logits((0.045, 0.275, 0.585, 0.095), -5.35, 1.95), Logits((0.17, 0.30, 0.43, 0.10))
 
 
 def planted_blocks(spec: ModelSpec, layer: int, part: str, random: np.random.Generator) -> Blocks:
