@@ -10,6 +10,7 @@ from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
+from laguna_lab.experts.route_bias import FAST_BIAS, RouteBias
 
 
 def check_route_bias(route_bias: object) -> float:
@@ -26,7 +27,6 @@ class CacheControl:
         self.expert_bytes = dict(engine.cache.index.sizes)  # by layer
         self.on_device = engine.cache.index.on_device  # a `hot` export's experts
         self._scheduler = engine.scheduler
-        self.fast = False
 
     @property
     def slots(self) -> int:
@@ -47,7 +47,12 @@ class CacheControl:
 
     @property
     def route_bias(self) -> float:
-        return self._cache.route_bias
+        return self._cache.route_bias.decode
+
+    @property
+    def fast(self) -> bool:
+        """Is the lossy routing of `--fast` on? It adds a bias for follow-ups to the one for decode."""
+        return bool(self._cache.route_bias.follow_up)
 
     def cached(self) -> set[Key]:
         return self._cache.index.cached - self.on_device
@@ -93,27 +98,29 @@ class CacheControl:
         self._runner.between_steps(change)
 
     def set_route_bias(self, route_bias: float) -> None:
+        """Change the bias of decode alone."""
+        self._set_bias(self._cache.route_bias._replace(decode=check_route_bias(route_bias)))
+
+    def set_fast(self, fast: bool) -> None:
+        """Switch the lossy routing of `--fast` on, or all lossy routing off."""
+        self._set_bias(FAST_BIAS if fast else RouteBias())
+
+    def _set_bias(self, bias: RouteBias) -> None:
         """This also drops the cached prefixes, whose keys and values were computed under the old bias."""
-        route_bias = check_route_bias(route_bias)
-        if route_bias:
+        if bias:
             self.require("route_bias has no cache to prefer")
 
         def change() -> None:
             self._runner.require_open()
-            if route_bias != self._cache.route_bias:
+            if bias != self._cache.route_bias:
                 self._scheduler.suspend_all()
                 self._scheduler.prefixes.forget()
                 if saved := self._scheduler.prefixes.saved:
-                    saved.set_route_bias(route_bias)
-                self._cache.route_bias = route_bias
-                self._cache.probes.emit("route_bias", route_bias=route_bias)
+                    saved.set_route_bias(bias)
+                self._cache.route_bias = bias
+                self._cache.probes.emit("route_bias", route_bias=bias.decode)
 
         self._runner.between_steps(change)
-
-    def set_fast(self, fast: bool) -> None:
-        """Switch the lossy routing of `--fast` on, or all lossy routing off."""
-        self.set_route_bias(0.1 * fast)
-        self.fast = fast
 
     def restart(self, hottest_first: Sequence[Key], routing_ema: np.ndarray) -> None:
         """Empty the cache, refill it with as many of these experts as fit, and wait until they are read."""

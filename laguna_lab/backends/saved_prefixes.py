@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.experts.route_bias import RouteBias
 from laguna_lab.model.state import SequenceState
 from laguna_lab.system.files import TEMP_SUFFIX, atomic_write
 
@@ -50,15 +51,16 @@ class SavedPrefixes:
     def __init__(self, folder: Path, most_bytes: int, context: int, owner: dict[str, Any]) -> None:
         """`owner` describes all that the keys and values depend on. `most_bytes` limits all models' files together."""
         self.folder, self._most_bytes, self._context, self._unbiased_owner = folder, most_bytes, context, owner
-        self.set_route_bias(0)
+        self.set_route_bias(RouteBias())
         self._headers: dict[Path, Saved | None] = {}
         self.paused = False  # while a hook is in place, which may change what is computed
         self._spared: Path | None = None
         self._forgotten: set[Path] = set()
 
-    def set_route_bias(self, route_bias: float) -> None:
+    def set_route_bias(self, route_bias: RouteBias) -> None:
         """The bias is part of the owner, so a saved state is only reused under the same bias."""
-        self._owner = self._unbiased_owner | ({"route_bias": route_bias} if route_bias else {})
+        biases = {"route_bias": route_bias.decode, "follow_up_bias": route_bias.follow_up}
+        self._owner = self._unbiased_owner | {name: bias for name, bias in biases.items() if bias}
         self._key = hashlib.sha256(json.dumps(self._owner, sort_keys=True).encode()).hexdigest()[:16]
 
     def find(self, tokens: Sequence[int], beyond: int) -> Saved | None:

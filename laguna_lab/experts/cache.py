@@ -13,6 +13,7 @@ from .index import CacheIndex
 from .policy import Key, NewPolicy, Request
 from .prefetch import NewPredictor
 from .reader import DONE, FAILED, RUNNING, Read, Reader
+from .route_bias import RouteBias
 from .slots import Slots
 
 WINDOW = 16  # the most misses that are in flight or waiting to be used. They have so many spare slots
@@ -30,7 +31,7 @@ class Experts(Protocol):
     probes: Probes
     new_policy: NewPolicy
     new_predictor: NewPredictor | None
-    route_bias: float
+    route_bias: RouteBias
     stall_seconds: float
 
     @property
@@ -62,7 +63,7 @@ class ExpertCache:
         self.new_policy, self.new_predictor = new_policy, new_predictor
         self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor, (), on_device)
         self.shape = shape
-        self.route_bias = 0.0  # how much decode's routers prefer cached experts
+        self.route_bias = RouteBias()
         self.stall_seconds = 0.0
         self.stalls: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # the start and end of each recent wait
         self._spare = WINDOW * max(sizes.values(), default=0)
@@ -145,8 +146,8 @@ class ExpertCache:
 
     @property
     def guesses_after_fetch(self) -> bool:
-        """Lookahead then runs in Python: a biased guess depends on the fetch, and hooks' edits are in numpy."""
-        return bool(self.route_bias or self.probes.hooks)
+        """Lookahead repeats the edits of any hooks, which are in numpy. So it then runs in Python."""
+        return bool(self.probes.hooks)
 
     def prefetch(self, layer: int, candidates: list[int]) -> None:
         """After `fetch`, and before its groups: `layer` comes next, and a token may choose these, best first."""

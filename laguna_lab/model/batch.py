@@ -9,6 +9,7 @@ from laguna_lab.errors import ContextError, LagunaError
 from .weights import BLOCK
 
 DECODE_ROWS = BLOCK // 4  # the most decode rows in a batch, drafts included. The plan's scratch holds their logits
+FOLLOW_UP_ROWS = 128  # a longer prompt needs nearly all experts, and spends more time on arithmetic than on reads
 
 Routes = list[tuple[np.ndarray, np.ndarray]]  # runs of layers: their numbers [L], and their chosen experts [L, T, K]
 
@@ -51,6 +52,11 @@ class Batch:
             self.decode_rows += len(span.ids) if span.phase is Phase.DECODE else 0
         self.has_prefill = self.decode_rows < len(self.ids)
         self.routes: Routes = []  # for the backend to fill
+
+    @property
+    def is_follow_up(self) -> bool:
+        """Are its prompt rows few, and none of them a sequence's first? All later tokens attend to that one."""
+        return 0 < len(self.ids) - self.decode_rows <= FOLLOW_UP_ROWS and all(span.start for span in self.spans)
 
     def part(self, first: int, end: int) -> "Batch":
         """These rows, as a batch that asks for no logits."""

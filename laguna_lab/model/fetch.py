@@ -25,9 +25,9 @@ class NextRouter:
         with np.errstate(all="ignore"):
             self._renorm = np.nan_to_num(next_norm / this_norm, posinf=0, neginf=0)[None, None]  # [1, 1, D]
 
-    def guess(self, x: np.ndarray) -> np.ndarray:  # [T, D] -> [T, K]
+    def guess(self, x: np.ndarray, follow_up: bool = False) -> np.ndarray:  # [T, D] -> [T, K]
         logits = self.router.logits(times(x.reshape(len(x), 1, -1), self._renorm).reshape(*x.shape))
-        return self.router.choose(logits, len(x), self.router.hooks.repeat)[2]
+        return self.router.choose(logits, 0 if follow_up else len(x), follow_up, self.router.hooks.repeat)[2]
 
 
 class Fetch:
@@ -42,7 +42,7 @@ class Fetch:
     ) -> None:
         self._cache, self._following, self._log = cache, following, inputs.routes
         self._number, self._route = len(self._log.routes) - 1, self._log.routes[-1]
-        self._decode_rows = min(inputs.decode_rows, len(x))
+        self._decode_rows, self._follow_up = min(inputs.decode_rows, len(x)), inputs.batch.is_follow_up
         self._groups: Iterator[ExpertGroup] = iter(())
         if following and self._decode_rows and cache.wants_lookahead and not cache.guesses_after_fetch:
             self._route.guess = as_output(following.guess(x[: self._decode_rows]))
@@ -77,7 +77,7 @@ class Fetch:
                 cache.prefetch(following.layer, candidates)
         if self._decode_rows < len(x) and cache.wants_read_ahead:
             # A prefill needs many experts. An expert that two of its rows point to is nearly sure to be among them.
-            votes = np.bincount(following.guess(x[-SAMPLE_ROWS:]).ravel())
+            votes = np.bincount(following.guess(x[-SAMPLE_ROWS:], self._follow_up).ravel())
             cache.read_ahead(following.layer, np.argsort(-votes, kind="stable")[: np.sum(votes > 1)].tolist())
 
     def _run_arrivals(self, run_again: Callable[[], object], experts: np.ndarray, starts: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from laguna_lab.kernels.runtime.graph import host
-from laguna_lab.kernels.runtime.placeholders import as_input
+from laguna_lab.kernels.runtime.placeholders import as_input, empty
 from laguna_lab.kernels.runtime.spans import Spans
 from laguna_lab.probes import Probes
 from laguna_lab.spec import RopeSpec
@@ -31,6 +31,7 @@ class Inputs:
         self._capacity, self._ids = capacity, np.empty(self.end, np.int64)
         self._table = np.empty((self.end if capacity else len(batch.spans), 4), np.int64)  # see runtime/spans.py
         self._ropes: dict[RopeSpec, np.ndarray] = {}  # cos and sin: [2, T, pairs]
+        self._scratch = np.empty((0, 0), np.float32)
         self._hidden = None if batch.hidden is None else np.empty(batch.hidden.shape, np.float32)
 
     def prepare(self, batch: Batch, layers: Iterable[int]) -> "Inputs":
@@ -81,6 +82,12 @@ class Inputs:
             self._ropes[rope] = np.empty((2, len(self._ids), -(-rope.dims // 2)), np.float32)
             fill_tables(self._ropes[rope], rope, self.batch)
         return [as_input(table[self.first : self.end]) for table in self._ropes[rope]]
+
+    def scratch(self, *shape: int) -> np.ndarray:
+        """Memory that each layer overwrites. The system would have to map and clear a new array's pages for each."""
+        if self._scratch.shape != shape:
+            self._scratch = empty(shape)
+        return self._scratch
 
     def store_logits(self, first: int, logits: np.ndarray) -> None:
         self.batch.logits[first : first + len(logits)] = logits

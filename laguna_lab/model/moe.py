@@ -11,7 +11,6 @@ from laguna_lab.kernels.ops.experts import run_experts
 from laguna_lab.kernels.ops.nonlinear import geglu, logistic, swiglu
 from laguna_lab.kernels.ops.pointwise import add, times
 from laguna_lab.kernels.ops.routing import mix
-from laguna_lab.kernels.runtime.placeholders import empty
 from laguna_lab.weights.container.manifest import Record
 from .fetch import Fetch, NextRouter
 from .inputs import Inputs, in_blocks
@@ -49,14 +48,14 @@ class Moe:
         chosen, weights = self.router(self.router.logits(x), inputs)  # [T, E] -> both [T, K]
         fetch = Fetch(x, chosen, inputs, self.cache, self.next_router)  # the disk starts on any missing experts
         shared = self.shared(x, inputs) if self.shared else None  # meanwhile, the expert that all tokens pass: [T, D]
-        outputs = self.outputs(x, chosen, fetch)  # [T, K, D]
+        outputs = self.outputs(x, chosen, fetch, inputs)  # [T, K, D]
         routed = mix(inputs.tap(self.layer, "expert_outputs", outputs), weights)  # their weighted sum: [T, D]
         return routed if shared is None else add(routed, shared)
 
-    def outputs(self, x: np.ndarray, chosen: np.ndarray, fetch: Fetch) -> np.ndarray:
+    def outputs(self, x: np.ndarray, chosen: np.ndarray, fetch: Fetch, inputs: Inputs) -> np.ndarray:
         """[T, K, D]: each token through each of its experts. An expert is fetched once, for all of its tokens."""
         gate_up, down = self.record.gate_up, self.record.down
-        quantized, outputs = quantize_rows(x, gate_up.code_columns), empty((chosen.size, x.shape[1]))
+        quantized, outputs = quantize_rows(x, gate_up.code_columns), inputs.scratch(chosen.size, x.shape[1])
         fetch.for_each_group(partial(run_experts, quantized, chosen, gate_up=gate_up, down=down, outputs=outputs))
         return outputs.reshape(*chosen.shape, -1)
 

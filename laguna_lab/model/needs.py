@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from numba._dispatcher import compute_fingerprint
 
+from laguna_lab.experts.route_bias import RouteBias
 from laguna_lab.kernels.formats.products import ARGUMENTS, product_of
 from laguna_lab.kernels.jit import Variant
 from laguna_lab.kernels.ops import routing
@@ -66,6 +67,7 @@ def _without_weights(manifest: Manifest, kv: str) -> Decoder:
     """A decoder whose matrices and expert cache are empty. It can be recorded, and must not be run."""
     nothing, shapes = np.empty(0, np.uint8), manifest.dense_shapes()
     arrays = {name: nothing if len(shape) == 2 else np.empty(shape, np.float32) for name, shape in shapes.items()}
-    cache: Any = SimpleNamespace(probes=Probes(), route_bias=0, wants_lookahead=True, guesses_after_fetch=False)
+    cache: Any = SimpleNamespace(probes=Probes(), wants_lookahead=True, guesses_after_fetch=False)
+    cache.route_bias = RouteBias()
     cache.places, cache.memory = np.empty(manifest.spec.experts_shape, np.int64), lambda layer: nothing
     return Decoder(manifest, Weights(arrays, manifest.matrices), cache, context=1, chunk=1, kv=kv, threads=1)

@@ -29,7 +29,8 @@ class Router:
 
     def __call__(self, logits: np.ndarray, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         """[T, E] -> chosen [T, K], best first, and their weights [T, K]. The route goes into the pass's log."""
-        logits, scores, chosen = self.choose(logits, inputs.decode_rows, partial(self.hooks.run, inputs))
+        edit = partial(self.hooks.run, inputs)
+        logits, scores, chosen = self.choose(logits, inputs.decode_rows, inputs.batch.is_follow_up, edit)
         if self.sigmoid:
             weights = routing.sigmoid_weights(logits, chosen, self.cap, self.scale)
         else:
@@ -39,28 +40,46 @@ class Router:
         inputs.routes.add(Route(self.layer, as_output(chosen), as_output(weights), reported))
         return chosen, weights
 
-    def choose(self, logits: np.ndarray, decode_rows: int, edit: Edit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """-> logits [T, E], scores [T, E], chosen [T, K]. An edit to one of those carries on to the later ones."""
+    def choose(
+        self, logits: np.ndarray, rows: int, follow_up: bool, edit: Edit
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """-> logits [T, E], scores [T, E], chosen [T, K]. An edit to one of those carries on to the later ones.
+
+        The first `rows` are decoded tokens. The others are a prompt's, which a route bias meets only in a `follow_up`.
+        """
         logits = edit("router_logits", logits)
         scores = edit("router_scores", self.scores(logits))
         chosen = routing.top_k(scores, scores if self.sigmoid else logits, self.spec.top_k)  # logits break any ties
-        if self.cache.route_bias and decode_rows:
-            self._prefer_cached(logits[:decode_rows], scores[:decode_rows], chosen[:decode_rows])
+        bias = self.cache.route_bias
+        if bias.decode and rows:
+            cached = self.cache.index.cached_or_prefetched(self.layer)
+            self._prefer(cached, bias.decode, logits[:rows], scores[:rows], chosen[:rows])
+        if bias.follow_up and follow_up:
+            self._share_reads(bias.follow_up, logits, scores, chosen, rows)
         return logits, scores, edit("chosen", chosen)
 
     def scores(self, logits: np.ndarray) -> np.ndarray:  # [T, E] -> [T, E]
         return routing.sigmoid_scores(logits, self.bias, self.cap) if self.sigmoid else routing.softmax_scores(logits)
 
-    def _prefer_cached(self, logits: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
-        """The route bias, which only decode gets. A token whose scores a hook has changed keeps its choice."""
-        cache = self.cache
-        settings = cache.index.cached_or_prefetched(self.layer), float(cache.route_bias), self.bias, self.cap
+    def _share_reads(self, bias: float, logits: np.ndarray, scores: np.ndarray, chosen: np.ndarray, first: int) -> None:
+        """The route bias for the prompt rows, from `first` on. An expert that one row must read is free for all."""
+        free = self.cache.index.cached_or_prefetched(self.layer).copy()  # [E]
+        free[chosen[:first]] = free[chosen[:, : routing.ALWAYS_KEPT]] = True
+        self._prefer(free, bias, logits[first:], scores[first:], needed := chosen[first:].copy())
+        free[needed] = True  # so the rows that gave these experts up get them back
+        self._prefer(free, bias, logits[first:], scores[first:], chosen[first:])
+
+    def _prefer(
+        self, cached: np.ndarray, bias: float, logits: np.ndarray, scores: np.ndarray, chosen: np.ndarray
+    ) -> None:
+        """Put `cached` [E] experts into chosen [T, K]. A token whose scores a hook has changed keeps its choice."""
+        settings = cached, float(bias), self.bias, self.cap
 
         def where_unchanged(logits: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
             for t in np.flatnonzero((scores == self.scores(logits)).all(axis=1)):
                 routing.prefer_cached(1, logits[t : t + 1], *settings, chosen[t : t + 1])
 
-        if cache.probes.wants(self.layer, "router_scores"):
+        if self.cache.probes.wants(self.layer, "router_scores"):
             host(where_unchanged, logits, scores, chosen)
         else:
             routing.prefer_cached(1, logits, *settings, chosen)

@@ -11,6 +11,7 @@ from laguna_lab.experts.index import EMA_RATE, CacheIndex, Counts
 from laguna_lab.experts.policies import LRU
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
+from laguna_lab.experts.route_bias import RouteBias
 from laguna_lab.kernels.ops.routing import follow_layers
 from laguna_lab.model.batch import Routes
 from laguna_lab.plan.memory_budget import MemoryBudget
@@ -27,7 +28,7 @@ class Caches:
         self._plan, self._actors, self.new_policy, self.new_predictor = plan, actors, policy, predictor
         sizes = {layer: record.nbytes for layer, record in plan.records.items()}
         self.index = CacheIndex(sizes, 0, np.zeros(plan.manifest.spec.experts_shape), LRU)
-        self.probes, self.route_bias, self.stall_seconds, self.bytes_read = Probes(), 0.0, 0.0, 0
+        self.probes, self.route_bias, self.stall_seconds, self.bytes_read = Probes(), RouteBias(), 0.0, 0
         self.peak_rss_bytes, self.busy_seconds = [0] * actors.count, [0.0] * actors.count
         self._posted: dict[str, Any] = {}  # the latest value of each setting, to post again after a restart
         self.resize([each.expert_cache for each in plan.shares_by_stage([0])])
@@ -55,7 +56,7 @@ class Caches:
     def post_settings(self) -> None:
         """Tell the stages if `route_bias` or the listeners, which are plain attributes, have changed."""
         for order, value in ("set_route_bias", self.route_bias), ("listen", bool(self.probes.listeners)):
-            if value != self._posted.get(order, 0):
+            if value != self._posted.get(order, type(value)()):  # a stage starts with both off
                 self._actors.post(order, value)
                 self._posted[order] = value
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from laguna_lab.backends.saved_prefixes import Saved, SavedPrefixes
 from laguna_lab.errors import StageLost
+from laguna_lab.experts.route_bias import RouteBias
 from .actors import Actors
 
 
@@ -23,7 +24,7 @@ class StagePrefixes(SavedPrefixes):
         self._found: list[Saved] = []  # by stage
         self._files: dict[Path, list[Path]] = {}
 
-    def set_route_bias(self, route_bias: float) -> None:
+    def set_route_bias(self, route_bias: RouteBias) -> None:
         self._actors.post("set_route_bias", route_bias)
 
     def forget(self) -> None:

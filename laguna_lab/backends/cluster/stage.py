@@ -19,6 +19,7 @@ from laguna_lab.backends.saved_prefixes import Saved, SavedPrefixes
 from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.experts.policy import Key, NewPolicy
+from laguna_lab.experts.route_bias import RouteBias
 from laguna_lab.kernels.jit import thread_count, using_threads
 from laguna_lab.model.batch import DECODE_ROWS, Batch, Routes, Span
 from laguna_lab.model.decoder import HEAD_ROWS, Decoder
@@ -186,7 +187,7 @@ class Stage:
     def finish_warming(self) -> None:
         self._cache.finish_warming()
 
-    def set_route_bias(self, route_bias: float) -> None:
+    def set_route_bias(self, route_bias: RouteBias) -> None:
         self._cache.route_bias = route_bias
         if saved := self._worker.saved_prefixes:
             saved.set_route_bias(route_bias)

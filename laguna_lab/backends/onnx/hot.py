@@ -55,7 +55,7 @@ class HostMoe(Moe):
         chosen, weights = self.router(logits, inputs)
         fetch, is_hot = Fetch(x, chosen, inputs, self.cache, self.next_router), self._is_hot[chosen]  # [T, K]
         if not self.hot or not is_hot.any():
-            return mix(inputs.tap(self.layer, "expert_outputs", self.outputs(x, chosen, fetch)), weights)
+            return mix(inputs.tap(self.layer, "expert_outputs", self.outputs(x, chosen, fetch, inputs)), weights)
         # A hook may give more experts than QMoE takes, or weights below 0, or want each output. So a pick gets a row.
         apart = any(inputs.probes.wants(self.layer, part) for part in ("chosen", "routing_weights", "expert_outputs"))
         if apart:
@@ -65,7 +65,7 @@ class HostMoe(Moe):
             work = x, chosen, weights
         on_device = self.hot.thread.submit(self.hot, *work)
         try:
-            outputs = self.outputs(x, chosen, fetch)  # meanwhile
+            outputs = self.outputs(x, chosen, fetch, inputs)  # meanwhile
         finally:
             wait([on_device])  # after an error too, since a device runs one graph at a time
         if apart:
