@@ -20,11 +20,11 @@ import numpy as np
 
 import laguna_lab
 
-PROMPT_TOKENS, TURNS, TOKENS_A_TURN = 128, 8, 8
+TURNS, TOKENS_A_TURN = 8, 8
 PAUSE_SECONDS = 0.03  # between turns, for the other side's threads to stop spinning and its reads to end
 
 
-def work(name: str, options: str) -> None:
+def work(name: str, options: str, prompt_tokens: str) -> None:
     """One side. It runs under either Python, so it uses only the documented API.
 
     Each line of input is a seed, which starts a new prompt, or null, which decodes further.
@@ -32,10 +32,11 @@ def work(name: str, options: str) -> None:
     with laguna_lab.load(name, profile=False, **json.loads(options)) as model:
         for seed in map(json.loads, sys.stdin):
             if seed is not None:
-                prompt = np.random.default_rng(seed).integers(model.vocab_size, size=PROMPT_TOKENS).tolist()
-                tokens = model.generate(prompt, max_tokens=1 + TURNS * TOKENS_A_TURN, temperature=0, stop_ids=[])
+                count = int(prompt_tokens)  # random tokens, since a synthetic model's own would loop
+                fed = np.random.default_rng(seed).integers(model.vocab_size, size=count + TURNS * TOKENS_A_TURN)
+                logits = model.forced_logits(fed[:count].tolist(), fed[count:].tolist())
             began = time.perf_counter()
-            ids = [token.id for token in islice(tokens, TOKENS_A_TURN if seed is None else 1)]
+            ids = [int(row.argmax()) for row in islice(logits, TOKENS_A_TURN if seed is None else 1)]
             print(json.dumps({"seconds": time.perf_counter() - began, "ids": ids}), flush=True)
 
 
@@ -57,17 +58,21 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--ram", help="for each of the two processes")
     parser.add_argument("--expert-slots", type=int)
+    parser.add_argument("--route-bias", type=float, default=0.0)
+    parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=16, choices=range(2, 1001), metavar="N")
     parser.add_argument("--prompts", type=int, default=2, help="that are timed in each round")
     args = parser.parse_args()
-    options = json.dumps({"ram": args.ram, "expert_slots": args.expert_slots})
+    options = json.dumps({"ram": args.ram, "expert_slots": args.expert_slots, "route_bias": args.route_bias})
     pythons = str(args.other / "bin" / "python"), sys.executable
     seconds = np.zeros((args.rounds, 1 + args.prompts, 1 + TURNS, 2))  # [round, prompt, turn, side]; turn 0 prefills
     ids: tuple[list[int], list[int]] = [], []
 
     for number in range(args.rounds):
         with ExitStack() as stack:
-            commands = ([python, __file__, "--work", args.model, options] for python in pythons)
+            commands = (
+                [python, __file__, "--work", args.model, options, str(args.prompt_tokens)] for python in pythons
+            )
             sides = [
                 stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
                 for command in commands
@@ -81,13 +86,13 @@ def main() -> None:
 
     warm = seconds[:, 1:]  # a process's first prompt loads the kernels and fills the expert cache
     phases = {
-        f"A prefill of {PROMPT_TOKENS} tokens": warm[:, :, 0].mean(axis=1),
+        f"A prefill of {args.prompt_tokens} tokens": warm[:, :, 0].mean(axis=1),
         "A decoded token": warm[:, :, 1:].mean(axis=(1, 2)) / TOKENS_A_TURN,
     }
     for phase, by_round in phases.items():
         there, here = 1e3 * by_round.T
         print(f"{phase}: {there.mean():.3f} ms there, {here.mean():.3f} ms here: {ratio(here, there)} of the time")
-    print("Both wrote the same tokens." if ids[0] == ids[1] else "The two wrote different tokens.")
+    print("Both predicted the same tokens." if ids[0] == ids[1] else "The two predicted different tokens.")
 
 
 if __name__ == "__main__":

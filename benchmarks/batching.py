@@ -18,7 +18,6 @@ from ratios import order, ratio
 
 import laguna_lab
 from laguna_lab.engine.runner import IDLE_SECONDS
-from laguna_lab.kernels.jit import release_workers
 from laguna_lab.lab.workload import RecordedTurn, read_prompts, run_turn
 from laguna_lab.stats import Stats
 
@@ -96,7 +95,6 @@ def main() -> None:
         model.cache.read_all_if_they_fit()
         prompts = list(read_prompts("test").items())[: args.requests]
         turns = [run_turn(model, topic, prompt, new_tokens, seed=0) for topic, prompt in prompts]
-        release_workers()  # the main thread computes no more
         print("Prompts and answers:", *(f"{t.prompt_tokens} + {len(t.tokens) - t.prompt_tokens}," for t in turns))
         throughput(model, turns, args.rounds)
         if not args.quick:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from laguna_lab.backends.protocol import Backend
 from laguna_lab.errors import LagunaError
-from laguna_lab.kernels.jit import LAUNCH_LOCK, release_workers
+from laguna_lab.kernels.jit import LAUNCH_LOCK
 from laguna_lab.plan.memory_watch import LOOK_SECONDS
 from .engine import Engine
 from .sequence import Cancelled, Ending, Sequence, Token
@@ -28,7 +28,6 @@ R = TypeVar("R")
 OnPrefill = Callable[[float], None]  # gets the number of prompt tokens done so far; a running chunk counts in part
 
 _threads_awaiting_lock: set[int] = set()
-_threads_with_workers: set[int] = set()  # that have launched kernels, and so own a pool of OpenMP workers
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Runner:
     """Steps the scheduler: on the caller's thread while only one thread consumes tokens, else on a background thread.
 
     A lone caller thus pays for no hand-off between threads. With several callers, one thread still does all the
-    computing, with one pool of workers; and Ctrl-C, which goes to the main thread, does not interrupt that work.
+    computing, and Ctrl-C, which goes to the main thread, does not interrupt that work.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -90,7 +89,6 @@ class Runner:
             self.between_steps(self._step, [sequence], idle)
             return
         self.require_open()
-        self._release_workers()
         with self._background_lock:
             if not (self._background and self._background.is_alive()):
                 self._background = threading.Thread(target=self._run_background, name="model", daemon=True)
@@ -102,7 +100,6 @@ class Runner:
 
     def _step(self, ready: list[Sequence], idle: list[Sequence]) -> bool:
         self.require_open()
-        _threads_with_workers.add(threading.get_ident())
         return self._scheduler.step(ready, idle)
 
     def between_steps(self, work: Callable[..., R], *arguments: Any) -> R:
@@ -158,10 +155,8 @@ class Runner:
                 while self._needs_background() and self._step_for_all():
                     pass
                 if self._consumers and not self._needs_background():  # the last consumer steps for itself again
-                    self._release_workers()
                     for consumer in self._consumers.copy().values():
                         consumer.wake.put(None)
-        self._release_workers()
 
     def _step_for_all(self) -> bool:
         now, consumers = time.monotonic(), self._consumers.copy()
@@ -177,12 +172,6 @@ class Runner:
             if (sequence.outbox or sequence.ending or (ran and consumer.wants_progress)) and consumer.wake.empty():
                 consumer.wake.put(None)
         return ran
-
-    def _release_workers(self) -> None:
-        """This thread stops stepping. Its idle workers would slow those of the thread that takes over."""
-        if threading.get_ident() in _threads_with_workers:
-            _threads_with_workers.discard(threading.get_ident())
-            self.between_steps(release_workers)
 
 
 def _watch_memory(reference: "weakref.ref[Runner]") -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -80,10 +80,12 @@ class ExpertCache:
         self.places = np.full(shape, -1, np.int64)
         self._interrupted = False  # set while the index and the slots are changing, so an error or Ctrl-C leaves it set
 
-    def fetch(self, layer: int, chosen: np.ndarray, prefill: bool) -> Iterable[ExpertGroup]:
-        """Start reading what the tokens of chosen [T, K] need. Each expert comes in one group, unless a GPU has it."""
-        if self._interrupted:
-            self._recover()
+    def fetch(self, layer: int, chosen: np.ndarray, prefill: bool, found: Container[int] = ()) -> Iterable[ExpertGroup]:
+        """Start reading what the tokens of chosen [T, K] need.
+
+        Each expert comes in one group, unless a GPU has it, or the caller has `found` it in `places`.
+        """
+        self.recover()
         self._interrupted = True
         experts, size = list(dict.fromkeys(chosen.ravel().tolist())), self.index.sizes[layer]
         hits, prefetched, missing, dropped = self.index.request(Request(layer, chosen, experts, prefill))
@@ -97,7 +99,7 @@ class ExpertCache:
             self.probes.emit("experts", layer=layer, **keys)
 
         ready, (reading, waiting) = [], self._take_over(missing)
-        for key in hits + prefetched:
+        for key in [key for key in hits if key[1] not in found] + prefetched:
             read = self._reads[key]
             if read.state == DONE:
                 ready.append(read)
@@ -123,15 +125,10 @@ class ExpertCache:
         return self._slots.pools[self.index.sizes[layer]].memory
 
     @property
-    def is_fetching(self) -> bool:
-        """After `fetch`: True until its groups have run out, unless there is only one and it is ready."""
-        return self._interrupted
-
-    @property
     def can_defer_hit_counting(self) -> bool:
         """May the next pass use `places`, and report its hits afterwards? Only if no prefetch could depend on them."""
         listeners_need_fetch = self.probes.listeners and self.guesses_after_fetch
-        return not (self._interrupted or self.index.may_prefetch_soon or listeners_need_fetch)
+        return not (self.index.may_prefetch_soon or listeners_need_fetch)
 
     def count_hits(self, layers: np.ndarray, chosen: np.ndarray) -> None:
         """In place of `fetch`, for layers in which a pass found all of its experts: chosen [len(layers), T, K]."""
@@ -176,8 +173,7 @@ class ExpertCache:
     def resize(self, capacity: int) -> None:
         """Shrink, to free memory for the KV cache, or grow back."""
         if capacity != self.index.capacity:
-            if self._interrupted:
-                self._recover()
+            self.recover()
             self._interrupted = True
             self._take_over([])
             self._drop(dropped := self.index.resize(capacity))
@@ -215,8 +211,7 @@ class ExpertCache:
         self.restart(sorted(sorted(keys), key=ema.item, reverse=True), ema, sorted(self.index.pinned))
 
     def finish_warming(self) -> None:
-        if self._interrupted:
-            self._recover()
+        self.recover()
         self._interrupted = True
         for read in self._reads.values():
             self.reader.wait(read)
@@ -228,9 +223,10 @@ class ExpertCache:
         self.reader.settle()
         self._reads, self._ahead, self._abandoned, self._slots = {}, {}, [], Slots({}, 0)
 
-    def _recover(self) -> None:
+    def recover(self) -> None:
         """After an error or Ctrl-C: keep the experts that arrived whole, and trust nothing else."""
-        self.renew([key for key, read in self._reads.items() if read.state == DONE])
+        if self._interrupted:
+            self.renew([key for key, read in self._reads.items() if read.state == DONE])
 
     def _groups(
         self, size: int, picks: np.ndarray, ready: list[Read], reading: list[Read], waiting: deque[Key]

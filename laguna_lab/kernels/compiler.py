@@ -1,8 +1,8 @@
 """numba's compiler, without the work that it would do more than once.
 
-numba makes machine code of every helper by itself, and again within each caller; of the body of a `prange` loop, four
-times. Here all are optimized as usual, but only a whole kernel becomes machine code. These classes extend numba's
-internals, so pyproject.toml allows only one minor version of it.
+numba makes machine code of every helper by itself, and again within each caller. Here all are optimized as usual, but
+only a whole kernel becomes machine code. These classes extend numba's internals, so pyproject.toml allows only one
+minor version of it.
 """
 
 import copy
@@ -18,7 +18,7 @@ from .code_cache import CodeCache
 
 
 class _Part(JITCodeLibrary):
-    """LLVM code that is only ever linked into a kernel: a helper, or the body of a `prange` loop and its wrappers."""
+    """LLVM code that is only ever linked into a kernel: a helper."""
 
     def _finalize_final_module(self) -> None:
         self._finalized = True  # numba would hand it to LLVM's code generator here
@@ -77,9 +77,6 @@ class Kernel(_Function):
 
     signature, announce = "", False  # as declared with `jit.kernel`
 
-    def __init__(self, function: Callable[..., Any], parallel: bool) -> None:
-        # Only loops that say `prange` run in parallel; numba would otherwise launch threads for np.zeros too.
-        only_prange = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy"], False)
-        options = _OPTIONS | {"nogil": True, "parallel": parallel and only_prange}
-        super().__init__(function, targetoptions=options, pipeline_class=_KernelCompiler)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, targetoptions=_OPTIONS | {"nogil": True}, pipeline_class=_KernelCompiler)
         self.code_cache = self._cache = CodeCache(function)

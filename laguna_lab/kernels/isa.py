@@ -5,6 +5,7 @@ four columns of sixteen rows. An instruction multiplies those by four activation
 own 32-bit lane, so nothing is ever summed across lanes. The sums are integers, and so the same in every form.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ def choose(triple: str, cpu: str, features: str) -> str:
 _TARGET = cpu_target.target_context.codegen().magic_tuple()
 ISA = choose(*_TARGET)
 BASE_ISA = {"avxvnni": "avx2", "i8mm": "sdot"}.get(ISA, ISA)  # the ISA that every function except `dot` uses
+WIDE_REGISTERS = ISA == "vnni"  # 32 of 512 bits: room for the sums of two row blocks and four tokens
 REGISTER_TABLE = 256 if ISA == "vnni" else 0  # the largest table that `look_up` keeps in registers
 
 
@@ -158,29 +160,30 @@ def _dot_i8mm(
 def dot(
     builder: ir.IRBuilder,
     stored: Stored,
-    weights: Callable[[int], Value],
+    blocks: Sequence[Callable[[int], Value]],
     x: Callable[[int, int], Value],
     x_sums: list,
     columns: range,
 ) -> list:
-    """For each token, sixteen rows' exact sums over some of a group's 32 columns.
+    """For each row block and each token, sixteen rows' exact sums over some of a group's 32 columns.
 
-    `weights(i)` loads columns 4i to 4i + 3, `x(token, i)` loads their activations as one int32, and `x_sums[token]`
+    `blocks[b](i)` loads columns 4i to 4i + 3, `x(token, i)` loads their activations as one int32, and `x_sums[token]`
     is the sum of the token's activations in `columns`. Weights that are stored or used with an offset need it:
     sum((w - offset) * x) = sum(w * x) - offset * sum(x).
     """
     signed, steps = stored == SIGNED, range(columns.start // 4, columns.stop // 4)
     offset = 128 if signed and ISA.endswith("vnni") else stored.zero
-    totals = [splat(builder, builder.mul(x_sum, I32(-offset))) for x_sum in x_sums]
+    totals = [splat(builder, builder.mul(x_sum, I32(-offset))) for x_sum in x_sums] * len(blocks)
 
     def add(sums: list, some_steps: range) -> list:
         for i in some_steps:
-            w, spread = weights(i), (builder.bitcast(splat(builder, x(t, i)), BYTES) for t in range(len(sums)))
-            sums = [STEPS[ISA](builder, each, w, four, signed) for each, four in zip(sums, spread, strict=True)]
+            spread = [builder.bitcast(splat(builder, x(t, i)), BYTES) for t in range(len(x_sums))]
+            pairs = itertools.product([weights(i) for weights in blocks], spread)
+            sums = [STEPS[ISA](builder, each, w, four, signed) for each, (w, four) in zip(sums, pairs, strict=True)]
         return sums
 
-    if ISA == "i8mm" and len(totals) == 4:  # fewer tokens would not repay the interleaving
-        return _dot_i8mm(builder, totals, weights, x, steps)
+    if ISA == "i8mm" and len(totals) == len(x_sums) == 4:  # fewer tokens would not repay the interleaving
+        return _dot_i8mm(builder, totals, blocks[0], x, steps)
     if ISA != "avx2":
         return add(totals, steps)
     pairs, fit = ir.VectorType(I16, 2 * LANES), 32767 // (2 * (stored.top or 128) * 127)  # steps before int16 is full

@@ -1,12 +1,10 @@
 """How kernels are declared, and given threads."""
 
-import ctypes
 import functools
 import logging
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numba
@@ -20,12 +18,12 @@ from .isa import ISA
 log = logging.getLogger(__name__)
 
 
-# numba's fallback threading layer aborts the process when two threads enter it, even on behalf of two models.
+# All models share the worker threads, which serve one caller at a time.
 LAUNCH_LOCK = threading.RLock()
 
 
 class Launch:
-    """The thread count that the holder of LAUNCH_LOCK has set. A kernel that asked numba itself could not be cached."""
+    """The thread count that the holder of LAUNCH_LOCK has set."""
 
     workers = 1  # the threads among which a kernel shares its work
 
@@ -35,7 +33,7 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return Helper(function)
 
 
-def kernel(signature: str = "", parallel: bool = False, announce: bool | None = None) -> Callable[[Any], Any]:
+def kernel(signature: str = "", announce: bool | None = None) -> Callable[[Any], Any]:
     """A function that Python calls. It releases the GIL, and its machine code is kept on disk.
 
     It is compiled on first use or, for the argument types in `signature`, ahead of that. With `announce`, which is the
@@ -46,7 +44,7 @@ def kernel(signature: str = "", parallel: bool = False, announce: bool | None = 
     """
 
     def decorate(function: Callable[..., Any]) -> Kernel:
-        compiled = Kernel(function, parallel)
+        compiled = Kernel(function)
         compiled.signature, compiled.announce = signature, bool(signature) if announce is None else announce
         return compiled
 
@@ -116,24 +114,9 @@ def thread_count(threads: int | None) -> int:
 def using_threads(count: int) -> Iterator[None]:
     """Run kernels on `count` threads. Every call of a kernel belongs inside this block."""
     with LAUNCH_LOCK:
-        ours, theirs = Launch.workers, numba.get_num_threads()
+        before = Launch.workers
         try:
             Launch.workers = count
-            if count != theirs:
-                numba.set_num_threads(count)
             yield
         finally:
-            Launch.workers = ours
-            if count != theirs:
-                numba.set_num_threads(theirs)
-
-
-def release_workers() -> None:
-    """End the OpenMP workers that this thread has started, so that another thread's workers run at full speed.
-
-    OpenMP keeps a pool for each thread that launches. Once there are more workers than cores, they sleep between
-    launches instead of spinning, which halves a small model's speed. The next launch starts a new pool.
-    """
-    with LAUNCH_LOCK, suppress(ValueError, AttributeError, OSError):  # no launch yet; or OpenMP is older than 5.0
-        if numba.threading_layer() == "omp":
-            ctypes.CDLL(sys.modules["numba.np.ufunc.omppool"].__file__).omp_pause_resource_all(1)  # omp_pause_soft
+            Launch.workers = before

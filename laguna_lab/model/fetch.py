@@ -1,6 +1,6 @@
 """How a layer gets its experts from the cache, and which of the next layer's it starts to read early."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -33,8 +33,10 @@ class NextRouter:
 class Fetch:
     """The experts of the route that was logged last, a group at a time: first the cached ones, then each arrival.
 
-    Making a Fetch starts it. A step looks the experts up, and Python takes over only if one is missing, or if prefetch
-    is on. A group is three arrays: `experts` [N], the cache's `memory`, and each expert's offset in that, `starts` [N].
+    Making a Fetch starts it. A step looks the experts up, and Python is called only if one is missing, or if prefetch
+    is on. The workers go on meanwhile, with the shared expert and the first group.
+
+    A group is three arrays: `experts` [N], the cache's `memory`, and each expert's offset in that, `starts` [N].
     """
 
     def __init__(
@@ -43,31 +45,29 @@ class Fetch:
         self._cache, self._following, self._log = cache, following, inputs.routes
         self._number, self._route = len(self._log.routes) - 1, self._log.routes[-1]
         self._decode_rows, self._follow_up = min(inputs.decode_rows, len(x)), inputs.batch.is_follow_up
-        self._groups: Iterator[ExpertGroup] = iter(())
+        self._groups: Iterable[ExpertGroup] = []
         if following and self._decode_rows and cache.wants_lookahead and not cache.guesses_after_fetch:
             self._route.guess = as_output(following.guess(x[: self._decode_rows]))
         places = cache.places[self._route.layer]
         # `_pending` is a flag that says whether Python has work left: at first to fetch, and then to run later groups.
         self._experts, self._starts, self._pending = find_experts(chosen, places, self._log.must_fetch)
-        host(self._start_reads, x, self._experts, self._starts, self._pending, when=self._pending)
+        host(self._start_reads, x, self._experts, self._pending, when=self._pending, overlap=True)
 
     def for_each_group(self, run: Callable[[np.ndarray, np.ndarray, np.ndarray], None]) -> None:
         """Call run(experts [N], memory, starts [N]) until every expert has been in a group. -1 stands for no expert."""
         run_again = repeatable(partial(run, self._experts, self._cache.memory(self._route.layer), self._starts))
         host(self._run_arrivals, run_again, self._experts, self._starts, when=self._pending)
 
-    def _start_reads(self, x: np.ndarray, experts: np.ndarray, starts: np.ndarray, pending: np.ndarray) -> None:
+    def _start_reads(self, x: np.ndarray, first_group: np.ndarray, pending: np.ndarray) -> None:
         cache, route, prefill = self._cache, self._route, self._decode_rows < len(x)
+        if prefill:  # which has no graph. It leaves its hits to the cache, to fill the waits for the disk
+            first_group[:] = -1
         self._log.before_fetch(self._number, cache)
-        self._groups = iter(cache.fetch(route.layer, route.chosen, prefill))
+        self._groups = cache.fetch(route.layer, route.chosen, prefill, first_group.tolist())
+        pending[0] = self._groups != []
         tell_listeners([route], prefill, cache)
         if self._following:
             self._read_ahead(x, self._following)
-        # If no expert is cached, do not wait for the disk yet: the shared expert can run first.
-        can_start = not cache.is_fetching or starts.max() >= 0
-        if not (can_start and self._next_group(experts, starts)):
-            experts[:] = -1
-        pending[0] = cache.is_fetching
 
     def _read_ahead(self, x: np.ndarray, following: NextRouter) -> None:
         """Prefetch for the decode rows. For the prefill rows, read ahead without admitting to the cache."""
@@ -81,12 +81,7 @@ class Fetch:
             cache.read_ahead(following.layer, np.argsort(-votes, kind="stable")[: np.sum(votes > 1)].tolist())
 
     def _run_arrivals(self, run_again: Callable[[], object], experts: np.ndarray, starts: np.ndarray) -> None:
-        while self._next_group(experts, starts):
-            run_again()
-
-    def _next_group(self, experts: np.ndarray, starts: np.ndarray) -> bool:
-        """Put the next group into the arrays that the steps read. It may wait for the disk."""
-        if group := next(self._groups, None):
-            arrived, _, their_starts = group
+        """Put each later group into the arrays that the steps read. The cache may wait for the disk."""
+        for arrived, _, their_starts in self._groups:
             experts[: len(arrived)], starts[: len(arrived)], experts[len(arrived) :] = arrived, their_starts, -1
-        return group is not None
+            run_again()

@@ -41,6 +41,7 @@ class Graphs:
         """Run forward(inputs) on a batch: by its graph, or else directly, and then it yields what `forward` yields."""
         if batch.has_prefill:
             self._before_prefill()
+        self._cache.recover()  # steps read its `places`
         inputs, graph = self._find(forward, batch, layers) or (Inputs(batch, self._probes), None)
         try:
             inputs.prepare(batch, layers)

@@ -14,7 +14,7 @@ from laguna_lab.kernels.jit import Variant
 from laguna_lab.kernels.ops import routing
 from laguna_lab.kernels.runtime.graph import Graph
 from laguna_lab.kernels.runtime.placeholders import NotRecordable
-from laguna_lab.kernels.runtime.tasks import run_steps
+from laguna_lab.kernels.runtime.workers import WORKER_KERNELS
 from laguna_lab.probes import Probes
 from laguna_lab.weights.container.manifest import Manifest
 from .batch import Batch, Phase, Span
@@ -58,7 +58,7 @@ def _kernels_of(decoder: Decoder, forwards: list[Forward]) -> list[Variant]:
     distinct = {(step, compute_fingerprint(arguments)): arguments for step, _, arguments in graph.steps}
     products = [Variant(product_of(name), ARGUMENTS) for name in sorted(graph.formats)]
     steps = [Variant(step.kernel, (*BIND, numba.typeof(arguments))) for (step, _), arguments in distinct.items()]
-    outside_graphs = [run_steps, *([routing.follow_routing, routing.follow_layers] if manifest.records else [])]
+    outside_graphs = [*WORKER_KERNELS, *([routing.follow_routing, routing.follow_layers] if manifest.records else [])]
     variants = [*products, *map(Variant.declared, outside_graphs), *steps]
     return sorted(variants, key=lambda each: each.name != "attend")  # the slowest to compile should start first
 

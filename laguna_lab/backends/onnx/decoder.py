@@ -97,6 +97,7 @@ class OnnxDecoder:
         steps = [LayerFeed(state.length + t, count, self._width(count, self.step)) for t, count in counts.items()]
         shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
+        self.experts.recover()
         probes, hooked, inputs = self.probes, bool(self.probes.hooks), Inputs(batch, self.probes)
         x: GraphValue = np.empty(shape, np.float32)
         padded = np.pad(ids, (0, shape[1] - len(ids))).astype(np.int32)[None]

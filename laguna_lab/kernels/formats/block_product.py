@@ -85,7 +85,7 @@ def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:
         for sub_block, first in enumerate(range(0, GROUP, kind.sub_block)):
             columns = range(first, first + kind.sub_block)
             x_sums, scale = x.sums(columns), weights.scale(sub_block)
-            dots = isa.dot(builder, isa.stored_as(kind.values), weights.four_columns, x.four_codes, x_sums, columns)
+            dots = isa.dot(builder, isa.stored_as(kind.values), [weights.four_columns], x.four_codes, x_sums, columns)
             parts = [builder.fmul(builder.sitofp(dot, isa.FLOATS), scale) for dot in dots]
             if kind.minimum_bits:
                 minimum = weights.minimum(sub_block)

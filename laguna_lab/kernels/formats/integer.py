@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from laguna_lab.kernels import isa
@@ -70,7 +71,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
     @inline
     def add_tile(a: Vector, memory: np.ndarray, at: int, x: Activations, t: int, g: int) -> Vector:
         prefetch_tile(memory, at + AHEAD)
-        (dot,) = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, (t,), g)
+        (dot,) = tile_dot(memory, (at + SCALE_BYTES,), x.codes, x.sums, (t,), g)
         a += dot * (load_halves(memory, at) * element(x.scales, (t, g)))
         return a + _offsets(memory, at, tile_bytes) * _group_sum(x, t, g) if offsets else a
 
@@ -87,7 +88,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
         a = b = full(0)
         for g in range(x.groups):
             prefetch_tile(memory, at + AHEAD)
-            dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, two, g)
+            dots = tile_dot(memory, (at + SCALE_BYTES,), x.codes, x.sums, two, g)
             weight_scales = load_halves(memory, at)
             a += dots[0] * (weight_scales * element(x.scales, (two[0], g)))
             b += dots[1] * (weight_scales * element(x.scales, (two[1], g)))
@@ -99,24 +100,40 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
         return a, b
 
     @inline
+    def add_four(sums: Any, dots: Any, memory: np.ndarray, at: int, x: Activations, four: Any, g: int) -> Any:
+        (a, b, c, d), weight_scales = sums, load_halves(memory, at)
+        a += dots[0] * (weight_scales * element(x.scales, (four[0], g)))
+        b += dots[1] * (weight_scales * element(x.scales, (four[1], g)))
+        c += dots[2] * (weight_scales * element(x.scales, (four[2], g)))
+        d += dots[3] * (weight_scales * element(x.scales, (four[3], g)))
+        if offsets:
+            weight_offsets = _offsets(memory, at, tile_bytes)
+            a += weight_offsets * _group_sum(x, four[0], g)
+            b += weight_offsets * _group_sum(x, four[1], g)
+            c += weight_offsets * _group_sum(x, four[2], g)
+            d += weight_offsets * _group_sum(x, four[3], g)
+        return a, b, c, d
+
+    @inline
     def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
-        a = b = c = d = full(0)
+        sums = full(0), full(0), full(0), full(0)
         for g in range(x.groups):
             prefetch_tile(memory, ahead + g * pace)
-            dots = tile_dot(memory, at + SCALE_BYTES, x.codes, x.sums, four, g)
-            weight_scales = load_halves(memory, at)
-            a += dots[0] * (weight_scales * element(x.scales, (four[0], g)))
-            b += dots[1] * (weight_scales * element(x.scales, (four[1], g)))
-            c += dots[2] * (weight_scales * element(x.scales, (four[2], g)))
-            d += dots[3] * (weight_scales * element(x.scales, (four[3], g)))
-            if offsets:
-                weight_offsets = _offsets(memory, at, tile_bytes)
-                a += weight_offsets * _group_sum(x, four[0], g)
-                b += weight_offsets * _group_sum(x, four[1], g)
-                c += weight_offsets * _group_sum(x, four[2], g)
-                d += weight_offsets * _group_sum(x, four[3], g)
+            dots = tile_dot(memory, (at + SCALE_BYTES,), x.codes, x.sums, four, g)
+            sums = add_four(sums, dots, memory, at, x, four, g)
             at += tile_bytes
-        return a, b, c, d
+        return sums
+
+    @inline
+    def two_blocks(memory: np.ndarray, at: int, other: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
+        first = second = full(0), full(0), full(0), full(0)
+        for g in range(x.groups):
+            prefetch_tile(memory, ahead + g * pace)
+            here, there = at + g * tile_bytes, other + g * tile_bytes
+            dots = tile_dot(memory, (here + SCALE_BYTES, there + SCALE_BYTES), x.codes, x.sums, four, g)
+            first = add_four(first, dots[:4], memory, here, x, four, g)
+            second = add_four(second, dots[4:], memory, there, x, four, g)
+        return first, second
 
     @inline
     def unpack_group(memory: np.ndarray, at: int, lane: int, g: int) -> Any:
@@ -127,7 +144,7 @@ def _product(bits: int, offsets: bool, tile_bytes: int) -> Product:
             return a * scale + offset, b * scale + offset
         return a * scale, b * scale
 
-    return Product(one_row, two_rows, four_rows, unpack_group)
+    return Product(one_row, two_rows, four_rows, unpack_group, two_blocks=two_blocks if isa.WIDE_REGISTERS else None)
 
 
 @inline
@@ -161,21 +178,22 @@ def _tile_row(bits: int, offsets: bool) -> Any:
 
 
 def _tile_dot(bits: int) -> Any:
-    """tile_dot(memory, at, codes, sums, tokens, group): a tile's integer products with one group of each token.
+    """tile_dot(memory, tiles, codes, sums, tokens, group): each tile's integer products with one group of each token.
 
     This binds isa.dot to our arrays: it says how to load weights, activations and their sums.
     """
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-        first = address(context, builder, signature, args, isa.BYTES)
+        memory = context.make_array(signature.args[0])(context, builder, args[0]).data
+        places = (builder.gep(memory, [at]) for at in cgutils.unpack_tuple(builder, args[1]))
         x, stored = GroupInputs(context, builder, signature, args), isa.SIGNED if bits == 8 else isa.Stored(8, 15)
 
-        weights = partial(_four_columns, builder, first, bits)
-        dots = isa.dot(builder, stored, weights, x.four_codes, x.sums(range(GROUP)), range(GROUP))
+        tiles = [partial(_four_columns, builder, builder.bitcast(at, isa.BYTES.as_pointer()), bits) for at in places]
+        dots = isa.dot(builder, stored, tiles, x.four_codes, x.sums(range(GROUP)), range(GROUP))
         return context.make_tuple(builder, signature.return_type, [builder.sitofp(dot, isa.FLOATS) for dot in dots])
 
-    def typer(_: Any, memory: Any, at: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
-        return types.UniTuple(vector, len(tokens))(memory, types.intp, codes, sums, tokens, types.intp), codegen
+    def typer(_: Any, memory: Any, tiles: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
+        return types.UniTuple(vector, len(tiles) * len(tokens))(memory, tiles, codes, sums, tokens, types.intp), codegen
 
     return intrinsic(typer)
 

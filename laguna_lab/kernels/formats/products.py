@@ -12,13 +12,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from laguna_lab.kernels.isa import LANES, Value
-from laguna_lab.kernels.jit import kernel
+from laguna_lab.kernels.jit import inline, kernel
 from laguna_lab.kernels.simd.vectors import store, store_upto
 from .activations import ACTIVATIONS, Activations
 from .table import FORMATS
 from .weight_format import AHEAD, GROUP
 
 ADDRESS, TILE_COLUMNS, TILE_BYTES = range(3)  # indices into a handle
+TWO_BLOCKS_FROM = 10  # more rows of x than this are bound by arithmetic, and no longer by memory
 
 _INT, _INDICES, _FLOATS = types.int64, types.int64[::1], types.float32[:, ::1]
 ARGUMENTS = types.uint8[::1], _INT, _INT, _INT, ACTIVATIONS, _INDICES, _FLOATS, _INDICES, _INT, _INT
@@ -57,6 +58,7 @@ def product_of(name: str) -> Any:
     tile_columns, tile_bytes, expanded_bytes = form.tile_columns, form.tile_bytes, form.product.expanded_bytes
     one_row, two_rows, four_rows = form.product.one_row, form.product.two_rows, form.product.four_rows
     expand, four_expanded, expand_from = form.product.expand, form.product.four_expanded, form.product.expand_from
+    two_blocks = form.product.two_blocks
 
     def product(
         memory: np.ndarray,
@@ -82,6 +84,14 @@ def product_of(name: str) -> Any:
                 store_upto(out, (targets[0], first_row + (block + half) * LANES), b, rows - (block + half) * LANES)
             first_block += 2 * half
         scratch, pace = memory, -(-tile_bytes * GROUP // tile_columns // max((last + 2) // 4, 1))
+        while two_blocks is not None and last >= TWO_BLOCKS_FROM and first_block + 1 < end_block:
+            at, size, row = start + first_block * tiles * tile_bytes, tiles * tile_bytes, first_block * LANES
+            for i in range(0, last + 1, 4):
+                ahead = at + 2 * (size + i // 4 * groups * pace)
+                a, b = two_blocks(memory, at, at + size, x, _four_from(sources, i), ahead, 2 * pace)
+                _store_four(out, _four_from(targets, i), first_row + row, a, LANES)
+                _store_four(out, _four_from(targets, i), first_row + row + LANES, b, rows - row - LANES)
+            first_block += 2
         if expand is not None and expands:
             scratch = np.empty(groups * expanded_bytes + 64, np.uint8)
             scratch = scratch[-np.int64(scratch.ctypes.data) % 64 :]  # from the start of a cache line
@@ -92,20 +102,30 @@ def product_of(name: str) -> Any:
             for i in range(0, last + 1, 4):
                 # Each pass over this row block prefetches a part of the next, to keep the memory bus busy.
                 ahead = at + tiles * tile_bytes + i // 4 * groups * pace if last > 3 else at + AHEAD
-                j, k, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)  # pad with repeats of the last row
-                four = sources[i], sources[j], sources[k], sources[n]
+                four = _four_from(sources, i)
                 if four_expanded is not None and expands:
-                    a, b, c, d = four_expanded(scratch, 0, x, four, 0, 0)
-                elif j == last:
+                    sums = four_expanded(scratch, 0, x, four, 0, 0)
+                elif last - i < 2:
                     a, b = two_rows(memory, at, x, four[:2])
-                    c = d = b
+                    sums = a, b, b, b
                 else:
-                    a, b, c, d = four_rows(memory, at, x, four, ahead, pace)
-                store_upto(out, (targets[i], first_row + row), a, rows - row)
-                if i < last:
-                    store_upto(out, (targets[j], first_row + row), b, rows - row)
-                    store_upto(out, (targets[k], first_row + row), c, rows - row)
-                    store_upto(out, (targets[n], first_row + row), d, rows - row)
+                    sums = four_rows(memory, at, x, four, ahead, pace)
+                _store_four(out, _four_from(targets, i), first_row + row, sums, rows - row)
 
     product.__qualname__ = f"product_{name.replace('+', '_')}"  # the name of its file on disk
     return kernel()(product)
+
+
+@inline
+def _four_from(indices: np.ndarray, i: int) -> tuple[int, int, int, int]:
+    """Four indices from the ith on, padded with repeats of the last."""
+    last = len(indices) - 1
+    return indices[i], indices[min(i + 1, last)], indices[min(i + 2, last)], indices[min(i + 3, last)]
+
+
+@inline
+def _store_four(out: np.ndarray, four: tuple[int, int, int, int], column: int, sums: Any, count: int) -> None:
+    store_upto(out, (four[0], column), sums[0], count)
+    store_upto(out, (four[1], column), sums[1], count)
+    store_upto(out, (four[2], column), sums[2], count)
+    store_upto(out, (four[3], column), sums[3], count)

@@ -44,6 +44,8 @@ class Product:
     four_expanded: Callable[..., Any] | None = None  # as four_rows, from that scratch
     expanded_bytes: int = 0  # of scratch, for each group of 32 columns
     expand_from: int = 1 << 30
+    # As four_rows, with `other` after `at` -> four vectors for each row block. They share each load of the activations.
+    two_blocks: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)

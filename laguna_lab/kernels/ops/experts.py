@@ -59,8 +59,8 @@ def _group_picks(
 def find_experts(chosen: np.ndarray, places: np.ndarray, must_fetch: np.ndarray) -> tuple[np.ndarray, ...]:
     """Look up chosen [T, K] in a layer's `places` [E], which has each cached expert's start in memory, or -1.
 
-    Returns a group: the distinct experts [N], padded with -1, and their starts [N]. Then a flag [1], which is set if
-    an expert is missing or must_fetch[0] is set.
+    Returns a group: the distinct cached experts [N], padded with -1, and their starts [N]. Then a flag [1], which is
+    set if an expert is missing or must_fetch[0] is set.
     """
     count = min(chosen.size, len(places))
     experts, starts, fetch = (empty((size,), np.int64) for size in (count, count, 1))
@@ -86,6 +86,7 @@ def _find_experts(
         m = 0
         while m < count and experts[m] != expert:
             m += 1
-        if m == count:
+        if places[expert] < 0:
+            fetch[0] = 1
+        elif m == count:
             experts[m], starts[m], count = expert, places[expert], count + 1
-            fetch[0] |= places[expert] < 0

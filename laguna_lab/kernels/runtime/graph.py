@@ -9,6 +9,7 @@ would find its own code gone from the CPU's cache, while every other core stood 
     graph.run()             # one launch of the threads, unless `host` pauses it
 """
 
+import itertools
 import math
 import weakref
 from collections import defaultdict
@@ -23,19 +24,23 @@ from laguna_lab.kernels.jit import Launch
 from laguna_lab.system.memory import mapped_zeros
 from .placeholders import RECORDING, Placeholder
 from .steps import Step, step
-from .tasks import TASKS, WORDS, run_steps
+from .tasks import TASKS, WORDS
+from .workers import finish_steps, run_steps, start_steps
 
 ALWAYS = np.ones(1, np.int64)
 CACHE_LINE, ARENA_CHUNK = 64, 1 << 20  # bytes
 
 
-def host(function: Callable[..., object], *arguments: Any, when: np.ndarray = ALWAYS) -> None:
+def host(function: Callable[..., object], *arguments: Any, when: np.ndarray = ALWAYS, overlap: bool = False) -> None:
     """Call function(*arguments) in Python, between two steps, if when[0] is not 0. A graph pauses for the call.
 
-    The function gets real arrays, and gives its results by writing into them.
+    The function gets real arrays, and gives its results by writing into them. With `overlap`, a graph's steps up to
+    the next `host` do not wait for it: the other threads run them meanwhile.
     """
     if graph := RECORDING.get():
         graph.pauses[len(graph.steps)] = partial(function, *_without_placeholders(arguments))
+        if overlap:
+            graph.overlapped.add(len(graph.steps))
         _pause(1, when)
     elif when[0]:
         function(*arguments)
@@ -71,6 +76,7 @@ class Graph:
         self.dry, self.formats = dry, set[str]()
         self.steps: list[tuple[Step, int, tuple]] = []  # each with its number of tasks and its arguments
         self.pauses: dict[int, Callable[[], object]] = {}  # by the number of the step that pauses
+        self.overlapped: set[int] = set()  # the pauses during which the next steps run
         self.outputs: list[Placeholder] = []
         self._arena, self._used = arena, defaultdict[int, int](int)  # the bytes taken of each chunk
         self._blocks: defaultdict[int, list[list]] = defaultdict(list)  # by size: [memory, its placeholder, weakly]
@@ -90,12 +96,20 @@ class Graph:
         for number, (each, tasks, arguments) in enumerate(self.steps):
             each.kernel(self._table[number : number + 1], tasks, False, arguments)  # False: bind it, and do not run it
         self._workers = Launch.workers if self._table[:, TASKS].max() > 1 else 1
+        self._next_pause = dict(itertools.pairwise([*self.pauses, len(self.steps)]))
 
     def run(self) -> None:
         first, end = 0, len(self.steps)
         while first < end and (paused_at := self.launch(first, end)) < end:
-            self.pauses[paused_at]()
-            first = paused_at + 1
+            if paused_at not in self.overlapped:
+                self.pauses[paused_at]()
+                first = paused_at + 1
+                continue
+            try:
+                start_steps(self._table, paused_at + 1, first := self._next_pause[paused_at], self._workers, self)
+                self.pauses[paused_at]()
+            finally:
+                finish_steps(self._table, first)
 
     def launch(self, first: int, end: int) -> int:
         """Run these steps. Returns the number of the first that paused, or `end`."""

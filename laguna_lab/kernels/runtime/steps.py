@@ -19,7 +19,8 @@ from laguna_lab.kernels.compiler import Helper
 from laguna_lab.kernels.jit import LAUNCH_LOCK, Launch, inline, kernel
 from .arguments import row_writer
 from .placeholders import RECORDING
-from .tasks import DONE, TAKEN, TASKS, WORDS, raise_if_failed, run_steps, run_task
+from .tasks import DONE, TAKEN, TASKS, WORDS, raise_if_failed, run_task
+from .workers import run_steps
 
 TASKS_PER_THREAD = 4  # so that a faster core can take more of them
 # The fewest values that are worth a task: in a graph, where the threads are waiting, and where they have to be woken.

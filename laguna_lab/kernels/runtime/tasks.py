@@ -1,4 +1,4 @@
-"""The threads' loop: they take the tasks of one step after another, in a single launch.
+"""The threads' loop: they take the tasks of one step after another. workers.py has the threads.
 
 A *step* is a function and its arguments, cut into *tasks* that can run at the same time. Steps are the rows of a table
 of int64. A thread takes a step's tasks from a counter until none is left, and goes on once all are done. So it waits
@@ -10,13 +10,13 @@ from typing import Any
 import llvmlite.binding
 import numpy as np
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core.callconv import RETCODE_USEREXC, excinfo_ptr_t
 from numba.extending import intrinsic
 
 from laguna_lab.kernels import isa
 from laguna_lab.kernels.isa import I32, I64, Value
-from laguna_lab.kernels.jit import inline, kernel
+from laguna_lab.kernels.jit import inline
 from laguna_lab.kernels.simd.atomics import add_to, load_shared
 from laguna_lab.kernels.simd.vectors import prefetch
 from laguna_lab.system.cores import yield_address
@@ -31,24 +31,9 @@ SPINS = 200  # polls of a counter, after which a waiting thread yields its core,
 llvmlite.binding.add_symbol("laguna_lab_yield", yield_address())
 
 
-@kernel("i8[:, ::1], i8, i8, i8", parallel=True)
-def run_steps(table: np.ndarray, first: int, end: int, workers: int) -> int:
-    """Run these rows in order. Returns the first that asked for a pause, or `end`."""
-    stop = np.zeros(2, np.int64)  # the row after which no thread goes on, and its outcome
-    stop[0] = end
-    if workers == 1:
-        _work(table, first, end, stop)
-    else:
-        for _ in prange(workers):
-            _work(table, first, end, stop)
-    for step in range(first, min(stop[0] + 1, end)):
-        table[step, TAKEN] = table[step, DONE] = 0
-    raise_if_failed(stop[1])
-    return stop[0]
-
-
 @inline
-def _work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
+def work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
+    """Help with these rows. A task that pauses or fails writes its row and outcome into `stop`, for all threads."""
     step = first
     while step < end:
         tasks, last = table[step, TASKS], step
@@ -66,16 +51,21 @@ def _work(table: np.ndarray, first: int, end: int, stop: np.ndarray) -> None:
                     stop[0], stop[1] = link, outcome
                     break
             add_to(table, (step, DONE), 1)
-        spins = 0
+        polls = 0
         while load_shared(table, (step, DONE)) < tasks:
-            spins += 1
-            if spins < SPINS:
-                _relax()
-            else:
-                _yield_core()
+            idle(polls := polls + 1)
         if load_shared(stop, 0) <= last:
             break
         step = last + 1
+
+
+@inline
+def idle(polls: int) -> None:
+    """Pass a moment, for a thread that has polled a counter so many times in vain."""
+    if polls < SPINS:
+        _relax()
+    else:
+        _yield_core()
 
 
 @intrinsic

@@ -28,3 +28,13 @@ def add_to(_: Any, array: Any, index: Any, amount: Any) -> Any:
         return builder.atomic_rmw("add", address(context, builder, signature, args, I64), args[2], "acq_rel")
 
     return types.int64(array, index, types.int64), codegen
+
+
+@intrinsic
+def exchange(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Set array[index] atomically, and return its previous value."""
+
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
+        return builder.atomic_rmw("xchg", address(context, builder, signature, args, I64), args[2], "acq_rel")
+
+    return types.int64(array, index, types.int64), codegen
