@@ -46,6 +46,7 @@ def convert(
     calibrate: bool = False,
     calibration_text: PathLike | None = None,
     ram: str | int | None = None,
+    fast: bool = False,
 ) -> Path:
     """Convert a checkpoint (a folder, a GGUF file, a hub id or a short name) into a container, or resume that.
 
@@ -55,7 +56,7 @@ def convert(
     `calibrate` rounds int3 and int4 experts for the activations of a bundled text, or of the file `calibration_text`.
     Calibration takes up to `ram` of memory.
     """
-    choice = Choice(experts, dense, {} if precision is None else precision)
+    choice = Choice(experts, dense, {} if precision is None else precision, fast=fast)
     calibration = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
     return convert_and_report(source, dest, choice, chat_template, drives, yes, **calibration)  # type: ignore[arg-type]
 
@@ -154,7 +155,9 @@ def pull(source: PathLike, choice: Choice, **options: Any) -> tuple[Path, bool]:
     return folder, False
 
 
-def open_container(name_or_path: PathLike, drives: Sequence[Path], yes: bool = False, **options: Any) -> Container:
-    """The model's container, converted first if need be."""
+def open_container(
+    name_or_path: PathLike, drives: Sequence[Path], yes: bool = False, *, fast: bool = False, **options: Any
+) -> Container:
+    """The model's container, converted first if need be. `options` are those of `convert_and_report`."""
     with reading(name_or_path):
-        return Container(pull(name_or_path, Choice(), yes=yes, **options)[0], drives)
+        return Container(pull(name_or_path, Choice(fast=fast), yes=yes, **options)[0], drives)

@@ -102,7 +102,7 @@ def container_for(source: Path | str) -> Path:
     return models_folder() / f"{name.lstrip('.')[:60]}-{digest[:12]}"
 
 
-def folder_for(name_or_path: str | os.PathLike[str]) -> Path:
+def folder_for(name_or_path: str | os.PathLike[str], fast: bool = False) -> Path:
     """The folder that `load` opens: an export, or a container that may not exist yet."""
     found = locate(name_or_path)
     return found if isinstance(found, Path) and is_export(found) else container_for(found)

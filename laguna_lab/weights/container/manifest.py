@@ -152,6 +152,11 @@ class Manifest:
     def synthetic(self) -> bool:
         return self.source.get("synthetic") is True
 
+    @property
+    def fast(self) -> bool:
+        """Was it converted with `--fast`?"""
+        return self.source.get("fast") is True
+
     @cached_property
     def dense_bytes(self) -> int:
         return data_bytes(self.entries()[DENSE_FILE])
