@@ -46,6 +46,7 @@ class SourceWeight:
     read: Callable[[TensorReader, int, int], TensorRows]  # rows start..stop: codes if `holds` is set, else float32
     holds: str | None = None  # the narrowest of our formats that stores it without requantization
     to_int4: bool = False  # if an expert of this type must be requantized, int4 is enough
+    precision: str | None = None  # if the source is a container: its format there, which it keeps by default
 
 
 @dataclass(frozen=True)
