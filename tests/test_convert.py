@@ -155,7 +155,7 @@ def test_nothing_of_the_users_is_overwritten(tmp_path, checkpoint, own_container
             laguna_lab.convert(source, dest)
     assert {path: path.read_bytes() for path in [*tmp_path.glob("*/*"), *source.iterdir()]} == before
     with pytest.raises(LagunaError, match="already a container"):
-        laguna_lab.convert(own_container, tmp_path / "again")
+        laguna_lab.convert(own_container)
     with pytest.raises(LagunaError, match="int3, int4, int6, int8, f32, not 'int2'"):
         laguna_lab.convert(source, tmp_path / "again", experts="int2")
 

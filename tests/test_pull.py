@@ -180,7 +180,7 @@ def test_the_app_tells_of_short_memory_before_the_download(hub, monkeypatch, tmp
 def test_the_apps_plan_for_a_short_disk_offers_one_of_its_own_precisions(hub, monkeypatch):  # noqa: F811
     hub.unreachable, options = {"poolside"}, {"ram": 20 * 10**9}
     with_free_bytes(monkeypatch, 75 * 10**9)
-    rows, shortage = plan_table("laguna-s", options)
+    rows, shortage, *_ = plan_table("laguna-s", options)
     assert "of 75.00 GB that is free" in dict(rows)["Disk at the peak"]
     assert "there is room for 75.00 GB" in shortage
     assert "--" not in shortage

@@ -1,31 +1,35 @@
-"""`convert`: from a checkpoint, on disk or on the hub, to a container."""
+"""`convert`: from a checkpoint, on disk or on the hub, or from a container, to a container."""
 
 import logging
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
 from laguna_lab.backends.precompile import compiling_for
-from laguna_lab.calibration.layerwise import LayerwiseCalibrator
-from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
 from laguna_lab.errors import LagunaError, reading, user_path
 from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.probes import Report
 from laguna_lab.system.consent import confirm_download
 from laguna_lab.text.template import ChatTemplate, read_template
+from laguna_lab.weights.container.catalog import find_entry, remove_model
 from laguna_lab.weights.container.container import Container, folder_list
 from laguna_lab.weights.container.convert import convert_source
+from laguna_lab.weights.container.derived import derived_manifest
+from laguna_lab.weights.container.fast import ready_folder
 from laguna_lab.weights.container.folder_lock import ContainerExists
 from laguna_lab.weights.container.footprint import Footprint
-from laguna_lab.weights.container.library import container_for, is_export, locate
+from laguna_lab.weights.container.library import container_for, default_beside, fast_folder, is_export, locate
 from laguna_lab.weights.container.manifest import Manifest, is_container, weights_bytes
-from laguna_lab.weights.container.precision import Choice, follows
+from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows
 from laguna_lab.weights.container.sources import ModelSource
+from .calibrating import Calibration, fast_cost
 from .text_files import read_text_files
 
 log = logging.getLogger(__name__)
@@ -48,15 +52,17 @@ def convert(
     ram: str | int | None = None,
     fast: bool = False,
 ) -> Path:
-    """Convert a checkpoint (a folder, a GGUF file, a hub id or a short name) into a container, or resume that.
+    """Convert a model (a folder, a GGUF file, a hub id, a short name or a container) into a container, or resume that.
 
     `dest` is a new or empty folder; without it, the container goes where `load(source)` finds it. With `drives`, more
     such folders, the layers' experts are spread over them all. `yes` agrees to a large download.
 
-    `calibrate` rounds int3 and int4 experts for the activations of a bundled text, or of the file `calibration_text`.
-    Calibration takes up to `ram` of memory.
+    `calibrate` rounds weights for the activations of a bundled text, or of the file `calibration_text`. `fast` narrows
+    some dense matrices, and calibrates those. Calibration takes up to `ram` of memory.
     """
-    choice = Choice(experts, dense, {} if precision is None else precision, fast=fast)
+    if not isinstance(fast, bool | np.bool_):
+        raise LagunaError(f"fast must be True or False, not {reprlib.repr(fast)}.")
+    choice = Choice(experts, dense, {} if precision is None else precision, fast=bool(fast))
     calibration = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
     return convert_and_report(source, dest, choice, chat_template, drives, yes, **calibration)  # type: ignore[arg-type]
 
@@ -75,29 +81,30 @@ def convert_and_report(
     ram: str | int | None = None,
     precompile: bool = False,
     check: Callable[[Manifest], object] = lambda manifest: None,
+    source_drives: Sequence[Path] = (),
 ) -> Path:
     """`convert`, with what the apps need too.
 
     `report` hears of progress. `check` refuses the model by raising, before its weights are fetched. With `precompile`,
-    the model's kernels are compiled during the download.
+    the model's kernels are compiled during the download. `source_drives` may hold files of a source container.
     """
     template = None if chat_template is None else read_template(chat_template)
-    if not isinstance(calibrate, bool | np.bool_):
-        raise LagunaError(
-            f"calibrate must be True or False, not {reprlib.repr(calibrate)}. A file is calibration_text."
-        )
-    text = CalibrationText.read(calibration_text) if calibrate or calibration_text is not None else None
-    if ram is not None and not text:
-        raise LagunaError("ram has no meaning here: only calibration takes much memory.")
-    ram_bytes = parse_ram(ram)
-    with reading(source):
-        found = locate(source)
-        if isinstance(found, Path) and (is_container(found) or is_export(found)):
-            kind = "already a container" if is_container(found) else "an ONNX export"
-            raise LagunaError(f"{found} is {kind}. Convert from the original checkpoint.")
-        folders = [container_for(found) if dest is None else user_path(dest), *folder_list(drives)]
-    if dest is None and len(folders) > 1:
+    calibration = Calibration.asked_for(calibrate, calibration_text, ram, choice.fast, template)
+    if dest is None and folder_list(drives):
         raise LagunaError("To spread a model over drives, give its own folder too.")
+    with reading(source):
+        if dest is None and choice.fast and fast_folder(source):
+            options = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram, "check": check}
+            options |= {"chat_template": chat_template, "yes": yes, "report": report, "precompile": precompile}
+            return pull(source, choice, **options)[0]
+        found = locate(source)
+        if isinstance(found, Path) and is_export(found):
+            raise LagunaError(f"{found} is an ONNX export. Convert from the original checkpoint, or from a container.")
+        if dest is None and container_for(found) == found:
+            raise LagunaError(f"{found} is already a container. To convert it again, give a folder for the new one.")
+        folders = [container_for(found) if dest is None else user_path(dest), *folder_list(drives)]
+    if isinstance(found, str) and is_container(kept := container_for(found)) and dest is not None:
+        log.warning("%s is on disk as %s. To download nothing, give that folder as the source.", found, kept)
 
     def texts_of(opened: ModelSource) -> dict[str, bytes]:
         tokenizer, own, _ = read_text_files(opened.texts, opened.checkpoint.spec.vocab_size)
@@ -107,18 +114,12 @@ def convert_and_report(
 
     def confirm(manifest: Manifest, footprint: Footprint) -> None:
         check(manifest)
+        if choice.fast:
+            log.warning("%s", fast_cost(manifest, footprint, calibrated="calibration" in manifest.source))
         if not yes:
             sizes = footprint.download_bytes, weights_bytes(manifest), footprint.peak_bytes(manifest)
             confirm_download(str(found), *sizes, folders[0])
 
-    def new_calibrator(opened: ModelSource, manifest: Manifest) -> LayerwiseCalibrator:
-        tokenizer, chat, _ = read_text_files(opened.texts, manifest.spec.vocab_size, template, FIXED_CLOCK)
-        if not (tokenizer and text):
-            raise LagunaError(f"{found} has no tokenizer, so it cannot be calibrated on a text.")
-        sequences = text.sequences(tokenizer, chat, manifest.spec.max_positions)
-        return LayerwiseCalibrator(manifest, sequences, text.name, ram_bytes)
-
-    calibration = new_calibrator if text else None
     convert_source(
         found,
         folders,
@@ -126,7 +127,9 @@ def convert_and_report(
         texts_of=texts_of,
         confirm=confirm,
         report=report,
-        new_calibrator=calibration,
+        new_calibrator=calibration.new_calibrator if calibration else None,
+        scope=calibration.scope if calibration else "all",
+        source_drives=source_drives,
         meanwhile=compiling_for if precompile else nullcontext,
     )
     return folders[0]
@@ -138,26 +141,73 @@ def pull(source: PathLike, choice: Choice, **options: Any) -> tuple[Path, bool]:
     `options` are those of `convert_and_report`. If an existing container was made with other settings, this raises.
     """
     with reading(source):
-        folder = container_for(locate(source))
-        if not is_container(folder):
-            with suppress(ContainerExists):  # another process got there first
-                return convert_and_report(source, folder, choice, **options), True
+        if choice.fast and (fast := fast_folder(source)):
+            folder, is_new = _pull_fast(source, fast, choice, options)
+        else:
+            folder = container_for(locate(source))
+            is_new = not is_container(folder) and _convert_once(source, folder, choice, options)
     manifest, template = Manifest.read(folder), options.get("chat_template")
     calibrate = options.get("calibrate") or options.get("calibration_text")
-    if (
-        not follows(manifest.spec, manifest.precision, choice)
-        or (calibrate and "calibration" not in manifest.source)
+    if not is_new and (
+        not follows(manifest.spec, manifest.precision, replace(choice, fast=False))
+        or (calibrate and not manifest.fully_calibrated)
         or (template and read_template(template) != ChatTemplate(folder, {}).source)
     ):
         raise LagunaError(
             f"{folder} holds this model with other settings. `laguna-lab remove` it first, or give `convert` a folder."
         )
-    return folder, False
+    return folder, is_new
+
+
+def _pull_fast(source: PathLike, fast: Path, choice: Choice, options: dict[str, Any]) -> tuple[Path, bool]:
+    """The fast container is derived from the default one, which is made first if need be."""
+    if ready := ready_folder(source, choice):
+        return ready, False
+    default, check = default_beside(fast), options.get("check", lambda manifest: None)
+    if not is_container(default):
+        if choice != Choice(fast=True) or options.get("calibrate") or options.get("calibration_text"):
+            return fast, _convert_once(source, fast, choice, options)  # a default one would only add a rounding
+
+        def check_fast(manifest: Manifest) -> None:
+            check(derived := derived_manifest(manifest, choice))
+            if isinstance(locate(source), str) and derived.precision != manifest.precision:
+                log.warning("After the download: %s", fast_cost(derived, Footprint.beside(manifest, fast)))
+
+        parse_ram(options.get("ram"))  # refuse a bad size before the download
+        is_new = _convert_once(source, default, AS_FOUND, options | {"ram": None, "check": check_fast})
+        if ready := ready_folder(source, choice):
+            return ready, is_new
+    if is_container(fast):
+        check(derived_manifest(Manifest.read(default), choice))
+        _remove_stale(fast)
+    return fast, _convert_once(default, fast, choice, options)
+
+
+def _remove_stale(fast: Path) -> None:
+    entry, why = find_entry(str(fast)), f"was made from other weights than {default_beside(fast)} now holds"
+    if exports := dependent_exports(fast):
+        raise LagunaError(f"{entry.name} {why}: `laguna-lab remove` it. {removal_warning(entry.name, exports)}")
+    log.warning("%s %s, so it is made again.", entry.name, why)
+    remove_model(entry)
+
+
+def _convert_once(source: PathLike, folder: Path, choice: Choice, options: dict[str, Any]) -> bool:
+    """False if another process got there first."""
+    with suppress(ContainerExists):
+        return bool(convert_and_report(source, folder, choice, **options))
+    return False
 
 
 def open_container(
-    name_or_path: PathLike, drives: Sequence[Path], yes: bool = False, *, fast: bool = False, **options: Any
+    name_or_path: PathLike,
+    drives: Sequence[Path],
+    yes: bool = False,
+    *,
+    fast: bool = False,
+    ram: str | int | None = None,
+    **options: Any,
 ) -> Container:
-    """The model's container, converted first if need be. `options` are those of `convert_and_report`."""
+    """The model's container, converted first if need be. `ram` bounds the calibration of a fast one."""
+    options |= {"yes": yes, "ram": ram if fast else None, "source_drives": drives}
     with reading(name_or_path):
-        return Container(pull(name_or_path, Choice(fast=fast), yes=yes, **options)[0], drives)
+        return Container(pull(name_or_path, Choice(fast=fast), **options)[0], drives)

@@ -133,6 +133,15 @@ def is_link(path: Path) -> bool:
     return True
 
 
+def hard_link(original: Path, link: Path) -> bool:
+    """Give a file a second name. False where that cannot be done: on another drive, or on a file system like exFAT."""
+    try:
+        link.hardlink_to(original.resolve())
+    except OSError:
+        return False
+    return True
+
+
 def free_disk_bytes(folder: Path) -> int:
     return shutil.disk_usage(folder).free
 

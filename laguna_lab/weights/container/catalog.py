@@ -14,7 +14,9 @@ from .journal import Journal
 from .library import (
     EXPORT_JOURNAL,
     EXPORT_MANIFEST,
+    FAST_SUFFIX,
     container_for,
+    default_beside,
     is_export,
     locate,
     models_folder,
@@ -32,24 +34,36 @@ class CatalogEntry(NamedTuple):
     source: str
     state: str  # ready, export, unfinished or damaged
     nbytes: int
+    fast: bool = False  # was it converted with `--fast`?
+
+    @property
+    def shared_bytes(self) -> int:
+        """The part of `nbytes` that is hard-linked with another container, and stays if this one is removed."""
+        with suppress(OSError):  # it is being removed
+            return folder_bytes(self.folder, only_shared=True)
+        return 0
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def folder_bytes(folder: Path, only_shared: bool = False) -> int:
+    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    return sum(file.st_size for file in files if file.st_nlink > 1 or not only_shared)
 
 
 def list_models() -> list[CatalogEntry]:
     entries = []
     for folder in sorted(models_folder().glob("[!.]*/")):
         with suppress(OSError):  # it is being removed
-            source, state = _source_and_state(folder)
+            source, state, fast = _read_folder(folder)
             if state:
-                entries.append(CatalogEntry(_name_of(folder, source), folder, source, state, folder_bytes(folder)))
+                name = _name_of(folder, source)
+                entries.append(CatalogEntry(name, folder, source, state, folder_bytes(folder), fast))
     return entries
 
 
 def _name_of(folder: Path, source: str) -> str:
     """The model's short name or hub id; or its folder's name, if those would resolve to a copy in another case."""
+    if folder.name.endswith(FAST_SUFFIX):
+        return _name_of(default_beside(folder), source) + FAST_SUFFIX
     if "/" in source and container_for(source) == folder:
         with suppress(LagunaError):
             names = short_name(source), source
@@ -57,19 +71,20 @@ def _name_of(folder: Path, source: str) -> str:
     return folder.name
 
 
-def _source_and_state(folder: Path) -> tuple[str, str | None]:
-    """A folder's source and state. The state is None for a folder that laguna-lab did not write."""
+def _read_folder(folder: Path) -> tuple[str, str | None, bool]:
+    """A folder's source, its state, and whether it is fast. The state is None if laguna-lab did not write it."""
+    named_fast = folder.name.endswith(FAST_SUFFIX)
     if is_export(folder):
-        return "", "export"
+        return "", "export", False
     if is_container(folder):
         try:
-            return Manifest.read(folder).name, "ready"
+            return (manifest := Manifest.read(folder)).name, "ready", manifest.fast
         except LagunaError:
-            return "", "damaged"
+            return "", "damaged", named_fast
     if (folder / UNFINISHED).exists() or (folder / EXPORT_JOURNAL).exists():
         journal = Journal.read(folder)
-        return journal.source if journal else "", "unfinished"
-    return "", None
+        return journal.source if journal else "", "unfinished", named_fast
+    return "", None, False
 
 
 def find_entry(name: str) -> CatalogEntry:
@@ -83,15 +98,19 @@ def find_entry(name: str) -> CatalogEntry:
     raise LagunaError(f"{name} is not in {models_folder()}, and nothing else is removed. See `laguna-lab list`.")
 
 
-def remove_model(model: CatalogEntry) -> None:
-    """Delete a model, and its usage profile unless a copy shares that. A link is removed without its target."""
-    folder = model.folder
+def remove_model(model: CatalogEntry) -> int:
+    """Delete a model, and its usage profile unless a copy shares that. A link is removed without its target.
+
+    Returns the bytes that this frees.
+    """
+    folder, freed = model.folder, model.nbytes - model.shared_bytes
     profiles = {
         each.folder: profile_path(Manifest.read(each.folder)) for each in list_models() if each.state == "ready"
     }
     try:
         if is_link(folder):
-            return folder.unlink()
+            folder.unlink()
+            return 0
         with lock_folder(folder, wait=False):
             # In this order, so that after a kill the folder is listed as unfinished, and does not load.
             (folder / UNFINISHED).write_bytes(b"")
@@ -105,3 +124,4 @@ def remove_model(model: CatalogEntry) -> None:
             profile.unlink(missing_ok=True)
     except OSError as error:
         raise LagunaError(f"Cannot remove {error.filename or folder}: {error.strerror or error}.") from error
+    return freed

@@ -10,9 +10,10 @@ import hashlib
 import json
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -107,43 +108,22 @@ def block_checksums(files: Mapping[str, WeightsFile], cure: str, report: Report 
 
 
 def _compute(files: list[WeightsFile], cure: str, report: Report | None) -> list[str]:
-    total, stopped = sum(file.copies[0].stat().st_size for file in files), threading.Event()
     log.warning(
         "%s is from an earlier release. Its %.1f GB are checked once, so that later runs can check what they read.",
         files[0].copies[0].parent,
-        total / 1e9,
+        _total_bytes(files) / 1e9,
     )
-
-    def advance_or_stop(nbytes: int) -> None:
-        if stopped.is_set():
-            raise KeyboardInterrupt
-        advance(nbytes)
-
-    def compute(file: WeightsFile) -> str:
-        def from_copy(path: Path) -> str:
-            found = hash_file(path, file.block_starts, advance_or_stop)
-            if found["sha256"] != file.entry.get("sha256"):
-                with suppress(OSError):
-                    file.damage_mark.touch()
-                raise DamagedFile(path, cure)
-            return str(found["xxh3"])
-
-        return first_intact(file.copies, from_copy)
-
     with suppress(OSError):  # if this fails, so does the first write below, with a warning
         files[0].cache_path.parent.mkdir(parents=True, exist_ok=True)
     computed, unsaved = [], None
-    with progress_bar("Checking", total, report) as advance, ThreadPoolExecutor(THREADS) as pool:
-        try:
-            for file, checksums in zip(files, pool.map(compute, files), strict=True):
-                computed.append(checksums)
-                try:
-                    with atomic_write(file.cache_path, durable=False) as kept:
-                        kept.write(json.dumps(_cache_entry(checksums)).encode())
-                except OSError as error:
-                    unsaved = error
-        finally:
-            stopped.set()  # after an error or Ctrl-C, the other threads must not finish their files
+    with closing(intact_copies(files, cure, report)) as copies:
+        for file, (_, entry) in zip(files, copies, strict=True):
+            computed.append(entry["xxh3"])
+            try:
+                with atomic_write(file.cache_path, durable=False) as kept:
+                    kept.write(json.dumps(_cache_entry(entry["xxh3"])).encode())
+            except OSError as error:
+                unsaved = error
     if unsaved:
         log.warning(
             "Cannot keep checksums in %s (%s), so every run checks all files. Set LAGUNA_LAB_MODELS.",
@@ -151,6 +131,36 @@ def _compute(files: list[WeightsFile], cure: str, report: Report | None) -> list
             unsaved.strerror,
         )
     return computed
+
+
+def intact_copies(
+    files: list[WeightsFile], cure: str, report: Report | None
+) -> Generator[tuple[Path, dict[str, Any]], None, None]:
+    """For each file in turn, the first copy that matches its SHA-256, and its entry with the blocks' checksums."""
+    stopped = threading.Event()
+
+    def advance_or_stop(nbytes: int) -> None:
+        if stopped.is_set():
+            raise KeyboardInterrupt
+        advance(nbytes)
+
+    def check(file: WeightsFile, path: Path) -> tuple[Path, dict[str, Any]]:
+        found = hash_file(path, file.block_starts, advance_or_stop)
+        if found["sha256"] != file.entry.get("sha256"):
+            with suppress(OSError):
+                file.damage_mark.touch()
+            raise DamagedFile(path, cure)
+        return path, found
+
+    with progress_bar("Checking", _total_bytes(files), report) as advance, ThreadPoolExecutor(THREADS) as pool:
+        try:
+            yield from pool.map(lambda file: first_intact(file.copies, partial(check, file)), files)
+        finally:
+            stopped.set()  # after an error or Ctrl-C, the other threads must not finish their files
+
+
+def _total_bytes(files: list[WeightsFile]) -> int:
+    return sum(file.copies[0].stat().st_size for file in files)
 
 
 def _cache_entry(checksums: object) -> dict[str, Any]:

@@ -47,6 +47,24 @@ def all_folders(folder: Path, manifest: Manifest, drives: Sequence[Path]) -> lis
     return list(folders.values())
 
 
+def folders_by_file(folders: list[Path], manifest: Manifest) -> dict[str, list[Path]]:
+    """Where to look for each file. A drive of another container serves only the files that the two have in common."""
+    places = {name: [folders[0]] for name in manifest.files}
+    for drive in folders[1:]:
+        try:
+            theirs = Manifest.read(drive)
+        except LagunaError:  # files that were moved by hand have no manifest beside them
+            theirs = manifest
+        common = list(places)
+        if theirs.identity != manifest.identity:
+            common = [name for name in places if theirs.sha256_of(name) == manifest.sha256_of(name)]
+            if not any(experts_file(layer) in common for layer in manifest.records):
+                raise LagunaError(f"{drive} is not a copy of {folders[0]}: its {MANIFEST} is that of another model.")
+        for name in common:
+            places[name].append(drive)
+    return places
+
+
 class Container:
     """A converted model on disk. Opening it checks the manifest and the files' headers; weights are checked as read."""
 
@@ -58,36 +76,27 @@ class Container:
         self.folder, whole = folder, Manifest.read(folder)
         self.manifest = whole if layers is None else StageManifest.of(whole, layers)
         self.folders = all_folders(folder, whole, drives)
-        for other in self.folders[1:]:
-            self._check_drive(other)
+        places = folders_by_file(self.folders, whole)
         entries = whole.entries()
         self._entries = {name: entries[name] for name in self.manifest.entries()}
-        self._copies = {name: _find_copies(self.folders, name, tensors) for name, tensors in self._entries.items()}
+        self._copies = {name: _find_copies(places[name], name, tensors) for name, tensors in self._entries.items()}
         self._checksums: dict[str, list[str]] = {}
         used = {os.path.realpath(path.parent) for copies in self._copies.values() for path in copies}
         for drive in drives:
             if os.path.realpath(drive) not in used:
                 log.warning("%s holds no usable experts of this model. Going on without it.", drive)
 
-    def _check_drive(self, drive: Path) -> None:
-        try:
-            theirs = Manifest.read(drive)
-        except LagunaError:  # files that were moved by hand have no manifest beside them
-            return
-        if theirs.identity != self.manifest.identity:
-            raise LagunaError(f"{drive} is not a copy of {self.folder}: its {MANIFEST} is that of another model.")
-
     def checksums(self, report: Report | None = None) -> dict[str, list[str]]:
         """By file, the XXH3 of each tensor or expert. Before version 3, they are computed once, from all the files."""
         if not self._checksums:
             with reading(self.folder):
-                self._checksums = block_checksums(self._weights_files(), CURE, report)
+                self._checksums = block_checksums(self.weights_files(), CURE, report)
         return self._checksums
 
     @property
     def is_old_and_was_sound(self) -> bool:
         """Is the container older than version 3, with no damage ever found? Call `checksums` first."""
-        return self.manifest.version < 3 and not any(f.damage_mark.exists() for f in self._weights_files().values())
+        return self.manifest.version < 3 and not any(f.damage_mark.exists() for f in self.weights_files().values())
 
     def read_dense(
         self, direct: bool = True, names: Iterable[str] | None = None
@@ -112,7 +121,7 @@ class Container:
         checksum = self.checksums()[experts_file(layer)][expert]
         return first_intact(list(copies), partial(_checked, copies, checksum, f"expert {expert}"))
 
-    def _weights_files(self) -> dict[str, WeightsFile]:
+    def weights_files(self) -> dict[str, WeightsFile]:
         files = {}
         for name, copies in self._copies.items():
             data_start = min(tensor.offset for tensor in next(iter(copies.values())).values())

@@ -1,27 +1,30 @@
-"""Converts a checkpoint to a container, a few rows at a time. An interrupted conversion resumes from its journal."""
+"""Converts a model to a container, a few rows at a time. An interrupted conversion resumes from its journal."""
 
 import hashlib
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from laguna_lab.errors import LagunaError
 from laguna_lab.probes import Report
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from laguna_lab.weights.hub.shards import SourceChanged
+from .as_checkpoint import ContainerShards
+from .derived import find_links, inherit_profile, share_files, with_origin
 from .folder_lock import WORK, discard, lock_destinations
 from .footprint import Footprint, can_resume, place_files
 from .jobs import BadWeights
 from .journal import Journal
 from .library import stamps
-from .manifest import Manifest
+from .manifest import Manifest, is_container
 from .output import Output
 from .precision import Choice
-from .running import Calibrator, plan_jobs, run_jobs
+from .running import NewCalibrator, Scope, plan_jobs, run_jobs
 from .sources import ModelSource, open_source
 from .writer import publish_all, write_file
 
@@ -36,8 +39,10 @@ def convert_source(
     texts_of: Callable[[ModelSource], dict[str, bytes]],
     confirm: Callable[[Manifest, Footprint], None],
     report: Report | None = None,
-    new_calibrator: Callable[[ModelSource, Manifest], Calibrator] | None = None,
+    new_calibrator: NewCalibrator | None = None,
+    scope: Scope = "all",
     meanwhile: Callable[[Manifest], AbstractContextManager[object]] = nullcontext,
+    source_drives: Sequence[Path] = (),
 ) -> None:
     """Write the container of what `locate` found into `folders`.
 
@@ -45,37 +50,57 @@ def convert_source(
     `meanwhile` is a context manager around the conversion, for background work such as compiling kernels.
     """
     identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
+    if identity in (str(folder.resolve()) for folder in folders) and is_container(Path(identity)):
+        raise LagunaError(f"{found} is the source, and cannot be the destination too. Give a new or an empty folder.")
     with lock_destinations(folders, identity):
         earlier = Journal.read(folders[0])
         work.mkdir(exist_ok=True)
-        source = open_source(found, work, earlier.revision if earlier else None)
-        shards = source.shards
+        source = open_source(found, work, earlier.revision if earlier else None, drives=source_drives)
+        shards, parent = source.shards, source.parent
         texts = {name: (source.texts / name).read_bytes() for name in SIDE_FILES if (source.texts / name).exists()}
         texts |= texts_of(source)
-        # A stored journal may be from a release that requantized all block types. It resumes with that choice.
-        for each in (replace(choice, keep_blocks=False), choice) if earlier and not new_calibrator else (choice,):
-            manifest, jobs, calibrator = plan_jobs(source, each, new_calibrator)
+        if scope == "dense" and "tokenizer.json" not in texts:  # `fast` implies calibration, but nobody asked for it
+            log.warning("%s has no tokenizer, so it is rounded without calibration.", source.checkpoint.name)
+            new_calibrator = None
+        # A stored journal may be from a release that requantized all block types, or calibrated only experts. It
+        # resumes with those settings.
+        released = (choice, "experts") if new_calibrator else (replace(choice, keep_blocks=False), scope)
+        for each, its_scope in [released] * bool(earlier and not parent and not choice.fast) + [(choice, scope)]:
+            manifest, jobs, calibrator = plan_jobs(source, each, new_calibrator, its_scope)
+            manifest = with_origin(manifest, parent) if parent else manifest
             recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
             key = hashlib.sha256(ascii(recipe).encode()).hexdigest()
-            if earlier and earlier.key == key:
+            if earlier and earlier.key == key and (calibrator or its_scope != "experts"):
                 break
+        unchanged = parent.unchanged_files(manifest) if parent else []
+        jobs = [job for job in jobs if job.file not in unchanged]
         footprint = Footprint.of(jobs, source, work)
-        if earlier and earlier.key == key and can_resume(earlier, folders, manifest, jobs, footprint):
-            journal = earlier
-        else:
+        if isinstance(shards, ContainerShards):
+            footprint = replace(footprint, parent=parent, linkable=find_links(shards, folders))
+        resumes = bool(earlier and earlier.key == key and can_resume(earlier, folders, manifest, jobs, footprint))
+        if not resumes:
             if earlier:
                 log.warning("The source, the settings or the files in %s have changed, so it starts again.", folders[0])
             else:
                 place_files(folders, manifest, footprint)  # no use asking, if there is no room
-            confirm(manifest, footprint)  # until now, nothing of an earlier attempt is lost
+            confirm(manifest, footprint)
+        if isinstance(shards, ContainerShards):
+            shards.verify(report)
+        if earlier and resumes:
+            journal = earlier
+        else:  # until now, nothing of an earlier attempt is lost
             for folder in folders:
                 discard(folder, keep_downloads=True)
             journal = Journal(identity, source.revision, key, place_files(folders, manifest, footprint))
         with meanwhile(manifest), _keeping_progress(folders):
             with closing(shards), closing(Output(folders, manifest.entries(), journal)) as output:
                 journal.save(folders)
+                if isinstance(shards, ContainerShards):
+                    share_files(shards, unchanged, footprint.linkable, output, report)
                 run_jobs(jobs, shards, output, report, calibrator)
-            _finish(folders, replace(manifest, files=output.manifest_files()), journal, texts)
+            _finish(folders, manifest := replace(manifest, files=output.manifest_files()), journal, texts)
+        if parent:
+            inherit_profile(manifest, parent)
 
 
 @contextmanager

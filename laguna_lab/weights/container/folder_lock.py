@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from laguna_lab.errors import LagunaError, writing
-from laguna_lab.system.files import TEMP_SUFFIX, sync_folder
+from laguna_lab.system.files import TEMP_SUFFIX, hard_link, sync_folder
 from laguna_lab.system.locks import file_lock
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from .journal import Journal
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 LOCK = f"{UNFINISHED}.lock"
 WORK = f"{UNFINISHED}.work"  # a folder for downloads, on the drive that was checked for room
+LINK_TRIAL = f"{UNFINISHED}.link"
 
 
 class ContainerExists(LagunaError):
@@ -101,6 +102,15 @@ def tidy(folder: Path) -> None:
             folder.rmdir()
 
 
+def can_link(original: Path, folder: Path) -> bool:
+    """Can a locked folder hold a hard link to this file? Only trying tells."""
+    (trial := folder / LINK_TRIAL).unlink(missing_ok=True)
+    try:
+        return hard_link(original, trial)
+    finally:
+        trial.unlink(missing_ok=True)
+
+
 def visible_entries(folder: Path) -> set[str]:
     """A folder's entries, without the lock and the files that the operating system leaves."""
     return {path.name for path in folder.iterdir()} - {LOCK, ".DS_Store", "lost+found"}
@@ -121,7 +131,7 @@ def _check_free(folder: Path, first: Path) -> None:
 
 
 def _remove_our_files(folder: Path, keep_downloads: bool = False) -> None:
-    ours = DENSE_FILE, MANIFEST + TEMP_SUFFIX, UNFINISHED + TEMP_SUFFIX, *SIDE_FILES
+    ours = DENSE_FILE, MANIFEST + TEMP_SUFFIX, UNFINISHED + TEMP_SUFFIX, LINK_TRIAL, *SIDE_FILES
     for path in list(folder.iterdir()):
         if path.name in ours or re.fullmatch(r"experts-\d+\.safetensors", path.name):
             path.unlink()

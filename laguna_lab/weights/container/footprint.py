@@ -1,7 +1,7 @@
 """The download size and the disk space of a conversion, and the checks that it fits before it starts or resumes.
 
 The disk holds the container's files that have been begun, each at its full size; the shard that is being converted and
-the next one; and any tensors that are carried over from earlier shards.
+the next one; and any tensors that are carried over from earlier shards. A file that is hard-linked takes no space.
 """
 
 import logging
@@ -33,6 +33,10 @@ class Footprint:
     temporary_bytes: list[int] = field(default_factory=lambda: [0])  # [stages]: shards and carried tensors
     first_stage: dict[str, int] = field(default_factory=dict)  # by file: the stage that creates it, by default 0
     text_bytes: int = 0  # the tokenizer and other text files, which are written last
+    parent: Manifest | None = None  # the source, if it is a container
+    linkable: dict[str, list[Path]] = field(
+        default_factory=dict
+    )  # by file of `parent`: the folders that can link to it
 
     @classmethod
     def of(cls, jobs: list[ConversionJob], source: ModelSource, work: Path) -> "Footprint":
@@ -46,9 +50,25 @@ class Footprint:
                 temporary[stage] += tensor.nbytes
         return cls(sum(sizes), temporary, {job.file: job.stage for job in reversed(jobs)}, text_bytes)
 
+    @classmethod
+    def beside(cls, parent: Manifest, folder: Path) -> "Footprint":
+        """That of a container in `folder`, if it can link to all of the parent's files."""
+        return cls(parent=parent, linkable={name: [folder] for name in parent.entries()})
+
+    def links(self, manifest: Manifest) -> dict[str, list[Path]]:
+        """The files that this manifest can share with the parent, and in which folders."""
+        unchanged = self.parent.unchanged_files(manifest) if self.parent else []
+        return {name: self.linkable[name] for name in unchanged if self.linkable.get(name)}
+
+    def new_bytes(self, manifest: Manifest) -> int:
+        """The disk space of the finished weights files."""
+        entries = manifest.entries()
+        return sum(data_bytes(entries[name]) for name in entries.keys() - self.links(manifest).keys())
+
     def peak_bytes(self, manifest: Manifest, start: int = 0) -> int:
         """The most disk space used from stage `start` on, assuming that downloads run a whole shard ahead."""
-        sizes = [(self.first_stage.get(name, 0), data_bytes(each)) for name, each in manifest.entries().items()]
+        entries, links = manifest.entries(), self.links(manifest)
+        sizes = [(self.first_stage.get(name, 0), data_bytes(entries[name])) for name in entries if name not in links]
         at_stage = [
             temporary + sum(size for first, size in sizes if first <= stage)
             for stage, temporary in enumerate(self.temporary_bytes)
@@ -68,13 +88,15 @@ def can_resume(
     with closing(output := Output(folders, manifest.entries(), earlier)):
         if not all(map(output.exists, {job.file for job in jobs[: earlier.done]})):
             return False
-        rest = [(output.path(name).parent, size) for name, size in output.sizes.items() if not output.exists(name)]
+        missing = {name: output.path(name).parent for name in output.sizes if not output.exists(name)}
+    links = footprint.links(manifest)
+    rest = [(folder, output.sizes[name]) for name, folder in missing.items() if folder not in links.get(name, ())]
     rest.append((folders[0], _download_space(folders, manifest, footprint, earlier.stage)))
     for folder in folders:
         needed = sum(size for other, size in rest if other.stat().st_dev == folder.stat().st_dev)
         if needed > (free := free_disk_bytes(folder)):
             raise LagunaError(f"The rest needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free.")
-    log.warning("Going on from %.0f%%.", 100 * earlier.done / len(jobs))
+    log.warning("Going on from %.0f%%.", 100 * earlier.done / max(len(jobs), 1))
     return True
 
 
@@ -83,7 +105,7 @@ def place_files(folders: list[Path], manifest: Manifest, footprint: Footprint) -
 
     def places(each: Manifest) -> dict[str, Path]:
         sizes = {name: data_bytes(tensors) for name, tensors in each.entries().items()}
-        return place(folders, sizes, _download_space(folders, each, footprint))
+        return place(folders, sizes, _download_space(folders, each, footprint), footprint.links(each))
 
     def fits(each: Manifest) -> bool:
         with suppress(NoRoom):
@@ -111,22 +133,34 @@ class NoRoom(LagunaError):
     """The error for a disk that cannot hold what is about to be written."""
 
 
-def place(folders: list[Path], sizes: dict[str, int], download_bytes: int = 0) -> dict[str, Path]:
-    """Choose a folder for each file: the first for the dense weights, then round-robin, skipping full drives."""
+def place(
+    folders: list[Path], sizes: dict[str, int], download_bytes: int = 0, links: dict[str, list[Path]] | None = None
+) -> dict[str, Path]:
+    """Choose a folder for each file: the first for the dense weights, then round-robin, skipping full drives.
+
+    A file needs no room in the folders that `links` lists for it, so those come first.
+    """
+    needs = {
+        name: {folder: 0 if folder in (links or {}).get(name, ()) else size for folder in folders}
+        for name, size in sizes.items()
+    }
     drive = {folder: folder.stat().st_dev for folder in folders}
     free = {drive[folder]: free_disk_bytes(folder) for folder in folders}
     had, places = sum(free.values()), {}
     free[drive[folders[0]]] -= download_bytes
-    for turn, (name, size) in enumerate(sizes.items()):
+    for turn, (name, need) in enumerate(needs.items()):
         choices = folders[:1] if name == DENSE_FILE else (folders * 2)[turn % len(folders) :]
-        folder = next((folder for folder in choices if free[drive[folder]] >= size), None)
+        folder = next(
+            (folder for folder in sorted(choices, key=need.__getitem__) if free[drive[folder]] >= need[folder]), None
+        )
         if folder is None:
             where = f"{', '.join(map(str, folders))} {'has' if len(folders) == 1 else 'have'}"
             more = f" and its download {download_bytes / 1e9:.1f} GB meanwhile" if download_bytes else ""
+            least = sum(min(each.values()) for each in needs.values())
             raise NoRoom(
-                f"The container needs {sum(sizes.values()) / 1e9:.1f} GB{more}, but {where} {had / 1e9:.1f} GB free. "
+                f"The container needs {least / 1e9:.1f} GB{more}, but {where} {had / 1e9:.1f} GB free. "
                 "Make room, or choose another drive (LAGUNA_LAB_MODELS moves the models folder)."
             )
         places[name] = folder
-        free[drive[folder]] -= size
+        free[drive[folder]] -= need[folder]
     return places

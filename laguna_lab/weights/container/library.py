@@ -15,6 +15,7 @@ from laguna_lab.weights.hub.names import SHORT_NAMES, HubName, hub_id
 from .manifest import UNFINISHED, Manifest, is_container
 
 EXPORT_MANIFEST, EXPORT_JOURNAL = "export.json", ".exporting"
+FAST_SUFFIX = "+fast"  # after a model's name, and its folder's. No repository on the hub has a plus
 
 
 def is_export(folder: Path) -> bool:
@@ -46,6 +47,10 @@ def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
             path = bundled_folder(name_or_path.lower())
         elif path.name == name_or_path and os.path.isdir(kept := models_folder() / path):
             path = kept if name_or_path.lower() not in SHORT_NAMES else path
+        elif name_or_path.endswith(FAST_SUFFIX):
+            path = folder_for(name_or_path.removesuffix(FAST_SUFFIX), fast=True)
+            if not path.exists():
+                raise LagunaError(f"There is no {name_or_path}. Give the model's own name and --fast, which makes it.")
     if not os.path.exists(path):
         if isinstance(name_or_path, str):
             return stored_spelling(hub_id(name_or_path))
@@ -75,7 +80,7 @@ def stored_spelling(name: str) -> str:
     folder_name, revision = container_for(name).name.lower(), HubName.parse(name).revision
     spellings = []
     for folder in sorted(models_folder().glob("[!.]*/")):
-        if folder.name.isascii() and folder.name.lower() == folder_name:
+        if folder.name.isascii() and folder.name.removesuffix(FAST_SUFFIX).lower() == folder_name:
             spelling = _with_letters_of(folder.name, name)
             if HubName.parse(spelling).revision == revision:
                 spellings.append(spelling)
@@ -104,8 +109,35 @@ def container_for(source: Path | str) -> Path:
 
 def folder_for(name_or_path: str | os.PathLike[str], fast: bool = False) -> Path:
     """The folder that `load` opens: an export, or a container that may not exist yet."""
+    if fast and (folder := fast_folder(name_or_path)):
+        return folder
     found = locate(name_or_path)
     return found if isinstance(found, Path) and is_export(found) else container_for(found)
+
+
+def fast_folder(name_or_path: str | os.PathLike[str]) -> Path | None:
+    """Where a name's or a checkpoint's fast container is kept, whether or not it is made yet.
+
+    None for what is opened as it is: a container's path, an export, or the name of a container that is fast already.
+    """
+    try:
+        found = locate(name_or_path)
+    except LagunaError:  # the name of a folder that was removed from the models folder, but whose fast one was not
+        kept = models_folder() / f"{name_or_path}{FAST_SUFFIX}"
+        if kept.parent == models_folder() and os.path.isdir(kept):
+            return kept
+        raise
+    if isinstance(found, Path) and is_export(found):
+        return None
+    folder = container_for(found)
+    if folder == found and (os.path.exists(user_path(name_or_path)) or Manifest.read(folder).fast):
+        return None
+    return folder.with_name(folder.name + FAST_SUFFIX)
+
+
+def default_beside(fast: Path) -> Path:
+    """The folder of the default container that a fast one belongs to."""
+    return fast.with_name(fast.name.removesuffix(FAST_SUFFIX))
 
 
 def stamps(source: Path | str) -> list[tuple[str, int, int]]:

@@ -90,7 +90,7 @@ class Manifest:
 
     spec: ModelSpec
     precision: dict[str, str]  # of each matrix; a layer's experts share layers.L.experts.{gate_up,down}
-    source: dict[str, Any]  # name, revision, how the weights were rounded, and whether they are synthetic
+    source: dict[str, Any]  # name, revision, how the weights were rounded, and what they were derived from
     files: dict[str, Any]  # name -> bytes, sha256 and, for weights, the xxh3 of each block
     drives: tuple[str, ...] = ()  # other folders that the experts were spread over
     version: int = field(default=VERSION, repr=False)  # a conversion's journal holds a hash of the repr
@@ -157,6 +157,11 @@ class Manifest:
         """Was it converted with `--fast`?"""
         return self.source.get("fast") is True
 
+    @property
+    def fully_calibrated(self) -> bool:
+        """Was it converted with `--calibrate`? `--fast` alone calibrates only dense matrices."""
+        return isinstance(about := self.source.get("calibration"), dict) and about.get("scope") != "dense"
+
     @cached_property
     def dense_bytes(self) -> int:
         return data_bytes(self.entries()[DENSE_FILE])
@@ -179,7 +184,15 @@ class Manifest:
     @property
     def identity(self) -> str:
         """The same for any two containers with the same weights."""
-        return json_sha256([self.files.get(name, {}).get("sha256") for name in self.entries()])[:16]
+        return json_sha256([self.sha256_of(name) for name in self.entries()])[:16]
+
+    def sha256_of(self, file: str) -> str | None:
+        return self.files.get(file, {}).get("sha256")
+
+    def unchanged_files(self, derived: "Manifest") -> list[str]:
+        """The weights files in which no precision differs, so that a container derived from this one can share them."""
+        same = [experts_file(layer) for layer, record in self.records.items() if record == derived.records[layer]]
+        return [DENSE_FILE] * (self.matrices == derived.matrices) + same
 
     def without_mtp(self) -> "Manifest":
         """The same model without its multi-token prediction layer, which is how an export runs it."""

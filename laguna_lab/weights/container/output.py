@@ -2,18 +2,21 @@
 
 import copy
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from laguna_lab.system.files import preallocate, sync_file, sync_folder
+from laguna_lab.errors import DamagedFile
+from laguna_lab.system.direct_io import DiskFile
+from laguna_lab.system.files import hard_link, preallocate, sync_file, sync_folder
 from laguna_lab.weights.checkpoints.safetensors_file import read_header
 from laguna_lab.weights.checkpoints.tensors import as_array, read_rows
-from .checksums import WeightsFile, block_checksums, hash_file
+from .checksums import Advance, WeightsFile, block_checksums, hash_file
 from .journal import Journal
 from .manifest import CURE, DENSE_FILE, Entries, block_starts, data_bytes, experts_file
-from .writer import safetensors_header
+from .writer import safetensors_header, write_file
 
 SAVE_BYTES = 256 << 20  # the most work that a kill or a power cut loses is about twice this
 
@@ -39,9 +42,25 @@ class Output:
 
     def create(self, name: str) -> None:
         """Make a file of its full size, with all zeros after the header."""
-        with self.path(name).open("wb") as file:
+        self.path(name).unlink(missing_ok=True)  # it may be a hard link to another container's file
+        with self.path(name).open("xb") as file:
             file.write(self._headers[name])
             preallocate(file, self.sizes[name])
+
+    def share(self, name: str, original: Path, entry: dict[str, Any], advance: Advance) -> None:
+        """Take over another container's file by a hard link, or else as a copy. It is never written to afterwards."""
+        if name in self.journal.files and self.exists(name):
+            return advance(self.sizes[name])
+        self.path(name).unlink(missing_ok=True)
+        if hard_link(original, self.path(name)):
+            advance(self.sizes[name])
+        else:
+            with closing(DiskFile(original)) as file:
+                copied = write_file(self.path(name), map(bytes, file.pieces()), advance=advance)
+            if copied["sha256"] != entry["sha256"]:
+                raise DamagedFile(original, CURE)
+        self.journal.files[name] = entry
+        self.save(now=True)
 
     def write(self, name: str, offset: int, data: np.ndarray, is_last: bool) -> None:
         with self.path(name).open("r+b") as file:

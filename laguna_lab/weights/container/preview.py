@@ -16,11 +16,13 @@ from laguna_lab.weights.hub.repository import cached_snapshot
 from laguna_lab.weights.hub.retries import Unreachable
 from .catalog import folder_bytes
 from .container import Container
+from .derived import derived_manifest
+from .fast import ready_folder
 from .footprint import Footprint
 from .jobs import list_jobs
-from .library import container_for, locate
+from .library import container_for, default_beside, fast_folder, locate
 from .manifest import Manifest, is_container
-from .precision import AS_FOUND, Choice, choose_precision
+from .precision import AS_FOUND, Choice, new_manifest
 from .sources import open_source
 
 
@@ -38,7 +40,9 @@ class Preview:
     @property
     def had_bytes(self) -> int:
         """The bytes that an unfinished conversion has already written."""
-        return folder_bytes(self.folder) if self.folder and not is_container(self.folder) else 0
+        if not self.folder or is_container(self.folder):
+            return 0
+        return folder_bytes(self.folder) - folder_bytes(self.folder, only_shared=True)
 
 
 @contextmanager
@@ -64,10 +68,40 @@ def preview_if_reachable(name: str, choice: Choice = AS_FOUND) -> Iterator[Previ
 def _preview(name: str, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
     if (path := user_path(name)).is_file() and not is_gguf(path):
         return _from_config(name, path, choice)
-    folder = container_for(found := locate(name))
-    if is_container(folder) and choice == AS_FOUND:
-        container = Container(folder, drives)
-        return Preview(container.manifest, Footprint(), container, folder, folder)
+    if choice.fast and (fast := fast_folder(name)):
+        return _preview_fast(name, fast, choice, drives, work)
+    return _preview_in(container_for(locate(name)), name, choice, drives, work)
+
+
+def _preview_fast(name: str, fast: Path, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
+    """What `pull` with `fast` finds or makes."""
+    default, only_fast = default_beside(fast), choice == Choice(fast=True)
+    if only_fast and (folder := ready_folder(name, choice)):
+        return _of_container(folder, drives)
+    if is_container(default):
+        parent = (container := Container(default, drives)).manifest
+        beside = {file: [fast] for file in parent.entries() if (default / file).exists()}
+        footprint = Footprint(parent=parent, linkable=beside)
+        return Preview(derived_manifest(parent, choice), footprint, texts=container.folder, folder=fast)
+    if not only_fast:  # it is converted straight from the checkpoint
+        return _preview_in(fast, name, choice, drives, work)
+    first = _preview_in(default, name, AS_FOUND, drives, work)
+    manifest = derived_manifest(first.manifest, choice)
+    if manifest.precision == first.manifest.precision:
+        return first
+    temporary = [each + first.manifest.dense_bytes for each in first.footprint.temporary_bytes]
+    return replace(first, manifest=manifest, footprint=replace(first.footprint, temporary_bytes=temporary), folder=fast)
+
+
+def _of_container(folder: Path, drives: Sequence[Path]) -> Preview:
+    container = Container(folder, drives)
+    return Preview(container.manifest, Footprint(), container, folder, folder)
+
+
+def _preview_in(folder: Path, name: str, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
+    found = locate(name)
+    if is_container(folder) and replace(choice, fast=False) == AS_FOUND:
+        return _of_container(folder, drives)
     if folder == found:
         raise LagunaError(f"{folder} is a container, whose precision is fixed. Leave out --experts and the like.")
     if isinstance(found, Path):
@@ -91,7 +125,7 @@ def _from_files(name: str, found: Path | str, choice: Choice, work: Path) -> Pre
     source = open_source(found, work, patient=False)
     with closing(source.shards):
         checkpoint, origin = source.checkpoint, {"name": name, "revision": source.revision}
-        manifest = Manifest(checkpoint.spec, choose_precision(checkpoint.spec, choice, checkpoint.parts), origin, {})
+        manifest = new_manifest(checkpoint.spec, choice, origin, checkpoint.parts)
         jobs = list_jobs(checkpoint, manifest, source.shards.stage_of) if source.shards.stages > 1 else []
         return Preview(manifest, Footprint.of(jobs, source, work), texts=source.texts)
 
@@ -118,4 +152,4 @@ def shape_manifest(name: str, choice: Choice = AS_FOUND) -> Manifest:
 
 def unquantized_manifest(name: str, spec: ModelSpec, choice: Choice) -> Manifest:
     """The manifest that an unquantized checkpoint with this spec would get."""
-    return Manifest(spec, choose_precision(spec, choice), {"name": name}, {})
+    return new_manifest(spec, choice, {"name": name})

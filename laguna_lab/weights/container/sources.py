@@ -1,6 +1,7 @@
 """Opens whatever `locate` found, for a conversion or a plan. Headers are read and checked; weights are not."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,11 @@ from laguna_lab.weights.hub.checkpoint import open_on_hub
 from laguna_lab.weights.hub.names import HubName, choose_gguf
 from laguna_lab.weights.hub.repository import Repository, cached_snapshot
 from laguna_lab.weights.hub.shards import HubShards, Shards
+from .as_checkpoint import ContainerShards, checkpoint_of
+from .container import Container
 from .library import source_files
+from .manifest import CURE, Manifest, is_container
+from .verify import sound_text_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +36,21 @@ class ModelSource:
     revision: str | None
     shards: Shards
 
+    @property
+    def parent(self) -> Manifest | None:
+        """The source's manifest, if it is a container."""
+        return self.shards.container.manifest if isinstance(self.shards, ContainerShards) else None
 
-def open_source(found: Path | str, work: Path, commit: str | None = None, *, patient: bool = True) -> ModelSource:
-    """`work` takes downloads and rebuilt text files. If `patient`, an outage of the hub is waited out for hours."""
+
+def open_source(
+    found: Path | str, work: Path, commit: str | None = None, *, patient: bool = True, drives: Sequence[Path] = ()
+) -> ModelSource:
+    """`work` takes downloads and rebuilt text files. If `patient`, an outage of the hub is waited out for hours.
+
+    `drives` may hold files of a source that is a container.
+    """
     if isinstance(found, Path):
-        return _open_path(found, work)
+        return _open_container(found, drives) if is_container(found) else _open_path(found, work)
     name = HubName.parse(found)
     seconds = retries.DOWNLOAD_RETRY_SECONDS if patient else retries.QUERY_RETRY_SECONDS
     snapshot = cached_snapshot(name._replace(revision=commit or name.revision))
@@ -54,6 +69,15 @@ def open_source(found: Path | str, work: Path, commit: str | None = None, *, pat
     repository.retry_policy.seconds = seconds
     checkpoint, files = open_on_hub(name, repository, work)
     return ModelSource(checkpoint, work, repository.revision, HubShards(repository, files, work))
+
+
+def _open_container(folder: Path, drives: Sequence[Path]) -> ModelSource:
+    with reading(folder):
+        manifest = (container := Container(folder, drives)).manifest
+        texts = sound_text_folder(container.folders, manifest.files, CURE)
+    revision = manifest.source.get("revision")
+    revision = revision if isinstance(revision, str) else None
+    return ModelSource(checkpoint_of(manifest, folder), texts, revision, ContainerShards(container))
 
 
 def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource:

@@ -12,7 +12,7 @@ from laguna_lab.system.files import atomic_write
 from laguna_lab.system.text_files import read_json
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from .checksums import first_intact, hash_file
-from .container import all_folders
+from .container import all_folders, folders_by_file
 from .manifest import Manifest, with_checksum
 from .progress import progress_bar
 
@@ -22,12 +22,12 @@ TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
 def verify(folder: Path, drives: Sequence[Path] = ()) -> int:
     """Returns the number of files checked, copies included. The error names every damaged or missing file."""
     manifest = Manifest.read(folder)
-    folders, paths, faults = all_folders(folder, manifest, drives), [], []
+    places, paths, faults = folders_by_file(all_folders(folder, manifest, drives), manifest), [], []
     for name in [*manifest.entries(), *(name for name in SIDE_FILES if name in manifest.files)]:
-        found = [place / name for place in folders if os.path.isfile(place / name)]
+        found = [place / name for place in places[name] if os.path.isfile(place / name)]
         paths += found
         if not found:
-            faults.append(f"{name} is missing from {', '.join(map(str, folders))}.")
+            faults.append(f"{name} is missing from {', '.join(map(str, places[name]))}.")
     faults += [f"{drive} is not a folder." for drive in drives if not os.path.isdir(drive)]
 
     with progress_bar("Verifying", sum(path.stat().st_size for path in paths)) as advance:

@@ -39,7 +39,7 @@ class Shards:
 
     def __init__(self, files: Collection[Path] = (), downloaded: Collection[Path] = ()) -> None:
         """Create this before reading any of `files`. Files in `downloaded` must match any hash in their names."""
-        self._stamps = {path: _stamp(path) for path in files}
+        self._stamps = {path: self.stamp(path) for path in files}
         self._checksums = {path: checksum for path in downloaded if (checksum := checksum_in_name(path))}
 
     def stage_of(self, tensor: TensorInfo) -> int:
@@ -71,9 +71,18 @@ class Shards:
     def close(self) -> None:
         pass
 
+    @staticmethod
+    def stamp(path: Path) -> tuple[int, int, int] | None:
+        """Includes ctime, since rsync can preserve a file's size and mtime."""
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
     def _check_unchanged(self, path: Path) -> None:
         """Call this after reading, so that what was read is known to be of the original file."""
-        if path in self._stamps and _stamp(path) != self._stamps[path]:
+        if path in self._stamps and self.stamp(path) != self._stamps[path]:
             raise SourceChanged(f"{path} changed during the conversion. Convert again once nothing is writing to it.")
 
 
@@ -200,15 +209,6 @@ def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
 
 class SourceChanged(LagunaError):
     """A file was written to or replaced during its conversion, so the result could mix two models."""
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    """Includes ctime, since rsync can preserve a file's size and mtime."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def checksum_in_name(path: Path) -> str | None:

@@ -1,0 +1,75 @@
+"""The calibration of a conversion: which text it runs, in how much memory, and how long a fast container takes."""
+
+import reprlib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from laguna_lab.calibration.cost import calibration_seconds
+from laguna_lab.calibration.layerwise import LayerwiseCalibrator
+from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
+from laguna_lab.errors import LagunaError
+from laguna_lab.plan.sizes import parse_ram
+from laguna_lab.weights.container.footprint import Footprint
+from laguna_lab.weights.container.manifest import Manifest, weights_bytes
+from laguna_lab.weights.container.running import Scope
+from laguna_lab.weights.container.sources import ModelSource
+from .text_files import read_text_files
+
+RANDOM_TOKENS = 55, 512  # sequences and their length, for a synthetic model: about as many as the bundled text has
+CHECKED_BYTES_S = 1e9  # roughly how fast a source is read and hashed
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The calibration that a user asked for, checked."""
+
+    text: CalibrationText
+    scope: Scope
+    ram: int
+    template: str | None  # replaces the model's chat template
+
+    @classmethod
+    def asked_for(
+        cls, calibrate: object, text: object, ram: str | int | None, fast: bool, template: str | None
+    ) -> "Calibration | None":
+        """A text implies `calibrate`. `fast` alone calibrates only dense matrices."""
+        if not isinstance(calibrate, bool | np.bool_):
+            raise LagunaError(
+                f"calibrate must be True or False, not {reprlib.repr(calibrate)}. A file is calibration_text."
+            )
+        if calibrate or text is not None:
+            return cls(CalibrationText.read(text), "all", parse_ram(ram), template)
+        if fast:
+            return cls(CalibrationText.read(None), "dense", parse_ram(ram), template)
+        if ram is not None:
+            raise LagunaError("ram has no meaning here: only calibration takes much memory.")
+        return None
+
+    def new_calibrator(self, source: ModelSource, manifest: Manifest, matrices: Collection[str]) -> LayerwiseCalibrator:
+        spec = manifest.spec
+        tokenizer, chat, _ = read_text_files(source.texts, spec.vocab_size, self.template, FIXED_CLOCK)
+        if tokenizer:
+            sequences, name = self.text.sequences(tokenizer, chat, spec.max_positions), self.text.name
+        elif source.parent and source.parent.synthetic:  # this gains no quality, but shows the time and the memory
+            ids = np.random.RandomState(0).randint(spec.vocab_size, size=RANDOM_TOKENS)
+            sequences, name = ids[:, : spec.max_positions].tolist(), "random tokens"
+        else:
+            raise LagunaError(f"{manifest.name} has no tokenizer, so it cannot be calibrated on a text.")
+        return LayerwiseCalibrator(manifest, matrices, sequences, name, self.ram)
+
+
+def fast_cost(manifest: Manifest, footprint: Footprint, calibrated: bool = True) -> str:
+    """A sentence with the time and the disk space that making this fast container takes, apart from any download."""
+    seconds = weights_bytes(footprint.parent or manifest) / CHECKED_BYTES_S
+    if calibrated and (about := manifest.source.get("calibration")):
+        seconds += calibration_seconds(manifest, manifest.fully_calibrated, about["tokens"])
+    elif calibrated and not manifest.synthetic:
+        seconds += calibration_seconds(manifest)
+    minutes = round(seconds / 60)
+    time = "a minute or less" if minutes < 2 else f"about {minutes} minutes"
+    return (
+        f"Making the fast container of {manifest.name} takes {time}, "
+        f"and {footprint.new_bytes(manifest) / 1e9:.1f} GB of disk."
+    )
