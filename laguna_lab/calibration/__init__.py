@@ -1,1 +1,1 @@
-"""Calibrated quantization of experts, in the style of GPTQ: `convert --calibrate`."""
+"""Calibrated quantization, in the style of GPTQ: `convert --calibrate`, and the dense matrices of `--fast`."""

@@ -4,7 +4,12 @@ The loss is the squared error of the matrix's outputs over the calibration token
 of the weights and H the second moment of the inputs. With H = L L.T, that is the sum of the squares of E L. Column k
 of E L holds only the errors of columns k and later. So columns are rounded from the last to the first, each towards the
 value that would make its term zero. H is never inverted.
+
+The columns that are rounded last have no others left to compensate for them. So the columns are first sorted, to give
+those places to the smallest inputs. Columns that share a scale stay together, and the stored order is unchanged.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +18,48 @@ from laguna_lab.kernels.formats.integer import INT4
 from laguna_lab.kernels.formats.repack import Codes
 from laguna_lab.kernels.formats.scale_search import SEARCHES, block_tiles, round_groups, transposed, units_for
 from laguna_lab.kernels.formats.table import FORMATS
+from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.formats.weight_format import GROUP, Rounded
 
 BLOCK = 256  # columns that receive the later columns' errors in one large product
 DAMPING = 0.05  # this fraction of H's mean diagonal is added to it, for directions the text never excites
 
 
-def round_with_feedback(matrix: np.ndarray, moment: np.ndarray, precision: str) -> Rounded:
-    """Quantize a float32 matrix [rows, columns], given the second moment H [columns, columns] of its inputs."""
+class Feedback(NamedTuple):
+    """What rounding to one format needs of H. It serves any rows of any matrix that has those inputs."""
+
+    precision: str
+    order: np.ndarray  # [columns], padded to whole tiles: the stored column at each sorted place
+    lower: np.ndarray  # [columns, columns]: L of the sorted H, with each column divided by its diagonal entry
+    importance: np.ndarray  # [columns]: the squares of those entries
+
+
+def factor(moment: np.ndarray, precision: str, damping: float = DAMPING, sort: bool = True) -> Feedback:
+    """`moment` is the second moment H [columns, columns] of a matrix's inputs. Padding columns get no feedback."""
+    size, mean = len(moment), float(np.diagonal(moment).mean(dtype=np.float64))
+    columns = round_up(size, FORMATS[precision].tile_columns)
+    order, lower = np.arange(columns), np.eye(columns, dtype=np.float32)
+    if 0 < mean < np.inf:  # otherwise H is useless, and this is round-to-nearest
+        if sort:
+            order = _smallest_first(np.pad(np.diagonal(moment), (0, columns - size)), precision)
+        real = np.flatnonzero(order < size)  # the places that hold no padding
+        stored = order[real]
+        for place, column in zip(real, stored, strict=True):
+            lower[place, real] = moment[column, stored] / np.float32(mean)
+        lower[real, real] += damping
+        _cholesky(lower)
+    diagonal = np.diagonal(lower).copy()
+    lower /= diagonal
+    return Feedback(precision, order, lower, diagonal * diagonal)
+
+
+def round_with_feedback(matrix: np.ndarray, factored: Feedback) -> Rounded:
+    """Quantize a float32 matrix [rows, columns]."""
+    precision, order, feedback, importance = factored
     form, kind = FORMATS[precision], BLOCK_TYPES.get(precision)
-    search, n = SEARCHES[form.bits], kind.sub_block if kind else GROUP
-    weights = transposed(matrix, form.tile_columns)  # [columns, rows], as are `errors` and `values`
+    search, n = SEARCHES[form.bits], _group_size(precision)
+    weights = transposed(matrix, form.tile_columns)[order]  # [columns, rows], as are `errors` and `values`
     columns, rows = weights.shape
-    feedback, importance = _factor(moment, columns)
     errors, values = np.empty_like(weights), np.empty(weights.shape, np.int8)
     scales, units = np.empty((columns // n, rows), np.float32), np.ones((-(-columns // BLOCK), rows), np.float32)
 
@@ -43,21 +77,25 @@ def round_with_feedback(matrix: np.ndarray, moment: np.ndarray, precision: str) 
             round_groups(weights[None, group], unit, search, *within, values[None, group], scale)
             errors[group] = weights[group] - values[group] * (scale * unit)
 
+    values, scales = values[np.argsort(order)], scales[np.argsort(order[::n])]  # back in the stored order
+    units = units[np.argsort(order[::BLOCK])]
     tiles = block_tiles(kind, values, scales, units) if kind else INT4.repack([Codes(values.T, scales.T)]).tiles  # type: ignore[misc]
     return Rounded(tiles, matrix.size, float(np.vdot(errors, errors)), float(np.vdot(weights, weights)))
 
 
-def _factor(moment: np.ndarray, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    """L with each column divided by its diagonal entry, and the squared diagonal. Padding columns get no feedback."""
-    size, mean = len(moment), float(np.diagonal(moment).mean(dtype=np.float64))
-    lower = np.eye(columns, dtype=np.float32)
-    if 0 < mean < np.inf:  # otherwise H is useless, and this is round-to-nearest
-        damped = np.divide(moment, np.float32(mean), out=lower[:size, :size])
-        damped[np.diag_indices(size)] += DAMPING
-        _cholesky(lower)
-    diagonal = np.diagonal(lower).copy()
-    lower /= diagonal
-    return lower, diagonal * diagonal
+def _group_size(precision: str) -> int:
+    """How many columns share a scale."""
+    return BLOCK_TYPES[precision].sub_block if precision in BLOCK_TYPES else GROUP
+
+
+def _smallest_first(squares: np.ndarray, precision: str) -> np.ndarray:
+    """Sort columns by their inputs' squares [columns]: within each group, then a tile's groups, and then the tiles."""
+    shape = -1, FORMATS[precision].tile_columns // (n := _group_size(precision)), n
+    by_column = squares.reshape(shape)  # [tiles, groups, n]
+    by_group = np.broadcast_to(by_column.sum(axis=2, keepdims=True), by_column.shape)
+    by_tile = np.broadcast_to(by_column.sum(axis=(1, 2), keepdims=True), by_column.shape)
+    tile, group, _ = np.indices(by_column.shape)  # these keep each one's columns together, if sums are equal
+    return np.lexsort([key.ravel() for key in (by_column, group, by_group, tile, by_tile)])
 
 
 def _cholesky(a: np.ndarray) -> None:

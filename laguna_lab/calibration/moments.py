@@ -1,8 +1,37 @@
-"""The second moments (Hessians) of the inputs of each expert's two matrices, over the calibration text."""
+"""The second moments (Hessians) of the inputs of dense matrices and of experts, over the calibration text."""
 
 import numpy as np
 
 PRIOR = 0.25  # tokens of the whole layer that are added to an expert's own, for each column of its input
+BATCH = 2048  # tokens that are added to a dense matrix's moment in one product
+BAND = 1024  # columns of the moment that one product makes
+
+
+class Moment:
+    """The sum of x.T @ x over the inputs x [T, columns] of a dense matrix, which come a few tokens at a time."""
+
+    def __init__(self, columns: int) -> None:
+        self._sum = np.zeros((columns, columns), np.float32)  # the part above the diagonal is filled last
+        self._bands = [(slice(first, first + BAND), slice(first, None)) for first in range(0, columns, BAND)]
+        self._waiting: list[np.ndarray] = []
+
+    def add(self, x: np.ndarray) -> None:
+        self._waiting.append(x.copy())
+        if sum(map(len, self._waiting)) >= BATCH:
+            self._add_waiting()
+
+    def total(self) -> np.ndarray:
+        """[columns, columns]"""
+        if self._waiting:
+            self._add_waiting()
+        for band, onwards in self._bands:
+            self._sum[band, onwards] = self._sum[onwards, band].T
+        return self._sum
+
+    def _add_waiting(self) -> None:
+        x, self._waiting = np.concatenate(self._waiting), []
+        for band, onwards in self._bands:
+            self._sum[onwards, band] += x[:, onwards].T @ x[:, band]
 
 
 class LayerInputs:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -29,12 +29,12 @@ class BadWeights(LagunaError):
     """The error for a checkpoint whose own numbers are at fault, such as NaN, so that trying again cannot help."""
 
 
-class ExpertMatrix(NamedTuple):
-    """Which expert matrix a calibrated job quantizes."""
+class CalibratedMatrix(NamedTuple):
+    """Which matrix a calibrated job quantizes."""
 
-    layer: int
-    expert: int
-    gate_up: tuple[RowRange, ...]  # for `down`: the rows of gate_up, which make its inputs. Empty for gate_up
+    name: str  # as in a manifest's `precision`
+    expert: int | None = None  # None for a dense matrix
+    gate_up: tuple[RowRange, ...] = ()  # for an expert's `down`: the rows of its gate_up, which make its inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class ConversionJob:
     offset: int  # within the file's data
     rows: tuple[RowRange, ...]
     layout: Layout | None  # the layout of these rows; None for a vector
-    calibrated: ExpertMatrix | None = None
+    calibrated: CalibratedMatrix | None = None
 
     @property
     def tensors(self) -> Iterator[TensorInfo]:
@@ -84,43 +84,71 @@ class ConversionJob:
 
 
 def list_jobs(
-    checkpoint: Checkpoint, manifest: Manifest, stage_of: Callable[[TensorInfo], int], calibrated: Container[str] = ()
+    checkpoint: Checkpoint,
+    manifest: Manifest,
+    stage_of: Callable[[TensorInfo], int],
+    calibrates: Callable[[str, str], bool] = lambda name, precision: False,
 ) -> list[ConversionJob]:
-    """All jobs, by stage and then by output offset. `calibrated` lists the formats of experts to calibrate."""
+    """All jobs, by stage. Within a stage they go by output offset, or if any is calibrated, as a token meets them."""
     jobs, layers = [], []
     for name, file, start, whole in _places(manifest):
-        words, parts = name.split("."), checkpoint.parts[name]
-        sections = whole.sections if whole else [(None, 0, 0)]
-        for number, (layout, skipped, _) in enumerate(sections):
-            own, offset = parts if len(sections) == 1 else [parts[number]], start + skipped
-            job = ConversionJob(0, file, offset, _all_rows(own), layout)
-            if file != DENSE_FILE and job.format.name in calibrated and not job.only_repacks:
-                gate_up = checkpoint.parts[name.replace("down", "gate_up")] if words[-1] == "down" else []
-                some = [replace(job, calibrated=ExpertMatrix(int(words[1]), int(words[3]), _all_rows(gate_up)))]
-            else:
-                some = list(_pieces(job, own))
+        parts = checkpoint.parts["embedding" if name == "head" and checkpoint.spec.tied_head else name]
+        which = _which(checkpoint, name, file)
+        for layout, skipped, first_row in whole.sections if whole else [(None, 0, 0)]:
+            rows = _slice(_all_rows(parts), first_row, first_row + layout.rows) if layout else _all_rows(parts)
+            job = ConversionJob(0, file, start + skipped, rows, layout)
+            if calibrates(which.name, job.format.name) and not job.only_repacks:
+                job = replace(job, calibrated=which)
+            some = [job] if job.calibrated and file != DENSE_FILE else list(_pieces(job))  # an expert has one moment
             jobs += [replace(each, stage=max(map(stage_of, each.tensors))) for each in some]
-            layers += [int(words[1]) if words[0] == "layers" else 0 if name == "embedding" else LAST] * len(some)
-    return sorted(_delay_calibrated(jobs, layers) if calibrated else jobs, key=lambda job: job.stage)
+            layers += [layer_of(name)] * len(some)
+    if any(job.calibrated for job in jobs):
+        jobs = list(_in_calibration_order(jobs, layers))
+    return sorted(jobs, key=lambda job: job.stage)
 
 
-def _pieces(job: ConversionJob, parts: list[SourceWeight]) -> Iterator[ConversionJob]:
+def layer_of(name: str) -> int:
+    return int(name.split(".")[1]) if name.startswith("layers.") else 0 if name == "embedding" else LAST
+
+
+def _which(checkpoint: Checkpoint, name: str, file: str) -> CalibratedMatrix:
+    if file == DENSE_FILE:
+        return CalibratedMatrix(name)
+    experts, number, short = name.rsplit(".", 2)
+    gate_up = checkpoint.parts[f"{experts}.{number}.gate_up"] if short == "down" else []
+    return CalibratedMatrix(f"{experts}.{short}", int(number), _all_rows(gate_up))
+
+
+def _pieces(job: ConversionJob) -> Iterator[ConversionJob]:
     """Cut the job of a whole matrix into jobs of about PIECE weights."""
     offset, layout = job.offset, job.layout
-    for rows in _cut(parts, layout):
+    for rows in _cut(job.rows, layout):
         count = sum(stop - start for _, start, stop in rows)
-        piece = ConversionJob(0, job.file, offset, rows, layout and _layout(count, layout.columns, layout.precision))
-        yield piece
+        own = layout and _layout(count, layout.columns, layout.precision)
+        yield (piece := ConversionJob(0, job.file, offset, rows, own, job.calibrated))
         offset += piece.nbytes
 
 
-def _delay_calibrated(jobs: list[ConversionJob], layers: list[int]) -> Iterator[ConversionJob]:
-    """Delay each calibrated job until the stage when all layers up to its own are converted: it has to run them."""
+def _in_calibration_order(jobs: list[ConversionJob], layers: list[int]) -> Iterator[ConversionJob]:
+    """A calibrated job runs the text through all that comes before its matrix, so it waits until that is converted.
+
+    That is until the stage when all layers up to its own have arrived, and in that stage until their earlier jobs.
+    """
     last: dict[int, int] = {}
     for job, layer in zip(jobs, layers, strict=True):
         last[layer] = max(last.get(layer, 0), job.stage)
     ready = {layer: max(stage for other, stage in last.items() if other <= layer) for layer in last}
-    return (replace(job, stage=ready[job.calibrated.layer]) if job.calibrated else job for job in jobs)
+
+    def turn(job: ConversionJob, layer: int) -> tuple[int, int]:
+        if job.file != DENSE_FILE:
+            return layer, 3
+        if not job.calibrated:
+            return -1, 0
+        name = job.calibrated.name  # a mixer's `out` comes after all its other matrices, even those stored after it
+        return layer, 2 if ".mlp." in name else int(name.endswith(".out"))
+
+    for job, layer in sorted(zip(jobs, layers, strict=True), key=lambda pair: turn(*pair)):
+        yield replace(job, stage=ready[layer]) if job.calibrated else job
 
 
 _layout = functools.lru_cache(256)(Layout)  # a large model has 100,000 jobs, and a few dozen layouts
@@ -139,18 +167,23 @@ def _places(manifest: Manifest) -> Iterator[tuple[str, str, int, Layout | Stack 
             yield f"{name}.down", file, offset + record.gate_up.nbytes, record.down
 
 
-def _cut(parts: list[SourceWeight], layout: Layout | None) -> Iterator[tuple[RowRange, ...]]:
+def _cut(rows: tuple[RowRange, ...], layout: Layout | None) -> Iterator[tuple[RowRange, ...]]:
     """Cut rows into runs of whole tiles. A run ends with its part if it can, as the next part's type may differ."""
-    edges = [0, *itertools.accumulate(part.rows for part in parts)]
+    edges = [0, *itertools.accumulate(stop - start for _, start, stop in rows)]
     step = round_up(max(PIECE // layout.columns, 1), LANES) if layout else edges[-1]
     for first, end in itertools.pairwise([*(edge for edge in edges[:-1] if edge % LANES == 0), edges[-1]]):
         for start in range(first, end, step):
-            stop = min(start + step, end)
-            yield tuple(
-                (part, max(start - edge, 0), min(stop - edge, part.rows))
-                for part, edge in zip(parts, edges, strict=False)
-                if edge < stop and start < edge + part.rows
-            )
+            yield _slice(rows, start, min(start + step, end))
+
+
+def _slice(rows: tuple[RowRange, ...], first: int, end: int) -> tuple[RowRange, ...]:
+    """Rows first..end of these ranges, laid end to end."""
+    found = []
+    for part, start, stop in rows:
+        if max(start + first, start) < min(start + end, stop):
+            found.append((part, max(start + first, start), min(start + end, stop)))
+        first, end = first - (stop - start), end - (stop - start)
+    return tuple(found)
 
 
 def _all_rows(parts: list[SourceWeight]) -> tuple[RowRange, ...]:

@@ -5,13 +5,17 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from re import fullmatch
+from typing import Any
 
 from laguna_lab.errors import LagunaError, one_of
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.integer import INT4_OFFSET
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
+from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, SourceWeight
+from laguna_lab.weights.checkpoints.names import split_rows
+from .jobs import layer_of
 from .manifest import Manifest, weights_bytes
 
 CHOICES = "int3", "int4", "int6", "int8", "f32"
@@ -20,7 +24,12 @@ NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
 _PLAIN = [each.name for each in PLAIN_FORMATS]
 # Precisions of (experts, dense), from the least loss to the most. docs/models.md has the measurements.
 SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6"), ("int4", "int4"), ("int3", "int4")
-FAST = {"attention.qkv": "int4,int8,int8", "attention.out": "int4", "head": "int4"}  # by the end of a matrix's name
+# The precisions of `--fast`, by a matrix's name within its layer, or a projection's within attention.qkv.
+# docs/models.md has the measurements. A matrix that is not here keeps its precision.
+FAST = {
+    **dict.fromkeys(("q", "attention.q_up", "attention.out", "head"), "int4"),
+}
+WORTH_ROUNDING = 0.8  # `--fast` requantizes a matrix only if that leaves at most this fraction of its bytes
 
 
 @dataclass(frozen=True)
@@ -47,10 +56,31 @@ class Choice:
 AS_FOUND = Choice()
 
 
+def new_manifest(
+    spec: ModelSpec, choice: Choice, origin: dict[str, Any], parts: Mapping[str, list[SourceWeight]] | None = None
+) -> Manifest:
+    """The manifest of a container that is still to be written. `origin` becomes its `source`."""
+    return _manifest(spec, choose_precision(spec, choice, parts), origin | ({"fast": True} if choice.fast else {}))
+
+
+def fast_manifest(manifest: Manifest) -> Manifest:
+    """The manifest of the container that `--fast` derives from this one."""
+    precision = manifest.precision | _narrowed(manifest.spec, manifest.precision)
+    return _manifest(manifest.spec, precision, manifest.source | {"fast": True})
+
+
+def _manifest(spec: ModelSpec, precision: dict[str, str], origin: dict[str, Any]) -> Manifest:
+    """A tied head that has a precision of its own is stored as a matrix of its own."""
+    return Manifest(replace(spec, tied_head=False) if "head" in precision else spec, precision, origin, {})
+
+
 def choose_precision(
     spec: ModelSpec, choice: Choice, parts: Mapping[str, list[SourceWeight]] | None = None
 ) -> dict[str, str]:
-    """The precision of every matrix. Without `parts`, the checkpoint is taken to be unquantized."""
+    """The precision of every matrix. Without `parts`, the checkpoint is taken to be unquantized.
+
+    A tied head is listed only if its precision differs from the embedding's.
+    """
     found, precision = parts or {}, {}
 
     def kept(
@@ -76,8 +106,9 @@ def choose_precision(
         else:
             precision[name] = kept([found.get(name, [])], plain_dense, BLOCK_TYPES)
 
-    if choice.fast and not choice.dense:
-        precision |= {name: FAST[end] for name in precision for end in FAST if name.endswith(end)}
+    if choice.fast and choice.dense in (None, "int3", "int4"):  # those two leave the head open
+        narrowed = _narrowed(spec, precision)
+        precision |= {name: each for name, each in narrowed.items() if not choice.dense or name == "head"}
 
     experts = {
         f"layers.{layer}.experts.{name}": [
@@ -97,11 +128,16 @@ def choose_precision(
         precision[name] = choice.experts or kept(copies, plain_experts, BLOCK_TYPES.keys() - INT4_OFFSET.holds)
 
     for pattern, value in choice.patterns.items():
-        matched = [name for name in precision if not name.endswith(NEVER_ROUNDED) and _matches(name, pattern.lower())]
+        names = [name for name in dict.fromkeys([*precision, "head"]) if not name.endswith(NEVER_ROUNDED)]
+        matched = [name for name in names if _matches(name, pattern.lower())]
         if not matched:
-            examples = ", ".join([name for name in precision if not name.endswith(NEVER_ROUNDED)][-3:])
+            examples = ", ".join([name for name in names if name != "head"][-3:])
             raise LagunaError(f"No matrix matches {pattern!r}. They have names such as embedding, {examples}.")
         precision |= dict.fromkeys(matched, value)
+        if spec.tied_head and {"embedding", "head"} <= {*matched}:
+            del precision["head"]  # so that it follows the embedding through later patterns
+    if spec.tied_head and precision.get("head") == precision["embedding"]:
+        del precision["head"]
 
     for name in filter(spec.drafts_only, precision):  # an MTP layer at int4 is reported to guess almost nothing right
         if precision[name] not in ("int8", "f32"):
@@ -117,16 +153,42 @@ def choose_precision(
     return precision
 
 
+def _narrowed(spec: ModelSpec, precision: Mapping[str, str]) -> dict[str, str]:
+    """The matrices that FAST makes smaller than they are in `precision`, each with its new precision."""
+    shapes, narrowed = dict(spec.dense_shapes()) | {"head": (spec.vocab_size, spec.hidden_size)}, {}
+    for name, now in {"head": precision["embedding"], **precision}.items():
+        if name not in shapes or spec.drafts_only(name):
+            continue
+        (rows, columns), kinds = shapes[name], [name.split(".", 2)[-1]]
+        if kinds == ["attention.qkv"] and "q" in (stacked := split_rows(spec.layers[layer_of(name)], kinds[0], rows)):
+            kinds = list(stacked)
+        formats = now.split(",")  # one for the whole matrix, or one for each projection
+        count, new = max(len(kinds), len(formats)), []
+        for kind, old in zip(kinds * (count // len(kinds)), formats * (count // len(formats)), strict=True):
+            before, after = (Layout(rows, columns, each).nbytes for each in (old, FAST.get(kind, old)))
+            new.append(FAST[kind] if after <= WORTH_ROUNDING * before else old)
+        if (joined := ",".join(new) if len(set(new)) > 1 else new[0]) != now:
+            narrowed[name] = joined
+    return narrowed
+
+
 def follows(spec: ModelSpec, precision: Mapping[str, str], choice: Choice) -> bool:
     """Does `precision` agree with `choice`? Only matrices that `choice` decides, and no default does, are compared."""
     if choice == AS_FOUND:
         return True
-    wanted = choose_precision(spec, choice)
-    other = choose_precision(spec, Choice(choice.experts or "f32", choice.dense or "f32", choice.patterns))
-    spared = ("embedding", "head") if choice.dense in ("int3", "int4") else ()
-    return all(
-        precision[n].removesuffix("+offset") == wanted[n] for n in wanted if wanted[n] == other[n] and n not in spared
+    flags, widest = replace(choice, fast=False), Choice(choice.experts or "f32", choice.dense or "f32", choice.patterns)
+    wanted, other, have = (
+        {"head": each["embedding"], **each}
+        for each in (choose_precision(spec, flags), choose_precision(spec, widest), precision)
     )
+    by_pattern = {name for name in wanted if any(_matches(name, each.lower()) for each in choice.patterns)}
+    spared = {"embedding", "head"} - by_pattern if choice.dense in ("int3", "int4") else set()
+    if choice.fast and not choice.dense and "head" not in by_pattern:
+        spared.add("head")  # a tied one no longer follows the embedding
+    decided = {name for name in wanted if wanted[name] == other[name]} - spared
+    if choice.fast and _narrowed(spec, precision).keys() - decided:
+        return False
+    return all(have[name].removesuffix("+offset") == wanted[name] for name in decided)
 
 
 def _lossless_plain_format(part: SourceWeight) -> str | None:

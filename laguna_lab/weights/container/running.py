@@ -3,11 +3,12 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -19,56 +20,77 @@ from laguna_lab.system.memory import keep_scratch_memory
 from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, TensorReader
 from laguna_lab.weights.hub.shards import Shards
 from .footprint import carried_tensors
-from .jobs import ConversionJob, ExpertMatrix, list_jobs
+from .jobs import CalibratedMatrix, ConversionJob, list_jobs
 from .journal import Journal
-from .manifest import Manifest
+from .manifest import DENSE_FILE, Manifest
 from .output import Output
-from .precision import Choice, choose_precision
+from .precision import Choice, new_manifest
 from .progress import progress_bars
 from .sources import ModelSource
 
 log = logging.getLogger(__name__)
 
 MAX_THREADS = 8  # more than any disk keeps up with
-CALIBRATED = "int3", "int4"  # the formats of experts that calibration can round to
+CALIBRATED = "int3", "int4", "int6"  # the formats that calibration can round to
+# An embedding has no inputs, and each head of k_up and v_up has inputs of its own.
+NEVER_CALIBRATED = "embedding", ".k_up", ".v_up"
+
+# Which matrices are calibrated. "experts" only finishes a conversion that an earlier release began, in its way.
+Scope = Literal["all", "dense", "experts"]
 
 
 class Calibrator(Protocol):
-    """Quantizes experts using their activations on a text. It runs the model, so calibration/ implements it."""
+    """Quantizes matrices using their inputs on a text. It runs the model, so calibration/ implements it."""
 
-    about: dict[str, Any]  # for the manifest: the settings that affect the output
+    about: dict[str, Any]  # for the manifest: the text
     threads: int  # how many may call `round` at once
+    largest_first: bool  # if not, columns are rounded in their stored order
 
-    def at(self, index: int, output: Output) -> AbstractContextManager[None]: ...
+    def at(self, name: str, output: Output) -> AbstractContextManager[None]: ...
 
-    def round(self, which: ExpertMatrix, matrix: np.ndarray, gate_up: np.ndarray | None, precision: str) -> Rounded: ...
+    def round(
+        self, which: CalibratedMatrix, matrix: np.ndarray, gate_up: np.ndarray | None, precision: str
+    ) -> Rounded: ...
 
     def report(self) -> None: ...
 
 
+NewCalibrator = Callable[[ModelSource, Manifest, Collection[str]], Calibrator]  # with the names of its matrices
+
+
+def calibrates(scope: Scope, name: str, precision: str) -> bool:
+    """Is this matrix calibrated, if it has to be rounded to `precision`?"""
+    if ".experts." in name:
+        return precision in {"all": CALIBRATED, "dense": (), "experts": ("int3", "int4")}[scope]
+    return scope != "experts" and precision in CALIBRATED and not name.endswith(NEVER_CALIBRATED)
+
+
 def plan_jobs(
-    source: ModelSource,
-    choice: Choice,
-    new_calibrator: Callable[[ModelSource, Manifest], Calibrator] | None,
+    source: ModelSource, choice: Choice, new_calibrator: NewCalibrator | None, scope: Scope = "all"
 ) -> tuple[Manifest, list[ConversionJob], Calibrator | None]:
     checkpoint, origin = source.checkpoint, {"name": source.checkpoint.name, "revision": source.revision}
-    manifest = Manifest(checkpoint.spec, choose_precision(checkpoint.spec, choice, checkpoint.parts), origin, {})
-    jobs = list_jobs(checkpoint, manifest, source.shards.stage_of, CALIBRATED if new_calibrator else ())
+    manifest = new_manifest(checkpoint.spec, choice, origin, checkpoint.parts)
     if not new_calibrator:
-        return manifest, jobs, None
-    kinds = {part.kind for job in jobs if job.calibrated for part, _, _ in job.rows}
-    if not kinds:
-        why = "its experts keep their codes, or get a wider format. Ask for --experts int3, or leave it out"
+        return manifest, list_jobs(checkpoint, manifest, source.shards.stage_of), None
+    jobs = list_jobs(checkpoint, manifest, source.shards.stage_of, partial(calibrates, scope))
+    if not (names := {job.calibrated.name for job in jobs if job.calibrated}):
+        if scope != "all":
+            return manifest, jobs, None
         raise LagunaError(
-            f"Calibration rounds experts to int3 or int4, and has nothing to do in {checkpoint.name}: "
-            f"{why if manifest.records else 'it has no experts'}."
+            f"Calibration rounds matrices to int3, int4 or int6, and has nothing to do in {checkpoint.name}: its "
+            f"matrices keep their codes, or get a wider format. Ask for {'--experts int3 or ' * bool(manifest.records)}"
+            "--dense int4, or leave it out."
         )
-    calibrator = new_calibrator(source, manifest)
+    calibrator = new_calibrator(source, manifest, names)
+    calibrator.largest_first = scope != "experts"
+    kinds = {part.kind for job in jobs if job.calibrated and job.file != DENSE_FILE for part, _, _ in job.rows}
     if rounded := sorted(kinds - {*UNROUNDED}):
         log.warning(
             "These experts are %s already, so they lose twice. Unrounded ones do better.", " and ".join(rounded)
         )
-    return replace(manifest, source=origin | {"calibration": calibrator.about}), jobs, calibrator
+    method = {"method": "error feedback, largest inputs first", "scope": scope}
+    about = (method if calibrator.largest_first else {"method": "error feedback"}) | calibrator.about
+    return replace(manifest, source=manifest.source | {"calibration": about}), jobs, calibrator
 
 
 def run_jobs(
@@ -103,13 +125,13 @@ def run_jobs(
 def _results(
     jobs: list[ConversionJob], fetch: TensorReader, output: Output, calibrator: Calibrator | None
 ) -> Generator[Rounded, None, None]:
-    """Run jobs on threads, and yield the results in order. A calibrated layer waits for all earlier writes."""
+    """Run jobs on threads, and yield the results in order. A calibrated matrix waits for all earlier writes."""
     keep_scratch_memory()
     threads = calibrator.threads if calibrator else min(2 * default_threads(), MAX_THREADS)  # half wait for the disk
-    for _, group in itertools.groupby(jobs, lambda job: calibrator and job.file):
+    for _, group in itertools.groupby(jobs, lambda job: calibrator and _waits_with(job)):
         some, running = list(group), deque[Future[Rounded]]()
         which = next((job.calibrated for job in some if job.calibrated), None)
-        with calibrator.at(which.layer, output) if calibrator and which else nullcontext():
+        with calibrator.at(which.name, output) if calibrator and which else nullcontext():
             pool = ThreadPoolExecutor(threads)
             try:
                 for job in some:
@@ -120,6 +142,11 @@ def _results(
                     yield running.popleft().result()
             finally:
                 pool.shutdown(cancel_futures=True)
+
+
+def _waits_with(job: ConversionJob) -> str:
+    """The same for jobs that can run together: those of one calibrated dense matrix, or else of one file."""
+    return job.calibrated.name if job.calibrated and job.file == DENSE_FILE else job.file
 
 
 def _count_rounding(journal: Journal, job: ConversionJob, rounded: Rounded) -> None:
