@@ -7,6 +7,6 @@ from laguna_lab.engine.settings import Settings
 from .cache_control import check_route_bias
 from .converting import PathLike, convert, convert_and_report, open_container, pull
 from .description import describe
-from .loading import load
+from .loading import load, load_quietly
 from .model import Model
 from .text_files import check_can_chat, verified_text_folder

@@ -48,6 +48,7 @@ def _describe(model: Preview, state: str) -> dict[str, Any]:
         "context": spec.max_positions,
         "precisions": _precisions(manifest),
         "calibrated": "calibration" in manifest.source,
+        "fast": manifest.fast,
         "dense_bytes": manifest.dense_bytes,
         "disk_bytes": weights_bytes(manifest),
         "download_bytes": model.footprint.download_bytes,

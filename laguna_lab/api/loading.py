@@ -49,6 +49,7 @@ def load(
     policy: str | NewPolicy = DEFAULT_POLICY,
     prefetch: bool | float | str | NewPredictor = True,
     route_bias: float = 0.0,
+    fast: bool = False,
     threads: int | None = None,
     context: int | None = None,
     kv: str | None = None,
@@ -64,13 +65,17 @@ def load(
     chat_template: PathLike | None = None,
     yes: bool = False,
 ) -> Model:
-    """Open a container or an ONNX export. Any other model is first converted, once, into the cache folder."""
+    """Open a container or an ONNX export. Any other model is first converted, once, into the cache folder.
+
+    `fast` trades quality for speed: narrower dense weights in a second container, and lossy routing. A container that
+    is given by its path, or an export, keeps its weights. A nonzero `route_bias` replaces the bias that `fast` sets.
+    """
     rams = parse_rams(ram, several=cluster is not None)  # these checks come before what may be a long download
     _refuse("it is the number of a cluster's stages. Give cluster too", stages=stages is not None and cluster is None)
     for name, value in (("expert_slots", expert_slots), ("context", context), ("stages", stages)):
         if value is not None:
             whole_number(name, value, 1)
-    for name, switch in (("profile", profile), ("direct_io", direct_io), ("yes", yes)):
+    for name, switch in (("fast", fast), ("profile", profile), ("direct_io", direct_io), ("yes", yes)):
         if not isinstance(switch, bool | np.bool_):
             raise LagunaError(f"{name} must be True or False, not {reprlib.repr(switch)}.")
     if whole_number("pin", pin, 0) and not profile:
@@ -113,7 +118,8 @@ def load(
             def plan_for(manifest: Manifest) -> Plan:
                 return plan_or_offer(manifest, parse_ram(*rams), **sizes)
 
-            container = open_container(name_or_path, folders, yes, check=plan_for, precompile=True)
+            converting = {"ram": parse_ram(*rams), "check": plan_for, "precompile": True}
+            container = open_container(name_or_path, folders, yes, fast=fast, **converting)
             folder, plan = container.folder, plan_for(container.manifest)
             new_worker = partial(Worker, container, plan, options)
         else:
@@ -121,20 +127,43 @@ def load(
             from laguna_lab.backends.cluster import machines, workers  # they import Ray
 
             with reading(name_or_path):
-                folder = pull(name_or_path, Choice(), yes=yes)[0]
+                folder = pull(name_or_path, Choice(fast=fast), yes=yes)[0]
             layout = machines.lay_out(folder, folders, stages, rams, threads, **sizes)
             plan, new_worker = layout.plan, partial(workers.Cluster, layout, options)
     if pin > plan.slots(0):
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
     if not plan.records:
         _refuse("this model has no expert cache to prefer", route_bias=route_bias)
+        _refuse("this folder's weights stay as they are, and it has no expert cache", fast=fast and not plan.manifest.fast)
     texts = verified_text_folder(folder, export or plan.manifest, folders, template is not None)
     text = read_text_files(texts, plan.manifest.spec.vocab_size, template)
     model = Model(Engine(new_worker(), pin=pin, profile=profile), folder, texts, *text)
+    if fast and plan.records:
+        model.cache.set_fast(True)
     if route_bias:
         model.cache.set_route_bias(route_bias)
-        log.warning("Route bias %g: the output depends on what the cache holds, and speculation is off.", route_bias)
+    _say_what_is_lossy(model)
     return model
+
+
+def load_quietly(name_or_path: PathLike, **options: Any) -> Model:
+    """`load` without its notice of lossy settings, for a measurement that loads many times and reports them itself."""
+    log.addFilter(mute := lambda record: False)
+    try:
+        return load(name_or_path, **options)
+    finally:
+        log.removeFilter(mute)
+
+
+def _say_what_is_lossy(model: Model) -> None:
+    if not model.lossy_settings:
+        return
+    effect = "the dense weights have fewer bits, at some loss of quality"
+    if model.lossy_routing:
+        effect = "the output depends on what the cache holds, and speculation is off"
+    log.warning("%s: %s.", ", ".join(model.lossy_settings).capitalize(), effect)
+    if model.cache.fast and not model.plan.manifest.fast:
+        log.warning("%s keeps its weights, so only the routing is fast.", model.folder)
 
 
 def _refuse(why: str, **given: object) -> None:

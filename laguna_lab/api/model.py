@@ -174,6 +174,22 @@ class Model:
         return self.cache.slots
 
     @property
+    def lossy_routing(self) -> bool:
+        """Does the choice of experts depend on what the cache holds?"""
+        return self.cache.fast or bool(self.cache.route_bias)
+
+    @property
+    def fast_parts(self) -> dict[str, bool]:
+        """Which halves of `fast` are on, under the keys that every report in JSON has."""
+        return {"fast_weights": self.plan.manifest.fast, "fast_routing": self.cache.fast}
+
+    @property
+    def lossy_settings(self) -> list[str]:
+        """In words, for a status line: the halves of `fast` that are on, and any route bias."""
+        parts = [key.replace("_", " ") for key, is_on in self.fast_parts.items() if is_on]
+        return [*parts, f"route bias {self.cache.route_bias:g}"] if self.cache.route_bias else parts
+
+    @property
     def memory(self) -> Shares:
         """How `ram` is divided now."""
         return self.engine.memory.shares

@@ -5,6 +5,7 @@ The plots are in `laguna_lab.lab.plots`, which imports matplotlib.
 
 from laguna_lab.experts.policy import Policy, ScoredPolicy
 from laguna_lab.experts.prefetch import Lookahead
+from .fast_quality import evaluate_fast
 from .hooks import activations, force_route, hook, lower_top_k, switch_off
 from .learned import recall, train_predictor
 from .live import ab
@@ -25,6 +26,7 @@ __all__ = [
     "ab",
     "activations",
     "evaluate",
+    "evaluate_fast",
     "force_route",
     "hook",
     "logit_lens",

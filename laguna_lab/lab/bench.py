@@ -77,6 +77,7 @@ def bench(
         "ram_bytes": model.plan.ram,
         "expert_slots": slots,
         "route_bias": model.cache.route_bias,
+        **model.fast_parts,
         "direct_io": model.direct_io,
         "warmed_up": warm_up,
         "threads": model.threads,
@@ -94,10 +95,11 @@ def summary(result: dict[str, Any]) -> str:
     """What `bench` returned, in three lines."""
     share = result["share_of_limit"]
     limit = f", which is {share:.0%} of the limit of {result['limit_tok_s']:.1f}" if share else ""
+    fast = "".join(f", fast {part}" for part in ("weights", "routing") if result[f"fast_{part}"])
     return (
         f"{result['machine']}\n"
         f"{result['model']}{' (synthetic)' * result['synthetic']} in {result['ram_bytes'] / 1e9:.1f} GB, "
-        f"with threads={result['threads']}\n"
+        f"with threads={result['threads']}{fast}\n"
         f"Prefill {result['prefill_tok_s']:.1f} tokens/s; decode {result['decode_tok_s']:.1f}{limit}\n"
     )
 

@@ -25,7 +25,7 @@ from .simulator import lab_policy, lab_predictor
 from .table import Table
 from .workload import RecordedTurn, forced_logits, read_prompts, run_turn
 
-LOSSY = "route_bias", "kv", "hook"  # these change the logits
+LOSSY = "fast", "route_bias", "kv", "hook"  # these change the logits
 SETTINGS = "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io", *LOSSY
 AVERAGED = "prefill_tok_s", "hit_rate", "bytes_per_token", "stall_seconds", "prefetch_hits", "wasted_guesses"
 FORMAT, VERSION = "laguna-lab ab", 1
@@ -55,8 +55,11 @@ def ab(
     if not topics:
         raise LagunaError("There are no prompts.")
 
-    exact = options[0] | {"route_bias": 0, "kv": check_kv(loading.get("kv")), "hook": None}
+    exact = options[0] | {"fast": False, "route_bias": 0, "kv": check_kv(loading.get("kv")), "hook": None}
     lossy = [any((each.get(name) or None) != (exact[name] or None) for name in LOSSY) for each in options]
+    if fast := next((each for each in options if each.get("fast")), None):
+        with _loaded(model, fast):  # makes the fast container, if need be, before anything is timed
+            pass
     with _loaded(model, exact) as loaded:
         loaded.cache.require("there is no cache to compare")
         # The starting cache comes from the routing EMA after an unrelated prompt, which no policy influences.
@@ -102,9 +105,9 @@ def ab(
 def _loaded(model: str | os.PathLike[str], options: dict[str, Any]) -> Iterator[api.Model]:
     """The setting `hook` is a function of the model that returns a context manager, such as `lab.hook`'s."""
     hook = (options := dict(options)).pop("hook", None) or nullcontext
-    route_bias = options.pop("route_bias", 0)  # set afterwards, since `load` would warn of it in every round
-    with api.load(model, **options) as loaded:
-        loaded.cache.set_route_bias(route_bias)
+    with api.load_quietly(model, **options) as loaded:
+        if options.get("route_bias") == 0:  # `load` takes a 0 for "not given", and would keep the bias of `fast`
+            loaded.cache.set_route_bias(0)
         if not hasattr(hooked := hook(loaded), "__enter__"):
             raise LagunaError(f"The setting hook must return what lab.hook does, not {reprlib.repr(hooked)}.")
         with hooked:
@@ -123,7 +126,8 @@ def _options(setting: Mapping[str, Any], loading: dict[str, Any]) -> dict[str, A
         if name not in SETTINGS:
             raise LagunaError(f"Unknown setting {reprlib.repr(name)}; supported: {', '.join(SETTINGS)}.")
     options = {**loading, **setting, "profile": False}
-    check_route_bias(options.get("route_bias", 0))
+    if not check_route_bias(options.get("route_bias", 0)) and "route_bias" not in setting:
+        options.pop("route_bias", None)
     options["kv"] = check_kv(options.get("kv"))
     if options.get("hook") is not None and not callable(options["hook"]):
         raise LagunaError("The setting hook is a function of the model, such as lambda m: lab.lower_top_k(m, 6).")
@@ -160,6 +164,7 @@ def _run(
         "expert_slots": model.expert_slots,
         "threads": model.threads,
         "route_bias": model.cache.route_bias,
+        **model.fast_parts,
         "kl": float(np.mean(divergences or 0)),
         "kl_interval": mean_interval(np.array(divergences), least=0.0) if divergences else [0.0, 0.0],
         "logits_sha256": digest.hexdigest(),
@@ -176,6 +181,7 @@ def _summary(name: str, lossy: bool, runs: list[dict[str, Any]], baseline: list[
         "decode_tok_s": speed,
         **{key: float(np.mean([run[key] for run in runs])) for key in AVERAGED},
         **{key: runs[0][key] for key in ("expert_slots", "threads", "route_bias", "kl", "kl_interval")},
+        **{key: runs[0][key] for key in ("fast_weights", "fast_routing")},
         "lossy": lossy,
         "decode_tok_s_interval": speed_interval,
         "ratio": ratio,

@@ -64,11 +64,14 @@ def ab_verdicts(result: dict[str, Any]) -> list[str]:
     if not result["logits_identical"]:
         lines.append("THE LOGITS DIFFERED between runs that should agree. That is a bug, or a hook that is random.")
     elif any(row["lossy"] for row in result["settings"]):
-        lines.append("Each setting gave the same logits in every round. KL is from exact routing.")
+        lines.append("Each setting gave the same logits in every round. KL is from the model without lossy settings.")
     else:
         lines.append("The logits of all runs were identical.")
-    if any(row["route_bias"] for row in result["settings"]):
-        lines.append("With a route bias, the output depends on what the cache holds.")
+    for part in ("weights", "routing"):
+        if names := [row["name"] for row in result["settings"] if row[f"fast_{part}"]]:
+            lines.append(f"With fast {part}: {'; '.join(names)}.")
+    if any(row["route_bias"] or row["fast_routing"] for row in result["settings"]):
+        lines.append("With lossy routing, the output depends on what the cache holds.")
     return [*lines, SYNTHETIC] if result["synthetic"] else lines
 
 

@@ -18,7 +18,8 @@ GRANITE_KL = {
     ("int3", "int8"): (0.129, 0.078),
     ("int3", "int6"): (0.138, 0.081),
 }
-# The hit rate is guessed as the cached share to this power. That fits 46% for 8%, as reported of Laguna XS 2.1.
+# The hit rate is guessed as the cached share to this power. That fits 46% for 8%, as reported of Laguna XS 2.1,
+# and 63% for 22.5%, as measured on synthetic Laguna S.
 HIT_POWER = 0.3
 
 
@@ -36,7 +37,17 @@ def plan_or_offer(manifest: Manifest, ram: int, **settings: Any) -> Plan:
         return make_plan(manifest, ram, **settings)
     except LagunaError as error:
         offer = offer_smaller(manifest, lambda smaller: fits_memory(smaller, ram, **settings))
-        raise LagunaError(f"{error}{offer}") from None
+        error.args = (f"{error}{offer}",)  # the error keeps its class, and so a TooLittleMemory its sizes
+        raise
+
+
+def cached_share(plan: Plan, depth: int) -> float:
+    """The share of the experts that the cache holds after `depth` tokens; 1 if there are none."""
+    return plan.slots(depth) / experts if (experts := sum(plan.streamed.values())) else 1.0
+
+
+def guessed_hit_rate(plan: Plan, depth: int) -> float:
+    return float(cached_share(plan, depth) ** HIT_POWER)
 
 
 def compare_choices(forecast: Forecast, footprint: Footprint, depth: int) -> Iterator[dict[str, Any]]:
@@ -48,15 +59,15 @@ def compare_choices(forecast: Forecast, footprint: Footprint, depth: int) -> Ite
             plan = make_plan(manifest, ram, context=depth)
         except LagunaError:
             continue
-        share = plan.slots(depth) / plan.most_slots
+        hit_rate = guessed_hit_rate(plan, depth)
         yield {
             "experts": experts,
             "dense": dense,
             "disk_bytes": weights_bytes(manifest),
             "peak_disk_bytes": footprint.peak_bytes(manifest),
-            "cached_share": share,
-            "hit_rate": share**HIT_POWER,
-            "tok_s": replace(forecast, plan=plan).decode_tok_s(share**HIT_POWER, depth)[0],
+            "cached_share": cached_share(plan, depth),
+            "hit_rate": hit_rate,
+            "tok_s": replace(forecast, plan=plan).decode_tok_s(hit_rate, depth)[0],
             "granite_kl": plain,
             "granite_kl_calibrated": calibrated,
         }

@@ -18,16 +18,22 @@ class Forecast:
     attention: float
     one_token: dict[str, float] = field(default_factory=dict)  # like `products`, for a single row
 
+    def memory_bytes(self, depth: int) -> int:
+        """What decoding a token reads from memory: the dense weights, its experts, and `depth` keys and values."""
+        manifest = self.plan.manifest.without_mtp()  # the forecast is of decoding without drafts
+        return manifest.token_bytes + self._chosen_bytes() + attended_bytes(manifest.spec, self.plan.kv)(depth)
+
+    def disk_bytes(self, hit_rate: float) -> float:
+        """What decoding a token reads from the disk: its misses. Wrong prefetches are not counted."""
+        return (1 - hit_rate) * self._chosen_bytes()
+
     def decode_tok_s(self, hit_rate: float, depth: int) -> tuple[float, float]:
         """Tokens per second: with no overlap of disk reads and compute, and with full overlap, which is the limit."""
-        manifest = self.plan.manifest.without_mtp()  # the forecast is of decoding without drafts
-        moe_layers = manifest.moe_layers.items()
-        experts = sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in moe_layers)
-        moved = manifest.token_bytes + experts + attended_bytes(manifest.spec, self.plan.kv)(depth)
-        disk, memory = (1 - hit_rate) * experts / self.disk, moved / self.memory
+        manifest = self.plan.manifest.without_mtp()
+        disk, memory = self.disk_bytes(hit_rate) / self.disk, self.memory_bytes(depth) / self.memory
         unused = () if manifest.spec.tied_head else ("embedding",)
         memory += sum(self._decoding(layout) for name, layout in manifest.matrices.items() if name not in unused)
-        for layer, moe in moe_layers:
+        for layer, moe in manifest.moe_layers.items():
             record = manifest.records[layer]
             memory += moe.top_k * (self._decoding(record.gate_up) + self._decoding(record.down))
         return 1 / (disk + memory), 1 / max(disk, memory)
@@ -51,6 +57,11 @@ class Forecast:
                 one = self._multiplying(record.gate_up) + self._multiplying(record.down)
                 seconds += max(disk, count * moe.top_k * one)
         return seconds
+
+    def _chosen_bytes(self) -> int:
+        """The size of the experts that one token chooses, over all layers."""
+        manifest = self.plan.manifest.without_mtp()
+        return sum(moe.top_k * manifest.records[layer].nbytes for layer, moe in manifest.moe_layers.items())
 
     def _multiplying(self, matrix: Layout | Stack) -> float:
         """Seconds for each token of a batch."""

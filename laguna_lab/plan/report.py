@@ -15,6 +15,7 @@ from laguna_lab.weights.container.precision import offer_smaller
 from laguna_lab.weights.container.preview import Preview
 from .budget import Plan, Shares
 from .choices import GRANITE_KL, compare_choices, fits_memory
+from .exact_and_fast import ExactAndFast, side_by_side
 
 PROMPT_TOKENS = 2048  # unless a length is given
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
@@ -35,14 +36,19 @@ SHARE_TITLES = {
 def plan_report(
     plan: Plan,
     model: Preview,
+    both: ExactAndFast,
     *,
     threads: int | None = None,
     prompt_tokens: int | None = None,
     follow_up_tokens: int = 64,
     disk_speed: float | None = None,
     folder: Path | None = None,
+    **sizes: Any,
 ) -> dict[str, Any]:
-    """`folder` is where the model would be kept, if it is not yet a container. `disk_speed` is in GB/s."""
+    """`folder` is where the model would be kept, if it is not yet a container. `disk_speed` is in GB/s.
+
+    `sizes` are the keywords that `plan` was made with, for the plans of `both`.
+    """
     manifest, container, threads = plan.manifest, model.container, thread_count(threads)
     follow_up = min(whole_number("follow-up-tokens", follow_up_tokens, 1), plan.context)
     prompt = min(PROMPT_TOKENS, plan.context) if prompt_tokens is None else prompt_tokens
@@ -53,7 +59,8 @@ def plan_report(
         disk = speeds.disk_speed(container)
     else:
         disk = speeds.folder_speed(nearest_folder(model, folder), round_up(plan.slot_bytes, PAGE) or 1 << 20)
-    forecast, busy = speeds.measure_forecast(plan, disk, set().union(*GRANITE_KL), threads)
+    compared_formats = both.exact.formats.union(both.fast.formats, *GRANITE_KL)
+    forecast, busy = speeds.measure_forecast(plan, disk, compared_formats, threads)
 
     def at(tokens: int) -> dict[str, int]:
         slots = plan.slots(tokens)
@@ -67,6 +74,7 @@ def plan_report(
     return {
         "model": manifest.name,
         "synthetic": manifest.synthetic,
+        "fast_weights": manifest.fast,
         **disk_report(model, plan.ram, folder),
         "ram_bytes": plan.ram,
         "runtime_bytes": plan.runtime_bytes,
@@ -90,6 +98,7 @@ def plan_report(
             dict(zip(("hit_rate", "tok_s", "limit_tok_s"), (rate, *forecast.decode_tok_s(rate, prompt)), strict=True))
             for rate in (HIT_RATES if manifest.records else [1.0])
         ],
+        "exact_and_fast": side_by_side(both, forecast, prompt, **sizes),
         "choices": list(compare_choices(forecast, model.footprint, prompt)),
         "load_seconds": manifest.dense_bytes / disk,
         "first_answer_seconds": forecast.prefill_seconds(0, prompt, warm=False),

@@ -13,12 +13,13 @@ from typer import Argument, Option
 
 from laguna_lab.errors import LagunaError, user_path
 from laguna_lab.lab.bench import bench, summary
+from laguna_lab.lab.fast_quality import evaluate_fast
 from laguna_lab.lab.quality import evaluate
 from laguna_lab.plan.sizes import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
 from .chat import chat_loop, check_before_download
-from .flags import CLUSTER, LOADING, SAMPLING, THINKING, JsonFlag, ModelName, Options, load, with_flags, without
+from .flags import CLUSTER, LOADING, SAMPLING, THINKING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
 from .plan import plan
 from .serve import app, serve
 from .show import show_model
@@ -116,8 +117,13 @@ def eval_command(
     decode: Annotated[bool, Option("--decode", help="Feed tokens one by one, and give the hit rate too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads."""
+    """Measure perplexity on a text file, and the distance from a second model, which gets only --ram and --threads.
+
+    With --fast and no --reference, the second model is the same one, with its exact settings.
+    """
     content = read_text(user_path(text))
+    if reference is None and loading.pop("fast", False):
+        return report(evaluate_fast(model, content, window, max_windows, **load_options(loading)), as_json)
     share = (ram := parse_ram(loading.get("ram"))) // (2 if reference else 1)
     both: Options = {"ram": DefaultRam(share) if isinstance(ram, DefaultRam) else f"{share}B"}
     both |= {"threads": loading.get("threads"), "yes": loading.get("yes", False)}

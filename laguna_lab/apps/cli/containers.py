@@ -31,13 +31,13 @@ CONVERTING = only(LOADING, "chat_template", "yes") | CALIBRATION
 
 @with_flags(options=CONVERTING, precisions=PRECISION)
 def convert(
-    source: Annotated[str, Argument(help="A checkpoint folder, a GGUF file, a hub id or a short name.")],
+    source: Annotated[str, Argument(help="A checkpoint folder, a GGUF file, a hub id, a short name or a container.")],
     options: Options,
     precisions: Options,
     dest: Annotated[Path | None, Argument(help="A new or empty folder. Default: in the models folder.")] = None,
     drives: Spread = None,
 ) -> None:
-    """Convert a checkpoint into a container, or resume an interrupted conversion."""
+    """Convert a model into a new container, or resume an interrupted conversion."""
     note(f"Wrote {api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **options)}")
 
 
@@ -60,12 +60,19 @@ def list_models(as_json: JsonFlag = False) -> None:
     """List the models folder. LAGUNA_LAB_MODELS puts that on another drive."""
     kept = catalog.list_models()
     if as_json:
-        fields = "name", "folder", "source", "state", "bytes"
-        print(json.dumps([dict(zip(fields, each, strict=True)) for each in kept], default=str))
+        print(json.dumps(list(map(_listed, kept)), default=str))
         return
     if kept:
-        show_table([["Model", "State", "GB"], *([m.name, m.state, f"{m.nbytes / 1e9:.2f}"] for m in kept)])
+        sizes = [[f"{nbytes / 1e9:.2f}" for nbytes in (m.nbytes, m.shared_bytes)] for m in kept]
+        rows = [[m.name, m.state + ", fast" * m.fast, *gigabytes] for m, gigabytes in zip(kept, sizes, strict=True)]
+        columns = 4 if any(m.shared_bytes for m in kept) else 3
+        show_table([row[:columns] for row in (["Model", "State", "GB", "Shared GB"], *rows)])
     note(f"{'These are in' if kept else 'There are no models in'} {models_folder()}.")
+
+
+def _listed(entry: catalog.CatalogEntry) -> dict[str, object]:
+    about = {key: getattr(entry, key) for key in ("name", "folder", "source", "state")}
+    return about | {"bytes": entry.nbytes, "shared_bytes": entry.shared_bytes, "fast": entry.fast}
 
 
 def remove(
@@ -85,11 +92,11 @@ def remove(
             elif not user_agrees(warning):
                 raise LagunaError("Nothing was removed.")
     for model in entries:
-        catalog.remove_model(model)
-        note(f"Removed {model.folder} ({model.nbytes / 1e9:.2f} GB).")
+        freed_bytes = catalog.remove_model(model)
+        note(f"Removed {model.folder} ({freed_bytes / 1e9:.2f} GB).")
 
 
-@with_flags(precisions=only(PRECISION, "experts", "dense"))
+@with_flags(precisions=only(PRECISION, "fast", "experts", "dense"))
 def synth(
     shape: Annotated[str, Argument(help="laguna-s (68 GB), laguna-xs (20 GB), qwen3.6 (22 GB) or glm-5.2 (438 GB).")],
     dest: Annotated[Path, Argument(help="A new or empty folder.")],
@@ -102,7 +109,8 @@ def synth(
     spec, folders = shape_spec(shape, layers), folder_list([dest, *(drives or ())])
     name = shape.lower() + (f", {layers} layers" if layers else "")
     synthesize(spec, name, folders, precision_choice(precisions), whole_number("seed", seed, 0))
-    note(f"Wrote {folders[0]}. Its weights are random and it has no tokenizer. Try `laguna-lab bench` on it.")
+    bench = "laguna-lab bench" + " --fast" * ("fast" in precisions)
+    note(f"Wrote {folders[0]}. Its weights are random and it has no tokenizer. Try `{bench}` on it.")
 
 
 def verify(

@@ -34,6 +34,7 @@ def _group(title: str, **flags: tuple) -> dict[str, Any]:
 
 LOADING = _group(
     "Loading",
+    fast=(bool, "Trade quality for speed: narrower dense weights, in a second container, and lossy routing.", "--fast"),
     ram=(str, "Memory to use, such as 20GB. Default: 80% of what is available."),
     expert_slots=(int, "Experts in the cache, over all layers. Default: what fits."),
     context=(int, "Tokens of context. Default: what fits."),
@@ -55,13 +56,14 @@ LOADING = _group(
 )
 PRECISION = _group(
     "Precision, for a model that is not converted yet",
+    fast=(bool, "Narrower, calibrated dense weights: faster, at some loss. The flags below win over it.", "--fast"),
     experts=(str, "Of the routed experts: int3, int4, int6, int8 or f32. Default: as quantized, or int4."),
     dense=(str, "Of the other matrices: int3, int4, int6, int8 or f32. Default: as quantized, or int8."),
     precision=(list[str], "Of some matrices, as in layers.40-47.experts=int8 or '*.down=int8'. May be repeated."),
 )
 CALIBRATION = _group(
     "Calibration",
-    calibrate=(bool, "Round int3 or int4 experts for real activations.", "--calibrate"),
+    calibrate=(bool, "Round int3, int4 and int6 matrices for real activations.", "--calibrate"),
     calibration_text=(Path, "Calibrate on this text file, not the bundled one."),
     ram=(str, "Memory for calibration. Default: 80% of what is available."),
 )
@@ -146,4 +148,4 @@ def precision_choice(flags: Options) -> Choice:
             raise LagunaError(f"--precision takes PATTERN=PRECISION, such as layers.3=int8, not {each!r}.")
         patterns.pop(pattern, None)  # a repeated pattern moves to the end, where it wins
         patterns[pattern] = value
-    return Choice(flags.get("experts"), flags.get("dense"), patterns)
+    return Choice(flags.get("experts"), flags.get("dense"), patterns, fast=flags.get("fast", False))

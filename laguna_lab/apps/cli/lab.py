@@ -127,7 +127,7 @@ def _slots(word: str) -> int | None:
 def ab(
     model: ModelName,
     settings: Annotated[
-        list[str], Argument(help="Two or more, such as: lru ema,prefetch=off route-bias=0.1 mine.py:Mine")
+        list[str], Argument(help="Two or more, such as: lru ema,prefetch=off route-bias=0.1 fast=on mine.py:Mine")
     ],
     loading: Options,
     rounds: Annotated[int, Option(help="Runs of each setting.")] = 5,

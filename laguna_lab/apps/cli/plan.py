@@ -1,6 +1,7 @@
 """The command that shows what a model would need, and how fast it would run."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from laguna_lab.backends.onnx.placement import recommend
 from laguna_lab.errors import LagunaError
 from laguna_lab.lab.trace_files import read_trace
 from laguna_lab.plan.choices import plan_or_offer
+from laguna_lab.plan.exact_and_fast import ExactAndFast, side_by_side_notes, side_by_side_rows
 from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, plan_report
 from laguna_lab.plan.sizes import parse_ram, parse_vram
 from laguna_lab.plan.usage import Usage
@@ -38,18 +40,25 @@ def plan(
     if vram is None and (target, trace) != (None, None):
         raise LagunaError(f"{'--trace' if target is None else '--target'} belongs to --vram.")
     sizes = [] if vram is None else parse_vram(vram)
-    with preview(model, precision_choice(precisions), folders) as seen:
-        manifest = seen.manifest
+    choice = precision_choice(precisions)
+    with preview(model, replace(choice, fast=False), folders) as seen:
+        both = ExactAndFast.of(model, seen, choice)
+    if choice.fast:
+        with preview(model, choice, folders) as seen:
+            both = both._replace(fast=seen.manifest)
+    manifest = seen.manifest
     usage = None if trace is None else Usage(manifest, read_trace(trace).uses_of(manifest.spec), f"the trace {trace}")
     onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context"), usage) if sizes else None
     figures = plan_report(
         plan_or_offer(manifest, ram, **loading),
         seen,
+        both,
         threads=threads,
         prompt_tokens=loading.get("context") if prompt_tokens is None else prompt_tokens,
         follow_up_tokens=follow_up_tokens,
         disk_speed=disk_speed,
         folder=folders[0] if folders else None,
+        **loading,
     )
     figures |= {"onnx": onnx} if onnx else {}
     show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n")
@@ -64,8 +73,9 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         "The container" if plan["on_disk"] else "Once converted": plan["disk_bytes"],
         "At the peak": not plan["on_disk"] and plan["peak_disk_bytes"],
     }
+    fast_weights, sides = ", with fast weights" * plan["fast_weights"], plan["exact_and_fast"]
     lines = [
-        plan["model"] + (f", revision {plan['revision']}" if plan["revision"] else ""),
+        plan["model"] + (f", revision {plan['revision']}" if plan["revision"] else "") + fast_weights,
         *filter(None, [plan["estimate"]]),
         "",
         f"Disk: {_gb(plan['disk_free_bytes'])} is free",
@@ -100,6 +110,10 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         f"  {wait(plan['load_seconds']):>8}  to read the dense weights",
         f"  {wait(plan['first_answer_seconds']):>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
         f"  {wait(plan['follow_up_seconds']):>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
+        "",
+        f"{'Estimated decode':24}{'Exact':>11}{'--fast':>11}",
+        *(f"  {title:22}{exact:>11}{fast:>11}" for title, exact, fast in side_by_side_rows(sides)),
+        *(f"  {line}" for line in side_by_side_notes(sides)),
     ]
     if plan["choices"]:
         lines += [

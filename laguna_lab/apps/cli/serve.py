@@ -42,8 +42,8 @@ def serve(
     ):
         interrupt_on_termination()  # so that the model is closed, and saves its prefixes
         address = f"[{host}]" if ":" in host else host
-        biased = f" with a route bias of {loaded.cache.route_bias:g}" if loaded.cache.route_bias else ""
-        note(f"Serving {loaded.name}{biased} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
+        lossy = f" ({', '.join(loaded.lossy_settings)})" if loaded.lossy_settings else ""
+        note(f"Serving {loaded.name}{lossy} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
         server.run([listener])
 
 

@@ -40,6 +40,7 @@ def _text(about: dict[str, Any]) -> str:
         "State": about["state"] + (f", in {about['folder']}" if about["state"] != "not converted" else ""),
         "Parameters": shape,
         "Context": f"{about['context']:,} tokens at most",
+        "Fast": about["fast"] and "yes: its dense weights have fewer bits, at some loss of quality",
         **{KINDS[kind]: _formats(about["precisions"].get(kind, {})) for kind in KINDS},
         "On disk": f"{_size(about['disk_bytes'])}, of which {_size(about['dense_bytes'])} stays in memory",
         "Download": about["download_bytes"]

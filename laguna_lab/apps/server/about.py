@@ -108,6 +108,7 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
             "backend": model.backend,
             "context": model.context,
             "route_bias": model.cache.route_bias,
+            **model.fast_parts,
         }
 
     @app.get("/experts")

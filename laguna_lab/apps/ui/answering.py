@@ -120,7 +120,7 @@ class Answering(threading.Thread):
             f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {sequence.counts.reused_tokens:,} reused",
             f"context {used:,} of {model.context:,}",
             stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
-            model.cache.route_bias and f"route bias {model.cache.route_bias:g}",
+            *model.lossy_settings,
         ]
         exchange.note = " · ".join(str(part) for part in parts if part)
 

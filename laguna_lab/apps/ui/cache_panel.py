@@ -1,4 +1,4 @@
-"""The controls of the expert cache. All visitors share it, so each page's controls follow the engine."""
+"""The controls of the expert cache, and the fast switch. All visitors share it, so each page's controls follow the engine."""
 
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from .settings_panel import short_label
 
 
 class CachePanel:
-    """The controls for the cache's size, its policy and the route bias."""
+    """The controls for the cache's size, its policy, the route bias and the fast switch."""
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -23,13 +23,16 @@ class CachePanel:
         self.route_bias = gr.Slider(
             0, 0.5, 0, step=0.01, label="Route bias (0 is off)", info=about, buttons=[], elem_id="route-bias"
         )
+        about = "Narrower dense weights and lossy routing: faster, at some loss of quality."
+        self.fast = gr.Checkbox(label="Fast", info=about, elem_id="fast")
         self.on_page = gr.State({})  # what this page's controls were last set to, by name
         self._controls: dict[str, Any] = {"slots": self.slots, "policy": self.policy, "route_bias": self.route_bias}
+        self._controls["fast"] = self.fast
         self.outputs = list(self._controls.values())
         # Gradio's preprocessing fails with a traceback on the None of an emptied box.
         latest: dict[str, Any] = {**QUIET, "trigger_mode": "always_last", "preprocess": False}
         for name, control in self._controls.items():
-            event = control.input if control is self.policy else control.release
+            event = control.release if isinstance(control, gr.Slider) else control.input
             event(partial(self._change, name), [control, self.on_page], control, **latest)
 
     def shown(self, on_page: dict[str, Any]) -> Values:
@@ -42,6 +45,7 @@ class CachePanel:
             self.slots: gr.update(value=slots, maximum=max(model.plan.slots(0), 2), interactive=cached),
             self.policy: gr.update(value=tuning["policy"], interactive=cached),
             self.route_bias: gr.update(value=route_bias, maximum=max(route_bias, 0.5), interactive=cached),
+            self.fast: gr.update(value=tuning["fast"], interactive=True),
         }
 
     def follow(self, on_page: dict[str, Any]) -> Values:
@@ -58,6 +62,8 @@ class CachePanel:
             self.host.tune(name, value)
         except LagunaError as error:
             warn(self.host.explain(error))
-            on_page[name] = self.host.tuning().get(name, value)
-            return on_page[name]
-        return gr.skip()
+        else:
+            if name != "fast":  # that switch may have to wait for another container
+                return gr.skip()
+        on_page[name] = self.host.tuning().get(name, value)
+        return on_page[name]

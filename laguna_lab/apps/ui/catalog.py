@@ -37,6 +37,7 @@ def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
             elif is_container(folder := container_for(source)):
                 manifest = Manifest.read(folder)
                 title, backend = manifest.name, f"numba ({', '.join(sorted(manifest.formats))})"
+                title += " (fast)" * manifest.fast
                 if any(title == each.title for each in found.values()):
                     title += f" ({folder.name})"
             elif name == NANO:

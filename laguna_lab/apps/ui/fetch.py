@@ -1,24 +1,28 @@
-"""Downloads and converts a model, in a child process."""
+"""Downloads and converts a model, or makes its fast container, in a child process."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from laguna_lab.api import check_can_chat, convert_and_report, verified_text_folder
+from laguna_lab.api import check_can_chat, pull, verified_text_folder
 from laguna_lab.backends.onnx.export_folder import Export
+from laguna_lab.calibration.cost import calibration_seconds
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.probes import Report
 from laguna_lab.system.children import call_in_child, report_to_parent
 from laguna_lab.weights.container.container import Container
-from laguna_lab.weights.container.folder_lock import ContainerExists, tidy
+from laguna_lab.weights.container.derived import derived_manifest
+from laguna_lab.weights.container.folder_lock import tidy
 from laguna_lab.weights.container.footprint import Footprint
-from laguna_lab.weights.container.library import is_export
+from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import Preview, preview_if_reachable
 from .fitting import PRECISIONS, LoadOptions, check_precision, shortage
+from .markup import duration, size
 
 
 class WantedModel(NamedTuple):
@@ -28,6 +32,7 @@ class WantedModel(NamedTuple):
     precision: str  # a key of PRECISIONS
     budget: LoadOptions | None  # a cluster has none, since it plans as it loads
     template_given: bool
+    fast: bool = False
 
     def check(self, model: Preview) -> None:
         """Refuse a model that cannot chat, or does not fit."""
@@ -57,25 +62,39 @@ class WantedModel(NamedTuple):
                 Container(folder, drives).checksums(report)
 
 
+def fast_cost(name: str, default_container: Path) -> str:
+    """What a visitor is told before the fast container is made."""
+    fast = derived_manifest(Manifest.read(default_container), Choice(fast=True))
+    return (
+        f"Making {name} fast takes about {duration(calibration_seconds(fast))}, once, and {size(fast.dense_bytes)} of "
+        "disk. That needs the app's memory, so no model answers meanwhile."
+    )
+
+
 def fetch(
     wanted: WantedModel, dest: Path, yes: bool, report: Report, warn: Callable[[str], None], check: Callable[[], None]
 ) -> None:
     """A model that fails `wanted.check` is refused before its weights are fetched.
 
-    `warn` hears what the work is waiting for. `check` is called often, and cancels by raising.
+    `dest` is where the model will be. `warn` hears what the work is waiting for. `check` is called often, and cancels
+    by raising.
     """
+    folders = {dest, folder_for(wanted.name)}  # a fast container needs the default one first
     try:
-        call_in_child(f"The conversion of {wanted.name}", _convert, [dest, yes, *wanted], check, warn, report)
+        call_in_child(f"The conversion of {wanted.name}", _convert, [yes, *wanted], check, warn, report)
     finally:
-        tidy(dest)
+        for folder in folders:
+            tidy(folder)
 
 
-def _convert(dest: str, yes: bool, name: str, precision: str, budget: LoadOptions | None, template_given: bool) -> None:
-    choice = PRECISIONS[precision]
-    with preview_if_reachable(name, choice) as model:
+def _convert(yes: bool, *fields: Any) -> None:
+    wanted = WantedModel(*fields)
+    choice, budget = replace(PRECISIONS[wanted.precision], fast=wanted.fast), wanted.budget
+    with preview_if_reachable(wanted.name, choice) as model:
         if model:
-            WantedModel(name, precision, budget, template_given).check(model)
+            wanted.check(model)
     # The conversion waits longer for the hub than a preview does, so it checks the memory too.
     options: LoadOptions = {"check": partial(plan_or_offer, **budget)} if budget else {}
-    with suppress(ContainerExists):  # another process got there first
-        convert_and_report(name, dest, choice, yes=yes, report=report_to_parent, precompile=True, **options)
+    if budget and wanted.fast:
+        options["ram"] = budget["ram"]
+    pull(wanted.name, choice, yes=yes, report=report_to_parent, precompile=True, **options)

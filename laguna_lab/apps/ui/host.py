@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from laguna_lab.api import Model, load
 from laguna_lab.backends.onnx.dependents import dependent_exports
@@ -22,11 +22,10 @@ from laguna_lab.system.consent import LargeDownload
 from laguna_lab.weights.checkpoints.bundled import BUNDLED
 from laguna_lab.weights.container.catalog import CatalogEntry, find_entry, remove_model
 from laguna_lab.weights.container.container import folder_list
-from laguna_lab.weights.container.library import folder_for, is_export, locate, models_folder
-from laguna_lab.weights.container.manifest import is_container
+from laguna_lab.weights.container.library import folder_for, is_export, locate, models_folder, ready_folder
 from laguna_lab.weights.hub.names import hub_id
 from .catalog import ListedModel, catalog
-from .fetch import WantedModel, fetch
+from .fetch import WantedModel, fast_cost, fetch
 from .fitting import DEFAULT_PRECISION, budget_of, memory_shortage
 from .live import LiveView
 from .markup import size, time_left
@@ -40,6 +39,10 @@ PLAN_OPTIONS = "threads", "context", "kv", "expert_slots", "drives", "devices", 
 
 class Stopped(Exception):
     """The visitor no longer wants this work."""
+
+
+class FastNeedsConsent(Exception):
+    """Making a fast container would take the model from all visitors. The argument says for how long."""
 
 
 class StopFlag(threading.Event):
@@ -58,8 +61,16 @@ class LoadStatus:
     share: float | None = None  # of the work, where that is known
     busy: bool = False
     failed: bool = False
-    asks: str | None = None  # the model whose large download awaits the visitor's consent
+    asks: str | None = None  # the model whose large download, or fast container, awaits the visitor's consent
+    agree_label: str = "Download it"
     times: int = 1  # how many switches in a row have ended with this text
+
+
+class Loaded(NamedTuple):
+    """What it takes to load a model again. The name is empty for no model."""
+
+    name: str
+    fast: bool
 
 
 class Host:
@@ -84,7 +95,8 @@ class Host:
         self.name, self.loads = "", 0  # the name given to `load`; the number of loads so far
         self.status, self.live = LoadStatus(), LiveView()
         self.catalog_changes = 0  # a page lists the models again when this grows
-        self._opened, self._precision = [first], DEFAULT_PRECISION  # of the latest switch
+        self._opened = [first]
+        self._precision, self._fast = DEFAULT_PRECISION, False  # of the latest switch
         self._loading = threading.Lock()  # no model is removed while one is being loaded
         self._model_lock, self._switching, self._cancel = threading.Lock(), threading.Lock(), StopFlag()
 
@@ -112,26 +124,44 @@ class Host:
         return self._model_lock.locked() or self.status.busy
 
     def tuning(self) -> dict[str, Any]:
-        """The cache's settings that visitors can change, by name. It is empty while no model is loaded."""
+        """The settings that visitors can change, by name. It is empty while no model is loaded."""
         if not (model := self.model):
             return {}
         cache = model.cache
-        return {"slots": max(cache.slot_limit, 1), "policy": policy_name(cache.policy), "route_bias": cache.route_bias}
+        return {
+            "slots": max(cache.slot_limit, 1),
+            "policy": policy_name(cache.policy),
+            "route_bias": cache.route_bias,
+            "fast": cache.fast if model.plan.records else model.plan.manifest.fast,
+        }
 
     def tune(self, name: str, value: Any) -> None:
-        """Change one setting of `tuning`, once no answer is running. The others keep their values."""
+        """Change one setting of `tuning`, once no answer is running. Only "fast" changes others too."""
         if name == "policy" and value not in self.policies:
             raise LagunaError(f"Choose one of these policies: {', '.join(self.policies)}.")
         with self.using() as model:
             if (wanted := self.tuning() | {name: value}) == self.tuning():
                 return
-            if name == "route_bias":
+            if name == "fast":
+                self._set_fast(model, bool(value))
+            elif name == "route_bias":
                 model.cache.set_route_bias(value)
                 self.live.mark(f"bias {value:g}")
             else:
                 model.cache.retune(wanted["slots"], self.policies[value] if name == "policy" else model.cache.policy)
                 self.live.mark("{policy}, {slots:,}".format_map(wanted))
                 self.live.draw(model)
+
+    def _set_fast(self, model: Model, fast: bool) -> None:
+        """Switch to the model's other container. If it has only one, change the routing in place."""
+        with reading(self.name):
+            folder = ready_folder(self.name, fast)
+        if folder != model.folder:
+            self.switch(self.name, fast=fast)
+            return
+        model.cache.require("only its weights can be fast, and those of a folder stay as they are")
+        model.cache.set_fast(fast)
+        self.live.mark("fast" if fast else "exact")
 
     def catalog(self) -> list[ListedModel]:
         return catalog(self._opened)
@@ -164,20 +194,26 @@ class Host:
         """Hide the models folder's path from visitors who may not name paths."""
         return message if self.allow_paths else message.replace(str(models_folder()), "models")
 
-    def switch(self, name: str, yes: bool = False, precision: str = DEFAULT_PRECISION) -> threading.Thread:
-        """Fetch and load a model in the background. The old one serves until the new one is on disk."""
+    def switch(
+        self, name: str, yes: bool = False, precision: str = DEFAULT_PRECISION, fast: bool | None = None
+    ) -> threading.Thread:
+        """Fetch and load a model in the background. The old one serves until the new one is on disk.
+
+        Unless `fast` is given, only the first model is fast, and only if the app was started so.
+        """
+        fast = bool(self._options_for(name).get("fast")) if fast is None else fast
         if not self._switching.acquire(blocking=False):
             raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
         self._cancel.clear()
-        last, self._precision = self.status, precision
+        last, self._precision, self._fast = self.status, precision, fast
         self.status = LoadStatus(f"Looking for {name}", busy=True)
-        thread = threading.Thread(target=self._switch, args=[name, yes, precision, last], daemon=True)
+        thread = threading.Thread(target=self._switch, args=[name, yes, precision, fast, last], daemon=True)
         thread.start()
         return thread
 
     def agree(self) -> threading.Thread | None:
-        """Start the large download that the status asks about."""
-        return self.switch(name, yes=True, precision=self._precision) if (name := self.status.asks) else None
+        """Start the work that the status asks about."""
+        return self.switch(name, True, self._precision, self._fast) if (name := self.status.asks) else None
 
     def folders_in_use(self) -> set[Path]:
         """The loaded model's folder, resolved, and that of the container which holds its experts."""
@@ -199,9 +235,9 @@ class Host:
     def remove(self, name: str) -> str:
         """Delete a model from the models folder, and say what was done."""
         with self._loading:
-            remove_model(entry := self.removable(name))
+            freed = remove_model(entry := self.removable(name))
         self.catalog_changes += 1
-        return f"Removed {entry.name}, which frees {size(entry.nbytes)}."
+        return f"Removed {entry.name}, which frees {size(freed)}."
 
     def plan_options(self, name: str) -> dict[str, Any]:
         """The keywords that `name` would be loaded with, as far as they shape its plan."""
@@ -224,28 +260,27 @@ class Host:
             self._free()
             self._model_lock.release()
 
-    def _switch(self, name: str, yes: bool, precision: str, last: LoadStatus) -> None:
+    def _switch(self, name: str, yes: bool, precision: str, fast: bool, last: LoadStatus) -> None:
         outcome = LoadStatus()
         try:
-            options = self._options_for(name)
+            options, old = self._options_for(name), Loaded(self.name, self.tuning().get("fast", False))
             budget = None if self._on_cluster else budget_of(options)
-            wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")))
-            with reading(name):
-                folder = folder_for(name)
-            show_progress = self._progress_of(name)
-
-            def show_or_cancel(verb: str, done: int, total: int) -> None:
-                self._cancel.check()
-                show_progress(verb, done, total)
-
-            if not is_export(folder) and not is_container(folder):
-                fetch(wanted, folder, yes or options.get("yes", False), show_progress, self._warn, self._cancel.check)
-            with reading(name):
-                wanted.check_folder(folder, folder_list(options.get("drives")), show_or_cancel)
+            wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")), fast)
+            try:
+                self._prepare(wanted, yes or options.get("yes", False), folder_list(options.get("drives")))
+            except Exception:
+                if self.name != old.name:  # it was freed, to make the fast container
+                    with self.alone(), self._loading:
+                        self._load(*old)
+                        self.loads += 1
+                raise
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
-            with self.alone(self._cancel.check), self._loading:
+            # With no model loaded, the wait is short, and a cancel is left to `_replace`, which brings the old one back.
+            with self.alone(self._cancel.check if self.model else lambda: None), self._loading:
                 self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
-                self._replace(name)
+                self._replace(Loaded(name, fast), old)
+        except FastNeedsConsent as question:
+            outcome = LoadStatus(question.args[0], asks=name, agree_label="Make it fast")
         except Stopped:
             outcome = LoadStatus(f"Cancelled: {name} was not loaded.")
         except LargeDownload as question:
@@ -258,6 +293,35 @@ class Host:
             self.status = replace(outcome, times=last.times + 1) if repeated else outcome
             self.catalog_changes += 1
             self._switching.release()
+
+    def _prepare(self, wanted: WantedModel, yes: bool, drives: list[Path]) -> None:
+        """Put the model on the disk, and check it. The loaded model stays, unless a fast container has to be made."""
+        name, show_progress = wanted.name, self._progress_of(wanted.name)
+
+        def ready(fast: bool) -> Path | None:
+            with reading(name):
+                return ready_folder(name, fast)
+
+        def fetched(fast: bool) -> Path:
+            if not ready(fast):
+                step = wanted._replace(fast=fast)
+                fetch(step, folder_for(name, fast), yes, show_progress, self._warn, self._cancel.check)
+            return ready(fast) or folder_for(name)
+
+        def show_or_cancel(verb: str, done: int, total: int) -> None:
+            self._cancel.check()
+            show_progress(verb, done, total)
+
+        if wanted.fast and self.model and not ready(fast=True):
+            default_container = fetched(fast=False)
+            if not yes:
+                raise FastNeedsConsent(fast_cost(name, default_container))
+            with self.alone(self._cancel.check):  # calibration and a model do not fit one budget
+                self._free()
+                self.loads += 1
+        folder = fetched(wanted.fast)
+        with reading(name):
+            wanted.check_folder(folder, drives, show_or_cancel)
 
     def _warn(self, message: str) -> None:
         self.status = LoadStatus(self.for_visitors(message), self.status.share, busy=True)
@@ -279,17 +343,16 @@ class Host:
 
         return report
 
-    def _replace(self, name: str) -> None:
+    def _replace(self, new: Loaded, old: Loaded) -> None:
         """Two models do not fit one budget, so the old one is freed first. It is reloaded if the new one fails."""
-        old = self.name
         self._free()
         try:
-            self._load(name)
+            self._load(*new)
             self._cancel.check()
         except Exception:
             self._free()
-            if old:
-                self._load(old)
+            if old.name:
+                self._load(*old)
             raise
         finally:
             self.loads += 1
@@ -300,8 +363,8 @@ class Host:
             is_first |= folder_for(name).resolve() == folder_for(self.first).resolve()
         return {key: value for key, value in self._options.items() if is_first or key in MACHINE_OPTIONS}
 
-    def _load(self, name: str) -> None:
-        options = self._options_for(name)
+    def _load(self, name: str, fast: bool) -> None:
+        options = self._options_for(name) | {"fast": fast}
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
         if slots is not None and not self._on_cluster:
             options["ram"] = int(self.ram)  # no longer a DefaultRam, so the cache keeps the size that was asked for

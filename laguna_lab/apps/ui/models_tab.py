@@ -12,6 +12,7 @@ from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warni
 from laguna_lab.errors import LagunaError
 from laguna_lab.lab.result_text import html_table
 from laguna_lab.system.children import call_in_child
+from laguna_lab.weights.container.catalog import list_models
 from laguna_lab.weights.hub.names import SHORT_NAMES
 from .fitting import DEFAULT_PRECISION, PRECISIONS
 from .host import Host, Stopped
@@ -25,6 +26,10 @@ PRECISION = "For a model that is not on this disk yet. Fewer bits need less memo
 EXPORTS = (
     "To change the backend, load an ONNX export. `laguna-export` makes one; those in the models folder are listed."
 )
+
+
+def _size_text(nbytes: int, shared_bytes: int) -> str:
+    return size(nbytes) + (f", {size(shared_bytes)} shared" if shared_bytes else "")
 
 
 class ModelsTab:
@@ -74,7 +79,11 @@ class ModelsTab:
 
     def refreshed(self) -> Values:
         models, used = self.host.catalog(), self.host.folders_in_use()
-        rows = [[m.title, m.backend, size(m.nbytes), "in use" if m.folder in used else ""] for m in models]
+        shared = {entry.folder.resolve(): entry.shared_bytes for entry in list_models()}
+        rows = [
+            [m.title, m.backend, _size_text(m.nbytes, shared.get(m.folder, 0)), "in use" if m.folder in used else ""]
+            for m in models
+        ]
         names = [m.name for m in models]
         choices = [*names, *(name for name in SHORT_NAMES if name not in names)]
         return {
@@ -95,9 +104,11 @@ class ModelsTab:
                     step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])
                     yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
                     wait([work], 0.25)
-            rows, shortage = work.result()
+            rows, shortage, exact_and_fast, notes = work.result()
             outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
             outcome += html_table([[title, host.for_visitors(text)] for title, text in rows])
+            if exact_and_fast:
+                outcome += html_table(exact_and_fast, ["Estimated decode", "Exact", "Fast"]) + hint(" ".join(notes))
             outcome += hint(DISTURBED) if disturbed and not shortage else ""
         except Stopped:
             outcome = hint("The plan was cancelled.")
@@ -119,7 +130,7 @@ class ModelsTab:
             return problem(self.host.explain(error), shown), gr.update(visible=False), ""
         exports = dependent_exports(entry.folder)
         warning = problem(removal_warning(entry.name, exports)) if exports else ""
-        question = f"Delete {entry.name} ({size(entry.nbytes)}) from this disk{' anyway' if exports else ''}"
+        question = f"Delete {entry.name} ({_size_text(entry.nbytes, entry.shared_bytes)}) from this disk{' anyway' if exports else ''}"
         return warning, gr.update(value=question, visible=True), name
 
     def _remove(self, name: str) -> Values:

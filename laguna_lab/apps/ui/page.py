@@ -20,9 +20,9 @@ def news(host: Host, seen: str | None) -> str:
     """What static/status.js polls for: the status, and the live view's frame unless the page has seen that one."""
     number, frame = host.live.look()
     model = host.model
-    about = model and f"{model.name} · {model.backend} · context of {model.context:,} tokens"
-    if model and model.cache.route_bias:
-        about = f"{about} · route bias {model.cache.route_bias:g}"
+    about = model and " · ".join(
+        [model.name, model.backend, f"context of {model.context:,} tokens", *model.lossy_settings]
+    )
     status = {**asdict(host.status), "model": about, "loads": host.loads, "tuning": host.tuning(), "number": number}
     status |= {"cancelling": host.cancelling, "catalog": host.catalog_changes}
     return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')

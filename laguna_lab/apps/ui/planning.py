@@ -1,5 +1,6 @@
 """The plan for a model: its disk, memory and speed. The Models tab has a child process make it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from laguna_lab.backends.onnx.export_folder import Export
@@ -7,6 +8,7 @@ from laguna_lab.backends.onnx.placement import plan_export
 from laguna_lab.errors import reading
 from laguna_lab.plan.budget import Plan, TooLittleMemory, make_plan
 from laguna_lab.plan.choices import fits_memory
+from laguna_lab.plan.exact_and_fast import ExactAndFast, side_by_side_notes, side_by_side_rows
 from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, disk_report, plan_report
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import folder_for, is_export
@@ -16,6 +18,7 @@ from .fitting import DEFAULT_PRECISION, PRECISIONS, budget_of, check_precision, 
 from .markup import size
 
 TableRows = list[list[str]]
+SIZES = "context", "kv", "expert_slots"  # the keywords of `load` that `make_plan` takes too
 
 
 class PlanTable(NamedTuple):
@@ -23,6 +26,8 @@ class PlanTable(NamedTuple):
 
     rows: TableRows
     shortage: str | None = None  # of memory or disk, with a remedy
+    exact_and_fast: Sequence[list[str]] = ()  # rows of a second table
+    notes: Sequence[str] = ()  # under that table
 
 
 def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PRECISION) -> PlanTable:
@@ -41,7 +46,10 @@ def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PREC
         memory = make_plan(model.manifest, **budget)
         rows += _memory_rows(memory, options.get("expert_slots"))
         if not lacking:  # measuring the disk takes room on it
-            rows += _speed_rows(plan_report(memory, model, threads=options.get("threads")))
+            both, sizes = ExactAndFast.of(name, model, choice), {key: options.get(key) for key in SIZES}
+            figures = plan_report(memory, model, both, threads=options.get("threads"), **sizes)
+            sides = figures["exact_and_fast"]
+            return PlanTable(rows + _speed_rows(figures), None, side_by_side_rows(sides), side_by_side_notes(sides))
     return PlanTable(rows, lacking)
 
 

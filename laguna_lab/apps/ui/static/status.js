@@ -22,6 +22,7 @@ function show(status) {
   if (text !== dismissed) dismissed = null;
   write(".model", status.model ?? "No model is loaded");
   write(".text", text);
+  if (status.asks) write(".agree", status.agree_label);
   part(".banner").hidden = !status.text || text === dismissed;
   part(".banner").classList.toggle("problem", status.failed);
   part("progress").hidden = part(".cancel").hidden = !status.busy;

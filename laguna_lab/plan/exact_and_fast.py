@@ -1,0 +1,100 @@
+"""A model's exact settings and `--fast`, side by side: what each holds, what it moves for a token, and its speed."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from laguna_lab.errors import LagunaError
+from laguna_lab.weights.container.derived import derived_manifest
+from laguna_lab.weights.container.library import locate
+from laguna_lab.weights.container.manifest import Manifest, weights_bytes
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.preview import Preview
+from .budget import make_plan
+from .choices import GRANITE_KL, guessed_hit_rate
+from .forecast import Forecast
+
+# Measured on Granite; docs/fast.md has the method.
+GRANITE_FAST_KL = 0.08  # from float32, scored by decode
+FAST_MISSES_REMOVED = 0.5  # the share of decode's cache misses that fast routing avoids
+
+
+class ExactAndFast(NamedTuple):
+    """The weights that a model runs on without `--fast`, and with it."""
+
+    exact: Manifest
+    fast: Manifest
+
+    @classmethod
+    def of(cls, name: str, exact: Preview, choice: Choice) -> "ExactAndFast":
+        """`exact` is the preview of `name` without fast. A container that is given by its path keeps its weights."""
+        if exact.container and locate(name) == exact.folder:
+            return cls(exact.manifest, exact.manifest)
+        return cls(exact.manifest, derived_manifest(exact.manifest, replace(choice, fast=True)))
+
+
+def side_by_side(both: ExactAndFast, forecast: Forecast, depth: int, **sizes: Any) -> dict[str, dict[str, Any]]:
+    """The figures of each side, decoding after `depth` tokens. `sizes` are keywords of `make_plan`."""
+
+    def side(manifest: Manifest, misses_removed: float, granite_kl: float) -> dict[str, Any]:
+        figures = {
+            "fast_weights": manifest.fast,
+            "disk_bytes": weights_bytes(manifest),
+            "dense_bytes": manifest.dense_bytes,
+            "granite_kl": granite_kl,
+        }
+        try:
+            plan = make_plan(manifest, forecast.plan.ram, **{"context": depth, **sizes})
+        except LagunaError:
+            return figures | {"fits": False}
+        hit_rate, own = 1 - (1 - guessed_hit_rate(plan, depth)) * (1 - misses_removed), replace(forecast, plan=plan)
+        return figures | {
+            "fits": True,
+            "expert_slots": plan.slots(depth),
+            "hit_rate": hit_rate,
+            "memory_bytes_per_token": own.memory_bytes(depth),
+            "disk_bytes_per_token": own.disk_bytes(hit_rate),
+            **dict(zip(("tok_s", "limit_tok_s"), own.decode_tok_s(hit_rate, depth), strict=True)),
+        }
+
+    return {
+        "exact": side(both.exact, 0, GRANITE_KL["int4", "int8"][0]),
+        "fast": side(both.fast, FAST_MISSES_REMOVED, GRANITE_FAST_KL),
+    }
+
+
+def side_by_side_rows(sides: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """A title and two cells for each figure, for the terminal and the app."""
+    formats = {
+        "disk_bytes": ("On disk", _size),
+        "dense_bytes": ("Dense weights", _size),
+        "expert_slots": ("Experts in the cache", "{:,}".format),
+        "hit_rate": ("Hit rate, guessed", "{:.0%}".format),
+        "memory_bytes_per_token": ("A token, from memory", _size),
+        "disk_bytes_per_token": ("A token, from disk", _size),
+        "tok_s": ("Tokens/s", "{:,.1f}".format),
+        "limit_tok_s": ("Tokens/s at the limit", "{:,.1f}".format),
+    }
+    if not any(side.get("expert_slots") for side in sides.values()):
+        del formats["expert_slots"], formats["hit_rate"], formats["disk_bytes_per_token"]
+    return [
+        [title, *(written(side[key]) if key in side else "no room" for side in sides.values())]
+        for key, (title, written) in formats.items()
+    ]
+
+
+def side_by_side_notes(sides: dict[str, dict[str, Any]]) -> list[str]:
+    exact, fast = sides["exact"], sides["fast"]
+    if fast["fast_weights"] and not exact["fast_weights"]:
+        weights = f"The fast container shares the experts, and so adds {_size(fast['dense_bytes'])} to the disk."
+    else:
+        weights = "Both run on the same weights here, so only the routing differs."
+    return [
+        weights,
+        f"The cost was measured on Granite: its KL from float32 is {exact['granite_kl']:.3f} by default, and "
+        f"{fast['granite_kl']:.3f} with fast weights and routing.",
+        "`laguna-lab eval MODEL TEXT --fast` measures the cost for this model.",
+    ]
+
+
+def _size(nbytes: float) -> str:
+    return f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e8 else f"{nbytes / 1e6:.1f} MB"
