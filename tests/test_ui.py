@@ -99,7 +99,7 @@ def test_the_route_bias_shows_wherever_it_is_on(host):
 def test_a_bad_tuning_changes_nothing(host, name, value):
     with pytest.raises(LagunaError, match="from 1 to 48|one of these policies"):
         host.tune(name, value)
-    assert host.tuning() == {"slots": 10, "policy": "due", "route_bias": 0}
+    assert host.tuning() == {"slots": 10, "policy": "due", "route_bias": 0, "fast": False}
 
 
 def test_a_frame_shows_the_cache_and_the_last_token(host, monkeypatch):

@@ -134,7 +134,9 @@ def load(
         raise LagunaError(f"pin is {pin}, but the cache holds {plan.slots(0)} experts. Lower it.")
     if not plan.records:
         _refuse("this model has no expert cache to prefer", route_bias=route_bias)
-        _refuse("this folder's weights stay as they are, and it has no expert cache", fast=fast and not plan.manifest.fast)
+        _refuse(
+            "this folder's weights stay as they are, and it has no expert cache", fast=fast and not plan.manifest.fast
+        )
     texts = verified_text_folder(folder, export or plan.manifest, folders, template is not None)
     text = read_text_files(texts, plan.manifest.spec.vocab_size, template)
     model = Model(Engine(new_worker(), pin=pin, profile=profile), folder, texts, *text)

@@ -19,7 +19,19 @@ from laguna_lab.plan.sizes import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
 from .chat import chat_loop, check_before_download
-from .flags import CLUSTER, LOADING, SAMPLING, THINKING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
+from .flags import (
+    CLUSTER,
+    LOADING,
+    SAMPLING,
+    THINKING,
+    JsonFlag,
+    ModelName,
+    Options,
+    load,
+    load_options,
+    with_flags,
+    without,
+)
 from .plan import plan
 from .serve import app, serve
 from .show import show_model

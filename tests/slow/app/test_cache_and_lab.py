@@ -169,3 +169,20 @@ def test_an_unclosed_quote_is_reported_on_its_own_line(visit, tmp_path):
     press(page, "Compare")
     expect(problem := page.locator("#lab .problem")).to_contain_text("quoted.csv")
     assert re.search(r"\bline 42\b", problem.inner_text())
+
+
+def test_the_fast_switch(visit):
+    page, other = visit(), visit()
+    status, switch, others_switch = page.locator("#status"), *(each.locator("#fast input") for each in (page, other))
+    switch.click()
+    expect(status).to_contain_text("Making nano fast takes about")
+    expect(switch).not_to_be_checked()
+    press(page, "Make it fast")
+    expect(status.locator(".model")).to_contain_text("fast weights · fast routing")
+    expect(others_switch).to_be_checked()
+    limit(page, 8)
+    say(page, "Return the sum of a list.")
+    assert "fast weights · fast routing" in answered(page, 0)
+    others_switch.click()
+    expect(status.locator(".model")).to_contain_text(re.compile("tokens$"))
+    expect(switch).not_to_be_checked()
