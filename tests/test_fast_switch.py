@@ -266,7 +266,7 @@ def test_the_app_starts_fast_and_keeps_the_browsers_settings(start, name, own_co
 def test_the_app_asks_before_it_makes_a_fast_container_and_frees_the_model_for_it(start, checkpoint, monkeypatch):
     host, seen, fetch = start(checkpoint("laguna-s")), [], host_module.fetch
     assert not any(switch_fast(host, True).values())
-    assert (host.status.asks, "fast takes about" in host.status.text, host.loads) == (host.first, True, 1)
+    assert (host.status.asks, "takes a minute or less" in host.status.text, host.loads) == (host.first, True, 1)
 
     def cancelled(*arguments):
         seen.append(host.model)

@@ -5,6 +5,7 @@ from laguna_lab.engine.chat import ChatTurn
 from laguna_lab.engine.sequence import Cancelled, Sequence, Token
 from laguna_lab.engine.settings import Settings
 from .cache_control import check_route_bias
+from .calibrating import fast_cost
 from .converting import PathLike, convert, convert_and_report, open_container, pull
 from .description import describe
 from .loading import load, load_quietly

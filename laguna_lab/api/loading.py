@@ -4,7 +4,6 @@ import logging
 import reprlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.plan.sizes import DefaultRam, parse_ram, parse_rams, parse_size
 from laguna_lab.text.template import read_template
 from laguna_lab.weights.container.container import folder_list
-from laguna_lab.weights.container.library import is_export, locate
+from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.container.precision import Choice
 from .cache_control import check_route_bias
@@ -92,8 +91,7 @@ def load(
     sizes: dict[str, Any] = {"expert_slots": expert_slots, "context": context, "kv": kv}
 
     with reading(name_or_path):
-        found = locate(name_or_path)
-        export = Export.read(found) if isinstance(found, Path) and is_export(found) else None
+        export = Export.read(found) if is_export(found := folder_for(name_or_path, fast)) else None
     new_worker: Callable[[], Worker | Cluster]
     if export:
         _refuse("an export's target sets the precision of its KV cache", kv=kv)
@@ -118,7 +116,7 @@ def load(
             def plan_for(manifest: Manifest) -> Plan:
                 return plan_or_offer(manifest, parse_ram(*rams), **sizes)
 
-            converting = {"ram": parse_ram(*rams), "check": plan_for, "precompile": True}
+            converting: dict[str, Any] = {"ram": parse_ram(*rams), "check": plan_for, "precompile": True}
             container = open_container(name_or_path, folders, yes, fast=fast, **converting)
             folder, plan = container.folder, plan_for(container.manifest)
             new_worker = partial(Worker, container, plan, options)

@@ -84,7 +84,7 @@ def score(
     sums = np.zeros(4)  # over tokens: loss, and with a reference its loss, the KL and whether their top tokens agree
     count = hits = misses = 0
     for tokens in track(windows, "Scoring", console=Console(stderr=True), transient=True):
-        half, reference_rows = first_scored(tokens), expected and iter(next(expected))
+        half, reference_rows = first_scored(tokens), iter(next(expected)) if expected else None
         logits = each_logits(model, tokens[:-1], decode)
         list(itertools.islice(logits, half - 1, half - 1))  # passes the first half
         before = model.stats

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.container.derived import derived_manifest
-from laguna_lab.weights.container.library import locate
+from laguna_lab.weights.container.library import fast_folder
 from laguna_lab.weights.container.manifest import Manifest, weights_bytes
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import Preview
@@ -27,9 +27,10 @@ class ExactAndFast(NamedTuple):
     @classmethod
     def of(cls, name: str, exact: Preview, choice: Choice) -> "ExactAndFast":
         """`exact` is the preview of `name` without fast. A container that is given by its path keeps its weights."""
-        if exact.container and locate(name) == exact.folder:
+        if exact.container and not fast_folder(name):
             return cls(exact.manifest, exact.manifest)
-        return cls(exact.manifest, derived_manifest(exact.manifest, replace(choice, fast=True)))
+        fast = derived_manifest(exact.manifest, replace(choice, fast=True))
+        return cls(exact.manifest, exact.manifest if fast.precision == exact.manifest.precision else fast)
 
 
 def side_by_side(both: ExactAndFast, forecast: Forecast, depth: int, **sizes: Any) -> dict[str, dict[str, Any]]:
@@ -85,7 +86,7 @@ def side_by_side_rows(sides: dict[str, dict[str, Any]]) -> list[list[str]]:
 def side_by_side_notes(sides: dict[str, dict[str, Any]]) -> list[str]:
     exact, fast = sides["exact"], sides["fast"]
     if fast["fast_weights"] and not exact["fast_weights"]:
-        weights = f"The fast container shares the experts, and so adds {_size(fast['dense_bytes'])} to the disk."
+        weights = f"Beside the exact container, the fast one shares the experts, and adds {_size(fast['dense_bytes'])}."
     else:
         weights = "Both run on the same weights here, so only the routing differs."
     return [

@@ -1,4 +1,4 @@
-"""The controls of the expert cache, and the fast switch. All visitors share it, so each page's controls follow the engine."""
+"""The controls of the expert cache, and the fast switch. All visitors share them, so they follow the engine."""
 
 from functools import partial
 from typing import Any

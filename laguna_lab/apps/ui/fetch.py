@@ -8,21 +8,17 @@ from typing import Any, NamedTuple
 
 from laguna_lab.api import check_can_chat, pull, verified_text_folder
 from laguna_lab.backends.onnx.export_folder import Export
-from laguna_lab.calibration.cost import calibration_seconds
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.probes import Report
 from laguna_lab.system.children import call_in_child, report_to_parent
 from laguna_lab.weights.container.container import Container
-from laguna_lab.weights.container.derived import derived_manifest
 from laguna_lab.weights.container.folder_lock import tidy
 from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest
-from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import Preview, preview_if_reachable
 from .fitting import PRECISIONS, LoadOptions, check_precision, shortage
-from .markup import duration, size
 
 
 class WantedModel(NamedTuple):
@@ -60,15 +56,6 @@ class WantedModel(NamedTuple):
             self.check(Preview(manifest, Footprint(), texts=texts, folder=folder))
             if self.budget:  # a cluster's weights lie on its other machines
                 Container(folder, drives).checksums(report)
-
-
-def fast_cost(name: str, default_container: Path) -> str:
-    """What a visitor is told before the fast container is made."""
-    fast = derived_manifest(Manifest.read(default_container), Choice(fast=True))
-    return (
-        f"Making {name} fast takes about {duration(calibration_seconds(fast))}, once, and {size(fast.dense_bytes)} of "
-        "disk. That needs the app's memory, so no model answers meanwhile."
-    )
 
 
 def fetch(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from laguna_lab.api import Model, load
+from laguna_lab.api import Model, fast_cost, load
 from laguna_lab.backends.onnx.dependents import dependent_exports
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
@@ -22,10 +22,13 @@ from laguna_lab.system.consent import LargeDownload
 from laguna_lab.weights.checkpoints.bundled import BUNDLED
 from laguna_lab.weights.container.catalog import CatalogEntry, find_entry, remove_model
 from laguna_lab.weights.container.container import folder_list
-from laguna_lab.weights.container.library import folder_for, is_export, locate, models_folder, ready_folder
+from laguna_lab.weights.container.fast import ready_folder
+from laguna_lab.weights.container.library import folder_for, is_export, models_folder
+from laguna_lab.weights.container.precision import Choice
+from laguna_lab.weights.container.preview import preview
 from laguna_lab.weights.hub.names import hub_id
 from .catalog import ListedModel, catalog
-from .fetch import WantedModel, fast_cost, fetch
+from .fetch import WantedModel, fetch
 from .fitting import DEFAULT_PRECISION, budget_of, memory_shortage
 from .live import LiveView
 from .markup import size, time_left
@@ -79,7 +82,7 @@ class Host:
     def __init__(self, first: str, options: dict[str, Any], allow_paths: bool = True) -> None:
         """`options` are the keywords of `load`. Nothing is loaded until `switch` is called."""
         with reading(first):
-            locate(first)  # so that a bad name is reported in the terminal
+            folder_for(first, options.get("fast", False))  # so that a bad name is reported in the terminal
         if options.get("expert_slots") is not None:
             whole_number("expert_slots", options["expert_slots"], 1)
         self.policies = dict(POLICIES)
@@ -155,7 +158,7 @@ class Host:
     def _set_fast(self, model: Model, fast: bool) -> None:
         """Switch to the model's other container. If it has only one, change the routing in place."""
         with reading(self.name):
-            folder = ready_folder(self.name, fast)
+            folder = ready_folder(self.name, Choice(fast=fast))
         if folder != model.folder:
             self.switch(self.name, fast=fast)
             return
@@ -275,7 +278,7 @@ class Host:
                         self.loads += 1
                 raise
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
-            # With no model loaded, the wait is short, and a cancel is left to `_replace`, which brings the old one back.
+            # If the old model is freed already, a cancel is left to `_replace`, which loads that model again.
             with self.alone(self._cancel.check if self.model else lambda: None), self._loading:
                 self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
                 self._replace(Loaded(name, fast), old)
@@ -300,7 +303,7 @@ class Host:
 
         def ready(fast: bool) -> Path | None:
             with reading(name):
-                return ready_folder(name, fast)
+                return ready_folder(name, Choice(fast=fast))
 
         def fetched(fast: bool) -> Path:
             if not ready(fast):
@@ -313,9 +316,11 @@ class Host:
             show_progress(verb, done, total)
 
         if wanted.fast and self.model and not ready(fast=True):
-            default_container = fetched(fast=False)
+            fetched(fast=False)
             if not yes:
-                raise FastNeedsConsent(fast_cost(name, default_container))
+                with preview(name, Choice(fast=True), drives) as fast:
+                    cost = fast_cost(fast.manifest, fast.footprint)
+                raise FastNeedsConsent(f"{cost} It needs the app's memory, so no model answers meanwhile.")
             with self.alone(self._cancel.check):  # calibration and a model do not fit one budget
                 self._free()
                 self.loads += 1
@@ -364,7 +369,7 @@ class Host:
         return {key: value for key, value in self._options.items() if is_first or key in MACHINE_OPTIONS}
 
     def _load(self, name: str, fast: bool) -> None:
-        options = self._options_for(name) | {"fast": fast}
+        options: dict[str, Any] = self._options_for(name) | {"fast": fast}
         slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
         if slots is not None and not self._on_cluster:
             options["ram"] = int(self.ram)  # no longer a DefaultRam, so the cache keeps the size that was asked for

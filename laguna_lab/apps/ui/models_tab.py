@@ -130,7 +130,8 @@ class ModelsTab:
             return problem(self.host.explain(error), shown), gr.update(visible=False), ""
         exports = dependent_exports(entry.folder)
         warning = problem(removal_warning(entry.name, exports)) if exports else ""
-        question = f"Delete {entry.name} ({_size_text(entry.nbytes, entry.shared_bytes)}) from this disk{' anyway' if exports else ''}"
+        sizes = _size_text(entry.nbytes, entry.shared_bytes)
+        question = f"Delete {entry.name} ({sizes}) from this disk{' anyway' if exports else ''}"
         return warning, gr.update(value=question, visible=True), name
 
     def _remove(self, name: str) -> Values:

@@ -18,7 +18,6 @@ from .fitting import DEFAULT_PRECISION, PRECISIONS, budget_of, check_precision, 
 from .markup import size
 
 TableRows = list[list[str]]
-SIZES = "context", "kv", "expert_slots"  # the keywords of `load` that `make_plan` takes too
 
 
 class PlanTable(NamedTuple):
@@ -46,8 +45,8 @@ def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PREC
         memory = make_plan(model.manifest, **budget)
         rows += _memory_rows(memory, options.get("expert_slots"))
         if not lacking:  # measuring the disk takes room on it
-            both, sizes = ExactAndFast.of(name, model, choice), {key: options.get(key) for key in SIZES}
-            figures = plan_report(memory, model, both, threads=options.get("threads"), **sizes)
+            given = {key: options[key] for key in ("threads", "context", "kv", "expert_slots") if key in options}
+            figures = plan_report(memory, model, ExactAndFast.of(name, model, choice), **given)
             sides = figures["exact_and_fast"]
             return PlanTable(rows + _speed_rows(figures), None, side_by_side_rows(sides), side_by_side_notes(sides))
     return PlanTable(rows, lacking)

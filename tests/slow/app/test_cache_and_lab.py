@@ -175,7 +175,7 @@ def test_the_fast_switch(visit):
     page, other = visit(), visit()
     status, switch, others_switch = page.locator("#status"), *(each.locator("#fast input") for each in (page, other))
     switch.click()
-    expect(status).to_contain_text("Making nano fast takes about")
+    expect(status).to_contain_text("Making the fast container of nano takes")
     expect(switch).not_to_be_checked()
     press(page, "Make it fast")
     expect(status.locator(".model")).to_contain_text("fast weights · fast routing")
