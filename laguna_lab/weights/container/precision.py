@@ -87,12 +87,15 @@ def choose_precision(
         copies: list[list[SourceWeight]], plain: Callable[[list[SourceWeight]], str], blocks: Container[str | None]
     ) -> str:
         """`copies` has a list of parts for a dense matrix, or one for each expert. `blocks` are the types to keep."""
+        if choice.keep_blocks and (stored := [part.precision for part in copies[0] if part.precision]):  # a container's
+            return _joined(stored)
         pieces = [list(piece) for piece in zip(*copies, strict=True)] if len(set(map(len, copies))) == 1 else []
         own = [piece[0].holds if len({part.holds for part in piece}) == 1 else None for piece in pieces]
         if not choice.keep_blocks or not any(name in blocks for name in own):
             return plain([part for copy in copies for part in copy])
-        names = [name if name and name in blocks else plain(piece) for name, piece in zip(own, pieces, strict=True)]
-        return ",".join(names) if len(set(names)) > 1 else names[0]
+        return _joined(
+            [name if name and name in blocks else plain(each) for name, each in zip(own, pieces, strict=True)]
+        )
 
     def plain_dense(parts: list[SourceWeight]) -> str:
         return "int4" if parts and all(part.holds == "int4" for part in parts) else "int8"
@@ -167,9 +170,14 @@ def _narrowed(spec: ModelSpec, precision: Mapping[str, str]) -> dict[str, str]:
         for kind, old in zip(kinds * (count // len(kinds)), formats * (count // len(formats)), strict=True):
             before, after = (Layout(rows, columns, each).nbytes for each in (old, FAST.get(kind, old)))
             new.append(FAST[kind] if after <= WORTH_ROUNDING * before else old)
-        if (joined := ",".join(new) if len(set(new)) > 1 else new[0]) != now:
-            narrowed[name] = joined
+        if _joined(new) != now:
+            narrowed[name] = _joined(new)
     return narrowed
+
+
+def _joined(formats: list[str]) -> str:
+    """The precision of a matrix whose stacked projections have these formats."""
+    return ",".join(formats) if len(set(formats)) > 1 else formats[0]
 
 
 def follows(spec: ModelSpec, precision: Mapping[str, str], choice: Choice) -> bool:
