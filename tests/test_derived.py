@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from safetensors.numpy import load_file
@@ -11,7 +12,6 @@ import laguna_lab
 from laguna_lab import LagunaError
 from laguna_lab.errors import DamagedFile
 from laguna_lab.kernels.formats.table import FORMATS
-from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.container import footprint, output
 from laguna_lab.weights.container.as_checkpoint import ContainerShards
 from laguna_lab.weights.container.library import profile_path
@@ -25,6 +25,7 @@ from .marks import thorough
 from .release import stored
 from .test_block_models import write_mix
 from .test_convert import manifest_of, weights_of
+from .test_synth import lean
 
 DENSE, EXPERTS = "dense.safetensors", "experts-002.safetensors"
 NARROWER = {"precision": {"layers.*.attention.out": "int4"}}
@@ -36,6 +37,13 @@ def shared(one, other):
 
 def experts_of(folder):
     return {path.name for path in folder.glob("experts-*")}
+
+
+def few_experts(layers):
+    """A small shape that `synthesize` takes."""
+    spec = lean("laguna-xs", layers)
+    fewer = tuple(replace(layer, moe=layer.moe and replace(layer.moe, experts=16)) for layer in spec.layers)
+    return replace(spec, layers=fewer, vocab_size=320)
 
 
 def contents(folder):
@@ -57,11 +65,17 @@ def no_sharing(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["laguna-odd-sizes", *thorough(["granite", "qwen3.5-moe", "glm", "gemma2"])])
-@pytest.mark.parametrize("precisions", [("int4", "int8"), *thorough([("int3", "int6"), ("f32", "f32")])])
+@pytest.mark.parametrize("precisions", [("int4", "int8"), *thorough([("f32", "f32")])])
 def test_with_no_flags_every_byte_is_kept(container, tmp_path, no_sharing, name, precisions):
     source = container(name, *precisions)
     assert weights_of(laguna_lab.convert(source, tmp_path / "out")) == weights_of(source)
     assert "rounding" not in manifest_of(tmp_path / "out")["source"]
+
+
+def test_int3_and_int6_keep_their_weights(container, tmp_path, no_sharing):
+    """Only the bytes of the rows that pad a tile may differ."""
+    source = container("laguna-odd-sizes", "int3", "int6")
+    assert set(tiny.weight_errors(laguna_lab.convert(source, tmp_path / "out"), source).values()) == {0}
 
 
 @pytest.mark.thorough
@@ -75,11 +89,11 @@ def test_stacks_of_block_types_are_kept_or_requantized_as_from_their_file(tmp_pa
 
 
 @pytest.mark.thorough
-def test_every_format_is_read_as_it_is_stored(container, tmp_path):
-    spec = ModelSpec.from_dict(manifest_of(container())["spec"])
-    names = [name for name in manifest_of(container())["precision"] if "router" not in name]
+def test_every_format_is_read_as_it_is_stored(tmp_path, no_sharing):
+    spec = few_experts(7)
+    names = [f"layers.{n}.{name}" for n in range(1, 7) for name in ("experts.gate_up", "experts.down", "mlp.down")]
     assert len(names) >= len(FORMATS)
-    types = dict(zip(reversed(names), FORMATS, strict=False))
+    types = dict(zip(names, FORMATS, strict=False))
     synthesize(spec, "all", [source := tmp_path / "source"], Choice(), 0, types)
     exact = laguna_lab.convert(source, tmp_path / "f32", "f32", "f32")
     assert set(tiny.weight_errors(source, exact).values()) == {0}
@@ -262,8 +276,9 @@ def test_the_usage_profile_is_inherited(own_container, tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_calibration_is_claimed_only_while_its_matrices_are_unchanged(tmp_path):
-    source = laguna_lab.convert("nano", tmp_path / "source", calibrate=True)
+def test_a_calibration_is_claimed_only_while_its_matrices_are_unchanged(checkpoint, tmp_path):
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over 13 lazy dogs. " * 20)
+    source = laguna_lab.convert(checkpoint("granite"), tmp_path / "source", calibration_text=text)
     about = manifest_of(source)["source"]["calibration"]
     assert manifest_of(laguna_lab.convert(source, tmp_path / "dense", **NARROWER))["source"]["calibration"] == about
     origin = manifest_of(laguna_lab.convert(source, tmp_path / "experts", "int3"))["source"]

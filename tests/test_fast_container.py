@@ -18,7 +18,7 @@ from laguna_lab.weights.container.verify import verify
 from . import tiny
 from .gguf_files import WIDE, write_gguf
 from .test_convert import weights_of
-from .test_derived import experts_of, shared
+from .test_derived import experts_of, few_experts, shared
 from .test_hub import NAME, hub  # noqa: F401
 
 pytestmark = pytest.mark.thorough
@@ -140,9 +140,9 @@ def test_experts_on_a_given_drive_are_found(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("calibrate", [False, True])
-def test_a_synthetic_model_is_calibrated_only_on_request(container, tmp_path, caplog, monkeypatch, calibrate):
+def test_a_synthetic_model_is_calibrated_only_on_request(tmp_path, caplog, monkeypatch, calibrate):
     monkeypatch.setattr("laguna_lab.api.calibrating.RANDOM_TOKENS", (4, 128))
-    synthesize(Manifest.read(container()).spec, "tiny", [source := tmp_path / "source"], Choice(), 0)
+    synthesize(few_experts(2), "tiny", [source := tmp_path / "source"], Choice(), 0)
     manifest = Manifest.read(laguna_lab.convert(source, tmp_path / "out", fast=True, calibrate=calibrate))
     assert (manifest.fast, manifest.synthetic) == (True, True)
     assert weights_bytes(manifest) < weights_bytes(Manifest.read(source))

@@ -52,7 +52,7 @@ class Calibration:
         tokenizer, chat, _ = read_text_files(source.texts, spec.vocab_size, self.template, FIXED_CLOCK)
         if tokenizer:
             sequences, name = self.text.sequences(tokenizer, chat, spec.max_positions), self.text.name
-        elif source.parent and source.parent.synthetic:  # this gains no quality, but shows the time and the memory
+        elif source.parent and source.parent.manifest.synthetic:  # no gain, but it shows the time and the memory
             ids = np.random.RandomState(0).randint(spec.vocab_size, size=RANDOM_TOKENS)
             sequences, name = ids[:, : spec.max_positions].tolist(), "random tokens"
         else:
@@ -60,12 +60,17 @@ class Calibration:
         return LayerwiseCalibrator(manifest, matrices, sequences, name, self.ram)
 
 
-def fast_cost(manifest: Manifest, footprint: Footprint, calibrated: bool = True) -> str:
-    """A sentence with the time and the disk space that making this fast container takes, apart from any download."""
-    seconds = weights_bytes(footprint.parent or manifest) / CHECKED_BYTES_S
-    if calibrated and (about := manifest.source.get("calibration")):
-        seconds += calibration_seconds(manifest, manifest.fully_calibrated, about["tokens"])
-    elif calibrated and not manifest.synthetic:
+def fast_cost(manifest: Manifest, footprint: Footprint, calibrate: bool = False) -> str:
+    """A sentence with the time and the disk space that making this fast container takes, apart from any download.
+
+    With `calibrate`, the manifest must be that of the planned conversion, which has counted its text's tokens.
+    """
+    parent = footprint.parent
+    seconds = weights_bytes(parent or manifest) / CHECKED_BYTES_S
+    if calibrate:
+        new_experts = not parent or parent.records != manifest.records
+        seconds += calibration_seconds(manifest, new_experts, manifest.source["calibration"]["tokens"])
+    elif not manifest.synthetic:
         seconds += calibration_seconds(manifest)
     minutes = round(seconds / 60)
     time = "a minute or less" if minutes < 2 else f"about {minutes} minutes"

@@ -90,6 +90,7 @@ def convert_and_report(
     """
     template = None if chat_template is None else read_template(chat_template)
     calibration = Calibration.asked_for(calibrate, calibration_text, ram, choice.fast, template)
+    scope = calibration.scope if calibration else "all"
     if dest is None and folder_list(drives):
         raise LagunaError("To spread a model over drives, give its own folder too.")
     with reading(source):
@@ -115,7 +116,7 @@ def convert_and_report(
     def confirm(manifest: Manifest, footprint: Footprint) -> None:
         check(manifest)
         if choice.fast:
-            log.warning("%s", fast_cost(manifest, footprint, calibrated="calibration" in manifest.source))
+            log.warning("%s", fast_cost(manifest, footprint, scope == "all"))
         if not yes:
             sizes = footprint.download_bytes, weights_bytes(manifest), footprint.peak_bytes(manifest)
             confirm_download(str(found), *sizes, folders[0])
@@ -128,7 +129,7 @@ def convert_and_report(
         confirm=confirm,
         report=report,
         new_calibrator=calibration.new_calibrator if calibration else None,
-        scope=calibration.scope if calibration else "all",
+        scope=scope,
         source_drives=source_drives,
         meanwhile=compiling_for if precompile else nullcontext,
     )

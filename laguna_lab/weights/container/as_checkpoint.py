@@ -99,7 +99,7 @@ class ContainerShards(Shards):
     """A container's weights files, on all its drives. Only a copy that has matched its SHA-256 is read."""
 
     def __init__(self, container: Container) -> None:
-        self.container, self.files = container, container.weights_files()
+        self.manifest, self.files = container.manifest, container.weights_files()
         self.intact: dict[str, tuple[Path, dict[str, Any]]] = {}  # by file: that copy, and its entry for a manifest
         super().__init__([path for file in self.files.values() for path in file.copies])
 

@@ -14,7 +14,6 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.probes import Report
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
 from laguna_lab.weights.hub.shards import SourceChanged
-from .as_checkpoint import ContainerShards
 from .derived import find_links, inherit_profile, share_files, with_origin
 from .folder_lock import WORK, discard, lock_destinations
 from .footprint import Footprint, can_resume, place_files
@@ -48,6 +47,7 @@ def convert_source(
 
     `texts_of` checks the text files, and returns any replacements. `confirm` may raise, before any weight is fetched.
     `meanwhile` is a context manager around the conversion, for background work such as compiling kernels.
+    If the source is a container, its files may lie on `source_drives`, and those that do not change are shared.
     """
     identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
     if identity in (str(folder.resolve()) for folder in folders) and is_container(Path(identity)):
@@ -62,21 +62,18 @@ def convert_source(
         if scope == "dense" and "tokenizer.json" not in texts:  # `fast` implies calibration, but nobody asked for it
             log.warning("%s has no tokenizer, so it is rounded without calibration.", source.checkpoint.name)
             new_calibrator = None
-        # A stored journal may be from a release that requantized all block types, or calibrated only experts. It
-        # resumes with those settings.
-        released = (choice, "experts") if new_calibrator else (replace(choice, keep_blocks=False), scope)
-        for each, its_scope in [released] * bool(earlier and not parent and not choice.fast) + [(choice, scope)]:
-            manifest, jobs, calibrator = plan_jobs(source, each, new_calibrator, its_scope)
-            manifest = with_origin(manifest, parent) if parent else manifest
+        for settings in _settings_to_try(choice, scope, new_calibrator, bool(earlier) and not parent):
+            manifest, jobs, calibrator = plan_jobs(source, *settings)
+            manifest = with_origin(manifest, parent.manifest) if parent else manifest
             recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
             key = hashlib.sha256(ascii(recipe).encode()).hexdigest()
-            if earlier and earlier.key == key and (calibrator or its_scope != "experts"):
+            if earlier and earlier.key == key and (calibrator or not new_calibrator):
                 break
-        unchanged = parent.unchanged_files(manifest) if parent else []
+        unchanged = parent.manifest.unchanged_files(manifest) if parent else []
         jobs = [job for job in jobs if job.file not in unchanged]
         footprint = Footprint.of(jobs, source, work)
-        if isinstance(shards, ContainerShards):
-            footprint = replace(footprint, parent=parent, linkable=find_links(shards, folders))
+        if parent:
+            footprint = replace(footprint, parent=parent.manifest, linkable=find_links(parent, folders))
         resumes = bool(earlier and earlier.key == key and can_resume(earlier, folders, manifest, jobs, footprint))
         if not resumes:
             if earlier:
@@ -84,8 +81,8 @@ def convert_source(
             else:
                 place_files(folders, manifest, footprint)  # no use asking, if there is no room
             confirm(manifest, footprint)
-        if isinstance(shards, ContainerShards):
-            shards.verify(report)
+        if parent:
+            parent.verify(report)
         if earlier and resumes:
             journal = earlier
         else:  # until now, nothing of an earlier attempt is lost
@@ -95,12 +92,23 @@ def convert_source(
         with meanwhile(manifest), _keeping_progress(folders):
             with closing(shards), closing(Output(folders, manifest.entries(), journal)) as output:
                 journal.save(folders)
-                if isinstance(shards, ContainerShards):
-                    share_files(shards, unchanged, footprint.linkable, output, report)
+                if parent:
+                    share_files(parent, unchanged, footprint.linkable, output, report)
                 run_jobs(jobs, shards, output, report, calibrator)
             _finish(folders, manifest := replace(manifest, files=output.manifest_files()), journal, texts)
         if parent:
-            inherit_profile(manifest, parent)
+            inherit_profile(manifest, parent.manifest)
+
+
+def _settings_to_try(
+    choice: Choice, scope: Scope, new_calibrator: NewCalibrator | None, has_journal: bool
+) -> Iterator[tuple[Choice, NewCalibrator | None, Scope]]:
+    """A journal may be from a release that requantized all block types, or calibrated only experts. It resumes so."""
+    if has_journal and not choice.fast:
+        yield (
+            (choice, new_calibrator, "experts") if new_calibrator else (replace(choice, keep_blocks=False), None, scope)
+        )
+    yield choice, new_calibrator, scope
 
 
 @contextmanager

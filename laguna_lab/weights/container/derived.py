@@ -27,7 +27,9 @@ def derived_manifest(parent: Manifest, choice: Choice) -> Manifest:
 
 def with_origin(manifest: Manifest, parent: Manifest) -> Manifest:
     """`derived_from` keeps all of the parent's record. What is true of the new weights too is repeated outside it."""
-    changed = {name for name, precision in parent.precision.items() if manifest.precision[name] != precision}
+    changed = {
+        name for name, precision in parent.precision.items() if manifest.precision.get(name) not in (None, precision)
+    }
     old_formats = {each for name in changed for each in parent.precision[name].split(",")}
     still_true = {
         "synthetic": True,

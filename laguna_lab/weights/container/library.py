@@ -47,10 +47,10 @@ def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
             path = bundled_folder(name_or_path.lower())
         elif path.name == name_or_path and os.path.isdir(kept := models_folder() / path):
             path = kept if name_or_path.lower() not in SHORT_NAMES else path
-        elif name_or_path.endswith(FAST_SUFFIX):
-            path = folder_for(name_or_path.removesuffix(FAST_SUFFIX), fast=True)
-            if not path.exists():
+        elif name_or_path.endswith(FAST_SUFFIX) and name_or_path.count(FAST_SUFFIX) == 1:
+            if not (fast := fast_folder(name_or_path.removesuffix(FAST_SUFFIX))) or not fast.exists():
                 raise LagunaError(f"There is no {name_or_path}. Give the model's own name and --fast, which makes it.")
+            path = fast
     if not os.path.exists(path):
         if isinstance(name_or_path, str):
             return stored_spelling(hub_id(name_or_path))

@@ -21,7 +21,7 @@ from laguna_lab.weights.hub.shards import HubShards, Shards
 from .as_checkpoint import ContainerShards, checkpoint_of
 from .container import Container
 from .library import source_files
-from .manifest import CURE, Manifest, is_container
+from .manifest import CURE, is_container
 from .verify import sound_text_folder
 
 log = logging.getLogger(__name__)
@@ -35,11 +35,7 @@ class ModelSource:
     texts: Path  # the folder with its tokenizer, chat template and generation defaults
     revision: str | None
     shards: Shards
-
-    @property
-    def parent(self) -> Manifest | None:
-        """The source's manifest, if it is a container."""
-        return self.shards.container.manifest if isinstance(self.shards, ContainerShards) else None
+    parent: ContainerShards | None = None  # the same object as `shards`, if the source is a container
 
 
 def open_source(
@@ -77,7 +73,7 @@ def _open_container(folder: Path, drives: Sequence[Path]) -> ModelSource:
         texts = sound_text_folder(container.folders, manifest.files, CURE)
     revision = manifest.source.get("revision")
     revision = revision if isinstance(revision, str) else None
-    return ModelSource(checkpoint_of(manifest, folder), texts, revision, ContainerShards(container))
+    return ModelSource(checkpoint_of(manifest, folder), texts, revision, shards := ContainerShards(container), shards)
 
 
 def _open_path(path: Path, work: Path, is_snapshot: bool = False) -> ModelSource:
