@@ -9,16 +9,21 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.calibration import feedback, layerwise, moments
-from laguna_lab.calibration.feedback import round_with_feedback
+from laguna_lab.calibration import feedback, moments, stream
+from laguna_lab.calibration.cost import calibration_seconds
+from laguna_lab.calibration.feedback import factor, round_with_feedback
 from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
 from laguna_lab.kernels.formats.quantize import quantize
 from laguna_lab.kernels.formats.tiles import Layout, unpack_rows
 from laguna_lab.lab.quality import evaluate
+from laguna_lab.model.weights import Linear, Weights
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
 from laguna_lab.weights.container import output
 from laguna_lab.weights.container.library import locate
+from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.weights.container.precision import Choice, choose_precision, fast_manifest, follows, new_manifest
+from laguna_lab.weights.container.preview import shape_manifest
 from . import tiny
 from .gguf_files import write_gguf
 from .test_convert import manifest_of, weights_of
@@ -45,14 +50,14 @@ def floats(tiles, matrix, precision):
     return unpack_rows(tiles, Layout(*matrix.shape, precision), np.arange(len(matrix)))
 
 
-@pytest.mark.parametrize("precision", ["int3", "int4"])
+@pytest.mark.parametrize("precision", ["int3", "int4", "int6"])
 @pytest.mark.parametrize(("rows", "columns"), [(32, 768), (21, 300), (5, 13)])
 def test_feedback_lowers_the_error_of_outputs_on_other_inputs(precision, rows, columns):
     mixing = (
         normal(columns, columns, seed=1) / np.arange(1, columns + 1, dtype=np.float32)[:, None]
     )  # few directions count
     w, (seen, unseen) = normal(rows, columns), (normal(2000, columns, seed=seed) @ mixing for seed in (2, 3))
-    tiles, _, error, _ = round_with_feedback(w, seen.T @ seen, precision)
+    tiles, _, error, _ = round_with_feedback(w, factor(seen.T @ seen, precision))
     ours, plain = floats(tiles, w, precision) - w, floats(quantize(w, precision), w, precision) - w
     assert np.linalg.norm(unseen @ ours.T) < 0.7 * np.linalg.norm(unseen @ plain.T)
     assert error == pytest.approx(np.square(ours).sum(), rel=1e-3)
@@ -61,7 +66,26 @@ def test_feedback_lowers_the_error_of_outputs_on_other_inputs(precision, rows, c
 @pytest.mark.parametrize("moment", [np.eye(512), np.zeros((512, 512)), np.full((512, 512), np.inf)])
 def test_inputs_that_say_nothing_give_plain_rounding(moment):
     w = normal(16, 512)
-    assert round_with_feedback(w, moment.astype(np.float32), "int3").tiles.tobytes() == quantize(w, "int3").tobytes()
+    rounded = round_with_feedback(w, factor(moment.astype(np.float32), "int3"))
+    assert rounded.tiles.tobytes() == quantize(w, "int3").tobytes()
+
+
+@pytest.mark.parametrize("precision", ["int3", "int4", "int6"])
+def test_the_largest_inputs_first_beats_the_stored_order(precision):
+    falling = np.geomspace(30, 1, 700, dtype=np.float32)  # the stored order rounds the largest last
+    w, x = normal(64, 700), (normal(3000, 700, seed=1) + normal(3000, 200, seed=2) @ normal(200, 700, seed=3)) * falling
+    stored, ours = (round_with_feedback(w, factor(x.T @ x, precision, sort=sort)).tiles for sort in (False, True))
+    errors = [np.linalg.norm(x @ (floats(tiles, w, precision) - w).T) for tiles in (stored, ours)]
+    assert errors[1] < 0.8 * errors[0]
+
+
+def test_a_moment_is_the_same_however_its_tokens_arrive(monkeypatch):
+    monkeypatch.setattr(moments, "BAND", 32)
+    monkeypatch.setattr(moments, "BATCH", 100)
+    x, moment = normal(330, 75), moments.Moment(75)
+    for t in range(0, 330, 40):
+        moment.add(x[t : t + 40])
+    np.testing.assert_allclose(moment.total(), x.T @ x, atol=1e-3)
 
 
 def test_the_blocked_factor_is_numpys():
@@ -81,7 +105,7 @@ def test_an_expert_that_saw_no_token_gets_its_layers_inputs():
 
 def test_experts_are_rounded_for_what_the_finished_model_gives_them(checkpoint, text, tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr(layerwise, "LayerInputs", lambda *args: seen.append(args) or moments.LayerInputs(*args))
+    monkeypatch.setattr(stream, "LayerInputs", lambda *args: seen.append(args) or moments.LayerInputs(*args))
     folder = laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out", "int3", calibration_text=text)
     with laguna_lab.load(folder, kv="f32") as model, lab.record(model) as recording:
         model.logits(model.prompt_ids(text.read_text("utf-8"))[:1024])
