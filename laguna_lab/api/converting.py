@@ -95,9 +95,9 @@ def convert_and_report(
         raise LagunaError("To spread a model over drives, give its own folder too.")
     with reading(source):
         if dest is None and choice.fast and fast_folder(source):
-            options = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram, "check": check}
+            options: dict[str, Any] = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
             options |= {"chat_template": chat_template, "yes": yes, "report": report, "precompile": precompile}
-            return pull(source, choice, **options)[0]
+            return pull(source, choice, check=check, **options)[0]
         found = locate(source)
         if isinstance(found, Path) and is_export(found):
             raise LagunaError(f"{found} is an ONNX export. Convert from the original checkpoint, or from a container.")

@@ -27,7 +27,7 @@ from .manifest import CURE, DENSE_FILE, Manifest, block_starts, experts_file
 
 def checkpoint_of(manifest: Manifest, folder: Path = Path()) -> Checkpoint:
     """No file is opened. Offsets count from the start of a file's data, and `ContainerShards` reads them."""
-    spec, dense, parts = manifest.spec, manifest.entries()[DENSE_FILE], {}
+    spec, dense, parts = manifest.spec, manifest.entries()[DENSE_FILE], dict[str, list[SourceWeight]]()
 
     def add(name: str, path: Path, offset: int, matrix: Layout | Stack) -> None:
         """q, k and v are a part each, as are gate and up, since each may get a format of its own."""

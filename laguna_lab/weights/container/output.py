@@ -50,7 +50,8 @@ class Output:
     def share(self, name: str, original: Path, entry: dict[str, Any], advance: Advance) -> None:
         """Take over another container's file by a hard link, or else as a copy. It is never written to afterwards."""
         if name in self.journal.files and self.exists(name):
-            return advance(self.sizes[name])
+            advance(self.sizes[name])
+            return
         self.path(name).unlink(missing_ok=True)
         if hard_link(original, self.path(name)):
             advance(self.sizes[name])
