@@ -27,7 +27,7 @@ from .manifest import CURE, DENSE_FILE, Manifest, block_starts, experts_file
 
 def checkpoint_of(manifest: Manifest, folder: Path = Path()) -> Checkpoint:
     """No file is opened. Offsets count from the start of a file's data, and `ContainerShards` reads them."""
-    spec, dense, parts = manifest.spec, manifest.entries()[DENSE_FILE], {}
+    spec, dense, parts = manifest.spec, manifest.entries()[DENSE_FILE], dict[str, list[SourceWeight]]()
 
     def add(name: str, path: Path, offset: int, matrix: Layout | Stack) -> None:
         """q, k and v are a part each, as are gate and up, since each may get a format of its own."""
@@ -99,7 +99,7 @@ class ContainerShards(Shards):
     """A container's weights files, on all its drives. Only a copy that has matched its SHA-256 is read."""
 
     def __init__(self, container: Container) -> None:
-        self.container, self.files = container, container.weights_files()
+        self.manifest, self.files = container.manifest, container.weights_files()
         self.intact: dict[str, tuple[Path, dict[str, Any]]] = {}  # by file: that copy, and its entry for a manifest
         super().__init__([path for file in self.files.values() for path in file.copies])
 
