@@ -13,6 +13,7 @@ from laguna_lab.apps.ui import host as host_module
 from laguna_lab.apps.ui.host import Host, Stopped
 from laguna_lab.apps.ui.page import Page, news
 from laguna_lab.apps.ui.planning import plan_table
+from laguna_lab.calibration.text import CalibrationText
 from laguna_lab.lab.result_text import ab_verdicts
 from laguna_lab.plan import speeds
 from laguna_lab.plan.budget import make_plan
@@ -28,7 +29,16 @@ pytestmark = pytest.mark.thorough
 TEXT = (tiny.DATA / "prose.txt").read_text("utf-8")[:200]
 SMALL = {"expert_slots": 20, "profile": False}
 BOTH = {"fast_weights": True, "fast_routing": True}
+SPEEDS = {"memory": 30e9, "products": 1e12, "one token": 1e15, "attention": 1e12}
 ROUTING_ONLY = {"fast_weights": False, "fast_routing": True}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_calibration():
+    """The bundled text would take seconds for each container. The app's child process still reads it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CalibrationText, "read", lambda file: CalibrationText("short", [{"text": TEXT}] * 4))
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +68,6 @@ def text_file(tmp_path):
 def quick_plans(monkeypatch):
     monkeypatch.setattr(speeds, "best_speeds", lambda trials, threads: {key: SPEEDS[key[0]] for key in trials})
     monkeypatch.setattr(speeds, "filled_memory", lambda nbytes: np.ones(1 << 20, np.uint8))
-
-
-SPEEDS = {"memory": 30e9, "products": 1e12, "one token": 1e15, "attention": 1e12}
 
 
 def test_a_name_gets_both_halves_and_the_default_stays_exact(name, expected, caplog):

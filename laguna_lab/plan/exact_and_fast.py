@@ -93,7 +93,7 @@ def side_by_side_notes(sides: dict[str, dict[str, Any]]) -> list[str]:
         weights,
         f"The cost was measured on Granite: its KL from float32 is {exact['granite_kl']:.3f} by default, and "
         f"{fast['granite_kl']:.3f} with fast weights and routing.",
-        "`laguna-lab eval MODEL TEXT --fast` measures the cost for this model.",
+        "To measure this model's cost, run: laguna-lab eval MODEL TEXT --fast",
     ]
 
 

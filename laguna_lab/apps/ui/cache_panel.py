@@ -63,7 +63,8 @@ class CachePanel:
         except LagunaError as error:
             warn(self.host.explain(error))
         else:
-            if name != "fast":  # that switch may have to wait for another container
+            if self.host.tuning().get(name) == value or name != "fast":
                 return gr.skip()
+            gr.Info("The status line, at the top of the page, shows the next step.", title="Another container")
         on_page[name] = self.host.tuning().get(name, value)
         return on_page[name]
