@@ -2,10 +2,12 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
@@ -16,14 +18,16 @@ from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
 from laguna_lab.kernels.formats.quantize import quantize
 from laguna_lab.kernels.formats.tiles import Layout, unpack_rows
 from laguna_lab.lab.quality import evaluate
-from laguna_lab.model.weights import Linear, Weights
+from laguna_lab.model.weights import Linear
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
-from laguna_lab.weights.container import output
+from laguna_lab.weights.container import convert, jobs, output
 from laguna_lab.weights.container.library import locate
 from laguna_lab.weights.container.manifest import Manifest
-from laguna_lab.weights.container.precision import Choice, choose_precision, fast_manifest, follows, new_manifest
+from laguna_lab.weights.container.precision import Choice, fast_manifest
 from laguna_lab.weights.container.preview import shape_manifest
+from laguna_lab.weights.container.running import calibrates, plan_jobs
+from laguna_lab.weights.container.sources import open_source
 from . import tiny
 from .gguf_files import write_gguf
 from .test_convert import manifest_of, weights_of
@@ -33,6 +37,7 @@ from .test_kernels import normal
 pytestmark = pytest.mark.thorough
 
 PROSE = (tiny.DATA / "prose.txt").read_text("utf-8")
+NARROW = {"experts": "int3", "dense": "int4", "precision": {"head": "int6"}}
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,7 @@ def text(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def calibrated(checkpoint, text, tmp_path_factory):
-    return laguna_lab.convert(checkpoint("laguna-s"), tmp_path_factory.mktemp("c"), "int3", calibration_text=text)
+    return laguna_lab.convert(checkpoint("laguna-s"), tmp_path_factory.mktemp("c"), calibration_text=text, **NARROW)
 
 
 def floats(tiles, matrix, precision):
@@ -115,52 +120,130 @@ def test_experts_are_rounded_for_what_the_finished_model_gives_them(checkpoint, 
     assert len(seen) == 4
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("experts", ["int3", "int4"])
-def test_a_trained_model_comes_closer_to_its_unrounded_self(tmp_path, experts):
+@pytest.mark.parametrize("family", ["laguna-s", "laguna-odd-sizes", "granite", "gemma2", "qwen3.5-moe", "glm"])
+def test_dense_matrices_are_rounded_for_what_the_finished_model_gives_them(checkpoint, family, tmp_path, monkeypatch):
+    (text := tmp_path / "text").write_text(PROSE[:600], "utf-8")
+    used, into_dense = {}, stream.TextStream.into_dense
+    monkeypatch.setattr(stream.TextStream, "into_dense", lambda *args: used.setdefault(args[1], into_dense(*args)))
+    options = {"precision": {"head": "int4"}, "calibration_text": text}
+    folder = laguna_lab.convert(checkpoint(family), tmp_path / "out", "int8", "int4", **options)
+
+    with laguna_lab.load(folder, kv="f32") as model:
+        given, call = {}, Linear.__call__
+        model.logits([1])
+        monkeypatch.setattr(
+            Linear,
+            "__call__",
+            lambda self, x: given.setdefault(self.tiles.tobytes(), []).append(x.copy()) or call(self, x),
+        )
+        model.logits(model.prompt_ids(PROSE[:600]))
+    stored, precision = load_file(folder / "dense.safetensors"), manifest_of(folder)["precision"]
+    assert set(used) == {
+        name for name in precision if precision[name] == "int4" and not name.endswith(("k_up", "v_up"))
+    }
+    for name, moment in used.items():
+        x = np.concatenate(given[stored[name].tobytes()])
+        np.testing.assert_allclose(moment, x.T @ x, atol=1e-4 * moment.max(), err_msg=name)
+
+
+@pytest.mark.parametrize(("experts", "dense"), [("int3", "f32"), ("int4", "f32"), ("f32", "int4")])
+def test_a_trained_model_comes_closer_to_its_unrounded_self(tmp_path, experts, dense):
     sample = (Path(laguna_lab.__file__).parents[1] / "notebooks" / "sample.txt").read_text("utf-8")
     with laguna_lab.load(laguna_lab.convert("nano", tmp_path / "f32", "f32", "f32")) as exact:
         divergences = []
         for calibrate in (False, True):
-            folder = laguna_lab.convert("nano", tmp_path / str(calibrate), experts, "f32", calibrate=calibrate)
+            folder = laguna_lab.convert("nano", tmp_path / str(calibrate), experts, dense, calibrate=calibrate)
             with laguna_lab.load(folder) as model:
                 divergences.append(evaluate(model, sample + PROSE, exact)["kl"])
     assert divergences[1] < 0.8 * divergences[0]
 
 
-def test_the_manifest_says_how_the_weights_were_made(calibrated, container):
+def test_the_manifest_says_how_the_weights_were_made(calibrated, checkpoint, tmp_path):
     about = manifest_of(calibrated)["source"]["calibration"]
-    assert (about["method"], about["text"], about["tokens"]) == ("error feedback", "mine.txt", 1508)
-    ours, plain = weights_of(calibrated), weights_of(container("laguna-s", "int3"))
-    assert [name for name in ours if ours[name] == plain[name]] == ["dense.safetensors"]
+    assert (about["method"], about["scope"]) == ("error feedback, largest inputs first", "all")
+    assert (about["text"], about["tokens"]) == ("mine.txt", 1508)
+    ours, plain = weights_of(calibrated), weights_of(laguna_lab.convert(checkpoint("laguna-s"), tmp_path, **NARROW))
+    assert [name for name in ours if ours[name] == plain[name]] == []
 
 
-@pytest.mark.parametrize("stop", [90, 131])
-def test_it_goes_on_within_a_layer_to_the_same_bytes(checkpoint, text, calibrated, tmp_path, monkeypatch, stop):
+def interrupt_at(stop, monkeypatch):
+    """Makes write number `stop` raise, with all before it in the journal. Returns each write's (file, offset)."""
     writes, write = [], output.Output.write
 
     def count(*args):
-        writes.append(args[1])
+        writes.append(args[1:3])
         if len(writes) == stop:
             raise KeyboardInterrupt
         write(*args)
 
     monkeypatch.setattr(output, "SAVE_BYTES", 1)
     monkeypatch.setattr(output.Output, "write", count)
+    return writes
+
+
+@pytest.mark.parametrize("where", ["layers.0.attention.qkv", "layers.2.attention.out", "experts", "head"])
+def test_it_goes_on_within_a_layer_to_the_same_bytes(checkpoint, text, calibrated, tmp_path, monkeypatch, where):
+    source = open_source(checkpoint("laguna-s"), tmp_path)
+    planned = jobs.list_jobs(
+        source.checkpoint, Manifest.read(calibrated), source.shards.stage_of, partial(calibrates, "all")
+    )
+    places = [place for place, job in enumerate(planned, 1) if job.calibrated and where in job.calibrated.name]
+    writes = interrupt_at(stop := places[len(places) * 2 // 3], monkeypatch)
     with pytest.raises(KeyboardInterrupt):
-        laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out", "int3", calibration_text=text)
-    folder = laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out", "int3", calibration_text=text)
+        laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out", calibration_text=text, **NARROW)
+    folder = laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out", calibration_text=text, **NARROW)
     assert manifest_of(folder) == manifest_of(calibrated)
-    assert writes[stop] == writes[stop - 1] != "dense.safetensors"
+    assert writes[stop] == writes[stop - 1]
+
+
+def test_a_conversion_that_calibrated_only_experts_is_finished_that_way(
+    checkpoint, container, text, tmp_path, monkeypatch
+):
+    def run(folder):
+        return laguna_lab.convert(checkpoint("laguna-s"), tmp_path / folder, "int3", "int6", calibration_text=text)
+
+    with monkeypatch.context() as released:
+        released.setattr(convert, "plan_jobs", lambda *args: plan_jobs(*args[:3], "experts"))
+        whole, writes = run("whole"), interrupt_at(100, monkeypatch)
+        with pytest.raises(KeyboardInterrupt):
+            run("out")
+    assert manifest_of(run("out")) == manifest_of(whole)
+    assert writes[100] == writes[99]
+    assert manifest_of(whole)["source"]["calibration"]["method"] == "error feedback"
+    assert (
+        weights_of(whole)["dense.safetensors"] == weights_of(container("laguna-s", "int3", "int6"))["dense.safetensors"]
+    )
+
+
+def test_a_dense_matrix_may_be_cut_into_any_pieces(checkpoint, text, calibrated, tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "PIECE", 1)
+    folder = laguna_lab.convert(checkpoint("laguna-s"), tmp_path / "out", calibration_text=text, **NARROW)
+    with laguna_lab.load(calibrated) as whole, laguna_lab.load(folder) as cut:
+        assert evaluate(cut, PROSE, whole, max_windows=1)["kl"] < 1e-3
+
+
+def test_fast_calibrates_dense_matrices_and_leaves_the_experts(checkpoint, container, tmp_path):
+    folder = laguna_lab.convert(checkpoint("granite"), tmp_path / "out", fast=True)
+    ours, plain, manifest = weights_of(folder), weights_of(container("granite")), Manifest.read(folder)
+    assert [name for name in ours if ours[name] != plain[name]] == ["dense.safetensors"]
+    assert (manifest.source["calibration"]["scope"], manifest.spec.tied_head) == ("dense", False)
+    assert manifest.precision == fast_manifest(Manifest.read(container("granite"))).precision
 
 
 def test_shards_in_any_order_give_the_same_bytes(hub, text, calibrated):  # noqa: F811
-    assert weights_of(laguna_lab.convert(NAME, None, "int3", calibration_text=text)) == weights_of(calibrated)
+    assert weights_of(laguna_lab.convert(NAME, calibration_text=text, **NARROW)) == weights_of(calibrated)
     assert len(hub.downloads) == 5
+
+
+def test_the_estimate_counts_only_what_is_calibrated():
+    default, fast = shape_manifest("laguna-s"), shape_manifest("laguna-s", Choice(fast=True))
+    assert 0 == calibration_seconds(default) < calibration_seconds(fast, tokens=1000) < calibration_seconds(fast)
+    assert calibration_seconds(fast) < calibration_seconds(fast, experts=True)
 
 
 def test_the_least_memory_is_named_and_changes_no_byte(checkpoint, text, calibrated, tmp_path, cli):
     flags = "convert", checkpoint("laguna-s"), tmp_path / "out", "--experts", "int3", "--calibration-text", text
+    flags += "--dense", "int4", "--precision", "head=int6"
     code, _, said = cli(*flags, "--ram", "50MB")
     assert (code, "too little to calibrate on 1,508 tokens" in said) == (1, True)
     code, _, said = cli(*flags, "--ram", re.search(r"ram\s+to\s+(\S+GB)", said)[1])
@@ -210,7 +293,7 @@ def test_what_cannot_be_calibrated_is_refused(checkpoint, text, tmp_path):
         (locate("nano"), {"calibrate": "text.txt"}, "A file is calibration_text"),
         (locate("nano"), {"ram": "2GB"}, "ram has no meaning"),
         (locate("nano"), {"calibrate": True, "experts": "int8"}, "wider format"),
-        (checkpoint("llama"), {"calibrate": True}, "has no experts"),
+        (checkpoint("llama"), {"calibrate": True}, "Ask for --dense int4"),
         (silent, {"calibrate": True}, "no tokenizer"),
     ]:
         with pytest.raises(LagunaError, match=message):
