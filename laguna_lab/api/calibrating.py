@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
+from rich.filesize import decimal
 
 from laguna_lab.calibration.cost import calibration_seconds
 from laguna_lab.calibration.layerwise import LayerwiseCalibrator
@@ -76,5 +77,5 @@ def fast_cost(manifest: Manifest, footprint: Footprint, calibrate: bool = False)
     time = "a minute or less" if minutes < 2 else f"about {minutes} minutes"
     return (
         f"Making the fast container of {manifest.name} takes {time}, "
-        f"and {footprint.new_bytes(manifest) / 1e9:.1f} GB of disk."
+        f"and {decimal(footprint.new_bytes(manifest))} of disk."
     )

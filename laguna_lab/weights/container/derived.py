@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 from laguna_lab.probes import Report
 from laguna_lab.system.files import atomic_write
 from .as_checkpoint import ContainerShards, checkpoint_of
@@ -60,10 +62,10 @@ def share_files(
     total = sum(output.sizes[name] for name in names)
     copied = sum(output.sizes[name] for name in names if output.path(name).parent not in linkable[name])
     if copied < total:
-        log.warning("%.2f GB do not change, and are shared with the source by hard links.", (total - copied) / 1e9)
+        log.warning("%s do not change, and are shared with the source by hard links.", decimal(total - copied))
     if copied:
         why = "a hard link needs the same drive, and a file system that has links"
-        log.warning("%.2f GB do not change, but are copied: %s.", copied / 1e9, why)
+        log.warning("%s do not change, but are copied: %s.", decimal(copied), why)
     with progress_bar("Copying" if copied else "Linking", total, report) as advance:
         for name in names:
             output.share(name, *shards.intact[name], advance)
