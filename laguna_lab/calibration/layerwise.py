@@ -28,12 +28,14 @@ from .stream import TextStream
 log = logging.getLogger(__name__)
 
 FEW_TOKENS = 32
+# The fewer tokens a moment has for each column, the noisier it is, and the more damping it needs. An expert has few.
+DAMPING_AT_ONE_TOKEN, EXPERT_DAMPING = 0.5, 0.3
 
 
 class LayerwiseCalibrator:
     """The Calibrator that weights/container/running.py asks for."""
 
-    largest_first = True
+    as_first_released = False
 
     def __init__(
         self, manifest: Manifest, matrices: Collection[str], sequences: list[list[int]], text_name: str, ram: int
@@ -75,7 +77,9 @@ class LayerwiseCalibrator:
             assert self._inputs
             inputs, expert = self._inputs, which.expert
             moment = inputs.into_gate_up(expert) if gate_up is None else inputs.into_down(expert, gate_up)
-            return round_with_feedback(matrix, factor(moment, precision, sort=self.largest_first))
+            if self.as_first_released:
+                return round_with_feedback(matrix, factor(moment, precision, sort=False))
+            return round_with_feedback(matrix, factor(moment, precision, EXPERT_DAMPING))
 
     def report(self) -> None:
         counts = np.concatenate([[], *self._counts.values()])
@@ -84,6 +88,6 @@ class LayerwiseCalibrator:
             log.warning(said, rare, len(counts), FEW_TOKENS)
 
     def _factored(self, name: str, moment: np.ndarray) -> dict[str, Feedback]:
-        damping = DAMPING + 0.5 * len(moment) / len(self._stream.ids)  # few tokens for each column give a noisy moment
+        damping = DAMPING + DAMPING_AT_ONE_TOKEN * len(moment) / len(self._stream.ids)
         precisions = set(self.manifest.precision[name].split(",")) & set(CALIBRATED)
         return {precision: factor(moment, precision, damping) for precision in precisions}

@@ -29,7 +29,7 @@ SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6")
 FAST = {
     **dict.fromkeys(("q", "attention.q_up", "attention.out", "head"), "int4"),
 }
-WORTH_ROUNDING = 0.8  # `--fast` requantizes a matrix only if that leaves at most this fraction of its bytes
+WORTH_ROUNDING = 0.8  # `--fast` requantizes a matrix only if that leaves less than this fraction of its bytes
 
 
 @dataclass(frozen=True)
@@ -160,19 +160,27 @@ def _narrowed(spec: ModelSpec, precision: Mapping[str, str]) -> dict[str, str]:
     """The matrices that FAST makes smaller than they are in `precision`, each with its new precision."""
     shapes, narrowed = dict(spec.dense_shapes()) | {"head": (spec.vocab_size, spec.hidden_size)}, {}
     for name, now in {"head": precision["embedding"], **precision}.items():
-        if name not in shapes or spec.drafts_only(name):
-            continue
-        (rows, columns), kinds = shapes[name], [name.split(".", 2)[-1]]
-        if kinds == ["attention.qkv"] and "q" in (stacked := split_rows(spec.layers[layer_of(name)], kinds[0], rows)):
-            kinds = list(stacked)
-        formats = now.split(",")  # one for the whole matrix, or one for each projection
-        count, new = max(len(kinds), len(formats)), []
-        for kind, old in zip(kinds * (count // len(kinds)), formats * (count // len(formats)), strict=True):
-            before, after = (Layout(rows, columns, each).nbytes for each in (old, FAST.get(kind, old)))
-            new.append(FAST[kind] if after <= WORTH_ROUNDING * before else old)
-        if _joined(new) != now:
-            narrowed[name] = _joined(new)
+        if name in shapes and not spec.drafts_only(name):
+            (rows, columns), old = shapes[name], now.split(",")
+            projections = _projections(spec, name, rows)
+            before = [Layout(count, columns, old[at % len(old)]) for at, (_, count) in enumerate(projections)]
+            after = [_narrower(layout, kind) for layout, (kind, _) in zip(before, projections, strict=True)]
+            size = sum(each.nbytes for each in before) if len(old) > 1 else Layout(rows, columns, now).nbytes
+            if after != before and sum(each.nbytes for each in after) < size:  # each section is padded to whole tiles
+                narrowed[name] = _joined([each.precision for each in after])
     return narrowed
+
+
+def _projections(spec: ModelSpec, name: str, rows: int) -> list[tuple[str, int]]:
+    """For each projection that a matrix stacks, its key in FAST and its rows."""
+    short = name.split(".", 2)[-1]
+    stacked = split_rows(spec.layers[layer_of(name)], short, rows) if name.startswith("layers.") else {short: rows}
+    return [(key if "q" in stacked else short, count) for key, count in stacked.items()]
+
+
+def _narrower(now: Layout, kind: str) -> Layout:
+    wanted = replace(now, precision=FAST.get(kind, now.precision))
+    return wanted if wanted.nbytes < WORTH_ROUNDING * now.nbytes else now
 
 
 def _joined(formats: list[str]) -> str:

@@ -44,7 +44,7 @@ class Calibrator(Protocol):
 
     about: dict[str, Any]  # for the manifest: the text
     threads: int  # how many may call `round` at once
-    largest_first: bool  # if not, columns are rounded in their stored order
+    as_first_released: bool  # for the scope "experts": columns in their stored order, and little damping
 
     def at(self, name: str, output: Output) -> AbstractContextManager[None]: ...
 
@@ -82,14 +82,14 @@ def plan_jobs(
             "--dense int4, or leave it out."
         )
     calibrator = new_calibrator(source, manifest, names)
-    calibrator.largest_first = scope != "experts"
+    calibrator.as_first_released = scope == "experts"
     kinds = {part.kind for job in jobs if job.calibrated and job.file != DENSE_FILE for part, _, _ in job.rows}
     if rounded := sorted(kinds - {*UNROUNDED}):
         log.warning(
             "These experts are %s already, so they lose twice. Unrounded ones do better.", " and ".join(rounded)
         )
     method = {"method": "error feedback, largest inputs first", "scope": scope}
-    about = (method if calibrator.largest_first else {"method": "error feedback"}) | calibrator.about
+    about = ({"method": "error feedback"} if scope == "experts" else method) | calibrator.about
     return replace(manifest, source=manifest.source | {"calibration": about}), jobs, calibrator
 
 
