@@ -75,6 +75,16 @@ def test_remove_frees_what_is_not_shared_and_the_other_still_opens(hub, first): 
     assert catalog.remove_model(kept) == kept.nbytes
 
 
+def test_converting_a_name_again_points_to_its_container(hub, tmp_path, caplog):  # noqa: F811
+    default = laguna_lab.convert(NAME)
+    assert "To download nothing" not in caplog.text
+    laguna_lab.convert(NAME, tmp_path / "again", dense="int6")
+    assert f"is on disk as {default}. To download nothing" in caplog.text
+    hub.requests.clear()
+    assert shared(laguna_lab.convert(default.name, tmp_path / "derived", dense="int6"), default) == experts_of(default)
+    assert not hub.requests
+
+
 def test_it_is_made_again_from_other_weights(checkpoint, tmp_path, caplog):
     fast, default = pull(source := checkpoint("granite"), FAST)[0], folder_for(source)
     shutil.rmtree(default)

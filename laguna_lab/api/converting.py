@@ -104,7 +104,12 @@ def convert_and_report(
         if dest is None and container_for(found) == found:
             raise LagunaError(f"{found} is already a container. To convert it again, give a folder for the new one.")
         folders = [container_for(found) if dest is None else user_path(dest), *folder_list(drives)]
-    if isinstance(found, str) and is_container(kept := container_for(found)) and dest is not None:
+    if (
+        isinstance(found, str)
+        and dest is not None
+        and choice.keep_blocks
+        and is_container(kept := container_for(found))
+    ):
         log.warning("%s is on disk as %s. To download nothing, give that folder as the source.", found, kept)
 
     def texts_of(opened: ModelSource) -> dict[str, bytes]:
