@@ -5,13 +5,17 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from re import fullmatch
+from typing import Any
 
 from laguna_lab.errors import LagunaError, one_of
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.integer import INT4_OFFSET
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
+from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, SourceWeight
+from laguna_lab.weights.checkpoints.names import split_rows
+from .jobs import layer_of
 from .manifest import Manifest, weights_bytes
 
 CHOICES = "int3", "int4", "int6", "int8", "f32"
@@ -20,7 +24,12 @@ NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
 _PLAIN = [each.name for each in PLAIN_FORMATS]
 # Precisions of (experts, dense), from the least loss to the most. docs/models.md has the measurements.
 SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6"), ("int4", "int4"), ("int3", "int4")
-FAST = {"attention.qkv": "int4,int8,int8", "attention.out": "int4", "head": "int4"}  # by the end of a matrix's name
+# The precisions of `--fast`, by a matrix's name within its layer, or a projection's within attention.qkv.
+# docs/models.md has the measurements. A matrix that is not here keeps its precision.
+FAST = {
+    **dict.fromkeys(("q", "attention.q_up", "attention.out", "head"), "int4"),
+}
+WORTH_ROUNDING = 0.8  # `--fast` requantizes a matrix only if that leaves less than this fraction of its bytes
 
 
 @dataclass(frozen=True)
@@ -47,22 +56,46 @@ class Choice:
 AS_FOUND = Choice()
 
 
+def new_manifest(
+    spec: ModelSpec, choice: Choice, origin: dict[str, Any], parts: Mapping[str, list[SourceWeight]] | None = None
+) -> Manifest:
+    """The manifest of a container that is still to be written. `origin` becomes its `source`."""
+    return _manifest(spec, choose_precision(spec, choice, parts), origin | ({"fast": True} if choice.fast else {}))
+
+
+def fast_manifest(manifest: Manifest) -> Manifest:
+    """The manifest of the container that `--fast` derives from this one."""
+    precision = manifest.precision | _narrowed(manifest.spec, manifest.precision)
+    return _manifest(manifest.spec, precision, manifest.source | {"fast": True})
+
+
+def _manifest(spec: ModelSpec, precision: dict[str, str], origin: dict[str, Any]) -> Manifest:
+    """A tied head that has a precision of its own is stored as a matrix of its own."""
+    return Manifest(replace(spec, tied_head=False) if "head" in precision else spec, precision, origin, {})
+
+
 def choose_precision(
     spec: ModelSpec, choice: Choice, parts: Mapping[str, list[SourceWeight]] | None = None
 ) -> dict[str, str]:
-    """The precision of every matrix. Without `parts`, the checkpoint is taken to be unquantized."""
+    """The precision of every matrix. Without `parts`, the checkpoint is taken to be unquantized.
+
+    A tied head is listed only if its precision differs from the embedding's.
+    """
     found, precision = parts or {}, {}
 
     def kept(
         copies: list[list[SourceWeight]], plain: Callable[[list[SourceWeight]], str], blocks: Container[str | None]
     ) -> str:
         """`copies` has a list of parts for a dense matrix, or one for each expert. `blocks` are the types to keep."""
+        if choice.keep_blocks and (stored := [part.precision for part in copies[0] if part.precision]):  # a container's
+            return _joined(stored)
         pieces = [list(piece) for piece in zip(*copies, strict=True)] if len(set(map(len, copies))) == 1 else []
         own = [piece[0].holds if len({part.holds for part in piece}) == 1 else None for piece in pieces]
         if not choice.keep_blocks or not any(name in blocks for name in own):
             return plain([part for copy in copies for part in copy])
-        names = [name if name and name in blocks else plain(piece) for name, piece in zip(own, pieces, strict=True)]
-        return ",".join(names) if len(set(names)) > 1 else names[0]
+        return _joined(
+            [name if name and name in blocks else plain(each) for name, each in zip(own, pieces, strict=True)]
+        )
 
     def plain_dense(parts: list[SourceWeight]) -> str:
         return "int4" if parts and all(part.holds == "int4" for part in parts) else "int8"
@@ -76,8 +109,9 @@ def choose_precision(
         else:
             precision[name] = kept([found.get(name, [])], plain_dense, BLOCK_TYPES)
 
-    if choice.fast and not choice.dense:
-        precision |= {name: FAST[end] for name in precision for end in FAST if name.endswith(end)}
+    if choice.fast and choice.dense in (None, "int3", "int4"):  # those two leave the head open
+        narrowed = _narrowed(spec, precision)
+        precision |= {name: each for name, each in narrowed.items() if not choice.dense or name == "head"}
 
     experts = {
         f"layers.{layer}.experts.{name}": [
@@ -97,11 +131,16 @@ def choose_precision(
         precision[name] = choice.experts or kept(copies, plain_experts, BLOCK_TYPES.keys() - INT4_OFFSET.holds)
 
     for pattern, value in choice.patterns.items():
-        matched = [name for name in precision if not name.endswith(NEVER_ROUNDED) and _matches(name, pattern.lower())]
+        names = [name for name in dict.fromkeys([*precision, "head"]) if not name.endswith(NEVER_ROUNDED)]
+        matched = [name for name in names if _matches(name, pattern.lower())]
         if not matched:
-            examples = ", ".join([name for name in precision if not name.endswith(NEVER_ROUNDED)][-3:])
+            examples = ", ".join([name for name in names if name != "head"][-3:])
             raise LagunaError(f"No matrix matches {pattern!r}. They have names such as embedding, {examples}.")
         precision |= dict.fromkeys(matched, value)
+        if spec.tied_head and {"embedding", "head"} <= {*matched}:
+            del precision["head"]  # so that it follows the embedding through later patterns
+    if spec.tied_head and precision.get("head") == precision["embedding"]:
+        del precision["head"]
 
     for name in filter(spec.drafts_only, precision):  # an MTP layer at int4 is reported to guess almost nothing right
         if precision[name] not in ("int8", "f32"):
@@ -117,16 +156,55 @@ def choose_precision(
     return precision
 
 
+def _narrowed(spec: ModelSpec, precision: Mapping[str, str]) -> dict[str, str]:
+    """The matrices that FAST makes smaller than they are in `precision`, each with its new precision."""
+    shapes, narrowed = dict(spec.dense_shapes()) | {"head": (spec.vocab_size, spec.hidden_size)}, {}
+    for name, now in {"head": precision["embedding"], **precision}.items():
+        if name in shapes and not spec.drafts_only(name):
+            (rows, columns), old = shapes[name], now.split(",")
+            projections = _projections(spec, name, rows)
+            before = [Layout(count, columns, old[at % len(old)]) for at, (_, count) in enumerate(projections)]
+            after = [_narrower(layout, kind) for layout, (kind, _) in zip(before, projections, strict=True)]
+            size = sum(each.nbytes for each in before) if len(old) > 1 else Layout(rows, columns, now).nbytes
+            if after != before and sum(each.nbytes for each in after) < size:  # each section is padded to whole tiles
+                narrowed[name] = _joined([each.precision for each in after])
+    return narrowed
+
+
+def _projections(spec: ModelSpec, name: str, rows: int) -> list[tuple[str, int]]:
+    """For each projection that a matrix stacks, its key in FAST and its rows."""
+    short = name.split(".", 2)[-1]
+    stacked = split_rows(spec.layers[layer_of(name)], short, rows) if name.startswith("layers.") else {short: rows}
+    return [(key if "q" in stacked else short, count) for key, count in stacked.items()]
+
+
+def _narrower(now: Layout, kind: str) -> Layout:
+    wanted = replace(now, precision=FAST.get(kind, now.precision))
+    return wanted if wanted.nbytes < WORTH_ROUNDING * now.nbytes else now
+
+
+def _joined(formats: list[str]) -> str:
+    """The precision of a matrix whose stacked projections have these formats."""
+    return ",".join(formats) if len(set(formats)) > 1 else formats[0]
+
+
 def follows(spec: ModelSpec, precision: Mapping[str, str], choice: Choice) -> bool:
     """Does `precision` agree with `choice`? Only matrices that `choice` decides, and no default does, are compared."""
     if choice == AS_FOUND:
         return True
-    wanted = choose_precision(spec, choice)
-    other = choose_precision(spec, Choice(choice.experts or "f32", choice.dense or "f32", choice.patterns))
-    spared = ("embedding", "head") if choice.dense in ("int3", "int4") else ()
-    return all(
-        precision[n].removesuffix("+offset") == wanted[n] for n in wanted if wanted[n] == other[n] and n not in spared
+    flags, widest = replace(choice, fast=False), Choice(choice.experts or "f32", choice.dense or "f32", choice.patterns)
+    wanted, other, have = (
+        {"head": each["embedding"], **each}
+        for each in (choose_precision(spec, flags), choose_precision(spec, widest), precision)
     )
+    by_pattern = {name for name in wanted if any(_matches(name, each.lower()) for each in choice.patterns)}
+    spared = {"embedding", "head"} - by_pattern if choice.dense in ("int3", "int4") else set()
+    if choice.fast and not choice.dense and "head" not in by_pattern:
+        spared.add("head")  # a tied one no longer follows the embedding
+    decided = {name for name in wanted if wanted[name] == other[name]} - spared
+    if choice.fast and _narrowed(spec, precision).keys() - decided:
+        return False
+    return all(have[name].removesuffix("+offset") == wanted[name] for name in decided)
 
 
 def _lossless_plain_format(part: SourceWeight) -> str | None:
