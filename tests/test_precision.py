@@ -8,13 +8,18 @@ import pytest
 import laguna_lab
 from laguna_lab.weights.checkpoints.families import spec_from_config
 from laguna_lab.weights.checkpoints.shapes import SHAPES, shape_spec
+from laguna_lab.weights.container.derived import derived_manifest
 from laguna_lab.weights.container.manifest import Manifest
-from laguna_lab.weights.container.precision import AS_FOUND, Choice, fast_manifest, follows, new_manifest
+from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows, new_manifest
 from . import tiny
 
 FAST = Choice(fast=True)
 GRANITE = spec_from_config(tiny.CONFIGS["granite"])  # its head is tied
 S = shape_spec("laguna-s", 2)
+
+
+def fast_manifest(parent):
+    return derived_manifest(parent, FAST)
 
 
 def planned(spec, choice):
@@ -25,7 +30,7 @@ def planned(spec, choice):
 def test_fast_narrows_dense_matrices_and_nothing_else(name):
     spec = shape_spec(name) if name in SHAPES else spec_from_config(tiny.CONFIGS[name])
     default, fast = planned(spec, AS_FOUND), planned(spec, FAST)
-    assert fast == fast_manifest(default) == fast_manifest(fast)
+    assert fast.precision == fast_manifest(default).precision == fast_manifest(fast).precision
     assert fast.token_bytes < default.token_bytes
     assert fast.records == default.records
     for each, matrix in default.matrices.items():

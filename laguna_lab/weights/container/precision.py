@@ -24,11 +24,9 @@ NEVER_ROUNDED = ".router", ".shared_gate", ".rates", ".head_weights"
 _PLAIN = [each.name for each in PLAIN_FORMATS]
 # Precisions of (experts, dense), from the least loss to the most. docs/models.md has the measurements.
 SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6"), ("int4", "int4"), ("int3", "int4")
-# The precisions of `--fast`, by a matrix's name within its layer, or a projection's within attention.qkv.
-# docs/models.md has the measurements. A matrix that is not here keeps its precision.
-FAST = {
-    **dict.fromkeys(("q", "attention.q_up", "attention.out", "head"), "int4"),
-}
+# The precisions of `--fast`, by a matrix's name within its layer, or a projection's within attention.qkv. For each byte
+# saved, k, v and MLPs would lose several times as much, and int6 is hardly faster than int8. See docs/models.md.
+FAST = {"q": "int4", "attention.q_up": "int4", "attention.out": "int4", "head": "int4"}
 WORTH_ROUNDING = 0.8  # `--fast` requantizes a matrix only if that leaves less than this fraction of its bytes
 
 
@@ -60,18 +58,10 @@ def new_manifest(
     spec: ModelSpec, choice: Choice, origin: dict[str, Any], parts: Mapping[str, list[SourceWeight]] | None = None
 ) -> Manifest:
     """The manifest of a container that is still to be written. `origin` becomes its `source`."""
-    return _manifest(spec, choose_precision(spec, choice, parts), origin | ({"fast": True} if choice.fast else {}))
-
-
-def fast_manifest(manifest: Manifest) -> Manifest:
-    """The manifest of the container that `--fast` derives from this one."""
-    precision = manifest.precision | _narrowed(manifest.spec, manifest.precision)
-    return _manifest(manifest.spec, precision, manifest.source | {"fast": True})
-
-
-def _manifest(spec: ModelSpec, precision: dict[str, str], origin: dict[str, Any]) -> Manifest:
-    """A tied head that has a precision of its own is stored as a matrix of its own."""
-    return Manifest(replace(spec, tied_head=False) if "head" in precision else spec, precision, origin, {})
+    precision = choose_precision(spec, choice, parts)
+    if "head" in precision:  # a tied head with a precision of its own is stored as a matrix of its own
+        spec = replace(spec, tied_head=False)
+    return Manifest(spec, precision, origin | ({"fast": True} if choice.fast else {}), {})
 
 
 def choose_precision(
