@@ -79,7 +79,9 @@ def sensitivity(work: Path, name: str) -> None:
     """The KL that each kind of matrix adds to the default precision, when it alone is at calibrated int4."""
     source = checkpoint_of(name)
     with laguna_lab.load(laguna_lab.convert(source, work / f"{name}-f32", "f32", "f32"), profile=False) as exact:
-        windows = [exact.prompt_ids(text[at : at + 3000])[:512] for text in tuning_texts() for at in (0, 3000, 6000)]
+        tokenizer = exact.require_tokenizer()
+        texts = map(tokenizer.encode, tuning_texts())
+        windows = [tokenizer.with_start(ids[at : at + 512]) for ids in texts for at in (0, 512, 1024)]
         expected = [np.float32(row) for row in predictions(exact, windows)]
     wide = laguna_lab.convert(source, work / name)
     narrow = laguna_lab.convert(wide, work / f"{name}-int4", dense="int4", fast=True)
@@ -128,7 +130,7 @@ def splice(wide: Path, narrow: Path, kinds: list[str], dest: Path) -> Path:
         precision, whole = ("int4", int4[name]) if kind in kinds else ("int8", int8[name])
         sections[name].append((precision, whole[first : first + -(-rows // LANES)]))
     precisions = {name: ",".join(precision for precision, _ in each) for name, each in sections.items()}
-    manifest = replace(manifest, precision=manifest.precision | precisions)
+    manifest = replace(manifest, precision=Manifest.read(wide).precision | precisions)
     header = safetensors_header(entries := manifest.entries()[DENSE_FILE])
     pieces = [tiles.tobytes() for name in entries for _, tiles in sections.get(name, [("", int8[name])])]
     shutil.copytree(narrow, dest, ignore=shutil.ignore_patterns(DENSE_FILE))

@@ -17,7 +17,7 @@ from .stream import CHUNK, READ_THE_STREAM
 BUNDLED_TOKENS = 28_000
 DEPTH = 250  # the mean position of a token in the bundled text
 # What one core of Zen 5 does in a second: multiply-adds of the model and of BLAS, and weights through the scale search.
-MODEL_RATE, BLAS_RATE, SEARCH_RATE = 45e9, 45e9, 12e6
+MODEL_RATE, BLAS_RATE, SEARCH_RATE = 75e9, 70e9, 15e6
 
 
 def calibration_seconds(manifest: Manifest, experts: bool = False, tokens: int = BUNDLED_TOKENS) -> float:
