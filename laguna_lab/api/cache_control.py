@@ -99,13 +99,13 @@ class CacheControl:
 
     def set_route_bias(self, route_bias: float) -> None:
         """Change the bias of decode alone."""
-        self._set_bias(self._cache.route_bias._replace(decode=check_route_bias(route_bias)))
+        self.set_biases(self._cache.route_bias._replace(decode=check_route_bias(route_bias)))
 
     def set_fast(self, fast: bool) -> None:
         """Switch the lossy routing of `--fast` on, or all lossy routing off."""
-        self._set_bias(FAST_BIAS if fast else RouteBias())
+        self.set_biases(FAST_BIAS if fast else RouteBias())
 
-    def _set_bias(self, bias: RouteBias) -> None:
+    def set_biases(self, bias: RouteBias) -> None:
         """This also drops the cached prefixes, whose keys and values were computed under the old bias."""
         if bias:
             self.require("route_bias has no cache to prefer")

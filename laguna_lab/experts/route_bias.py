@@ -13,4 +13,4 @@ class RouteBias(NamedTuple):
         return any(self)
 
 
-FAST_BIAS = RouteBias(decode=0.1, follow_up=0.3)  # docs/fast.md has the measurements that chose it
+FAST_BIAS = RouteBias(decode=0.12, follow_up=0.15)  # docs/fast.md has the measurements that chose it

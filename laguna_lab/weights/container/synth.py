@@ -2,13 +2,14 @@
 
 Purely random weights would route each token independently, which no cache can exploit and no real model does. So all
 matrices are faint noise, and the small circuit of circuit.py is planted in them. It gives every shape the routing
-statistics that are reported for Laguna: they were not measured on any other model.
+statistics that are reported for a Laguna: they were not measured on any other model.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ from .circuit import planted_blocks, planted_vector
 from .folder_lock import lock_destinations
 from .footprint import place
 from .manifest import DENSE_FILE, Manifest, block_starts, data_bytes, experts_file, weights_bytes
-from .precision import Choice, choose_precision
+from .precision import Choice, new_manifest
 from .progress import progress_bar
 from .writer import publish_all, safetensors_header, write_file
 
@@ -38,7 +39,8 @@ def synthesize(
 ) -> None:
     """`types` overrides the precision of some matrices, with any format, so a benchmark can imitate a GGUF file."""
     source = {"name": f"{name} (synthetic)", "revision": None, "synthetic": True}
-    manifest = Manifest(spec, {**choose_precision(spec, choice), **(types or {})}, source, files={})
+    manifest = new_manifest(spec, choice, source)
+    manifest = replace(manifest, precision={**manifest.precision, **(types or {})})
     contents = {DENSE_FILE: _dense(manifest, _generator(seed, 0))}
     contents |= {experts_file(i): _experts(manifest, i, _generator(seed, 1 + i)) for i in manifest.records}
     entries = manifest.entries()
