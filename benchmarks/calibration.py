@@ -82,7 +82,7 @@ def sensitivity(work: Path, name: str) -> None:
         tokenizer = exact.require_tokenizer()
         texts = map(tokenizer.encode, tuning_texts())
         windows = [tokenizer.with_start(ids[at : at + 512]) for ids in texts for at in (0, 512, 1024)]
-        expected = [np.float32(row) for row in predictions(exact, windows)]
+        expected = [row.astype(np.float32) for row in predictions(exact, windows)]
     wide = laguna_lab.convert(source, work / name)
     narrow = laguna_lab.convert(wide, work / f"{name}-int4", dense="int4", fast=True)
     s, base = shape_spec("laguna-s"), None
