@@ -11,7 +11,7 @@ import pytest
 
 # Before numba is imported: enough threads to compare several counts on any machine.
 os.environ.setdefault("NUMBA_NUM_THREADS", "3")
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` share the cores, so none may spin
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` share the cores, so torch may not spin
 
 
 def pytest_collection_finish(session):

@@ -90,14 +90,14 @@ def test_the_first_compile_says_so_and_is_kept(tmp_path):
 
 
 TWO_MODELS = """
-import sys, numba, laguna_lab
+import sys, laguna_lab
 from concurrent.futures import ThreadPoolExecutor
 models = [laguna_lab.load(sys.argv[1], threads=2) for _ in range(2)]
 def run(n):
     return tuple(token.id for token in models[n % 2].generate([1] * 99, max_tokens=30, stop_ids=[]))
-print(len(set(ThreadPoolExecutor(4).map(run, range(8)))), numba.threading_layer())
+print(len(set(ThreadPoolExecutor(4).map(run, range(8)))))
 """
 
 
-def test_threads_and_models_share_numbas_fallback_layer(container, model):
-    assert python(TWO_MODELS, container(), NUMBA_THREADING_LAYER="workqueue").stdout == "1 workqueue\n"
+def test_threads_and_models_share_the_workers(container, model):
+    assert python(TWO_MODELS, container()).stdout == "1\n"

@@ -88,7 +88,7 @@ def test_loading_brings_a_models_own_kernels_and_an_answer_adds_none(container):
         *("_add", "_attend", "_divide", "_find_experts", "_finish", "_group_picks", "_mix", "_multiply", "_times"),
         *("_quantize_rows", "_rms_norm", "_rotate_heads", "_store_keys", "_swiglu", "embed_int8", "_pause"),
         *("_softmax_scores", "_top_k", "_softmax_weights"),
-        *("follow_layers", "follow_routing", "product_f32", "product_int4", "product_int8", "run_steps"),
+        *("follow_layers", "follow_routing", "product_f32", "product_int4", "product_int8", "_launch", "_serve"),
     }
 
 

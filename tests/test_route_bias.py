@@ -11,6 +11,7 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError, lab
+from laguna_lab.experts.route_bias import FAST_BIAS, FOLLOW_UP_TOKENS, RouteBias
 from laguna_lab.lab.quality import log_softmax
 from laguna_lab.lab.report import ab_report
 from laguna_lab.model.batch import Batch, Phase, Span
@@ -29,11 +30,11 @@ def router_of(kind, bias=None, normalize=True, cap=0):
     spec = SimpleNamespace(router=kind, experts=32, top_k=6, scale=2.5, normalize=normalize, logit_cap=cap)
     weights = SimpleNamespace(linear=lambda name: None, vector=lambda name: bias)
 
-    def route(logits, preference=(None, 0, 0)):
+    def route(logits, preference=(None, 0, 0), follow_up=False):
         cached, strength, rows = preference
         index = SimpleNamespace(cached_or_prefetched=lambda layer: cached)
-        cache = SimpleNamespace(probes=Probes(), route_bias=strength, index=index)
-        batch = Batch([Span(None, 0, [0] * rows, Phase.DECODE, 0)])
+        cache = SimpleNamespace(probes=Probes(), route_bias=RouteBias(strength, strength), index=index)
+        batch = Batch([Span(None, 0, [0] * rows, Phase.DECODE, 0), Span(None, 1, [0], Phase.PREFILL, 0, follow_up)])
         return Router(0, spec, weights, cache)(logits, Inputs(batch, cache.probes))
 
     return SimpleNamespace(route=route)
@@ -77,6 +78,51 @@ def test_with_a_selection_bias_only_missing_experts_give_way():
     assert (len(left) > 50, cached[left].any(), cached[came].all()) == (True, False, True)
     sigmoid = 1 / (1 + np.exp(-3 * np.tanh(np.take_along_axis(logits, chosen, axis=1) / 3)))
     np.testing.assert_allclose(weights, 2.5 * sigmoid / sigmoid.sum(axis=1, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("decoded", [0, 2])
+def test_a_follow_up_gives_up_only_experts_that_no_row_reads(kind, decoded):
+    router, (logits, cached) = router_of(kind, np.zeros(32, np.float32)), inputs()
+    logits = logits[:8]
+    exact, biased = (router.route(logits, (cached, 0.3, decoded), follow_up)[0] for follow_up in (False, True))
+    np.testing.assert_array_equal(biased[:decoded], exact[:decoded])
+    np.testing.assert_array_equal(biased[:, :2], exact[:, :2])
+    reads = set(biased[~cached[biased]])
+    assert reads < set(exact[~cached[exact]])
+    given_up = {expert for before, after in zip(exact, biased, strict=True) for expert in set(before) - set(after)}
+    assert not given_up & (reads | set(np.flatnonzero(cached)))
+
+
+def test_fast_routing_biases_a_follow_up_and_no_other_prompt(container):
+    def after(model, known, new):
+        model.forget()
+        model.cache.restart([], np.zeros(model.cache.shape))
+        if known:
+            next(model.forced_logits(PROMPT[:known]))
+        before, logits = model.stats, next(model.forced_logits(PROMPT[: known + new]))
+        return logits.tobytes(), (model.stats - before).misses
+
+    cases = (40, 4), (40, FOLLOW_UP_TOKENS + 1), (0, 4), (0, 260)
+    with laguna_lab.load(container(), **SMALL) as model:
+        exact = [after(model, *case) for case in cases]
+        model.cache.set_route_bias(0.3)
+        assert (after(model, *cases[0]), model.cache.fast) == (exact[0], False)
+        model.cache.set_fast(True)
+        assert (model.cache.route_bias, model.cache.fast) == (FAST_BIAS.decode, True)
+        fast = [after(model, *case) for case in cases]
+    assert fast[0][0] != exact[0][0]
+    assert fast[0][1] < exact[0][1]
+    assert fast[1:] == exact[1:]
+
+
+def test_a_prefix_that_fast_routing_saved_serves_no_plain_bias(container):
+    def reused(**options):
+        with laguna_lab.load(container(), prefix_cache="50MB", **SMALL, **options) as model:
+            next(model.forced_logits(PROMPT[1:301]))
+            return model.stats.reused_tokens
+
+    assert [reused(fast=True), reused(fast=True), reused(route_bias=FAST_BIAS.decode)] == [0, 299, 0]
 
 
 def test_it_saves_misses_in_decode_alone_and_says_so(container, expected, caplog):

@@ -15,6 +15,7 @@ from laguna_lab.backends.saved_prefixes import common_length
 from laguna_lab.errors import LagunaError, StageLost
 from laguna_lab.experts.cache import Experts
 from laguna_lab.experts.profile import Profile
+from laguna_lab.experts.route_bias import FOLLOW_UP_TOKENS
 from laguna_lab.model.batch import DECODE_ROWS, Phase, Span
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.plan.memory_budget import MemoryBudget
@@ -237,6 +238,7 @@ class Scheduler:
         self._running.append(sequence)
         sequence.prefix, matched = self.prefixes.lend(tokens, reusable, is_new)
         sequence.speculator, reused = self._speculator_for(sequence), sequence.prefix.state.length
+        sequence.is_follow_up = reused > 0 and len(tokens) - reused <= FOLLOW_UP_TOKENS
         if matched - reused >= FORK_TOKENS:  # no state went back to `matched`, so take a snapshot there
             sequence.fork_points.add(matched)
         if is_new:
@@ -348,4 +350,4 @@ def _next_chunk(sequence: Sequence, rows: int) -> Span:
     state, tokens = sequence.prefix.state, sequence.tokens
     end = min(len(tokens), state.length + rows, *(at for at in sequence.fork_points if at > state.length))
     outputs = int(end == len(tokens)) if sequence.prompt_logits is None else end - state.length
-    return Span(state, state.length, tokens[state.length : end], Phase.PREFILL, outputs)
+    return Span(state, state.length, tokens[state.length : end], Phase.PREFILL, outputs, sequence.is_follow_up)

@@ -87,6 +87,7 @@ class Sequence:
         self.speculator: Speculator | None = None  # while it has a state, if it speculates
         self.prefilled = 0.0  # prompt tokens done. A running chunk counts by the share of the layers that it has passed
         self.fork_points: set[int] = set()  # lengths at which other prompts diverge from this one
+        self.is_follow_up = False  # its prompt adds few tokens to a cached prefix
         self.started = False  # it has been admitted at least once
         self.logits_filled = 0  # rows of `prompt_logits`
         self.last_pass = 0  # the number of the latest pass that it was in

@@ -1,9 +1,7 @@
 """Measures prefill and decode speed, and compares decode with the limit that disk and memory bandwidth set."""
 
-from contextlib import suppress
 from typing import Any
 
-import numba
 import numpy as np
 
 from laguna_lab.api import Model
@@ -82,7 +80,7 @@ def bench(
         "warmed_up": warm_up,
         "threads": model.threads,
         "instructions": model.instructions,
-        "threading_layer": _threading_layer(),
+        "threading_layer": "own",
         "machine": machine(),
         "formats": ", ".join(sorted(model.plan.manifest.formats)),
         "kv": model.plan.kv,
@@ -102,9 +100,3 @@ def summary(result: dict[str, Any]) -> str:
         f"with threads={result['threads']}{fast}\n"
         f"Prefill {result['prefill_tok_s']:.1f} tokens/s; decode {result['decode_tok_s']:.1f}{limit}\n"
     )
-
-
-def _threading_layer() -> str | None:
-    with suppress(ValueError):  # no thread has been started
-        return str(numba.threading_layer())
-    return None

@@ -9,7 +9,6 @@ from laguna_lab.errors import ContextError, LagunaError
 from .weights import BLOCK
 
 DECODE_ROWS = BLOCK // 4  # the most decode rows in a batch, drafts included. The plan's scratch holds their logits
-FOLLOW_UP_ROWS = 128  # a longer prompt needs nearly all experts, and spends more time on arithmetic than on reads
 
 Routes = list[tuple[np.ndarray, np.ndarray]]  # runs of layers: their numbers [L], and their chosen experts [L, T, K]
 
@@ -29,6 +28,7 @@ class Span(NamedTuple):
     ids: list[int]
     phase: Phase
     outputs: int  # how many tokens, from the end, need logits. In decode, all do
+    follow_up: bool = False  # the tokens belong to a short prompt that continues a cached prefix
 
 
 class Batch:
@@ -55,8 +55,7 @@ class Batch:
 
     @property
     def is_follow_up(self) -> bool:
-        """Are its prompt rows few, and none of them a sequence's first? All later tokens attend to that one."""
-        return 0 < len(self.ids) - self.decode_rows <= FOLLOW_UP_ROWS and all(span.start for span in self.spans)
+        return self.has_prefill and all(span.follow_up or span.phase is Phase.DECODE for span in self.spans)
 
     def part(self, first: int, end: int) -> "Batch":
         """These rows, as a batch that asks for no logits."""

@@ -118,7 +118,8 @@ class Pipeline:
                 begin, end = max(first, rows.start), min(first + size, rows.stop)
                 if begin < end:
                     ids, outputs = batch.ids[begin:end], max(end - max(begin, rows.stop - span.outputs), 0)
-                    spans.append(Span(span.state.number, span.start + begin - rows.start, ids, span.phase, outputs))
+                    start = span.start + begin - rows.start
+                    spans.append(span._replace(state=span.state.number, start=start, ids=ids, outputs=outputs))
             pieces.append(piece := MicroBatch(spans, sum(row < first for row in batch.outputs)))
             piece.number = number_for(piece, self.actors)
         return pieces
