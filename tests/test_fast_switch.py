@@ -95,7 +95,8 @@ def test_a_fast_container_says_so_without_the_flag(name, cli, caplog):
         assert model.lossy_settings == ["fast weights"]
     assert "Fast weights: " in caplog.text
     for fast in (False, True):
-        assert json.loads(cli("show", folder_for(name, fast), "--json")[1])["fast"] is fast
+        about = json.loads(cli("show", folder_for(name, fast), "--json")[1])
+        assert (about["fast"], about["calibrated"]) == (fast, False)
         assert ("\nFast " in cli("show", folder_for(name, fast))[1]) is fast
     listed = json.loads(cli("list", "--json")[1])
     assert [(each["fast"], 0 < each["shared_bytes"] < each["bytes"]) for each in listed] == [

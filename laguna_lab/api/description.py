@@ -47,7 +47,7 @@ def _describe(model: Preview, state: str) -> dict[str, Any]:
         "active_parameters": _parameters(replace(spec, mtp=None), chosen_only=True),
         "context": spec.max_positions,
         "precisions": _precisions(manifest),
-        "calibrated": "calibration" in manifest.source,
+        "calibrated": manifest.fully_calibrated,
         "fast": manifest.fast,
         "dense_bytes": manifest.dense_bytes,
         "disk_bytes": weights_bytes(manifest),

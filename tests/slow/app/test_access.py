@@ -66,7 +66,7 @@ def test_every_tab_passes_axe_in_both_themes(axe, visit):
     found += violations(page, "Upload")
 
     tab(page, "Models")
-    expect(page.locator("#plan table")).to_be_visible()
+    expect(page.locator("#plan table")).to_have_count(2)
     found += violations(page, "Models")
 
     tab(page, "Chat")
