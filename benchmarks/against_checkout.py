@@ -32,11 +32,11 @@ def work(name: str, options: str, prompt_tokens: str) -> None:
     with laguna_lab.load(name, profile=False, **json.loads(options)) as model:
         for seed in map(json.loads, sys.stdin):
             if seed is not None:
-                count = int(prompt_tokens)  # random tokens, since a synthetic model's own would loop
-                fed = np.random.default_rng(seed).integers(model.vocab_size, size=count + TURNS * TOKENS_A_TURN)
-                logits = model.forced_logits(fed[:count].tolist(), fed[count:].tolist())
+                prompt = np.random.default_rng(seed).integers(model.vocab_size, size=int(prompt_tokens)).tolist()
+                sampling = {"temperature": 1, "top_k": 0, "seed": seed}  # a synthetic model's greedy answer would loop
+                tokens = model.generate(prompt, max_tokens=1 + TURNS * TOKENS_A_TURN, stop_ids=[], **sampling)
             began = time.perf_counter()
-            ids = [int(row.argmax()) for row in islice(logits, TOKENS_A_TURN if seed is None else 1)]
+            ids = [token.id for token in islice(tokens, TOKENS_A_TURN if seed is None else 1)]
             print(json.dumps({"seconds": time.perf_counter() - began, "ids": ids}), flush=True)
 
 
@@ -92,7 +92,7 @@ def main() -> None:
     for phase, by_round in phases.items():
         there, here = 1e3 * by_round.T
         print(f"{phase}: {there.mean():.3f} ms there, {here.mean():.3f} ms here: {ratio(here, there)} of the time")
-    print("Both predicted the same tokens." if ids[0] == ids[1] else "The two predicted different tokens.")
+    print("Both wrote the same tokens." if ids[0] == ids[1] else "The two wrote different tokens.")
 
 
 if __name__ == "__main__":

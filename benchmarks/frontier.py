@@ -186,8 +186,8 @@ def plot(kl: dict[str, float], seconds: dict[str, list[float]], path: Path) -> N
         axes.plot([kl[str(each)] for each in own], [gains[each] for each in own], style, color=colour, label=label)
         for each in (each for each in own if each.strength):
             shipped = " (--fast)" * (each == Candidate("fast", "bias", FAST_BIAS.decode))
-            place = {"xytext": (-4, 6), "textcoords": "offset points", "ha": "right"}
-            axes.annotate(f"{each.strength:g}{shipped}", (kl[str(each)], gains[each]), fontsize=8, **place)
+            label, point = f"{each.strength:g}{shipped}", (kl[str(each)], gains[each])
+            axes.annotate(label, point, (-4, 6), textcoords="offset points", ha="right", fontsize=8)
     axes.axvline(BUDGET, color=GREY, linewidth=1, linestyle=":", label="The budget")
     axes.xaxis.set_major_locator(AutoLocator())
     axes.legend(frameon=False, loc="lower right", fontsize=9)
