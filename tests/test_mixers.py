@@ -8,7 +8,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
-from laguna_lab.calibration import layerwise
+from laguna_lab.calibration import stream
 from laguna_lab.kernels.ops.delta_rule import MARGIN
 from laguna_lab.model.hooks import activation_shapes
 from laguna_lab.model.state import attended_bytes, kv_bytes, snapshot_bytes
@@ -132,8 +132,8 @@ def test_a_trace_replays_to_the_live_counts(container, name):
 
 @BOTH
 def test_calibration_sees_what_the_finished_model_computes(checkpoint, name, tmp_path, monkeypatch, caplog):
-    seen, real = [], layerwise.LayerInputs
-    monkeypatch.setattr(layerwise, "LayerInputs", lambda x, chosen, w: (seen.append(chosen), real(x, chosen, w))[1])
+    seen, real = [], stream.LayerInputs
+    monkeypatch.setattr(stream, "LayerInputs", lambda x, chosen, w: (seen.append(chosen), real(x, chosen, w))[1])
     (path := tmp_path / "text.txt").write_text(words := "a stitch in time saves nine, " * 20, encoding="utf-8")
     with caplog.at_level(logging.ERROR):
         folder = laguna_lab.convert(checkpoint(name), tmp_path / "out", "int4", calibration_text=path)
