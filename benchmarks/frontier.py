@@ -63,7 +63,7 @@ CANDIDATES = [
     Candidate("int3 experts"),
 ]
 PATCHED = Candidate("fast", "drop", 0)  # it changes nothing, and shows what a numpy patch itself costs
-FOLLOW_UP_BIASES, BETWEEN_FOLLOW_UPS = (0, 0.1, 0.15, 0.2), 0.12  # the latter is decode's bias
+FOLLOW_UP_BIASES = 0, 0.1, 0.15, 0.2
 
 
 @contextmanager
@@ -121,7 +121,7 @@ def quality(work: Path) -> dict[str, float]:
                     score(str(candidate), (enumerate(rows, PROMPT - 1) for rows in answers))
             # 10 tokens make as many picks for each of Granite's experts as 64 do for each of S's.
             for bias in FOLLOW_UP_BIASES if name == "fast" else ():
-                model.cache.set_biases(RouteBias(BETWEEN_FOLLOW_UPS, bias))
+                model.cache.set_biases(RouteBias(FAST_BIAS.decode, bias))
                 score(f"follow-up {bias:g}", (in_turns(model, ids, 10) for ids in windows))
     return kl
 
@@ -152,7 +152,7 @@ def speed(work: Path, rounds: int) -> dict[str, list[float]]:
                     list(rows)
                     seconds.setdefault(str(candidates[number]), []).append(1 / (model.stats - before).decode_tok_s)
             for bias in random.permutation(FOLLOW_UP_BIASES).tolist():
-                (model := models["fast"]).cache.set_biases(RouteBias(BETWEEN_FOLLOW_UPS, bias))
+                (model := models["fast"]).cache.set_biases(RouteBias(FAST_BIAS.decode, bias))
                 list(model.forced_logits(ids[:1], ids[1:16]))
                 before = model.stats
                 next(model.forced_logits(ids[:80]))

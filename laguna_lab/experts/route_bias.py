@@ -14,4 +14,4 @@ class RouteBias(NamedTuple):
 
 
 FOLLOW_UP_TOKENS = 128  # a longer prompt takes more time to compute than to read its experts
-FAST_BIAS = RouteBias(decode=0.16, follow_up=0.2)  # docs/fast.md has the measurements that chose it
+FAST_BIAS = RouteBias(decode=0.12, follow_up=0.2)  # docs/fast.md has the measurements that chose it
