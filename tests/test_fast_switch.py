@@ -204,7 +204,7 @@ def test_plan_shows_both_sides_of_laguna_s(cli, offline, quick_plans):
     assert (default["dense_bytes"], chosen["dense_bytes"]) == (exact["dense_bytes"], fast["dense_bytes"])
     assert (default["fast_weights"], chosen["fast_weights"], fast["granite_kl"]) == (False, True, GRANITE_FAST_KL)
     assert fast["expert_slots"] > exact["expert_slots"]
-    assert fast["disk_bytes_per_token"] < (1 - FAST_MISSES_REMOVED) * exact["disk_bytes_per_token"]
+    assert fast["disk_bytes_per_token"] < (1 - FAST_MISSES_REMOVED[256]) * exact["disk_bytes_per_token"]
     for side in exact, fast:
         seconds = side["memory_bytes_per_token"] / 30e9 + side["disk_bytes_per_token"] / 3e9
         assert side["tok_s"] == pytest.approx(1 / seconds)

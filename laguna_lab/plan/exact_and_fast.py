@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.container.derived import derived_manifest
 from laguna_lab.weights.container.library import fast_folder
@@ -13,9 +15,10 @@ from .budget import make_plan
 from .choices import GRANITE_KL, guessed_hit_rate
 from .forecast import Forecast
 
-# Measured on Granite; docs/fast.md has the method.
-GRANITE_FAST_KL = 0.08  # from float32, scored by decode
-FAST_MISSES_REMOVED = 0.5  # the share of decode's cache misses that fast routing avoids
+# docs/fast.md has these measurements.
+GRANITE_FAST_KL = 0.074  # from float32, scored by decode
+# The share of decode's misses that fast routing avoids, by a layer's experts: on Granite, and on synthetic Laguna S.
+FAST_MISSES_REMOVED = {32: 0.2, 256: 0.5}
 
 
 class ExactAndFast(NamedTuple):
@@ -57,9 +60,10 @@ def side_by_side(both: ExactAndFast, forecast: Forecast, depth: int, **sizes: An
             **dict(zip(("tok_s", "limit_tok_s"), own.decode_tok_s(hit_rate, depth), strict=True)),
         }
 
+    removed = np.interp(both.fast.spec.experts_shape[1], *zip(*FAST_MISSES_REMOVED.items(), strict=True))
     return {
         "exact": side(both.exact, 0, GRANITE_KL["int4", "int8"][0]),
-        "fast": side(both.fast, FAST_MISSES_REMOVED, GRANITE_FAST_KL),
+        "fast": side(both.fast, float(removed), GRANITE_FAST_KL),
     }
 
 
