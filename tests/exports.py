@@ -100,7 +100,7 @@ def export(container, dest, target="cpu", place="hot", **options):
         return laguna_export.export(container, dest, target, "hot", device_experts=1, **options)
 
 
-def unrounded_outputs(moe, x, chosen, fetch):
+def unrounded_outputs(moe, x, chosen, fetch, inputs):
     """Moe.outputs in numpy. With it, the host's int4 experts are exact too, so a fault in the device's share shows."""
     outputs = np.full((chosen.size, x.shape[1]), np.nan, np.float32)
     first, second = moe.record.gate_up, moe.record.down

@@ -72,10 +72,10 @@ def test_the_cpu_computes_while_the_device_does(hot, monkeypatch):
         meeting.wait()
         return on_device(*arguments)
 
-    def meet_on_host(moe, x, chosen, groups):
+    def meet_on_host(moe, x, chosen, *others):
         if any((moe.layer, expert) in HOT for expert in chosen.ravel().tolist()):
             meeting.wait()
-        return on_host(moe, x, chosen, groups)
+        return on_host(moe, x, chosen, *others)
 
     with laguna_lab.load(hot) as model:
         expected = model.logits(PROMPT[:9])
