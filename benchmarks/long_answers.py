@@ -3,7 +3,8 @@
 python benchmarks/long_answers.py [--model granite] [--expert-slots 288] [--seeds 1] [--answers FILE]
 
 KL scores one token at a time on a given text, so it cannot show an answer that drifts. Here each side writes its own
-answers to the same prompts, with the same seeds, and with no grammar to keep them valid.
+answers to the same prompts, with the same seeds, and with no grammar to keep them valid. The tool calls are then
+asked for again "as served": with the grammar that fast mode adds.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,8 +73,12 @@ def _fits(document: str, schema: type[Strict]) -> bool:
 
 
 def answers(model: laguna_lab.Model, args: argparse.Namespace) -> Iterator[Answer]:
-    def ask(prompt: str, seed: int, with_tools: bool = False) -> tuple[list[str], str, list[ToolCall]]:
+    def ask(
+        prompt: str, seed: int, with_tools: bool = False, raw: bool = True
+    ) -> tuple[list[str], str, list[ToolCall]]:
         turn = model.turn(Chat([{"role": "user", "content": prompt}], TOOLS if with_tools else None))
+        if raw:
+            turn.chat = replace(turn.chat, whole_calls=False)
         options = {"max_tokens": args.new_tokens, "temperature": args.temperature, "seed": seed}
         tokens = list(model.read(model.answer(turn, options)))
         events, tokenizer = list(turn.events(tokens)), model.require_tokenizer()
@@ -90,6 +96,11 @@ def answers(model: laguna_lab.Model, args: argparse.Namespace) -> Iterator[Answe
         for prompt, tool in REQUESTS[: args.prompts]:
             pieces, _, calls = ask(prompt, seed, with_tools=True)
             yield Answer(prompt, seed, pieces, check_calls(calls, tool))
+        for prompt, tool in REQUESTS[: args.prompts]:
+            pieces, _, calls = ask(prompt, seed, with_tools=True, raw=False)
+            yield Answer(
+                prompt, seed, pieces, {f"{key}, as served": ok for key, ok in check_calls(calls, tool).items()}
+            )
 
 
 def wilson_interval(count: int, total: int) -> tuple[float, float]:

@@ -9,6 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+import laguna_lab
 from laguna_lab.engine.constraints import Constraints, Grammar
 from laguna_lab.text.answer import AnswerParser
 from laguna_lab.text.grammar import FORMATS, Schema, SchemaError
@@ -144,6 +145,17 @@ def test_each_format_takes_its_own_values_only(tokenizer):
     for name, value in values.items():
         tries = (f"<tool_call>f{arg(name, each)}</tool_call>" for each in (value, "not one"))
         assert list(map(grammar.allows, tries)) == [True, False], name
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_fast_mode_keeps_a_call_whole_and_leaves_text_and_arguments_free(container, tokenizer, fast):
+    with laguna_lab.load(container(), fast=fast, profile=False) as model:
+        chat = model.turn(Chat(HELLO, [function(SCHEMA)])).chat
+    assert (answer_grammar(chat, GRANITE) is not None) == fast
+    if fast:
+        calls = '[{"arguments": {"other": 1}, "name": "f"}]', '[{"arguments": {"other": 1}}]'
+        answers = ["No call is needed.", *(f"<tool_call>{call}" for call in calls)]
+        assert list(map(grammar_of(chat, GRANITE, tokenizer).allows, answers)) == [True, True, False]
 
 
 def test_even_nano_makes_a_valid_call(served_nano):

@@ -102,6 +102,8 @@ class Model:
 
     def turn(self, chat: Chat, limit: int | None = None) -> ChatTurn:
         """Render and tokenize a chat's prompt. It is refused if far over `limit` tokens, by default the context."""
+        if any(self.fast_parts.values()) and not chat.continues:  # docs/fast.md has the measurement behind this
+            chat = replace(chat, whole_calls=True)
         return ChatTurn(chat, self.template, self.require_tokenizer(), self._remembered, limit or self.context)
 
     def answer(self, turn: ChatTurn, options: Mapping[str, Any], with_logits: bool = False) -> Sequence:

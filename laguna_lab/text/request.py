@@ -23,6 +23,7 @@ class Chat:
     continues: bool = False  # the last message is the assistant's, and the answer continues it
     required: Collection[str] = ()  # the answer must call one of these tools
     strict: Collection[str] = ()  # a call of one of these must fit its schema
+    whole_calls: bool = False  # a call that is begun must be well-formed, whatever its arguments
     one_call: bool = False  # the answer ends at its first call
     any_tool: bool = False  # a call of a tool that was not declared counts too
     stream_calls: bool = False  # a call's pieces are events too
@@ -40,7 +41,7 @@ def answer_grammar(
             forms.append(lark.json(Schema.read(chat.schema, chat.strict_schema)))
         except SchemaError as error:
             raise _cannot_enforce("The schema", error) from error
-    if syntax and tools and (forms or chat.required or chat.strict):
+    if syntax and tools and (forms or chat.required or chat.strict or chat.whole_calls):
         calls = (
             syntax.call_rule(lark, name, _enforced(chat, syntax, name, tools[name])) for name in chat.required or tools
         )
