@@ -153,7 +153,7 @@ def test_fast_mode_keeps_a_call_whole_and_leaves_text_and_arguments_free(contain
         chat = model.turn(Chat(HELLO, [function(SCHEMA)])).chat
     assert (answer_grammar(chat, GRANITE) is not None) == fast
     if fast:
-        calls = '[{"arguments": {"other": 1}, "name": "f"}]', '[{"arguments": {"other": 1}}]'
+        calls = '[{"name": "f", "arguments": {"other": 1}}]', '[{"arguments": {"other": 1}}]'
         answers = ["No call is needed.", *(f"<tool_call>{call}" for call in calls)]
         assert list(map(grammar_of(chat, GRANITE, tokenizer).allows, answers)) == [True, True, False]
 
