@@ -60,7 +60,7 @@ def side_by_side(both: ExactAndFast, forecast: Forecast, depth: int, **sizes: An
             **dict(zip(("tok_s", "limit_tok_s"), own.decode_tok_s(hit_rate, depth), strict=True)),
         }
 
-    removed = np.interp(both.fast.spec.experts_shape[1], *zip(*FAST_MISSES_REMOVED.items(), strict=True))
+    removed = np.interp(both.fast.spec.experts_shape[1], [*FAST_MISSES_REMOVED], [*FAST_MISSES_REMOVED.values()])
     return {
         "exact": side(both.exact, 0, GRANITE_KL["int4", "int8"][0]),
         "fast": side(both.fast, float(removed), GRANITE_FAST_KL),
