@@ -16,7 +16,7 @@ GRANITE_KL = {
     ("int4", "int8"): (0.043, 0.027),
     ("int4", "int6"): (0.049, 0.032),
     ("int3", "int8"): (0.129, 0.078),
-    ("int3", "int6"): (0.138, 0.081),
+    ("int3", "int6"): (0.138, 0.068),
 }
 # The hit rate is guessed as the cached share to this power. That fits 46% for 8%, as reported of Laguna XS 2.1,
 # and 63% for 22.5%, as measured on synthetic Laguna S.
