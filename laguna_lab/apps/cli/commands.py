@@ -18,6 +18,7 @@ from laguna_lab.lab.quality import evaluate
 from laguna_lab.plan.sizes import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
+from .app import app
 from .chat import chat_loop, check_before_download
 from .flags import (
     CLUSTER,
@@ -33,7 +34,7 @@ from .flags import (
     without,
 )
 from .plan import plan
-from .serve import app, serve
+from .serve import serve
 from .show import show_model
 from .terminal import note_error, note_finish, plain_errors, report, show
 
