@@ -17,7 +17,7 @@ from laguna_lab.engine.speculation import DraftLength, PromptLookup
 from laguna_lab.model.batch import Phase
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from . import tiny
-from .test_prefixes import text
+from .test_prefixes import held_bytes, text
 
 CONTEXT = 900
 
@@ -59,13 +59,6 @@ def ram_for(folder, states, slots=4):
     with laguna_lab.load(folder, context=CONTEXT) as roomy:
         plan = roomy.plan
     return plan.fixed_bytes + int(states * plan.kv_bytes(CONTEXT)) + slots * plan.slot_bytes
-
-
-def held_bytes(model):
-    kept = model.engine.scheduler.prefixes.kept
-    arrays = [array for each in kept for array in each.state.arrays()]
-    layers = [layer for each in kept for _, saved in each.snapshots for layer in saved.layers if layer]
-    return sum({id(array): array.nbytes for array in arrays + [a for ring, _ in layers for a in ring]}.values())
 
 
 @pytest.fixture

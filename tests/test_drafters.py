@@ -179,7 +179,7 @@ def test_ctrl_c_anywhere_in_a_mixer_or_a_draft_leaves_a_state_that_is_right_or_i
 
     def interrupt(frame, event, _):
         nonlocal lines
-        if Path(frame.f_code.co_filename).name not in ("delta_net.py", "mtp.py", "state.py", "prefix_cache.py"):
+        if Path(frame.f_code.co_filename).name not in ("delta_net.py", "mtp.py", "state.py", "cache.py", "store.py"):
             return None
         lines -= event == "line"
         if lines == 0:

@@ -89,7 +89,7 @@ def test_one_graph_serves_any_sequences_with_its_number_of_rows(container, calls
             wanted = np.concatenate([expected[each.length :][:n] for each, n in zip(some, rows, strict=True)])
             assert decode(backend, some, rows).tobytes() == wanted.tobytes()
             some[0].cut_back(some[0].length - rows[0] + 1)  # as if its draft were rejected
-            states[-1] = states[-1].copy()  # whose arrays lie elsewhere
+            states[-1] = states[-1].copy(states[-1].kv_capacity)  # whose arrays lie elsewhere
         assert calls["layers"] == len(model.spec.layers)
 
 

@@ -29,7 +29,7 @@ def test_a_delta_net_goes_back_a_little_by_itself_and_further_by_a_snapshot(cont
         tiny.forward(decoder, PROMPT[:250] + [7] * MARGIN, state)
         assert not state.cut_back(249)
         assert state.cut_back(250)
-        snapshot, twin = state.save(), state.copy()
+        snapshot, twin = state.save(), state.copy(state.kv_capacity)
         np.testing.assert_array_equal(tiny.forward(decoder, PROMPT[250:251], state)[0], expected[250])
         assert not state.cut_back(250)  # plain decode leaves nothing behind
         state.restore(snapshot)

@@ -13,13 +13,24 @@ import pytest
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.backends.saved_prefixes import SavedPrefixes
+from laguna_lab.backends.saved_prefixes import DiskSpace, SavedPrefixes
 from laguna_lab.engine.speculation import LENGTHS, DraftLength, PromptLookup, Speculator
 from . import tiny
 
 
 def text(seed, count):
     return random.Random(seed).choices(range(256), k=count)
+
+
+def held_bytes(model):
+    """The size of every array in the prefix cache."""
+
+    def size(part):
+        return sum(map(size, part)) if isinstance(part, list | tuple) else getattr(part, "nbytes", 0)
+
+    store = model.engine.scheduler.prefixes.store
+    states = [layer.arrays for each in store.prefixes for layer in each.state.layers]
+    return size(states) + size([piece.content.layers for piece in store.pieces if piece.content])
 
 
 @pytest.fixture
@@ -68,17 +79,7 @@ def test_what_is_kept_stays_inside_the_budget(container, computed, spare):
             start = chance.choice(prompts)[: chance.choice([0, 90, 400, 600])]
             prompts.append(start + text(seed, chance.choice([1, 50, 300])))
             computed(model, prompts[-1])
-            kept = model.engine.scheduler.prefixes.kept
-            arrays = [array for each in kept for array in each.state.arrays()]
-            arrays += [
-                a
-                for each in kept
-                for _, saved in each.snapshots
-                for ring, _ in filter(None, saved.layers)
-                for a in ring
-            ]
-            held = sum({id(array): array.nbytes for array in arrays}.values())
-            assert plan.fixed_bytes + held + model.expert_slots * plan.slot_bytes <= ram
+            assert plan.fixed_bytes + held_bytes(model) + model.expert_slots * plan.slot_bytes <= ram
 
 
 def test_an_interrupted_prefill_goes_on_from_its_last_chunk(model, computed):
@@ -151,7 +152,8 @@ def test_version_1_still_opens(tmp_path):
         expected = model.logits(tiny.PROMPT[:301])[-1]
         model.forget()
         owner = model.engine.scheduler.prefixes.saved._owner | {"isa": "avx2"}
-        model.engine.scheduler.prefixes.saved = SavedPrefixes(tmp_path / "prefixes", 10**7, model.context, owner)
+        (tmp_path / "prefixes").rename(tmp_path / ".prefixes")
+        model.engine.scheduler.prefixes.saved = SavedPrefixes(tmp_path, DiskSpace(10**7, 0), model.context, owner)
         assert tiny.error(tiny.prompt_logits(model, tiny.PROMPT[:301]), expected) < 0.01
         assert model.stats.reused_tokens == 300
 

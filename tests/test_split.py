@@ -10,6 +10,7 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError
+from laguna_lab.backends.saved_prefixes import DiskSpace
 from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.experts.policies import Due
 from laguna_lab.experts.prefetch import Lookahead
@@ -47,7 +48,10 @@ def test_the_parts_in_turn_give_the_bits_of_the_whole(container, tmp_path, name)
     rows = [None] * len(steps)
     for layers, plan in zip(ranges, plan_split(manifest, ranges, [10**9] * len(ranges), 6).stages, strict=True):
         own = Container(copy_part(folder, tmp_path / str(layers.start), layers), layers=layers)
-        with closing(Worker(own, plan, WorkerOptions(2, Due, Lookahead, True, None))) as worker, using_threads(2):
+        with (
+            closing(Worker(own, plan, WorkerOptions(2, Due, Lookahead, True, DiskSpace(0, 0)))) as worker,
+            using_threads(2),
+        ):
             decoder = worker.start()
             (state := decoder.new_state()).resize(512)
             for number, step in enumerate(steps):

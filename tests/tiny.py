@@ -115,7 +115,7 @@ def backend_of(model):
 
 def latest(model):
     """The prefix that was lent last."""
-    return model.engine.scheduler.prefixes.kept[-1]
+    return model.engine.scheduler.prefixes.store.prefixes[-1]
 
 
 def prompt_logits(model, ids):

@@ -14,6 +14,7 @@ from laguna_lab.backends.onnx.device import share_threads
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.memory import Devices
 from laguna_lab.backends.onnx.placement import plan_export
+from laguna_lab.backends.saved_prefixes import DiskSpace
 from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.engine.engine import Engine
 from laguna_lab.errors import LagunaError, reading, whole_number
@@ -61,6 +62,7 @@ def load(
     cluster: str | None = None,
     stages: int | None = None,
     prefix_cache: str | int | None = None,
+    system_prompt_cache: str | int | None = None,
     chat_template: PathLike | None = None,
     yes: bool = False,
 ) -> Model:
@@ -82,11 +84,14 @@ def load(
     check_kv(kv)
     check_route_bias(route_bias)
     template = None if chat_template is None else read_template(chat_template)
-    prefix_bytes = None if prefix_cache is None else parse_size("prefix_cache", prefix_cache)
+    disk = DiskSpace(
+        0 if prefix_cache is None else parse_size("prefix_cache", prefix_cache),
+        parse_size("system_prompt_cache", system_prompt_cache) if system_prompt_cache else 0,
+    )
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
     thread_total = thread_count(threads) if cluster is None else 0  # a cluster's stages count their own
     follows_memory = (ram is None or isinstance(ram, DefaultRam)) and expert_slots is None
-    options = WorkerOptions(thread_total, new_policy, predictor, direct_io, prefix_bytes, follows_memory)
+    options = WorkerOptions(thread_total, new_policy, predictor, direct_io, disk, follows_memory)
     folders = folder_list(drives)
     sizes: dict[str, Any] = {"expert_slots": expert_slots, "context": context, "kv": kv}
 
@@ -95,7 +100,7 @@ def load(
     new_worker: Callable[[], Worker | Cluster]
     if export:
         _refuse("an export's target sets the precision of its KV cache", kv=kv)
-        _refuse("an export keeps its prefixes in memory only", prefix_cache=prefix_bytes)
+        _refuse("an export keeps its prefixes in memory only", prefix_cache=disk.conversations)
         _refuse("a cluster runs containers, not exports", cluster=cluster is not None)
         if not export.streams:
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)

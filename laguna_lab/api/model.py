@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from laguna_lab.backends.saved_prefixes import DiskSpace
 from laguna_lab.backends.worker import Worker
 from laguna_lab.engine.chat import ChatTurn
 from laguna_lab.engine.constraints import Constraints, Grammar
@@ -127,7 +128,14 @@ class Model:
             parser, ends, tokenizer.encode(conventions.padding.end + CLOSE), budget, grammar, force_close_after
         )
         return Sequence(
-            ids, settings, self.context, tokenizer, parser=parser, constraints=limits, with_logits=with_logits
+            ids,
+            settings,
+            self.context,
+            tokenizer,
+            parser=parser,
+            constraints=limits,
+            with_logits=with_logits,
+            outline=turn.outline,
         )
 
     def _settings(self, options: Mapping[str, Any], speculate: bool = False) -> Settings:
@@ -190,6 +198,12 @@ class Model:
         """In words, for a status line: the halves of `fast` that are on, and any route bias."""
         parts = [key.replace("_", " ") for key, is_on in self.fast_parts.items() if is_on]
         return [*parts, f"route bias {self.cache.route_bias:g}"] if self.cache.route_bias else parts
+
+    @property
+    def disk_caches(self) -> DiskSpace:
+        """The bytes that it may keep on the disk. An export keeps none."""
+        saved = self.engine.scheduler.prefixes.saved
+        return saved.space if saved else DiskSpace(0, 0)
 
     @property
     def memory(self) -> Shares:

@@ -14,6 +14,10 @@ class State(Protocol):
     kv_capacity: int  # the tokens that its memory can hold now
     length: int  # the tokens that it holds
 
+    @property
+    def earliest(self) -> int:
+        """The least length, other than 0, that it can be cut back to."""
+
     def resize(self, kv_capacity: int) -> None: ...
 
     def cut_back(self, length: int) -> bool:
@@ -22,13 +26,27 @@ class State(Protocol):
         After a pass that was not run to its end, the state is usable only once this has returned True.
         """
 
+    def copy(self, kv_capacity: int) -> "State":
+        """A copy of as many tokens as that capacity holds. Cut it back before use."""
+
     def save(self) -> Any:
-        """Copy what later tokens may overwrite. The copy is good until the state is cut back to before this point."""
+        """A snapshot: a copy of what later tokens may overwrite. It has the state's `length` and `earliest`."""
+
+    def blank_snapshot(self, length: int) -> Any:
+        """A snapshot of a length that is yet to come. A pass fills it, if it is among its span's `snapshots`."""
 
     def restore(self, snapshot: Any) -> None:
-        """Return to where `save` was called on this state, or on the one that it is a copy of."""
+        """Return to a snapshot of any state that had the same tokens. This state must hold their rows."""
 
-    def copy(self) -> "State": ...
+
+class RowState(State, Protocol):
+    """A state whose *rows* can be copied apart: the keys and values of the layers that keep every position."""
+
+    def save_rows(self, start: int, end: int) -> Any:
+        """`start` is a multiple of attention's TILE."""
+
+    def restore_rows(self, rows: Any) -> None:
+        """Add rows that continue this state's own. Its other layers then need a snapshot."""
 
 
 class DraftModel(Protocol):
@@ -46,6 +64,7 @@ class Backend(Protocol):
     chunk: int  # the most rows that a batch should have
     threads: int  # for its kernels
     batch_invariant: bool  # a row's logits have the same bits, whichever rows share its batch
+    saves_rows: bool  # its states are RowStates
     stages: int  # the batches that it can work on at once, each in other layers
 
     @property

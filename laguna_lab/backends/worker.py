@@ -22,13 +22,13 @@ from laguna_lab.system.available import peak_rss_bytes
 from laguna_lab.system.memory import keep_scratch_memory
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.expert_files import ExpertFiles
-from laguna_lab.weights.container.library import prefixes_folder
+from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import StageManifest
 from .onnx.decoder import OnnxDecoder
 from .onnx.export_folder import Export
 from .precompile import KernelList, compile_missing
 from .protocol import Backend
-from .saved_prefixes import SavedPrefixes
+from .saved_prefixes import DiskSpace, SavedPrefixes
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class WorkerOptions:
     policy: NewPolicy
     predictor: NewPredictor | None
     direct_io: bool
-    prefix_bytes: int | None
+    disk: DiskSpace
     follows_memory: bool = False  # neither `ram` nor `expert_slots` was given
 
 
@@ -66,8 +66,8 @@ class Worker:
             self._weights = Weights(arrays, manifest.matrices)
         self.speeds = Speedometer(container, None if onnx else dense, threads, options.direct_io)
         self.saved_prefixes = None
-        if container and options.prefix_bytes:
-            self.saved_prefixes = _saved_prefixes(container, plan, options.prefix_bytes)
+        if container and not onnx and any(options.disk):
+            self.saved_prefixes = _saved_prefixes(container, plan, options.disk)
 
         with ExitStack() as opened:
             files = opened.enter_context(closing(ExpertFiles(container, options.direct_io)))
@@ -99,7 +99,7 @@ def _expert_cache(plan: Plan, reader: Reader, options: WorkerOptions) -> ExpertC
     return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot)
 
 
-def _saved_prefixes(container: Container, plan: Plan, most_bytes: int) -> SavedPrefixes:
+def _saved_prefixes(container: Container, plan: Plan, disk: DiskSpace) -> SavedPrefixes:
     """A ring's size, and the last bit of attention, are part of what a saved state means."""
     spec = plan.manifest.spec
     rings = [slots_for(each, plan.context) for each in spec.attentions if each.window]
@@ -109,4 +109,4 @@ def _saved_prefixes(container: Container, plan: Plan, most_bytes: int) -> SavedP
     # Earlier releases checked no weights. Their prefixes may come from a damaged copy that has since been replaced.
     if not container.is_old_and_was_sound:
         owner["weights"] = "checked"
-    return SavedPrefixes(prefixes_folder(), most_bytes, plan.context, owner)
+    return SavedPrefixes(models_folder(), disk, plan.context, owner)

@@ -12,6 +12,8 @@ from laguna_lab.text.remembered import RememberedReasoning
 from laguna_lab.text.request import Chat
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
+from .prefixes.outline import outline_of
+from .prefixes.points import FEW_TOKENS, Outline
 from .sequence import Token
 
 
@@ -45,7 +47,14 @@ class ChatTurn:
             self.place = "reasoning" if prompt.rstrip().endswith(OPEN) else "start"
         if not any(message["content"] for message in escaped):
             raise LagunaError("The prompt is empty: no message has any content.")
-        self.ids = tokenizer.encode_escaped(prompt, escaper, limit)  # the template writes any BOS
+        self.ids, token_ends = tokenizer.encode_escaped(prompt, escaper, limit)  # the template writes any BOS
+
+        def render(messages: list[dict[str, Any]]) -> str:
+            return escaper.unescape(template.render(messages, chat.tools, chat.thinking, chat.variables))
+
+        self.outline = Outline()
+        if FEW_TOKENS < len(self.ids) <= limit:
+            self.outline = outline_of(escaped, render, escaper.unescape(prompt), token_ends)
 
     @property
     def answer_so_far(self) -> str:

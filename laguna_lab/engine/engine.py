@@ -12,7 +12,7 @@ from laguna_lab.experts.cache import Experts
 from laguna_lab.experts.profile import Profile
 from laguna_lab.stats import Stats
 from laguna_lab.weights.container.library import profile_path
-from .prefix_cache import PrefixCache
+from .prefixes.cache import PrefixCache
 from .scheduler import Scheduler
 
 if TYPE_CHECKING:  # it imports Ray

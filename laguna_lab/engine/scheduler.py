@@ -20,11 +20,12 @@ from laguna_lab.model.batch import DECODE_ROWS, Phase, Span
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.plan.memory_budget import MemoryBudget
 from .forward_pass import ForwardPass, Totals
-from .prefix_cache import PrefixCache
+from .prefixes.cache import PrefixCache
+from .prefixes.points import FEW_TOKENS, INTERVAL
 from .sequence import Sequence, check_logits
 from .speculation import MAX_MTP_TOKENS, Drafter, DraftLength, MtpDrafter, PromptLookup, Speculator
 
-FORK_TOKENS = 256  # a prefix that two prompts share is worth a snapshot, or a wait, from this length on
+FORK_TOKENS = 256  # a prefix that two prompts share is worth a wait from this length on
 LONG = 0  # the index of the long lane. The short lanes follow it
 
 
@@ -113,15 +114,28 @@ class Scheduler:
             state, ids = sequence.prefix.state, sequence.tokens[-1:]
             if may_draft and sequence.speculator:
                 room = min(sequence.max_length, state.kv_capacity) - len(sequence.tokens)
+                room = min(room, -len(sequence.tokens) % INTERVAL)  # a pass ends at each interval, for its snapshot
                 ids += sequence.speculator.draft(min(draft_rows, room), in_batch=len(self._running) > 1)
             spans[sequence] = Span(state, state.length, ids, Phase.DECODE, outputs=len(ids))
             draft_rows, rows = draft_rows - (len(ids) - 1), rows - len(ids)
 
         prompts.sort(key=attrgetter("to_prefill"))  # equal shares; the rows that a short prompt leaves go to the rest
         for index, sequence in enumerate(prompts):
-            spans[sequence] = _next_chunk(sequence, max(rows // (len(prompts) - index), 1))
+            spans[sequence] = self._next_chunk(sequence, max(rows // (len(prompts) - index), 1))
             rows -= len(spans[sequence].ids)
         return spans
+
+    def _next_chunk(self, sequence: Sequence, rows: int) -> Span:
+        """Up to `rows` more tokens of a prompt, with the snapshots that are due on the way."""
+        assert sequence.prefix
+        state, tokens = sequence.prefix.state, sequence.tokens
+        start, end = state.length, min(len(tokens), state.length + rows)
+        if sequence.prompt_logits is not None:
+            return Span(state, start, tokens[start:end], Phase.PREFILL, end - start, sequence.is_follow_up)
+        snapshots = self.prefixes.blank_snapshots(sequence.prefix, sequence.snapshot_points, end)
+        return Span(
+            state, start, tokens[start:end], Phase.PREFILL, int(end == len(tokens)), sequence.is_follow_up, snapshots
+        )
 
     # Running it.
 
@@ -177,6 +191,9 @@ class Scheduler:
             counts.accepted_tokens += accepted
         if sequence.speculator:
             sequence.speculator.learn(len(draft), accepted, seconds)
+        if sequence.prefix and sequence.prefix.length % INTERVAL == 0 < sequence.prefix.length:
+            self.prefixes.snapshot(sequence.prefix, is_latest=False)  # the one at the prompt's end matters more
+            self.prefixes.save(sequence.prefix)
         return accepted
 
     def _after_prefill(self, sequence: Sequence, span: Span, logits: np.ndarray) -> None:
@@ -186,16 +203,17 @@ class Scheduler:
         is_last_chunk = end == len(sequence.tokens)
         for counts in sequence.counts, self.totals.tokens:
             counts.prefill_tokens += len(span.ids)
-        # A sliding window or a delta net cannot be cut far back, so snapshots are kept where a later prompt may fork:
-        # where other prompts already do, and at this prompt's end, as the answer may come back tokenized differently.
-        # In between, a temporary snapshot lets an interrupted prefill resume.
-        may_fork = is_last_chunk or end in sequence.fork_points
+        self.prefixes.pass_has_ended(sequence.prefix)
         if sequence.prompt_logits is not None:
             check_logits(logits)
             sequence.logits_filled = end
-        elif may_fork or end // FORK_TOKENS > span.start // FORK_TOKENS:
-            sequence.prefix.snapshot(temporary=not may_fork)
-            self.prefixes.save(sequence.prefix, is_last_chunk)
+        else:
+            # Where no snapshot is due, a temporary one lets an interrupted prefill resume.
+            is_due = is_last_chunk or end in sequence.snapshot_points or end % INTERVAL == 0
+            if is_due or end // FORK_TOKENS > span.start // FORK_TOKENS:
+                is_likely = sequence.snapshot_points.get(end, False)
+                self.prefixes.snapshot(sequence.prefix, is_latest=True, is_likely=is_likely, is_temporary=not is_due)
+            self.prefixes.save(sequence.prefix)
         if is_last_chunk and not sequence.ending:
             sequence.extend(logits[-1:], [])
 
@@ -236,11 +254,11 @@ class Scheduler:
         # A token whose logits are needed has to be computed again: the last one, or all that `prompt_logits` lacks.
         reusable = len(tokens) - 1 if sequence.prompt_logits is None else sequence.logits_filled
         self._running.append(sequence)
-        sequence.prefix, matched = self.prefixes.lend(tokens, reusable, is_new)
+        sequence.prefix, matched = self.prefixes.lend(tokens, reusable, sequence.outline, is_new)
         sequence.speculator, reused = self._speculator_for(sequence), sequence.prefix.state.length
         sequence.is_follow_up = reused > 0 and len(tokens) - reused <= FOLLOW_UP_TOKENS
-        if matched - reused >= FORK_TOKENS:  # no state went back to `matched`, so take a snapshot there
-            sequence.fork_points.add(matched)
+        if matched - reused > FEW_TOKENS:  # no state went back to `matched`, so take a snapshot there
+            sequence.snapshot_points[matched] = True
         if is_new:
             sequence.started, sequence.prefilled = True, reused
             for counts in sequence.counts, self.totals.tokens:
@@ -278,8 +296,8 @@ class Scheduler:
         for other in self._running if sequence.prompt_logits is None else ():
             if other.prefix and not other.ending and other.to_prefill:
                 shared = min(common_length(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
-                if shared - other.prefix.state.length >= (1 if shared in other.fork_points else FORK_TOKENS):
-                    other.fork_points.add(shared)
+                if shared - other.prefix.state.length >= (1 if other.snapshot_points.get(shared) else FORK_TOKENS):
+                    other.snapshot_points[shared] = True
                     return True
         return False
 
@@ -312,7 +330,7 @@ class Scheduler:
         for sequence in self._running:
             sequence.prefix = sequence.speculator = None
         self._running = []
-        for prefix in self.prefixes.kept:
+        for prefix in self.prefixes.store.prefixes:
             self.prefixes.take_back(prefix)
 
     def drop_passes(self) -> None:
@@ -342,12 +360,3 @@ def _split_by_lane(
     if long_is_free and not long and prompt_rows > short_rows:  # many short prompts together fill a long chunk
         return [each for each in short if not each.to_prefill], [each for each in short if each.to_prefill]
     return short, long
-
-
-def _next_chunk(sequence: Sequence, rows: int) -> Span:
-    """Up to `rows` more tokens of a prompt. The chunk ends early at a fork point, where a snapshot is due."""
-    assert sequence.prefix
-    state, tokens = sequence.prefix.state, sequence.tokens
-    end = min(len(tokens), state.length + rows, *(at for at in sequence.fork_points if at > state.length))
-    outputs = int(end == len(tokens)) if sequence.prompt_logits is None else end - state.length
-    return Span(state, state.length, tokens[state.length : end], Phase.PREFILL, outputs, sequence.is_follow_up)

@@ -14,7 +14,8 @@ from laguna_lab.text.events import ChatEvent
 from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
 from .constraints import Constraints
-from .prefix_cache import Prefix
+from .prefixes.pieces import Prefix
+from .prefixes.points import Outline
 from .sampling import Sampler
 from .settings import Settings
 from .speculation import Speculator
@@ -69,6 +70,7 @@ class Sequence:
         forced: Iterable[int] = (),
         with_logits: bool = False,
         prompt_logits: np.ndarray | None = None,
+        outline: Outline | None = None,
     ) -> None:
         """`parser` turns the text into events, and can end the sequence. `forced` tokens replace sampled ones.
 
@@ -77,7 +79,7 @@ class Sequence:
         self.tokens, self.prompt_length, self.settings = list(prompt), len(prompt), settings
         # The most tokens that its state will hold. The last sampled token never goes through the model.
         self.max_length = min(context, len(prompt) + (settings.max_tokens or context) - 1)
-        self.prompt_logits = prompt_logits
+        self.prompt_logits, self.outline = prompt_logits, outline or Outline()
         self.parser, self.counts = parser or TextParser(settings.stop), TokenCounts()
         self.outbox: deque[Token | BaseException] = deque()  # what its consumer has not taken yet
         self.ending: Ending | None = Ending.FINISHED if settings.max_tokens == 0 else None
@@ -86,7 +88,7 @@ class Sequence:
         self.prefix: Prefix | None = None  # holds its state (the KV cache); None while it waits or is preempted
         self.speculator: Speculator | None = None  # while it has a state, if it speculates
         self.prefilled = 0.0  # prompt tokens done. A running chunk counts by the share of the layers that it has passed
-        self.fork_points: set[int] = set()  # lengths at which other prompts diverge from this one
+        self.snapshot_points = self.outline.snapshot_points(len(prompt))  # {length: are prompts likely to part there?}
         self.is_follow_up = False  # its prompt adds few tokens to a cached prefix
         self.started = False  # it has been admitted at least once
         self.logits_filled = 0  # rows of `prompt_logits`
@@ -125,8 +127,9 @@ class Sequence:
         ):
             sampled.append(self._next_token(logits[len(sampled)], len(self.tokens) + len(sampled) + 1))
         accepted = len(sampled) - 1
-        if accepted < len(draft):  # drop the rejected rows first, so that the state never holds a token not in `tokens`
-            self.prefix.rewind(len(self.tokens) + accepted)
+        # Drop the rejected rows first, so that the state never holds a token that is not in `tokens`.
+        if accepted < len(draft) and not self.prefix.state.cut_back(len(self.tokens) + accepted):
+            self.prefix.state.cut_back(0)  # a cluster has lost a stage
         for token in sampled:
             self.tokens.append(token.id)
             self.outbox.append(token)

@@ -7,7 +7,7 @@ from laguna_lab.kernels.ops.nonlinear import logistic, softplus
 from laguna_lab.kernels.ops.pointwise import norm_heads, rotate_heads, times
 from laguna_lab.spec import AttentionSpec
 from .hooks import tap_attention_weights, tap_qkv
-from .inputs import Inputs, in_blocks
+from .inputs import Inputs, in_blocks, with_snapshots
 from .kv_cache import MARGIN, KVCache
 from .weights import BLOCK, Weights
 
@@ -25,6 +25,7 @@ class Attention:
         if spec.qk_norm:
             self.q_norm, self.k_norm = weights.vector("q_norm"), weights.vector("k_norm")
 
+    @with_snapshots
     @in_blocks
     def __call__(self, x: np.ndarray, inputs: Inputs) -> np.ndarray:  # [T, D] -> [T, D]
         spec, tokens = self.spec, len(x)

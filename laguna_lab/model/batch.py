@@ -29,6 +29,7 @@ class Span(NamedTuple):
     phase: Phase
     outputs: int  # how many tokens, from the end, need logits. In decode, all do
     follow_up: bool = False  # the tokens belong to a short prompt that continues a cached prefix
+    snapshots: tuple[Any, ...] = ()  # blank ones, shortest first, for the pass to fill as it reaches their lengths
 
 
 class Batch:

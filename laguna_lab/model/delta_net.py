@@ -11,7 +11,7 @@ from laguna_lab.kernels.ops.nonlinear import silu
 from laguna_lab.kernels.ops.pointwise import rms_norm, times
 from laguna_lab.spec import DeltaNetSpec
 from .batch import Phase, Span
-from .inputs import Inputs, in_blocks
+from .inputs import Inputs, in_blocks, with_snapshots
 from .mixer_state import MixerState, Shapes, array_bytes
 from .weights import BLOCK, Weights
 
@@ -61,8 +61,12 @@ class DeltaState(MixerState):
         undoable = len(span.ids) - 1 if span.phase is Phase.DECODE else MARGIN  # a draft, or the end of a prompt
         self.marks[1] = max(self.oldest, span.start + len(span.ids) - min(undoable, MARGIN))
 
-    def copy(self) -> Self:
-        twin = super().copy()
+    def erase_outside(self, arrays: list[np.ndarray], first: int, end: int) -> None:
+        for ring in arrays[1:]:
+            ring[np.arange(end, max(first + MARGIN, len(ring))) % len(ring)] = 0
+
+    def copy(self, kv_capacity: int) -> Self:
+        twin = super().copy(kv_capacity)
         twin.marks = self.marks.copy()
         return twin
 
@@ -79,6 +83,7 @@ class DeltaNet:
         self.taps, self.norm = weights.vector("conv").reshape(spec.taps, -1), weights.vector("norm")
         self.decay = weights.vector("log_decay"), weights.vector("decay_bias")
 
+    @with_snapshots
     @in_blocks
     def __call__(self, x: np.ndarray, inputs: Inputs) -> np.ndarray:  # [T, D] -> [T, D]
         spec, spans, tap = self.spec, inputs.spans(self.layer), partial(inputs.tap, self.layer)

@@ -109,8 +109,11 @@ class Inputs:
         return value
 
 
-def in_blocks(call: Callable[[Any, np.ndarray, Inputs], np.ndarray]) -> Callable[[Any, np.ndarray, Inputs], np.ndarray]:
-    """For the `__call__` of a mixer or an MLP: a prefill passes it `block_rows` at a time, to bound its scratch."""
+Block = Callable[[Any, np.ndarray, Inputs], np.ndarray]  # the `__call__` of a mixer or an MLP
+
+
+def in_blocks(call: Block) -> Block:
+    """A prefill passes the mixer or the MLP `block_rows` at a time, to bound its scratch."""
 
     @functools.wraps(call)
     def blockwise(self: Any, x: np.ndarray, inputs: Inputs) -> np.ndarray:
@@ -119,3 +122,27 @@ def in_blocks(call: Callable[[Any, np.ndarray, Inputs], np.ndarray]) -> Callable
         return np.concatenate([call(self, x[t : t + rows], inputs.part(t, t + rows)) for t in range(0, len(x), rows)])
 
     return blockwise
+
+
+def with_snapshots(call: Block) -> Block:
+    """A prefill stops the mixer wherever a span has a snapshot due, and copies this layer's state into it.
+
+    The experts still take the chunk whole. Ending the chunk at each snapshot would read all of them again.
+    """
+
+    @functools.wraps(call)
+    def stopping(self: Any, x: np.ndarray, inputs: Inputs) -> np.ndarray:
+        outputs, first = [], 0
+        for span, rows in zip(inputs.batch.spans, inputs.batch.rows, strict=True):
+            for snapshot in span.snapshots:
+                end = rows.start + snapshot.length - span.start
+                outputs.append(call(self, x[first:end], inputs.part(first, end)))
+                span.state.fill(snapshot, self.layer, span)
+                first = end
+        if not outputs:
+            return call(self, x, inputs)
+        if first < len(x):
+            outputs.append(call(self, x[first:], inputs.part(first, len(x))))
+        return np.concatenate(outputs)
+
+    return stopping

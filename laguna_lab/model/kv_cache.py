@@ -38,6 +38,14 @@ class KVCache(MixerState):
     def begin(self, span: Span) -> None:
         self.oldest = max(self.oldest, span.start + len(span.ids) - self.max_slots)
 
+    def erase_outside(self, arrays: list[np.ndarray], first: int, end: int) -> None:
+        keys, values, scales = arrays
+        unused = np.arange(end, first + values.shape[1]) % max(values.shape[1], 1)
+        block, lane = np.divmod(unused, keys.shape[3])
+        keys[:, block, :, lane] = values[:, unused] = 0
+        if scales.size:
+            scales[:, block, :, lane] = 0
+
     def read(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys and values of these positions, as attention sees them: float32 [G, end - first, d]."""
         keys, values, scales = self.arrays

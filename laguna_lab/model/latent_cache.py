@@ -1,5 +1,7 @@
 """What one layer of latent attention keeps: each position's latent and rope key, and any indexer's key."""
 
+import numpy as np
+
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.isa import LANES
 from laguna_lab.kernels.ops.attention import TILE
@@ -22,3 +24,8 @@ class LatentCache(MixerState):
     def traffic(cls, spec: LatentSpec, precision: str) -> dict[int | None, int]:
         latents, scales, keys = array_bytes(cls.shapes(spec, TILE, precision))
         return {spec.top_k: (latents + scales) // TILE, None: keys // TILE}
+
+    def erase_outside(self, arrays: list[np.ndarray], first: int, end: int) -> None:
+        latents, scales, keys = arrays
+        block, lane = np.divmod(np.arange(end, len(latents)), LANES)
+        latents[end:] = scales[end:] = keys[block, :, lane] = 0

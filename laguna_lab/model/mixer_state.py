@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from laguna_lab.kernels.runtime.spans import types_of
-from laguna_lab.system.memory import mapped_copy, mapped_zeros
+from laguna_lab.system.memory import mapped_zeros
 from .batch import Span
 
 Shapes = list[tuple[tuple[int, ...], str]]  # of each array, with its dtype
@@ -22,7 +22,7 @@ class MixerState:
 
     def __init__(self, spec: Any, context: int, precision: str) -> None:
         self.spec, self.precision = spec, precision
-        self.arrays = self._allocate(0)  # in the order of a saved prefix
+        self.arrays = self.allocate(0)  # in the order of a saved prefix
 
     @staticmethod
     def shapes(spec: Any, kv_capacity: int, precision: str) -> Shapes:
@@ -62,22 +62,47 @@ class MixerState:
     def resize(self, kv_capacity: int) -> None:
         shapes = self.shapes(self.spec, kv_capacity, self.precision)
         if [shape for shape, _ in shapes] != [array.shape for array in self.arrays]:
-            self.arrays = _copy_into(self._allocate(kv_capacity), self.arrays)
+            self.arrays = _copy_into(self.allocate(kv_capacity), self.arrays)
 
-    def copy(self) -> Self:
+    def allocate(self, kv_capacity: int) -> list[np.ndarray]:
+        return [mapped_zeros(shape, dtype) for shape, dtype in self.shapes(self.spec, kv_capacity, self.precision)]
+
+    def copy(self, kv_capacity: int) -> Self:
         twin = copy.copy(self)
-        twin.arrays = [mapped_copy(array) for array in self.arrays]
+        twin.arrays = _copy_into(self.allocate(kv_capacity), self.arrays)
         return twin
 
-    def snapshot(self) -> tuple[list[np.ndarray], int] | None:
-        return ([mapped_copy(array) for array in self.arrays], self.oldest) if self.overwrites else None
+    # A state that `overwrites` is saved whole, as a snapshot. Any other is saved by rows, one for each position.
+
+    def snapshot(self, length: int) -> tuple[list[np.ndarray], int]:
+        """A copy of the arrays, which hold `length` tokens, and `oldest`."""
+        arrays = _copy_into(self.allocate(length), self.arrays)
+        self.erase_outside(arrays, self.oldest, length)
+        return arrays, self.oldest
 
     def restore(self, snapshot: tuple[list[np.ndarray], int]) -> None:
         arrays, self.oldest = snapshot
         _copy_into(self.arrays, arrays)
 
-    def _allocate(self, kv_capacity: int) -> list[np.ndarray]:
-        return [mapped_zeros(shape, dtype) for shape, dtype in self.shapes(self.spec, kv_capacity, self.precision)]
+    def copy_rows(self, start: int, end: int) -> list[np.ndarray]:
+        """These positions, laid out as in a state of that many tokens. `start` is a multiple of attention's TILE."""
+        arrays = _copy_into(self.allocate(end - start), self._views_from(start))
+        self.erase_outside(arrays, 0, end - start)
+        return arrays
+
+    def restore_rows(self, start: int, arrays: list[np.ndarray]) -> None:
+        _copy_into(self._views_from(start), arrays)
+
+    def erase_outside(self, arrays: list[np.ndarray], first: int, end: int) -> None:
+        """Zero what other tokens left in a copy's unused slots. A system prompt's file must hold no user's text."""
+
+    def _views_from(self, start: int) -> list[np.ndarray]:
+        """The arrays without their first `start` positions. The axis of positions is the one that capacity grows."""
+        skipped, fixed = (self.shapes(self.spec, tokens, self.precision) for tokens in (start, 0))
+        return [
+            array[tuple(slice(a - b, None) for a, b in zip(shape, empty_shape, strict=True))]
+            for array, (shape, _), (empty_shape, _) in zip(self.arrays, skipped, fixed, strict=True)
+        ]
 
 
 def array_bytes(shapes: Shapes) -> list[int]:

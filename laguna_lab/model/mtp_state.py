@@ -25,6 +25,13 @@ class RecentTokens(MixerState):
         """Residuals of `spec` floats; each one's position and token; and how many of the layer's entries are made."""
         return [((RECENT, spec), "f4"), ((RECENT, 2), "i8"), ((1,), "i8")]
 
+    def copy_rows(self, start: int, end: int) -> list[np.ndarray]:
+        """The whole ring, without the tokens from `end` on."""
+        residuals, labels, made = arrays = super().copy_rows(start, end)
+        later = labels[:, 0] >= end
+        residuals[later], labels[later], made[0] = 0, -1, self.made(end)
+        return arrays
+
     def made(self, length: int) -> int:
         """How many entries are valid in a state of this length. The last token's entry needs the token after it."""
         return max(min(self.arrays[2].item(), length - 1), 0)

@@ -1,7 +1,7 @@
 """All that the numba decoder keeps of one sequence: a state from each layer's mixer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +55,22 @@ def _parts(spec: ModelSpec, layers: Sequence[int] | None) -> list[tuple[type[Mix
     return [*parts, (RecentTokens, spec.hidden_size)] if len(spec.layers) in layers else parts
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Snapshot:
-    """What a SequenceState needs in order to return to `length`."""
+    """What a state needs, besides its rows, in order to return to `length`: the layers that later tokens overwrite."""
 
     length: int
-    layers: list[Any]
+    layers: Any  # by layer: a copy, or None
+    earliest: int = 0  # the least length that a state can be cut back to, once this is restored
+
+
+@dataclass(eq=False)
+class Rows:
+    """The keys and values of positions `start` to `end`, in the layers that keep every position."""
+
+    start: int
+    end: int
+    layers: Any  # by layer: arrays, or None
 
 
 class SequenceState:
@@ -89,10 +99,18 @@ class SequenceState:
         self._table[:] = [state_line(layer.step_arrays) for layer in self.layers]
 
     def begin(self, span: Span, layers: Iterable[int]) -> None:
-        """A span is about to pass these layers."""
+        """A span is about to pass these layers, as far as its first snapshot."""
+        stretch = _stretch(span, span.start) if span.snapshots else span
         for number in layers:
             if (layer := self.layers[number]).overwrites:
-                layer.begin(span)
+                layer.begin(stretch)
+
+    def fill(self, snapshot: Snapshot, number: int, span: Span) -> None:
+        """The span has passed layer `number` as far as the snapshot's length, and is about to go on."""
+        if (layer := self.layers[number]).overwrites:
+            snapshot.layers[number] = layer.snapshot(snapshot.length)
+            snapshot.earliest = max(snapshot.earliest, layer.earliest)
+            layer.begin(_stretch(span, snapshot.length))
 
     @property
     def earliest(self) -> int:
@@ -107,11 +125,15 @@ class SequenceState:
             layer.oldest = min(layer.oldest, length)
         return True
 
-    def copy(self) -> "SequenceState":
-        return SequenceState([layer.copy() for layer in self.layers], self.length, self.kv_capacity)
+    def copy(self, kv_capacity: int) -> "SequenceState":
+        layers = [layer.copy(kv_capacity) for layer in self.layers]
+        return SequenceState(layers, min(self.length, kv_capacity), kv_capacity)
 
     def save(self) -> Snapshot:
-        return Snapshot(self.length, [layer.snapshot() for layer in self.layers])
+        return Snapshot(self.length, list(self.snapshot_layers()), self.earliest)
+
+    def blank_snapshot(self, length: int) -> Snapshot:
+        return Snapshot(length, [None] * len(self.layers))
 
     def restore(self, snapshot: Snapshot) -> None:
         self.length = 0  # so that an interruption leaves an empty state, not a mixed one
@@ -120,16 +142,28 @@ class SequenceState:
                 layer.restore(saved)
         self.length = snapshot.length
 
-    def arrays(self) -> list[np.ndarray]:
-        """Its memory, to write to a file or to read a file into."""
-        return [array for layer in self.layers for array in layer.arrays if array.size]
+    def save_rows(self, start: int, end: int) -> Rows:
+        return Rows(start, end, list(self.row_layers(start, end)))
 
-    def oldest(self) -> list[int]:
-        """What a file needs besides the arrays: each layer's oldest position."""
-        return [layer.oldest for layer in self.layers]
+    def restore_rows(self, rows: Rows) -> None:
+        for layer in self.layers:
+            if layer.overwrites:
+                layer.oldest = rows.end + 1  # it is of no use until a snapshot is restored
+        for layer, arrays in zip(self.layers, rows.layers, strict=True):
+            if arrays is not None:
+                layer.restore_rows(rows.start, arrays)
+        self.length = min(rows.end, self.kv_capacity)
 
-    def resume(self, length: int, oldest: list[int]) -> None:
-        """Set the positions, once a file has been read into the arrays."""
-        for layer, position in zip(self.layers, oldest, strict=True):
-            layer.oldest = position
-        self.length = length
+    # A file is written from these, so that only one layer's copy is in memory at a time.
+
+    def snapshot_layers(self) -> Iterator[tuple[list[np.ndarray], int] | None]:
+        return (layer.snapshot(self.length) if layer.overwrites else None for layer in self.layers)
+
+    def row_layers(self, start: int, end: int) -> Iterator[list[np.ndarray] | None]:
+        return (None if layer.overwrites else layer.copy_rows(start, end) for layer in self.layers)
+
+
+def _stretch(span: Span, start: int) -> Span:
+    """The part of a span from position `start` to its next snapshot, or to its end."""
+    end = next((each.length for each in span.snapshots if each.length > start), span.start + len(span.ids))
+    return span._replace(start=start, ids=span.ids[start - span.start : end - span.start])

@@ -39,6 +39,10 @@ class MemoryBudget:
     def shares(self) -> Shares:
         return self._plan_shares(self._kv_capacities, self._chunk, self._idle_kv_bytes, self.slot_limit)
 
+    @property
+    def kv_budget(self) -> int:
+        return self._current.kv_budget
+
     def spare_kv_bytes(self, kv_capacities: Sequence[int]) -> int:
         """Plan.spare_kv_bytes, memoized, since a waiting sequence asks at every step."""
         return self._plan_spare(tuple(kv_capacities))

@@ -35,12 +35,6 @@ def mapped_zeros(shape: tuple[int, ...], dtype: str = "u1") -> np.ndarray:
     return np.frombuffer(map_memory(max(count, 1) * np.dtype(dtype).itemsize), dtype, count).reshape(shape)
 
 
-def mapped_copy(array: np.ndarray) -> np.ndarray:
-    twin = mapped_zeros(array.shape, array.dtype.str)
-    twin[...] = array
-    return twin
-
-
 def give_back(memory: mmap.mmap, start: int, nbytes: int) -> None:
     """Release the whole pages in this range. They stay writable, and their contents are undefined until written."""
     first, end = start + -start % mmap.PAGESIZE, (start + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE

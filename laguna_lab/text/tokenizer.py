@@ -3,8 +3,10 @@
 import json
 import re
 import secrets
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import tokenizers
@@ -67,17 +69,25 @@ class Tokenizer:
     def escaper(self) -> TokenEscaper:
         return TokenEscaper(self._added)
 
-    def encode_escaped(self, text: str, escaper: TokenEscaper, limit: int) -> list[int]:
-        """As `encode`, but what `escaper` escaped is encoded as ordinary text."""
-        ids = self.encode(plain := escaper.unescape(text), limit)
-        if plain == text:
-            return ids
-        ids, start, added = [], 0, self.added_tokens
-        for token, first, end in (each for each in _tokens(self.library, text) if each[0] in added):
-            ids += [*self._encode_plain(escaper.unescape(text[start:first])), token]
-            start = end
-        ids += self._encode_plain(escaper.unescape(text[start:]))
-        return ids
+    def encode_escaped(self, text: str, escaper: TokenEscaper, limit: int) -> tuple[list[int], Sequence[int]]:
+        """As `encode`, but what `escaper` escaped is encoded as ordinary text.
+
+        Also returns where each token ends, in characters of the unescaped text.
+        """
+        check_text("The text", plain := escaper.unescape(text))
+        ids, ends = _ids_and_ends(_tokens(self.library, plain, limit))
+        return (ids, ends) if plain == text else _ids_and_ends(self._escaped_tokens(text, escaper))
+
+    def _escaped_tokens(self, text: str, escaper: TokenEscaper) -> Iterator[tuple[int, int, int]]:
+        """The template's own added tokens, and all between them as ordinary text."""
+        start, at, added = 0, 0, self.added_tokens  # `start` counts the escaped text, and `at` the unescaped
+        markers = (each for each in _tokens(self.library, text) if each[0] in added)
+        for marker, first, end in chain(markers, [(-1, len(text), len(text))]):
+            between = escaper.unescape(text[start:first])
+            yield from ((token, at + a, at + b) for token, a, b in _tokens(self._plain, between))
+            start, at = end, at + len(between) + end - first
+            if marker >= 0:
+                yield marker, at - (end - first), at
 
     @cached_property
     def _added(self) -> re.Pattern[str]:
@@ -88,9 +98,6 @@ class Tokenizer:
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(json.loads(self.to_json()) | {"added_tokens": []}))
-
-    def _encode_plain(self, text: str) -> list[int]:
-        return [token for token, _, _ in _tokens(self._plain, text)]
 
     def with_start(self, ids: list[int]) -> list[int]:
         """Begin with BOS, once, if the model wants one."""
@@ -141,6 +148,14 @@ def _tokens(tokenizer: tokenizers.Tokenizer, text: str, limit: int | None = None
         if is_last:
             return
         start, size, count = (start + offsets[cut - 1][1], WINDOW, count + cut) if cut else (start, 2 * size, count)
+
+
+def _ids_and_ends(tokens: Iterator[tuple[int, int, int]]) -> tuple[list[int], Sequence[int]]:
+    ids, ends = [], array("I")
+    for token, _, end in tokens:
+        ids.append(token)
+        ends.append(end)
+    return ids, ends
 
 
 def _cut(tokenizer: tokenizers.Tokenizer, window: str, encoding: tokenizers.Encoding) -> int:

@@ -26,8 +26,8 @@ if sys.argv[4] == "hot int4":
 ids, rows = json.loads(sys.argv[2]), []
 with laguna_lab.load(sys.argv[1]) as model:
     rows = [next(model.forced_logits(ids[:32])), *model.forced_logits(ids[:-4], ids[-4:])]
-    prefix = model.engine.scheduler.prefixes.kept[-1]
-    prefix.state.restore(prefix.snapshots[-1][1])
+    prefix = model.engine.scheduler.prefixes.store.prefixes[-1]
+    prefix.state.restore(prefix.snapshot.content)
     rows += [next(model.forced_logits(ids[:-3]))]
     assert all(cache.rows.keys._is_webgpu_buffer for cache in prefix.state.layers)
 np.save(sys.argv[3], rows)

@@ -33,7 +33,7 @@ MAX_QUEUED = 2  # pieces of one batch that may wait at a stage. More would only 
 class MicroBatch:
     """Some consecutive rows of a batch, which pass the stages together."""
 
-    spans: list[Span]  # with state ids in place of states
+    spans: list[Span]  # with ids in place of states and snapshots
     first_output: int  # the row of `batch.logits` that its next logits go to
     number: int = 0
     stage: int = 0
@@ -58,7 +58,7 @@ class Pass:
 class Pipeline:
     """The whole model, on a cluster's stages. It is both a `Backend` and that backend's `DraftModel`."""
 
-    batch_invariant, threads = True, 1  # this process only waits
+    batch_invariant, saves_rows, threads = True, True, 1  # this process only waits
 
     def __init__(self, plan: SplitPlan, actors: Actors, caches: Caches) -> None:
         self.plan, self.actors, self._caches, self.stages = plan, actors, caches, actors.count
@@ -119,7 +119,8 @@ class Pipeline:
                 if begin < end:
                     ids, outputs = batch.ids[begin:end], max(end - max(begin, rows.stop - span.outputs), 0)
                     start = span.start + begin - rows.start
-                    spans.append(span._replace(state=span.state.number, start=start, ids=ids, outputs=outputs))
+                    due = tuple(each.number for each in span.snapshots if start < each.length <= start + len(ids))
+                    spans.append(Span(span.state.number, start, ids, span.phase, outputs, span.follow_up, due))
             pieces.append(piece := MicroBatch(spans, sum(row < first for row in batch.outputs)))
             piece.number = number_for(piece, self.actors)
         return pieces

@@ -9,13 +9,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import astuple
 from logging.handlers import QueueHandler
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from laguna_lab.backends.saved_prefixes import Saved, SavedPrefixes
+from laguna_lab.backends.saved_prefixes import Match, SavedPrefixes
 from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.experts.policy import Key, NewPolicy
@@ -23,7 +22,7 @@ from laguna_lab.experts.route_bias import RouteBias
 from laguna_lab.kernels.jit import thread_count, using_threads
 from laguna_lab.model.batch import DECODE_ROWS, Batch, Routes, Span
 from laguna_lab.model.decoder import HEAD_ROWS, Decoder
-from laguna_lab.model.state import SequenceState, Snapshot
+from laguna_lab.model.state import Rows, SequenceState, Snapshot
 from laguna_lab.plan.budget import Plan
 from laguna_lab.stats import Speeds
 from laguna_lab.system.memory import return_scratch_memory
@@ -48,7 +47,7 @@ class Reply(NamedTuple):
     """A call's result, and what has changed on the stage since the last one."""
 
     result: Any
-    earliest: dict[int, int]  # by state id: the shortest length that it can be cut back to
+    earliest: dict[int, int]  # by the id of a state or a snapshot: the shortest length that it can be cut back to
     counts: np.ndarray  # the fields of Counts, then bytes read, seconds stalled and bytes read from memory
     cached: np.ndarray  # the cache's mask, as bits
     seconds: float  # the call's time on the stage
@@ -93,7 +92,7 @@ class Stage:
             [*astuple(cache.index.counts), cache.bytes_read, cache.stall_seconds, cache.probes.memory_bytes]
         )
         new, self._counted, events, self._events = counts - self._counted, counts, self._events, []
-        earliest = {number: self._states[number].earliest for number in self._touched}
+        earliest = {n: each.earliest for n in self._touched if (each := self._states.get(n) or self._snapshots.get(n))}
         warnings = [self._log.get().getMessage() for _ in range(self._log.qsize())]
         cached, peak = np.packbits(cache.index.cached_mask), self._worker.peak_rss_bytes()
         return Reply(result, earliest, new, cached, seconds, peak, events, warnings), self._output
@@ -107,10 +106,10 @@ class Stage:
     # Passes.
 
     def advance(self, piece: int, spans: list[Span], begin: bool) -> Progress:
-        """Run a piece for about SLICE_SECONDS. Its spans have state ids in place of states."""
-        self._touched = [span.state for span in spans]
+        """Run a piece for about SLICE_SECONDS. Its spans have ids in place of states and snapshots."""
+        self._touched = [number for span in spans for number in (span.state, *span.snapshots)]
         if begin:
-            self._pieces[piece] = self._run([span._replace(state=self._states[span.state]) for span in spans])
+            self._pieces[piece] = self._run([self._own(span) for span in spans])
         pause_at = time.perf_counter() + SLICE_SECONDS
         try:
             for progress in self._pieces[piece]:
@@ -120,6 +119,11 @@ class Stage:
             progress = Progress(0, [], error=error)
         del self._pieces[piece]
         return progress
+
+    def _own(self, span: Span) -> Span:
+        return span._replace(
+            state=self._states[span.state], snapshots=tuple(self._snapshots[n] for n in span.snapshots)
+        )
 
     def _run(self, spans: list[Span]) -> Iterator[Progress]:
         decoder, rows = self._decoder, Batch(spans, np.empty(0)).outputs
@@ -148,10 +152,11 @@ class Stage:
     def clear(self) -> None:
         self._states: dict[int, SequenceState] = {}
         self._snapshots: dict[int, Snapshot] = {}
+        self._rows: dict[int, Rows] = {}
         self._pieces: dict[int, Iterator[Progress]] = {}
 
     def drop(self, number: int) -> None:
-        for kept in self._states, self._snapshots, self._pieces:
+        for kept in self._states, self._snapshots, self._rows, self._pieces:
             kept.pop(number, None)
 
     def resize(self, state: int, kv_capacity: int) -> None:
@@ -163,14 +168,24 @@ class Stage:
         if not self._states[state].cut_back(length):
             raise RuntimeError(f"A state cannot go back to {length}, though the driver's record says that it can.")
 
-    def copy(self, state: int, twin: int) -> None:
-        self._states[twin] = self._states[state].copy()
+    def copy(self, state: int, twin: int, kv_capacity: int) -> None:
+        self._states[twin] = self._states[state].copy(kv_capacity)
 
     def save(self, state: int, snapshot: int) -> None:
         self._snapshots[snapshot] = self._states[state].save()
 
+    def blank_snapshot(self, state: int, snapshot: int, length: int) -> None:
+        self._snapshots[snapshot] = self._states[state].blank_snapshot(length)
+
     def restore(self, state: int, snapshot: int) -> None:
         self._states[state].restore(self._snapshots[snapshot])
+
+    def save_rows(self, state: int, rows: int, start: int, end: int) -> None:
+        self._rows[rows] = self._states[state].save_rows(start, end)
+
+    def restore_rows(self, state: int, rows: int) -> None:
+        self._touched = [state]
+        self._states[state].restore_rows(self._rows[rows])
 
     # The cache.
 
@@ -205,18 +220,31 @@ class Stage:
     def _saved(self) -> SavedPrefixes:
         return cast(SavedPrefixes, self._worker.saved_prefixes)
 
-    def find_prefix(self, tokens: list[int], beyond: int) -> Saved | None:
-        return self._saved.find(tokens, beyond)
+    def _own_files(self, matches: list[Match]) -> list[Match]:
+        """The driver's matches have a path for each stage."""
+        return [each._replace(source=each.source[self._number]) for each in matches]
 
-    def read_prefix(self, found: list[Saved], state: int) -> bool:
+    def find_prefixes(self, tokens: np.ndarray) -> list[Match]:
+        return self._saved.find(tokens)
+
+    def touch_prefixes(self, matches: list[Match]) -> None:
+        self._saved.touch(self._own_files(matches))
+
+    def read_prefix(self, match: Match, state: int) -> bool:
         self._touched = [state]
-        return self._saved.read(found[self._number], self._states[state])
+        return self._saved.read(self._own_files([match])[0], self._states[state])
 
     def write_prefix(
-        self, tokens: list[int], state: int, replaced: list[list[Path]], spared: list[Path] | None
-    ) -> Path | None:
-        with self._saved.sparing(spared[self._number] if spared else None):
-            return self._saved.write(tokens, self._states[state], [paths[self._number] for paths in replaced])
+        self,
+        tokens: np.ndarray,
+        start: int | None,
+        state: int,
+        snapshot: int | None,
+        is_system: bool,
+        spared: list[Match],
+    ) -> Match | None:
+        own_snapshot = None if snapshot is None else self._snapshots[snapshot]
+        return self._saved.write(tokens, start, self._states[state], own_snapshot, is_system, self._own_files(spared))
 
     def forget_prefixes(self) -> None:
         self._saved.forget()

@@ -19,7 +19,7 @@ class Cluster:
         self.threads, self.direct_io, self.close = min(assignment.threads), self._actors.direct_io, self._actors.close
         self.cache = Caches(self.plan, self._actors, options.policy, options.predictor)
         self.memory = SplitBudget(self.plan, self.cache.resize)
-        self.saved_prefixes = StagePrefixes(self._actors) if options.prefix_bytes else None
+        self.saved_prefixes = StagePrefixes(self._actors, options.disk) if any(options.disk) else None
         self.speeds = functools.cache(self._actors.speeds)
 
     def start(self) -> Pipeline:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 
@@ -27,7 +28,7 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 class OnnxDecoder:
     """The whole model, as an export's graphs on their devices. It is a backends.protocol.Backend."""
 
-    mtp, stages = None, 1
+    mtp, saves_rows, stages = None, False, 1
     batch_invariant = False  # onnxruntime picks its kernels by the number of rows
 
     def __init__(
@@ -93,15 +94,19 @@ class OnnxDecoder:
 
     def _forward_alone(self, batch: Batch) -> Iterator[float]:
         ids, state = np.array(batch.ids), batch.spans[0].state
-        counts = {t: min(self.step, len(ids) - t) for t in range(0, len(ids), self.step)}
-        steps = [LayerFeed(state.length + t, count, self._width(count, self.step)) for t, count in counts.items()]
+        snapshots = {each.length - state.length: each for each in batch.spans[0].snapshots}  # by the row that follows
+        starts = sorted({*range(0, len(ids), self.step), *snapshots})
+        steps = [
+            LayerFeed(state.length + t, end - t, self._width(end - t, self.step), snapshots.get(end))
+            for t, end in pairwise([*starts, len(ids)])
+        ]
         shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
         self.experts.recover()
         probes, hooked, inputs = self.probes, bool(self.probes.hooks), Inputs(batch, self.probes)
         x: GraphValue = np.empty(shape, np.float32)
         padded = np.pad(ids, (0, shape[1] - len(ids))).astype(np.int32)[None]
-        for t, step in zip(counts, steps, strict=True):
+        for t, step in zip(starts, steps, strict=True):
             part = np.s_[:, t : t + step.width]
             self.embedding({"ids": padded[part]}, {"x": x[part]}, tokens=step.width)
         if hooked:

@@ -92,9 +92,15 @@ class DeviceKVCache:
         old, self.rows = self.rows, rows
         self.device.spare_caches[self._shape(old.slots)] = old
 
-    def can_continue_from(self, length: int) -> bool:
-        """Is everything that a query at position `length` sees still here?"""
-        return not length or max(length - (self.spec.window or length) + 1, 0) >= self.rows.first or not self.rows.first
+    @property
+    def earliest(self) -> int:
+        """The first position whose query would still find all the keys that it sees."""
+        return self.rows.first + self.spec.window - 1 if self.spec.window and self.rows.first else 0
+
+    def fill(self, snapshot: Snapshot, layer: int) -> None:
+        """Only sliding layers are copied: in the others, later tokens overwrite nothing."""
+        if self.spec.window:
+            snapshot.layers[layer], snapshot.earliest = self.copy_rows(), max(snapshot.earliest, self.earliest)
 
     def _shape(self, slots: int) -> tuple[int, ...]:
         return 1, self.spec.kv_heads, slots, head_size(self.spec)
@@ -113,8 +119,12 @@ class OnnxState:
             cache.resize(kv_capacity, self.length)
         self.kv_capacity = kv_capacity
 
+    @property
+    def earliest(self) -> int:
+        return max(cache.earliest for cache in self.layers)
+
     def cut_back(self, length: int) -> bool:
-        if not 0 <= length <= self.length or not all(cache.can_continue_from(length) for cache in self.layers):
+        if length and not self.earliest <= length <= self.length:
             return False
         self.length = length
         if not length:
@@ -122,17 +132,21 @@ class OnnxState:
                 cache.rows = cache.rows._replace(first=0)
         return True
 
-    def copy(self) -> "OnnxState":
+    def copy(self, kv_capacity: int) -> "OnnxState":
         twin = OnnxState([DeviceKVCache(cache.spec, cache.mover) for cache in self.layers])
         for ours, theirs in zip(self.layers, twin.layers, strict=True):
-            theirs.rows = ours.copy_rows()
-        twin.length, twin.kv_capacity = self.length, self.kv_capacity
+            theirs.rows = ours.moved(ours.rows, ours.rows.first, slots_for(ours.device.target, ours.spec, kv_capacity))
+        twin.length, twin.kv_capacity = min(self.length, kv_capacity), kv_capacity
         return twin
 
     def save(self) -> Snapshot:
-        """Only sliding layers are copied: in the others, later tokens overwrite nothing."""
-        copies = [cache.copy_rows() if cache.spec.window and self.length else None for cache in self.layers]
-        return Snapshot(self.length, copies)
+        snapshot = self.blank_snapshot(self.length)
+        for layer, cache in enumerate(self.layers if self.length else ()):
+            cache.fill(snapshot, layer)
+        return snapshot
+
+    def blank_snapshot(self, length: int) -> Snapshot:
+        return Snapshot(length, [None] * len(self.layers))
 
     def restore(self, snapshot: Snapshot) -> None:
         self.length = 0  # so that an interruption leaves an empty state, not a mixed one

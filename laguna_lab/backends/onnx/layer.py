@@ -8,6 +8,7 @@ import numpy as np
 from laguna_lab.kernels.jit import Launch, using_threads
 from laguna_lab.model.inputs import Inputs
 from laguna_lab.model.rope import cos_sin
+from laguna_lab.model.state import Snapshot
 from laguna_lab.spec import AttentionSpec, ModelSpec
 from .device import Device, Tensor
 from .graph import GraphValue, OnnxGraph
@@ -18,8 +19,9 @@ from .kv_cache import DeviceKVCache, KVTensors
 class LayerFeed:
     """Tokens that pass a graph at once, and the small inputs that all layers of a kind share for them."""
 
-    def __init__(self, start: int, count: int, width: int) -> None:
+    def __init__(self, start: int, count: int, width: int, snapshot: Snapshot | None) -> None:
         self.start, self.count, self.width = start, count, width  # `width` includes any padding
+        self.snapshot = snapshot  # to be filled after these tokens
         self._uploaded: dict[Any, dict[str, Tensor]] = {}
 
     def inputs(self, device: Device, spec: AttentionSpec, rows: KVTensors) -> dict[str, GraphValue]:
@@ -53,7 +55,7 @@ class OnnxLayer:
     """A layer's graph, and its routed experts if the host runs those."""
 
     def __init__(self, model: ModelSpec, index: int, graph: OnnxGraph, moe: HostMoe | None) -> None:
-        self.spec, self.graph, self.moe = model.attentions[index], graph, moe
+        self.index, self.spec, self.graph, self.moe = index, model.attentions[index], graph, moe
         self.scale = np.float32(model.residual_scale)
 
     def on_device(self, x: GraphValue, cache: DeviceKVCache, step: LayerFeed) -> Tensor:
@@ -91,4 +93,6 @@ class OnnxLayer:
         results = self.graph(inputs, outputs, tokens=step.width, slots=old.slots, queries=queries)
         if new is not old:
             cache.replace(new)
+        if step.snapshot:
+            cache.fill(step.snapshot, self.index)
         return results[0]

@@ -33,10 +33,6 @@ def profile_path(manifest: Manifest) -> Path:
     return models_folder() / ".profiles" / f"{manifest.identity}.json"
 
 
-def prefixes_folder() -> Path:
-    return models_folder() / ".prefixes"
-
-
 def locate(name_or_path: str | os.PathLike[str]) -> Path | str:
     """The folder of a container, an export or a checkpoint; a GGUF file; or else a hub id. A path wins over a name."""
     if not isinstance(name_or_path, str | os.PathLike) or not os.fspath(name_or_path):
