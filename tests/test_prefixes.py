@@ -212,8 +212,7 @@ def saved_files(models_folder):
 def test_a_passing_read_error_keeps_the_file(container, computed, models_folder, monkeypatch, caplog, failing_open):
     with laguna_lab.load(container(), prefix_cache="50MB") as model:
         computed(model, text(0, 300))
-    (first_chunk, path), opens, real_open = saved_files(models_folder), itertools.count(), Path.open
-    first_chunk.unlink()
+    (_, path), opens, real_open = saved_files(models_folder), itertools.count(), Path.open  # a snapshot, and its rows
 
     def troubled(file, *arguments, **options):
         if file == path and next(opens) == failing_open:
@@ -233,7 +232,7 @@ def test_a_wanted_file_is_read_before_others_evict_it(container, computed, model
     with laguna_lab.load(container(), context=512, prefix_cache="50MB") as model:
         plan = model.plan
         computed(model, text(0, 300))
-    size = saved_files(models_folder)[0].stat().st_size
+    size = sum(path.stat().st_size for path in saved_files(models_folder))
     tight = {"context": 512, "ram": plan.fixed_bytes + plan.kv_bytes(512) + plan.slot_bytes}
     with laguna_lab.load(container(), prefix_cache=int(2.5 * size), **tight) as model:
         computed(model, text(1, 300), text(2, 5))  # its answer is written when it gives way, to a folder that is full

@@ -160,7 +160,11 @@ class SequenceState:
         return (layer.snapshot(self.length) if layer.overwrites else None for layer in self.layers)
 
     def row_layers(self, start: int, end: int) -> Iterator[list[np.ndarray] | None]:
-        return (None if layer.overwrites else layer.copy_rows(start, end) for layer in self.layers)
+        for layer in self.layers:
+            arrays = None if layer.overwrites else layer.copy_rows(start, end)
+            if arrays and isinstance(recent := self.layers[-1], RecentTokens) and layer is self.layers[-2]:
+                layer.erase_outside(arrays, 0, max(recent.made(end) - start, 0))  # an MTP entry tells the next token
+            yield arrays
 
 
 def _stretch(span: Span, start: int) -> Span:

@@ -60,10 +60,7 @@ class PrefixCache:
             prefix,
         ]
         steps = best_recipe(shared, prefix.state.cut_back(shared), matches, self._has_snapshots).steps
-        prefix.system_length, prefix.same_conversation_from = (
-            outline.system_length,
-            outline.same_conversation_from(len(tokens)),
-        )
+        prefix.outline, prefix.prompt_length = outline, len(tokens)
         self._mark_used(prefix, wanted, steps)
         self.grow(prefix, len(tokens))
         self._assemble(prefix, wanted)
@@ -121,13 +118,14 @@ class PrefixCache:
         if best is None:
             return Prefix(self._new_state()), 0
 
-        # Continue it in place if that overwrites little, or if this prompt is the next turn of its conversation.
+        # Continue it in place if that overwrites nothing, or if this prompt is the next turn of its conversation.
         supplies, shared, is_idle = offers[best]
         lost, fork = best.length - shared, min(shared, supplies)
-        if is_idle and (lost <= FEW_TOKENS or (is_new and shared >= best.same_conversation_from)):
+        if is_idle and (not lost or (is_new and shared >= best.same_conversation_from)):
             return best, shared
         # This is another conversation, or a branch. Copy the smaller part: the other's own end, or the common start.
-        if is_idle and best.length - fork <= fork and self._park(best, fork):
+        is_parked = is_idle and fork > max(best.length - fork, FEW_TOKENS) and self._park(best, fork)
+        if is_parked or (is_idle and lost <= FEW_TOKENS):
             return best, shared
         if self._can_copy(best, offers[best], tokens):
             branch, capacity = Prefix(self._new_state()), capacity_for(tokens, 0, self._context)
@@ -167,7 +165,7 @@ class PrefixCache:
         """Protect from eviction what this prompt needs, and its system prompt, which the next conversation needs."""
         within = self.store.snapshots_within(wanted)
         needed = [step.source for step in steps if isinstance(step.source, Piece)]
-        for piece in *needed, *(each for each in within if each.length <= prefix.system_length):
+        for piece in *needed, *(each for each in within if each.length <= prefix.outline.system_length):
             piece.last_used = self.store.clock
         usable = [each for each in within if each.is_ready and each.length <= prefix.length]
         prefix.snapshot = next((each for each in reversed(usable + needed) if each.is_snapshot), None)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laguna_lab.backends.saved_prefixes import Match, common_length
+from .points import Outline
 
 LIKELY_TOKENS = 4096  # what a snapshot counts as saving, beyond its distance from the one before, at a likely fork
 
@@ -70,8 +71,8 @@ class Prefix:
     lent: bool = False  # to a running sequence. `tokens` is then that sequence's own list
     snapshot: Piece | None = None  # its latest. The memory plan counts one with each state, so it is never evicted
     pending: list[Piece] = field(default_factory=list)  # blank snapshots, which its pass is filling
-    system_length: int = 0  # these two are from its latest prompt's Outline
-    same_conversation_from: int = 0
+    outline: Outline = field(default_factory=Outline)  # of its latest prompt
+    prompt_length: int = 0
     last_used: int = 0
     saved_length: int = 0  # tokens that have been offered to the disk
 
@@ -82,6 +83,10 @@ class Prefix:
     @property
     def saves(self) -> int:
         return self.length
+
+    @property
+    def same_conversation_from(self) -> int:
+        return self.outline.same_conversation_from(self.prompt_length)
 
     def shared_with(self, tokens: np.ndarray) -> int:
         return min(common_length(self.tokens, tokens), self.state.length)

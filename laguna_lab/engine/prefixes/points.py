@@ -28,6 +28,8 @@ class Outline:
         """
         if self.has_answers and self.newest > self.system_length:
             return max(self.newest - TAG_TOKENS, prompt_length - INTERVAL)
+        if self.texts:
+            return self.texts[-1][1]
         return max(prompt_length - TAG_TOKENS, prompt_length // 2) + 1
 
     def snapshot_points(self, prompt_length: int) -> dict[int, bool]:

@@ -20,7 +20,7 @@ def save(
 
     No file of `spared` is evicted for it.
     """
-    system_length = prefix.system_length if prefix.system_length >= MIN_SAVED_TOKENS else 0
+    system_length = prefix.outline.system_length if prefix.outline.system_length >= MIN_SAVED_TOKENS else 0
     end = prefix.length if files.space.conversations else min(prefix.length, system_length)
     if not to_its_end:
         end = max(end // INTERVAL * INTERVAL, system_length if system_length <= end else 0)
