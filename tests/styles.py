@@ -31,7 +31,8 @@ def _chatml(call, gap, opening="", check=""):
 {{{{ "<|im_start|>assistant\n" ~ ({opening or '""'}) if add_generation_prompt }}}}"""
 
 
-_SYSTEM_FIRST = """{{ raise_exception("System comes first") if m.role == "system" and not loop.first }}"""
+_SYSTEM_FIRST = """{{ raise_exception("System comes first") if m.role == "system" and not loop.first }}
+  {{- raise_exception("No user query") if "user" not in messages | map(attribute="role") }}"""
 _ROLE_TOKENS = """{{ "<|system|>" ~ tools | tojson if tools }}
 {%- for m in messages -%}
   <|{{ "observation" if m.role == "tool" else m.role }}|>

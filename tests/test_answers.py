@@ -199,7 +199,7 @@ def events_of(pieces, chat, syntax, place, model_stopped, padding):
     ("fragments", "syntaxes", "padding"),
     [
         (FRAGMENTS, [LAGUNA, GRANITE], NO_PADDING),
-        (LINED_FRAGMENTS, [FUNCTION_TAGS, FUNCTION_TAGS, JSON_OBJECT], Padding("\n", "\n", "\n\n")),
+        (LINED_FRAGMENTS, [FUNCTION_TAGS, FUNCTION_TAGS, JSON_OBJECT], Padding("\n", "\n", "\n\n", before_end="\n")),
     ],
 )
 def test_output_that_is_cut_at_random_places_gives_the_same_events(seed, fragments, syntaxes, padding):

@@ -16,7 +16,7 @@ from laguna_lab.text.grammar import FORMATS, Schema, SchemaError
 from laguna_lab.text.request import Chat, answer_grammar, unenforced_keywords
 from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
-from laguna_lab.text.tool_syntax import GRANITE, JSON_OBJECT, LAGUNA
+from laguna_lab.text.tool_syntax import FUNCTION_TAGS, GRANITE, JSON_OBJECT, LAGUNA
 from . import tiny
 from .marks import thorough
 from .scripted import script
@@ -62,7 +62,7 @@ def grammar_of(chat, syntax, tokenizer):
     return Grammar(answer_grammar(chat, syntax), tokenizer, size, frozenset([END]), syntax.markers + syntax.tags)
 
 
-@pytest.mark.parametrize("syntax", [LAGUNA, *thorough([GRANITE, JSON_OBJECT])])
+@pytest.mark.parametrize("syntax", [LAGUNA, *thorough([GRANITE, JSON_OBJECT, FUNCTION_TAGS])])
 def test_random_tokens_under_the_grammar_make_valid_calls(syntax, tokenizer):
     chat, chance, seen = Chat(HELLO, [function(SCHEMA)], required=["f"], strict=["f"]), np.random.default_rng(0), set()
 

@@ -11,7 +11,7 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.text.answer import AnswerParser
 from laguna_lab.text.calls import CLOSE
 from laguna_lab.text.grammar import SchemaError
-from laguna_lab.text.tagged_calls import VALUE_END
+from laguna_lab.text.tags import ARG, PARAMETER
 from laguna_lab.text.tokenizer import Tokenizer
 
 
@@ -28,7 +28,10 @@ class Grammar:
             raise LagunaError("This model has no token that ends an answer, so it cannot be held to a schema.")
         self._matcher = llguidance.LLMatcher(_vocabulary(tokenizer, vocab_size, min(ends), tags), lark, log_level=0)
         self._encode, self._ends, self._vocab_size = tokenizer.encode, np.array(sorted(ends)), vocab_size
-        self._string_ends, self._letter = [self._encode(end) for end in (VALUE_END, '"')], self._encode("x")
+        # The model may have written the line break before a value's closing tag, or not.
+        syntaxes = [each for each in (ARG, PARAMETER) if each.value_end in tags]
+        self._value_ends = [pad + each.value_end for each in syntaxes for pad in dict.fromkeys(("", each.pad))]
+        self._string_ends, self._letter = [self._encode(end) for end in (*self._value_ends, '"')], self._encode("x")
         self.allowed()  # some errors in a schema show only at the first mask
 
     def allowed(self) -> np.ndarray:
@@ -49,7 +52,7 @@ class Grammar:
         """The tokens that close the innermost open value or call, or end the answer. Empty if none is allowed yet."""
         if self._matcher.is_accepting():
             return self._ends[:1].tolist()
-        closings = (self._encode(closing) for closing in (VALUE_END, "]", "}", CLOSE))
+        closings = (self._encode(closing) for closing in (*self._value_ends, "]", "}", CLOSE))
         return self.string_end() or next(
             (ids for ids in closings if self._matcher.validate_tokens(ids) == len(ids)), []
         )
@@ -112,13 +115,13 @@ class Constraints:
         """
         self._parser, self._ends, self._closing, self._grammar = parser, ends, closing, grammar
         self._budget, self._force_close_after, self._chances_to_close = budget, force_close_after, 0
-        self._forced = deque[int]()
+        self._forced, self._reasoning_tokens = deque[int](), 0
 
     def choose(self, sample: Callable[[np.ndarray | None], int]) -> int:
         """The next token. `sample` draws one from the given ids, or from all ids if given None."""
         parser, forced = self._parser, self._forced
         grammar = None if parser.thinking else self._grammar
-        if parser.thinking and not forced and (parser.must_close or (self._budget == 0 and not parser.in_call)):
+        if parser.thinking and not forced and (parser.must_close or self._has_thought_enough()):
             forced.extend(self._closing)
         elif grammar and self._force_close_after and not forced and (closing := grammar.closing_tokens()):
             self._chances_to_close = (self._chances_to_close + 1) % self._force_close_after
@@ -129,6 +132,11 @@ class Constraints:
         token = forced.popleft() if forced else token
         if grammar:
             grammar.consume(token)
-        elif self._budget and parser.thinking:
-            self._budget -= 1
+        elif parser.thinking:
+            self._reasoning_tokens += 1
         return token
+
+    def _has_thought_enough(self) -> bool:
+        """The budget lets the model finish a call that it has begun. The chat's ceiling does not."""
+        limits = self._parser.max_thinking, None if self._parser.in_call else self._budget
+        return any(limit is not None and self._reasoning_tokens >= limit for limit in limits)

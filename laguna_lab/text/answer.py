@@ -10,7 +10,7 @@ from .calls import declared
 from .events import ChatEvent
 from .reasoning import CLOSE, NO_PADDING, Padding, Place, ReasoningParser
 from .request import Chat
-from .streaming import MarkerSearch
+from .streaming import MarkerSearch, possible_start
 from .tool_calls import ToolCallParser
 from .tool_syntax import CallSyntax
 
@@ -50,13 +50,16 @@ class AnswerParser(TextParser):
         """`end_markers` are the model's stop tokens, as text. `allows` says whether the grammar accepts a text."""
         super().__init__(stops)
         self.must_close = False  # the model tried to end its turn inside its reasoning
+        self.max_thinking = chat.max_thinking
         self._one_call, self._allows, self._stops_at_close = chat.one_call, allows, CLOSE in stops
         padding = padding._replace(start="") if chat.continues else padding  # the reasoning may have begun
         self._ends, self._reasoning = MarkerSearch(end_markers), ReasoningParser(place, padding)
         self._wrote_end_marker, self._events = False, list[ChatEvent]()
         self._got_the_one_call = False
+        self._before_end, self._held_breaks = padding.before_end, ""
         self._calls = self._reasoning_calls = None
         if syntax and (tools := declared(chat.tools or ())):
+            syntax = syntax._replace(gap=padding.before_calls or syntax.gap)
             self._calls = ToolCallParser(syntax, tools, chat.any_tool, chat.stream_calls)
             self._reasoning_calls = ToolCallParser(syntax, tools, chat.any_tool, last_only=True)
 
@@ -100,11 +103,14 @@ class AnswerParser(TextParser):
         self._route(*self._reasoning.add(self._ends.held))
         self._route(*self._reasoning.finish())
         self._drop_reasoning_calls()
+        ended_turn = (model_stopped or self._wrote_end_marker) and not self.stop
         if self._calls:
             self._emit(self._calls.add(self._stops.held))
-            self._emit(self._calls.finish((model_stopped or self._wrote_end_marker) and not self.stop))
+            self._emit(self._calls.finish(ended_turn))
         else:
             self._emit(super().finish(model_stopped))
+        if self._held_breaks and not ended_turn:
+            self._events.append(ChatEvent("text", self._held_breaks))
         return self._take()
 
     def _route(self, reasoning: str, answer: str) -> None:
@@ -131,9 +137,19 @@ class AnswerParser(TextParser):
     def _emit(self, events: list[ChatEvent]) -> None:
         for event in events:
             if not self._got_the_one_call:
-                self._events.append(event)
+                self._events += self._without_last_breaks(event)
                 self._got_the_one_call = self._one_call and event.kind == "tool_call"
         self.ended |= self._got_the_one_call
+
+    def _without_last_breaks(self, event: ChatEvent) -> list[ChatEvent]:
+        """Hold back the line breaks that end the text so far. If the turn ends there, they were padding."""
+        if event.kind != "text":
+            held, self._held_breaks = self._held_breaks, ""
+            return [ChatEvent("text", held), event] if held else [event]
+        text = self._held_breaks + event.text
+        certain = possible_start(text, [self._before_end])
+        self._held_breaks = text[certain:]
+        return [ChatEvent("text", text[:certain])] if certain else []
 
     def _take(self) -> list[ChatEvent]:
         self.stop = None if self._got_the_one_call else self.stop  # a stop string after the call does not count

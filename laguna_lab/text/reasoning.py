@@ -5,16 +5,19 @@ from typing import Literal, NamedTuple
 from .cursor import Cursor, Parsing
 
 OPEN, CLOSE = "<think>", "</think>"
+EFFORT_LEVELS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 
 Place = Literal["start", "reasoning", "answer"]  # where the prompt ends. At "start", either may follow
 
 
 class Padding(NamedTuple):
-    """The line breaks that a template writes around reasoning. A model writes them too, and they are dropped."""
+    """The line breaks that a template writes around reasoning and text. A model writes them too; they are dropped."""
 
     start: str = ""  # after <think>
     end: str = ""  # before </think>
     after: str = ""  # before the answer
+    before_calls: str = ""  # between the answer's text and its calls
+    before_end: str = ""  # between the answer's text and the end of the turn
 
 
 NO_PADDING = Padding()

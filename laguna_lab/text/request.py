@@ -29,6 +29,7 @@ class Chat:
     stream_calls: bool = False  # a call's pieces are events too
     schema: Mapping[str, Any] | None = None  # an answer that makes no call must be JSON that fits this
     strict_schema: bool = False  # refuse the schema, if a part of it cannot be enforced
+    max_thinking: int | None = None  # tokens of reasoning. Unlike a budget, this also cuts off a call inside it
 
 
 def answer_grammar(

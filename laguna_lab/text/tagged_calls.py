@@ -7,9 +7,7 @@ from . import json_calls
 from .arguments import properties_of, typed, types_of, write_value
 from .calls import CLOSE, OPEN, CallBuilder, NotACall
 from .cursor import Parsing
-from .tags import ARG, Tags
-
-VALUE_END = ARG.value_end
+from .tags import Tags
 
 _DIGITS = "-0123456789"
 _STARTS = {"integer": _DIGITS, "number": _DIGITS, "array": "[", "object": "{"}  # of JSON, by type

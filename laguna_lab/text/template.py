@@ -80,9 +80,9 @@ class ChatTemplate:
 
     @cached_property
     def conventions(self) -> Conventions:
-        def render(messages: list[dict[str, Any]]) -> str:
+        def render(messages: list[dict[str, Any]], **more: Any) -> str:
             try:
-                return self._render("default", {"messages": messages, "tools": None, "enable_thinking": True})
+                return self._render("default", {"messages": messages, "tools": None, "enable_thinking": True, **more})
             except sandbox.TemplateFailed:
                 return ""
 

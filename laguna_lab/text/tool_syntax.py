@@ -22,7 +22,7 @@ class CallSyntax(NamedTuple):
     call_rule: Callable[[Lark, str, Schema | None], str]
     group_rule: Callable[[str], str]  # from the grammar of a call to that of what follows a marker
     tags: tuple[str, ...] = (CLOSE,)  # the rest of its markup, which a tokenizer may have as added tokens
-    gap: str = ""  # what the template writes between an answer's text and its calls. It is no part of the text
+    gap: str = ""  # what is usual between an answer's text and its calls. It is no part of the text
 
 
 def _tagged(tags: Tags, group_rule: Callable[[str], str], gap: str = "") -> CallSyntax:
