@@ -228,7 +228,7 @@ FULL = {
         "messages": [
             *HELLO,
             {"role": "assistant", "tool_calls": [CALL]},
-            {"role": "tool", "tool_call_id": "1", "content": "a"},
+            {"role": "tool", "tool_call_id": "1", "content": "a", "images": ["a"]},
         ],
         "tools": [{"type": "function", "function": {"name": "read", "parameters": {}, "strict": True}}],
         "tool_choice": {
@@ -243,9 +243,18 @@ FULL = {
             {"type": "message", "role": "user", "content": [{"text": "a"}]},
             {"type": "reasoning", "summary": [{"text": "a"}]},
             {"type": "function_call", "call_id": "1", "namespace": "n", "name": "read", "arguments": "{}"},
-            {"type": "function_call_output", "call_id": "1", "output": "a"},
+            {"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image", "text": "a"}]},
+            {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "2", "output": "a"},
         ],
-        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "read", "strict": True}]}],
+        "tools": [
+            {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "read", "strict": True}]},
+            {
+                "type": "namespace",
+                "name": "m",
+                "tools": [{"type": "custom", "name": "a", "format": {"type": "grammar"}}],
+            },
+        ],
         "tool_choice": {"type": "function", "namespace": "n", "name": "read"},
         "text": {"format": {"type": "json_schema", "schema": {}}},
         "max_output_tokens": 1,
@@ -261,6 +270,7 @@ FULL = {
                 ],
             },
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"text": "a"}]}]},
+            {"role": "user", "content": [{"type": "document", "source": {"type": "base64"}}]},
         ],
         "tools": [{"name": "read", "input_schema": {}, "strict": True}],
         "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},
@@ -396,7 +406,7 @@ def test_the_log_and_the_metrics_count_requests_and_hold_no_text(model, caplog):
             with contextlib.closing(served.send("/v1/completions", {"prompt": "secret", "stream": stream})) as sent:
                 sent.getresponse().read()
         served.ask("/secret")
-        served.ask(MESSAGES, {"messages": HELLO, "secret": 1})
+        served.ask(MESSAGES, {"messages": HELLO, "max_tokens": "secret"})
         until(lambda: len(caplog.messages) == 4)
         with contextlib.closing(served.send("/metrics")) as connection:
             text = connection.getresponse().read().decode()

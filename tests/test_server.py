@@ -114,7 +114,7 @@ def test_bad_requests_are_refused_in_openais_shape(served_nano):
         ({"tools": [{"type": "custom", "custom": {}}]}, "the type custom is not supported"),
         ({"chat_template_kwargs": {"messages": []}}, "messages is not supported"),
         ({"continue_final_message": True}, "Only a last message from the assistant"),
-        ({"\ud800": 1}, ""),
+        ({"grammar": "root ::= [a-z]"}, "grammar is not supported"),
         ({"temperature": "hot"}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),

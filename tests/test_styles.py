@@ -155,10 +155,49 @@ def test_a_system_message_that_a_template_refuses_is_the_users(styled):
     assert prompt_of(styled("qwen3").model, messages).count("<|im_start|>system") == 3
 
 
+@pytest.mark.parametrize(
+    ("name", "roles", "fitted"),
+    [
+        ("qwen3.5", "system assistant tool", "system USER assistant tool"),
+        ("qwen3.5", "system", "system USER"),
+        ("qwen3.5", "assistant user", "assistant user"),
+        ("gemma2", "assistant user", "USER assistant user"),
+        ("qwen3", "system assistant tool", "system assistant tool"),
+    ],
+)
+def test_a_history_that_lost_its_first_question_gets_an_empty_one_if_need_be(styled, name, roles, fitted):
+    served, messages = styled(name), chat_of(roles)
+    turns = served.model.template.conventions.fitted(messages)
+    assert " ".join(each["role"] if each["content"] else each["role"].upper() for each in turns) == fitted
+    saying(served.model, STYLES[name].thought.format("Hm.") + "Yes." + STYLES[name].end)
+    assert served.chat(messages).choices[0].message.content == "Yes."
+
+
+@pytest.mark.parametrize("written", ["a.py", "a.py\n"])
+def test_a_strict_tools_string_is_closed_if_the_turn_ends_inside_it(styled, written):
+    model, style = styled("qwen3.5").model, STYLES["qwen3.5"]
+    replaced = "?" * (len("a.py\n</parameter>") - len(written) - 1)  # the forced tokens take their place
+    text = f"<tool_call>\n<function=read>\n<parameter=path>\n{written}{style.end}{replaced}\n</function>\n</tool_call>"
+    turn = saying(model, text + style.end).turn(Chat(HELLO, tools(), thinking=False, strict=["read"]))
+    events = turn.events(model.read(model.answer(turn, {"max_tokens": 200})))
+    assert said(events) == ("", "", [("read", {"path": "a.py"})], "tool_calls")
+
+
+@pytest.mark.parametrize("name", THINKING)
+@pytest.mark.parametrize("ceiling", [0, 4])
+def test_the_ceiling_holds_whoever_opens_the_reasoning(styled, name, ceiling):
+    model, style = styled(name).model, STYLES[name]
+    opening = style.thought.partition("{}")[0] if ceiling else "<think>"  # at 0, in spite of the prompt
+    with serving(saying(model, opening + "a" * 50), {"max_thinking": ceiling}) as served:
+        message = served.chat(reasoning_effort="max").choices[0].message
+    assert getattr(message, "reasoning_content", "") == "a" * (ceiling and ceiling - opening.count("\n"))
+    assert len(message.content) > 40
+
+
 def test_a_template_with_two_roles_refuses_what_cannot_be_fitted(styled):
     served = styled("gemma2")
     with pytest.raises(LagunaError, match="Roles must alternate"):
-        served.model.chat(chat_of("assistant user"))
+        served.model.chat(chat_of("user assistant assistant user"))
     with pytest.raises(LagunaError, match="no place for tools"):
         served.model.chat(HELLO, tools())
     for path, body in (
@@ -214,11 +253,11 @@ def test_an_image_is_refused_in_each_place_of_the_other_protocols(styled):
     image, block = {"type": "input_image", "image_url": "data:,", "text": ""}, {"type": "image", "source": {}}
     for path, body in (
         ("/v1/responses", {"input": user(image)}),
-        ("/v1/responses", {"input": [*HELLO, {"type": "function_call_output", "output": [image]}]}),
         ("/v1/responses", {"input": [image]}),
         ("/v1/responses", {"input": user(images=["AAAA"])}),
         ("/v1/messages", {"messages": user(block)}),
-        ("/v1/messages", {"messages": user({"type": "tool_result", "content": [block]})}),
+        ("/v1/messages", {"messages": [*user(block), {"role": "assistant", "content": "It is"}]}),
+        ("/v1/messages", {"messages": [*user(block), {"role": "system", "content": "Be brief."}]}),
         ("/v1/messages", {"messages": HELLO, "system": [block]}),
         ("/v1/messages", {"messages": user(images=["AAAA"])}),
         ("/v1/messages/count_tokens", {"messages": user(block)}),

@@ -1,20 +1,22 @@
 """The command `serve`."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from logging.handlers import QueueHandler, QueueListener
-from queue import SimpleQueue
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Option
 
 from laguna_lab.system.process import interrupt_on_termination
 from .flags import CLUSTER, LOADING, SAMPLING, THINKING, ModelName, Options, load, with_flags
+from .request_display import show_requests
 from .terminal import note
 
+MaxThinking = Annotated[
+    int | None,
+    Option(min=0, show_default=False, help="The most tokens of reasoning, whatever a request asks. 0 turns it off."),
+]
 
-@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING)
+
+@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING | {"max_thinking": MaxThinking})
 def serve(
     model: ModelName,
     loading: Options,
@@ -28,7 +30,7 @@ def serve(
     queue: Annotated[int, Option(min=1, help="Requests that may wait; one client may have half of them.")] = 32,
     stream_tool_calls: Annotated[bool, Option(help="In chat completions, send a call as it is written.")] = False,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs. A request may override the sampling and thinking flags."""
+    """Serve OpenAI's and Anthropic's APIs. The flags under Sampling and Thinking are defaults for requests."""
     from laguna_lab.apps.server.serving import open_port, server_for
 
     options: Options = {"api_key": api_key, "hosts": [host, *(allow_host or ())], "origins": cors or []}
@@ -37,7 +39,7 @@ def serve(
         open_port(host, port, api_key) as listener,
         load(model, loading) as loaded,
         server_for(loaded, defaults, **options) as server,
-        _request_log(),
+        show_requests(),
         suppress(KeyboardInterrupt),
     ):
         interrupt_on_termination()  # so that the model is closed, and saves its prefixes
@@ -45,19 +47,3 @@ def serve(
         lossy = f" ({', '.join(loaded.lossy_settings)})" if loaded.lossy_settings else ""
         note(f"Serving {loaded.name}{lossy} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
         server.run([listener])
-
-
-@contextmanager
-def _request_log() -> Iterator[None]:
-    """Print each request's line from a thread of its own, so that a slow reader of the log holds up no client."""
-    log, printer = logging.getLogger("laguna_lab.requests"), logging.StreamHandler()
-    lines = SimpleQueue[logging.LogRecord]()
-    printer.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.setLevel(logging.INFO)
-    log.addHandler(handler := QueueHandler(lines))
-    (listener := QueueListener(lines, printer)).start()
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        listener.stop()

@@ -1,6 +1,6 @@
 """The routes that describe the model, and that tokenize."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -8,8 +8,8 @@ from starlette.responses import JSONResponse, Response
 
 from laguna_lab.api import Model
 from laguna_lab.errors import ContextError, LagunaError
-from .answer import turn_for
 from .intake import Intake
+from .prompts import turn_for
 from .protocols import AnthropicMessages, ChatCompletions, WireProtocol
 from .protocols.fields import StrictFields
 from .protocols.protocol import ServerState
@@ -54,7 +54,7 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
         if "messages" in body:
             tokens = prompt_of(ChatCompletions, body)
         else:
-            given = TokenizeBody.read(body)
+            given = TokenizeBody.read(body, shared.unknown_fields)
             if (text := given.prompt if given.content is None else given.content) is None:
                 raise LagunaError("Give the text as content or prompt, or a chat as messages.")
             tokens, asked = tokenizer.encode(text, limit), (given.add_special, given.add_special_tokens)
@@ -66,7 +66,7 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
 
     def detokenized(body: Json) -> Json:
-        ids = DetokenizeBody.read(body).tokens
+        ids = DetokenizeBody.read(body, shared.unknown_fields).tokens
         text = tokenizer.decode(model.prompt_ids(ids)) if ids else ""
         return {"content": text, "prompt": text}
 
@@ -125,4 +125,5 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
             "busy": bool(workers.running),
             "running": len(workers.running),
             "waiting": len(workers.waiting),
+            "requests": [asdict(job.answer.status()) for job in (*workers.running, *workers.waiting)],
         }

@@ -1,21 +1,22 @@
 """Generates a request's answer as events that every protocol translates: content blocks open, grow and close."""
 
+import itertools
 import secrets
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from laguna_lab.api import ChatTurn, Model, Sequence, Token
-from laguna_lab.errors import LagunaError
+from laguna_lab.api import Model, Sequence, Token
 from laguna_lab.text.arguments import write_value
 from laguna_lab.text.events import ChatEvent, ToolCall
-from laguna_lab.text.messages import clean_messages
 from laguna_lab.text.request import Chat, unenforced_keywords
 from .logprobs import Logprobs
+from .progress import PrefillProgress, RequestStatus
+from .prompts import options_for, turn_for
 from .request import ClientRequest, Json
 
-VERBOSITY = {"low": "\n\nKeep your answers short.", "medium": "", "high": "\n\nGive thorough, detailed answers."}
+_numbers = itertools.count(1)  # of the requests in this process
 
 
 @dataclass
@@ -52,31 +53,55 @@ class AnswerChoice:
 class AnswerEvent(NamedTuple):
     """A step of an answer. A block's events are "open", any "delta"s and "close". A choice's last is "finish"."""
 
-    kind: Literal["start", "open", "delta", "close", "finish"]
+    kind: Literal["start", "progress", "open", "delta", "close", "finish"]
     choice: AnswerChoice
     block: ContentBlock = ContentBlock("text", -1)
     text: str = ""
     logprobs: tuple[Logprobs, ...] = ()  # of the tokens since the last "delta"
+    progress: Json | None = None  # llama.cpp's `prompt_progress`, in a "progress" event
 
 
 class Answer:
     """A request's sequences, and their output so far. The constructor validates the request, before it is queued."""
 
-    def __init__(self, model: Model, request: ClientRequest, defaults: Json) -> None:
+    def __init__(self, model: Model, request: ClientRequest, defaults: Json, route: str = "") -> None:
         self.model, self.request, self.choices = model, request, list[AnswerChoice]()
         self.id, self.created = secrets.token_hex(12), int(time.time())
-        self.tokens = self.reasoning_tokens = self.reused_tokens = 0
+        self.route, self.number, self._arrived_at = route, next(_numbers), time.monotonic()
+        self.tokens = self.reasoning_tokens = 0
         self.first_token_at = self.last_token_at = 0.0  # by the monotonic clock
-        self._options = {name: value for name, value in (defaults | request.options).items() if name != "thinking"}
+        self._options = options_for(request, defaults)
         self._turn = turn_for(model, request, defaults) if isinstance(request.prompt, Chat) else None
         self._sequence, self._cancelled = self._new_sequence(0), False
         self.prompt_tokens = self._sequence.prompt_length
-        self.unenforced = unenforced_keywords(self._turn.chat, model.template.tool_syntax) if self._turn else []
-        self._unsent: list[Logprobs] = []
+        keywords = unenforced_keywords(self._turn.chat, model.template.tool_syntax) if self._turn else []
+        self.unenforced = [*keywords, *request.unenforced]
+        self.on_progress: Callable[[AnswerEvent], None] | None = None  # `run` cannot yield during the prefill
+        self._prefill, self._unsent = PrefillProgress(self.prompt_tokens), list[Logprobs]()
+
+    @property
+    def reused_tokens(self) -> int:
+        return self._prefill.reused
+
+    def status(self) -> RequestStatus:
+        """Any thread may call this."""
+        prefill = self._prefill
+        return RequestStatus(
+            id=self.number,
+            route=self.route,
+            state="writing" if self.tokens else "queued" if prefill.began_at is None else "reading",
+            seconds=time.monotonic() - self._arrived_at,
+            prompt_tokens=prefill.total,
+            reused_tokens=prefill.reused,
+            read_tokens=prefill.read,
+            seconds_left=0.0 if self.tokens else prefill.seconds_left,
+            written_tokens=self.tokens,
+            reasoning_tokens=self.reasoning_tokens,
+        )
 
     def cancel(self) -> None:
         """Any thread may call this."""
-        self._cancelled = True
+        self._cancelled, self.on_progress = True, None
         self._sequence.cancel()
 
     def run(self, in_background: bool) -> Iterator[AnswerEvent]:
@@ -87,9 +112,17 @@ class Answer:
                 self._sequence.cancel()
             self.choices.append(choice := AnswerChoice(index))
             yield AnswerEvent("start", choice)
-            tokens = self._counted(choice, self.model.read(self._sequence, in_background=in_background))
+            tokens = self._counted(choice, self.model.read(self._sequence, self._on_prefill, in_background))
             for event in self._turn.events(tokens) if self._turn else _plain_events(tokens):
                 yield from self._into_blocks(choice, event)
+
+    def _on_prefill(self, read: float) -> None:
+        """Only the first reading of the prompt counts: not that for a later choice, or after a preemption in decode."""
+        if self._prefill.read < self.prompt_tokens:
+            now = time.monotonic()
+            self._prefill.report(min(read, self.prompt_tokens), self._sequence.counts.reused_tokens, now)
+            if listener := self.on_progress:
+                listener(AnswerEvent("progress", self.choices[0], progress=self._prefill.as_llama_cpp(now)))
 
     def _new_sequence(self, index: int) -> Sequence:
         options, with_logits = dict(self._options), self.request.top_logprobs is not None
@@ -106,7 +139,8 @@ class Answer:
         for token in tokens:
             self.last_token_at = time.monotonic()
             if not self.tokens:
-                self.first_token_at, self.reused_tokens = self.last_token_at, self._sequence.counts.reused_tokens
+                self.first_token_at = self.last_token_at
+                self._on_prefill(self.prompt_tokens)  # the token may have overtaken the last report
             thinking = token.events[-1].kind == "reasoning" if token.events else thinking
             self.tokens, self.reasoning_tokens = self.tokens + 1, self.reasoning_tokens + thinking
             if token.logits is not None:
@@ -147,19 +181,6 @@ class Answer:
     def _take_logprobs(self) -> tuple[Logprobs, ...]:
         taken, self._unsent = tuple(self._unsent), []
         return taken
-
-
-def turn_for(model: Model, request: ClientRequest, defaults: Json, limit: int | None = None) -> ChatTurn:
-    """Render a chat request's prompt, with the server's defaults."""
-    chat, template = request.prompt, model.template
-    assert isinstance(chat, Chat)
-    if chat.tools and not template.tool_syntax:
-        raise LagunaError("tools are not supported for this model: its way to write a call is not known.")
-    # Agents ask every model to think. A model with no thinking switch ignores that.
-    thinking = (defaults | request.options).get("thinking") if template.uses("enable_thinking") else None
-    first, *rest = clean_messages(chat.messages)
-    first |= {"content": first["content"] + VERBOSITY[request.verbosity]}  # in the first message, for prefix reuse
-    return model.turn(replace(chat, messages=[first, *rest], thinking=thinking, any_tool=True), limit)
 
 
 def _plain_events(tokens: Iterator[Token]) -> Iterator[ChatEvent]:

@@ -1,4 +1,4 @@
-"""The end of each request: a line in the log, and metrics for Prometheus. Neither holds any of a request's text."""
+"""The open requests and, at the end of each, a line in the log and metrics for Prometheus. None holds their text."""
 
 import asyncio
 import logging
@@ -9,12 +9,15 @@ from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Message, Receive, Scope, Send
 
 from laguna_lab.api import Model
+from .answer import Answer
 from .errors import error_response, shutting_down
+from .progress import RequestStatus
 from .workers import QueuedRequest, Workers
 
 log = logging.getLogger("laguna_lab.requests")
@@ -33,6 +36,18 @@ TOTALS = {  # of `stats`
     "bytes_read": "Bytes of experts that were read",
     "stall_seconds": "Time spent waiting for experts",
 }
+
+_open: dict[int, Answer] = {}  # by number. Like the log, this is the process's: the app makes a server for each model
+
+
+def follow(request: Request, job: QueuedRequest) -> None:
+    """List the job as open. `Monitor` cancels and records it when the request ends, also by a disconnect."""
+    request.state.job, _open[job.answer.number] = job, job.answer
+
+
+def open_requests() -> list[RequestStatus]:
+    """In order of arrival. Any thread may call this."""
+    return [answer.status() for answer in _open.copy().values()]
 
 
 class Monitor(Collector):
@@ -67,6 +82,7 @@ class Monitor(Collector):
                 await error_response(shutting_down(), scope)(scope, receive, watch)
         finally:
             if job := state.pop("job", None):
+                del _open[job.answer.number]
                 self._workers.cancel(job)
             self._record(self._route_of(scope), status or 500, arrived, job)
 
@@ -93,7 +109,7 @@ class Monitor(Collector):
         """A successful GET is counted but not logged, since health checks would flood the log."""
         self._requests.labels(route, status).inc()
         seconds = time.monotonic() - arrived
-        parts = [f"{route} {status} in {seconds:.1f} s"]
+        parts = [f"{route} {status} in {seconds:.1f} s" + (f" (#{job.answer.number})" if job else "")]
         if job:
             answer, wait = job.answer, (job.started_at or time.monotonic()) - job.submitted_at
             self._wait.observe(wait)
@@ -108,6 +124,8 @@ class Monitor(Collector):
                 parts += [f"hit rate {stats.hit_rate:.0%}"]
             if answer.unenforced:
                 parts += [f"schema keywords not enforced: {' '.join(answer.unenforced)}"]
+            if answer.request.omitted_media:
+                parts += [f"images or files left out: {answer.request.omitted_media}"]
             parts += [job.outcome]
         if status >= 400 or not route.startswith("GET"):
             log.info(", ".join(parts))

@@ -20,3 +20,7 @@ class ClientRequest:
     hide_reasoning: bool = False
     verbosity: str = "medium"
     user: str = ""  # tells clients at one address apart
+    effort: str | None = None  # of reasoning, for a template that has a variable for it
+    return_progress: bool = False  # the stream reports on the prefill
+    omitted_media: int = 0  # images and files in its history, which became placeholders
+    unenforced: tuple[str, ...] = ()  # constraints that the protocol accepted, and did not pass on

@@ -7,6 +7,7 @@ from laguna_lab.api import Model
 from .answer import Answer
 from .errors import Refusal
 from .intake import Intake
+from .monitor import follow
 from .protocols import PROTOCOLS, WireProtocol
 from .protocols.protocol import ServerState
 from .request import Json
@@ -19,13 +20,16 @@ UNENFORCED_HEADER = "X-Unenforced-Keywords"
 def add_answer_routes(app: FastAPI, model: Model, workers: Workers, intake: Intake, shared: ServerState) -> None:
     async def generate(request: Request) -> Response:
         def prepare(body: Json) -> tuple[WireProtocol, Answer]:
-            protocol = PROTOCOLS[request.scope["route"].path](body, shared)
-            return protocol, Answer(model, protocol.request, shared.defaults)
+            protocol = PROTOCOLS[path := request.scope["route"].path](body, shared)
+            return protocol, Answer(model, protocol.request, shared.defaults, path)
 
         protocol, answer = await intake.take(request, prepare)  # before any streaming, so an error gets its status
         client = f"{request.client and request.client.host} {answer.request.user}"
-        workers.submit(job := QueuedRequest(client, answer, request.state.body_bytes))
-        request.state.job = job  # `Monitor` cancels it when the request ends, also by a disconnect
+        job = QueuedRequest(client, answer, request.state.body_bytes)
+        if answer.request.stream and answer.request.return_progress:
+            answer.on_progress = job.send
+        workers.submit(job)
+        follow(request, job)
         response = send_stream(protocol, job) if answer.request.stream else await send_whole(request, protocol, job)
         if answer.unenforced:
             response.headers[UNENFORCED_HEADER] = ", ".join(answer.unenforced)

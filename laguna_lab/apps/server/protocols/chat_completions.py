@@ -12,6 +12,7 @@ from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.request import Chat
 from .completions import ChoicesProtocol, CommonBody, MaxTokens
 from .fields import Budget, Effort, StrictFields, TopCount, Verbosity, effort_options
+from .media import MediaFilter
 from .protocol import ServerState
 from .to_chat import format_fields, tool_fields
 
@@ -104,7 +105,7 @@ class ChatCompletions(ChoicesProtocol):
     prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Json, shared: ServerState) -> None:
-        given = ChatBody.read(body)
+        given = ChatBody.read(body, shared.unknown_fields)
         if given.top_logprobs and not given.logprobs:
             raise LagunaError("top_logprobs needs logprobs: true.")
         if given.add_generation_prompt is given.continue_final_message:
@@ -112,9 +113,9 @@ class ChatCompletions(ChoicesProtocol):
         self._streams_calls = shared.stream_tool_calls if given.tool_stream is None else given.tool_stream
         self.include_usage = given.stream_options.include_usage
         is_named = isinstance(given.tool_choice, dict) and "function" in given.tool_choice
-        wanted = given.response_format
+        wanted, media = given.response_format, MediaFilter()
         chat = Chat(
-            given.messages,
+            media.history(given.messages, [each.get("role") for each in given.messages], given.continue_final_message),
             variables=given.variables(),
             continues=given.continue_final_message,
             one_call=is_named or not given.parallel_tool_calls,
@@ -129,6 +130,8 @@ class ChatCompletions(ChoicesProtocol):
             top_logprobs=given.top_logprobs if given.logprobs else None,
             hide_reasoning=given.reasoning.exclude,
             verbosity=given.verbosity,
+            effort=given.reasoning_effort or given.reasoning.effort,
+            omitted_media=media.omitted,
         )
 
     def whole_choice(self, choice: AnswerChoice) -> Json:
@@ -144,6 +147,8 @@ class ChatCompletions(ChoicesProtocol):
         match event.kind, block.kind:
             case "start", _:
                 delta = {"role": "assistant", "content": ""}
+            case "progress", _:
+                delta = {"role": "assistant", "content": None}
             case "open", "call" if self._streams_calls:
                 delta = {"tool_calls": [{"index": number, **_call(block, "")}]}
             case "delta", "call" if self._streams_calls:

@@ -34,8 +34,13 @@ class CommonBody(SamplingFields):
     """The fields that both kinds of completion share."""
 
     ignored = IGNORED
-    only_value: ClassVar[Json] = {"best_of": 1, "echo": False, "suffix": "", "modalities": ["text"]}
+    only_value: ClassVar[Json] = {
+        **SamplingFields.only_value,
+        **{"best_of": 1, "echo": False, "suffix": "", "modalities": ["text"], "functions": []},
+        **dict.fromkeys(("audio", "function_call", "web_search_options", "moderation")),
+    }
 
+    return_progress: bool = False
     user: str = ""
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=16)] = 1
@@ -47,7 +52,8 @@ class CommonBody(SamplingFields):
         biases = {int(token): bias for token, bias in self.logit_bias.items()} or None
         limit = sys.maxsize if max_tokens == -1 else max_tokens
         given = self.options(max_tokens=limit, stop=self.stop, logit_bias=biases)
-        return ClientRequest(prompt, given | options, self.stream, self.n, user=self.user, **more)
+        more |= {"user": self.user, "return_progress": self.return_progress}
+        return ClientRequest(prompt, given | options, self.stream, self.n, **more)
 
 
 class ChoicesProtocol(WireProtocol):
@@ -72,7 +78,8 @@ class ChoicesProtocol(WireProtocol):
         if (fields := self.chunk_choice(event)) is not None:
             reason = _reason(event.choice) if event.kind == "finish" else None
             choice = {"index": event.choice.index, **fields, "finish_reason": reason}
-            yield self._body(answer, self.chunk_object, [choice]) | ({"usage": None} if self.include_usage else {})
+            chunk = self._body(answer, self.chunk_object, [choice]) | ({"usage": None} if self.include_usage else {})
+            yield chunk | ({"prompt_progress": event.progress} if event.progress else {})
 
     def closing(self, answer: Answer, error: LagunaError | None) -> Iterable[Json | str]:
         if error:
@@ -121,7 +128,7 @@ class Completions(ChoicesProtocol):
     """POST /v1/completions."""
 
     def __init__(self, body: Json, shared: ServerState) -> None:
-        given = CompletionsBody.read(body)
+        given = CompletionsBody.read(body, shared.unknown_fields)
         self.request = given.request(given.prompt, given.max_tokens, {}, top_logprobs=given.logprobs)
         self.include_usage = given.stream_options.include_usage
 
@@ -129,7 +136,8 @@ class Completions(ChoicesProtocol):
         return {"text": choice.text_of("text"), "logprobs": _columns(choice.logprobs)}
 
     def chunk_choice(self, event: AnswerEvent) -> Json | None:
-        return {"text": event.text, "logprobs": _columns(event.logprobs)} if event.kind in ("delta", "finish") else None
+        is_sent = event.kind in ("progress", "delta", "finish")
+        return {"text": event.text, "logprobs": _columns(event.logprobs)} if is_sent else None
 
 
 def _columns(logprobs: Sequence[Logprobs]) -> Json | None:

@@ -1,5 +1,7 @@
-"""Parsing a body's fields. An unknown or unsupported field is refused by name, and never ignored."""
+"""Parsing a body's fields. One that is known to change the answer is refused by name; an unknown one is logged."""
 
+import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,6 +11,9 @@ from pydantic_core import ErrorDetails
 from laguna_lab.apps.server.errors import Refusal, unsupported
 from laguna_lab.apps.server.request import Json
 
+log = logging.getLogger("laguna_lab.requests")
+
+MOST_UNKNOWN = 100  # names that are logged
 EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}  # tokens
 
 Count = Annotated[int, Field(ge=1)]
@@ -20,27 +25,54 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 
 
-class StrictFields(BaseModel):
-    """A body, or a part of one, in which an unknown field or a wrong type is an error. Null means unset."""
+class UnknownFields:
+    """Names each unknown field in the log, once. Clients add fields with every release, and must go on working."""
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+    def __init__(self) -> None:
+        self._named: set[str] = set()
+
+    def add(self, name: str) -> None:
+        if len(self._named) < MOST_UNKNOWN and (name := name[:100]) not in self._named:
+            self._named.add(name)
+            last = " No more will be named." if len(self._named) == MOST_UNKNOWN else ""
+            log.warning("The field %a is not known, and is ignored.%s", name, last)
+
+
+class StrictFields(BaseModel):
+    """A body, or a part of one, in which a wrong type is an error. Null means unset."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
     ignored: ClassVar[set[str]] = set()  # fields that cannot change an answer
-    only_value: ClassVar[Json] = {}  # fields that are supported with this one value
+    only_value: ClassVar[Json] = {}  # fields that would change it, and so are refused with any other value than this
 
     @model_validator(mode="before")
     @classmethod
     def _without_unset(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        unset = {name for name, value in fields.items() if value is None or value == cls.only_value.get(name)}
-        return {name: value for name, value in fields.items() if name not in cls.ignored and name not in unset}
+        return {name: value for name, value in fields.items() if name not in cls.ignored and value is not None}
 
     @classmethod
-    def read(cls, body: Json) -> Self:
+    def read(cls, body: Json, unknown: UnknownFields) -> Self:
         try:
-            return cls.model_validate(body)
+            given = cls.model_validate(body)
         except ValidationError as errors:
             raise _refusal(errors.errors(include_input=False), body) from None
+        for path, part in given._parts(""):
+            for name, value in (part.model_extra or {}).items():
+                if name not in part.only_value:
+                    unknown.add(path + name)
+                elif value != part.only_value[name]:
+                    raise unsupported(path + name, " with this value")
+        return given
+
+    def _parts(self, path: str) -> Iterator[tuple[str, "StrictFields"]]:
+        """Itself and all that is nested in it, each with its path. The items of a list share one path."""
+        yield path, self
+        for name in type(self).model_fields:
+            for part in value if isinstance(value := getattr(self, name), list) else [value]:
+                if isinstance(part, StrictFields):
+                    yield from part._parts(f"{path}{name}.")
 
 
 def _refusal(errors: list[ErrorDetails], body: Json) -> Refusal:
@@ -49,8 +81,6 @@ def _refusal(errors: list[ErrorDetails], body: Json) -> Refusal:
     if (union := _path(error, body)) == error["loc"][:-1]:  # the location ends in a member's label
         error = _cause([each for each in errors if each["loc"][: len(union)] == union], len(union))
     name = ".".join(map(str, _path(error, body)))[:100]
-    if error["type"] == "extra_forbidden":
-        return unsupported(name, " with this value")
     return Refusal(400, f"{name}: {error['msg']}.", param=name)
 
 
@@ -78,6 +108,19 @@ def _path(error: ErrorDetails, body: Json) -> tuple[int | str, ...]:
 
 class SamplingFields(StrictFields):
     """The fields that every protocol takes. Most are unofficial extensions, which clients of local servers send."""
+
+    only_value: ClassVar[Json] = {
+        # A protocol that has one of these declares it. On the others, it is a mistake.
+        **{"n": 1, "stop": [], "logit_bias": {}, "max_tokens": None, "tools": [], "response_format": {"type": "text"}},
+        # llama.cpp's
+        **{"grammar": "", "json_schema": None, "n_predict": -1, "ignore_eos": False, "lora": [], "typical_p": 1},
+        **{"mirostat": 0, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0, "top_n_sigma": -1},
+        # vLLM's
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "chat_template", "documents")),
+        **{"min_tokens": 0, "stop_token_ids": [], "bad_words": [], "use_beam_search": False},
+        **{"include_stop_str_in_output": False},
+    }
 
     model: str = ""  # any name is accepted, as the server has one model
     stream: bool = False

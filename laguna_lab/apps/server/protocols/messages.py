@@ -12,6 +12,7 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.request import Chat
 from .fields import EFFORTS, Budget, Count, Effort, SamplingFields, StopStrings, StrictFields
+from .media import MediaFilter
 from .protocol import ServerState, WireProtocol
 from .to_chat import assistant_turn, format_fields, function_tool, text_of, tool_fields
 
@@ -26,6 +27,7 @@ class InputMessage(StrictFields):
     """A turn, whose content is a string or a list of blocks."""
 
     ignored = {"cache_control"}
+    only_value = {"images": []}
 
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
@@ -58,7 +60,7 @@ class MessagesBody(SamplingFields):
     """The body of POST /v1/messages, and of its count_tokens, which has no max_tokens."""
 
     ignored = {"cache_control", "service_tier", "speed", "inference_geo", "diagnostics"}
-    only_value = {"mcp_servers": []}
+    only_value = SamplingFields.only_value | {"mcp_servers": [], "container": None, "compaction": None, "thread": None}
 
     messages: list[InputMessage] = Field(min_length=1)
     system: str | list[Json] = ""
@@ -72,7 +74,7 @@ class MessagesBody(SamplingFields):
     context_management: Json = {}
     metadata: Json = {}
 
-    def chat(self) -> Chat:
+    def chat(self, media: MediaFilter) -> Chat:
         for edit in listed(self.context_management, "edits"):
             if not str(member(edit, "type")).startswith("clear_thinking"):  # Laguna needs all its reasoning back
                 raise unsupported(f"context_management: {member(edit, 'type')}", ". A prompt is never cut")
@@ -82,15 +84,17 @@ class MessagesBody(SamplingFields):
         blocks = _blocks(self.system)
         system = text_of([each for each in blocks if not str(each.get("text")).startswith(BILLING)], "system", BREAK)
         messages = [{"role": "system", "content": system}] if system else []
-        for number, message in enumerate(self.messages):
-            _add_message(messages, message.role, _blocks(message.content), f"messages.{number}")
+        given = [{"role": each.role, "content": _blocks(each.content)} for each in self.messages]
+        continues = self.messages[-1].role == "assistant"
+        for number, message in enumerate(media.history(given, list(map(_speaker, given)), continues)):
+            _add_message(messages, message["role"], message["content"], f"messages.{number}")
         tools = [function_tool(*map(tool.get, ("name", "description", "input_schema"))) for tool in self.tools]
         strict, choice = [tool.get("name") for tool in self.tools if tool.get("strict")], self.tool_choice
         mode = "required" if choice.type in ("any", "tool") else choice.type
         wanted = self.output_config.format or self.output_format
         return Chat(
             messages,
-            continues=self.messages[-1].role == "assistant",
+            continues=continues,
             one_call=choice.disable_parallel_tool_use or choice.type == "tool",
             stream_calls=self.stream,
             **tool_fields(tools, strict, mode, [choice.name] if choice.type == "tool" else None),
@@ -108,6 +112,10 @@ class MessagesBody(SamplingFields):
 
 def _blocks(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def _speaker(message: Json) -> str:
+    return "tool" if any(block.get("type") == "tool_result" for block in message["content"]) else message["role"]
 
 
 def _add_message(messages: list[Json], role: str, blocks: list[Json], where: str) -> None:
@@ -149,14 +157,17 @@ class AnthropicMessages(WireProtocol):
     """POST /v1/messages."""
 
     def __init__(self, body: Json, shared: ServerState) -> None:
-        given = MessagesBody.read(body)
+        given = MessagesBody.read(body, shared.unknown_fields)
         options = given.options(max_tokens=given.max_tokens, stop=given.stop_sequences)
+        chat = given.chat(media := MediaFilter())
         self.request = ClientRequest(
-            given.chat(),
+            chat,
             options | given.thinking_options(shared.defaults.get("thinking")),
             given.stream,
             hide_reasoning=bool(given.thinking and given.thinking.display == "omitted"),
             user=str(given.metadata.get("user_id", "")),
+            effort=given.output_config.effort,
+            omitted_media=media.omitted,
         )
 
     def whole(self, answer: Answer) -> Json:

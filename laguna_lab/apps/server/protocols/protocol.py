@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from laguna_lab.apps.server.answer import Answer, AnswerEvent
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
+from .fields import UnknownFields
 from .response_store import ResponseStore
 
 
@@ -14,9 +15,10 @@ from .response_store import ResponseStore
 class ServerState:
     """What all the requests to one server share."""
 
-    defaults: Json  # the options of `Model.chat`, for requests that leave them unset
+    defaults: Json  # the options of `Model.chat`, for requests that leave them unset; and `max_thinking`
     stream_tool_calls: bool = False
     responses: ResponseStore = field(default_factory=ResponseStore)
+    unknown_fields: UnknownFields = field(default_factory=UnknownFields)
 
 
 class WireProtocol(ABC):

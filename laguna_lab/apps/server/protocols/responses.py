@@ -8,7 +8,9 @@ from laguna_lab.apps.server.answer import Answer, AnswerEvent, ContentBlock
 from laguna_lab.apps.server.errors import status_of
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
+from .custom_tools import InputStream, grammar_of, input_of
 from .fields import effort_options
+from .media import MediaFilter
 from .protocol import ServerState, WireProtocol
 from .response_store import pack
 from .responses_input import ResponsesBody, full_name
@@ -23,16 +25,26 @@ class Responses(WireProtocol):
     """POST /v1/responses."""
 
     def __init__(self, body: Json, shared: ServerState) -> None:
-        given, self._store = ResponsesBody.read(body), shared.responses
+        given, self._store = ResponsesBody.read(body, shared.unknown_fields), shared.responses
         items = given.items(self._store)
         with_logprobs = given.top_logprobs or "message.output_text.logprobs" in given.include
+        chat = given.chat(items, media := MediaFilter())
+        self._custom = {
+            full_name(namespace, each.get("name")): each
+            for namespace, each in given.functions()
+            if each["type"] == "custom"
+        }
         self.request = ClientRequest(
-            given.chat(items),
+            chat,
             given.options(max_tokens=given.max_output_tokens) | effort_options(given.reasoning.effort),
             given.stream,
             top_logprobs=given.top_logprobs if with_logprobs else None,
             verbosity=given.text.verbosity,
             user=given.user,
+            effort=given.reasoning.effort,
+            return_progress=given.return_progress,
+            omitted_media=media.omitted,
+            unenforced=("grammar",) if any(map(grammar_of, self._custom.values())) else (),
         )
         self._input = pack(items) if given.store else None
         self._echo = given.model_dump(include=set(ECHOED.split()))
@@ -41,7 +53,7 @@ class Responses(WireProtocol):
             for namespace, each in given.functions()
             if namespace and "name" in each
         }
-        self._numbers = itertools.count()
+        self._numbers, self._input_stream = itertools.count(), InputStream()
 
     def whole(self, answer: Answer) -> Json:
         """This also stores the response, so a client that has it can refer to it."""
@@ -76,11 +88,15 @@ class Responses(WireProtocol):
     def on_event(self, answer: Answer, event: AnswerEvent) -> Iterator[Json]:
         block, name = event.block, EVENTS[event.block.kind]
         where = {
-            "item_id": _item_id(block),
+            "item_id": self._item_id(block),
             "output_index": block.index,
             **({} if block.call else {"content_index": 0}),
         }
-        if event.kind == "open":
+        if event.kind == "progress":
+            yield self.keep_alive(answer) | {"prompt_progress": event.progress}
+        elif self._is_custom(block):
+            yield from self._custom_call_events(event, where)
+        elif event.kind == "open":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, False))
             if not block.call:
                 yield self._event("content_part.added", **where, part=_part(block, False))
@@ -97,6 +113,20 @@ class Responses(WireProtocol):
                 )
                 yield self._event("content_part.done", **where, part=part)
             yield self._event("output_item.done", output_index=block.index, item=self._item(block, True))
+
+    def _custom_call_events(self, event: AnswerEvent, where: Json) -> Iterator[Json]:
+        block = event.block
+        if event.kind == "open":
+            self._input_stream = InputStream()
+            yield self._event("output_item.added", output_index=block.index, item=self._item(block, False))
+        elif event.kind == "delta" and (delta := self._input_stream.add(event.text)):
+            yield self._event("custom_tool_call_input.delta", **where, delta=delta)
+        elif event.kind == "close":
+            item = self._item(block, True)
+            if rest := self._input_stream.rest(item["input"]):
+                yield self._event("custom_tool_call_input.delta", **where, delta=rest)
+            yield self._event("custom_tool_call_input.done", **where, input=item["input"])
+            yield self._event("output_item.done", output_index=block.index, item=item)
 
     def closing(self, answer: Answer, error: LagunaError | None) -> Iterable[Json]:
         if not error:
@@ -115,18 +145,22 @@ class Responses(WireProtocol):
 
     def _item(self, block: ContentBlock, is_whole: bool) -> Json:
         status = "in_progress" if not is_whole else "incomplete" if block.broken else "completed"
-        item = {"id": _item_id(block), "status": status}
+        item = {"id": self._item_id(block), "status": status}
         if call := block.call:
-            item |= {"type": "function_call", "call_id": call.id, "arguments": block.text if is_whole else ""}
-            return item | self._namespaced.get(call.name, {"name": call.name})
+            item |= {"call_id": call.id, **self._namespaced.get(call.name, {"name": call.name})}
+            if self._is_custom(block):  # a call that was cut off has no input, as a client might run half of one
+                return item | {"type": "custom_tool_call", "input": input_of(call.arguments) if is_whole else ""}
+            return item | {"type": "function_call", "arguments": block.text if is_whole else ""}
         kind: Json = (
             {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
         )
         return item | kind | {"content": [_part(block, True)] if is_whole else []}
 
+    def _is_custom(self, block: ContentBlock) -> bool:
+        return bool(block.call and block.call.name in self._custom)
 
-def _item_id(block: ContentBlock) -> str:
-    return f"{PREFIXES[block.kind]}_{block.id}"
+    def _item_id(self, block: ContentBlock) -> str:
+        return f"{'ctc' if self._is_custom(block) else PREFIXES[block.kind]}_{block.id}"
 
 
 def _part(block: ContentBlock, is_whole: bool) -> Json:

@@ -10,7 +10,9 @@ from laguna_lab.text.arguments import listed, member
 from laguna_lab.text.messages import media_in
 from laguna_lab.text.request import Chat
 from .completions import IGNORED
+from .custom_tools import parameters_of
 from .fields import Count, Effort, SamplingFields, StrictFields, TopCount, Verbosity
+from .media import MediaFilter
 from .response_store import ResponseStore
 from .to_chat import assistant_turn, format_fields, function_tool, text_of, tool_fields
 
@@ -35,7 +37,8 @@ class ResponsesBody(SamplingFields):
     """The body of POST /v1/responses. max_tool_calls limits only hosted tools, and a prompt is never truncated."""
 
     ignored = IGNORED - {"store", "metadata"} | {"stream_options", "client_metadata", "max_tool_calls", "truncation"}
-    only_value = {"background": False, "context_management": []}
+    only_value = SamplingFields.only_value | {"background": False, "context_management": []}
+    only_value |= dict.fromkeys(("conversation", "prompt", "moderation"))
 
     input: str | list[Json] = []
     instructions: str | None = None
@@ -51,6 +54,7 @@ class ResponsesBody(SamplingFields):
     top_logprobs: TopCount = 0
     metadata: Json = {}
     user: str = ""
+    return_progress: bool = False
 
     def items(self, store: ResponseStore) -> list[Json]:
         """The whole conversation, with references to stored responses and items resolved."""
@@ -75,23 +79,25 @@ class ResponsesBody(SamplingFields):
         return items
 
     def functions(self) -> Iterator[tuple[Any, Json]]:
-        """Each function, and the namespace that it is in, or None."""
+        """Each function or custom tool, and the namespace that it is in, or None."""
         for tool in self.tools:
             namespace = tool.get("name") if tool.get("type") == "namespace" else None
             for each in listed(tool, "tools") if namespace else [tool]:
-                if member(each, "type") != "function":
-                    raise unsupported(f"tools: the type {member(each, 'type')}", ". Only functions are")
+                if member(each, "type") not in ("function", "custom"):
+                    raise unsupported(
+                        f"tools: the type {member(each, 'type')}", ". Only functions and custom tools are"
+                    )
                 yield namespace, each
 
-    def chat(self, items: list[Json]) -> Chat:
+    def chat(self, items: list[Json], media: MediaFilter) -> Chat:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for number, item in enumerate(items):
+        for number, item in enumerate(media.history(items, list(map(_speaker, items)))):
             _add_item(messages, item, f"input.{number}")
         functions = [(full_name(namespace, each.get("name")), each) for namespace, each in self.functions()]
-        tools = [function_tool(name, each.get("description"), each.get("parameters")) for name, each in functions]
+        tools = [function_tool(name, each.get("description"), _parameters(each)) for name, each in functions]
         choice, names, kind = self.tool_choice, None, self.text.format.get("type")
         if isinstance(choice, dict):
-            if choice.get("type") not in ("function", "allowed_tools"):
+            if choice.get("type") not in ("function", "custom", "allowed_tools"):
                 raise unsupported(f"tool_choice: the type {choice.get('type')}")
             chosen = listed(choice, "tools") or [choice]
             names = [full_name(member(each, "namespace"), member(each, "name")) for each in chosen]
@@ -100,7 +106,7 @@ class ResponsesBody(SamplingFields):
         mode = choice if isinstance(choice, str) else "auto" if choice.get("mode") == "auto" else "required"
         return Chat(
             messages,
-            one_call=not self.parallel_tool_calls or member(choice, "type") == "function",
+            one_call=not self.parallel_tool_calls or member(choice, "type") in ("function", "custom"),
             stream_calls=self.stream,
             **tool_fields(tools, [name for name, each in functions if each.get("strict")], mode, names),
             **format_fields(kind, self.text.format, "text.format"),
@@ -110,6 +116,14 @@ class ResponsesBody(SamplingFields):
 def full_name(namespace: Any, name: Any) -> Any:
     """Templates have no namespaces."""
     return f"{namespace}.{name}" if namespace else name
+
+
+def _parameters(tool: Json) -> Any:
+    return parameters_of(tool) if tool["type"] == "custom" else tool.get("parameters")
+
+
+def _speaker(item: Json) -> Any:
+    return "tool" if str(item.get("type")).endswith("_call_output") else item.get("role", "assistant")
 
 
 def _add_item(messages: list[Json], item: Json, where: str) -> None:
@@ -123,10 +137,11 @@ def _add_item(messages: list[Json], item: Json, where: str) -> None:
             messages.append({"role": role, "content": text_of(item.get("content"), where, "\n\n")})
         case "reasoning", _:
             assistant_turn(messages)["reasoning"] += text_of(item.get("content") or item.get("summary"), where)
-        case "function_call", _:
-            function = {"name": full_name(item.get("namespace"), item.get("name")), "arguments": item.get("arguments")}
+        case ("function_call" | "custom_tool_call") as kind, _:
+            arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input") or ""}
+            function = {"name": full_name(item.get("namespace"), item.get("name")), "arguments": arguments}
             assistant_turn(messages)["tool_calls"].append({"id": item.get("call_id"), "function": function})
-        case "function_call_output", _:
+        case "function_call_output" | "custom_tool_call_output", _:
             result = text_of(item.get("output"), where, "\n\n")
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
         case kind, _:
