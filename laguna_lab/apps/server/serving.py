@@ -20,6 +20,7 @@ from .errors import Refusal, error_response
 from .guard import ServerAccessMiddleware, StallTimeoutProtocol
 from .intake import Intake
 from .monitor import Monitor
+from .prompts import check_defaults
 from .protocols.protocol import ServerState
 from .request import Json
 from .routes import UNENFORCED_HEADER, add_answer_routes
@@ -72,8 +73,7 @@ def server_for(
 ) -> Iterator[uvicorn.Server]:
     """`defaults` are the options of `chat` for requests that leave them unset."""
     model.require_tokenizer()
-    if model.template.exists:
-        model.chat([{"role": "user", "content": "?"}], **defaults)  # not run: finds a bad default now
+    check_defaults(model, defaults)
     workers, intake = Workers(model, parallel, queue), Intake()
     shared = ServerState({"speculate": True} | defaults, stream_tool_calls)
     app = FastAPI(openapi_url=None, exception_handlers={LagunaError: _refuse, HTTPException: _refuse})
