@@ -53,6 +53,7 @@ def test_a_custom_tools_call_has_raw_input(served_laguna, arguments, expected, i
     assert {each.item_id for each in (*deltas, done)} == {added.item.id, item.item.id}
 
 
+@pytest.mark.thorough
 def test_custom_calls_in_a_history_by_choice_and_cut_off(served_laguna):
     def create(*said, **options):
         script(served_laguna.model, END_THINK, *said)

@@ -15,6 +15,7 @@ from laguna_lab.apps.cli.request_display import LogLines, show_requests
 from laguna_lab.apps.server.monitor import open_requests
 from laguna_lab.apps.server.progress import PrefillProgress, RequestStatus
 from . import tiny
+from .marks import thorough
 from .served import serving, until
 from .test_protocols import CHAT, MESSAGES, RESPONSES, stream_of
 
@@ -38,7 +39,7 @@ def test_the_time_left_is_right_from_the_second_layer_and_follows_the_speed():
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
-@pytest.mark.parametrize("parallel", [1, 4])
+@pytest.mark.parametrize("parallel", [1, *thorough([4])])
 def test_return_progress_has_llama_cpps_shape(model, parallel):
     with serving(model, {"max_tokens": 2}, parallel=parallel) as served:
         for path, key in (CHAT, "messages"), (RESPONSES, "input"):
@@ -71,7 +72,7 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize("kind", [io.StringIO, Terminal])
+@pytest.mark.parametrize("kind", [Terminal, *thorough([io.StringIO])])
 def test_each_request_is_shown_from_its_arrival(model, monkeypatch, caplog, kind):
     caplog.set_level(logging.INFO, "laguna_lab.requests")
     monkeypatch.setattr(sys, "stderr", printed := kind())

@@ -77,6 +77,7 @@ def test_a_template_gets_the_next_effort_up_that_it_knows(tmp_path, source, leve
     assert [efforts[each] for each in ("none", "minimal", "low", "medium", "high", "xhigh", "max")] == levels.split()
 
 
+@pytest.mark.thorough
 def test_the_effort_reaches_the_template_on_every_protocol(container, tmp_path):
     (template := tmp_path / "effort.jinja").write_text(HIGH_OR_MAX + tiny.TEMPLATE)
     with laguna_lab.load(container(), chat_template=template, profile=False) as model, serving(model) as served:
