@@ -218,6 +218,7 @@ def posts():
             "json_schema": plain | {"response_format": {"type": "json_schema", "json_schema": schema}},
             "directly": {"messages": MESSAGES, "enable_thinking": True, "preserve_thinking": True, "max_tokens": 1},
             "an unknown field": plain | {"unknown": 1},
+            "an unsupported field": plain | {"audio": {}},
             **{effort: plain | {"reasoning_effort": effort, "verbosity": "low", "max_tokens": 1} for effort in efforts},
         },
         "/v1/completions": {
