@@ -132,7 +132,7 @@ class Scheduler:
         start, end = state.length, min(len(tokens), state.length + rows)
         if sequence.prompt_logits is not None:
             return Span(state, start, tokens[start:end], Phase.PREFILL, end - start, sequence.is_follow_up)
-        snapshots = self.prefixes.blank_snapshots(sequence.prefix, sequence.snapshot_points, end)
+        snapshots = self.prefixes.snapshots.blanks(sequence.prefix, sequence.snapshot_points, end)
         return Span(
             state, start, tokens[start:end], Phase.PREFILL, int(end == len(tokens)), sequence.is_follow_up, snapshots
         )
@@ -191,8 +191,8 @@ class Scheduler:
             counts.accepted_tokens += accepted
         if sequence.speculator:
             sequence.speculator.learn(len(draft), accepted, seconds)
-        if sequence.prefix and sequence.prefix.length % INTERVAL == 0 < sequence.prefix.length:
-            self.prefixes.snapshot(sequence.prefix, is_latest=False)  # the one at the prompt's end matters more
+        if sequence.prefix and not sequence.ending and len(sequence.tokens) % INTERVAL == 1:
+            self.prefixes.snapshots.take(sequence.prefix)  # not as its latest: the one at the prompt's end matters more
             self.prefixes.save(sequence.prefix)
         return accepted
 
@@ -203,7 +203,7 @@ class Scheduler:
         is_last_chunk = end == len(sequence.tokens)
         for counts in sequence.counts, self.totals.tokens:
             counts.prefill_tokens += len(span.ids)
-        self.prefixes.pass_has_ended(sequence.prefix)
+        self.prefixes.snapshots.pass_has_ended(sequence.prefix)
         if sequence.prompt_logits is not None:
             check_logits(logits)
             sequence.logits_filled = end
@@ -212,7 +212,7 @@ class Scheduler:
             is_due = is_last_chunk or end in sequence.snapshot_points or end % INTERVAL == 0
             if is_due or end // FORK_TOKENS > span.start // FORK_TOKENS:
                 is_likely = sequence.snapshot_points.get(end, False)
-                self.prefixes.snapshot(sequence.prefix, is_latest=True, is_likely=is_likely, is_temporary=not is_due)
+                self.prefixes.snapshots.take_latest(sequence.prefix, is_likely, is_temporary=not is_due)
             self.prefixes.save(sequence.prefix)
         if is_last_chunk and not sequence.ending:
             sequence.extend(logits[-1:], [])

@@ -1,21 +1,19 @@
 """The prefix cache: lends each sequence a state that already holds as much of its prompt as can be had."""
 
 import weakref
-from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from laguna_lab.backends.protocol import Backend
 from laguna_lab.backends.saved_prefixes import Match, SavedPrefixes
-from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.ops.attention import TILE
 from laguna_lab.model.state import capacity_for
 from laguna_lab.plan.memory_budget import MemoryBudget
 from . import saving
 from .pieces import Piece, Prefix, best_recipe
-from .points import FEW_TOKENS, INTERVAL, Outline
+from .points import FEW_TOKENS, Outline
+from .snapshots import Snapshots
 from .store import Store
 
 
@@ -35,7 +33,8 @@ class PrefixCache:
         self._saves_rows, self._has_snapshots = backend.saves_rows, memory.snapshot_bytes > 0
         cache = weakref.proxy(self)  # so that no cycle keeps a dropped model's memory
         self.store = Store(memory, lambda evicted: cache.save(evicted, to_its_end=True))
-        self._wanted_files: list[Match] = []  # of the prompt that is being served
+        self.snapshots = Snapshots(self.store, memory.snapshot_bytes)
+        self._needed_files: list[Match] = []  # by the prompt that is being served. Saving another must not evict them
 
     def fits(self, tokens: int, prefix: Prefix | None = None) -> bool:
         """Is there memory for a new state of `tokens`, or for `prefix` to grow to that, beside the lent states?"""
@@ -49,22 +48,21 @@ class PrefixCache:
         """
         store, wanted = self.store, np.array(tokens[:reusable], np.int32)
         store.clock += is_new
-        self._wanted_files = self.saved.find(wanted) if self.saved else []
-        matches = store.matches(wanted) + self._wanted_files
+        files = self.saved.find(wanted) if self.saved else []
+        self._needed_files = best_recipe(0, False, files, self._has_snapshots).steps
+        matches = store.matches(wanted) + files
         prefix, shared = self._choose(wanted, matches, len(tokens), is_new)
         matched = max([shared, *(each.shared for each in matches if not each.is_snapshot)])
 
         prefix.tokens, prefix.lent, prefix.last_used, prefix.saved_length = tokens[:shared], True, store.clock, 0
-        store.prefixes = [
-            *(each for each in store.prefixes if each is not prefix and (each.tokens or each.lent)),
-            prefix,
-        ]
+        others = [each for each in store.prefixes if each is not prefix and (each.tokens or each.lent)]
+        store.prefixes = [*others, prefix]
         steps = best_recipe(shared, prefix.state.cut_back(shared), matches, self._has_snapshots).steps
         prefix.outline, prefix.prompt_length = outline, len(tokens)
         self._mark_used(prefix, wanted, steps)
         self.grow(prefix, len(tokens))
-        self._assemble(prefix, wanted)
-        prefix.tokens, self._wanted_files = tokens, []
+        self._assemble(prefix, wanted, store.matches(wanted) + files)  # growing may have evicted pieces
+        prefix.tokens, self._needed_files = tokens, []
         store.drop_unreachable()
         return prefix, matched
 
@@ -88,7 +86,7 @@ class PrefixCache:
 
     def save(self, prefix: Prefix, to_its_end: bool = False) -> None:
         if self.saved:
-            saving.save(self.saved, self.store, prefix, self._has_snapshots, to_its_end, self._wanted_files)
+            saving.save(self.saved, self.store, prefix, self._has_snapshots, to_its_end, self._needed_files)
 
     def forget(self) -> None:
         """Drop all that is in memory, without saving it. No prefix may be lent at the time."""
@@ -141,9 +139,8 @@ class PrefixCache:
     def _can_copy(self, prefix: Prefix, offer: Offer, tokens: int) -> bool:
         """Is a copy of use, and would one with room for `tokens` fit beside the original?"""
         spare = self.store.spare(capacity_for(tokens, 0, self._context))
-        return min(offer.shared, offer.supplies) > FEW_TOKENS and spare >= (
-            0 if prefix.lent else self.store.nbytes(prefix)
-        )
+        is_of_use = min(offer.shared, offer.supplies) > FEW_TOKENS
+        return is_of_use and spare >= (0 if prefix.lent else self.store.nbytes(prefix))
 
     def _park(self, prefix: Prefix, fork: int) -> bool:
         """Keep a conversation's rows from `fork` on, so that its state can serve another. False if there is no room."""
@@ -153,12 +150,13 @@ class PrefixCache:
         nbytes = self._memory.state_bytes(end + TILE) - self._memory.state_bytes(start)
         rows = Piece(np.array(prefix.tokens[:end], np.int32), nbytes, prefix.last_used, start)
         rows.same_conversation_from = prefix.same_conversation_from
-        if not self._reserve(prefix, [rows]):
+        self.store.pieces.append(rows)
+        if not self.store.reserve(prefix, [rows]):
             return False
         rows.content, rows.is_ready = state.save_rows(start, end), True
         self.save(prefix, to_its_end=True)
         if state.cut_back(end):
-            self.snapshot(prefix, is_latest=False)
+            self.snapshots.take(prefix)
         return True
 
     def _mark_used(self, prefix: Prefix, wanted: np.ndarray, steps: list[Match]) -> None:
@@ -170,22 +168,23 @@ class PrefixCache:
         usable = [each for each in within if each.is_ready and each.length <= prefix.length]
         prefix.snapshot = next((each for each in reversed(usable + needed) if each.is_snapshot), None)
 
-    def _assemble(self, prefix: Prefix, wanted: np.ndarray) -> None:
+    def _assemble(self, prefix: Prefix, wanted: np.ndarray, matches: list[Match]) -> None:
         """Bring a state as far into the `wanted` tokens as can be. `prefix.tokens` never claims more than it holds.
 
         The recipe is made anew after each step, since a file may turn out to be damaged.
         """
-        state, matches = prefix.state, self.store.matches(wanted) + self._wanted_files
+        state = prefix.state
         while True:
             shared = prefix.length
             recipe = best_recipe(shared, state.cut_back(shared), matches, self._has_snapshots)
             if not recipe.steps:
                 break
             matches.remove(step := recipe.steps[0])
-            if self._restore(state, step) and not step.is_snapshot:
-                prefix.tokens = wanted[: step.shared].tolist()
-            elif step.is_snapshot:
+            if step.is_snapshot:
                 del prefix.tokens[recipe.length :]
+                self._restore(state, step)
+            elif self._restore(state, step):
+                prefix.tokens = wanted[: step.shared].tolist()
         if not state.cut_back(recipe.length):
             state.cut_back(0)
 
@@ -201,64 +200,3 @@ class PrefixCache:
         if match.shared >= min(piece.same_conversation_from, piece.length - FEW_TOKENS):  # it is the state's again
             self.store.remove(piece)
         return True
-
-    # Taking snapshots.
-
-    def snapshot(self, prefix: Prefix, *, is_latest: bool, is_likely: bool = False, is_temporary: bool = False) -> None:
-        """Take one now, between passes. One that is to be the prefix's latest always finds room."""
-        if not self._has_snapshots:
-            return
-        piece = self._snapshot_piece(prefix, prefix.state.length, is_likely)
-        piece.is_temporary = is_temporary and (piece.is_temporary or not piece.is_ready)
-        if is_latest:
-            replaced, prefix.snapshot = prefix.snapshot, piece
-            if (
-                replaced
-                and replaced.is_temporary
-                and all(each.snapshot is not replaced for each in self.store.prefixes)
-            ):
-                piece.previous = replaced.previous if piece.previous is replaced else piece.previous
-                self.store.remove(replaced)
-            del replaced  # its memory is needed for the new one
-        if not piece.is_ready and self._reserve(prefix, [piece]):
-            piece.content, piece.is_ready = prefix.state.save(), True
-
-    def blank_snapshots(self, prefix: Prefix, points: Mapping[int, bool], end: int) -> tuple[Any, ...]:
-        """The snapshots that a pass is to fill on its way to `end`: at `points` and at intervals, as memory allows."""
-        start, pieces = prefix.state.length, list[Piece]()
-        lengths = {*points, *range(0, end, INTERVAL)} if self._has_snapshots else ()
-        for length in sorted(each for each in lengths if start < each < end):
-            piece = self._snapshot_piece(prefix, length, points.get(length, False))
-            if piece not in self.store.pieces:
-                self.store.pieces.append(piece)
-                pieces.append(piece)
-        prefix.pending = self._reserve(prefix, pieces) if pieces else []
-        for piece in prefix.pending:
-            piece.content = prefix.state.blank_snapshot(piece.length)
-        return tuple(piece.content for piece in prefix.pending)
-
-    def pass_has_ended(self, prefix: Prefix) -> None:
-        for piece in prefix.pending:
-            piece.is_ready = True
-        prefix.pending = []
-
-    def _snapshot_piece(self, prefix: Prefix, length: int, is_likely: bool) -> Piece:
-        """The piece for this many of a prefix's tokens: one that is kept already, or a new one with no content."""
-        tokens = np.array(prefix.tokens[:length], np.int32)
-        within = self.store.snapshots_within(tokens)
-        piece = next((each for each in within if each.length == length and each.is_ready), None)
-        if piece is None:
-            previous = next((each for each in reversed(within) if each.length < length), None)
-            piece = Piece(tokens, self._memory.snapshot_bytes, 0, previous=previous)
-        piece.last_used, piece.is_likely = self.store.clock, piece.is_likely or is_likely
-        return piece
-
-    def _reserve(self, prefix: Prefix, pieces: list[Piece]) -> list[Piece]:
-        """Add pieces, before their memory is allocated. Returns those that are worth their room."""
-        self.store.pieces += [each for each in pieces if each not in self.store.pieces]
-        with suppress(LagunaError):  # other programs have left no memory, which is no reason to fail a request
-            self.store.make_room(prefix, prefix.state.kv_capacity)
-            return [each for each in pieces if each in self.store.pieces]
-        for piece in pieces:
-            self.store.remove(piece)
-        return []

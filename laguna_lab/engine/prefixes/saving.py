@@ -20,7 +20,8 @@ def save(
 
     No file of `spared` is evicted for it.
     """
-    system_length = prefix.outline.system_length if prefix.outline.system_length >= MIN_SAVED_TOKENS else 0
+    if (system_length := prefix.outline.system_length) < MIN_SAVED_TOKENS:
+        system_length = 0
     end = prefix.length if files.space.conversations else min(prefix.length, system_length)
     if not to_its_end:
         end = max(end // INTERVAL * INTERVAL, system_length if system_length <= end else 0)
@@ -43,15 +44,16 @@ def save(
         covered = used[-1].shared if used else 0
         if covered < stop and not write(stop, covered // TILE * TILE):
             return
-    on_disk = {each.length: each for each in found if each.is_snapshot and each.shared == each.length}
-    used += [each for length, each in on_disk.items() if length <= system_length]
+    on_disk = [each for each in found if each.is_snapshot and each.shared == each.length]
+    used += [each for each in on_disk if each.length <= system_length]
+    lengths = {each.length for each in on_disk}
     for piece in filter(is_due, store.snapshots_within(tokens)):
-        if piece.length not in on_disk and not write(piece.length, None, piece.content):
+        if piece.length in lengths or write(piece.length, None, piece.content):
+            lengths.add(piece.length)
+            if not piece.is_likely and piece not in store.latest_snapshots:
+                store.remove(piece)  # reading it back takes a moment, and the expert cache has a use for its memory
+        else:
             break
-        on_disk[piece.length] = used[-1]
-        if not piece.is_likely and all(piece is not each.snapshot for each in store.prefixes):
-            store.remove(piece)  # reading it back takes a moment, and the expert cache has a use for its memory
-    else:
-        if has_snapshots and end == prefix.length and to_its_end and end not in on_disk and prefix.state.cut_back(end):
-            write(end, None)
+    if has_snapshots and to_its_end and end == prefix.length and end not in lengths and prefix.state.cut_back(end):
+        write(end, None)
     files.touch(used)

@@ -1,10 +1,12 @@
 """Holds the prefix cache's states and pieces within the memory budget, and evicts those of least worth."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from laguna_lab.backends.saved_prefixes import Match, common_length
+from laguna_lab.errors import LagunaError
 from laguna_lab.plan.memory_budget import MemoryBudget
 from .pieces import Piece, Prefix, chain_of_rows
 
@@ -22,6 +24,10 @@ class Store:
         self.prefixes: list[Prefix] = []  # the most recently lent comes last
         self.pieces: list[Piece] = []
         self.clock = 0  # counts new prompts
+
+    @property
+    def latest_snapshots(self) -> set[Piece | None]:
+        return {each.snapshot for each in self.prefixes}
 
     def matches(self, tokens: np.ndarray) -> list[Match]:
         return [match for piece in self.pieces if (match := piece.match(tokens))]
@@ -46,7 +52,7 @@ class Store:
         running = [*self.lent_capacities(but=prefix), kv_capacity]
         while True:
             idle = [each for each in self.prefixes if not each.lent and each is not prefix]
-            latest = {each.snapshot for each in self.prefixes}
+            latest = self.latest_snapshots
             pieces = [each for each in self.pieces if each not in latest]
             idle_bytes = sum(map(self.nbytes, idle)) + sum(each.nbytes for each in pieces)
             protected = {spared, *(piece for each in self.prefixes for piece in each.pending)}
@@ -57,6 +63,15 @@ class Store:
                 self._on_eviction(victim)
             self.remove(victim)
         self._memory.hold_states(running, idle_bytes)
+
+    def reserve(self, prefix: Prefix, pieces: list[Piece]) -> list[Piece]:
+        """Make room for pieces of `prefix` that were added with no content yet. Returns those that are worth it."""
+        with suppress(LagunaError):  # other programs have left no memory, which is no reason to fail a request
+            self.make_room(prefix, prefix.state.kv_capacity)
+            return [each for each in pieces if each in self.pieces]
+        for piece in pieces:
+            self.remove(piece)
+        return []
 
     def _victim(self, idle: list[Prefix], pieces: list[Piece], spare_bytes: int) -> Prefix | Piece | None:
         """If a limit is passed, what saves the fewest tokens for its size and its age."""
@@ -85,6 +100,7 @@ class Store:
             self.prefixes.remove(victim)
         elif victim in self.pieces:
             self.pieces.remove(victim)
+            victim.is_ready, victim.content = False, None  # its memory is free at once, whoever still knows of it
             for piece in self.pieces:
                 if piece.previous is victim:
                     piece.previous = victim.previous
@@ -92,7 +108,7 @@ class Store:
     def drop_unreachable(self) -> None:
         """Remove the pieces that begin where no rows lead any more."""
         states = [np.array(each.tokens[: each.state.length], np.int32) for each in self.prefixes]
-        parked, latest = [each for each in self.pieces if not each.is_snapshot], {e.snapshot for e in self.prefixes}
+        parked, latest = [each for each in self.pieces if not each.is_snapshot], self.latest_snapshots
         for piece in [each for each in self.pieces if each.is_ready and each not in latest]:
             covered = max((common_length(tokens, piece.tokens) for tokens in states), default=0)
             if covered < piece.first:
