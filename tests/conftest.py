@@ -12,6 +12,7 @@ import pytest
 # Before numba is imported: enough threads to compare several counts on any machine.
 os.environ.setdefault("NUMBA_NUM_THREADS", "3")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` share the cores, so torch may not spin
+os.environ["LAGUNA_LAB_SETTINGS"] = os.devnull  # no test, nor any process that it starts, reads the user's settings
 
 
 def pytest_collection_finish(session):

@@ -15,13 +15,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 from laguna_lab.errors import LagunaError
 from .consent import LargeDownload
-from .process import terminate_on_hangup
+from .process import ignoring, terminate_on_hangup
 
 CLEANUP_SECONDS = 2  # for a cancelled child to remove its temporary files
 
@@ -34,9 +34,8 @@ def python_process(*arguments: str, environment: dict[str, str] | None = None, *
     """
     search = [str(Path(__file__).parents[2]), *filter(os.path.isabs, map(str, sys.path))]
     options["env"] = {**os.environ, "PYTHONPATH": os.pathsep.join(search), **(environment or {})}
-    child = subprocess.Popen(
-        [sys.executable, "-P", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options
-    )
+    options.setdefault("stdout", subprocess.PIPE)
+    child = subprocess.Popen([sys.executable, "-P", *arguments], stdin=subprocess.PIPE, **options)
     try:
         yield child
     finally:
@@ -92,20 +91,58 @@ def call_in_child(
     with python_process("-c", code, text=True) as child:
         (reader := threading.Thread(target=read, daemon=True)).start()
         try:
-            with suppress(OSError):  # the child has ended already. On its command line, other users could see these
-                print(json.dumps(arguments, default=os.fspath), file=child.stdin, flush=True)
+            _send_arguments(child, arguments)
             while reader.is_alive():
                 check()
                 reader.join(0.1)
         finally:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                child.stdin.close()  # asks the child to clean up and end, which no signal can do on Windows
-                child.wait(CLEANUP_SECONDS)
+            _ask_to_end(child, CLEANUP_SECONDS)
             child.kill()
             reader.join()
     if "result" not in outcome:
         raise LargeDownload(outcome["ask"]) if "ask" in outcome else LagunaError(outcome["error"])
     return outcome["result"]
+
+
+@contextmanager
+def call_in_background(
+    function: Callable[..., object], arguments: Sequence[object], log: IO[bytes], cleanup_seconds: float
+) -> Iterator[subprocess.Popen[str]]:
+    """Call a module's function in a child that is apart from the terminal: it prints to `log`, and gets no Ctrl-C.
+
+    When the block ends, or this process dies in any way, the function gets a KeyboardInterrupt and time to clean up.
+    """
+    apart: dict[str, Any] = {"start_new_session": True}
+    if sys.platform == "win32":
+        apart = {"creationflags": subprocess.CREATE_NO_WINDOW}  # a hidden console of its own
+    name = f"{function.__module__}:{function.__name__}"
+    code = f"import {__name__}; {__name__}._work_for_parent('{name}', {cleanup_seconds})"
+    with python_process("-c", code, text=True, stdout=log, stderr=log, **apart) as child:
+        try:
+            _send_arguments(child, arguments)
+            yield child
+        finally:
+            with ignoring(signal.SIGINT, signal.SIGTERM):  # an interrupted wait would kill the child
+                _ask_to_end(child, cleanup_seconds)
+
+
+def _send_arguments(child: Any, arguments: Sequence[object]) -> None:
+    with suppress(OSError):  # the child has ended already. On its command line, other users could see these
+        print(json.dumps(arguments, default=os.fspath), file=child.stdin, flush=True)
+
+
+def _ask_to_end(child: Any, cleanup_seconds: float) -> None:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        child.stdin.close()  # asks the child to clean up and end, which no signal can do on Windows
+        child.wait(cleanup_seconds)
+
+
+def _work_for_parent(function: str, cleanup_seconds: float) -> None:
+    """The child's side of `call_in_background`."""
+    with suppress(KeyboardInterrupt):
+        arguments = json.loads(sys.stdin.readline())
+        _interrupt_when_input_ends(cleanup_seconds)
+        pkgutil.resolve_name(function)(*arguments)
 
 
 def report_to_parent(*step: object) -> None:
@@ -118,7 +155,7 @@ def _answer_parent(function: str) -> None:
         logging.getLogger("laguna_lab").addHandler(handler)
     try:
         arguments = json.loads(sys.stdin.readline())
-        _interrupt_when_input_ends()
+        _interrupt_when_input_ends(CLEANUP_SECONDS)
         _send(result=pkgutil.resolve_name(function)(*arguments))
     except LargeDownload as question:
         _send(ask=question.args[0])
@@ -130,8 +167,8 @@ def _answer_parent(function: str) -> None:
         _on_stop_signals(signal.SIG_IGN)
 
 
-def _interrupt_when_input_ends() -> None:
-    """Once standard input closes, raise KeyboardInterrupt, and end the process after CLEANUP_SECONDS at most."""
+def _interrupt_when_input_ends(cleanup_seconds: float) -> None:
+    """Once standard input closes, raise KeyboardInterrupt, and end the process after `cleanup_seconds` at most."""
     pipe = os.dup(sys.stdin.fileno())
     with open(os.devnull) as nothing:  # on Windows, a library may hang as it loads, if standard input is being read
         os.dup2(nothing.fileno(), sys.stdin.fileno())
@@ -142,7 +179,7 @@ def _interrupt_when_input_ends() -> None:
             signal.raise_signal(signal.SIGINT)
         else:
             os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(CLEANUP_SECONDS)
+        time.sleep(cleanup_seconds)
         os._exit(1)
 
     def unwind(*_: object) -> None:

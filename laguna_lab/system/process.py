@@ -4,6 +4,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 if sys.platform == "win32":
     from . import windows
@@ -41,6 +43,17 @@ def interrupt_on_termination() -> None:
     terminate_on_hangup()
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, signal.default_int_handler)
+
+
+@contextmanager
+def ignoring(*signals: int) -> Iterator[None]:
+    """These signals do nothing during the block. A child still gets them, which it would not after SIG_IGN."""
+    before = {number: signal.signal(number, lambda *_: None) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def terminate_on_hangup() -> None:

@@ -33,14 +33,15 @@ from .flags import (
     with_flags,
     without,
 )
+from .launch import LaunchCommand, launch
 from .plan import plan
 from .serve import serve
+from .settings import with_settings
 from .show import show_model
 from .terminal import note_error, note_finish, plain_errors, report, show
 
 cli = typer.Typer(help="Run mixture-of-experts models that are larger than your RAM.", add_completion=False)
 app_cli = typer.Typer(add_completion=False)
-app_cli.command()(app)
 
 
 def show_version(asked: bool) -> None:
@@ -151,6 +152,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "app": app,
     "chat": chat,
     "serve": serve,
+    "launch": launch,
     "run": run,
     "plan": plan,
     "pull": containers.pull,
@@ -167,8 +169,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "ab": lab.ab,
     "notebooks": notebooks.notebooks,
 }
-for name, command in COMMANDS.items():
-    cli.command(name)(command)
+for name, command in with_settings(COMMANDS).items():
+    cli.command(name, cls=LaunchCommand if name == "launch" else None)(command)
+    if name == "app":
+        app_cli.command()(command)
 
 
 def start(commands: typer.Typer, arguments: list[str]) -> None:

@@ -109,7 +109,7 @@ def synth(
     spec, folders = shape_spec(shape, layers), folder_list([dest, *(drives or ())])
     name = shape.lower() + (f", {layers} layers" if layers else "")
     synthesize(spec, name, folders, precision_choice(precisions), whole_number("seed", seed, 0))
-    bench = "laguna-lab bench" + " --fast" * ("fast" in precisions)
+    bench = "laguna-lab bench" + " --fast" * precisions.get("fast", False)
     note(f"Wrote {folders[0]}. Its weights are random and it has no tokenizer. Try `{bench}` on it.")
 
 

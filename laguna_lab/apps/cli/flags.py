@@ -34,7 +34,7 @@ def _group(title: str, **flags: tuple) -> dict[str, Any]:
 
 LOADING = _group(
     "Loading",
-    fast=(bool, "Trade quality for speed: narrower dense weights, in a second container, and lossy routing.", "--fast"),
+    fast=(bool, "Trade quality for speed: narrower dense weights, in a second container, and lossy routing."),
     ram=(str, "Memory to use, such as 20GB. Default: 80% of what is available."),
     expert_slots=(int, "Experts in the cache, over all layers. Default: what fits."),
     context=(int, "Tokens of context. Default: what fits."),
@@ -52,11 +52,11 @@ LOADING = _group(
     vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
     prefix_cache=(str, "Disk space for keeping prompts across restarts, such as 20GB. Default: none."),
     chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
-    yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes", "-y"),
+    yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes/--no-yes", "-y"),
 )
 PRECISION = _group(
     "Precision, for a model that is not converted yet",
-    fast=(bool, "Narrower, calibrated dense weights: faster, at some loss. The flags below win over it.", "--fast"),
+    fast=(bool, "Narrower, calibrated dense weights: faster, at some loss. The flags below win over it."),
     experts=(str, "Of the routed experts: int3, int4, int6, int8 or f32. Default: as quantized, or int4."),
     dense=(str, "Of the other matrices: int3, int4, int6, int8 or f32. Default: as quantized, or int8."),
     precision=(list[str], "Of some matrices, as in layers.40-47.experts=int8 or '*.down=int8'. May be repeated."),
@@ -109,7 +109,7 @@ def with_flags(**groups: dict[str, Any]) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
             for name, group in groups.items():
-                values = {flag: given.pop(flag) for flag in group}
+                values = {flag: given.pop(flag, None) for flag in group}
                 given[name] = {flag: value for flag, value in values.items() if value is not None}
             command(**given)
 

@@ -18,7 +18,7 @@ from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.preview import preview
 from .flags import LOADING, PRECISION, HotTrace, JsonFlag, Options, only, precision_choice, with_flags
-from .terminal import show
+from .terminal import show, wait
 
 
 @with_flags(loading=only(LOADING, "ram", "expert_slots", "context", "kv", "threads"), precisions=PRECISION)
@@ -65,9 +65,6 @@ def plan(
 
 
 def _plan_text(plan: dict[str, Any], measured: bool) -> str:
-    def wait(seconds: float) -> str:
-        return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
     disk = {
         "Download": plan["download_bytes"],
         "The container" if plan["on_disk"] else "Once converted": plan["disk_bytes"],

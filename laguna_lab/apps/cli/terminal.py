@@ -38,6 +38,10 @@ def note_finish(reason: str | None, model: Model) -> None:
         note(f"[Stopped: the context of {model.context} tokens is full.]")
 
 
+def wait(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
 def report(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
