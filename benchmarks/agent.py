@@ -1,5 +1,7 @@
 """Counts the tokens of each installed coding agent's first prompt, as `launch` sets it up, with and without --lean.
 
+The agent gets one task on its command line. At a terminal, its prompt is longer: `launch` gives that figure.
+
 python benchmarks/agent.py [MODEL [CHAT_TEMPLATE]]
 """
 

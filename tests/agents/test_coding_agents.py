@@ -132,7 +132,9 @@ def test_codex_keeps_its_provider_when_the_user_adds_a_setting(served, project, 
     assert elsewhere.sent == []
 
 
-@pytest.mark.parametrize(("agent", "heading"), [*zip(TASKS, ["Claude Code", "Codex", "OpenCode", "aider"], strict=True)])
+@pytest.mark.parametrize(
+    ("agent", "heading"), [*zip(TASKS, ["Claude Code", "Codex", "OpenCode", "aider"], strict=True)]
+)
 def test_the_settings_by_hand(served, project, elsewhere, agent, heading):
     settings = re.search(f"### {heading}\n.*?```sh\n(.*?)\n```", MANUAL.read_text("utf-8"), re.DOTALL)[1]
     command = ["bash", "-ec", f"{settings.replace(':8000', f':{served.port}')} {TASKS[agent][0]}"]

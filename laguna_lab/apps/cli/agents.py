@@ -40,7 +40,7 @@ class Agent(NamedTuple):
     title: str
     install: str
     set_up: Callable[[Connection], Setup]
-    tokens: int  # of its first prompt in a small project, as benchmarks/agent.py counts them
+    tokens: int  # of its first prompt at a terminal, in an empty project. docs/agents.md has the measurement
     lean_tokens: int
     lean_note: str = ""  # what --lean does, for an agent that has no small prompt of its own
 
@@ -60,8 +60,11 @@ def claude(to: Connection) -> Setup:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(to.most_output),
         **dict.fromkeys(timeouts, str(1000 * TIMEOUT_SECONDS)),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
+        "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",  # a title costs a prompt of its own
     }
-    settings = to.write("settings.json", {"env": variables})  # the user's settings would win over the environment
+    # The user's `env` would win over the environment. In auto mode, our model would judge which commands are safe.
+    settings = to.write("settings.json", {"env": variables, "disableAutoMode": "disable"})
     return ["--settings", settings, "--model", MODEL, *["--bare"] * to.lean], variables
 
 
@@ -72,6 +75,7 @@ def codex(to: Connection) -> Setup:
     settings |= {f"model_providers.{MODEL}.{name}": value for name, value in provider.items()}
     settings |= {"web_search": "disabled"}  # a hosted tool
     off = ["check_for_update_on_startup", "analytics.enabled", "feedback.enabled", "features.plugins", "features.apps"]
+    off += ["tui.show_tooltips", "tui.auto_recap"]  # tips come from the web, and a recap costs a prompt of its own
     off += ["features.multi_agent", "features.goals", "skills.include_instructions"] * to.lean
     settings |= dict.fromkeys(off, "false")
     return [word for pair in settings.items() for word in ("-c", "=".join(pair))], {"LAGUNA_LAB_API_KEY": to.key}
@@ -107,16 +111,16 @@ def aider(to: Connection) -> Setup:
 
 
 AGENTS = {
-    "claude": Agent("Claude Code", "npm install -g @anthropic-ai/claude-code", claude, 13_000, 1_000),
+    "claude": Agent("Claude Code", "npm install -g @anthropic-ai/claude-code", claude, 13_700, 1_100),
     "codex": Agent(
-        "Codex", "npm install -g @openai/codex", codex, 10_000, 6_000, "turns off its sub-agents, goals and skills"
+        "Codex", "npm install -g @openai/codex", codex, 11_600, 8_500, "turns off its sub-agents, goals and skills"
     ),
     "opencode": Agent(
         "OpenCode",
         "npm install -g opencode-ai",
         opencode,
-        7_500,
-        5_000,
+        7_900,
+        5_600,
         "turns off its sub-agents, to-do list, web pages and skills",
     ),
     "aider": Agent("aider", "pipx install aider-chat", aider, 700, 700, "changes nothing"),

@@ -1,6 +1,7 @@
 """The server that `launch` gives an agent: one that is running, or a private one that it starts."""
 
 import http.client
+import itertools
 import json
 import re
 import secrets
@@ -42,12 +43,23 @@ class Server(NamedTuple):
         match self._replace(key=None)._request("/v1/models"):
             case 200, {"data": [{"owned_by": "laguna-lab"}]}:
                 return True
+            case 503, {"error": {"code": "model_loading" | "no_model"}}:  # the app
+                return True
             case 401, {"error": {"message": message}}:
                 return bool(message == KEY_REFUSED)
         return False
 
     def get(self, route: str) -> Any:
-        match self._request(route):
+        """The route's JSON. It waits while the app is loading a model."""
+        for attempt in itertools.count():
+            match answer := self._request(route):
+                case 503, {"error": {"code": "model_loading"}}:
+                    if not attempt:
+                        note(f"Waiting for the app at {self.url} to load its model.")
+                    time.sleep(0.25)
+                case _:
+                    break
+        match answer:
             case 200, dict(body):
                 return body
             case 401, _:
@@ -62,7 +74,7 @@ class Server(NamedTuple):
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
         try:
             with closing(kind(url.netloc, timeout=ANSWER_SECONDS)) as connection:
-                headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+                headers = {"Authorization": f"Bearer {self.key}".encode()} if self.key else {}
                 connection.request("GET", url.path + route, headers=headers)
                 response = connection.getresponse()
                 return response.status, json.loads(response.read(1 << 24))

@@ -78,7 +78,9 @@ class SettingsFile:
         self.path = settings_path()
         is_expected = os.environ.get(VARIABLE) or os.path.lexists(self.path)
         self._text = read_text(self.path) if is_expected and not ignored else ""
-        self._every_flag: Mapping[str, Flag] = {name: flag for each in reversed(list(flags.values())) for name, flag in each.items()}
+        self._every_flag: Mapping[str, Flag] = {
+            name: flag for each in reversed(list(flags.values())) for name, flag in each.items()
+        }
         self.overall: Table = {}
         self.commands: dict[str, Table] = {}
         self.models: dict[str, Table] = {}
