@@ -43,17 +43,26 @@ class Served:
 
 
 @contextlib.contextmanager
+def running(server, listener, model=None):
+    served = Served(model, listener.getsockname()[1])
+    served.server = server
+    (thread := threading.Thread(target=server.run, args=([listener],))).start()
+    try:
+        yield served
+    finally:
+        served.client.close()
+        server.should_exit = True
+        thread.join()
+
+
+@contextlib.contextmanager
 def serving(model, defaults=None, **options):
-    with open_port("127.0.0.1", 0, None) as listener, server_for(model, defaults or {}, **options) as server:
-        served = Served(model, listener.getsockname()[1])
-        served.server = server
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            yield served
-        finally:
-            served.client.close()
-            server.should_exit = True
-            thread.join()
+    with (
+        open_port("127.0.0.1", 0, None) as listener,
+        server_for(model, defaults or {}, **options) as server,
+        running(server, listener, model) as served,
+    ):
+        yield served
 
 
 def until(condition):

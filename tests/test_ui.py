@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import time
 import weakref
 from pathlib import Path
 
@@ -26,7 +27,8 @@ from laguna_lab.apps.ui.comparing import (
 )
 from laguna_lab.apps.ui.conversation import Conversation, Exchange
 from laguna_lab.apps.ui.guard import AppAccessMiddleware
-from laguna_lab.apps.ui.host import Host, StopFlag, Stopped
+from laguna_lab.apps.ui.host import Host
+from laguna_lab.apps.ui.lending import StopFlag, Stopped
 from laguna_lab.apps.ui.markup import problem
 from laguna_lab.apps.ui.page import Page, news
 from laguna_lab.apps.ui.private_cache import private_cache
@@ -36,6 +38,7 @@ from laguna_lab.system.children import call_in_child
 from laguna_lab.system.consent import LargeDownload
 from laguna_lab.text.request import Chat
 from .editing import as_version_2, write_manifest
+from .served import until
 
 pytestmark = pytest.mark.thorough
 
@@ -60,6 +63,11 @@ def said(answering):
     return answering.exchange.reasoning + answering.exchange.answer
 
 
+def watch(host):
+    """Look at the live view, as a page does, until the view listens."""
+    until(lambda: host.live.look() and host.model.engine.probes.listeners)
+
+
 def stop_at(host, layer, passes):
     """A Stop that is pressed while `layer` is routed for the `passes`-th time, and the layers that were routed."""
     stop, routed = StopFlag(), []
@@ -76,15 +84,16 @@ def stop_at(host, layer, passes):
 
 def test_watching_and_retuning_change_no_word(host, monkeypatch):
     plain = "".join(e.text for e in host.model.chat([{"role": "user", "content": "Hello"}], thinking=False, **SAMPLING))
-    monkeypatch.setattr(live, "FRAME_SECONDS", 0)
+    monkeypatch.setattr(live, "FRAME_SECONDS", 0.001)
+    monkeypatch.setattr(live, "LOOK_SECONDS", 0.3)
     for slots, policy in ((3, "lru"), (48, "ema"), (10, "due")):
         host.tune("slots", slots)
         host.tune("policy", policy)
-        host.live.look()
+        watch(host)
         assert said(answer(host)) == plain
         assert host.model.expert_slots == slots
         assert len(host.model.engine.cache.index.cached) <= slots
-    assert not host.model.engine.probes.listeners
+    until(lambda: not host.model.engine.probes.listeners)  # nobody looks any more
     assert not host.model.engine.probes.hooks
 
 
@@ -103,11 +112,17 @@ def test_a_bad_tuning_changes_nothing(host, name, value):
 
 
 def test_a_frame_shows_the_cache_and_the_last_token(host, monkeypatch):
-    monkeypatch.setattr(live.LiveView, "_due", lambda self: True)
+    monkeypatch.setattr(live, "LOOK_SECONDS", 60)
     host.tune("slots", 30)
     host.tune("policy", "lru")
     with lab.record(host.model) as recording:
-        answer(host)
+        tokens = host.model.forced_logits([5, 6, 7], [8, 9])
+        for _ in range(3):  # the prompt, and two tokens of decode, each of which gets a frame
+            until(lambda: host.live.look() and len(host.model.engine.probes.listeners) == 2)
+            seen = host.live.look()[0]
+            next(tokens)
+            until(lambda seen=seen: host.live.look()[0] > seen and host.live._counted.hits == host.model.stats.hits)
+            time.sleep(live.FRAME_SECONDS)
     frame = json.loads(host.live.look()[1])
     states = np.frombuffer(base64.b64decode(frame["cells"]), np.uint8).reshape(4, 12) // live.LEVELS
     trace, used = recording.trace, np.argwhere(states >= live.HIT).tolist()
@@ -129,7 +144,7 @@ def test_stop_ends_a_prefill_within_a_layer_and_harms_nothing(host):
 
 def test_stop_ends_an_answer_within_a_token(host):
     stop, routed = stop_at(host, layer=1, passes=3)
-    assert answer(host, stop=stop).exchange.note.startswith("Stopped · 3 tokens")
+    assert answer(host, stop=stop).exchange.note.startswith("Stopped · 2 tokens")
     assert routed == [1, 2, 3, 4] * 3
 
 
@@ -170,12 +185,13 @@ def test_a_switch_frees_the_old_model_and_a_failed_one_keeps_it(host, own_contai
 
 
 def test_visitors_cannot_name_paths(own_container, monkeypatch):
-    host = Host("nano", {}, allow_paths=False)
+    host = Host("nano", {}, "password")
     monkeypatch.chdir(own_container.parents[1])
     for name in (str(own_container), f"{own_container.parent.name}/container", "..", "~", "./nano"):
         with pytest.raises(LagunaError, match="cannot name paths"):
-            host.permitted(name)
-    assert [host.permitted(name) for name in ("nano", " granite ", "owner/name")] == ["nano", "granite", "owner/name"]
+            host.visitors.permitted(name)
+    names = [host.visitors.permitted(name) for name in ("nano", " granite ", "owner/name")]
+    assert names == ["nano", "granite", "owner/name"]
 
 
 @pytest.mark.parametrize(
@@ -202,6 +218,15 @@ def test_a_mistake_on_the_command_line_is_told_before_anything_listens(cli, argu
         (None, "/", {"host": "localhost.other.test:7860"}, 403),
         (None, "/", {"host": "192.0.2.1:7860"}, 403),
         (None, "/gradio_api/queue/join", {"host": "127.0.0.1", "sec-fetch-site": "cross-site"}, 403),
+        (None, "/chat/answers/1", {"host": "localhost:7860", "origin": "http://localhost:7860"}, 200),
+        (None, "/chat/answers/1", {"host": "localhost:7860", "origin": "http://localhost:3000"}, 403),
+        (
+            None,
+            "/chat/answers/1",
+            {"host": "localhost", "origin": "https://a.test", "sec-fetch-site": "same-origin"},
+            200,
+        ),
+        ("word", "/gradio_api/startup-events", {}, 401),
         (None, "/gradio_api/file=https://other.test/x.png", {"host": "127.0.0.1"}, 403),
         ("word", "/", {"authorization": "Basic " + base64.b64encode(b"any:word").decode()}, 200),
         ("word", "/", {"authorization": "Basic " + base64.b64encode(b"any:wrong").decode()}, 401),
@@ -268,7 +293,7 @@ def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
     with pytest.raises(LagunaError, match="in use"):
         host.remove("laguna-s")
     host.switch(host.first).join()
-    host.allow_paths = False
+    host.visitors.allow_paths = False
     with pytest.raises(LagunaError, match="Visitors cannot remove"):
         host.remove("laguna-s")
     assert "laguna-s" in [each.name for each in host.catalog()]

@@ -39,23 +39,29 @@ class ProbeControl:
     def hooked(self, names: Iterable[str], hook: Hook) -> Iterator[None]:
         """A hook can change keys and values. So no prefix is reused across the block's edges, or saved inside it."""
         self._require_one_process("Hooks")
-        entry, hooks, prefixes = (frozenset(names), hook), self._probes.hooks, self._scheduler.prefixes
+        entry, hooks = (frozenset(names), hook), self._probes.hooks
 
         def switch(on: bool) -> None:
-            self._scheduler.suspend_all()
-            prefixes.forget()
             if on:
                 hooks.append(entry)
             elif entry in hooks:
                 hooks.remove(entry)
-            if prefixes.saved:
-                prefixes.saved.paused = bool(hooks)
+            self._drop_prefixes(pause_disk=bool(hooks))
 
         self._runner.between_steps(switch, True)
         try:
             yield
         finally:
             self._runner.between_steps(switch, False)
+
+    @contextmanager
+    def without_earlier_prefixes(self) -> Iterator[None]:
+        """In the block, no prefix from before it is reused. Unlike `Model.forget`, this keeps those on the disk."""
+        self._runner.between_steps(self._drop_prefixes, True)
+        try:
+            yield
+        finally:
+            self._runner.between_steps(self._drop_prefixes, bool(self._probes.hooks))
 
     def listen(self, listener: Listener, from_a_restart: bool = False) -> None:
         """With `from_a_restart`, the cache's policy starts anew, so that the listener knows all of its state."""
@@ -70,6 +76,15 @@ class ProbeControl:
                 self._cache.renew()
 
         self._runner.between_steps(attach)
+
+    @contextmanager
+    def sampling(self, listener: Listener) -> Iterator[None]:
+        """Listen from the next step on. Unlike `listen`, this drops no pass, so it may begin in a prefill's middle."""
+        self._runner.between_steps(self._probes.listeners.append, listener)
+        try:
+            yield
+        finally:
+            self.stop_listening(listener)
 
     def stop_listening(self, listener: Listener) -> None:
         self._runner.between_steps(self._probes.listeners.remove, listener)
@@ -88,6 +103,12 @@ class ProbeControl:
     def while_quiet(self, work: Callable[[], R]) -> R:
         """Call `work` between steps, so that no listener is called meanwhile."""
         return self._runner.between_steps(work)
+
+    def _drop_prefixes(self, pause_disk: bool) -> None:
+        self._scheduler.suspend_all()
+        self._scheduler.prefixes.forget()
+        if saved := self._scheduler.prefixes.saved:
+            saved.paused = pause_disk
 
     def _require_one_process(self, what: str) -> None:
         if isinstance(self._plan, SplitPlan):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import socket
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -18,6 +19,12 @@ def require_loopback(address: str, remedy: str) -> None:
     """For a server with no key or password."""
     if not is_loopback(address):
         raise LagunaError(f"Other machines could reach {address}. {remedy}")
+
+
+def url_of(address: str, listener: socket.socket) -> str:
+    """Where a client on this machine finds a server that listens on this address."""
+    host = {"0.0.0.0": "localhost", "::": "::1"}.get(host := address.strip("[]"), host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
 def is_allowed_host(header: str, names: Collection[str] = (), any_address: bool = False) -> bool:

@@ -15,18 +15,18 @@ def app(
     port: Annotated[int | None, Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
     host: Annotated[str, Option(help="The address to listen on. Any but loopback needs a password.")] = "127.0.0.1",
     password: Annotated[
-        str | None, Option(envvar="LAGUNA_LAB_PASSWORD", help="Visitors must give it, and cannot name paths.")
+        str | None,
+        Option(envvar="LAGUNA_LAB_PASSWORD", help="Visitors must give it, and cannot name paths. It is the API's key."),
     ] = None,
 ) -> None:
-    """Chat with a model in your browser, and watch its experts work."""
-    from laguna_lab.apps.ui.guard import check_address
+    """Chat with a model in your browser, and watch its experts work. The same port serves the APIs of `serve`."""
+    from laguna_lab.apps.ui.guard import open_app_port
     from laguna_lab.apps.ui.host import Host
     from laguna_lab.apps.ui.private_cache import private_cache
 
-    check_address(host, password)
-    shared = Host(model, load_options(loading), allow_paths=not password)
-    interrupt_on_termination()  # however the app is ended, the usage profile is saved and the cache is removed
-    with private_cache():
+    shared = Host(model, load_options(loading), password, defaults={})
+    interrupt_on_termination()  # however the app is ended, the model is closed and Gradio's cache is removed
+    with open_app_port(host, port, password) as listener, private_cache():
         from laguna_lab.apps.ui.serve import serve  # importing gradio takes seconds
 
-        serve(shared, host, port, password)
+        serve(shared, listener, host, password)

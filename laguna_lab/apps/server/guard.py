@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -15,11 +15,24 @@ MAX_CONNECTIONS = 256
 SLOW_SECONDS = 30.0  # for a request's headers, for its body, and for a client to read what we send
 
 
+class Access(NamedTuple):
+    """Who may use the API."""
+
+    api_key: str | None = None
+    hosts: Collection[str] | None = ()  # names for the Host header, besides localhost and bare addresses. None is any
+    origins: Collection[str] = ()  # of web pages
+
+
+def is_valid_key(key: str) -> bool:
+    """Can every client send it in a header?"""
+    return key.isascii() and key.isprintable() and key.split() == [key]
+
+
 class ServerAccessMiddleware:
     """ASGI middleware that checks each request's Host, Origin and API key before any route of the server sees it."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, hosts: Collection[str], origins: Collection[str]) -> None:
-        self.app, self.api_key, self.hosts, self.origins = app, api_key, hosts, origins
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.app, self.access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if refusal := self._refusal(scope["path"], Headers(scope=scope)):
@@ -28,14 +41,16 @@ class ServerAccessMiddleware:
             await self.app(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
-        if not is_allowed_host(headers.get("host", ""), self.hosts, any_address=True):
-            return Refusal(403, "This Host is not allowed. Start the server with --allow-host NAME.")
-        if "origin" in headers and not {headers["origin"], "*"} & set(self.origins):
-            return Refusal(403, "Web pages may not use this server. Start it with --cors ORIGIN.")
-        if self.api_key and path != "/health":
+        api_key, hosts, origins = self.access
+        if hosts is not None and not is_allowed_host(headers.get("host", ""), hosts, any_address=True):
+            return Refusal(403, "This Host is not allowed. Use localhost, or `laguna-lab serve --allow-host NAME`.")
+        if "origin" in headers and not {headers["origin"], "*"} & set(origins):
+            return Refusal(403, "Web pages may not use this server. `laguna-lab serve --cors ORIGIN` allows one.")
+        if api_key and path != "/health":
+            wanted = api_key.encode(errors="surrogateescape")
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-            if not any(secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in given):
+            if not any(secrets.compare_digest(key.encode("latin-1"), wanted) for key in given):
                 return Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
         return None
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -34,6 +35,8 @@ class Intake:
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(LARGE_BODIES)
         self._thread = ThreadPoolExecutor(1, "intake")
+        self._closed: Callable[[], Refusal] | None = None  # makes the error for requests that come too late
+        self._lock = threading.Lock()  # so that nothing is submitted to a thread that has been shut down
 
     async def take(self, request: Request, prepare: Callable[[Json], R]) -> R:
         """What `prepare` makes of the request's JSON. The body's length is left in `request.state.body_bytes`."""
@@ -42,10 +45,24 @@ class Intake:
             raise _too_large()
         async with self._turns if size > SMALL_BYTES else nullcontext():
             request.state.body_bytes = len(body := await _read(request))
-            return await asyncio.wrap_future(self._thread.submit(_prepared, body, prepare))
+            with self._lock:
+                self._require_open()
+                prepared = self._thread.submit(self._prepare, body, prepare)
+            return await asyncio.wrap_future(prepared)
 
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+    def close(self, why: Callable[[], Refusal]) -> None:
+        """Any thread may call this. It waits for the body that is being prepared."""
+        with self._lock:
+            self._closed = why
+        self._thread.shutdown()
+
+    def _prepare(self, body: bytearray, prepare: Callable[[Json], R]) -> R:
+        self._require_open()
+        return _prepared(body, prepare)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise self._closed()
 
 
 def _too_large() -> Refusal:

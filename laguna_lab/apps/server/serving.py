@@ -1,39 +1,35 @@
-"""Opens the port, and builds the server from its routes and middleware. This is the place to start."""
+"""Opens the port, and runs a model's API (model_api.py) on it. This is the place to start."""
 
 import asyncio
 import socket
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sized
+from contextlib import closing, contextmanager
+from typing import Any, Protocol
 
 import uvicorn
-from fastapi import FastAPI, Request
-from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from laguna_lab.api import Model
 from laguna_lab.apps.addresses import require_loopback
 from laguna_lab.errors import LagunaError
-from .about import add_about_routes
-from .errors import Refusal, error_response
-from .guard import ServerAccessMiddleware, StallTimeoutProtocol
-from .intake import Intake
-from .monitor import Monitor
-from .protocols.protocol import ServerState
+from .guard import Access, StallTimeoutProtocol, is_valid_key
+from .model_api import ModelApi, check_defaults
 from .request import Json
-from .routes import UNENFORCED_HEADER, add_answer_routes
-from .workers import Workers
 
 DRAIN_SECONDS = 5.0  # for running requests to finish in. Docker kills a process ten seconds after asking it to end
 
 
 def open_port(host: str, port: int, api_key: str | None) -> socket.socket:
     """Called before the model is loaded, so that a busy port is reported at once."""
-    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
+    if api_key is not None and not is_valid_key(api_key):
         raise LagunaError("An API key is one or more ASCII characters, with no spaces.")
     if not api_key:
         require_loopback(host, "Give --api-key, or set LAGUNA_LAB_API_KEY.")
+    return listen(host, port)
+
+
+def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError, TypeError) as error:
@@ -41,10 +37,32 @@ def open_port(host: str, port: int, api_key: str | None) -> socket.socket:
         raise LagunaError(f"Cannot listen on {host}, port {port}: {why}. Give another --port or --host.") from error
 
 
+class Drainable(Protocol):
+    """The work that a shutdown waits for. `Workers` is one."""
+
+    @property
+    def running(self) -> Sized: ...
+
+    def refuse_more(self) -> None: ...
+
+    def end_running(self) -> None: ...
+
+
 class DrainingServer(uvicorn.Server):
     """uvicorn's server, which at a shutdown lets answers finish for a while, and ends the rest with an error."""
 
-    def __init__(self, config: uvicorn.Config, workers: Workers) -> None:
+    def __init__(self, app: ASGIApp, workers: Drainable, lifespan: bool = False) -> None:
+        """Without `lifespan`, every ASGI call is an HTTP request."""
+        config = uvicorn.Config(
+            app,
+            loop="asyncio:SelectorEventLoop",  # Windows' default loop stops listening if a client resets as it connects
+            http=StallTimeoutProtocol,
+            ws="none",
+            lifespan="on" if lifespan else "off",
+            log_level="warning",
+            proxy_headers=False,
+            timeout_graceful_shutdown=2,
+        )
         super().__init__(config)
         self._workers = workers
 
@@ -66,45 +84,9 @@ def server_for(
     api_key: str | None = None,
     hosts: Collection[str] = (),
     origins: Collection[str] = (),
-    queue: int = 32,
-    parallel: int = 4,
-    stream_tool_calls: bool = False,
+    **options: Any,
 ) -> Iterator[uvicorn.Server]:
-    """`defaults` are the options of `chat` for requests that leave them unset."""
-    model.require_tokenizer()
-    if model.template.exists:
-        model.chat([{"role": "user", "content": "?"}], **defaults)  # not run: finds a bad default now
-    workers, intake = Workers(model, parallel, queue), Intake()
-    shared = ServerState({"speculate": True} | defaults, stream_tool_calls)
-    app = FastAPI(openapi_url=None, exception_handlers={LagunaError: _refuse, HTTPException: _refuse})
-    monitor = Monitor(app, model, workers)
-    add_answer_routes(app, model, workers, intake, shared)
-    add_about_routes(app, model, workers, intake, shared)
-    app.add_api_route("/metrics", monitor.metrics)
-    app.add_middleware(ServerAccessMiddleware, api_key=api_key, hosts=hosts, origins=origins)
-    if origins:  # any method and header
-        app.add_middleware(CORSMiddleware, list(origins), ["*"], ["*"], expose_headers=[UNENFORCED_HEADER])
-    config = uvicorn.Config(
-        monitor,
-        loop="asyncio:SelectorEventLoop",  # Windows' default loop stops listening if a client resets while connecting
-        http=StallTimeoutProtocol,
-        ws="none",
-        lifespan="off",  # so every ASGI call is an HTTP request
-        log_level="warning",
-        proxy_headers=False,
-        timeout_graceful_shutdown=2,
-    )
-    try:
-        yield DrainingServer(config, workers)
-    finally:
-        workers.close()
-        intake.close()
-
-
-async def _refuse(request: Request, error: LagunaError | HTTPException) -> Response:
-    if isinstance(error, HTTPException):
-        routes = request.app.routes
-        known = ", ".join(f"{method} {route.path_format}" for route in routes for method in route.methods)
-        message = f"There is no route {request.method} {request.url.path[:100]}. The routes are: {known}."
-        error = Refusal(error.status_code, message)
-    return error_response(error, request.scope)
+    """`defaults` and `options` are those of `ModelApi`."""
+    check_defaults(model, defaults)
+    with closing(ModelApi(model, defaults, Access(api_key, hosts, origins), **options)) as api:
+        yield DrainingServer(api.app, api.workers)

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from laguna_lab.api import Cancelled, Model
@@ -21,6 +22,9 @@ log = logging.getLogger(__name__)
 WAITING_BYTES = 64 << 20  # the memory of all the requests in the queue
 TOKEN_BYTES, BODY_COPIES = 60, 3  # to estimate the memory of a waiting request
 
+# A job runs inside this context. While it waits to be entered, it calls its argument, which ends the wait by raising.
+Borrow = Callable[[Callable[[], None]], AbstractContextManager[object]]
+
 
 class QueuedRequest:
     """A client's request. `results` gets its events, if it streams, and then None or an error."""
@@ -32,7 +36,20 @@ class QueuedRequest:
         self.submitted_at, self.started_at = time.monotonic(), 0.0
         self.stats_at_start: Stats | None = None
         self.outcome = "disconnected"  # for the log
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._cancelled = asyncio.get_running_loop(), False
+
+    @property
+    def has_ended(self) -> bool:
+        return self.outcome != "disconnected"
+
+    def cancel(self) -> None:
+        """Any thread may call this."""
+        self._cancelled = True
+        self.answer.cancel()
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled:
+            raise Cancelled("This request was cancelled.")
 
     def fail(self, error: LagunaError) -> None:
         self.outcome = "failed"
@@ -50,41 +67,49 @@ class Workers:
     """A thread for each of the requests that may run at once. The model's scheduler batches their sequences.
 
     Clients are served round-robin, so a client with many requests delays another client by at most one request.
-    Only the event loop touches `running` and `waiting`, so they need no lock.
+    The event loop changes `running` and `waiting`. The lock is for `close`, which any thread may call.
     """
 
-    def __init__(self, model: Model, parallel: int, most_waiting: int) -> None:
+    def __init__(self, model: Model, parallel: int, most_waiting: int, borrow: Borrow | None = None) -> None:
+        """`borrow` is for a model that has other users, some of which need it to themselves."""
         self.running: list[QueuedRequest] = []
         self.waiting: list[QueuedRequest] = []
-        self._model, self._most_waiting, self._closing = model, most_waiting, False
+        self._model, self._most_waiting, self._borrow = model, most_waiting, borrow or nullcontext
         self._parallel, self._threads = parallel, ThreadPoolExecutor(parallel, "answer")
+        self._closing: Callable[[], Refusal] | None = None  # makes the error for the jobs that are refused or ended
+        self._lock = threading.Lock()
 
     def submit(self, job: QueuedRequest) -> None:
-        if self._closing:
-            raise shutting_down()
-        if self.waiting and not self._has_room_for(job):
-            raise Refusal(429, "The queue is full. Try again shortly.", "queue_full")
-        self.waiting.append(job)
-        self._start_next()
+        with self._lock:
+            if self._closing:
+                raise self._closing()
+            if self.waiting and not self._has_room_for(job):
+                raise Refusal(429, "The queue is full. Try again shortly.", "queue_full")
+            self.waiting.append(job)
+            self._start_next()
 
     def cancel(self, job: QueuedRequest) -> None:
-        job.answer.cancel()
-        if job in self.waiting:
-            self.waiting.remove(job)
+        job.cancel()
+        with self._lock:
+            if job in self.waiting:
+                self.waiting.remove(job)
 
-    def refuse_more(self) -> None:
+    def refuse_more(self, why: Callable[[], Refusal] = shutting_down) -> None:
         """Refuse the waiting jobs and all new ones. Running jobs go on."""
-        self._closing = True
-        while self.waiting:
-            self.waiting.pop().fail(shutting_down())
+        with self._lock:
+            self._closing, refused, self.waiting = why, self.waiting, []
+        for job in refused:
+            job.fail(why())
 
-    def end_running(self) -> None:
-        for job in self.running:
-            job.fail(shutting_down())
-            job.answer.cancel()
+    def end_running(self, why: Callable[[], Refusal] = shutting_down) -> None:
+        for job in self.running.copy():
+            if not job.has_ended:
+                job.fail(why())
+            job.cancel()
 
-    def close(self) -> None:
-        self.end_running()
+    def close(self, why: Callable[[], Refusal]) -> None:
+        self.refuse_more(why)
+        self.end_running(why)
         self._threads.shutdown()
 
     def _has_room_for(self, job: QueuedRequest) -> bool:
@@ -106,13 +131,15 @@ class Workers:
 
     def _run(self, job: QueuedRequest) -> None:
         """This alone runs on a worker's thread."""
-        answer, job.started_at, job.stats_at_start = job.answer, time.monotonic(), self._model.stats
+        answer = job.answer
         try:
-            for event in answer.run(in_background=self._parallel > 1):
-                if answer.request.stream:
-                    job.send(event)
-            job.outcome = answer.choices[-1].finish_reason
-            job.send(None)
+            with self._borrow(job.raise_if_cancelled):
+                job.started_at, job.stats_at_start = time.monotonic(), self._model.stats
+                for event in answer.run(in_background=self._parallel > 1):
+                    if answer.request.stream:
+                        job.send(event)
+                job.outcome = answer.choices[-1].finish_reason
+                job.send(None)
         except Cancelled:
             pass
         except SchemaError as error:  # the client's mistake, though it may show only halfway through an answer
@@ -127,6 +154,7 @@ class Workers:
             job.call_on_loop(self._finish, job)
 
     def _finish(self, done: QueuedRequest) -> None:
-        self.running.remove(done)
-        self.waiting.sort(key=lambda job: job.client == done.client)  # its client goes to the back of the line
-        self._start_next()
+        with self._lock:
+            self.running.remove(done)
+            self.waiting.sort(key=lambda job: job.client == done.client)  # its client goes to the back of the line
+            self._start_next()

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from laguna_lab.api import Model, Sequence, Token
+from laguna_lab.api import Cancelled, Model, Sequence, Token
 from laguna_lab.errors import ContextError, LagunaError
+from laguna_lab.stats import Stats
 from laguna_lab.text.request import Chat
 from .conversation import Conversation
-from .host import Host, StopFlag, Stopped
+from .host import Host
+from .lending import StopFlag, Stopped
 from .markup import counted, size, time_left
 
 SAMPLE_CHARACTERS = 200_000  # tokenizing all of a huge paste would keep the model from other visitors
@@ -41,6 +43,10 @@ def _estimated_tokens(model: Model, conversation: Conversation) -> int:
     return int(float(f"{tokens:.2g}"))
 
 
+def _cache_figures(stats: Stats) -> str:
+    return f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read" if stats.hits + stats.misses else ""
+
+
 class Answering(threading.Thread):
     """A thread that fills in the conversation's last exchange."""
 
@@ -53,7 +59,9 @@ class Answering(threading.Thread):
         self.error: str | None = None
         self.stopped = False
         self.exchange.note = "Waiting for the model"
-        self.new_tokens, self.speed = 0, 0.0  # tokens a second of wall time, from the first token on
+        self.prompt_tokens = self.tokens = 0
+        self.prompt_seconds = self.speed = 0.0  # by the wall clock: until the first token, and tokens a second after it
+        self.shared = False  # other answers ran meanwhile
 
     def run(self) -> None:
         try:
@@ -65,7 +73,7 @@ class Answering(threading.Thread):
         except Stopped:
             self.stopped, self.exchange.note = True, "Stopped before the answer began"
         except Exception as error:
-            self.error = self.exchange.note = self.host.explain(error)
+            self.error = self.exchange.note = self.host.visitors.explain(error)
 
     def _chat(self, model: Model, conversation: Conversation) -> Chat:
         thinking = None if thinks_by_default(model) is None else self.thinking
@@ -94,57 +102,61 @@ class Answering(threading.Thread):
         return f"The context is full after one answer. {less}.{_more_context(model)}"
 
     def _answer(self, model: Model) -> None:
-        exchange, before = self.exchange, model.stats
+        exchange, before, ending = self.exchange, model.stats, None
         turn = model.turn(self._chat(model, self.conversation))
         sequence = model.answer(turn, self.options)
-        ending, prompt_tokens = None, len(turn.ids)
+        self.prompt_tokens = len(turn.ids)
+        self.stop.on_set = sequence.cancel  # the sequence may be waiting for memory that other answers hold
+        self.host.chats.append(self)
         try:
+            self.stop.check()
             for event in turn.events(self._tokens(model, sequence)):
                 if event.kind == "reasoning":
                     exchange.reasoning += event.text
                 else:
                     exchange.answer += event.text
                 ending = self._ending(model, event.finish_reason)
-        except Stopped:
-            if not self.new_tokens:
-                raise
+        except (Stopped, Cancelled):
+            if not self.tokens:
+                raise Stopped from None
             self.stopped, ending = True, "Stopped"
         finally:
-            self.host.live.after_pass(model, last=True)
+            self.stop.on_set = None
+            self.host.chats.remove(self)
 
-        stats, used = model.stats - before, min(prompt_tokens + self.new_tokens, model.context)
+        stats, used = model.stats - before, min(self.prompt_tokens + self.tokens, model.context)
+        reused = sequence.counts.reused_tokens
         parts = [
             ending,
-            counted(self.new_tokens, "token"),
+            counted(self.tokens, "token"),
             self.speed and f"{self.speed:,.1f} tokens/s",
-            f"prompt of {prompt_tokens:,} in {stats.prefill_seconds:.1f} s, {sequence.counts.reused_tokens:,} reused",
+            f"prompt of {self.prompt_tokens:,} in {self.prompt_seconds:.1f} s, {reused:,} reused",
             f"context {used:,} of {model.context:,}",
-            stats.hits + stats.misses and f"{stats.hit_rate:.0%} hits, {size(stats.bytes_read)} read",
+            "batched with other requests" if self.shared else _cache_figures(stats),  # the cache counts all as one
             *model.lossy_settings,
         ]
         exchange.note = " · ".join(str(part) for part in parts if part)
 
     def _tokens(self, model: Model, sequence: Sequence) -> Iterator[Token]:
-        live, began = self.host.live, time.monotonic()
+        began = time.monotonic()
 
         def on_prefill(position: float) -> None:
-            self.stop.check()
+            self._notice_others()
             reused = sequence.counts.reused_tokens
             new = sequence.prompt_length - reused
             share = max(position - reused, 0) / new
             left = f", {time_left((time.monotonic() - began) * (1 - share) / share)}" if share else ""
             self.exchange.note = f"Reading {counted(new, 'token')} of the prompt: {share:.0%}{left}"
-            live.during_prefill(model)
 
-        live.before_pass(model)
+        self._notice_others()
         for token in model.read(sequence, on_prefill):
-            if not self.new_tokens:
-                began = time.monotonic()
-            self.new_tokens += 1
-            self.speed = (self.new_tokens - 1) / max(time.monotonic() - began, 1e-3)
-            self.exchange.note = f"Writing: {counted(self.new_tokens, 'token')} · {self.speed:,.1f} tokens/s"
-            live.after_pass(model)
+            if not self.tokens:
+                self.prompt_seconds, began = time.monotonic() - began, time.monotonic()
+            self.tokens += 1
+            self.speed = (self.tokens - 1) / max(time.monotonic() - began, 1e-3)
+            self.exchange.note = f"Writing: {counted(self.tokens, 'token')} · {self.speed:,.1f} tokens/s"
+            self._notice_others()
             yield token
-            if not token.finish_reason:
-                self.stop.check()
-                live.before_pass(model)
+
+    def _notice_others(self) -> None:
+        self.shared = self.shared or len(self.host.activity().running) > 1

@@ -9,6 +9,7 @@ from laguna_lab.errors import LagunaError
 from .host import Host
 from .parts import QUIET, Values, warn
 from .settings_panel import short_label
+from .tuning import LOSSY
 
 
 class CachePanel:
@@ -18,7 +19,7 @@ class CachePanel:
         self.host = host
         with gr.Row(elem_id="cache"):
             self.slots = gr.Slider(1, 2, 1, step=1, label="Cache size, in experts", scale=2, buttons=[])
-            self.policy = gr.Dropdown(list(host.policies), label="Policy", min_width=110, filterable=False)
+            self.policy = gr.Dropdown(list(host.loader.policies), label="Policy", min_width=110, filterable=False)
         about = "Prefers cached experts: faster, but the answers then depend on what the cache holds."
         self.route_bias = gr.Slider(
             0, 0.5, 0, step=0.01, label="Route bias (0 is off)", info=about, buttons=[], elem_id="route-bias"
@@ -59,9 +60,11 @@ class CachePanel:
         try:
             if value is None:
                 raise LagunaError(f"{short_label(self._controls[name].label)} takes a number.")
+            if name in LOSSY and self.host.activity().running:
+                gr.Info("This takes effect once no answer is running.", title="The model is at work")
             self.host.tune(name, value)
         except LagunaError as error:
-            warn(self.host.explain(error))
+            warn(self.host.visitors.explain(error))
         else:
             if self.host.tuning().get(name) == value or name != "fast":
                 return gr.skip()

@@ -5,11 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from laguna_lab.api import Model
+from laguna_lab.backends.onnx.dependents import dependent_exports
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.checkpoints.bundled import BUNDLED, NANO
 from laguna_lab.weights.container.catalog import folder_bytes, list_models
-from laguna_lab.weights.container.library import container_for, is_export, locate
+from laguna_lab.weights.container.library import container_for, is_export, locate, models_folder
 from laguna_lab.weights.container.manifest import Manifest, is_container
 from laguna_lab.weights.hub.names import SHORT_NAMES
 
@@ -49,3 +51,12 @@ def catalog(also: Iterable[str] = ()) -> list[ListedModel]:
             )
     rest = (each for each in kept if each.state in ("unfinished", "damaged"))
     return [*found.values(), *(ListedModel(m.name, m.name, m.state, m.nbytes, m.folder.resolve()) for m in rest)]
+
+
+def folders_in_use(model: Model | None) -> set[Path]:
+    """The loaded model's folder, resolved, and that of the container which holds its experts."""
+    if not model:
+        return set()
+    folder = model.folder.resolve()
+    containers = models_folder().glob("[!.]*/") if is_export(folder) else ()
+    return {folder, *(each.resolve() for each in containers if folder in dependent_exports(each))}

@@ -14,7 +14,8 @@ from fastapi.routing import APIRoute
 from laguna_lab.errors import LagunaError
 from .answering import Answering
 from .conversation import Conversation
-from .host import Host, StopFlag
+from .host import Host
+from .lending import StopFlag
 from .markdown import as_html
 from .parts import Jobs
 from .settings_panel import chat_options

@@ -35,8 +35,7 @@ def conversation_trace(model: Model, conversation: Conversation, tell: Callable[
     if not conversation.exchanges:
         raise LagunaError("This conversation is empty. Chat first, or choose another trace.")
     tokenizer, has_switch = model.require_tokenizer(), thinks_by_default(model) is not None
-    with lab.record(model) as recording:
-        model.forget()
+    with model.probes.without_earlier_prefixes(), lab.record(model) as recording:
         for number, each in enumerate(conversation.exchanges):
             step = f"Recording turn {number + 1} of {len(conversation.exchanges)}"
             prompt = model.turn(Chat(conversation.messages(number), None, has_switch and bool(each.reasoning))).ids

@@ -1,15 +1,24 @@
 """Who may reach the app, and what its page may fetch."""
 
 import base64
+import logging
 import re
 import secrets
+import socket
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from laguna_lab.apps.addresses import is_allowed_host, require_loopback
+from laguna_lab.apps.server.guard import is_valid_key
+from laguna_lab.apps.server.serving import listen
 from laguna_lab.errors import LagunaError
+
+log = logging.getLogger(__name__)
+
+PORTS = range(7860, 7960)  # without --port, the first of these that is free
 
 # Tells the browser to fetch nothing from another site, whatever an answer's Markdown asks for.
 POLICY = (
@@ -17,20 +26,33 @@ POLICY = (
     b"base-uri 'self'; form-action 'self'; frame-ancestors 'self'"
 )
 _RELAY = re.compile(r"/(proxy=|file[=/]\s*\w+://)", re.IGNORECASE)  # Gradio's routes that fetch a URL for the page
-_STARTUP = "/gradio_api/startup-events"  # Gradio calls this on itself, with no password. It reveals nothing
 
 
-def check_address(address: str, password: str | None) -> None:
+def open_app_port(address: str, port: int | None, password: str | None) -> socket.socket:
     if password is not None and not password.strip():
         raise LagunaError("The password is empty. Give one, or leave --password out.")
     if not password:
         require_loopback(address, "Give --password, or set LAGUNA_LAB_PASSWORD.")
+    elif not is_valid_key(password):
+        log.warning("The password is also the API's key, and many clients can send only ASCII with no spaces.")
+    address = address.strip("[]")
+    for free in PORTS if port is None else ():
+        with suppress(LagunaError):
+            return listen(address, free)
+    return listen(address, PORTS[0] if port is None else port)
+
+
+def _is_from_another_site(headers: Headers) -> bool:
+    """Browsers send Sec-Fetch-Site only to loopback and over TLS. Elsewhere, the Origin tells."""
+    if "sec-fetch-site" in headers:
+        return headers["sec-fetch-site"] in ("cross-site", "same-site")
+    return "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host")
 
 
 class AppAccessMiddleware:
     """ASGI middleware that checks the app's password or Host, and sets the page's content security policy.
 
-    It stands before every route, because Gradio's own login leaves some of them open.
+    It stands before every route of the page, because Gradio's own login leaves some of them open.
     """
 
     def __init__(self, app: ASGIApp, password: str | None) -> None:
@@ -48,12 +70,12 @@ class AppAccessMiddleware:
     def _refusal(self, scope: Scope) -> PlainTextResponse | None:
         headers = Headers(scope=scope)
         if self.password:
-            if scope["path"] != _STARTUP and not self._has_password(self.password, headers.get("authorization", "")):
+            if not self._has_password(self.password, headers.get("authorization", "")):
                 challenge = {"WWW-Authenticate": 'Basic realm="laguna-lab", charset="UTF-8"'}
                 return PlainTextResponse("Give the password, with any user name.", 401, challenge)
         elif not is_allowed_host(headers.get("host", "")):
             return PlainTextResponse("With no password, the app answers only as localhost or 127.0.0.1.", 403)
-        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and scope["path"] != "/":
+        if _is_from_another_site(headers) and scope["path"] != "/":
             return PlainTextResponse("Another site may link to the app, and no more.", 403)
         if _RELAY.search(scope["path"]):
             return PlainTextResponse("The app fetches nothing from other sites.", 403)

@@ -26,7 +26,8 @@ from .comparing import (
     write_comparison,
 )
 from .conversation import Conversation, Exchange
-from .host import Host, StopFlag, Stopped
+from .host import Host
+from .lending import StopFlag, Stopped
 from .markup import hint, problem
 from .parts import QUIET, Jobs, Values, in_background, warn
 
@@ -149,7 +150,7 @@ class LabTab:
         except Stopped:
             yield {self.status: hint("Stopped.")}
         except Exception as error:
-            yield {self.status: problem(self.host.explain(error), values[self.status])}
+            yield {self.status: problem(self.host.visitors.explain(error), values[self.status])}
         finally:
             if not any(file.parent == folder for file in state.files):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -175,7 +176,7 @@ class LabTab:
             title = Path(source := check_upload(values[self.upload])).name
         else:
             conversation = Conversation.from_json(values[self.saved])
-            with self.host.using(stop.check) as model:
+            with self.host.using(stop.check, alone=True) as model:
                 trace = conversation_trace(model, conversation, tell_or_stop)
                 self.host.live.draw(model)
             exchanges = conversation.exchanges

@@ -14,8 +14,10 @@ from laguna_lab.lab.result_text import html_table
 from laguna_lab.system.children import call_in_child
 from laguna_lab.weights.container.catalog import list_models
 from laguna_lab.weights.hub.names import SHORT_NAMES
+from .catalog import folders_in_use
 from .fitting import DEFAULT_PRECISION, PRECISIONS
-from .host import Host, Stopped
+from .host import Host
+from .lending import Stopped
 from .markup import hint, problem, size
 from .parts import QUIET, Jobs, Values, in_background, static
 from .planning import plan_table
@@ -37,7 +39,7 @@ class ModelsTab:
 
     def __init__(self, host: Host) -> None:
         self.host, self.jobs = host, Jobs("A plan is still being made. Cancel it, or wait for it.")
-        kinds = f"a short name, {'a folder, a GGUF file, ' if host.allow_paths else ''}{HUB_NAMES}"
+        kinds = f"a short name, {'a folder, a GGUF file, ' if host.visitors.allow_paths else ''}{HUB_NAMES}"
         with gr.Row():
             with gr.Column(min_width=340):
                 gr.Markdown("## On disk")
@@ -52,7 +54,7 @@ class ModelsTab:
                 with gr.Row():
                     show = gr.Button("Show the plan")
                     switch = gr.Button("Fetch and load", variant="primary")
-                    remove = gr.Button("Remove…", visible=host.allow_paths)
+                    remove = gr.Button("Remove…", visible=host.visitors.allow_paths)
                 self.plan = gr.HTML(elem_id="plan", js_on_load=static("model_name.js"))
                 self.cancel = gr.Button("Cancel the plan", visible=False)
                 self.confirm_removal = gr.Button(variant="stop", visible=False)
@@ -78,7 +80,7 @@ class ModelsTab:
         )
 
     def refreshed(self) -> Values:
-        models, used = self.host.catalog(), self.host.folders_in_use()
+        models, used = self.host.catalog(), folders_in_use(self.host.model)
         shared = {entry.folder.resolve(): entry.shared_bytes for entry in list_models()}
         rows = [
             [m.title, m.backend, _size_text(m.nbytes, shared.get(m.folder, 0)), "in use" if m.folder in used else ""]
@@ -95,39 +97,39 @@ class ModelsTab:
         """The hub may take minutes, so chats go on meanwhile. They disturb the measurements, which is then said."""
         host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
         try:
-            name = host.permitted(name)
+            name = host.visitors.permitted(name)
             with self.jobs.one(request.session_hash) as stop:
-                what, arguments = f"The plan for {name}", [name, host.plan_options(name), precision]
+                what, arguments = f"The plan for {name}", [name, host.loader.plan_options(name), precision]
                 work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
                 while not work.done():
                     disturbed |= host.is_busy
-                    step = "Cancelling…" if stop.is_set() else host.for_visitors(steps[-1])
+                    step = "Cancelling…" if stop.is_set() else host.visitors.without_paths(steps[-1])
                     yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
                     wait([work], 0.25)
             rows, shortage, exact_and_fast, notes = work.result()
             outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
-            outcome += html_table([[title, host.for_visitors(text)] for title, text in rows])
+            outcome += html_table([[title, host.visitors.without_paths(text)] for title, text in rows])
             if exact_and_fast:
                 outcome += html_table(exact_and_fast, ["Estimated decode", "Exact", "Fast"]) + hint(" ".join(notes))
             outcome += hint(DISTURBED) if disturbed and not shortage else ""
         except Stopped:
             outcome = hint("The plan was cancelled.")
         except LagunaError as error:
-            outcome = problem(host.explain(error), shown)
+            outcome = problem(host.visitors.explain(error), shown)
         yield {self.plan: outcome, self.cancel: gr.update(visible=False)}
 
     def _switch(self, name: str | None, precision: str, shown: str | None) -> str:
         try:
-            self.host.switch(self.host.permitted(name), precision=precision)
+            self.host.switch(self.host.visitors.permitted(name), precision=precision)
         except LagunaError as error:
-            return problem(self.host.explain(error), shown)
+            return problem(self.host.visitors.explain(error), shown)
         return ""
 
     def _ask_to_remove(self, name: str | None, shown: str | None) -> tuple[str, Any, str]:
         try:
-            entry = self.host.removable(name := self.host.permitted(name))
+            entry = self.host.removable(name := self.host.visitors.permitted(name))
         except LagunaError as error:
-            return problem(self.host.explain(error), shown), gr.update(visible=False), ""
+            return problem(self.host.visitors.explain(error), shown), gr.update(visible=False), ""
         exports = dependent_exports(entry.folder)
         warning = problem(removal_warning(entry.name, exports)) if exports else ""
         sizes = _size_text(entry.nbytes, entry.shared_bytes)
@@ -138,5 +140,5 @@ class ModelsTab:
         try:
             outcome = f"<p>{html.escape(self.host.remove(name))}</p>"
         except LagunaError as error:
-            outcome = problem(self.host.explain(error))
+            outcome = problem(self.host.visitors.explain(error))
         return {self.plan: outcome, self.confirm_removal: gr.update(visible=False), **self.refreshed()}

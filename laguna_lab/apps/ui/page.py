@@ -24,7 +24,7 @@ def news(host: Host, seen: str | None) -> str:
         [model.name, model.backend, f"context of {model.context:,} tokens", *model.lossy_settings]
     )
     status = {**asdict(host.status), "model": about, "loads": host.loads, "tuning": host.tuning(), "number": number}
-    status |= {"cancelling": host.cancelling, "catalog": host.catalog_changes}
+    status |= {"cancelling": host.cancelling, "catalog": host.catalog_changes, "requests": host.activity().summary}
     return f'{{"status": {json.dumps(status)}' + ("}" if seen == str(number) else f', "frame": {frame}}}')
 
 
@@ -57,7 +57,7 @@ class Page:
             gr.on([models_tab.select, status.edit], models.refreshed, None, models.catalog_outputs, **QUIET)
             for jobs in (self.lab.jobs, models.jobs):
                 page.unload(jobs.stop_for_page)
-        self.blocks = page.queue(default_concurrency_limit=None)  # Host lends the model to one job at a time
+        self.blocks = page.queue(default_concurrency_limit=None)  # Host decides who may use the model
 
     def stop_all(self) -> None:
         for jobs in (self.chat.routes.jobs, self.lab.jobs, self.models.jobs):

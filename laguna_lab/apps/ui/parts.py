@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import gradio as gr
 
 from laguna_lab.errors import LagunaError
-from .host import StopFlag
+from .lending import StopFlag
 
 # "multiple": by default, an event is dropped while the last of its kind still counts as running.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "multiple", "api_visibility": "private"}

@@ -1,17 +1,22 @@
-"""Serves the page."""
+"""Serves the page and the API on one port."""
 
-import time
-from contextlib import suppress
+import socket
+import threading
+import webbrowser
+from contextlib import closing, suppress
 
 import gradio as gr
-from starlette.middleware import Middleware
+from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Mount, Route
+from starlette.types import Receive, Scope, Send
 
-from laguna_lab.apps.addresses import is_loopback
-from laguna_lab.errors import LagunaError
-from .guard import AppAccessMiddleware, check_address
+from laguna_lab.apps.addresses import is_loopback, url_of
+from laguna_lab.apps.server.serving import DrainingServer
+from .activity import Progress
+from .api import API_PATH
+from .guard import AppAccessMiddleware
 from .host import Host
 from .page import Page, news
 from .parts import static
@@ -20,48 +25,73 @@ LARGEST_UPLOAD = "200mb"
 SCRIPTS = "settings.js", "numbers.js", "storage.js", "conversation.js", "access.js"  # they run before any widget's
 
 
-def serve(host: Host, address: str = "127.0.0.1", port: int | None = None, password: str | None = None) -> None:
+def serve(host: Host, listener: socket.socket, address: str, password: str | None) -> None:
     """Open the page in the user's browser, load the first model behind it, and serve until Ctrl-C."""
-    check_address(address, password)
+    server, url = Site(host, password).server(), url_of(address, listener)
+    with closing(host), suppress(KeyboardInterrupt):
+        host.switch(host.first)
+        print(f"The app is at {url}/ and its API at {url}/v1 (Ctrl-C ends it).", flush=True)
+        if is_loopback(address):  # in a thread, since the call may last as long as the browser runs
+            threading.Thread(target=webbrowser.open, args=[f"{url}/"], daemon=True).start()
+        server.run([listener])
 
+
+class Site:
+    """The ASGI app of the whole port. A request goes to the API or to the page, and each has a guard of its own."""
+
+    def __init__(self, host: Host, password: str | None) -> None:
+        self._host, self._page = host, Page(host)
+        self._page_app = AppAccessMiddleware(_page_app(host, self._page), password)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_api = scope["type"] == "http" and API_PATH.match(scope["path"])
+        await (self._host.api if is_api else self._page_app)(scope, receive, send)
+
+    def server(self) -> DrainingServer:
+        return DrainingServer(self, self, lifespan=True)  # Gradio starts its queue at the lifespan's start
+
+    # For the server's shutdown.
+
+    @property
+    def running(self) -> list[Progress]:
+        return self._host.activity().running
+
+    def refuse_more(self) -> None:
+        if api := self._host.api.current:
+            api.workers.refuse_more()
+
+    def end_running(self) -> None:
+        if api := self._host.api.current:
+            api.workers.end_running()
+        self._page.stop_all()
+        self._page.blocks.close(verbose=False)  # this ends the streams that Gradio keeps open to each page
+
+
+def _page_app(host: Host, page: Page) -> FastAPI:
     async def poll(request: Request) -> Response:  # a plain route: a Gradio event costs the model far more time
         body = news(host, request.query_params.get("seen"))
         return Response(body, media_type="application/json", headers={"Cache-Control": "no-store"})
 
-    page = Page(host)
-    try:
-        _, url, _ = page.blocks.launch(
-            server_name=f"[{address.strip('[]')}]" if ":" in address else address,
-            server_port=port,
-            inbrowser=is_loopback(address),
-            share=False,
-            quiet=True,
-            prevent_thread_lock=True,
-            ssr_mode=False,
-            mcp_server=False,
-            enable_monitoring=False,
-            run_history=False,
-            footer_links=[],
-            max_file_size=LARGEST_UPLOAD,
-            theme=_theme(),
-            css=static("app.css") + static("chat.css"),
-            head=f"<script>{''.join(map(static, SCRIPTS))}</script>",
-            app_kwargs={
-                "middleware": [Middleware(AppAccessMiddleware, password)],
-                "routes": [Route("/news/poll", poll), *page.chat.routes.all],
-            },
-        )
-    except OSError as error:
-        where = f"{address}, port {port or '7860 or those after it'}"
-        raise LagunaError(f"Cannot listen on {where}. Give another --port or --host.") from error
-    host.switch(host.first)
-    print(f"The app is at {url} (Ctrl-C ends it).", flush=True)
-    with suppress(KeyboardInterrupt):
-        while True:
-            time.sleep(1)
-    page.stop_all()
-    host.close()
-    page.blocks.close(verbose=False)
+    app = FastAPI(openapi_url=None, routes=[Route("/news/poll", poll), *page.chat.routes.all])
+    gr.mount_gradio_app(
+        app,
+        page.blocks,
+        "",
+        ssr_mode=False,
+        mcp_server=False,
+        enable_monitoring=False,
+        run_history=False,
+        show_error=False,
+        footer_links=[],
+        max_file_size=LARGEST_UPLOAD,
+        theme=_theme(),
+        css=static("app.css") + static("chat.css"),
+        head=f"<script>{''.join(map(static, SCRIPTS))}</script>",
+    )
+    mount = app.routes[-1]
+    assert isinstance(mount, Mount)
+    page.blocks.app = mount.app  # the app that `Blocks.close` stops. Only `launch` sets it
+    return app
 
 
 def _theme() -> gr.themes.Base:

@@ -106,6 +106,7 @@ function draw() {
   const slots = `${count(frame.slots)} ${frame.slots === 1 ? "slot" : "slots"}`;
   const device = frame.onDevice ? `${count(frame.onDevice)} on the device · ` : "";
   part(".cached").textContent = `${device}${count(frame.cached)} of ${count(frame.experts)} cached · ${slots} · ${frame.policy}`;
+  part(".used").textContent = frame.source ? `Just used by ${frame.source}:` : "Just used:";
   part(".device").hidden = !frame.onDevice;
   part(".rate").textContent = last ? `${Math.round(100 * last[0])}% now · ${read}` : read;
   drawMap(frame);

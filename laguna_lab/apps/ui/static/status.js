@@ -1,4 +1,4 @@
-// Polls the server, shows what it is loading, and passes new frames on to live.js.
+// Polls the server, shows what it is loading and answering, and passes new frames on to live.js.
 // Gradio supplies `element`, `props` and `trigger`. `props.value` counts the loads that the controls know of.
 const POLL_MS = 250;
 const part = (name) => element.querySelector(name);
@@ -8,6 +8,7 @@ part(".cancel").onclick = () => trigger("stop");
 part(".agree").onclick = () => trigger("apply");
 part(".nano").onclick = () => trigger("submit");
 part(".dismiss").onclick = () => (dismissed = part(".text").textContent);
+write(".address", `${location.origin}/v1`);
 
 function write(name, text) {
   if (part(name).textContent !== text) part(name).textContent = text;
@@ -22,6 +23,8 @@ function show(status) {
   if (text !== dismissed) dismissed = null;
   write(".model", status.model ?? "No model is loaded");
   write(".text", text);
+  write(".requests", status.requests ?? "");
+  part(".requests").hidden = !status.requests;
   if (status.asks) write(".agree", status.agree_label);
   part(".banner").hidden = !status.text || text === dismissed;
   part(".banner").classList.toggle("problem", status.failed);
