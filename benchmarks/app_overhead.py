@@ -10,10 +10,8 @@ With `--browser`, headless Chromium draws the page on the same machine, so leave
 
 import argparse
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import threading
 import time
@@ -21,56 +19,32 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from playwright.sync_api import expect, sync_playwright
 from ratios import order, ratio
+from serving import LOAD_SECONDS, app, poll
 
 QUESTION = "Write a long story about a lighthouse."
 POLL_SECONDS = 0.25  # as in static/status.js
 # The server takes a second to notice that nobody polls. Both sides pause, since a machine that has idled starts slower.
 PAUSE_SECONDS = 1.1
-LOAD_SECONDS = 300
 
 # Answers once, with the view or without. Returns the line of figures under the answer, and the frames that arrived.
 Answer = Callable[[bool], tuple[str, int]]
 
 
 @contextmanager
-def running_app(*flags: str) -> Iterator[str]:
-    """The app's address, once its model is loaded."""
-    command = [sys.executable, str(Path(__file__).parents[1] / "app.py"), "--no-profile", *flags]
-    with subprocess.Popen(command, env=os.environ | {"BROWSER": "true"}, stdout=subprocess.PIPE, text=True) as app:
-        try:
-            assert app.stdout
-            address = re.findall(r"http://[\d.:]+", app.stdout.readline())[0]
-            deadline = time.monotonic() + LOAD_SECONDS
-            while not (status := poll(address, "")["status"])["model"]:
-                if status["failed"] or time.monotonic() > deadline:
-                    sys.exit(f"The model did not load: {status['text']}")
-                time.sleep(POLL_SECONDS)
-            yield address
-        finally:
-            app.terminate()
-
-
-def poll(address: str, seen: object) -> dict[str, Any]:
-    with urllib.request.urlopen(f"{address}/news/poll?seen={seen}") as response:
-        return dict(json.load(response))
-
-
-@contextmanager
-def without_browser(address: str, tokens: int) -> Iterator[Answer]:
+def without_browser(port: int, tokens: int) -> Iterator[Answer]:
     conversation = json.dumps({"id": "1", "system": "", "exchanges": [{"question": QUESTION}]})
     body = json.dumps({"conversation": conversation, "settings": {"max_tokens": str(tokens), "seed": "0"}}).encode()
-    request = urllib.request.Request(f"{address}/chat/answers/1", body, {"Content-Type": "application/json"})
+    address = f"http://127.0.0.1:{port}/chat/answers/1"
+    request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
 
     def watch(done: threading.Event, seen: object) -> int:
         frames = 0
         while not done.wait(POLL_SECONDS):
-            news = poll(address, seen)
+            news = poll(port, seen)
             seen, frames = news["status"]["number"], frames + ("frame" in news)
         return frames
 
@@ -78,7 +52,7 @@ def without_browser(address: str, tokens: int) -> Iterator[Answer]:
         done = threading.Event()
         time.sleep(PAUSE_SECONDS)
         with ThreadPoolExecutor(1) as pool:
-            frames = pool.submit(watch, done, poll(address, "")["status"]["number"]) if watching else None
+            frames = pool.submit(watch, done, poll(port)["status"]["number"]) if watching else None
             try:
                 with urllib.request.urlopen(request) as response:
                     last = json.loads(response.readlines()[-1])
@@ -92,7 +66,7 @@ def without_browser(address: str, tokens: int) -> Iterator[Answer]:
 
 
 @contextmanager
-def with_browser(address: str, tokens: int) -> Iterator[Answer]:
+def with_browser(port: int, tokens: int) -> Iterator[Answer]:
     def answer(watching: bool) -> tuple[str, int]:
         page.evaluate("on => Object.defineProperty(document, 'hidden', {value: !on, configurable: true})", watching)
         page.get_by_role("button", name="New chat").click()
@@ -106,7 +80,7 @@ def with_browser(address: str, tokens: int) -> Iterator[Answer]:
 
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(address)
+        page.goto(f"http://127.0.0.1:{port}")
         slots = page.get_by_label("number input for Cache size")
         expect(slots).to_have_value(re.compile(r"\d\d"), timeout=60_000)  # the controls have the model's values
         page.get_by_text("System prompt, thinking and sampling").click()
@@ -127,7 +101,7 @@ def main() -> None:
     flags = ["--model", args.model, *(["--threads", args.threads] if args.threads else [])]
     speeds, frames = np.zeros((args.rounds, 2)), np.zeros((args.rounds, 2))  # [round, without the view or with it]
     client = with_browser if args.browser else without_browser
-    with running_app(*flags) as address, client(address, args.tokens) as answer:
+    with app("--no-profile", *flags) as (port, _), client(port, args.tokens) as answer:
         answer(True)  # every answer has the same seed, so this caches all the experts that they need
         for number in range(args.rounds):
             for watching in order(number):

@@ -2,26 +2,30 @@
 on a 5xx, a hang, a crossed answer, or memory that passes `ram` or keeps growing.
 
 python benchmarks/soak.py
+python benchmarks/soak.py --app    # the app's port: with chats among the requests, and a page that shows the live view
 """
 
+import argparse
 import http.client
 import json
 import random
 import threading
 import time
+import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 import psutil
-from serving import server
+from serving import app, server
 
 import laguna_lab
 
 CLIENTS, REQUESTS, NEW_TOKENS, RAM = 16, 600, 12, 620_000_000
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 KINDS = {"plain": 8, "stream": 8, "call": 2, "leave": 3, "junk": 3, "cut": 2, "paste": 2}  # and how often
+APP_RAM, APP_KINDS = 620_000_000, {"chat": 6, "closed tab": 1}
 JUNK: list[Any] = [None, -1, 1e400, "", "\ud800", [], [[]], {}, {"type": 5}, [{"role": "user"}], True, 10**30]
 FIELDS = "messages input system tools tool_choice stop seed temperature response_format text thinking max_tokens top_k"
 PASTES = "def f(x):\n    return x\n", "a", "<think></assistant>", "é漢🙂 "
@@ -66,10 +70,35 @@ def text_of(path: str, data: str) -> str:
     return "".join(part.get("text", "") for part in parts)
 
 
-def main() -> None:
+def chat_in_app(port: int, index: int, number: int, leave: bool) -> str | None:
+    """Ask as the page does. Returns the answer, unless the tab is closed first."""
+    system, question = (message["content"] for message in messages(number))
+    conversation = json.dumps({"id": str(index), "system": system, "exchanges": [{"question": question}]})
+    body = {"conversation": conversation, "settings": {"max_tokens": str(NEW_TOKENS), "seed": str(number)}}
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        connection.request("POST", f"/chat/answers/{index}", json.dumps(body), {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if leave:
+            response.readline()
+            return None
+        last = json.loads(response.readlines()[-1])
+    assert last["end"] == {"error": None, "stopped": False}, last
+    return str(last["texts"]["answer"])
+
+
+def answers_alone(thinking: bool | None) -> dict[int, str]:
     with laguna_lab.load("nano") as model:
-        answers = (model.chat(messages(n), seed=n, max_tokens=NEW_TOKENS, speculate=False) for n in range(1, 41))
-        expected = {n: "".join(e.text for e in events if e.kind == "text") for n, events in enumerate(answers, 1)}
+        options: dict[str, Any] = {"thinking": thinking, "max_tokens": NEW_TOKENS, "speculate": False}
+        answers = {n: model.chat(messages(n), seed=n, **options) for n in range(1, 41)}
+        return {n: "".join(e.text for e in events if e.kind == "text") for n, events in answers.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--app", action="store_true")
+    in_app = parser.parse_args().app
+    expected, expected_in_chat = answers_alone(None), answers_alone(False) if in_app else {}
+    ram, kinds = (APP_RAM, KINDS | APP_KINDS) if in_app else (RAM, KINDS)
     memory, health, over = list[int](), list[float](), threading.Event()
 
     def get(path: str) -> Any:
@@ -82,11 +111,16 @@ def main() -> None:
             began = time.monotonic()
             get("/health")
             health.append(time.monotonic() - began)
+            if in_app:
+                get("/news/poll")
 
     def request(index: int) -> str:
         chance = random.Random(index)
-        number, path, (kind,) = chance.randint(1, 40), chance.choice(PATHS), chance.choices([*KINDS], [*KINDS.values()])
+        number, path, (kind,) = chance.randint(1, 40), chance.choice(PATHS), chance.choices([*kinds], [*kinds.values()])
         chat, kind = messages(number), "paste" if index < 6 else kind  # six at once, to begin with
+        if kind in APP_KINDS:
+            assert chat_in_app(port, index, number, kind == "closed tab") in (expected_in_chat[number], None)
+            return kind
         if kind == "paste":
             chat[1]["content"] = (unit := chance.choice(PASTES)) * (5_000_000 // len(unit.encode()))
         body = body_for(path, chat, str(index % CLIENTS), f"tool_{index}" if kind == "call" else None)
@@ -109,7 +143,10 @@ def main() -> None:
         assert kind != "paste" or "maximum context length" in data
         return f"{path} {kind} {response.status}"
 
-    with server("nano", "--parallel", "4", "--ram", str(RAM)) as (port, pid), ThreadPoolExecutor(CLIENTS + 1) as pool:
+    process = app("--model", "nano", "--ram", str(ram)) if in_app else server("nano", "--ram", str(ram))
+    with process as (port, pid), ThreadPoolExecutor(CLIENTS + 1) as pool:
+        if in_app:
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/").close()
         watching = pool.submit(watch)
         try:
             print(dict(sorted(Counter(pool.map(request, range(REQUESTS))).items())))
@@ -120,7 +157,7 @@ def main() -> None:
     early, late = (sorted(part)[len(part) // 2] for part in (memory[100:200], memory[-100:]))
     print(f"Memory: {early / 1e6:.0f} MB early, {late / 1e6:.0f} MB late, and a peak of {peak / 1e6:.0f} MB")
     print(f"/health took at most {max(health):.2f} s")
-    assert peak <= RAM
+    assert peak <= ram
     assert late < 1.05 * early
 
 
