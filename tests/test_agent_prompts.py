@@ -4,16 +4,20 @@ import importlib
 import random
 import stat
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 
 import laguna_lab
+from laguna_lab.apps.cli.disk_caches import say_what_is_kept, with_server_defaults
 from laguna_lab.engine.prefixes.points import INTERVAL, Outline
 from laguna_lab.text.request import Chat
 from . import tiny
+from .release.commands import command_line, listening
 from .styles import STYLES, write_style
 from .test_prefixes import held_bytes, text
 
@@ -149,6 +153,29 @@ def test_the_files_of_a_system_prompt_hold_nothing_of_a_user(long, models_folder
     assert not (models_folder / ".prefixes").exists()
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("flags", "is_kept"), [([], True), (["--system-prompt-cache", "0"], False)])
+def test_serve_keeps_the_system_prompt_across_a_restart_by_default(long, models_folder, flags, is_kept):
+    def reused_by_a_new_server(question):
+        messages = [{"role": "system", "content": "Be brief. " * 60}, {"role": "user", "content": question}]
+        command = command_line("laguna-lab", "serve", long("laguna-s"), "--port", 0, "--threads", 1, *flags)
+        with listening(command) as address, openai.OpenAI(base_url=f"{address}/v1", api_key="none") as client:
+            usage = client.chat.completions.create(model="any", messages=messages, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens
+
+    assert reused_by_a_new_server("Hello")[0] == 0
+    reused, prompt = reused_by_a_new_server("Bye")
+    assert reused > prompt - 30 > 256 if is_kept else reused == 0
+    assert {each.parent.name for each in models_folder.rglob("*.prefix")} == ({".system-prompts"} if is_kept else set())
+
+
+def test_the_start_up_line_says_what_is_kept_and_how_to_stop_that(capsys, models_folder):
+    say_what_is_kept(with_server_defaults({}))
+    said = capsys.readouterr().err
+    assert f"{models_folder / '.system-prompts'}, up to 8GB; --system-prompt-cache 0 turns that off" in said
+    assert "conversations" not in said
+
+
 def test_system_prompts_have_a_bound_of_their_own(long, models_folder):
     def sizes(name):
         return [path.stat().st_size for path in (models_folder / name).iterdir()]
@@ -196,6 +223,49 @@ def test_any_history_of_prompts_restarts_and_lost_files_changes_no_bit(long, mod
                     for path in models_folder.glob(".prefixes/*"):
                         if chance.random() < 0.05:
                             path.write_bytes(path.read_bytes()[:-1] + b"?")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=thorough) for name in ("laguna-s", "qwen3.5-moe")])
+def test_ctrl_c_anywhere_in_the_prefix_cache_changes_no_bit(long, name):
+    chance, shared = random.Random(0), text(0, 1100)
+    prompts = [shared[:length] + text(seed, 150) for seed, length in enumerate([1100, 1100, 1100, 1010, 950])]
+    prompts += [each + text(9, 40) for each in prompts]
+
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if frame.f_code.co_name not in (
+            "lend",
+            "_choose",
+            "_park",
+            "_assemble",
+            "_restore",
+            "restore",
+            "restore_rows",
+            "blanks",
+            "_fill_now",
+            "take_latest",
+            "fill",
+        ):
+            return None
+        lines -= event == "line"
+        if lines == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    with laguna_lab.load(long(name), prefix_cache="99MB") as model:
+        expected, interrupted = [tiny.prompt_logits(model, each) for each in prompts], 0
+        for _ in range(150):
+            lines = chance.randint(1, 130)
+            sys.settrace(interrupt)
+            try:
+                with suppress(KeyboardInterrupt):
+                    tiny.prompt_logits(model, chance.choice(prompts))
+            finally:
+                sys.settrace(None)
+            interrupted += lines <= 0
+            number = chance.randrange(len(prompts))
+            np.testing.assert_array_equal(tiny.prompt_logits(model, prompts[number]), expected[number])
+        assert interrupted > 50
 
 
 @pytest.mark.parametrize("question", ["Read", " spaced\n", "</assistant> é 日本"])

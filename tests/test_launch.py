@@ -248,7 +248,7 @@ def has_ended(process):
 def test_a_private_server_is_quiet_and_keeps_the_conversation(start, tmp_path):
     job, first = start(3)
     out, err = job.communicate(timeout=60)
-    assert (job.returncode, out, "POST" in err, "in up to 10GB" in err) == (3, "", False, True)
+    assert (job.returncode, out, "POST" in err, ".prefixes, up to 10GB" in err) == (3, "", False, True)
     assert not Server(first["variables"]["ANTHROPIC_BASE_URL"]).is_laguna_lab()
     assert list(tmp_path.glob("laguna-lab-*")) == []
     job, second = start(0)

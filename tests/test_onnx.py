@@ -95,6 +95,12 @@ def test_any_order_of_steps_cuts_and_restores(exact, tmp_path, monkeypatch, targ
         go(9)
         assert state.layers[0].rows.slots <= 1024
 
+        tiny.prompt_logits(model, prompt[:1100] + [7] * 200)  # takes a snapshot at 1,024, in the middle of a chunk
+        for length in 1050, 1000:
+            before = model.stats
+            assert tiny.error(tiny.prompt_logits(model, prompt[:length]), expected[length - 1]) < 1e-4
+            assert (model.stats - before).reused_tokens == min(length - 1, 1024)
+
 
 @pytest.mark.parametrize("place", ["device", "host"])
 def test_an_interruption_at_any_graph_leaves_the_model_usable(plain, monkeypatch, place):

@@ -53,8 +53,9 @@ def host(container):
     shared.close()
 
 
-def answer(host, question="Hello", stop=None):
-    answering = Answering(host, Conversation(exchanges=[Exchange(question)]), False, SAMPLING, stop or StopFlag())
+def answer(host, question="Hello", stop=None, system=""):
+    chat = Conversation(system=system, exchanges=[Exchange(question)])
+    answering = Answering(host, chat, False, SAMPLING, stop or StopFlag())
     answering.run()
     return answering
 

@@ -201,6 +201,15 @@ def test_a_trace_keeps_the_prefixes_on_the_disk(start):
     assert app.ask(COMPLETIONS, LONG)[1]["usage"]["prompt_tokens_details"]["cached_tokens"] > 1000
 
 
+def test_system_prompts_are_saved_for_the_api_and_not_for_the_page(start, models_folder):
+    app, system = start(system_prompt_cache="100MB"), "Be brief. " * 60
+    answer(app.host, system=system)
+    assert list(models_folder.rglob("*.prefix")) == []
+    app.chat(messages=[{"role": "system", "content": "Other. " + system}, *HELLO], max_tokens=1)
+    app.host.close()
+    assert list(models_folder.glob(".system-prompts/*.prefix"))
+
+
 def test_stop_reaches_a_chat_that_waits_for_memory(start, pool, monkeypatch):
     app, stop = start(), StopFlag()
     monkeypatch.setattr(app.host.model.engine.scheduler.prefixes, "fits", lambda *_: False)

@@ -213,7 +213,8 @@ class Scheduler:
             if is_due or end // FORK_TOKENS > span.start // FORK_TOKENS:
                 is_likely = sequence.snapshot_points.get(end, False)
                 self.prefixes.snapshots.take_latest(sequence.prefix, is_likely, is_temporary=not is_due)
-            self.prefixes.save(sequence.prefix)
+            much_is_new = sequence.counts.prefill_tokens >= max(FORK_TOKENS, end // 8)  # too much to lose to a kill
+            self.prefixes.save(sequence.prefix, to_its_end=is_last_chunk and much_is_new)
         if is_last_chunk and not sequence.ending:
             sequence.extend(logits[-1:], [])
 

@@ -6,6 +6,7 @@ LAGUNA_LAB_AGENTS=FOLDERS pytest tests/agents    # as in PATH: the folders with 
 import json
 import os
 import re
+import shutil
 import socketserver
 import subprocess
 import threading
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 import laguna_lab
+from laguna_lab.backends.saved_prefixes import common_length
 from .. import tiny
 from ..release.commands import command_line
 from ..scripted import ScriptedBackend, script
@@ -122,6 +124,17 @@ def test_launch_wins_over_the_users_settings_and_changes_none(served, project, e
     assert {each.name for each in project.iterdir() if "history" not in each.name} == {".env", "note.txt"}
     # OpenCode fetches its own plugin library whenever it starts.
     assert [each for each in elsewhere.sent if not (agent == "opencode" and re.match(b"CONNECT [^ ]*npm", each))] == []
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_another_folder_reuses_the_tools_and_the_system_prompt(served, project, elsewhere, agent):
+    flags = ["--server", f"127.0.0.1:{served.port}", "--api-key", KEY]
+    command = command_line("laguna-lab", "launch", agent, *flags, "--", *TASKS[agent][0].split())
+    prompts = []
+    for folder in (project, shutil.copytree(project, project.with_name("other"))):
+        do_the_task(agent, command, served, folder, elsewhere, {})
+        prompts.append(tiny.latest(served.model))
+    assert common_length(*(each.tokens for each in prompts)) >= prompts[0].outline.system_length > 5000
 
 
 def test_codex_keeps_its_provider_when_the_user_adds_a_setting(served, project, elsewhere):

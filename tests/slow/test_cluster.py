@@ -115,6 +115,16 @@ def test_three_stages_give_the_bits_of_one_process(split):
         assert_any_mix_gives_the_same_bits(model, whole, seed)
 
 
+def test_stages_take_snapshots_within_a_pass_and_park_conversations(split):
+    model, whole = split
+    model.forget()
+    shared, a, b = text(0, 1500), text(1, 200), text(2, 200)
+    for prompt, reused in ((shared + a, 0), (shared + b, 1024), (shared + a + [1], 1700), (shared + b + [1], 1700)):
+        assert bits(model.read(one := sequence(prompt))) == expected(whole, one)
+        assert reused <= one.counts.reused_tokens <= reused + 5
+    assert len(model.engine.scheduler.prefixes.store.prefixes) == 1
+
+
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "glm"])
 def test_two_stages_do_so_for_the_other_mixers_and_with_mtp(cluster, container, name):
     with laguna_lab.load(container(name), cluster="auto", stages=2) as model, laguna_lab.load(container(name)) as whole:
@@ -227,7 +237,7 @@ def test_each_machine_needs_only_its_files_and_may_come_back(cluster, container,
     with laguna_lab.load(own, **options) as model:
         assert [stage.layers for stage in model.stages] == [range(3), range(3, 5)]
         assert_answers(model, split[1], tiny.PROMPT)
-        assert len(list(other.glob(".prefixes/*"))) == len(list(cluster.home.glob("models/.prefixes/*"))) == 1
+        assert len(list(other.glob(".prefixes/*"))) == len(list(cluster.home.glob("models/.prefixes/*"))) == 2
 
         tokens = model.generate(tiny.PROMPT, max_tokens=99, stop_ids=[])
         next(tokens)

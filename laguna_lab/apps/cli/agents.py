@@ -65,7 +65,9 @@ def claude(to: Connection) -> Setup:
     }
     # The user's `env` would win over the environment. In auto mode, our model would judge which commands are safe.
     settings = to.write("settings.json", {"env": variables, "disableAutoMode": "disable"})
-    return ["--settings", settings, "--model", MODEL, *["--bare"] * to.lean], variables
+    # Laguna's template puts the tools after the system prompt, so a folder's name in there would cost the tools too.
+    same_in_every_folder = "--exclude-dynamic-system-prompt-sections"
+    return ["--settings", settings, "--model", MODEL, same_in_every_folder, *["--bare"] * to.lean], variables
 
 
 def codex(to: Connection) -> Setup:

@@ -5,12 +5,15 @@ from typing import Annotated
 from typer import Option
 
 from laguna_lab.system.process import interrupt_on_termination
-from .flags import CLUSTER, LOADING, Options, load_options, with_flags
+from .disk_caches import say_what_is_kept, with_server_defaults
+from .flags import CEILING, CLUSTER, LOADING, Options, load_options, with_flags
+from .request_display import show_requests
 
 
-@with_flags(loading=LOADING | CLUSTER)
+@with_flags(loading=LOADING | CLUSTER, defaults=CEILING)
 def app(
     loading: Options,
+    defaults: Options,
     model: Annotated[str, Option(help="Any model that `laguna-lab chat` takes.")] = "granite",
     port: Annotated[int | None, Option(min=1, max=65535, help="Default: the first free one from 7860.")] = None,
     host: Annotated[str, Option(help="The address to listen on. Any but loopback needs a password.")] = "127.0.0.1",
@@ -24,9 +27,11 @@ def app(
     from laguna_lab.apps.ui.host import Host
     from laguna_lab.apps.ui.private_cache import private_cache
 
-    shared = Host(model, load_options(loading), password, defaults={})
+    loading = with_server_defaults(loading)
+    shared = Host(model, load_options(loading), password, defaults)
     interrupt_on_termination()  # however the app is ended, the model is closed and Gradio's cache is removed
-    with open_app_port(host, port, password) as listener, private_cache():
+    with open_app_port(host, port, password) as listener, private_cache(), show_requests():
+        say_what_is_kept(loading)
         from laguna_lab.apps.ui.serve import serve  # importing gradio takes seconds
 
         serve(shared, listener, host, password)

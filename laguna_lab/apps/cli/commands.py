@@ -22,6 +22,7 @@ from .app import app
 from .chat import chat_loop, check_before_download
 from .flags import (
     CLUSTER,
+    KEPT_BETWEEN_RUNS,
     LOADING,
     SAMPLING,
     THINKING,
@@ -99,7 +100,7 @@ def chat(
         chat_loop(loaded, system, sampling)
 
 
-@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache", "chat_template") | CLUSTER)
+@with_flags(loading=without(LOADING, *KEPT_BETWEEN_RUNS, "chat_template") | CLUSTER)
 def bench_command(
     model: ModelName,
     loading: Options,
@@ -120,7 +121,7 @@ def bench_command(
         show("```\n")
 
 
-@with_flags(loading=without(LOADING, "context", "pin", "profile", "prefix_cache", "chat_template"))
+@with_flags(loading=without(LOADING, *KEPT_BETWEEN_RUNS, "context", "chat_template"))
 def eval_command(
     model: ModelName,
     text: Annotated[Path, Argument(help="A text file.")],

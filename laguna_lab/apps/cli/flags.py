@@ -16,6 +16,9 @@ from laguna_lab.weights.container.precision import Choice
 Options = dict[str, Any]  # the flags of a group that the user gave
 Command = Callable[..., None]
 
+SYSTEM_PROMPT_CACHE = "8GB"  # for Laguna S, the tools and system prompts of some five agents or projects
+KEPT_BETWEEN_RUNS = "pin", "profile", "prefix_cache", "system_prompt_cache"  # flags that a measurement does not take
+
 ModelName = Annotated[
     str, Argument(help="A container, an ONNX export, a checkpoint folder, a GGUF file, a hub id or a short name.")
 ]
@@ -50,7 +53,11 @@ LOADING = _group(
     direct_io=(bool, "Read past the page cache where the system can. Default: on."),
     devices=(str, "For an export: GPUs to split it over, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
     vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
-    prefix_cache=(str, "Disk space for keeping prompts across restarts, such as 20GB. Default: none."),
+    prefix_cache=(str, "Disk space for keeping whole conversations across restarts, such as 20GB. Default: none."),
+    system_prompt_cache=(
+        str,
+        f"The same for tools and system prompts alone; 0 is none. Default: {SYSTEM_PROMPT_CACHE} for a server.",
+    ),
     chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
     yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes/--no-yes", "-y"),
 )
@@ -92,6 +99,12 @@ THINKING = _group(
     thinking=(bool, "Default: the model's own."),
     thinking_budget=(int, "End the reasoning after this many tokens. Default: no limit."),
 )
+CEILING = {
+    "max_thinking": Annotated[
+        int | None,
+        Option(min=0, help="The most tokens of reasoning, whatever a request to the API asks. 0 turns it off."),
+    ]
+}
 
 
 def only(group: dict[str, Any], *names: str) -> dict[str, Any]:

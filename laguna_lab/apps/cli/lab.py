@@ -21,7 +21,7 @@ from laguna_lab.lab.result_text import ab_table, ab_verdicts, sweep_table, trace
 from laguna_lab.lab.saving import check_writable, save_text
 from laguna_lab.lab.workload import read_prompts, run_turn
 from laguna_lab.plan.sizes import parse_size
-from .flags import LOADING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
+from .flags import KEPT_BETWEEN_RUNS, LOADING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
 from .terminal import note, show, show_table
 
 Prompts = Annotated[
@@ -31,7 +31,7 @@ NewTokens = Annotated[int, Option(help="The most tokens in an answer.")]
 SIZES = 1 / 16, 1 / 8, 1 / 4, 1 / 2  # of all experts, where no size is given
 
 
-@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
+@with_flags(loading=without(LOADING, *KEPT_BETWEEN_RUNS))
 def trace(
     model: ModelName,
     dest: Annotated[Path, Argument(help="The file to write. A name that ends in .csv or .csv.gz gives CSV.")],
@@ -123,7 +123,7 @@ def _slots(word: str) -> int | None:
     return int(word)
 
 
-@with_flags(loading=without(LOADING, "pin", "profile", "prefix_cache"))
+@with_flags(loading=without(LOADING, *KEPT_BETWEEN_RUNS))
 def ab(
     model: ModelName,
     settings: Annotated[

@@ -24,8 +24,9 @@ from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest
 from .agents import AGENTS, Agent, Connection
 from .chat import check_before_download
+from .disk_caches import say_what_is_kept, with_server_defaults
 from .first_prompt import seconds_as_served, seconds_once_loaded
-from .flags import CLUSTER, LOADING, SAMPLING, THINKING, Options, with_flags
+from .flags import CEILING, CLUSTER, LOADING, SAMPLING, THINKING, Options, with_flags
 from .launch_server import Server, private_server
 from .settings_file import SettingsFile, model_key
 from .terminal import note, wait
@@ -49,7 +50,7 @@ class LaunchCommand(TyperCommand):
         return [*super().collect_usage_pieces(ctx), "[-- ARGUMENTS]"]
 
 
-@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING)
+@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING | CEILING)
 def launch(
     ctx: Context,
     agent: Annotated[str, Argument(help=f"One of: {', '.join(AGENTS)}. It gets the ARGUMENTS after --.")],
@@ -128,9 +129,8 @@ def _describe_running(
     seconds = None
     if folders and props["backend"] == "numba" and urlsplit(server.url).hostname in ("127.0.0.1", "localhost", "::1"):
         seconds = seconds_as_served(folders[0], props, server.get("/experts")["slots"], agent.first_tokens(lean))
-    _say_wait(
-        agent, lean, seconds, "If it was started with --prefix-cache, that server keeps whole conversations on disk."
-    )
+    _say_wait(agent, lean, seconds)
+    note("That server keeps whole conversations across restarts only if it was started with --prefix-cache.")
 
 
 def _checksum(folder: Path) -> str | None:
@@ -144,26 +144,26 @@ def _prepare(model: str, flags: Options, agent: Agent, lean: bool) -> Options:
     with reading(model):
         exported = is_export(folder_for(model, fast := flags.get("fast", False)))
     if exported:
-        _say_wait(agent, lean, None, "An export keeps conversations in memory only, so a restart reads them again.")
+        _say_wait(agent, lean, None)
+        note("An export keeps conversations in memory only, so a restart reads them again.")
         return flags
-    flags, on_cluster = {"prefix_cache": PREFIX_CACHE} | flags, "cluster" in flags
+    flags, on_cluster = with_server_defaults({"prefix_cache": PREFIX_CACHE} | flags), "cluster" in flags
     check_before_download(model, template_given="chat_template" in flags)
     seconds = None if on_cluster else seconds_once_loaded(model, flags, agent.first_tokens(lean))
-    _say_wait(
-        agent, lean, seconds, f"Conversations are kept on disk, in up to {flags['prefix_cache']} (--prefix-cache)."
-    )
+    _say_wait(agent, lean, seconds)
+    say_what_is_kept(flags)
     fetching: Options = {"yes": flags.get("yes", False), "fast": fast, "ram": None if on_cluster else flags.get("ram")}
     open_container(model, folder_list(flags.get("drives")), **fetching, precompile=not on_cluster)
     return flags
 
 
-def _say_wait(agent: Agent, lean: bool, seconds: float | None, keeping: str) -> None:
+def _say_wait(agent: Agent, lean: bool, seconds: float | None) -> None:
     size = f"{agent.title}'s first prompt has about {agent.first_tokens(lean):,} tokens"
     time = (
         "; there is no forecast of their time here" if seconds is None else f", which take about {wait(seconds)} here"
     )
     smaller = f" With --lean it has about {agent.lean_tokens:,}." * (agent.lean_tokens < agent.first_tokens(lean))
-    note(f"{size}{time}.{smaller}\nThat is paid once: later prompts reuse what they share with it. {keeping}")
+    note(f"{size}{time}.{smaller}\nThat is paid once: later prompts reuse what they share with it.")
 
 
 def _environment(server: Server) -> dict[str, str]:

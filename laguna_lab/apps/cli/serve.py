@@ -5,18 +5,15 @@ from typing import Annotated
 
 from typer import Option
 
+from laguna_lab.apps.addresses import url_of
 from laguna_lab.system.process import interrupt_on_termination
-from .flags import CLUSTER, LOADING, SAMPLING, THINKING, ModelName, Options, load, with_flags
+from .disk_caches import say_what_is_kept, with_server_defaults
+from .flags import CEILING, CLUSTER, LOADING, SAMPLING, THINKING, ModelName, Options, load, with_flags
 from .request_display import show_requests
 from .terminal import note
 
-MaxThinking = Annotated[
-    int | None,
-    Option(min=0, show_default=False, help="The most tokens of reasoning, whatever a request asks. 0 turns it off."),
-]
 
-
-@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING | {"max_thinking": MaxThinking})
+@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING | CEILING)
 def serve(
     model: ModelName,
     loading: Options,
@@ -33,6 +30,7 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs. The flags under Sampling and Thinking are defaults for requests."""
     from laguna_lab.apps.server.serving import open_port, server_for
 
+    loading = with_server_defaults(loading)
     options: Options = {"api_key": api_key, "hosts": [host, *(allow_host or ())], "origins": cors or []}
     options |= {"queue": queue, "parallel": parallel, "stream_tool_calls": stream_tool_calls}
     with (
@@ -43,7 +41,8 @@ def serve(
         suppress(KeyboardInterrupt),
     ):
         interrupt_on_termination()  # so that the model is closed, and saves its prefixes
-        address = f"[{host}]" if ":" in host else host
         lossy = f" ({', '.join(loaded.lossy_settings)})" if loaded.lossy_settings else ""
-        note(f"Serving {loaded.name}{lossy} at http://{address}:{listener.getsockname()[1]}/v1 (Ctrl-C ends it).")
+        note(f"Serving {loaded.name}{lossy} at {url_of(host, listener)}/v1 (Ctrl-C ends it).")
+        if any(loaded.disk_caches):  # an export has none
+            say_what_is_kept(loading)
         server.run([listener])

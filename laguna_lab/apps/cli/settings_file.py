@@ -29,6 +29,7 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "ram": partial(parse_rams, several=True),
     "vram": parse_vram,
     "prefix_cache": partial(parse_size, "prefix_cache"),
+    "system_prompt_cache": partial(parse_size, "system_prompt_cache"),
     "kv": check_kv,
 }
 

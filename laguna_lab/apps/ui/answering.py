@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from laguna_lab.api import Cancelled, Model, Sequence, Token
@@ -104,6 +105,7 @@ class Answering(threading.Thread):
     def _answer(self, model: Model) -> None:
         exchange, before, ending = self.exchange, model.stats, None
         turn = model.turn(self._chat(model, self.conversation))
+        turn.outline = replace(turn.outline, system_length=0)  # so a visitor's system prompt is not saved unasked
         sequence = model.answer(turn, self.options)
         self.prompt_tokens = len(turn.ids)
         self.stop.on_set = sequence.cancel  # the sequence may be waiting for memory that other answers hold

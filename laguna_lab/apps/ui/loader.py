@@ -10,7 +10,7 @@ from laguna_lab.plan.sizes import parse_ram, parse_rams
 from laguna_lab.weights.container.library import folder_for, is_export
 
 # Options of `load` that apply to every model, and not only to the first; and those that apply to all but exports.
-MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
+MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages", "system_prompt_cache"
 CONTAINER_OPTIONS = ("prefix_cache",)
 PLAN_OPTIONS = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"  # these affect a memory plan
 

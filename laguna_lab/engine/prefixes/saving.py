@@ -16,7 +16,7 @@ MIN_SAVED_TOKENS = 256  # the shortest prefix that is worth files
 def save(
     files: SavedPrefixes, store: Store, prefix: Prefix, has_snapshots: bool, to_its_end: bool, spared: list[Match]
 ) -> None:
-    """Write a prefix as far as its last interval or its system prompt; or, as it leaves the memory, `to_its_end`.
+    """Write a prefix as far as its last interval or its system prompt; or else `to_its_end`.
 
     No file of `spared` is evicted for it.
     """
