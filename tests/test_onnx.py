@@ -95,7 +95,13 @@ def test_any_order_of_steps_cuts_and_restores(exact, tmp_path, monkeypatch, targ
         go(9)
         assert state.layers[0].rows.slots <= 1024
 
-        tiny.prompt_logits(model, prompt[:1100] + [7] * 200)  # takes a snapshot at 1,024, in the middle of a chunk
+
+def test_a_snapshot_is_taken_in_the_middle_of_a_chunk(exact, tmp_path, monkeypatch):
+    which, prompt = ("laguna-s", "f32"), (PROMPT * 3)[:1300]
+    expected = f32_logits(exact, *which, prompt=prompt)
+    with exports.load_exactly(exact(*which).container, tmp_path / "x", "cpu", "host", monkeypatch) as model:
+        tiny.backend_of(model).chunk = 700
+        tiny.prompt_logits(model, prompt[:1100] + [7] * 200)
         for length in 1050, 1000:
             before = model.stats
             assert tiny.error(tiny.prompt_logits(model, prompt[:length]), expected[length - 1]) < 1e-4

@@ -79,7 +79,7 @@ def test_app_py_reads_the_file_and_load_does_not(cli, save, container, monkeypat
 
     monkeypatch.setattr("laguna_lab.apps.ui.host.Host", host)
     save("context = 99\n[app]\nmodel = 'nano'\n[models.granite]\nthreads = 1")
-    assert "Seen nano {'context': 99}" in cli(main=app_main)[2]
+    assert "Seen nano {'system_prompt_cache': '8GB', 'context': 99}" in cli(main=app_main)[2]
     with laguna_lab.load(container()) as model:
         assert model.context > 99
 
