@@ -92,6 +92,7 @@ def do_the_task(agent, command, served, project, elsewhere, variables):
     path = os.pathsep.join([os.environ["PATH"], os.environ["LAGUNA_LAB_AGENTS"]])
     kept = {name: value for name, value in os.environ.items() if name.startswith(("LAGUNA_LAB_", "NUMBA_"))}
     proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"), elsewhere.url)
+    before = served.model.stats
     done = subprocess.run(
         command,
         cwd=project,
@@ -107,7 +108,7 @@ def do_the_task(agent, command, served, project, elsewhere, variables):
     if tool:
         assert f"<think>Look.</think>{call}" in prompt
         assert "The word is heron." in prompt.rpartition("<tool_response>")[2]
-        assert served.model.stats.prefill_tokens < latest.prompt_length  # nothing was computed twice
+        assert (served.model.stats - before).prefill_tokens < latest.prompt_length  # nothing was computed twice
     else:
         assert "The word is heron." in prompt
         assert (project / "note.txt").read_text() == "The word is egret.\n"
