@@ -15,6 +15,7 @@ import pytest
 import laguna_lab
 from laguna_lab.apps.cli.disk_caches import say_what_is_kept, with_server_defaults
 from laguna_lab.engine.prefixes.points import INTERVAL, Outline
+from laguna_lab.engine.prefixes.store import MAX_STATES
 from laguna_lab.text.request import Chat
 from . import tiny
 from .release.commands import command_line, listening
@@ -123,6 +124,14 @@ def test_conversations_share_their_start(long, models_folder):
     assert on_disk() < 11 * one_on_disk / 2
     with laguna_lab.load(long("laguna-s"), **options) as model:
         assert [computed(model, shared + text(seed, 200) + [1, 2]) for seed in range(1, 12)] == [1] * 11
+
+
+def test_the_snapshots_of_evicted_conversations_do_not_pile_up(long):
+    with laguna_lab.load(long("laguna-s")) as model:
+        for seed in range(1, 30):
+            computed(model, text(0, 40) + text(seed, 60))
+        assert len(model.engine.scheduler.prefixes.store.pieces) <= MAX_STATES + 1
+        assert computed(model, text(0, 40) + text(99, 60)) <= 60
 
 
 def test_short_of_memory_the_likely_forks_stay(long):

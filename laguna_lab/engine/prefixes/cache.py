@@ -63,7 +63,7 @@ class PrefixCache:
         self.grow(prefix, len(tokens))
         self._assemble(prefix, wanted, store.matches(wanted) + files)  # growing may have evicted pieces
         prefix.tokens, self._needed_files = tokens, []
-        store.drop_unreachable()
+        store.drop_useless()
         return prefix, matched
 
     def grow(self, prefix: Prefix, tokens: int) -> None:

@@ -105,14 +105,25 @@ class Store:
                 if piece.previous is victim:
                     piece.previous = victim.previous
 
-    def drop_unreachable(self) -> None:
-        """Remove the pieces that begin where no rows lead any more."""
+    def drop_useless(self) -> None:
+        """Remove the pieces to which no rows lead any more, and the snapshots that another one can stand in for."""
         states = [np.array(each.tokens[: each.state.length], np.int32) for each in self.prefixes]
         parked, latest = [each for each in self.pieces if not each.is_snapshot], self.latest_snapshots
         for piece in [each for each in self.pieces if each.is_ready and each not in latest]:
             covered = max((common_length(tokens, piece.tokens) for tokens in states), default=0)
-            if covered < piece.first:
+            if covered < (piece.length if piece.is_snapshot else piece.first):
                 chain = chain_of_rows(covered, [match for each in parked if (match := each.match(piece.tokens))])
                 covered = chain[-1].shared if chain else covered
             if covered < max(piece.first, 1):
                 self.remove(piece)
+            elif piece.is_snapshot and covered < piece.length and (other := self._stand_in(piece, covered)):
+                other.last_used = max(other.last_used, piece.last_used)
+                self.remove(piece)
+
+    def _stand_in(self, snapshot: Piece, covered: int) -> Piece | None:
+        """Another snapshot that can be cut back to every length up to `covered` that this one can."""
+        for match in self.matches(snapshot.tokens[:covered]):
+            is_other = match.is_snapshot and match.source is not snapshot and not match.source.is_temporary
+            if is_other and match.shared == covered and match.first <= snapshot.first:
+                return match.source
+        return None
