@@ -1,5 +1,5 @@
-"""600 mixed requests on three protocols from 16 clients, with disconnects, malformed bodies and pastes of 5 MB. Fails
-on a 5xx, a hang, a crossed answer, or memory that passes `ram` or keeps growing.
+"""1,800 mixed requests on three protocols from 16 clients, with disconnects, malformed bodies and pastes of 5 MB.
+Fails on a 5xx, a hang, a crossed answer, or memory that passes `ram` or keeps growing.
 
 python benchmarks/soak.py
 python benchmarks/soak.py --app    # the app's port: with chats among the requests, and a page that shows the live view
@@ -9,6 +9,7 @@ import argparse
 import http.client
 import json
 import random
+import statistics
 import threading
 import time
 import urllib.request
@@ -22,7 +23,7 @@ from serving import app, server
 
 import laguna_lab
 
-CLIENTS, REQUESTS, NEW_TOKENS, RAM = 16, 600, 12, 620_000_000
+CLIENTS, REQUESTS, NEW_TOKENS, RAM = 16, 1800, 12, 620_000_000
 CHAT, RESPONSES, MESSAGES = PATHS = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 KINDS = {"plain": 8, "stream": 8, "call": 2, "leave": 3, "junk": 3, "cut": 2, "paste": 2}  # and how often
 APP_RAM, APP_KINDS = 620_000_000, {"chat": 6, "closed tab": 1}
@@ -154,7 +155,9 @@ def main() -> None:
             over.set()
         watching.result()
         peak = get("/profile")["peak_rss_bytes"]
-    early, late = (sorted(part)[len(part) // 2] for part in (memory[100:200], memory[-100:]))
+    # Through the first third, malloc's heaps grow to hold the pastes, by some 40 MB that are free and used again.
+    third = len(memory) // 3
+    early, late = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
     print(f"Memory: {early / 1e6:.0f} MB early, {late / 1e6:.0f} MB late, and a peak of {peak / 1e6:.0f} MB")
     print(f"/health took at most {max(health):.2f} s")
     assert peak <= ram
