@@ -70,6 +70,10 @@ class Backend(Protocol):
     @property
     def mtp(self) -> DraftModel | None: ...
 
+    @property
+    def resets(self) -> int:
+        """How often it has lost every state, snapshot and copy of rows, as a cluster does when a stage dies."""
+
     def check(self) -> None:
         """Called before a sequence gets a state. Repair what has broken since the last pass, or raise."""
 

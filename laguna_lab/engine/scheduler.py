@@ -251,6 +251,7 @@ class Scheduler:
         """Start or resume a sequence, on the cached state that already holds most of its tokens."""
         assert self.backend
         self.backend.check()
+        self.prefixes.store.drop_lost(self.backend.resets)
         tokens, is_new = sequence.tokens, not sequence.started
         # A token whose logits are needed has to be computed again: the last one, or all that `prompt_logits` lacks.
         reusable = len(tokens) - 1 if sequence.prompt_logits is None else sequence.logits_filled

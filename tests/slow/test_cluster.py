@@ -154,6 +154,15 @@ def test_a_stage_that_dies_in_mid_answer(split):
         assert model.stages[stage].pid not in (None, pid)
 
 
+def test_snapshots_are_taken_again_after_a_death(split):
+    model, whole = split
+    assert_answers(model, whole, text(0, 1500))
+    os.kill(model.stages[1].pid, signal.SIGKILL)
+    for prompt, reused in ((text(0, 1500), 0), (text(0, 1500)[:1100] + text(1, 20), 1024)):
+        assert bits(model.read(one := sequence(prompt))) == expected(whole, one)
+        assert reused <= one.counts.reused_tokens <= reused + 5
+
+
 def test_one_that_dies_while_idle_costs_no_answer(split, caplog):
     model, whole = split
     os.kill(model.stages[0].pid, signal.SIGKILL)

@@ -71,6 +71,10 @@ class Pipeline:
     def mtp(self) -> "Pipeline | None":
         return self if self.plan.manifest.spec.mtp else None
 
+    @property
+    def resets(self) -> int:
+        return self._states.resets
+
     def check(self) -> None:
         """Restart dead stages. One that died while idle has cost no answer, so it gets only a warning."""
         self.actors.recover()

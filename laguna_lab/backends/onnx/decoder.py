@@ -28,7 +28,7 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 class OnnxDecoder:
     """The whole model, as an export's graphs on their devices. It is a backends.protocol.Backend."""
 
-    mtp, saves_rows, stages = None, False, 1
+    mtp, saves_rows, stages, resets = None, False, 1, 0
     batch_invariant = False  # onnxruntime picks its kernels by the number of rows
 
     def __init__(

@@ -24,6 +24,7 @@ class Store:
         self.prefixes: list[Prefix] = []  # the most recently lent comes last
         self.pieces: list[Piece] = []
         self.clock = 0  # counts new prompts
+        self._resets = 0  # the backend's count, when the pieces were made
 
     @property
     def latest_snapshots(self) -> set[Piece | None]:
@@ -104,6 +105,13 @@ class Store:
             for piece in self.pieces:
                 if piece.previous is victim:
                     piece.previous = victim.previous
+
+    def drop_lost(self, resets: int) -> None:
+        """Remove all pieces if the backend has been reset since they were made. Its states know that by themselves."""
+        if resets != self._resets:
+            self._resets, self.pieces = resets, []
+            for prefix in self.prefixes:
+                prefix.snapshot = None
 
     def drop_useless(self) -> None:
         """Remove the pieces to which no rows lead any more, and the snapshots that another one can stand in for."""
