@@ -8,7 +8,7 @@ import gradio as gr
 from .cache_panel import CachePanel
 from .chat_routes import ChatRoutes
 from .host import Host
-from .parts import QUIET, widget
+from .parts import DIRECT, widget
 from .settings_panel import SettingsPanel
 
 
@@ -31,4 +31,4 @@ class ChatTab:
             with gr.Column(scale=2, min_width=340):
                 widget("live")
                 self.cache = CachePanel(host)
-        self.settings.reset.click(lambda: self.settings.shown(host.model), None, self.settings.outputs, **QUIET)
+        self.settings.reset.click(lambda: self.settings.shown(host.model), None, self.settings.outputs, **DIRECT)

@@ -29,7 +29,7 @@ from .conversation import Conversation, Exchange
 from .host import Host
 from .lending import StopFlag, Stopped
 from .markup import hint, problem
-from .parts import QUIET, Jobs, Values, in_background, warn
+from .parts import DIRECT, QUIET, Jobs, Values, in_background, warn
 
 CONVERSATION, UPLOAD = "This conversation", "An upload"
 ABOUT = "Replay the experts that a run asked for through other caches. `belady` knows the future: it is the yardstick."
@@ -81,16 +81,16 @@ class LabTab:
         self.retry = gr.Timer(RETRY_SECONDS, active=False)
 
         results = [self.status, self.report, *self.files, self.retry]
-        self.source.change(lambda source: gr.update(visible=source == UPLOAD), self.source, self.upload, **QUIET)
-        gr.on([self.source.change, self.upload.change], self._clear, self.state, results, **QUIET)
-        tab.select(self._clear_if_the_chat_changed, [saved, self.state], results, **QUIET)
+        self.source.change(lambda source: gr.update(visible=source == UPLOAD), self.source, self.upload, **DIRECT)
+        gr.on([self.source.change, self.upload.change], self._clear, self.state, results, **DIRECT)
+        tab.select(self._clear_if_the_chat_changed, [saved, self.state], results, **DIRECT)
         inputs: set[Any] = {saved, self.source, self.upload, self.policies, self.sizes, self.prefetch}
         inputs |= {self.status, self.state}
         # `_run` catches its own errors. What is left is Gradio's refusal of an upload from before a restart.
         run.click(self._run, inputs, results, **QUIET).failure(self._drop_upload, None, self.upload, **QUIET)
         self.retry.tick(self._run_once_answered, inputs, results, **QUIET)
-        stop.click(self._stop, self.state, results, **QUIET)
-        gr.on([each.click for each in self.files], self._check_downloads, self.state, results, **QUIET)
+        stop.click(self._stop, self.state, results, **DIRECT)
+        gr.on([each.click for each in self.files], self._check_downloads, self.state, results, **DIRECT)
 
     def _clear(self, state: PageState, request: gr.Request) -> Values:
         """Another trace was chosen, so drop the results and stop any comparison that is running."""

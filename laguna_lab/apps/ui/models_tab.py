@@ -19,7 +19,7 @@ from .fitting import DEFAULT_PRECISION, PRECISIONS
 from .host import Host
 from .lending import Stopped
 from .markup import hint, problem, size
-from .parts import QUIET, Jobs, Values, in_background, static
+from .parts import DIRECT, QUIET, Jobs, Values, in_background, static
 from .planning import plan_table
 
 HUB_NAMES = "a hub id (`owner/name`, `owner/name@revision` or `owner/name:QUANT`), or a model's address on the hub"
@@ -63,20 +63,20 @@ class ModelsTab:
         self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
         inputs = [self.name, self.precision, self.plan]
         show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
-        self.cancel.click(self.jobs.stop_for_page, **QUIET)
-        switch.click(self._switch, inputs, self.plan, **QUIET)
+        self.cancel.click(self.jobs.stop_for_page, **DIRECT)
+        switch.click(self._switch, inputs, self.plan, **DIRECT)
         remove.click(
-            self._ask_to_remove, [self.name, self.plan], [self.plan, self.confirm_removal, self.to_remove], **QUIET
+            self._ask_to_remove, [self.name, self.plan], [self.plan, self.confirm_removal, self.to_remove], **DIRECT
         )
         self.confirm_removal.click(
-            self._remove, self.to_remove, [self.plan, self.confirm_removal, *self.catalog_outputs], **QUIET
+            self._remove, self.to_remove, [self.plan, self.confirm_removal, *self.catalog_outputs], **DIRECT
         )
         gr.on(
             [self.name.change, show.click, switch.click],
             lambda: gr.update(visible=False),
             None,
             self.confirm_removal,
-            **QUIET,
+            **DIRECT,
         )
 
     def refreshed(self) -> Values:

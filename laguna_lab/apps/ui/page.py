@@ -12,7 +12,7 @@ from .chat import ChatTab
 from .host import Host
 from .lab_tab import LabTab
 from .models_tab import ModelsTab
-from .parts import QUIET, Values, warn, widget
+from .parts import DIRECT, QUIET, Values, warn, widget
 from .settings_panel import KEPT
 
 
@@ -49,12 +49,12 @@ class Page:
             # status.select: a model was loaded. status.input: the cache was tuned. status.edit: the catalog changed.
             outputs = [status, *chat.settings.outputs, *chat.cache.outputs, *models.catalog_outputs]
             inputs = [chat.settings.kept, chat.cache.on_page]
-            gr.on([page.load, status.select], refresh, inputs, outputs, js=KEPT, **QUIET)
-            status.input(chat.cache.follow, chat.cache.on_page, chat.cache.outputs, **QUIET)
-            status.stop(host.cancel, **QUIET)
+            gr.on([page.load, status.select], refresh, inputs, outputs, js=KEPT, **DIRECT)
+            status.input(chat.cache.follow, chat.cache.on_page, chat.cache.outputs, **DIRECT)
+            status.stop(host.cancel, **DIRECT)
             status.apply(lambda: _warn_on_error(host.agree), **QUIET)
             status.submit(lambda: _warn_on_error(lambda: host.switch(NANO)), **QUIET)
-            gr.on([models_tab.select, status.edit], models.refreshed, None, models.catalog_outputs, **QUIET)
+            gr.on([models_tab.select, status.edit], models.refreshed, None, models.catalog_outputs, **DIRECT)
             for jobs in (self.lab.jobs, models.jobs):
                 page.unload(jobs.stop_for_page)
         self.blocks = page.queue(default_concurrency_limit=None)  # Host decides who may use the model

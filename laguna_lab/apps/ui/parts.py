@@ -15,6 +15,9 @@ from .lending import StopFlag
 
 # "multiple": by default, an event is dropped while the last of its kind still counts as running.
 QUIET: dict[str, Any] = {"show_progress": "hidden", "trigger_mode": "multiple", "api_visibility": "private"}
+# For a handler that neither yields nor shows a toast. Gradio's queue closes a page's stream when its last event ends,
+# and can lose an event that begins in that moment. An event outside the queue gets its result in its own response.
+DIRECT: dict[str, Any] = {**QUIET, "queue": False}
 
 T = TypeVar("T")
 Values = dict[Any, Any]  # by component

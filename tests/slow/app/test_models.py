@@ -131,6 +131,16 @@ def test_a_container_that_an_export_needs_is_not_removed_unasked(visit, app, tmp
     assert not container.exists()
 
 
+def test_a_click_just_as_a_plan_ends_is_not_lost(visit):
+    page = visit()
+    tab(page, "Models")
+    show, fetch = (page.get_by_role("button", name=n).element_handle() for n in ("Show the plan", "Fetch and load"))
+    for delay in range(0, 200, 8):
+        page.evaluate("([a, b, delay]) => { a.click(); setTimeout(() => b.click(), delay); }", [show, fetch, delay])
+        page.wait_for_timeout(delay + 150)
+        expect(page.locator("#plan")).to_have_text(re.compile(r"^\s*Name a model first"))  # or a timer stands before it
+
+
 def test_the_name_that_is_typed_is_the_name_that_counts(visit, app):
     page = visit()
     box, banner = page.get_by_label("Model", exact=True), page.locator("#status .banner")
