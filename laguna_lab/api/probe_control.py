@@ -78,7 +78,7 @@ class ProbeControl:
         self._runner.between_steps(attach)
 
     @contextmanager
-    def sampling(self, listener: Listener) -> Iterator[None]:
+    def listening_briefly(self, listener: Listener) -> Iterator[None]:
         """Listen from the next step on. Unlike `listen`, this drops no pass, so it may begin in a prefill's middle."""
         self._runner.between_steps(self._probes.listeners.append, listener)
         try:

@@ -63,7 +63,8 @@ def claude(to: Connection) -> Setup:
         "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
         "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",  # a title costs a prompt of its own
     }
-    # The user's `env` would win over the environment. In auto mode, our model would judge which commands are safe.
+    # The variables go into --settings too, as an `env` in the user's own settings would override the environment.
+    # Auto mode is off, since the local model would be the judge of which commands are safe.
     settings = to.write("settings.json", {"env": variables, "disableAutoMode": "disable"})
     # Laguna's template puts the tools after the system prompt, so a folder's name in there would cost the tools too.
     same_in_every_folder = "--exclude-dynamic-system-prompt-sections"

@@ -29,7 +29,7 @@ from .first_prompt import seconds_as_served, seconds_once_loaded
 from .flags import CEILING, CLUSTER, LOADING, SAMPLING, THINKING, Options, with_flags
 from .launch_server import Server, private_server
 from .settings_file import SettingsFile, model_key
-from .terminal import note, wait
+from .terminal import duration_text, note
 
 PREFIX_CACHE = "10GB"
 USUAL_PORTS = {"serve": 8000, "app": 7860}
@@ -112,9 +112,9 @@ def _running_server(address: str, key: str | None, settings: SettingsFile) -> Se
 def _describe_running(
     server: Server, agent: Agent, lean: bool, model: str | None, is_typed: bool, flags: Options
 ) -> None:
-    """Say what the server serves, and how long it will take. It is an error if the user has typed another model."""
+    """Say what the server serves, and forecast the wait. Another `model` is an error if typed, but not if saved."""
     props, folders = server.get("/props"), [entry.folder for entry in list_models()]
-    served = props["model"] + " (fast)" * (props["fast_weights"] or props["fast_routing"])
+    served = props["model"] + (" (fast)" if props["fast_weights"] or props["fast_routing"] else "")
     if model:
         with suppress(LagunaError, OSError):  # the model may be on the server's machine only
             folders.insert(0, folder_for(model))
@@ -158,12 +158,15 @@ def _prepare(model: str, flags: Options, agent: Agent, lean: bool) -> Options:
 
 
 def _say_wait(agent: Agent, lean: bool, seconds: float | None) -> None:
-    size = f"{agent.title}'s first prompt has about {agent.first_tokens(lean):,} tokens"
-    time = (
-        "; there is no forecast of their time here" if seconds is None else f", which take about {wait(seconds)} here"
-    )
-    smaller = f" With --lean it has about {agent.lean_tokens:,}." * (agent.lean_tokens < agent.first_tokens(lean))
-    note(f"{size}{time}.{smaller}\nThat is paid once: later prompts reuse what they share with it.")
+    tokens = agent.first_tokens(lean)
+    text = f"{agent.title}'s first prompt has about {tokens:,} tokens"
+    if seconds is None:
+        text += "; there is no forecast of their time here."
+    else:
+        text += f", which take about {duration_text(seconds)} here."
+    if agent.lean_tokens < tokens:
+        text += f" With --lean it has about {agent.lean_tokens:,}."
+    note(f"{text}\nThat is paid once: later prompts reuse what they share with it.")
 
 
 def _environment(server: Server) -> dict[str, str]:

@@ -18,7 +18,7 @@ from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.preview import preview
 from .flags import LOADING, PRECISION, HotTrace, JsonFlag, Options, only, precision_choice, with_flags
-from .terminal import show, wait
+from .terminal import duration_text, show
 
 
 @with_flags(loading=only(LOADING, "ram", "expert_slots", "context", "kv", "threads"), precisions=PRECISION)
@@ -65,6 +65,7 @@ def plan(
 
 
 def _plan_text(plan: dict[str, Any], measured: bool) -> str:
+    load, first, follow_up = (duration_text(plan[f"{name}_seconds"]) for name in ("load", "first_answer", "follow_up"))
     disk = {
         "Download": plan["download_bytes"],
         "The container" if plan["on_disk"] else "Once converted": plan["disk_bytes"],
@@ -104,9 +105,9 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
         *(f"  {row['hit_rate']:4.0%} hits  {row['tok_s']:6.1f} to {row['limit_tok_s']:.1f}" for row in plan["decode"]),
         "",
         "Estimated waits:",
-        f"  {wait(plan['load_seconds']):>8}  to read the dense weights",
-        f"  {wait(plan['first_answer_seconds']):>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
-        f"  {wait(plan['follow_up_seconds']):>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
+        f"  {load:>8}  to read the dense weights",
+        f"  {first:>8}  for the first answer, after {plan['prompt_tokens']:,} tokens",
+        f"  {follow_up:>8}  for a follow-up of {plan['follow_up_tokens']:,} more",
         "",
         f"{'Estimated decode':24}{'Exact':>11}{'--fast':>11}",
         *(f"  {title:22}{exact:>11}{fast:>11}" for title, exact, fast in side_by_side_rows(sides)),

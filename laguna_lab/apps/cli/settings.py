@@ -95,7 +95,7 @@ def _fill_in(command: str, file: SettingsFile, given: Options, unset: set[str]) 
     if saved:
         shown = ", ".join(f"{key} = {_shown(key, value)}" for key, value in values.items()) or "none"
         unused = ", ".join(key for key in saved if key not in values)
-        note(f"Settings from {file.path}: {shown}." + f" Not used here: {unused}." * bool(unused))
+        note(f"Settings from {file.path}: {shown}." + (f" Not used here: {unused}." if unused else ""))
     return {key: saved[key] for key in values}
 
 

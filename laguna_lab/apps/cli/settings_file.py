@@ -101,7 +101,7 @@ class SettingsFile:
         return found
 
     def place(self, keys: Keys) -> str:
-        """The file and the line. tomllib tells no positions, so this finds the longest start that lacks `keys`."""
+        """The file and the line. tomllib gives no positions, so parse ever more lines until `keys` appears."""
         lines, line = self._text.split("\n"), 1
         for count in range(1, len(lines) + 1):
             with suppress(tomllib.TOMLDecodeError):  # the cut is inside a value of several lines
@@ -144,9 +144,8 @@ class SettingsFile:
             raise LagunaError(f"[{heading}] is no table here. There are [models.NAME], [{'], ['.join(flags)}].")
         name = f"{name}s" if name not in known and f"{name}s" in known else name  # the flag of `drives` is --drive
         if name not in known:
-            raise LagunaError(
-                f"There is no setting {key!r}{f' for {heading}' * (heading in flags)}.{_hint(name, known)}"
-            )
+            scope = f" for {heading}" if heading in flags else ""
+            raise LagunaError(f"There is no setting {key!r}{scope}.{_hint(name, known)}")
         if name in table:
             raise LagunaError(f"{name} is set twice.")
         table[name] = Setting(self._value(name, value, known[name]), keys)

@@ -38,7 +38,7 @@ def note_finish(reason: str | None, model: Model) -> None:
         note(f"[Stopped: the context of {model.context} tokens is full.]")
 
 
-def wait(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 

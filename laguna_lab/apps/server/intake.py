@@ -57,8 +57,17 @@ class Intake:
         self._thread.shutdown()
 
     def _prepare(self, body: bytearray, prepare: Callable[[Json], R]) -> R:
+        """An error is raised without its traceback, whose frames would keep copies of the text alive."""
         self._require_open()
-        return _prepared(body, prepare)
+        is_large = len(body) > 1 << 20
+        try:
+            return prepare(_parsed(body))
+        except LagunaError as error:
+            error.__cause__ = error.__context__ = error.__traceback__ = None
+            raise
+        finally:
+            if is_large:
+                return_scratch_memory()
 
     def _require_open(self) -> None:
         if self._closed:
@@ -80,19 +89,6 @@ async def _read(request: Request) -> bytearray:
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The request did not arrive whole within {guard.SLOW_SECONDS:g} seconds.") from None
     return body
-
-
-def _prepared(body: bytearray, prepare: Callable[[Json], R]) -> R:
-    """An error is raised without its traceback, whose frames would keep copies of the text alive."""
-    is_large = len(body) > 1 << 20
-    try:
-        return prepare(_parsed(body))
-    except LagunaError as error:
-        error.__cause__ = error.__context__ = error.__traceback__ = None
-        raise
-    finally:
-        if is_large:
-            return_scratch_memory()
 
 
 def _parsed(body: bytearray) -> Json:

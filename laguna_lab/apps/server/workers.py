@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WAITING_BYTES = 64 << 20  # the memory of all the requests in the queue
 TOKEN_BYTES, BODY_COPIES = 60, 3  # to estimate the memory of a waiting request
 
-# A job runs inside this context. While it waits to be entered, it calls its argument, which ends the wait by raising.
+# Takes a shared lock on the model for one job. While it waits, it calls its argument, which raises to cancel the wait.
 Borrow = Callable[[Callable[[], None]], AbstractContextManager[object]]
 
 

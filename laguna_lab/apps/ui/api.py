@@ -16,7 +16,7 @@ from laguna_lab.apps.server.request import Json
 from laguna_lab.apps.server.workers import Borrow, QueuedRequest
 
 API_PATH = re.compile(r"/(v1|health|props|experts|profile|metrics|tokenize|detokenize)(/|$)")  # the rest is the page's
-SENDING_SECONDS = 2.0  # for the requests that a switch has ended to send their errors, and let go of the old model
+SENDING_SECONDS = 2.0  # how long a switch waits for the requests that it has ended to send their errors
 
 
 def replacing_model() -> Refusal:

@@ -35,7 +35,7 @@ from .visitors import Visitors
 
 log = logging.getLogger(__name__)
 
-CLOSING_SECONDS = 5.0  # that the app's end waits for a model that is loading, which has nothing to save
+CLOSING_SECONDS = 5.0  # how long a shutdown waits for a model that is still loading, and so has nothing to save
 
 
 class FastNeedsConsent(Exception):

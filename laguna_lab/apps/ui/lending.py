@@ -35,7 +35,7 @@ class ModelLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._sharers, self._is_exclusive = 0, False
-        self._urgent = 0  # jobs that wait to be alone, and let no new sharer pass them
+        self._urgent = 0  # the urgent jobs that are waiting
 
     @property
     def is_held(self) -> bool:
@@ -55,7 +55,7 @@ class ModelLock:
 
     @contextmanager
     def exclusive(self, check: Check, urgent: bool) -> Iterator[None]:
-        """Unless it is `urgent`, this waits for a gap. So no chat waits, through it, for an agent's long prefill."""
+        """Only an `urgent` job holds back new sharers as it waits. They might wait minutes, behind a long prefill."""
         with self._changed:
             self._urgent += urgent
             try:

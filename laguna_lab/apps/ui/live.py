@@ -137,14 +137,15 @@ class LiveView:
                     self._used[layer], self._fetched = {"experts": np.unique(chosen), **self._fetched}, {}
                 now = activity()
                 self._source = now.source
-                if len(now.running) > 1 if fields["prefill"] else fields["layers"][-1] == last_layer:
+                token_is_done = not fields["prefill"] and fields["layers"][-1] == last_layer
+                if token_is_done or (fields["prefill"] and len(now.running) > 1):
                     self._heard.set()
 
         if _listening_would_stall(activity()):
             self._used, self._source = {}, ""
             return
         self._heard.clear()
-        with model.probes.sampling(hear):
+        with model.probes.listening_briefly(hear):
             while not self._heard.wait(CHECK_SECONDS) and self._is_watched() and not self._ended.is_set():
                 if _listening_would_stall(activity()):
                     break

@@ -34,7 +34,7 @@ class PrefixCache:
         cache = weakref.proxy(self)  # so that no cycle keeps a dropped model's memory
         self.store = Store(memory, lambda evicted: cache.save(evicted, to_its_end=True))
         self.snapshots = Snapshots(self.store, memory.snapshot_bytes)
-        self._needed_files: list[Match] = []  # by the prompt that is being served. Saving another must not evict them
+        self._needed_files: list[Match] = []  # files that `lend` is about to read, which no save may evict
 
     def fits(self, tokens: int, prefix: Prefix | None = None) -> bool:
         """Is there memory for a new state of `tokens`, or for `prefix` to grow to that, beside the lent states?"""

@@ -17,12 +17,12 @@ class Snapshots:
         self._store, self._nbytes = store, nbytes
 
     def take(self, prefix: Prefix) -> None:
-        """One of the state as it is, if that is worth its room."""
+        """Take a snapshot of the state as it is, if the store finds room for one."""
         if self._nbytes:
             self._fill_now(prefix, self._piece(prefix, prefix.state.length, is_likely=False))
 
     def take_latest(self, prefix: Prefix, is_likely: bool, is_temporary: bool) -> None:
-        """One that becomes `prefix.snapshot`, and so always finds room."""
+        """Take a snapshot as `prefix.snapshot`, for which the memory plan always has room."""
         if not self._nbytes:
             return
         piece = self._piece(prefix, prefix.state.length, is_likely)
@@ -33,7 +33,7 @@ class Snapshots:
         self._fill_now(prefix, piece)
 
     def blanks(self, prefix: Prefix, points: Mapping[int, bool], end: int) -> tuple[Any, ...]:
-        """Those that a pass is to fill on its way to `end`: at `points` and at intervals, as far as memory allows."""
+        """Blank snapshots for a pass to fill before `end`: at `points` and at intervals, as far as memory allows."""
         lengths = sorted({*points, *range(0, end, INTERVAL)}) if self._nbytes else ()
         due = [self._piece(prefix, at, points.get(at, False)) for at in lengths if prefix.state.length < at < end]
         if new := [each for each in due if not each.is_ready]:

@@ -107,7 +107,7 @@ class Store:
                     piece.previous = victim.previous
 
     def drop_lost(self, resets: int) -> None:
-        """Remove all pieces if the backend has been reset since they were made. Its states know that by themselves."""
+        """Remove all pieces if the backend has been reset since they were made. A reset empties the states itself."""
         if resets != self._resets:
             self._resets, self.pieces = resets, []
             for prefix in self.prefixes:
@@ -129,7 +129,7 @@ class Store:
                 self.remove(piece)
 
     def _stand_in(self, snapshot: Piece, covered: int) -> Piece | None:
-        """Another snapshot that can be cut back to every length up to `covered` that this one can."""
+        """Rows remain for only `covered` tokens of `snapshot`. Find another that restores those tokens as well."""
         for match in self.matches(snapshot.tokens[:covered]):
             is_other = match.is_snapshot and match.source is not snapshot and not match.source.is_temporary
             if is_other and match.shared == covered and match.first <= snapshot.first:
