@@ -101,7 +101,7 @@ def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Targ
         has_blocks = container.manifest.formats - {each.name for each in PLAIN_FORMATS}
         if has_blocks and locate(model) != container.folder:
             if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
-                convert_and_report(model, plain, Choice(keep_blocks=False), yes=yes)
+                convert_and_report(model, plain, Choice(formats_of=1), yes=yes)
             container = Container(plain)
         if what := _misfit(container.manifest.without_mtp(), target):
             raise LagunaError(

@@ -97,11 +97,13 @@ def encode(name, weights, kind):
         block, size = gguf.GGML_QUANT_SIZES[kind]
         data = np.random.RandomState(zlib.crc32(name.encode())).randint(256, size=(weights.size // block, size))
         data = data.astype(np.uint8)
-        halves = {"Q6_K": slice(-1, None), "Q3_K": slice(-1, None), "Q2_K": slice(-2, None)}.get(kind.name, slice(2))
         if kind.name == "NVFP4":
             data[:, :4] = data[:, :4] % 32 + 40  # scales near 1
+        elif kind.name == "IQ1_M":  # its unit, 0x0880, is the top nibbles of the last four uint16
+            data[:, -7::2] = data[:, -7::2] & 15 | [0, 0x80, 0x80, 0]
         else:
-            data.view(np.float16)[:, halves] = np.float16(1.37e-4)
+            halves = {"Q6_K": slice(-1, None), "Q3_K": slice(-1, None), "Q2_K": slice(-2, None)}
+            data.view(np.float16)[:, halves.get(kind.name, slice(2))] = np.float16(1.37e-4)
         data = data.reshape(*weights.shape[:-1], -1)
     return data, gguf.dequantize(data, kind)
 

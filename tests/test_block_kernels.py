@@ -26,10 +26,11 @@ def random_blocks(theirs, rows, columns):
     (name, unpack), kind = BLOCK_READERS[theirs], gguf.GGMLQuantizationType[theirs]
     block, size = gguf.GGML_QUANT_SIZES[kind]
     data = np.random.RandomState(0).randint(256, size=(rows, columns // block, size)).astype(np.uint8)
-    for at in {"Q2_K": (81, 83), "Q3_K": (109,), "Q6_K": (209,), "Q4_K": (1, 3), "Q5_K": (1, 3), "NVFP4": ()}.get(
-        theirs, (1,)
-    ):
+    top_bytes = {"Q2_K": (81, 83), "Q3_K": (109,), "Q6_K": (209,), "IQ1_M": (55,), "NVFP4": (), "MXFP4": ()}
+    for at in top_bytes.get(theirs, (1, 3) if BLOCK_TYPES[name].has_minimums else (1,)):
         data[:, :, at] &= 0xBF  # the top bit of a float16's exponent
+    if theirs == "MXFP4":
+        data[:, :, 0] = data[:, :, 0] % 128 + 40  # scales whose products neither overflow nor vanish
     fields = {"units": np.ones((rows, -(-columns // 256)), F32)} | unpack(data)
     return gguf.dequantize(data.reshape(rows, -1), kind), BlockCodes.of(BLOCK_TYPES[name], columns, fields), data.size
 
@@ -61,7 +62,7 @@ def test_unpacking_equals_the_packages_dequantization(theirs):
     order = np.random.RandomState(0).permutation(48)
     np.testing.assert_array_equal(unpack_rows(tiles, layout, order), expected[order])
     assert tiles.shape == layout.shape
-    assert layout.nbytes <= 1.07 * source_bytes
+    assert layout.nbytes <= (1.05 if theirs == "Q4_K" else 1.07) * source_bytes
 
 
 @pytest.mark.parametrize("theirs", ["Q2_K", "Q6_K", *thorough(sorted(set(BLOCK_READERS) - {"Q2_K", "Q6_K"}))])
@@ -76,16 +77,19 @@ ONE_OF_EACH_SHAPE = "Q2_K", "IQ4_XS", "IQ2_XS"
 
 @pytest.mark.parametrize("theirs", [*ONE_OF_EACH_SHAPE, *thorough(sorted(BLOCK_READERS.keys() - ONE_OF_EACH_SHAPE))])
 def test_products_equal_the_twin_bit_for_bit(theirs):
-    columns = {"IQ4_NL": 480, "NVFP4": 448}.get(theirs, 512)
-    _, codes, _ = random_blocks(theirs, 131, columns)  # enough rows to meet every entry of a grid
+    columns = {"IQ4_NL": 480, "Q5_1": 480, "MXFP4": 480, "NVFP4": 448}.get(theirs, 512)
+    rows = 1027 if theirs.startswith("IQ1") else 131  # enough to meet every entry of a grid
+    _, codes, _ = random_blocks(theirs, rows, columns)
     x = normal(71, columns)
     x[0, :256], x[1, :256], x[2, 64:] = 3e6, -3e6, 0
     if not codes.type.grid:  # with those, the largest sums there are
         codes.fields["codes"][:2] = [[np.argmax(codes.type.values)], [np.argmin(codes.type.values)]]
     else:
-        codes.fields["codes"][:2], codes.fields["indices"][:2] = [[0], [1]], codes.type.codebook.sum(1).argmax()
-        assert len(np.unique(codes.fields["indices"])) == len(codes.type.codebook)
-    tiles, layout = to_tiles([codes]).tiles.ravel(), Layout(131, columns, BLOCK_READERS[theirs][0])
+        codes.fields["indices"][:2] = codes.type.codebook.sum(1).argmax()
+        if codes.type.code_bits:
+            codes.fields["codes"][:2] = [[0], [1]]
+        assert len(np.unique(codes.fields["indices"])) == 1 << codes.type.index_bits
+    tiles, layout = to_tiles([codes]).tiles.ravel(), Layout(rows, columns, BLOCK_READERS[theirs][0])
     expected = twin(codes, x)
     for tokens in (1, 2, 3, 4, 5, 6, 17, 71):
         np.testing.assert_array_equal(matmul(tiles, layout, x[:tokens]), expected[:tokens])
@@ -93,13 +97,29 @@ def test_products_equal_the_twin_bit_for_bit(theirs):
     assert np.linalg.norm(expected[3:] - exact) < 0.01 * np.linalg.norm(exact)
 
 
-def test_the_layouts_and_codebooks_never_change():
+@pytest.mark.parametrize(
+    ("types", "expected"),
+    [
+        ("Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS NVFP4 IQ3_S IQ3_XXS IQ2_S IQ2_XS IQ2_XXS", "692d03b115a3b828"),
+        ("Q5_0 Q5_1 MXFP4 IQ1_S IQ1_M", "515755952ba9ed44"),
+    ],
+)
+def test_the_layouts_and_codebooks_never_change(types, expected):
     """Containers hold these bytes, and their meaning."""
     digest = hashlib.sha256()
-    for theirs in BLOCK_READERS:
-        _, codes, _ = random_blocks(theirs, 16, 256)
-        digest.update(to_tiles([codes]).tiles.tobytes() + (codes.type.codebook.tobytes() if codes.type.grid else b""))
-    assert digest.hexdigest()[:16] == "398d165cf13c85ef"
+    for theirs in types.split():
+        _, codes, _ = random_blocks(theirs, 1024, 512)
+        digest.update(to_tiles([codes]).tiles.tobytes() + codes.floats().tobytes())
+    assert digest.hexdigest()[:16] == expected
+
+
+def test_the_smallest_and_the_invalid_scale_of_mxfp4():
+    def codes_under(scale):
+        block = np.array([[[scale, *range(0, 256, 17)]]], np.uint8)
+        return BlockCodes.of(BLOCK_TYPES["mxfp4"], 32, BLOCK_READERS["MXFP4"][1](block))
+
+    assert not codes_under(0).floats().any()  # for 2 ** -127, which llama.cpp gives to a block of zeros
+    assert np.isnan(to_tiles([codes_under(255)]).error)
 
 
 @pytest.mark.parametrize(("precision", "most_error"), [("int3", 0.15), ("int6", 0.018)])

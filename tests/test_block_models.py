@@ -29,8 +29,8 @@ MIX = {"attn_q": "Q5_K", "attn_[kv]": "Q6_K", "1.ffn_up_exps": "IQ4_XS", "2.ffn_
 MIX |= {"down_exps": "IQ3_XXS", "_exps": "IQ2_XS"}
 
 
-def write_mix(path):
-    write_gguf(path, WIDE, lambda name: next((kind for key, kind in MIX.items() if re.search(key, name)), "Q4_K"))
+def write_mix(path, mix=MIX, others="Q4_K"):
+    write_gguf(path, WIDE, lambda name: next((kind for key, kind in mix.items() if re.search(key, name)), others))
     return path
 
 
@@ -49,7 +49,8 @@ def test_each_type_keeps_its_codes_in_every_matrix(tmp_path, kind):
     ours = BLOCK_READERS[kind][0]
     names = {name for name, precision in manifest["precision"].items() if precision == ours}
     assert {"embedding", "head", "layers.1.attention.qkv", "layers.0.mlp.down"} < names
-    assert ("layers.1.experts.down" in names, "rounding" in manifest["source"]) == (kind != "Q4_K", kind == "Q4_K")
+    assert "layers.1.experts.down" in names
+    assert "rounding" not in manifest["source"]
     errors = tiny.weight_errors(folder, exact)
     assert max(errors[name] for name in names) <= (
         1e-7 if kind == "NVFP4" else 0
@@ -128,17 +129,24 @@ def test_rows_without_offsets_join_rows_with_them(tmp_path):
     assert tiny.weight_errors(folder, exact)["layers.1.experts.gate_up"] < 0.05
 
 
-def test_a_conversion_that_began_by_rounding_goes_on_so(mixed, tmp_path, monkeypatch, caplog):
-    whole = api.convert_and_report(mixed[0], tmp_path / "whole", Choice(keep_blocks=False))
+@pytest.mark.parametrize(
+    ("version", "formats"), [(1, {"int4", "int4+offset", "int8"}), (2, {"int4", "int4+offset", "int8", "q5_k"})]
+)
+def test_a_conversion_that_an_earlier_release_began_goes_on_in_its_formats(
+    tmp_path, monkeypatch, caplog, version, formats
+):
+    kinds = {"down_exps": "IQ1_S", "_exps": "Q4_K", "attn_output": "Q4_1", "attn_q": "Q5_K"}
+    write_mix(path := tmp_path / "model.gguf", kinds, "Q5_1")
+    whole = api.convert_and_report(path, tmp_path / "whole", Choice(formats_of=version))
     write, writes = output.Output.write, iter(range(40))
     with monkeypatch.context() as patched:
         patched.setattr(output, "SAVE_BYTES", 1)
         patched.setattr(output.Output, "write", lambda *args: (1 / (39 - next(writes)), write(*args)))
         with pytest.raises(ZeroDivisionError):
-            api.convert_and_report(mixed[0], tmp_path / "out", Choice(keep_blocks=False))
-    assert weights_of(laguna_lab.convert(mixed[0], tmp_path / "out")) == weights_of(whole)
+            api.convert_and_report(path, tmp_path / "out", Choice(formats_of=version))
+    assert weights_of(laguna_lab.convert(path, tmp_path / "out")) == weights_of(whole)
     assert "Going on from" in caplog.text
-    assert {each.partition("+")[0] for each in manifest_of(whole)["precision"].values()} == {"int4", "int8", "f32"}
+    assert Manifest.read(whole).formats == formats | {"f32"}
 
 
 def assert_exports_exactly(container, exact, tmp_path, monkeypatch, target, place):
@@ -154,14 +162,14 @@ def test_dense_block_types_are_widened_without_loss(mixed, tmp_path, monkeypatch
     assert_exports_exactly(container, mixed[2], tmp_path, monkeypatch, target, "host")
 
 
-@pytest.mark.parametrize("kind", ["mix", "Q3_K", *thorough(sorted(BLOCK_READERS.keys() - {"Q3_K"}))])
+@pytest.mark.parametrize("kind", ["mix", "Q3_K", "Q4_1", *thorough(sorted(BLOCK_READERS.keys() - {"Q3_K"}))])
 def test_experts_are_widened_or_refused_by_name(tmp_path, monkeypatch, kind):
     path = tmp_path / "model.gguf"
     write_mix(path) if kind == "mix" else write_gguf(path, WIDE, lambda name: kind)
     exact = laguna_lab.convert(path, tmp_path / "f32", "f32", "f32")
     container = laguna_lab.convert(path, tmp_path / "c")
-    if kind in ("Q2_K", "Q4_K", "Q5_K"):
-        with pytest.raises(LagunaError, match=r"are (q[25]_k|int4\+offset), with an offset.*--experts host"):
+    if kind in ("Q2_K", "Q4_1", "Q4_K", "Q5_1", "Q5_K"):
+        with pytest.raises(LagunaError, match=r"are (q[245]_[k1]|int4\+offset), with an offset.*--experts host"):
             laguna_export.export(container, tmp_path / "x")
         container = laguna_lab.convert(path, tmp_path / "dense", "f32")
     assert_exports_exactly(container, exact, tmp_path, monkeypatch, "cpu", "device")

@@ -62,10 +62,9 @@ def test_a_split_file_opens_by_any_part_or_its_folder(tmp_path, container, model
     [
         ("Q4_0", "int4", "int4", 0, []),
         ("Q8_0", "int8", "int8", 0, []),
-        ("Q5_0", "int8", "int8", 0, []),
-        ("Q4_1", "int4+offset", "int8", 0, ["Q4_1 to int8"]),
-        ("Q4_K", "int4+offset", "q4_k", 1e-3, ["Q4_K to int4+offset, codes kept"]),
-        ("Q5_1", "int8", "int8", 0.01, ["Q5_1 to int8"]),
+        ("Q4_1", "int4+offset", "int4+offset", 0, []),
+        ("Q4_K", "q4_k", "q4_k", 0, []),
+        ("TQ2_0", "int4", "int8", 0.01, ["TQ2_0 to int4", "TQ2_0 to int8"]),
         ("BF16", "int4", "int8", 0.12, []),
     ],
 )
@@ -96,11 +95,11 @@ def test_types_that_change_by_layer_and_within_a_matrix(tmp_path):
     write_gguf(path := tmp_path / "model.gguf", WIDE, kind_of)
     folder, exact = laguna_lab.convert(path, tmp_path / "out"), laguna_lab.convert(path, tmp_path / "f32", "f32", "f32")
     precision = manifest_of(folder)["precision"]
-    assert [value for name, value in precision.items() if "experts" in name] == [*["int4+offset"] * 3, "int6"]
+    assert [value for name, value in precision.items() if "experts" in name] == ["q4_k,int4", "q4_k", "q4_k", "int6"]
     assert max(tiny.weight_errors(folder, exact).values()) < 0.01
-    assert manifest_of(laguna_lab.convert(path, tmp_path / "narrow", "int4"))["precision"] == precision | {
-        "layers.2.experts.down": "int4"
-    }
+    narrow = manifest_of(laguna_lab.convert(path, tmp_path / "narrow", "int4"))
+    assert [value for name, value in narrow["precision"].items() if "experts" in name] == [*["int4+offset"] * 3, "int4"]
+    assert narrow["source"]["rounding"]["Q4_K to int4+offset, codes kept"]["error"] < 1e-3
 
     with pytest.raises(LagunaError, match="offset for each group.*--experts host"):
         laguna_export.export(folder, tmp_path / "device", "cpu", "device")

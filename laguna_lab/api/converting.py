@@ -107,7 +107,7 @@ def convert_and_report(
     if (
         isinstance(found, str)
         and dest is not None
-        and choice.keep_blocks
+        and choice.formats_of > 1
         and is_container(kept := container_for(found))
     ):
         log.warning("%s is on disk as %s. To download nothing, give that folder as the source.", found, kept)

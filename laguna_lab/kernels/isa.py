@@ -42,7 +42,7 @@ _TARGET = cpu_target.target_context.codegen().magic_tuple()
 ISA = choose(*_TARGET)
 BASE_ISA = {"avxvnni": "avx2", "i8mm": "sdot"}.get(ISA, ISA)  # the ISA that every function except `dot` uses
 WIDE_REGISTERS = ISA == "vnni"  # 32 of 512 bits: room for the sums of two row blocks and four tokens
-REGISTER_TABLE = 256 if ISA == "vnni" else 0  # the largest table that `look_up` keeps in registers
+PERMUTES_BYTES = ISA == "vnni" and "+avx512vbmi" in _TARGET[2].split(",")  # all but Cascade Lake and Cooper Lake
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: Value) -> Value:
@@ -77,6 +77,11 @@ def _by_register(builder: ir.IRBuilder, name: str, result: ir.VectorType, *args:
         sizes = [arg.type.count // registers for arg in args]
         pieces = [pick(builder, arg, range(i * n, (i + 1) * n)) for arg, n in zip(args, sizes, strict=True)]
         parts.append(call(builder, name, result, *pieces))
+    return _join(builder, parts)
+
+
+def _join(builder: ir.IRBuilder, parts: list) -> Value:
+    """Vectors of one length, end to end."""
     while len(parts) > 1:
         both = range(2 * parts[0].type.count)
         parts = [pick(builder, parts[i], both, parts[i + 1]) for i in range(0, len(parts), 2)]
@@ -211,7 +216,7 @@ def has_bit(builder: ir.IRBuilder, vector: Value, bit: int) -> Value:
     return builder.icmp_unsigned("!=", builder.and_(vector, constant(vector.type, bit)), constant(vector.type, 0))
 
 
-def _choose(builder: ir.IRBuilder, choices: list, numbers: Value, bit: int) -> Value:
+def select_by(builder: ir.IRBuilder, choices: Sequence[Value], numbers: Value, bit: int) -> Value:
     """In each lane, choices[number // bit % len(choices)]: a tree that halves them, one bit at a time."""
     while len(choices) > 1:
         is_set, bit = has_bit(builder, numbers, bit), 2 * bit
@@ -222,7 +227,7 @@ def _choose(builder: ir.IRBuilder, choices: list, numbers: Value, bit: int) -> V
 def shuffle(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
     """table[code] for 64 bytes, from a table of sixteen bytes."""
     if ISA == "portable":
-        return _choose(builder, [constant(BYTES, value) for value in table], codes, 1)
+        return select_by(builder, [constant(BYTES, value) for value in table], codes, 1)
     name, width = {
         "vnni": ("llvm.x86.avx512.pshuf.b.512", 64),
         "avx2": ("llvm.x86.avx2.pshuf.b", 32),
@@ -231,27 +236,52 @@ def shuffle(builder: ir.IRBuilder, table: Sequence[int], codes: Value) -> Value:
     return _by_register(builder, name, ir.VectorType(I8, width), ir.Constant(BYTES, [*table] * 4), codes)
 
 
-def look_up(builder: ir.IRBuilder, table: np.ndarray, indices: Value, low_bytes: Value) -> Value:
-    """table[index % len(table)] for sixteen int32 indices, from an int32 table whose length is a power of two.
+def permute(builder: ir.IRBuilder, table: list[int], indices: Value) -> Value:
+    """table[index % len(table)], from a table that fills two registers of AVX-512. For bytes, needs PERMUTES_BYTES."""
+    kind, name = indices.type, "qi" if indices.type == BYTES else "d"
+    first, second = ir.Constant(kind, table[: kind.count]), ir.Constant(kind, table[kind.count :])
+    return call(builder, f"llvm.x86.avx512.vpermi2var.{name}.512", kind, first, indices, second)
 
-    The indices' low bytes also lie in memory, four bytes apart from `low_bytes` on. Loading one beats extracting it.
-    No ISA uses a gather instruction: where we could measure one, separate loads were as fast or faster.
+
+def gather(builder: ir.IRBuilder, table: np.ndarray, indices: Value) -> list[Value]:
+    """Sixteen entries of an int32 table [entries, words], as a vector for each of its 1, 2 or 4 words.
+
+    The indices are bytes in memory, four apart. There are 256 entries, or with WIDE_REGISTERS perhaps 128, which
+    ignore an index's top bit. Where we could measure a gather instruction, separate loads were as fast or faster.
     """
-    if len(table) <= REGISTER_TABLE:  # one instruction picks from 32 entries
-        rows, name = [ir.Constant(INTS, row) for row in table.reshape(-1, LANES).tolist()], "vpermi2var.d.512"
-        pairs = zip(rows[::2], rows[1::2], strict=True)
-        candidates = [call(builder, f"llvm.x86.avx512.{name}", INTS, a, indices, b) for a, b in pairs]
-        return _choose(builder, candidates, indices, 32)
-    name, entries = f"table_{zlib.crc32(table.tobytes())}", ir.Constant(ir.ArrayType(I32, len(table)), table.tolist())
-    in_memory = builder.module.globals.get(name) or cgutils.global_constant(builder.module, name, entries)
-    found, indices = ints(0), builder.and_(indices, ints(len(table) - 1))
-    for lane in range(LANES):
-        if len(table) == 256:
-            index = builder.zext(builder.load(builder.gep(low_bytes, [I32(4 * lane)])), I32)
-        else:
-            index = builder.extract_element(indices, I32(lane))
-        found = builder.insert_element(found, builder.load(builder.gep(in_memory, [I32(0), index])), I32(lane))
-    return found
+    words = table.shape[1]
+    if WIDE_REGISTERS and words == 1:
+        lanes = builder.load(builder.bitcast(indices, INTS.as_pointer()), align=1)
+        found = [permute(builder, part, lanes) for part in table.reshape(-1, 2 * LANES).tolist()]
+        return [select_by(builder, found, lanes, 2 * LANES)]
+    name, entry = f"table_{zlib.crc32(table.tobytes())}", ir.VectorType(I32, words)
+    contents = ir.Constant(ir.ArrayType(entry, len(table)), table.tolist())
+    in_memory = builder.module.globals.get(name) or cgutils.global_constant(builder.module, name, contents)
+
+    def load(row: int) -> Value:
+        index = builder.zext(builder.load(builder.gep(indices, [I32(4 * row)])), I32)
+        return builder.load(builder.gep(in_memory, [I32(0), index]))
+
+    # Rows 4n to 4n + 3 go to the nth 128-bit lane of each vector, because shuffles within those lanes are cheap.
+    vectors = [_join(builder, [load(row) for row in range(LANES) if row % 4 * words // 4 == v]) for v in range(words)]
+    for _ in range(words // 2):  # a transposition: each pass takes the even and the odd words of two vectors
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        even = [row // 4 * 4 + row % 2 * 2 + row % 4 // 2 * LANES for row in range(LANES)]
+        vectors = [pick(builder, a, [lane + odd for lane in even], b) for odd in (0, 1) for a, b in pairs]
+    return vectors
+
+
+def bytes_at_bits(builder: ir.IRBuilder, vector: Value, starts: Sequence[int]) -> Value:
+    """From each 32-bit lane, the four bytes that begin at those bits. Needs PERMUTES_BYTES."""
+    control = ir.Constant(BYTES, [32 * (lane % 2) + start for lane in range(LANES) for start in starts])
+    return call(builder, "llvm.x86.avx512.pmultishift.qb.512", BYTES, control, vector)
+
+
+def byte_has_bit(builder: ir.IRBuilder, words: Value, bit: int) -> Value:
+    """A mask of the 64 bytes in which bit number `bit` is set."""
+    if BASE_ISA == "avx2":  # its blend reads each byte's top bit
+        return builder.icmp_signed("<", builder.bitcast(builder.shl(words, ints(7 - bit)), BYTES), constant(BYTES, 0))
+    return has_bit(builder, builder.bitcast(words, BYTES), 1 << bit)
 
 
 def relax(builder: ir.IRBuilder) -> None:

@@ -51,5 +51,5 @@ def uses_qmoe(record: Record) -> bool:
 def _form(layout: Layout) -> GraphForm:
     if kind := BLOCK_TYPES.get(layout.precision):
         linear = not kind.levels and not kind.grid
-        return GraphForm(4 if linear and kind.code_bits <= 4 else 8, kind.sub_block, kind.minimum_bits > 0)
+        return GraphForm(4 if linear and kind.code_bits <= 4 else 8, kind.sub_block, kind.has_minimums)
     return GraphForm(layout.format.bits, GROUP, layout.format is INT4_OFFSET)

@@ -41,14 +41,31 @@ def block_product(kind: BlockType) -> Product:
         return a, b
 
     @inline
-    def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
-        a = b = full(0)
+    def one_block(memory: np.ndarray, at: int, x: Activations, t: int) -> Any:
+        a = full(0)
         for g in range(x.groups):
             prefetch_group(memory, at, g)
-            dots = packed(memory, at, x.codes, x.sums, two, g)
-            a += dots[0] * element(x.scales, (two[0], g))
-            b += dots[1] * element(x.scales, (two[1], g))
-        return a, b
+            a += packed(memory, at, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
+        return a
+
+    @inline
+    def one_row_by_turns(memory: np.ndarray, at: int, other: int, x: Activations, t: int) -> Any:
+        """Codebook lookups are bound by compute, and two row blocks at once would spill registers."""
+        return one_block(memory, at, x, t), one_block(memory, other, x, t)
+
+    def two_rows_by(group_dots: Any, from_memory: bool) -> Any:
+        @inline
+        def two_rows(memory: np.ndarray, at: int, x: Activations, two: Any) -> Any:
+            a = b = full(0)
+            for g in range(x.groups):
+                if from_memory:
+                    prefetch_group(memory, at, g)
+                dots = group_dots(memory, at, x.codes, x.sums, two, g)
+                a += dots[0] * element(x.scales, (two[0], g))
+                b += dots[1] * element(x.scales, (two[1], g))
+            return a, b
+
+        return two_rows
 
     def four_rows_by(group_dots: Any, from_memory: bool) -> Any:
         @inline
@@ -72,8 +89,17 @@ def block_product(kind: BlockType) -> Product:
             prefetch_group(memory, at, g)
             expand_group(memory, at, scratch, 0, g)
 
-    expansion = expand, four_rows_by(expanded, False), ExpandedGroup.nbytes(kind), 3 if kind.grid else 15
-    return Product(one_row, two_rows, four_rows_by(packed, True), _unpacker(kind), *expansion)
+    return Product(
+        one_row_by_turns if kind.grid else one_row,
+        two_rows_by(packed, True),
+        four_rows_by(packed, True),
+        _unpacker(kind),
+        expand=expand,
+        two_expanded=two_rows_by(expanded, False),
+        four_expanded=four_rows_by(expanded, False),
+        expanded_bytes=ExpandedGroup.nbytes(kind),
+        expand_from=3 if kind.grid else 15,
+    )
 
 
 def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:
@@ -87,7 +113,7 @@ def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:
             x_sums, scale = x.sums(columns), weights.scale(sub_block)
             dots = isa.dot(builder, isa.stored_as(kind.values), [weights.four_columns], x.four_codes, x_sums, columns)
             parts = [builder.fmul(builder.sitofp(dot, isa.FLOATS), scale) for dot in dots]
-            if kind.minimum_bits:
+            if kind.has_minimums:
                 minimum = weights.minimum(sub_block)
                 sums = (builder.sitofp(isa.splat(builder, each), isa.FLOATS) for each in x_sums)
                 parts = [builder.fsub(part, builder.fmul(minimum, n)) for part, n in zip(parts, sums, strict=True)]
@@ -113,7 +139,7 @@ def _unpacker(kind: BlockType) -> Any:
         for half, values in enumerate(row):
             sub_block = half * isa.LANES // kind.sub_block
             weights = builder.fmul(values, own(group.scale(sub_block)))
-            halves.append(builder.fsub(weights, own(group.minimum(sub_block))) if kind.minimum_bits else weights)
+            halves.append(builder.fsub(weights, own(group.minimum(sub_block))) if kind.has_minimums else weights)
         return context.make_tuple(builder, signature.return_type, halves)
 
     def typer(_: Any, memory: Any, at: Any, lane: Any, group: Any) -> Any:

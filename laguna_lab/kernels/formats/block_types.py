@@ -7,7 +7,8 @@ minimums. The `value` comes from a weight's code in one of three ways, each with
 
     linear   code - zero
     shuffle  levels[code], from a table of sixteen
-    grid     the code is only the sign. An index into a codebook gives the magnitudes of four or eight weights
+    grid     an index into a codebook gives four or eight values. The code is only a sign. IQ1 has no
+             codes, and adds a delta of 1 or -1 to the values instead
 
 A tile is one block of 16 rows: the units of those rows, and then each integer field as `to_planes` packs it.
 """
@@ -52,27 +53,29 @@ class BlockType:
 
     code_bits: int
     sub_block: int  # columns that share a scale
-    scale_bits: int  # 0 if the unit is the only scale
+    scale_bits: int  # of a scale, and of any minimum. 0 if there are only their units
     scale_zero: int = 0
-    scale_form: Literal["whole", "odd", "e4m3"] = "whole"  # from the stored s: s - scale_zero; 2s + 1; an 8-bit float
+    scale_form: Literal["whole", "odd", "e4m3", "e8m0"] = "whole"  # s - scale_zero; 2s + 1; two 8-bit floats
     unit_factor: float = 1.0  # a power of two
     unit_bits: int = 16
-    minimum_bits: int = 0
+    has_minimums: bool = False
     columns: int = 256
     zero: int = 0  # linear
     levels: tuple[int, ...] = ()  # shuffle
     grid: str = ""  # grid: the codebook's name in GGUF
+    grid_factor: float = 1.0  # grid: a power of two that makes GGUF's entries the smallest integers
     run: int = 0  # grid: how many weights one codebook entry covers
     index_bits: int = 0  # grid: the bits of an index into the codebook
+    delta: Literal["", "index", "scale"] = ""  # grid: the number whose top bit is set for a delta of -1
 
     @cached_property
     def fields(self) -> dict[str, Field]:
         sub_blocks, fields, start = self.columns // self.sub_block, {}, 0
         for name, count, bits in (
             ("units", 1, self.unit_bits),
-            ("minimum_units", 1, self.unit_bits * bool(self.minimum_bits)),
+            ("minimum_units", 1, self.unit_bits * self.has_minimums),
             ("scales", sub_blocks, self.scale_bits),
-            ("minimums", sub_blocks, self.minimum_bits),
+            ("minimums", sub_blocks, self.scale_bits * self.has_minimums),
             ("indices", self.columns // max(self.run, 1), self.index_bits),
             ("codes", self.columns, self.code_bits),
         ):
@@ -83,24 +86,24 @@ class BlockType:
 
     @property
     def tile_bytes(self) -> int:
-        return self.fields["codes"].stop
+        return max(field.stop for field in self.fields.values())
 
     @cached_property
     def values(self) -> tuple[int, ...]:
-        """What each code stands for. For a grid: its magnitudes in the first eight places, then their negatives."""
+        """What each code stands for; or for a grid, all the values that there are."""
         if self.grid:
-            magnitudes = np.resize(np.unique(self.codebook), 8).tolist()
-            return (*magnitudes, *(-each for each in magnitudes))
+            others = self.codebook - 2 if self.delta else -self.codebook
+            return tuple(np.union1d(self.codebook, others).tolist())
         return self.levels or tuple(range(-self.zero, (1 << self.code_bits) - self.zero))
 
     @cached_property
     def codebook(self) -> np.ndarray:
-        """int8 [entries, run]: the magnitudes of a grid."""
+        """int8 [entries, run]: a grid's values with every sign positive, or with a delta of 1."""
         import gguf  # takes a tenth of a second, which only these types pay
 
         theirs = getattr(gguf.quants, self.grid)
         theirs.init_grid()
-        return theirs.grid.reshape(-1, self.run).astype(np.int8)
+        return (theirs.grid.reshape(-1, self.run) * self.grid_factor + bool(self.delta)).astype(np.int8)
 
 
 @dataclass(frozen=True)
@@ -121,10 +124,15 @@ class BlockCodes:
 
     def values(self) -> np.ndarray:
         """int8 [rows, padded columns]."""
-        kind, codes = self.type, self.fields["codes"]
+        kind = self.type
         if kind.grid:
-            magnitudes = kind.codebook.take(self.fields["indices"], axis=0).reshape(codes.shape)
-            return magnitudes * (1 - 2 * codes.view(np.int8))
+            indices = self.fields["indices"]
+            values = kind.codebook.take(indices, axis=0, mode="wrap").reshape(len(indices), -1)
+            if not kind.delta:
+                return values * (1 - 2 * self.fields["codes"].view(np.int8))
+            minus = indices >> kind.index_bits - 1 if kind.delta == "index" else self.fields["scales"] >> 3
+            return values - 2 * minus.astype(np.int8).repeat(values.shape[1] // minus.shape[1], axis=1)
+        codes = self.fields["codes"]
         return np.array(kind.levels, np.int8).take(codes) if kind.levels else codes.view(np.int8) - np.int8(kind.zero)
 
     def scales(self) -> np.ndarray:
@@ -132,7 +140,9 @@ class BlockCodes:
         kind = self.type
         if not kind.scale_bits:
             return self._spread("units")
-        stored = self.fields["scales"].astype(np.int32)
+        stored = self.fields["scales"].astype(np.int32) & (7 if kind.delta else 255)
+        if kind.scale_form == "e8m0":  # a float32's exponent. So 0 means 0, and not 2 ** -127, a slow subnormal
+            return self._spread("units") * np.float32(kind.unit_factor) * (stored << 23).view(np.float32)
         if kind.scale_form == "e4m3":  # as a multiple of the smallest subnormal
             exponent = np.maximum(stored >> 3, 1) - 1
             stored = (stored - 8 * exponent) << exponent
@@ -141,7 +151,7 @@ class BlockCodes:
 
     def minimums(self) -> np.ndarray | None:
         """float32 [rows, sub-blocks]: minimum_unit * minimum."""
-        return self._spread("minimum_units") * self.fields["minimums"] if self.type.minimum_bits else None
+        return self._spread("minimum_units") * self.fields.get("minimums", 1) if self.type.has_minimums else None
 
     def floats(self) -> np.ndarray:
         scales, minimums = self.scales(), self.minimums()
@@ -151,7 +161,7 @@ class BlockCodes:
         return weights.reshape(len(weights), -1)[:, : self.columns]
 
     def in_groups(self) -> Codes:
-        """The same weights with a float scale and offset for each 32 columns, which is a sub-block of Q4_K."""
+        """The same weights with a float scale and offset for each 32 columns, if that is the type's sub-block."""
         minimums = self.minimums()
         return Codes(self.values(), self.scales(), None if minimums is None else -minimums)
 

@@ -200,4 +200,4 @@ def _tile_dot(bits: int) -> Any:
 
 INT4 = _format("int4", bits=4, offsets=False, holds=("int4",))
 INT4_OFFSET = _format("int4+offset", bits=4, offsets=True, holds=("int4", "int4+offset", "q4_k"))
-INT8 = _format("int8", bits=8, offsets=False, holds=("int4", "int8"))
+INT8 = _format("int8", bits=8, offsets=False, holds=("int4", "int8", "q5_0"))

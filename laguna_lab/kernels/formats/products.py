@@ -58,7 +58,7 @@ def product_of(name: str) -> Any:
     tile_columns, tile_bytes, expanded_bytes = form.tile_columns, form.tile_bytes, form.product.expanded_bytes
     one_row, two_rows, four_rows = form.product.one_row, form.product.two_rows, form.product.four_rows
     expand, four_expanded, expand_from = form.product.expand, form.product.four_expanded, form.product.expand_from
-    two_blocks = form.product.two_blocks
+    two_expanded, two_blocks = form.product.two_expanded, form.product.two_blocks
 
     def product(
         memory: np.ndarray,
@@ -103,7 +103,10 @@ def product_of(name: str) -> Any:
                 # Each pass over this row block prefetches a part of the next, to keep the memory bus busy.
                 ahead = at + tiles * tile_bytes + i // 4 * groups * pace if last > 3 else at + AHEAD
                 four = _four_from(sources, i)
-                if four_expanded is not None and expands:
+                if two_expanded is not None and expands and last - i < 2:
+                    a, b = two_expanded(scratch, 0, x, four[:2])
+                    sums = a, b, b, b
+                elif four_expanded is not None and expands:
                     sums = four_expanded(scratch, 0, x, four, 0, 0)
                 elif last - i < 2:
                     a, b = two_rows(memory, at, x, four[:2])

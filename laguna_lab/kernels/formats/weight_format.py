@@ -41,7 +41,8 @@ class Product:
     unpack_group: Callable[..., Any]  # (memory, at, lane, group) -> 32 of one row's weights, as two vectors
     # If decoding the weights is costly, a batch of `expand_from` rows or more does it only once for each row block:
     expand: Callable[..., Any] | None = None  # (memory, at, groups, scratch)
-    four_expanded: Callable[..., Any] | None = None  # as four_rows, from that scratch
+    two_expanded: Callable[..., Any] | None = None  # as two_rows, from that scratch
+    four_expanded: Callable[..., Any] | None = None
     expanded_bytes: int = 0  # of scratch, for each group of 32 columns
     expand_from: int = 1 << 30
     # As four_rows, with `other` after `at` -> four vectors for each row block. They share each load of the activations.

@@ -103,11 +103,11 @@ def convert_source(
 def _settings_to_try(
     choice: Choice, scope: Scope, new_calibrator: NewCalibrator | None, has_journal: bool
 ) -> Iterator[tuple[Choice, NewCalibrator | None, Scope]]:
-    """A journal may be from a release that requantized all block types, or calibrated only experts. It resumes so."""
+    """A journal may be from a release that kept fewer formats, or calibrated only experts. It resumes so."""
     if has_journal and not choice.fast:
-        yield (
-            (choice, new_calibrator, "experts") if new_calibrator else (replace(choice, keep_blocks=False), None, scope)
-        )
+        if not new_calibrator:
+            yield replace(choice, formats_of=1), None, scope
+        yield replace(choice, formats_of=2), new_calibrator, "experts" if new_calibrator else scope
     yield choice, new_calibrator, scope
 
 

@@ -1,7 +1,7 @@
 """Which precision each matrix gets: the user's choice, or else the narrowest format that needs no requantization."""
 
 import reprlib
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from re import fullmatch
@@ -27,6 +27,11 @@ SMALLER = ("int4", "int8"), ("int4", "int6"), ("int3", "int8"), ("int3", "int6")
 # The precisions of `--fast`, by a matrix's name within its layer, or a projection's within attention.qkv. For each byte
 # saved, k, v and MLPs would lose several times as much, and int6 is hardly faster than int8. See docs/models.md.
 FAST = {"q": "int4", "attention.q_up": "int4", "attention.out": "int4", "head": "int4"}
+# By container version: the formats that a matrix keeps if its source has them. Version 1 had only the plain ones, which
+# an export for QMoE may still need. A conversion that an earlier release began is finished by that release's rules.
+_ADDED_IN_3 = {"iq1_s", "iq1_m", "mxfp4", "q5_0", "q5_1"}
+KEPT_DENSE = {1: set(), 2: BLOCK_TYPES.keys() - _ADDED_IN_3, 3: BLOCK_TYPES.keys() | {INT4_OFFSET.name}}
+KEPT_EXPERTS = {1: set(), 2: KEPT_DENSE[2] - {"q4_k"}, 3: set(BLOCK_TYPES)}
 WORTH_ROUNDING = 0.8  # `--fast` requantizes a matrix only if that leaves less than this fraction of its bytes
 
 
@@ -37,7 +42,7 @@ class Choice:
     experts: str | None = None
     dense: str | None = None
     patterns: Mapping[str, str] = field(default_factory=dict)  # name pattern -> precision. A later pattern wins
-    keep_blocks: bool = True  # if not, GGUF block types are requantized to int4 or int8
+    formats_of: int = 3  # the container version whose formats are used: see KEPT_DENSE
     fast: bool = False  # FAST's precisions, for the matrices that nothing above decides
 
     def __post_init__(self) -> None:
@@ -74,14 +79,14 @@ def choose_precision(
     found, precision = parts or {}, {}
 
     def kept(
-        copies: list[list[SourceWeight]], plain: Callable[[list[SourceWeight]], str], blocks: Container[str | None]
+        copies: list[list[SourceWeight]], plain: Callable[[list[SourceWeight]], str], blocks: Collection[str | None]
     ) -> str:
         """`copies` has a list of parts for a dense matrix, or one for each expert. `blocks` are the types to keep."""
-        if choice.keep_blocks and (stored := [part.precision for part in copies[0] if part.precision]):  # a container's
+        if blocks and (stored := [part.precision for part in copies[0] if part.precision]):  # a container's
             return _joined(stored)
         pieces = [list(piece) for piece in zip(*copies, strict=True)] if len(set(map(len, copies))) == 1 else []
         own = [piece[0].holds if len({part.holds for part in piece}) == 1 else None for piece in pieces]
-        if not choice.keep_blocks or not any(name in blocks for name in own):
+        if not any(name in blocks for name in own):
             return plain([part for copy in copies for part in copy])
         return _joined(
             [name if name and name in blocks else plain(each) for name, each in zip(own, pieces, strict=True)]
@@ -97,7 +102,7 @@ def choose_precision(
         elif choice.dense and not outer:
             precision[name] = choice.dense
         else:
-            precision[name] = kept([found.get(name, [])], plain_dense, BLOCK_TYPES)
+            precision[name] = kept([found.get(name, [])], plain_dense, KEPT_DENSE[choice.formats_of])
 
     if choice.fast and choice.dense in (None, "int3", "int4"):  # those two leave the head open
         narrowed = _narrowed(spec, precision)
@@ -118,7 +123,7 @@ def choose_precision(
         return max(needs, key=_PLAIN.index, default="int4")
 
     for name, copies in experts.items():
-        precision[name] = choice.experts or kept(copies, plain_experts, BLOCK_TYPES.keys() - INT4_OFFSET.holds)
+        precision[name] = choice.experts or kept(copies, plain_experts, KEPT_EXPERTS[choice.formats_of])
 
     for pattern, value in choice.patterns.items():
         names = [name for name in dict.fromkeys([*precision, "head"]) if not name.endswith(NEVER_ROUNDED)]

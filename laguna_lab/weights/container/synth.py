@@ -97,7 +97,8 @@ def flips(layout: Layout, random: np.random.Generator) -> np.ndarray:
     if not layout.format.quantized:
         bits.view(np.uint32)[:] &= 1 << 31  # only signs
     else:
-        bits[:, : kind.fields["codes"].start if (kind := BLOCK_TYPES.get(layout.precision)) else SCALE_BYTES] = 0
+        kind = BLOCK_TYPES.get(layout.precision)
+        bits[:, : [*kind.fields.values()][-1].start if kind else SCALE_BYTES] = 0  # only the last field, such as codes
         if layout.format is INT4_OFFSET:
             bits[:, -SCALE_BYTES:] = 0
     return bits
@@ -113,7 +114,7 @@ def plant(tiles: np.ndarray, layout: Layout, row: int, column: int, block: np.nd
         around = unpack_rows(covered.copy(), own, np.arange(len(block)))
         around[:, column - first * width :][:, : block.shape[1]] = block
         block = around
-    covered[:] = _with_minimums(kind, block) if kind and kind.minimum_bits else quantize(block, layout.precision)
+    covered[:] = _with_minimums(kind, block) if kind and kind.has_minimums else quantize(block, layout.precision)
 
 
 def _random_tiles(layout: Layout, random: np.random.Generator, scale: float) -> np.ndarray:
@@ -128,8 +129,9 @@ def _random_tiles(layout: Layout, random: np.random.Generator, scale: float) -> 
     for name, factor in (("units", 1), ("minimum_units", 2 ** (kind.code_bits - 1))):
         if field := kind.fields.get(name):
             tiles[:, :, field.start : field.stop] = (scales * factor).astype(f"f{field.bits // 8}").view(np.uint8)
-    if kind.scale_form == "e4m3":
-        tiles[:, :, kind.fields["scales"].start : kind.fields["scales"].stop] &= 127
+    if kind.scale_form in ("e4m3", "e8m0"):
+        floats = tiles[:, :, kind.fields["scales"].start : kind.fields["scales"].stop]
+        floats[:] = floats & 127 if kind.scale_form == "e4m3" else floats & 3 | 124
     return tiles
 
 

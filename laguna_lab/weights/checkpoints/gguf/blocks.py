@@ -1,6 +1,6 @@
 """Unpacks GGUF's quantized types into codes and scales, with no loss. The gguf package dequantizes the other types.
 
-Each type's function takes uint8 [rows, blocks, bytes of a block]. For the K and IQ types, it gives the fields of
+Each type's function takes uint8 [rows, blocks, bytes of a block]. For a block type, it gives the fields of
 kernels/formats/block_types.py, each as an array [rows, entries].
 """
 
@@ -33,11 +33,6 @@ def _q4_0(blocks: np.ndarray) -> Codes:
 def _q4_1(blocks: np.ndarray) -> Codes:
     scale, offset, codes = _cut(blocks, 2, 2, 16)
     return Codes(unpack_bits(codes, 4, 16).view(np.int8), floats(scale, "F16"), floats(offset, "F16"))
-
-
-def _q5_0(blocks: np.ndarray) -> Codes:
-    scale, high, low = _cut(blocks, 2, 4, 16)
-    return Codes((unpack_bits(low, 4, 16) | unpack_bits(high, 1) << 4).view(np.int8) - 16, floats(scale, "F16"))
 
 
 def _q8_0(blocks: np.ndarray) -> Codes:
@@ -95,6 +90,17 @@ def _q6_k(blocks: np.ndarray) -> BlockFields:
     return {"units": unit.view("<f2"), "scales": signed ^ 128, "codes": codes}
 
 
+def _q5_0(blocks: np.ndarray) -> BlockFields:
+    unit, high, low = _cut(blocks, 2, 4, 16)
+    return {"units": unit.view("<f2"), "codes": unpack_bits(low, 4, 16) | unpack_bits(high, 1) << 4}
+
+
+def _q5_1(blocks: np.ndarray) -> BlockFields:
+    unit, offset, high, low = _cut(blocks, 2, 2, 4, 16)
+    codes = unpack_bits(low, 4, 16) | unpack_bits(high, 1) << 4
+    return {"units": unit.view("<f2"), "minimum_units": -offset.view("<f2"), "codes": codes}
+
+
 def _iq4_nl(blocks: np.ndarray) -> BlockFields:
     unit, codes = _cut(blocks, 2, 16)
     return {"units": unit.view("<f2"), "codes": unpack_bits(codes, 4, 16)}
@@ -110,6 +116,13 @@ def _nvfp4(blocks: np.ndarray) -> BlockFields:
     """NVFP4's unit is a separate tensor. GGUF ignores a scale's sign bit, and reads E4M3's NaN as 0."""
     scales, codes = _cut(blocks, 4, 32)
     return {"scales": np.where(scales == 127, 0, scales & 127), "codes": unpack_bits(codes, 4, 8)}
+
+
+def _mxfp4(blocks: np.ndarray) -> BlockFields:
+    """MXFP4 has no unit, so ours is 1. It is NaN if a scale is, since the kernels do not know E8M0's NaN."""
+    scales, codes = _cut(blocks, 1, 16)
+    units = np.full((len(scales), -(-scales.shape[1] // 4)), np.nan if scales.max() == 255 else 1, np.float16)
+    return {"units": units, "scales": scales, "codes": unpack_bits(codes, 4, 16)}
 
 
 def _iq3_s(blocks: np.ndarray) -> BlockFields:
@@ -144,11 +157,29 @@ def _iq2_xxs(blocks: np.ndarray) -> BlockFields:
     return {"units": unit.view("<f2"), "indices": indices, **_signs_and_scales(words.view("<u4"))}
 
 
+def _iq1_s(blocks: np.ndarray) -> BlockFields:
+    """A uint16 for 32 weights: four times an index's top three bits, and a scale with the delta's sign."""
+    unit, low, words = _cut(blocks, 2, 32, 16)
+    words = words.view("<u2")
+    high = (words[:, :, None] >> np.arange(0, 12, 3, dtype=np.uint16) & 7).reshape(low.shape)
+    return {"units": unit.view("<f2"), "scales": words >> 12, "indices": low | high << 8}
+
+
+def _iq1_m(blocks: np.ndarray) -> BlockFields:
+    """A uint16 for 64 weights: four scales of three bits, and a quarter of the unit's bits."""
+    low, high, words = _cut(blocks, 32, 16, 8)
+    words = words.view("<u2").reshape(len(blocks), -1, 4)
+    unit = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, dtype=np.uint16), axis=2)
+    scales = (words[..., None] >> np.arange(0, 12, 3, dtype=np.uint16) & 7).reshape(len(blocks), -1)
+    return {"units": unit.view("<f2"), "scales": scales, "indices": low | unpack_bits(high, 4).astype(np.uint16) << 8}
+
+
 # By GGUF type: our format for it, and the function that unpacks its fields.
 BLOCK_READERS: dict[str, tuple[str, Callable[[np.ndarray], Codes | BlockFields]]] = {
     "Q4_0": ("int4", _q4_0),
     "Q4_1": ("int4+offset", _q4_1),
-    "Q5_0": ("int8", _q5_0),
+    "Q5_0": ("q5_0", _q5_0),
+    "Q5_1": ("q5_1", _q5_1),
     "Q8_0": ("int8", _q8_0),
     "Q2_K": ("q2_k", _q2_k),
     "Q3_K": ("int3", _q3_k),
@@ -158,11 +189,14 @@ BLOCK_READERS: dict[str, tuple[str, Callable[[np.ndarray], Codes | BlockFields]]
     "IQ4_NL": ("iq4_nl", _iq4_nl),
     "IQ4_XS": ("iq4_xs", _iq4_xs),
     "NVFP4": ("nvfp4", _nvfp4),
+    "MXFP4": ("mxfp4", _mxfp4),
     "IQ3_S": ("iq3_s", _iq3_s),
     "IQ3_XXS": ("iq3_xxs", _iq3_xxs),
     "IQ2_S": ("iq2_s", _iq2_s),
     "IQ2_XS": ("iq2_xs", _iq2_xs),
     "IQ2_XXS": ("iq2_xxs", _iq2_xxs),
+    "IQ1_M": ("iq1_m", _iq1_m),
+    "IQ1_S": ("iq1_s", _iq1_s),
 }
 
 
