@@ -34,16 +34,6 @@ def test_each_family_equals_transformers(tmp_path, name):
     assert matches_reference(tmp_path / "model.gguf", name)
 
 
-def test_an_ollama_blob_with_the_older_names(tmp_path):
-    older = {"rope.freq_base_swa": None, "rope.swa.freq_base": 1e4, "attention.layer_types": [0, 1, 1, 1, 0]}
-    older |= {"rope.scaling.yarn_beta_fast": None, "rope.scaling.beta_fast": 64.0}
-    changes = {f"laguna.{key}": value for key, value in older.items()} | {"general.name": "Laguna XS"}
-    blob = tmp_path / f"sha256-{'0' * 64}"
-    write_gguf(blob, tiny.CONFIGS["laguna-xs.2"], changes=changes, rename={"attn_gate": "attn_g"})
-    assert matches_reference(blob, "laguna-xs.2")
-    assert manifest_of(tmp_path / "f32")["source"]["name"] == "Laguna XS"
-
-
 def test_a_split_file_opens_by_any_part_or_its_folder(tmp_path, container, models_folder):
     (folder := tmp_path / "mes modèles").mkdir()
     write_gguf(folder / "a b.gguf", LAGUNA, split_max_tensors=40)

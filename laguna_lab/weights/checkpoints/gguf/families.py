@@ -75,13 +75,12 @@ class Metadata:
     def number(self, *spellings: str, default: float) -> float:
         return real_number(f"{self.architecture}.{spellings[0]}", self.get(*spellings, default=0), 0) or default
 
-    def flag(self, *spellings: str, layer: int) -> bool | None:
+    def flag(self, name: str, layer: int) -> bool | None:
         """A layer's entry in a list of 0 and 1. None if the file has no such list."""
-        if not isinstance(flags := self.get(*spellings), list):
+        if not isinstance(flags := self.get(name), list):
             return None
         if layer >= len(flags) or flags[layer] not in (0, 1):
-            key = f"{self.architecture}.{spellings[0]}"
-            raise LagunaError(f"{key}, {reprlib.repr(flags)}, has no 0 or 1 for layer {layer}.")
+            raise LagunaError(f"{self.architecture}.{name}, {reprlib.repr(flags)}, has no 0 or 1 for layer {layer}.")
         return bool(flags[layer])
 
     def cap(self, key: str, usual: float) -> float:

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, TypeVar
 
-from laguna_lab.errors import LagunaError, reading, whole_number
+from laguna_lab.errors import LagunaError, naming, reading, whole_number
 from laguna_lab.system.text_files import refuse_stand_in
 from laguna_lab.weights.checkpoints.checkpoint import TensorReader
 from laguna_lab.weights.checkpoints.tensors import TensorInfo, check_extents, merged, read_rows
+from . import ollama
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES, MAX_VALUES = 100_000_000, 4_000_000  # a vocabulary of 262,144 takes 16 MB and 1.3 million
@@ -81,7 +82,9 @@ def join_parts(path: Path, read: Callable[[Path], GgufHeader | None]) -> GgufHea
                 f"{each} does not match its name: it has split.no {reprlib.repr(found[0])} and split.count "
                 f"{reprlib.repr(found[1])}. Keep all parts in one folder, named NAME-00001-of-0000N.gguf and so on."
             )
-    return GgufHeader(paths[0], parts[0].metadata, merged([part.tensors for part in parts]))
+    tensors = merged([part.tensors for part in parts])
+    with naming(paths[0]):
+        return GgufHeader(paths[0], *ollama.translate(parts[0].metadata, tensors))
 
 
 def _read_file(path: Path) -> GgufHeader | None:

@@ -84,8 +84,8 @@ def _attention(meta: Metadata, index: int) -> AttentionSpec:
     meta.only("attention.value_length", head_dim)
     window = _window(meta, index)
     if window and family.gated:
-        theta = meta.number("rope.freq_base_swa", "rope.swa.freq_base", default=10_000.0)
-        rope = RopeSpec(theta, meta.size("rope.dimension_count_swa", "rope.swa.dimension_count", default=head_dim))
+        theta = meta.number("rope.freq_base_swa", default=10_000.0)
+        rope = RopeSpec(theta, meta.size("rope.dimension_count_swa", default=head_dim))
     else:
         rope = replace(_rope(meta, head_dim), divisors=meta.rope_divisors)
     if family.interleaved and (rope.dims != head_dim or head_dim % 2):
@@ -93,7 +93,7 @@ def _attention(meta: Metadata, index: int) -> AttentionSpec:
 
     gate: Any = "per-element" if family.hybrid else None
     if family.gated:
-        weights = meta.tensor(index, "attn_gate.weight", "attn_g.weight")
+        weights = meta.tensor(index, "attn_gate.weight")
         gate = "per-element" if weights and weights.shape[0] != heads else "per-head"
     # The file lacks Gemma's query_pre_attn_scalar. It is the head size, except in the model of 46 layers (27B).
     scalar = meta.size("embedding_length") // heads if family.gemma and meta.get("block_count") == 46 else head_dim
@@ -117,12 +117,12 @@ def _attention(meta: Metadata, index: int) -> AttentionSpec:
 
 def _window(meta: Metadata, index: int) -> int:
     """The sliding window, or 0. Unless listed, the first of Laguna's four layers is global; the second of Gemma's."""
-    gemma, keys = meta.family.gemma, ("attention.sliding_window_pattern", "attention.layer_types")
+    gemma, key = meta.family.gemma, "attention.sliding_window_pattern"
     if not (gemma or meta.family.gated):
         return 0
     window = meta.size("attention.sliding_window", default=4096 if gemma else 0, limit=MAX_POSITIONS)
-    if window and (slides := meta.flag(*keys, layer=index)) is None:
-        slides = bool((index + 1) % meta.size(*keys, default=2) if gemma else index % meta.size(*keys, default=4))
+    if window and (slides := meta.flag(key, layer=index)) is None:
+        slides = bool((index + 1) % meta.size(key, default=2) if gemma else index % meta.size(key, default=4))
     return window if window and slides else 0
 
 
@@ -133,6 +133,7 @@ def _is_recurrent(meta: Metadata, index: int) -> bool:
 
 def _delta_net(meta: Metadata) -> DeltaNetSpec:
     """GGUF stores a delta net's sizes under the keys of state-space models."""
+    meta.only("ssm.v_head_reordered", True)  # Ollama's word for `tiled`
     key_heads, value_heads = meta.size("ssm.group_count"), meta.size("ssm.time_step_rank")
     key_dim, value_dim = meta.size("ssm.state_size"), meta.size("ssm.inner_size") // value_heads
     return DeltaNetSpec(key_heads, value_heads, key_dim, value_dim, meta.size("ssm.conv_kernel"), tiled=True)
@@ -179,7 +180,7 @@ def _rope(meta: Metadata, head_dim: int) -> RopeSpec:
     if kind == "llama3":
         fast = meta.number("rope.scaling.high_freq_factor", default=4.0)
         return replace(scaled, fast=fast, slow=meta.number("rope.scaling.low_freq_factor", default=1.0))
-    fast = meta.number("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", default=32.0)
-    slow = meta.number("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", default=1.0)
+    fast = meta.number("rope.scaling.yarn_beta_fast", default=32.0)
+    slow = meta.number("rope.scaling.yarn_beta_slow", default=1.0)
     # yarn_attn_factor is ignored, as llama.cpp ignores it: writers disagree on whether it includes the derived factor.
     return replace(scaled, fast=fast, slow=slow, attention_factor=yarn_attention_factor(factor))

@@ -22,6 +22,7 @@ from .blocks import gguf_part
 from .families import ROPE_DIVISORS, GgufFamily, Metadata
 from .header import NOT_A_MODEL, GgufHeader, parts_of, stem_of
 from .model import spec_from_metadata
+from .ollama import RAW_NORMS
 
 _MODEL = {"embedding": "token_embd.weight", "norm": "output_norm.weight", "head": "output.weight"}
 _LAYER = {
@@ -29,7 +30,7 @@ _LAYER = {
     "attention_post_norm": ["post_attention_norm.weight"],
     "attention.q_norm": ["attn_q_norm.weight"],
     "attention.k_norm": ["attn_k_norm.weight"],
-    "attention.gate": ["attn_gate.weight", "attn_g.weight"],
+    "attention.gate": ["attn_gate.weight"],
     "mlp_norm": ["ffn_norm.weight"],
     "mlp_post_norm": ["post_ffw_norm.weight"],
     "router": ["ffn_gate_inp.weight"],
@@ -96,6 +97,8 @@ def parts_of_tensor(
         return [_part(inventory, f"{prefix}ffn_gate_inp_shexp.weight", shape, shape[1:], shape)]
     if name == "mlp_norm" and family.hybrid:  # named as in Hugging Face's checkpoints, not as in other GGUF files
         return [_part(inventory, f"{prefix}post_attention_norm.weight", shape)]
+    if RAW_NORMS.get(name) in inventory.tensors:
+        return [vector(lambda weight: 1 + weight, shape[0], _part(inventory, RAW_NORMS[name], shape))]
     if name in _LAYER:
         spellings = [prefix + each for each in _LAYER[name]]
         return [_part(inventory, next((each for each in spellings if each in inventory.tensors), spellings[0]), shape)]
@@ -109,6 +112,9 @@ def _projections(
     name, shape, prefix, parts = wanted.name, wanted.shape, f"blk.{wanted.layer}.", []
     stack = (layer.moe.experts,) if layer.moe and wanted.expert is not None else ()
     pieces = split_rows(layer, name.removesuffix(".bias"), shape[0])
+    if stack and f"{prefix}ffn_down.{wanted.expert}.weight" in inventory.tensors:  # a tensor for each expert
+        names = {f"{prefix}ffn_{piece}.{wanted.expert}.weight": rows for piece, rows in pieces.items()}
+        return [_part(inventory, theirs, (rows, shape[1])) for theirs, rows in names.items()]
     if stack and name == "gate_up" and f"{prefix}ffn_gate_up_exps.weight" in inventory.tensors:
         pieces = {name: shape[0]}
     head_dim = layer.attention.head_dim if family.interleaved and isinstance(layer.attention, AttentionSpec) else 0

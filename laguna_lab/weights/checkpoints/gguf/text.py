@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
     given = {name: whole_number(key, metadata[key], -1) for name, key in keys.items() if key in metadata}
     ids = {name: number for name, number in given.items() if 0 <= number < len(tokens)}  # -1 means none
     types = _list(metadata, "token_type", int, len(tokens)) or [NORMAL] * len(tokens)
+    types = [UNUSED if _is_padding(token, kind) else kind for token, kind in zip(tokens, types, strict=False)]
 
     # A file has room for few stop ids. Like llama.cpp, we know the others by their text.
     ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids} | set(_list(metadata, "eos_token_ids", int))
@@ -77,6 +79,11 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
     return files
 
 
+def _is_padding(token: str, kind: int) -> bool:
+    """Ollama fills the vocabulary up to the embedding's size with added tokens, which the model has never seen."""
+    return kind == USER_DEFINED and bool(re.fullmatch(r"\[PAD\d+\]", token))
+
+
 def _list(metadata: dict[str, Any], name: str, kind: type, length: int | None = None) -> list[Any]:
     key = f"tokenizer.ggml.{name}"
     values = checked(key, metadata.get(key, []), list[kind])  # type: ignore[valid-type]
@@ -90,6 +97,8 @@ def _tokenizer(
 ) -> Tokenizer | None:
     vocabulary = {token: i for i, token in reversed(list(enumerate(tokens))) if token and types[i] != UNUSED}
     model, splitting = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    if splitting in (None, "default") and "<|start_header_id|>" in vocabulary:
+        splitting = "llama-bpe"  # the first files of Llama 3 do not say, and Ollama still serves some
     if model == "gpt2" and splitting is None:
         log.warning("%s does not say how its tokenizer splits text. Taking GPT-2's way.", path)
     if splitting == "refact" and metadata.get("general.architecture") == "granitemoe":
