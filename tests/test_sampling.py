@@ -104,6 +104,23 @@ def test_the_default_temperature(tmp_path, config, temperature):
     assert read_defaults(tmp_path, 10)[0] == Settings(temperature=temperature, stop_ids=frozenset([0]))
 
 
+@pytest.mark.parametrize(
+    ("generation", "config", "stop_ids"),
+    [
+        (None, {"text_config": {"eos_token_id": 3}}, {3}),
+        ({"temperature": 1}, {"eos_token_id": None, "text_config": {"eos_token_id": [3, 4]}}, {3, 4}),
+        (None, {"eos_token_id": 0, "text_config": {"eos_token_id": 3}}, {0}),
+        ({"eos_token_id": 5}, {"text_config": {"eos_token_id": 3}}, {5}),
+        (None, {"text_config": "junk"}, set()),
+    ],
+)
+def test_stop_ids_may_be_under_text_config(tmp_path, generation, config, stop_ids):
+    tiny.write_json(tmp_path / "config.json", config)
+    if generation:
+        tiny.write_json(tmp_path / "generation_config.json", generation)
+    assert read_defaults(tmp_path, 10)[0].stop_ids == stop_ids
+
+
 def test_lagunas_published_defaults(published):
     expected = Settings(temperature=1, top_k=20, stop_ids=frozenset([2, 24]))
     assert read_defaults(published / "Laguna-S-2.1", 100_352) == (expected, {"enable_thinking": True})

@@ -100,7 +100,7 @@ def read_defaults(folder: Path, vocab_size: int) -> tuple[Settings, dict[str, An
     if options["top_k"] == -1:  # vLLM's way to say "off"
         options["top_k"] = 0
     end = config.get("eos_token_id")
-    ends = _as_list(read_json(folder / "config.json", optional=True).get("eos_token_id") if end is None else end)
+    ends = _as_list(_eos_of_model_config(folder) if end is None else end)
     # A tiny model's config often keeps the stop ids of the large model, which lie outside its vocabulary.
     options["stop_ids"] = [i for i in ends if i is not None and not (type(i) is int and i >= vocab_size)]
     variables = config.get("default_chat_template_kwargs") or {}
@@ -110,6 +110,14 @@ def read_defaults(folder: Path, vocab_size: int) -> tuple[Settings, dict[str, An
         return Settings().updated(options, vocab_size), variables
     except LagunaError as error:
         raise LagunaError(f"{path}: {error}") from error
+
+
+def _eos_of_model_config(folder: Path) -> Any:
+    """A model with a vision tower may state it only among its language model's settings."""
+    config = read_json(folder / "config.json", optional=True)
+    if config.get("eos_token_id") is None and isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
+    return config.get("eos_token_id")
 
 
 def read_force_close_after(folder: Path) -> int | None:
