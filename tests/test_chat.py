@@ -13,6 +13,7 @@ from laguna_lab.text.calls import declared
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tool_calls import ToolCallParser
 from laguna_lab.text.tool_syntax import GRANITE, LAGUNA
+from laguna_lab.weights.container.verify import accept_edits
 from . import tiny
 from .scripted import script, spelled
 from .tiny import ASSISTANT, BOS, END, END_THINK, THINK
@@ -159,6 +160,17 @@ def test_a_turn_with_calls(laguna):
     for options, reason in (({"max_tokens": 1 + len(call)}, "length"), ({"stop": "<arg_key>c"}, "stop")):
         *events, done = script(laguna, END_THINK, call, arg("count", 1)).chat(HELLO, TOOLS, **options)
         assert (summary(events), done.finish_reason) == ((call, []), reason)
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_lagunas_end_of_turn_is_known_whether_or_not_it_is_special(own_container, special):
+    tokenizer = json.loads((own_container / "tokenizer.json").read_bytes())
+    tokenizer["added_tokens"][END - BOS]["special"] = special
+    tiny.write_json(own_container / "tokenizer.json", tokenizer)
+    accept_edits(own_container / "manifest.json")
+    with laguna_lab.load(own_container, profile=False) as model:
+        for end in (END, "</assistant>"):  # another special token is text when it is spelled out
+            assert summary(list(script(model, "a<s>b", end, "more").chat(HELLO))) == ("a<s>b", [])
 
 
 def test_bad_tools_and_calls_are_refused(laguna):

@@ -107,7 +107,15 @@ def test_it_tokenizes_and_chats_as_the_original(tmp_path, model):
     with laguna_lab.load(tmp_path / "model.gguf") as rebuilt:
         assert rebuilt.prompt_ids("a<think>é </assistant><s>") == model.prompt_ids("a<think>é </assistant><s>")
         assert rebuilt.defaults.stop_ids == model.defaults.stop_ids
-        assert list(rebuilt.chat(HI, max_tokens=9, temperature=0)) == list(model.chat(HI, max_tokens=9, temperature=0))
+        options = {"thinking": False, "max_tokens": 9, "temperature": 0}
+        assert list(rebuilt.chat(HI, **options)) == list(model.chat(HI, **options))
+
+
+@pytest.mark.parametrize(("name", "opening"), [("laguna-s", "<think>"), ("llama", "</think>")])
+def test_only_laguna_thinks_against_its_templates_default(tmp_path, name, opening):
+    write_gguf(tmp_path / "model.gguf", tiny.CONFIGS[name])
+    with laguna_lab.load(tmp_path / "model.gguf", profile=False) as model:
+        assert model.template.render(HI).endswith(f"<assistant>{opening}")
 
 
 @pytest.mark.parametrize("template", [None, "{% include 'chat_template.jinja' %}"])
@@ -118,7 +126,7 @@ def test_a_missing_template_is_named_and_can_be_given(tmp_path, model, cli, capl
     (own := tmp_path / "mine.jinja").write_text(tiny.TEMPLATE, "utf-16", newline="\r\n")
     assert cli("chat", path, "--chat-template", own, "--max-tokens", 2, typed="Hi\n")[0] == 0
     with laguna_lab.load(laguna_lab.convert(path, tmp_path / "out", chat_template=own)) as kept:
-        assert kept.template.render(HI) == model.template.render(HI)
+        assert kept.template.render(HI) == model.template.render(HI, thinking=True)
     for text, message in (("{{ .Prompt }}", "Go templates"), ("Hello", "never uses `messages`")):
         own.write_text(text)
         with pytest.raises(LagunaError, match=message):

@@ -129,9 +129,13 @@ class Tokenizer:
         return self.token_id(found[0]) if (found := self._added.match(text)) else None
 
     def plain_markers(self, ids: frozenset[int]) -> list[str]:
-        """The text of those of `ids` that are added tokens but not special, like Laguna's </assistant>."""
+        """The text of those added tokens among `ids` that a model may also spell out in ordinary tokens.
+
+        They are those that are not special, and Laguna's </assistant>, which only some of its tokenizers mark special.
+        """
         added = self.library.get_added_tokens_decoder()
-        return [added[i].content for i in sorted(ids) if i in added and not added[i].special]
+        tokens = [added[i] for i in sorted(ids) if i in added]
+        return [token.content for token in tokens if not token.special or token.content == "</assistant>"]
 
 
 def _tokens(tokenizer: tokenizers.Tokenizer, text: str, limit: int | None = None) -> Iterator[tuple[int, int, int]]:

@@ -60,6 +60,9 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
             generation[ours] = round(real_number(key, metadata[key], 0, most), 6)
     if (key := "general.sampling.top_k") in metadata:
         generation["top_k"] = whole_number(key, metadata[key], -1)
+    if metadata.get("general.architecture") == "laguna":
+        # Poolside turns thinking on in generation_config.json, which GGUF drops. The template's own default may be off.
+        generation["default_chat_template_kwargs"] = {"enable_thinking": True}
     files: dict[str, Any] = {"generation_config.json": generation}
 
     if tokens and (tokenizer := _tokenizer(metadata, tokens, types, ids, path)):
@@ -119,9 +122,7 @@ def _tokenizer(
 
     named = {ids.get("bos"), ids.get("eos")}
     added = [(t, i) for t, i in vocabulary.items() if types[i] in (UNKNOWN, CONTROL, USER_DEFINED) or i in named]
-    # llama.cpp makes Laguna's </assistant> a control token. In the published tokenizer it is an ordinary added token.
-    special = {token for token, i in added if types[i] != USER_DEFINED and token != "</assistant>"}
-    tokenizer.add_tokens([AddedToken(token, special=token in special, normalized=False) for token, _ in added])
+    tokenizer.add_tokens([AddedToken(token, special=types[i] != USER_DEFINED, normalized=False) for token, i in added])
     usually = model == "llama" or splitting in (*_LLAMA_3, "laguna")
     if "bos" in ids and metadata.get("tokenizer.ggml.add_bos_token", usually):
         start = {"id": "start", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
