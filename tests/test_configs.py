@@ -95,6 +95,7 @@ def test_a_spec_survives_json(name):
         ("laguna-s", {"moe_routed_scaling_factor": None}, "moe_routed_scaling_factor must be a number, not null"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("laguna-s", {"architectures": ["DFlashLagunaForCausalLM"]}, "DFlash"),
+        ("llama", {"architectures": ["LlamaForCausalLMEagle3"]}, "EAGLE-3 drafter"),
         ("laguna-s", {"layer_types": ["full_attention"]}, "layer_types"),
         ("laguna-s", {"layer_types": ["linear_attention"] * 5}, "linear_attention"),
         ("laguna-s", {"sliding_window": 0}, "sliding_window"),

@@ -1,7 +1,10 @@
 """Qwen, Gemma and GLM from GGUF, whose files rearrange their tensors and leave some settings out."""
 
 import json
+import re
+import struct
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -14,8 +17,8 @@ from laguna_lab.weights.checkpoints.gguf.header import GgufHeader, read_header
 from laguna_lab.weights.checkpoints.gguf.model import spec_from_metadata
 from laguna_lab.weights.checkpoints.gguf.reader import find_gguf, open_gguf
 from laguna_lab.weights.checkpoints.gguf.text import write_text_files
-from laguna_lab.weights.hub.names import gguf_models
-from . import tiny
+from laguna_lab.weights.hub.names import HubName, choose_gguf
+from . import gguf_files, tiny
 from .gguf_layouts import ARCHITECTURES, metadata_of, tensors_of, write_gguf
 from .test_convert import manifest_of, weights_of
 from .test_gguf import matches_reference
@@ -65,6 +68,59 @@ def test_a_delta_nets_projections_may_be_stacked_in_pairs(tmp_path):
     assert matches_reference(tmp_path / "model.gguf", "qwen3.5-moe")
 
 
+def write_fused(source, path):
+    """A copy of a file, as llama.cpp's `--fuse-qkv` and `--fuse-gate-up-exps` would have written it."""
+    reader, stacks = gguf.GGUFReader(source), {}
+    metadata = read_header(source).metadata
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
+    gguf_files.add_metadata(writer, metadata)
+    for tensor in sorted(reader.tensors, key=lambda each: each.name.replace("attn_q.", "attn_a.")):  # q, k, v
+        name = re.sub(r"ffn_(gate|up)_exps", "ffn_gate_up_exps", re.sub(r"attn_[qkv]\.", "attn_qkv.", tensor.name))
+        stacks.setdefault((name, tensor.tensor_type), []).append(tensor.data)
+    for (name, kind), stack in stacks.items():
+        writer.add_tensor(name, np.concatenate(stack, axis=int("_exps" in name)), raw_dtype=kind)
+    gguf_files.finish(writer)
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        (QWEN, "F32"),  # q has a gate in each head, and a delta net's projection has the fused name too
+        (WIDE["qwen3.5"], "Q4_K"),
+        (tiny.CONFIGS["qwen2.5"], "F32"),  # biases
+        (tiny.CONFIGS["granite"], "F32"),  # the rows of q and k are permuted, and those of v are not
+        (tiny.CONFIGS["llama"], "Q8_0"),
+        (tiny.CONFIGS["laguna-s"], "Q4_0"),
+    ],
+)
+def test_fused_projections_convert_to_the_same_bytes(tmp_path, config, kind):
+    write = write_gguf if config["model_type"] in ARCHITECTURES else gguf_files.write_gguf
+    write(apart := tmp_path / "apart.gguf", config, kind_of=lambda name: kind)
+    write_fused(apart, fused := tmp_path / "fused.gguf")
+    assert not any(
+        "attn_k." in name or "_up_exps" in name.replace("gate_up", "") for name in read_header(fused).tensors
+    )
+    ours, expected = (laguna_lab.convert(file, tmp_path / file.stem) for file in (fused, apart))
+    assert weights_of(ours) == weights_of(expected)
+
+
+@pytest.mark.parametrize(
+    ("number", "message"),
+    [
+        (144, "is IQ4_KS, a type that only ik_llama.cpp reads"),
+        (157, "is IQ2_KL, a type that only ik_llama.cpp reads"),
+        (212, "is Q4_K_R4, a type that only ik_llama.cpp reads"),
+        (33, "is Q4_0_8_8, a type that llama.cpp has dropped"),
+        (9999, "has type 9999"),
+    ],
+)
+def test_a_type_of_another_program_is_refused_by_name(tmp_path, number, message):
+    tensor = struct.pack("<Q8sI2QIQ", 8, b"a.weight", 2, 256, 1, number, 0)
+    (path := tmp_path / "a.gguf").write_bytes(struct.pack("<4sIQQ", b"GGUF", 3, 1, 0) + tensor + bytes(999))
+    with pytest.raises(LagunaError, match=f"Tensor a.weight in .*a.gguf {message}"):
+        laguna_lab.convert(path, tmp_path / "out")
+
+
 def test_what_never_runs_is_skipped(tmp_path, container):
     tensors = tensors_of(GLM)
     tensors |= {name.replace("blk.4", "blk.5"): each for name, each in tensors.items() if name.startswith("blk.4")}
@@ -112,6 +168,8 @@ def test_older_glm_files_tell_their_indexers_by_their_context(context, full):
     ("name", "changes", "others", "message"),
     [
         ("qwen3", {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping = 50.0 is not supported"),
+        ("qwen3", {}, {"general.architecture": "eagle3"}, "EAGLE-3 drafter cannot run alone"),
+        ("qwen3", {"dspark.block_size": 8}, {}, "DSpark drafter"),
         ("qwen3.5", {}, {"prism.hadamard.version": 1}, "rotation of activations"),
         ("qwen3.5", {"ssm.state_size": None}, {}, "qwen35.ssm.state_size is missing"),
         ("qwen3.5-moe", {"attention.recurrent_layers": [True]}, {}, "recurrent_layers.*layer 1"),
@@ -139,11 +197,32 @@ def test_any_odd_value_gives_a_spec_or_a_laguna_error(name):
     assert len(changes) // 3 < refused < len(changes)
 
 
-def test_a_vision_tower_or_a_lone_mtp_layer_is_no_model(tmp_path):
-    names = "Qwen-Q8_0.gguf", "mmproj-F16.gguf", "mtp-Qwen-Q8_0.gguf"
-    for name in names:
+@pytest.mark.parametrize(
+    ("model", "other"),
+    [
+        ("Qwen-MTP-Q8_0.gguf", "mtp-Qwen-Q8_0.gguf"),
+        ("Qwen-Q8_0.gguf", "mmproj-F16.gguf"),
+        ("Qwen-Q8_0.gguf", "dflash-Qwen-Q8_0.gguf"),
+        ("Qwen-Q8_0.gguf", "eagle3-Qwen-Q8_0.gguf"),
+        ("Qwen-Q8_0.gguf", "dspark-Qwen-Q8_0.gguf"),
+        ("Qwen-Q8_0.gguf", "DFlash/Qwen-Q8_0.gguf"),
+        ("laguna-s-2.1-Q8_0.gguf", "laguna-s-2.1-DFlash-Q8_0.gguf"),
+        ("laguna-s-2.1-Q8_0.gguf", "laguna-s-2.1.dflash2.gguf"),
+        ("RedFlash-Q8_0.gguf", "RedFlash.imatrix.gguf"),
+        ("Qwen-imatrix-Q8_0.gguf", "README.md"),  # a name counts against a file only if there is a choice
+    ],
+)
+def test_a_file_beside_the_model_is_not_taken_for_it(tmp_path, model, other):
+    for name in (model, other):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    assert (find_gguf(tmp_path).name, *gguf_models(dict.fromkeys(names, 1))) == (names[0], names[0])
+    on_hub = {choose_gguf(HubName("a/b", quant=quant), {model: 2, other: 1}) for quant in (None, "Q8_0")}
+    assert {find_gguf(tmp_path).name, *on_hub} == {model}
+
+
+def test_a_type_that_only_the_drafter_has_is_missing():
+    with pytest.raises(LagunaError, match=r"has no BF16.*There are: Q4_K_M \(0.0 GB\)\.$"):
+        choose_gguf(HubName("a/b", quant="BF16"), {"s-Q4_K_M.gguf": 2, "s-DFlash-BF16.gguf": 1})
 
 
 def text_files(folder, architecture, **keys):

@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.checkpoints.bundled import BUNDLED
-from laguna_lab.weights.checkpoints.gguf.header import NOT_A_MODEL, parts_of, stem_of
+from laguna_lab.weights.checkpoints.gguf.header import models_among, parts_of, stem_of
 
 SHORT_NAMES = {
     "laguna-s": "poolside/Laguna-S-2.1-INT4",
@@ -99,10 +99,10 @@ def _from_address(address: str) -> str:
 def gguf_models(sizes: Mapping[str, int]) -> dict[str, int]:
     """Given every file's size, the total size of each GGUF model, keyed by the path of its first part."""
     models: dict[str, int] = {}
-    for file, nbytes in sizes.items():
-        if (path := PurePosixPath(file)).suffix.lower() == ".gguf" and not NOT_A_MODEL.search(path.name):
-            first = str(parts_of(path)[0])
-            models[first] = models.get(first, 0) + nbytes
+    files = {path: nbytes for file, nbytes in sizes.items() if (path := PurePosixPath(file)).suffix.lower() == ".gguf"}
+    for path in models_among(files):
+        first = str(parts_of(path)[0])
+        models[first] = models.get(first, 0) + files[path]
     return models
 
 

@@ -1,5 +1,6 @@
 """config.json -> ModelSpec. Nothing outside weights/checkpoints/ knows a model's family."""
 
+import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +10,19 @@ from laguna_lab.spec import ModelSpec
 from . import glm, laguna, llama, qwen
 from .config import Config, mtp_count, only, table, without_nulls
 
-__all__ = ["DRAFTER", "FAMILIES", "Config", "Family", "family_of", "mtp_layer_count", "spec_from_config"]
+__all__ = [
+    "FAMILIES",
+    "Config",
+    "Family",
+    "drafter_in",
+    "family_of",
+    "mtp_layer_count",
+    "refuse_drafter",
+    "spec_from_config",
+]
 
-DRAFTER = "This is a DFlash drafter, which cannot run alone. Use the Laguna model that it drafts for."
+# Kinds of draft model, and how a name mentions each. One may have the `model_type` of the model that it drafts for.
+_DRAFTERS = {"DFlash": r"(?<![a-z])dflash", "DSpark": r"(?<![a-z])dspark", "EAGLE-3": r"eagle-?3"}
 
 # Elsewhere null means "the default". Here that would hide a lost value behind a model that runs, and is wrong.
 _NEVER_NULL = (
@@ -53,9 +64,19 @@ FAMILIES = {
 }
 
 
+def drafter_in(name: str) -> str | None:
+    """The kind of drafter that the name of a file, an architecture or a setting mentions."""
+    words = re.sub(r"(?<=[a-z])(?=D[A-Z])", " ", name).lower()  # LagunaDFlash has the word, and RedFlash does not
+    return next((kind for kind, pattern in _DRAFTERS.items() if re.search(pattern, words)), None)
+
+
+def refuse_drafter(*names: object) -> None:
+    if kind := drafter_in(" ".join(map(str, names))):
+        raise LagunaError(f"This {kind} drafter cannot run alone. Use the model that it drafts for.")
+
+
 def family_of(config: Config) -> Family:
-    if "dflash" in str(config.get("architectures")).lower() or config.get("dflash_config") is not None:
-        raise LagunaError(DRAFTER)
+    refuse_drafter(config.get("architectures"), *(key for key in without_nulls(config) if key.endswith("_config")))
     name = config.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise LagunaError(f"Unknown architecture {reprlib.repr(name)}; supported: {', '.join(FAMILIES)}.")

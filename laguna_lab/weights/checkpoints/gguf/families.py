@@ -8,7 +8,7 @@ from typing import Any, Literal
 from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.spec import MAX_WIDTH
 from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, floats
-from laguna_lab.weights.checkpoints.families import DRAFTER
+from laguna_lab.weights.checkpoints.families import refuse_drafter
 from laguna_lab.weights.checkpoints.tensors import TensorInfo
 from .header import GgufHeader
 
@@ -51,8 +51,7 @@ class Metadata:
     def __init__(self, header: GgufHeader) -> None:
         self.all, self.tensors, self.fetch = header.metadata, header.tensors, header.fetch
         name = self.all.get("general.architecture")
-        if "dflash" in str(name).lower() or any("dflash" in key for key in self.all):
-            raise LagunaError(DRAFTER)
+        refuse_drafter(name, *self.all)
         if not isinstance(name, str) or name not in FAMILIES:
             raise LagunaError(f"Unknown architecture {reprlib.repr(name)}; supported: {', '.join(FAMILIES)}.")
         self.architecture, self.family = name, FAMILIES[name]

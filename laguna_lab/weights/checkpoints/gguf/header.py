@@ -8,7 +8,7 @@ import math
 import re
 import reprlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO, TypeVar
@@ -16,8 +16,10 @@ from typing import Any, BinaryIO, TypeVar
 from laguna_lab.errors import LagunaError, naming, reading, whole_number
 from laguna_lab.system.text_files import refuse_stand_in
 from laguna_lab.weights.checkpoints.checkpoint import TensorReader
+from laguna_lab.weights.checkpoints.families import drafter_in
 from laguna_lab.weights.checkpoints.tensors import TensorInfo, check_extents, merged, read_rows
 from . import ollama
+from .other_types import why_unsupported
 
 MAGIC = b"GGUF"
 MAX_HEADER_BYTES, MAX_VALUES = 100_000_000, 4_000_000  # a vocabulary of 262,144 takes 16 MB and 1.3 million
@@ -26,8 +28,8 @@ _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)  # on this disk, or on the hub
-# GGUF files that are not models: a vision tower, an importance matrix, or an MTP layer by itself.
-NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", flags=re.IGNORECASE)
+# The names of GGUF files that are not models: a vision tower, an importance matrix, or an MTP layer by itself.
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-", flags=re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,14 @@ def parts_of(path: AnyPath) -> list[AnyPath]:
     if not split or not int(split[3]):
         return [path]
     return [path.with_name(f"{split[1]}-{n + 1:05}-of-{split[3]}{split[4]}") for n in range(int(split[3]))]
+
+
+def models_among(files: Collection[AnyPath]) -> list[AnyPath]:
+    """Those GGUF files that are named like a model, by their paths within a folder or a repository.
+
+    If none is, then all: a model may have such a word in its name, and any other file is refused once it is read.
+    """
+    return [file for file in files if not (_NOT_A_MODEL.search(file.name) or drafter_in(str(file)))] or list(files)
 
 
 def stem_of(path: PurePath) -> str:
@@ -118,7 +128,7 @@ def read_part(file: BinaryIO, path: Path, file_bytes: int) -> GgufHeader:
     tensors = {}
     for name, shape, number, offset in entries:
         if number not in gguf.GGML_QUANT_SIZES:
-            raise LagunaError(f"Tensor {name} in {path} has type {number}: that quantization is not supported.")
+            raise LagunaError(f"Tensor {name} in {path} {why_unsupported(number)}")
         block, block_bytes = gguf.GGML_QUANT_SIZES[number]
         if shape[-1] % block or name in tensors:
             raise cursor.damaged(f"tensor {name} is listed twice, or its rows are not whole blocks")

@@ -97,7 +97,7 @@ def _attention(meta: Metadata, index: int) -> AttentionSpec:
         gate = "per-element" if weights and weights.shape[0] != heads else "per-head"
     # The file lacks Gemma's query_pre_attn_scalar. It is the head size, except in the model of 46 layers (27B).
     scalar = meta.size("embedding_length") // heads if family.gemma and meta.get("block_count") == 46 else head_dim
-    bias = bool(meta.tensor(index, "attn_q.bias")) and not family.hybrid
+    bias = bool(meta.tensor(index, "attn_q.bias", "attn_qkv.bias")) and not family.hybrid
     return AttentionSpec(
         heads=heads,
         kv_heads=meta.size("attention.head_count_kv", default=heads, layer=index),

@@ -20,7 +20,7 @@ from laguna_lab.weights.checkpoints.tensors import TensorInfo
 from laguna_lab.weights.checkpoints.views import row_range, vector
 from .blocks import gguf_part
 from .families import ROPE_DIVISORS, GgufFamily, Metadata
-from .header import NOT_A_MODEL, GgufHeader, parts_of, stem_of
+from .header import GgufHeader, models_among, parts_of, stem_of
 from .model import spec_from_metadata
 from .ollama import RAW_NORMS
 
@@ -44,12 +44,11 @@ _LAYER = {
 
 def find_gguf(folder: Path) -> Path | None:
     """The one GGUF model in a folder."""
-    found = sorted({parts_of(path)[0] for path in folder.glob("[!.]*.gguf")})
-    found = [path for path in found if not NOT_A_MODEL.search(path.name)] or found
+    found = models_among(sorted({parts_of(Path(path.name))[0] for path in folder.glob("[!.]*.gguf")}))
     if len(found) > 1:
         names = ", ".join(path.name for path in found[:5])
         raise LagunaError(f"{folder} holds {len(found)} GGUF models. Give the file of one, such as {names}.")
-    return found[0] if found else None
+    return folder / found[0] if found else None
 
 
 def open_gguf(header: GgufHeader) -> Checkpoint:
@@ -92,7 +91,10 @@ def parts_of_tensor(
         by_head = (mixer.heads, shape[0] // mixer.heads, shape[1]) if short in ("k_up", "v_up") else shape
         return [_part(inventory, prefix + LATENT_NAMES[short][1], shape, by_head)]
     if module == "attention" and (view := q_or_gate_view(layer, short)):
-        return [view(_part(inventory, f"{prefix}attn_q.weight", (2 * shape[0], shape[1])))]
+        return [view(_qkv(inventory, family, layer, wanted)[0])]
+    if name in ("attention.qkv", "attention.qkv.bias"):
+        q, k, v = _qkv(inventory, family, layer, wanted)
+        return [view(q) if (view := q_or_gate_view(layer, "q")) else q, k, v]
     if name == "mlp.shared_gate":
         return [_part(inventory, f"{prefix}ffn_gate_inp_shexp.weight", shape, shape[1:], shape)]
     if name == "mlp_norm" and family.hybrid:  # named as in Hugging Face's checkpoints, not as in other GGUF files
@@ -102,13 +104,29 @@ def parts_of_tensor(
     if name in _LAYER:
         spellings = [prefix + each for each in _LAYER[name]]
         return [_part(inventory, next((each for each in spellings if each in inventory.tensors), spellings[0]), shape)]
-    return _projections(inventory, family, layer, wanted)
+    return _projections(inventory, layer, wanted)
 
 
-def _projections(
-    inventory: Inventory, family: GgufFamily, layer: LayerSpec, wanted: WantedTensor
-) -> list[SourceWeight]:
-    """The projections that one fused matrix or bias stacks."""
+def _qkv(inventory: Inventory, family: GgufFamily, layer: LayerSpec, wanted: WantedTensor) -> list[SourceWeight]:
+    """Attention's q, k and v, or their biases. llama.cpp's `--fuse-qkv` stacks them in that order.
+
+    Qwen3.5's q has twice the rows, since each head's gate follows its query.
+    """
+    mixer, suffix = layer.attention, "bias" if wanted.name.endswith(".bias") else "weight"
+    assert isinstance(mixer, AttentionSpec)
+    q_rows, kv_rows = mixer.heads * mixer.head_dim * (2 if family.hybrid else 1), mixer.kv_heads * mixer.head_dim
+    is_fused, parts = f"blk.{wanted.layer}.attn_qkv.{suffix}" in inventory.tensors, []
+    for piece, first, rows in (("q", 0, q_rows), ("k", q_rows, kv_rows), ("v", q_rows + kv_rows, kv_rows)):
+        theirs = f"blk.{wanted.layer}.attn_{'qkv' if is_fused else piece}.{suffix}"
+        tensor = inventory.take(theirs, (q_rows + 2 * kv_rows if is_fused else rows, *wanted.shape[1:]))
+        head_dim = mixer.head_dim if family.interleaved and piece != "v" else 0
+        part = gguf_part(theirs, tensor, head_dim, _factor(inventory, theirs, (), None))
+        parts.append(row_range(first, rows, part) if is_fused else part)
+    return parts
+
+
+def _projections(inventory: Inventory, layer: LayerSpec, wanted: WantedTensor) -> list[SourceWeight]:
+    """An MLP's or an expert's gate and up, or its down; or attention's output. The same for their biases."""
     name, shape, prefix, parts = wanted.name, wanted.shape, f"blk.{wanted.layer}.", []
     stack = (layer.moe.experts,) if layer.moe and wanted.expert is not None else ()
     pieces = split_rows(layer, name.removesuffix(".bias"), shape[0])
@@ -117,18 +135,12 @@ def _projections(
         return [_part(inventory, theirs, (rows, shape[1])) for theirs, rows in names.items()]
     if stack and name == "gate_up" and f"{prefix}ffn_gate_up_exps.weight" in inventory.tensors:
         pieces = {name: shape[0]}
-    head_dim = layer.attention.head_dim if family.interleaved and isinstance(layer.attention, AttentionSpec) else 0
+    kind_of_mlp = "_exps" if stack else "_shexp" if layer.moe else ""
     for piece, rows in pieces.items():
-        if name.startswith("attention"):
-            module = "attn_output" if piece == "o" else f"attn_{piece}"
-        else:
-            module = f"ffn_{piece}" + ("_exps" if stack else "_shexp" if layer.moe else "")
+        module = "attn_output" if piece == "o" else f"ffn_{piece}{kind_of_mlp}"
         theirs = f"{prefix}{module}.{'bias' if name.endswith('.bias') else 'weight'}"
-        view = q_or_gate_view(layer, piece) if piece == "q" else None
-        tensor = inventory.take(theirs, (*stack, 2 * rows if view else rows, *shape[1:])).item(wanted.expert)
-        factor = _factor(inventory, theirs, stack, wanted.expert)
-        part = gguf_part(theirs, tensor, head_dim if piece in ("q", "k") else 0, factor)
-        parts.append(view(part) if view else part)
+        tensor = inventory.take(theirs, (*stack, rows, *shape[1:])).item(wanted.expert)
+        parts.append(gguf_part(theirs, tensor, factor=_factor(inventory, theirs, stack, wanted.expert)))
     return parts
 
 
