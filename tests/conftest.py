@@ -87,11 +87,12 @@ def model(container):
 
 
 @pytest.fixture
-def laguna(own_container, published):
-    """The tiny Laguna, with the chat template of Laguna S."""
+def laguna(own_container):
+    """The tiny Laguna, with a chat template that has all the markup of Laguna S."""
     import laguna_lab
+    from .tiny import LAGUNA_S_TEMPLATE
 
-    with laguna_lab.load(own_container, chat_template=published / "Laguna-S-2.1/chat_template.jinja") as loaded:
+    with laguna_lab.load(own_container, chat_template=LAGUNA_S_TEMPLATE) as loaded:
         yield loaded
 
 
@@ -154,7 +155,7 @@ def offline(monkeypatch):
 
 @pytest.fixture(scope="session")
 def published():
-    """Poolside's own configs and templates."""
+    """The configs of published models."""
     return outside_data("LAGUNA_LAB_PUBLISHED", "published")
 
 

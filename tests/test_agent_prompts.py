@@ -72,9 +72,9 @@ def computed(model, prompt, answer=()):
         pytest.param("glm", {}, marks=thorough),
     ],
 )
-def test_the_replay_of_an_agent(long, published, monkeypatch, name, options):
+def test_the_replay_of_an_agent(long, monkeypatch, name, options):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    template = published / "Laguna-S-2.1/chat_template.jinja" if name == "laguna-s" else None
+    template = tiny.LAGUNA_S_TEMPLATE if name == "laguna-s" else None
     load = partial(laguna_lab.load, long(name), chat_template=template, **options)
     with load() as cold:
         results = list(importlib.import_module("agent_replay").replay(load, 3000, cold))

@@ -19,7 +19,7 @@ from .served import HELLO, serving, until
 from .test_answers import READ_A, ask
 from .test_chat import arg
 from .test_protocols import BODIES, CALL, CHAT, MESSAGES, RESPONSES, prompt_of, stream_of
-from .tiny import END, END_THINK
+from .tiny import END, END_THINK, LAGUNA_XS_TEMPLATE
 
 PATCH = '*** Begin Patch\n+print("é\\n🙂")\n*** End Patch\n'
 FORMAT = {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}
@@ -154,11 +154,8 @@ def test_a_field_that_would_change_the_answer_is_refused(path, name, value):
 
 
 @pytest.mark.thorough
-def test_the_line_break_that_a_template_ends_an_answer_with_is_dropped(container, published):
-    template, call = (
-        published / "templates/Laguna-XS.2.jinja",
-        f"<tool_call>read\n{arg('path', 'a.py')}\n</tool_call>\n",
-    )
+def test_the_line_break_that_a_template_ends_an_answer_with_is_dropped(container):
+    template, call = LAGUNA_XS_TEMPLATE, f"<tool_call>read\n{arg('path', 'a.py')}\n</tool_call>\n"
     with laguna_lab.load(container(), chat_template=template, profile=False) as model, serving(model) as served:
         for said, options, expected in [
             (["\nOne.\n\nTwo.\n", END], {}, ("", "One.\n\nTwo.", [], "stop")),

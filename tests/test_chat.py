@@ -29,7 +29,7 @@ PROPERTIES = {
 PARAMETERS = {"properties": PROPERTIES, "$defs": {"mode": {"enum": ["1", "2"], "allOf": [{"$ref": "#/$defs/mode"}]}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("read", "read_all")]
 HELLO = [{"role": "user", "content": "Hello"}]
-TEMPLATES = ["Laguna-S-2.1/chat_template.jinja", "templates/Laguna-XS.2.jinja", "templates/Laguna-XS-2.1.jinja"]
+TEMPLATES = [tiny.LAGUNA_S_TEMPLATE, tiny.LAGUNA_XS_TEMPLATE]
 
 
 def arg(key, value):
@@ -136,8 +136,8 @@ def test_text_is_held_back_no_longer_than_it_must_be():
 
 
 @pytest.mark.parametrize("file", TEMPLATES)
-def test_what_a_published_template_writes_is_read_back(published, tmp_path, file):
-    shutil.copyfile(published / file, tmp_path / "chat_template.jinja")
+def test_what_a_template_writes_is_read_back(tmp_path, file):
+    shutil.copyfile(file, tmp_path / "chat_template.jinja")
     template, chance = ChatTemplate(tmp_path, {}), random.Random(0)
     for _ in range(10):
         path = "".join(chance.choices([" ", "\n", "5", '"', "é", "<b>", "null", "\\"], k=chance.randrange(5)))

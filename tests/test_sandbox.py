@@ -144,8 +144,8 @@ FEATURES = """{% macro box(text) %}[{{ text | trim | replace('a', 'b') }}{{ call
 
 
 @pytest.mark.parametrize("file", [*TEMPLATES, None])
-def test_the_process_changes_no_character(published, file):
-    sources = {"default": (published / file).read_text("utf-8") if file else FEATURES}
+def test_the_process_changes_no_character(file):
+    sources = {"default": file.read_text("utf-8") if file else FEATURES}
     call = {"function": {"name": "read", "arguments": {"path": "a.py", "n": [1]}}}
     turn = [*HELLO, {"role": "assistant", "content": "a", "tool_calls": [call]}, {"role": "tool", "content": "<b>"}]
     variables = {"messages": turn * 2, "tools": [call], "add_generation_prompt": True}

@@ -27,6 +27,7 @@ PROMPT = np.random.RandomState(0).randint(VOCAB, size=450).tolist()  # many wind
 KEPT = slice(14, None, 15)  # the positions in reference_logits.npz
 
 DATA = Path(__file__).parent / "data"
+LAGUNA_S_TEMPLATE, LAGUNA_XS_TEMPLATE = DATA / "laguna-s.jinja", DATA / "laguna-xs.2.jinja"  # these have tool calls
 
 # Laguna's markup. Like many templates, it leaves the reasoning of earlier turns out.
 TEMPLATE = """{{ bos_token }}{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}

@@ -35,9 +35,9 @@ TASKS = {  # the arguments for one task, and the tool that reads a file
 
 
 @pytest.fixture
-def served(tmp_path, published, monkeypatch):
+def served(tmp_path, monkeypatch):
     config = tiny.CONFIGS["laguna-s"] | {"max_position_embeddings": CONTEXT}
-    source, template = tiny.write_checkpoint(tmp_path / "long", config), published / "Laguna-S-2.1/chat_template.jinja"
+    source, template = tiny.write_checkpoint(tmp_path / "long", config), tiny.LAGUNA_S_TEMPLATE
     monkeypatch.setattr(ScriptedBackend, "context", CONTEXT)
     with laguna_lab.load(source, chat_template=template) as model, serving(model, api_key=KEY) as served:
         yield served

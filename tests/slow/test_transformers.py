@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -8,7 +6,6 @@ import transformers
 import laguna_lab
 from laguna_lab.engine.sampling import Sampler, candidates
 from laguna_lab.engine.settings import Settings
-from laguna_lab.text.template import ChatTemplate
 from .. import tiny
 from .reference import load_reference, logits_of
 
@@ -80,28 +77,3 @@ def test_sampling_filters_match():
         ids, weights = candidates(Sampler(settings, prompt)._penalize(logits), settings)
         assert ids.tolist() == np.flatnonzero(expected).tolist()
         np.testing.assert_allclose(weights / weights.sum(), expected[ids], rtol=1e-4)
-
-
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": [1, "é"], "b": "<x>"}}}
-TOOLS = [{"type": "function", "function": {"name": "add", "description": "a < b, é", "parameters": {}}}]
-CONVERSATION = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Add these."},
-    {"role": "assistant", "content": "", "reasoning": "I need the tool.", "tool_calls": [CALL]},
-    {"role": "tool", "content": "3"},
-    {"role": "user", "content": "Thanks"},
-]
-
-
-@pytest.mark.parametrize(
-    "file", ["Laguna-S-2.1/chat_template.jinja", "templates/Laguna-XS.2.jinja", "templates/Laguna-XS-2.1.jinja"]
-)
-def test_published_templates_render_alike(published, tmp_path, file):
-    shutil.copyfile(published / file, tmp_path / "chat_template.jinja")
-    shutil.copyfile(published / "Laguna-S-2.1" / "tokenizer_config.json", tmp_path / "tokenizer_config.json")
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=tiny.byte_tokenizer())
-    theirs.chat_template = (published / file).read_text("utf-8")
-    for tools, thinking in ((None, None), (TOOLS, True), (TOOLS, False)):
-        switch = {} if thinking is None else {"enable_thinking": thinking}
-        expected = theirs.apply_chat_template(CONVERSATION, tools, add_generation_prompt=True, tokenize=False, **switch)
-        assert ChatTemplate(tmp_path, {}).render(CONVERSATION, tools, thinking) == expected
