@@ -33,7 +33,8 @@ _LAGUNA_KEYS = {
     "laguna.rope.swa.freq_base": "laguna.rope.freq_base_swa",
 }
 
-Keys, Tensors = dict[str, Any], dict[str, TensorInfo]
+Keys = dict[str, Any]
+Tensors = dict[str, TensorInfo]
 
 
 def translate(metadata: Keys, tensors: Tensors) -> tuple[Keys, Tensors]:
