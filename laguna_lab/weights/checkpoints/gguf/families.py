@@ -8,7 +8,7 @@ from typing import Any, Literal
 from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.spec import MAX_WIDTH
 from laguna_lab.weights.checkpoints.checkpoint import UNROUNDED, floats
-from laguna_lab.weights.checkpoints.families import DRAFTER
+from laguna_lab.weights.checkpoints.families import refuse_drafter
 from laguna_lab.weights.checkpoints.tensors import TensorInfo
 from .header import GgufHeader
 
@@ -51,8 +51,7 @@ class Metadata:
     def __init__(self, header: GgufHeader) -> None:
         self.all, self.tensors, self.fetch = header.metadata, header.tensors, header.fetch
         name = self.all.get("general.architecture")
-        if "dflash" in str(name).lower() or any("dflash" in key for key in self.all):
-            raise LagunaError(DRAFTER)
+        refuse_drafter(name, *self.all)
         if not isinstance(name, str) or name not in FAMILIES:
             raise LagunaError(f"Unknown architecture {reprlib.repr(name)}; supported: {', '.join(FAMILIES)}.")
         self.architecture, self.family = name, FAMILIES[name]
@@ -75,13 +74,12 @@ class Metadata:
     def number(self, *spellings: str, default: float) -> float:
         return real_number(f"{self.architecture}.{spellings[0]}", self.get(*spellings, default=0), 0) or default
 
-    def flag(self, *spellings: str, layer: int) -> bool | None:
+    def flag(self, name: str, layer: int) -> bool | None:
         """A layer's entry in a list of 0 and 1. None if the file has no such list."""
-        if not isinstance(flags := self.get(*spellings), list):
+        if not isinstance(flags := self.get(name), list):
             return None
         if layer >= len(flags) or flags[layer] not in (0, 1):
-            key = f"{self.architecture}.{spellings[0]}"
-            raise LagunaError(f"{key}, {reprlib.repr(flags)}, has no 0 or 1 for layer {layer}.")
+            raise LagunaError(f"{self.architecture}.{name}, {reprlib.repr(flags)}, has no 0 or 1 for layer {layer}.")
         return bool(flags[layer])
 
     def cap(self, key: str, usual: float) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
     given = {name: whole_number(key, metadata[key], -1) for name, key in keys.items() if key in metadata}
     ids = {name: number for name, number in given.items() if 0 <= number < len(tokens)}  # -1 means none
     types = _list(metadata, "token_type", int, len(tokens)) or [NORMAL] * len(tokens)
+    types = [UNUSED if _is_padding(token, kind) else kind for token, kind in zip(tokens, types, strict=False)]
 
     # A file has room for few stop ids. Like llama.cpp, we know the others by their text.
     ends = {ids[name] for name in ("eos", "eot", "eom") if name in ids} | set(_list(metadata, "eos_token_ids", int))
@@ -58,6 +60,9 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
             generation[ours] = round(real_number(key, metadata[key], 0, most), 6)
     if (key := "general.sampling.top_k") in metadata:
         generation["top_k"] = whole_number(key, metadata[key], -1)
+    if metadata.get("general.architecture") == "laguna":
+        # Poolside turns thinking on in generation_config.json, which GGUF drops. The template's own default may be off.
+        generation["default_chat_template_kwargs"] = {"enable_thinking": True}
     files: dict[str, Any] = {"generation_config.json": generation}
 
     if tokens and (tokenizer := _tokenizer(metadata, tokens, types, ids, path)):
@@ -77,6 +82,11 @@ def _text_files(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
     return files
 
 
+def _is_padding(token: str, kind: int) -> bool:
+    """Ollama fills the vocabulary up to the embedding's size with added tokens, which the model has never seen."""
+    return kind == USER_DEFINED and bool(re.fullmatch(r"\[PAD\d+\]", token))
+
+
 def _list(metadata: dict[str, Any], name: str, kind: type, length: int | None = None) -> list[Any]:
     key = f"tokenizer.ggml.{name}"
     values = checked(key, metadata.get(key, []), list[kind])  # type: ignore[valid-type]
@@ -90,6 +100,8 @@ def _tokenizer(
 ) -> Tokenizer | None:
     vocabulary = {token: i for i, token in reversed(list(enumerate(tokens))) if token and types[i] != UNUSED}
     model, splitting = metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre")
+    if splitting in (None, "default") and "<|start_header_id|>" in vocabulary:
+        splitting = "llama-bpe"  # the first files of Llama 3 do not say, and Ollama still serves some
     if model == "gpt2" and splitting is None:
         log.warning("%s does not say how its tokenizer splits text. Taking GPT-2's way.", path)
     if splitting == "refact" and metadata.get("general.architecture") == "granitemoe":
@@ -110,9 +122,7 @@ def _tokenizer(
 
     named = {ids.get("bos"), ids.get("eos")}
     added = [(t, i) for t, i in vocabulary.items() if types[i] in (UNKNOWN, CONTROL, USER_DEFINED) or i in named]
-    # llama.cpp makes Laguna's </assistant> a control token. In the published tokenizer it is an ordinary added token.
-    special = {token for token, i in added if types[i] != USER_DEFINED and token != "</assistant>"}
-    tokenizer.add_tokens([AddedToken(token, special=token in special, normalized=False) for token, _ in added])
+    tokenizer.add_tokens([AddedToken(token, special=types[i] != USER_DEFINED, normalized=False) for token, i in added])
     usually = model == "llama" or splitting in (*_LLAMA_3, "laguna")
     if "bos" in ids and metadata.get("tokenizer.ggml.add_bos_token", usually):
         start = {"id": "start", "ids": [ids["bos"]], "tokens": [tokens[ids["bos"]]]}
