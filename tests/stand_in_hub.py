@@ -9,11 +9,13 @@ import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 REVISION = "a" * 40
 WEIGHTS = ".safetensors", ".gguf"
 PAGE = 5  # entries in one answer about a repository's files
+
+INVALID_TOKEN, NARROW_TOKEN = "invalid", "narrow"  # the second is valid, but not for gated models
 
 
 class Clock:
@@ -52,17 +54,28 @@ class Handler(BaseHTTPRequestHandler):
             return None
         if trouble:
             return self.reply(*trouble)
+        if self.token == INVALID_TOKEN:
+            return self.refuse(401, "Invalid credentials in Authorization header")
         if len(parts) < 2 or not folder.is_dir():
-            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+            if not self.token:  # an anonymous client cannot tell a missing model from a private one
+                return self.refuse(401, "Invalid username or password.")
+            return self.refuse(404, "Repository not found", "RepoNotFound")
         commit = {"main": hub.revision, **hub.tags}.get(asked := parts[3] if len(parts) > 3 else "main", asked)
         if not re.fullmatch("[0-9a-f]{40}", commit):
-            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+            return self.refuse(404, f"Invalid rev id: {asked}", "RevisionNotFound")
         folder = hub.older.get(commit, folder)
         if route == "resolve":
-            return self.send_file(folder.joinpath(*parts[4:]), commit, query)
+            path = folder.joinpath(*parts[4:])
+            return self.resolve(path, commit) if self.server is hub else self.send_signed(path, commit, query)
         if route == "tree":
             return self.send_tree(folder, query)
         return self.reply(200, json.dumps({"id": "/".join(parts[:2]), "sha": commit}).encode())
+
+    do_HEAD = do_GET
+
+    @property
+    def token(self):
+        return (self.headers["Authorization"] or "").removeprefix("Bearer ")
 
     def send_tree(self, folder, query):
         tree, first = [], int(query.get("cursor", 0))
@@ -75,16 +88,36 @@ class Handler(BaseHTTPRequestHandler):
         link = {"Link": f'<{more}>; rel="next"'} if first + PAGE < len(tree) else {}
         return self.reply(200, json.dumps(tree[first : first + PAGE]).encode(), link)
 
-    def send_file(self, path, revision, query):
+    def resolve(self, path, revision):
+        """The hub sends small files itself, and redirects to a signed address for weights."""
+        hub = self.server.hub
+        if hub.token and self.token != hub.token:
+            if self.token == NARROW_TOKEN:
+                return self.refuse(403, "Please enable access to public gated repositories in your token settings.")
+            if self.token:
+                return self.refuse(403, "You are not in the authorized list.", "GatedRepo")
+            return self.refuse(401, "Access to this model is restricted. Please log in.", "GatedRepo")
+        if hub.lifetime is None or path.suffix not in WEIGHTS:
+            return self.send_file(path, revision)
+        hub.resolved.append(path.name)
+        policy = urlencode({"expires": hub.clock.monotonic() + hub.lifetime(), "range": self.headers["Range"] or ""})
+        return self.reply(302, b"", {"Location": f"{hub.file_server.url}{urlsplit(self.path).path}?{policy}"})
+
+    def send_signed(self, path, revision, policy):
+        """An address that was asked for with a Range is valid for that range alone."""
+        hub, asked = self.server.hub, self.headers["Range"]
+        if hub.clock.monotonic() >= float(policy["expires"]):
+            return self.reply(403, b"<Error>Request has expired</Error>")
+        if policy.get("range", asked) != asked:
+            return self.reply(403, b"Auth failed: invalid range")
+        if not asked and path.stat().st_size > hub.largest_without_range:
+            return self.reply(400, b"")
+        return self.send_file(path, revision)
+
+    def send_file(self, path, revision):
         hub, size = self.server.hub, path.stat().st_size
-        if self.server is not hub:
-            if hub.clock.monotonic() >= float(query["expires"]):
-                return self.reply(403, b"<Error>Request has expired</Error>")
-        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
-        elif hub.lifetime is not None and path.suffix in WEIGHTS:
-            signed = f"{hub.file_server.url}{self.path}?expires={hub.clock.monotonic() + hub.lifetime()}"
-            return self.reply(302, b"", {"Location": signed})
+        if self.command == "HEAD":
+            return self.reply(200, b"")
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "") if hub.ranges else None
         start, stop = (int(span[1]), int(span[2]) + 1) if span else (0, size)
         with path.open("rb") as file:
@@ -97,12 +130,18 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"Content-Range": f"bytes {start}-{stop - 1}/{size}"} if span else {}
         return self.reply(206 if span else 200, body, headers, sent)
 
+    def refuse(self, status, message, code=None):
+        headers = {"X-Error-Message": message} | ({"X-Error-Code": code} if code else {})
+        return self.reply(status, json.dumps({"error": message}).encode(), headers)
+
     def reply(self, status, body, headers=None, sent=None):
         with contextlib.suppress(OSError):  # a cancelled download
             self.send_response(status)
             for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
                 self.send_header(name, value)
             self.end_headers()
+            if self.command == "HEAD":
+                return
             for piece in [body] if sent is None else sent:
                 self.wfile.write(piece)
 
@@ -126,14 +165,17 @@ class Server(ThreadingHTTPServer):
 class Hub(Server):
     """A test may replace `send_weights` or `send`, to cut a download short, stall it or damage it; and `trouble`.
 
-    With `lifetime`, a function that gives seconds, weights come from a second server, by addresses that expire.
+    Weights come from a second server, by signed addresses that last `lifetime()` seconds. With `lifetime = None` the
+    hub sends them itself, as a mirror may. With a `token`, every model is gated, and only that token has access.
     """
 
     def __init__(self, root):
         self.root, self.revision, self.clock = root, REVISION, Clock()
-        self.token, self.ranges, self.unreachable, self.lifetime = None, True, set(), None
+        self.token, self.ranges, self.unreachable = None, True, set()
+        self.lifetime, self.largest_without_range = lambda: 3600, 50 * 10**9
         self.tags, self.older = {}, {}  # the commit of each tag; the folder of each commit that has its own
         self.fetched, self.revisions, self.downloads = set(), set(), []
+        self.resolved = []  # the file of each address that was signed
         self.requests = []  # of each: its time, whether it came to the hub itself, and its token
         self.file_server = Server(self)
         super().__init__(self)

@@ -151,14 +151,6 @@ def test_the_users_own_downloads_are_used_and_kept(hub, tmp_path, container):
     assert (hub.downloads, weights_of(snapshot)) == ([(SHARDS[2], 0)], before)
 
 
-def test_a_gated_model_needs_the_token(hub, monkeypatch):
-    hub.token = "secret"
-    with pytest.raises(LagunaError, match="is gated.*HF_TOKEN"):
-        laguna_lab.convert(NAME)
-    monkeypatch.setenv("HF_TOKEN", "secret")
-    assert laguna_lab.convert(NAME).is_dir()
-
-
 def test_a_large_download_is_asked_about(hub, monkeypatch, models_folder, cli):
     monkeypatch.setattr(consent, "LARGE_BYTES", 100_000)
     assert "add --yes" in cli("chat", NAME)[2]

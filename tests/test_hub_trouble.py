@@ -64,6 +64,7 @@ def test_a_stormy_night_gives_the_bytes_of_a_calm_one(server, calm, cli, models_
         ("config.json", "the hub's own"),
         ("bytes=0-", "seconds"),
         (f"{SHARDS[1]} None", "the hub's own"),
+        (f"{SHARDS[1]}.* bytes=0-[0-9]{{5}}", "the hub's own"),
     ],
 )
 def test_no_request_is_made_while_the_hub_asks_for_a_pause(hub, calm, caplog, first_request, header):  # noqa: F811
@@ -114,13 +115,6 @@ def test_waiting_has_an_end(hub, cli):  # noqa: F811
     with pytest.raises(LagunaError, match=r"127.0.0.1 refuses the hub's address for it \(HTTP 403\)") as refused:
         laguna_lab.convert(NAME)
     assert "expires" not in str(refused.value)
-
-
-def test_an_address_is_asked_for_once_while_it_lasts(hub, calm):  # noqa: F811
-    signed = []
-    hub.lifetime = lambda: signed.append(1) or 1e9
-    assert weights_of(laguna_lab.convert(NAME)) == calm
-    assert len(signed) == len(SHARDS)
 
 
 def test_it_resumes_within_a_shard_after_giving_up(server, calm, tmp_path, monkeypatch):

@@ -2,6 +2,9 @@
 
 huggingface_hub supplies the addresses, the token and the connection. Its own downloader is not used: it gives up after
 five tries, and after a kill it starts a shard again, and leaves the half that it had behind.
+
+A file is read in two steps. The hub *resolves* its name to an address, for weights a signed URL on a CDN. Ranges of
+bytes are then requested from that address. The hub rate-limits the first step, so an address is kept while it works.
 """
 
 import io
@@ -19,6 +22,7 @@ from .names import HubName
 from .retries import AddressRefused, RetryPolicy
 
 API_TIMEOUT = 10  # seconds
+RANGE_BYTES = 1 << 30  # the most that one request asks for; the CDN refuses to send a very large file whole
 REFUSALS = 400, 401, 403, 404, 410  # what file servers answer to an expired address
 
 
@@ -48,7 +52,7 @@ class Repository:
         from huggingface_hub import HfApi
 
         self.name, self.retry_policy = name.repo, retry_policy
-        self._addresses: dict[str, str] = {}  # by file: its signed URL on the hub's file servers
+        self._addresses: dict[str, str] = {}  # by file: the URL that it last came from
         self.revision = commit or retry_policy.call(
             lambda: str(HfApi().model_info(name.repo, revision=name.revision, timeout=API_TIMEOUT).sha),
             str(name._replace(quant=None)),
@@ -85,51 +89,53 @@ class Repository:
         stop = min(stop, self.files[file].nbytes)
 
         def rest() -> Iterator[bytes]:
-            return self._get(file, start, stop) if start < stop else iter(())
+            while start < stop:
+                yield from self._get(file, start, stop)
 
         for piece in self.retry_policy.stream(rest, self.name, file):
             start += len(piece)
             yield piece
 
     def _get(self, file: str, start: int, stop: int) -> Iterator[bytes]:
-        """One request. The signed URL that the hub redirects to is reused until it fails, to avoid the rate limit."""
-        from huggingface_hub import constants, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+        """One request, for at most RANGE_BYTES. A server that ignores ranges is read all the way to `stop`."""
+        from huggingface_hub import constants
+        from huggingface_hub.utils import get_session, hf_raise_for_status
 
-        signed, nbytes = self._addresses.get(file), self.files[file].nbytes
-        headers = {**build_hf_headers(token=False if signed else None), "Accept-Encoding": "identity"}
-        if (start, stop) != (0, nbytes):
-            headers["Range"] = f"bytes={start}-{stop - 1}"
-        url, timeout = signed or hf_hub_url(self.name, file, revision=self.revision), constants.HF_HUB_DOWNLOAD_TIMEOUT
-        try:
-            with get_session().stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as response:
-                if signed or (response.history and response.url.netloc != response.history[0].url.netloc):
-                    if (status := response.status_code) in REFUSALS and "X-Error-Code" not in response.headers:
-                        raise AddressRefused(f"{response.url.host} refuses the hub's address for it (HTTP {status})")
-                    self._addresses[file] = str(response.url)
-                hf_raise_for_status(response)
-                at = _body_offset(response, start, nbytes)
-                for piece in response.iter_bytes():
-                    if wanted := piece[max(start - at, 0) : max(stop - at, 0)]:
-                        yield wanted
-                    at += len(piece)
-                    if at >= stop and response.status_code != 206:  # else read to the end, so the connection is kept
-                        break
-            if at < stop:
-                raise ConnectionError("a file broke off")
-        except Exception:
-            self._addresses.pop(file, None)
-            raise
+        url, end = self._addresses.pop(file, None) or self._resolve(file), min(stop, start + RANGE_BYTES)
+        headers = _headers_for(url) | {"Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
+        with get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            status = response.status_code
+            if status in REFUSALS and not _is_hub(str(response.url)) and "X-Error-Code" not in response.headers:
+                raise AddressRefused(f"{response.url.host} refuses the hub's address for it (HTTP {status})")
+            hf_raise_for_status(response)
+            at = _body_offset(response, start, self.files[file].nbytes)
+            self._addresses[file] = url  # it works, even if this connection breaks
+            for piece in response.iter_bytes():
+                if wanted := piece[max(start - at, 0) : max(stop - at, 0)]:
+                    yield wanted
+                at += len(piece)
+                if at >= stop and status != 206:  # else read to the end, so the connection is kept
+                    break
+        if at < end:
+            raise ConnectionError("a file broke off")
+
+    def _resolve(self, file: str) -> str:
+        """A file's address. The request has no Range, or the hub would sign the address for that range alone."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.name, file, revision=self.revision)
+        headers = {"Accept": "*/*"}  # the library's default asks for Xet's metadata in place of an address
+        return get_hf_file_metadata(url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT).location
 
     def _list(self, recursive: bool) -> dict[str, HubFile]:
         """Like HfApi.list_repo_tree, but with a timeout."""
         from huggingface_hub import constants
-        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+        from huggingface_hub.utils import get_session, hf_raise_for_status
 
         url = f"{constants.ENDPOINT}/api/models/{self.name}/tree/{self.revision}?recursive={str(recursive).lower()}"
         entries = []
         while url:
-            hf_raise_for_status(page := get_session().get(url, headers=build_hf_headers(), timeout=API_TIMEOUT))
+            hf_raise_for_status(page := get_session().get(url, headers=_headers_for(url), timeout=API_TIMEOUT))
             entries += page.json()
             url = page.links.get("next", {}).get("url", "")
         return {
@@ -137,6 +143,20 @@ class Repository:
             for each in entries
             if each["type"] == "file"
         }
+
+
+def _is_hub(url: str) -> bool:
+    from httpx2 import URL
+    from huggingface_hub import constants
+
+    return URL(url).origin == URL(constants.ENDPOINT).origin
+
+
+def _headers_for(url: str) -> dict[str, str]:
+    """Only the hub gets the user's token. The HTTP client also drops it when a redirect leaves the hub."""
+    from huggingface_hub.utils import build_hf_headers
+
+    return build_hf_headers(token=None if _is_hub(url) else False)
 
 
 def _body_offset(response: Any, start: int, nbytes: int) -> int:

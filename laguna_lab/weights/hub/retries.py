@@ -20,6 +20,8 @@ OFFLINE_RETRY_SECONDS = 2  # the same if the hub has never answered
 QUIET = 2  # seconds: a shorter wait is not logged
 REMINDER = 600  # seconds after which a wait is logged again
 
+CHECK_TOKEN = "Check your token, which comes from HF_TOKEN or `hf auth login`. A public model needs none."
+
 Piece = TypeVar("Piece")
 
 
@@ -98,21 +100,41 @@ def _raise_if_final(error: Exception, repo: str, file: str) -> None:
     """Raise for an error that a retry cannot fix."""
     from huggingface_hub import errors
 
-    status = getattr(getattr(error, "response", None), "status_code", 0)
     if isinstance(error, LagunaError):
         raise error
     if isinstance(error, errors.OfflineModeIsEnabled):
         raise Unreachable(f"Cannot download {repo}: HF_HUB_OFFLINE is set.") from error
-    if isinstance(error, errors.GatedRepoError):
-        raise LagunaError(f"{repo} is gated. Accept its terms on its hub page, and set HF_TOKEN.") from error
+    if isinstance(error, errors.HFValidationError):
+        raise LagunaError(_not_found(repo, file)) from error
+    if isinstance(error, UnicodeEncodeError) and error.object.startswith("Bearer "):
+        raise LagunaError(f"Your token has a character that is not ASCII. {CHECK_TOKEN}") from None
     if isinstance(error, errors.RevisionNotFoundError):
         raise LagunaError(f"{repo} is not on the hub: it has no such branch, tag or commit.") from error
     if isinstance(error, errors.EgressLimitError):
         raise LagunaError(f"Cannot download {repo}: the hub says that your limit of downloads is reached.") from error
-    if isinstance(error, errors.HFValidationError) or (400 <= status < 500 and status not in (408, 429)):
-        kind = f"{repo}/{file} is not a file" if file else f"{repo} is neither a folder nor a model"
-        remedy = "Check the name; for a private or gated model, set HF_TOKEN."
-        raise LagunaError(f"{kind} that the hub offers you. {remedy}") from error
+    response = getattr(error, "response", None)
+    if response is not None and response.is_client_error and response.status_code not in (408, 429):
+        raise LagunaError(_refusal(response, repo, file)) from error
+
+
+def _refusal(response: Any, repo: str, file: str) -> str:
+    """What to tell the user about a 4xx response. It quotes the hub's reason, from X-Error-Message."""
+    status, code = response.status_code, response.headers.get("X-Error-Code")
+    has_token = "Authorization" in response.request.headers
+    message = "".join(filter(str.isprintable, response.headers.get("X-Error-Message", "")))[:500]
+    reason = f'HTTP {status}: "{message}"' if message else f"HTTP {status}"
+    if code == "GatedRepo":
+        return f"{repo} is gated ({reason}). Accept its terms on its hub page, and set HF_TOKEN."
+    # Without a token, a missing model gets a 401 like a private one, with a misleading message about passwords.
+    if status == 404 or code == "RepoNotFound" or (status == 401 and not has_token):
+        return _not_found(repo, file)
+    remedy = f" {CHECK_TOKEN}" if status in (401, 403) and has_token else ""
+    return f"The hub refuses {f'{repo}/{file}' if file else repo} ({reason}).{remedy}"
+
+
+def _not_found(repo: str, file: str) -> str:
+    kind = f"{repo}/{file} is not a file" if file else f"{repo} is neither a folder nor a model"
+    return f"{kind} that the hub offers you. Check the name; for a private or gated model, set HF_TOKEN."
 
 
 def _asked_pause(response: Any) -> float:
