@@ -63,9 +63,21 @@ def test_pages_that_are_given_back_are_replaced(macos):
     assert set(array) == {9}
 
 
-@pytest.mark.parametrize(("level", "cores"), [({"hw.perflevel0.physicalcpu": "8\n"}, 8), ({}, 12)])
-def test_the_processor_is_asked_of_sysctl(macos, monkeypatch, level, cores):
-    values = level | {"machdep.cpu.brand_string": "Apple M2 Pro\n"}
+@pytest.mark.parametrize(
+    ("levels", "cores"),
+    [
+        pytest.param([("Performance", 8), ("Efficiency", 4)], 8, id="M2 Pro"),
+        pytest.param([("Super", 4), ("Efficiency", 6)], 4, id="M5"),
+        pytest.param([("Super", 6), ("Performance", 12)], 18, id="M5 Max"),
+        pytest.param([("Super", 2), ("Performance", 4), ("Efficiency", 8)], 6, id="three levels"),
+        pytest.param([("", 8), ("", 2)], 8, id="no names"),
+        pytest.param([], 12, id="no levels"),
+    ],
+)
+def test_the_processor_is_asked_of_sysctl(macos, monkeypatch, levels, cores):
+    values = {"machdep.cpu.brand_string": "Apple M2 Pro\n", "hw.nperflevels": f"{len(levels) or ''}\n"}
+    for level, (name, count) in enumerate(levels):
+        values |= {f"hw.perflevel{level}.name": f"{name}\n", f"hw.perflevel{level}.physicalcpu": f"{count}\n"}
     monkeypatch.setattr(subprocess, "run", lambda command, **_: SimpleNamespace(stdout=values.get(command[-1], "")))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 24 if logical else 12)
     assert (fast_cores(), cpu_name()) == (cores, "Apple M2 Pro")

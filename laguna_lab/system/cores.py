@@ -29,8 +29,8 @@ def fast_cores() -> int:
         return linux_cores(os.sched_getaffinity(0))
     if sys.platform == "win32":
         return windows_cores(psutil.Process().cpu_affinity(), windows.processors())
-    if sys.platform == "darwin" and (cores := _sysctl("hw.perflevel0.physicalcpu")):  # since macOS 12
-        return int(cores)
+    if sys.platform == "darwin" and (cores := _apple_cores()):
+        return cores
     return psutil.cpu_count(logical=False) or 1
 
 
@@ -49,6 +49,13 @@ def cpu_name() -> str:
     with suppress(OSError, IndexError):
         return re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
     return platform.processor() or platform.machine()
+
+
+def _apple_cores() -> int:
+    """The cores of every performance level but "Efficiency". An M5 Pro has two such: "Super" and "Performance"."""
+    levels = range(int(_sysctl("hw.nperflevels") or 0))  # the fastest first; older systems do not name them
+    fast = [n for n in levels if n == 0 or _sysctl(f"hw.perflevel{n}.name") not in ("Efficiency", "")]
+    return sum(int(_sysctl(f"hw.perflevel{n}.physicalcpu")) for n in fast)
 
 
 def _sysctl(name: str) -> str:
