@@ -68,6 +68,7 @@ def ray_cluster():
         # Without this file, a head asks the clouds' metadata addresses where it is, even with usage statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         settings = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": home}
+        settings["RAY_USAGE_STATS_REPORT_URL"] = ""  # or the head tells Ray's server that the statistics are off
         with mock.patch.dict(os.environ, settings):
             cluster = RayCluster(Path(home))
             try:
