@@ -100,6 +100,8 @@ class Handler(BaseHTTPRequestHandler):
         if hub.lifetime is None or path.suffix not in WEIGHTS:
             return self.send_file(path, revision)
         hub.resolved.append(path.name)
+        if self.headers["Accept"] == "application/vnd.xet-fileinfo+json":  # metadata, and no address
+            return self.reply(200, b"{}")
         policy = urlencode({"expires": hub.clock.monotonic() + hub.lifetime(), "range": self.headers["Range"] or ""})
         return self.reply(302, b"", {"Location": f"{hub.file_server.url}{urlsplit(self.path).path}?{policy}"})
 
@@ -175,7 +177,7 @@ class Hub(Server):
         self.lifetime, self.largest_without_range = lambda: 3600, 50 * 10**9
         self.tags, self.older = {}, {}  # the commit of each tag; the folder of each commit that has its own
         self.fetched, self.revisions, self.downloads = set(), set(), []
-        self.resolved = []  # the file of each address that was signed
+        self.resolved = []  # the name in each request to resolve a weights file
         self.requests = []  # of each: its time, whether it came to the hub itself, and its token
         self.file_server = Server(self)
         super().__init__(self)

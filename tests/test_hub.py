@@ -32,6 +32,7 @@ def hub(tmp_path, monkeypatch):
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)  # the default, whatever this machine has set
         monkeypatch.setattr(retries, "time", server.clock)
         monkeypatch.setenv("HF_TOKEN", "anyone")
         yield server
