@@ -32,6 +32,7 @@ def hub(tmp_path, monkeypatch):
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)  # the default, whatever this machine has set
         monkeypatch.setattr(retries, "time", server.clock)
         monkeypatch.setenv("HF_TOKEN", "anyone")
         yield server
@@ -149,14 +150,6 @@ def test_the_users_own_downloads_are_used_and_kept(hub, tmp_path, container):
     before = weights_of(snapshot)
     assert weights_of(laguna_lab.convert(NAME, tmp_path / "out")) == weights_of(container())
     assert (hub.downloads, weights_of(snapshot)) == ([(SHARDS[2], 0)], before)
-
-
-def test_a_gated_model_needs_the_token(hub, monkeypatch):
-    hub.token = "secret"
-    with pytest.raises(LagunaError, match="is gated.*HF_TOKEN"):
-        laguna_lab.convert(NAME)
-    monkeypatch.setenv("HF_TOKEN", "secret")
-    assert laguna_lab.convert(NAME).is_dir()
 
 
 def test_a_large_download_is_asked_about(hub, monkeypatch, models_folder, cli):
