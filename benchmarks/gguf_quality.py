@@ -19,6 +19,7 @@ CODE = PROSE.parents[2] / "notebooks" / "sample.txt"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 KINDS = {"smollm2": ["Q4_0", "Q4_K_M", "Q8_0"]}
 KINDS["granite"] = [*KINDS["smollm2"], "Q2_K", "Q3_K_M", "Q5_K_M", "IQ4_XS", *MIXES]
+KINDS["granite"] += ["Q4_1", "Q5_0", "Q5_1", "MXFP4_MOE", "IQ3_XXS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 PIECES = [*" \t\n\r'.,-_{}é€字🙂", "  ", "\n\n", "'ll", "a", "Word", "7", "2024", "٣", "<|end_of_text|>", "<|im_end|>"]
 
 
@@ -68,8 +69,7 @@ def main() -> None:
                     }
                 checks["KL"] = ours <= (theirs + 0.005 if kind == "Q8_0" else theirs * 1.05)
                 nbytes = sum(path.stat().st_size for path in (scratch / kind).iterdir())
-                if (name, kind) != ("smollm2", "Q4_K_M"):  # half of that file is Q5_0, which is widened to int8
-                    checks["size"] = nbytes <= 1.15 * gguf.stat().st_size
+                checks["size"] = nbytes <= 1.07 * gguf.stat().st_size
                 faults += [f"{gguf.name}: {check}" for check, passed in checks.items() if not passed]
                 sizes = f"{gguf.stat().st_size / 1e6:,.0f} and {nbytes / 1e6:,.0f} MB"
                 print(f"| {name} {kind} | {sizes} | {theirs:.4f} | {ours:.4f} |", flush=True)
