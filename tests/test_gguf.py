@@ -63,7 +63,7 @@ def test_a_split_file_opens_by_any_part_or_its_folder(tmp_path, container, model
         ("Q4_0", "int4", "int4", 0, []),
         ("Q8_0", "int8", "int8", 0, []),
         ("Q5_0", "int8", "int8", 0, []),
-        ("Q4_1", "int4+offset", "int8", 0, ["Q4_1 to int8"]),
+        ("Q4_1", "int4+offset", "int4+offset", 0, []),
         ("Q4_K", "int4+offset", "q4_k", 1e-3, ["Q4_K to int4+offset, codes kept"]),
         ("Q5_1", "int8", "int8", 0.01, ["Q5_1 to int8"]),
         ("BF16", "int4", "int8", 0.12, []),

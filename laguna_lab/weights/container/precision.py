@@ -88,7 +88,10 @@ def choose_precision(
         )
 
     def plain_dense(parts: list[SourceWeight]) -> str:
-        return "int4" if parts and all(part.holds == "int4" for part in parts) else "int8"
+        holds = {part.holds for part in parts}
+        if INT4_OFFSET.name in holds and holds <= {"int4", INT4_OFFSET.name}:
+            return INT4_OFFSET.name
+        return "int4" if holds == {"int4"} else "int8"
 
     for name in (name for name, shape in spec.dense_shapes() if len(shape) == 2):
         outer = choice.dense in ("int3", "int4") and name in ("embedding", "head")  # these suffer most from few bits
