@@ -28,7 +28,7 @@ def write_safetensors(folder: Path, shape: str, layers: int) -> Path:
     """BF16 in one file, so that a shard's size cannot bound a converter's memory."""
     config = shape_config(shape, layers)
     spec = spec_from_config(config)
-    sources = [source for _, wanted in wanted_tensors(spec) for source in sources_of(spec, wanted, ())]
+    sources = [source for _, wanted in wanted_tensors(spec) for source in sources_of(spec, wanted, {})]
     entries = {source.name: ("BF16", source.shape) for source in sources}
     random = np.random.default_rng(0)
     values = random.uniform(0.001, 0.03, 1 << 22) * random.choice([-1, 1], 1 << 22)

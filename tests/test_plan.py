@@ -16,7 +16,8 @@ from laguna_lab.plan.forecast import Forecast
 from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES
 from laguna_lab.system import cores
 from laguna_lab.system.available import available_memory
-from laguna_lab.weights.checkpoints.safetensors_folder import read_shape
+from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.checkpoints.families import spec_from_config
 from laguna_lab.weights.checkpoints.shapes import shape_spec
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import shape_manifest
@@ -63,12 +64,12 @@ def test_the_plans_of_the_real_shapes():
 
 
 def test_the_built_in_shape_is_the_published_one(published):
-    theirs = read_shape(published / "Laguna-S-2.1" / "config.json")
+    theirs, xs = (
+        spec_from_config(read_json(published / n / "config.json")) for n in ("Laguna-S-2.1", "Laguna-XS.2-FP8")
+    )
     assert shape_spec("laguna-s") == theirs
     assert shape_spec("laguna-s", 5) == replace(theirs, layers=theirs.layers[:5])
-    assert [*shape_spec("laguna-xs").dense_shapes()] == [
-        *read_shape(published / "Laguna-XS.2-FP8" / "config.json").dense_shapes()
-    ]
+    assert [*shape_spec("laguna-xs").dense_shapes()] == [*xs.dense_shapes()]
 
 
 def test_the_cache_gives_way_to_the_kv_cache_and_takes_the_room_back(tmp_path):

@@ -77,7 +77,7 @@ def test_each_encoding(tmp_path, encode, config, experts, reported):
 @pytest.mark.parametrize(
     ("declared", "message"),
     [
-        ({"quant_method": "gptq"}, "'gptq' is not supported"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
         ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "'marlin-24' is not supported"),
         ({"quant_method": "fp8", "weight_block_size": [7, 7]}, "fits no group size"),
     ],

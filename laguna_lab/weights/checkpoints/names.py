@@ -1,6 +1,9 @@
-"""Where each of our tensors is found in a Hugging Face checkpoint, as published or as transformers saves it again."""
+"""Where each of our tensors is found in a Hugging Face checkpoint.
 
-from collections.abc import Container, Iterable
+The names are those that are published, and those that transformers, mlx-lm and the quantization tools save.
+"""
+
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LatentSpec, LayerSpec, ModelSpec
 from .checkpoint import WantedTensor
+from .tensors import TensorInfo
 from .views import View, head_rows, transposed_heads, vector
 
 
@@ -15,12 +19,13 @@ from .views import View, head_rows, transposed_heads, vector
 class SourceTensor:
     """A tensor to look for in a checkpoint: its name there, and the shape that it must have.
 
-    With `expert`, only that slice of its first axis is meant. A `view` turns its rows into the rows that we store.
+    With `item`, only that slice of its first axis is meant, such as one expert of a stack. A `view` turns its rows
+    into the rows that we store.
     """
 
     name: str
     shape: tuple[int, ...]
-    expert: int | None = None
+    item: int | None = None
     view: View | None = None
 
 
@@ -32,7 +37,10 @@ _LAYER = {
     "attention.gate": ["self_attn.g_proj.weight"],
     "mlp_norm": ["post_attention_layernorm.weight"],
     "mlp.shared_gate": ["mlp.shared_expert_gate.weight"],
-    "router": ["mlp.gate.weight", "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"],
+    "router": [
+        *("mlp.gate.weight", "mlp.gate.proj.weight"),
+        *("block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"),
+    ],
     "router.selection_bias": ["mlp.experts.e_score_correction_bias", "mlp.gate.e_score_correction_bias"],
 }
 _WITH_POST_NORMS = {
@@ -42,7 +50,11 @@ _WITH_POST_NORMS = {
     "mlp_post_norm": ["post_feedforward_layernorm.weight"],
 }
 _STACKED_EXPERTS = {
-    "gate_up": ["mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"],
+    "gate_up": [
+        "mlp.experts.gate_up_proj",
+        "block_sparse_moe.input_linear.weight",
+        "mlp.switch_mlp.gate_up_proj.weight",
+    ],
     "down": ["mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"],
 }
 DELTA_NET_NAMES = {  # ours: (Hugging Face's, GGUF's)
@@ -75,7 +87,9 @@ _MTP = {  # GLM's name, within the layer after the last; and Qwen's, under `mtp`
     "mtp.hidden_norm": ("hnorm", "pre_fc_norm_hidden"),
     "mtp.norm": ("shared_head.norm", "norm"),
 }
-_VISION = "model.visual.", "visual."
+_VISION = "model.visual.", "visual.", "vision_tower."
+_ROOTS = "model.", "model.language_model.", "language_model.model."  # the last is MLX's
+_MLX_HEADS = {"k_up": "embed_q.weight", "v_up": "unembed_out.weight"}  # kv_b_proj, split and transposed as ours is
 
 
 def split_rows(layer: LayerSpec, name: str, rows: int) -> dict[str, int]:
@@ -99,23 +113,51 @@ def q_or_gate_view(layer: LayerSpec, piece: str) -> View | None:
 def skipped_prefixes(spec: ModelSpec, mtp_layers: int) -> tuple[str, ...]:
     """The prefixes of tensors that we never run: a vision tower, MTP's copies of the embedding, further MTP layers."""
     after = len(spec.layers)
+    always = (
+        *_VISION,
+        "language_model.mtp.",
+    )  # mlx-lm drops an MTP layer, and other MLX tools store it in their own ways
     if not spec.mtp:
-        return (*_VISION, "mtp.")
+        return (*always, "mtp.")
     copies = [f"model.layers.{after}.{name}." for name in ("embed_tokens", "shared_head.head")]
     further = [prefix for n in range(1, mtp_layers) for prefix in (f"mtp.layers.{n}.", f"model.layers.{after + n}.")]
-    return (*_VISION, *copies, *further)
+    return (*always, *copies, *further)
 
 
 def has_mtp(spec: ModelSpec, present: Iterable[str]) -> bool:
     return any(name.startswith(("mtp.", f"model.layers.{len(spec.layers)}.")) for name in present)
 
 
-def sources_of(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -> list[SourceTensor]:
+def has_head(present: Container[str]) -> bool:
+    return _is_present(_head(present), present)
+
+
+def has_mlx_delta_net(present: Mapping[str, TensorInfo]) -> bool:
+    """mlx-lm saves Qwen3.5's convolutions as [channels, taps, 1], and its norms with their 1 already added."""
+    return any(name.endswith("conv1d.weight") and _is_mlx_conv(tensor) for name, tensor in present.items())
+
+
+def module_spellings(name: str) -> list[str]:
+    """The names that a config may use for the module of a tensor that `sources_of` names in an empty checkpoint."""
+    module = name.removesuffix(".weight")
+    if module == "lm_head":
+        return [module, "language_model.lm_head"]
+    names = [module.removeprefix("model.")]
+    layer, is_expert, projection = names[0].partition("mlp.experts.0.")
+    if is_expert:
+        for parent in (f"{layer}mlp", f"{layer}block_sparse_moe"):
+            names += [f"{parent}.experts", f"{parent}.switch_mlp.{projection}"]
+    elif ".shared_expert." in module:
+        names.append(names[0].replace(".shared_expert.", ".shared_experts."))
+    return [root + each for root in _ROOTS for each in names]
+
+
+def sources_of(spec: ModelSpec, wanted: WantedTensor, present: Mapping[str, TensorInfo]) -> list[SourceTensor]:
     """The checkpoint's tensors whose rows, concatenated, make up the wanted tensor."""
     name, shape = wanted.name, wanted.shape
-    root = "model.language_model." if "model.language_model.layers.0.input_layernorm.weight" in present else "model."
+    root = next((each for each in _ROOTS if f"{each}layers.0.input_layernorm.weight" in present), _ROOTS[0])
     if wanted.layer is None:
-        return [SourceTensor("lm_head.weight" if name == "head" else root + _MODEL[name], shape)]
+        return [SourceTensor(_head(present) if name == "head" else root + _MODEL[name], shape)]
 
     # Qwen keeps its MTP layer apart, under `mtp`.
     apart = wanted.layer == len(spec.layers) and any(f"mtp.{theirs}.weight" in present for _, theirs in _MTP.values())
@@ -123,18 +165,13 @@ def sources_of(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -
     if name in _MTP:
         return [SourceTensor(f"{'mtp.' if apart else prefix}{_MTP[name][apart]}.weight", shape)]
     if wanted.expert is not None:
-        spellings = [prefix + each for each in (*_STACKED_EXPERTS[name], f"block_sparse_moe.experts.{name}_proj")]
-        # Granite's own router tells that its experts are stacked, so a missing one is named as Granite would.
-        granite = spellings[1] if f"{prefix}block_sparse_moe.router.layer.weight" in present else None
-        if stacked := next((each for each in spellings if _is_present(each, present)), granite):
-            return [SourceTensor(stacked, (spec.moe_layers[wanted.layer].experts, *shape), wanted.expert)]
-        return _projections(layer, wanted, [f"{prefix}mlp.experts.{wanted.expert}"], present)
+        return _expert(layer, wanted, spec.moe_layers[wanted.layer].experts, prefix, present)
 
     module, _, short = name.partition(".")
     if module == "attention" and isinstance(layer.attention, DeltaNetSpec):
-        return _delta_net(layer.attention, short, shape, f"{prefix}linear_attn.")
+        return _delta_net(layer.attention, short, shape, f"{prefix}linear_attn.", present)
     if module == "attention" and isinstance(layer.attention, LatentSpec):
-        return [_latent(layer.attention, short, shape, f"{prefix}self_attn.")]
+        return _latent(layer.attention, short, shape, f"{prefix}self_attn.", present)
     if module == "attention" and (view := q_or_gate_view(layer, short)):
         return [SourceTensor(f"{prefix}self_attn.q_proj.weight", (2 * shape[0], shape[1]), view=view)]
     if spelled := (_WITH_POST_NORMS if layer.post_norms else _LAYER).get(name):
@@ -142,6 +179,29 @@ def sources_of(spec: ModelSpec, wanted: WantedTensor, present: Container[str]) -
     mlps = ["mlp.shared_expert", "mlp.shared_experts"] if layer.moe else ["mlp"]
     modules = mlps if module == "mlp" else ["self_attn"]
     return _projections(layer, wanted, [prefix + each for each in modules], present)
+
+
+def _head(present: Container[str]) -> str:
+    return _first_present(["lm_head.weight", "language_model.lm_head.weight"], present)
+
+
+def _expert(
+    layer: LayerSpec, wanted: WantedTensor, experts: int, prefix: str, present: Container[str]
+) -> list[SourceTensor]:
+    """Experts are stacked with gate and up fused, stacked by projection as in MLX, or stored one by one."""
+    name, number = wanted.name, wanted.expert
+    parents = f"{prefix}mlp", f"{prefix}block_sparse_moe"
+    fused = [prefix + each for each in (*_STACKED_EXPERTS[name], f"block_sparse_moe.experts.{name}_proj")]
+    if _is_present(stacked := _first_present(fused, present), present):
+        return [SourceTensor(stacked, (experts, *wanted.shape), number)]
+    stacks = _projections(layer, wanted, [f"{parent}.switch_mlp" for parent in parents], present)
+    if any(_is_present(each.name, present) for each in stacks):
+        return [SourceTensor(each.name, (experts, *each.shape), number) for each in stacks]
+    apart = _projections(layer, wanted, [f"{parent}.experts.{number}" for parent in parents], present)
+    # Granite's own router tells that its experts are stacked, so a missing one is named as Granite would.
+    if f"{parents[1]}.router.layer.weight" in present and not any(_is_present(each.name, present) for each in apart):
+        return [SourceTensor(fused[1], (experts, *wanted.shape), number)]
+    return apart
 
 
 def _projections(
@@ -156,29 +216,41 @@ def _projections(
     return sources
 
 
-def _delta_net(mixer: DeltaNetSpec, name: str, shape: tuple[int, ...], prefix: str) -> list[SourceTensor]:
+def _delta_net(
+    mixer: DeltaNetSpec, name: str, shape: tuple[int, ...], prefix: str, present: Mapping[str, TensorInfo]
+) -> list[SourceTensor]:
     if name == "rates":
         return [SourceTensor(f"{prefix}in_proj_{each}.weight", (mixer.value_heads, shape[1])) for each in "ab"]
     theirs = prefix + DELTA_NET_NAMES[name][0]
     if name == "conv":
-        return [SourceTensor(theirs, (mixer.channels, 1, mixer.taps), view=partial(vector, np.transpose, shape[0]))]
+        taps = (mixer.taps, 1) if theirs in present and _is_mlx_conv(present[theirs]) else (1, mixer.taps)
+        return [SourceTensor(theirs, (mixer.channels, *taps), view=partial(vector, np.transpose, shape[0]))]
     if name == "log_decay":
         return [SourceTensor(theirs, shape, view=partial(vector, lambda a_log: -np.exp(a_log), shape[0]))]
     return [SourceTensor(theirs, shape)]
 
 
-def _latent(mixer: LatentSpec, name: str, shape: tuple[int, ...], prefix: str) -> SourceTensor:
+def _is_mlx_conv(tensor: TensorInfo) -> bool:
+    return tensor.shape[2:] == (1,) and tensor.shape[1] > 1
+
+
+def _latent(
+    mixer: LatentSpec, name: str, shape: tuple[int, ...], prefix: str, present: Container[str]
+) -> list[SourceTensor]:
+    if name in _MLX_HEADS and prefix + _MLX_HEADS[name] in present:
+        stack = mixer.heads, shape[0] // mixer.heads, shape[1]
+        return [SourceTensor(prefix + _MLX_HEADS[name], stack, head) for head in range(mixer.heads)]
     keys, period = mixer.plain_dim, mixer.plain_dim + mixer.value_dim  # kv_b_proj: a head's key rows, then its values
     views = {
         "k_up": partial(transposed_heads, keys, period, mixer.kv_rank),
         "v_up": partial(head_rows, keys, mixer.value_dim, period),
     }
     stored = (mixer.heads * period, mixer.kv_rank) if name in views else shape
-    return SourceTensor(prefix + LATENT_NAMES[name][0], stored, view=views.get(name))
+    return [SourceTensor(prefix + LATENT_NAMES[name][0], stored, view=views.get(name))]
 
 
 def _is_present(name: str, present: Container[str]) -> bool:
-    return name in present or f"{name}_packed" in present
+    return name in present or f"{name}_packed" in present or f"{name.removesuffix('.weight')}.qweight" in present
 
 
 def _first_present(names: list[str], present: Container[str]) -> str:

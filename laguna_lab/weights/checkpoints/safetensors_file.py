@@ -14,7 +14,7 @@ from laguna_lab.system.text_files import refuse_stand_in
 from .tensors import TensorInfo, check_extents
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1, "I8": 1, "I32": 4, "I64": 8}
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "U8": 1, "I8": 1, "I32": 4, "U32": 4, "I64": 8}
 
 
 def read_header(path: Path) -> dict[str, TensorInfo]:

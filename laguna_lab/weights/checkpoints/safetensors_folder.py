@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from laguna_lab.errors import LagunaError, naming
-from laguna_lab.spec import ModelSpec
 from laguna_lab.system.text_files import read_json
 from .bundled import base_of
-from .checkpoint import Checkpoint, Inventory, wanted_tensors
-from .encodings import HARMLESS, WeightDecoder, read_quantization
+from .checkpoint import Checkpoint, Inventory, SourceWeight, TensorReader, TensorRows, wanted_tensors
+from .encodings import HARMLESS, decode, read_quantization
 from .families import family_of, mtp_layer_count, spec_from_config
-from .names import has_mtp, skipped_prefixes, sources_of
+from .names import SourceTensor, has_head, has_mlx_delta_net, has_mtp, module_spellings, skipped_prefixes, sources_of
 from .safetensors_file import read_header
 from .tensors import TensorInfo, merged
 from .views import vector
@@ -23,15 +22,8 @@ log = logging.getLogger(__name__)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-def read_shape(config_path: Path) -> ModelSpec:
-    """The spec that a config describes, whatever form its weights have."""
-    config = read_json(config_path)
-    with naming(config_path):
-        return spec_from_config(config)
-
-
 def open_folder(folder: Path) -> Checkpoint:
-    config = CheckpointConfig(folder, folder)
+    config = CheckpointConfig(folder / "config.json")
     paths = [folder / name for name in config.shard_names({path.name for path in folder.iterdir()})]
     if base := base_of(folder):
         paths.append(base / SINGLE)
@@ -41,13 +33,14 @@ def open_folder(folder: Path) -> Checkpoint:
 class CheckpointConfig:
     """A checkpoint's config.json, parsed and checked. With the headers of the shards, it gives the Checkpoint."""
 
-    def __init__(self, folder: Path, where: Path) -> None:
-        """`folder` holds config.json and any index. `where` is the place that errors name, which may be on the hub."""
-        self._folder, self._where, config = folder, where, read_json(folder / "config.json")
-        with naming(where / "config.json"):
+    def __init__(self, path: Path, shown: Path | None = None) -> None:
+        """Any index lies beside `path`. Errors name `shown` in its place, which may be on the hub."""
+        shown, config = shown or path, read_json(path)
+        self._folder, self._where = path.parent, shown.parent
+        with naming(shown):
             self._spec, self._family = spec_from_config(config), family_of(config)
             self._skipped = skipped_prefixes(self._spec, mtp_layer_count(config) if self._spec.mtp else 0)
-            self._quantization = read_quantization(config)
+        self._quantization = read_quantization(config, path, shown)
 
     def needs(self, tensor: str) -> bool:
         return not tensor.startswith(self._skipped)
@@ -75,17 +68,37 @@ class CheckpointConfig:
     def checkpoint(self, headers: list[dict[str, TensorInfo]], name: str) -> Checkpoint:
         spec, where = self._spec, self._where
         tensors = {key: tensor for key, tensor in merged(headers).items() if self.needs(key)}
-        if spec.tied_head and {"lm_head.weight", "lm_head.weight_packed"} & tensors.keys():
+        if spec.tied_head and has_head(tensors):
             spec = replace(spec, tied_head=False)  # go by the tensors present, as transformers does
         if spec.mtp and not has_mtp(spec, tensors):  # transformers drops the MTP weights when it saves
             log.warning("%s has no weights for the MTP layer that its config declares, so it runs without one.", where)
             spec = replace(spec, mtp=None)
         inventory, parts = Inventory(tensors, where, "config.json"), {}
+        norms_add_one = self._family.norms_add_one and not has_mlx_delta_net(tensors)
         for ours, wanted in wanted_tensors(spec):
             sources = sources_of(spec, wanted, tensors)
-            parts[ours] = [WeightDecoder(each, inventory, self._quantization).weight() for each in sources]
+            parts[ours] = [decode(each, inventory, self._quantization) for each in sources]
             # attention.norm is a delta net's, which adds no 1 in any family.
-            if self._family.norms_add_one and wanted.name.endswith("norm") and wanted.name != "attention.norm":
+            if norms_add_one and wanted.name.endswith("norm") and wanted.name != "attention.norm":
                 parts[ours] = [vector(lambda weight: 1 + weight, part.rows, part) for part in parts[ours]]
         inventory.check_all_used(HARMLESS)
         return Checkpoint(spec, parts, name)
+
+    def expected_checkpoint(self, name: str) -> Checkpoint:
+        """The checkpoint that the config alone leads one to expect. Its parts tell their types, and cannot be read."""
+        spec = replace(self._spec, mtp=None) if self._quantization.method == "mlx" else self._spec  # mlx-lm drops it
+        parts: dict[str, list[SourceWeight]] = {}
+        for ours, wanted in wanted_tensors(spec):
+            if wanted.expert:  # a layer's experts are taken to be alike
+                parts[ours] = parts[f"layers.{wanted.layer}.experts.0.{wanted.name}"]
+            elif len(wanted.shape) == 2:
+                parts[ours] = [self._expected_weight(each) for each in sources_of(spec, wanted, {})]
+        return Checkpoint(spec, parts, name)
+
+    def _expected_weight(self, source: SourceTensor) -> SourceWeight:
+        def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
+            raise LagunaError(f"Tensor {source.name} is missing from {self._where}.")
+
+        kind, holds, to_int4 = self._quantization.scheme_of(module_spellings(source.name)) or ("BF16", None, False)
+        weight = SourceWeight(source.name, kind, source.shape[0], (), read, holds, to_int4)
+        return source.view(weight) if source.view else weight

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from laguna_lab.errors import LagunaError, reading, user_path
-from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.checkpoints.gguf.header import is_gguf
-from laguna_lab.weights.checkpoints.safetensors_folder import read_shape
+from laguna_lab.weights.checkpoints.safetensors_folder import CheckpointConfig
 from laguna_lab.weights.checkpoints.shapes import SHAPES, SHARD_BYTES, UNROUNDED_LAYERS, published_bytes, shape_spec
 from laguna_lab.weights.hub.names import HubName
 from laguna_lab.weights.hub.repository import cached_snapshot
@@ -24,6 +23,9 @@ from .library import container_for, default_beside, fast_folder, locate
 from .manifest import Manifest, is_container
 from .precision import AS_FOUND, Choice, new_manifest
 from .sources import open_source
+
+# A folder with none of these is planned from its config. With any, it is opened, and so refused unless it can be read.
+WEIGHTS_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".npz", ".h5", ".msgpack", ".onnx"
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,14 @@ def preview_if_reachable(name: str, choice: Choice = AS_FOUND) -> Iterator[Previ
         yield seen if seen and not seen.estimate else None
 
 
+def is_config(name: str) -> bool:
+    """Does `name` stand for a config.json? Any file that is not GGUF is taken for one."""
+    return (path := user_path(name)).is_file() and not is_gguf(path)
+
+
 def _preview(name: str, choice: Choice, drives: Sequence[Path], work: Path) -> Preview:
-    if (path := user_path(name)).is_file() and not is_gguf(path):
-        return _from_config(name, path, choice)
+    if is_config(name):
+        return _from_config(name, user_path(name), choice)
     if choice.fast and (fast := fast_folder(name)):
         return _preview_fast(name, fast, choice, drives, work)
     return _preview_in(container_for(locate(name)), name, choice, drives, work)
@@ -105,12 +112,14 @@ def _preview_in(folder: Path, name: str, choice: Choice, drives: Sequence[Path],
     if folder == found:
         raise LagunaError(f"{folder} is a container, whose precision is fixed. Leave out --experts and the like.")
     if isinstance(found, Path):
-        if found.is_dir() and not any(found.glob("*.safetensors")):
+        if found.is_dir() and not any(path.suffix in WEIGHTS_SUFFIXES for path in found.iterdir()):
             return _from_config(name, found / "config.json", choice)
         return replace(_from_files(name, found, choice, work), folder=folder)
     try:
         return replace(_from_files(name, found, choice, work), folder=folder)
     except LagunaError as error:
+        if (work / "config.json").exists() and not isinstance(error, Unreachable):
+            raise  # the files were seen, and a conversion would refuse them too
         snapshot = cached_snapshot(HubName.parse(found))
         if name.lower() in SHAPES:
             seen = _from_shape(name, choice)
@@ -131,10 +140,10 @@ def _from_files(name: str, found: Path | str, choice: Choice, work: Path) -> Pre
 
 
 def _from_config(name: str, config: Path, choice: Choice) -> Preview:
-    estimate = "These sizes are estimated from the config alone, as if nothing were quantized, and omit any download."
-    return Preview(
-        unquantized_manifest(name, read_shape(config), choice), Footprint(), texts=config.parent, estimate=estimate
-    )
+    expected = CheckpointConfig(config).expected_checkpoint(name)
+    manifest = new_manifest(expected.spec, choice, {"name": name}, expected.parts)
+    estimate = "These sizes are estimated from the config alone, and omit any download."
+    return Preview(manifest, Footprint(), texts=config.parent, estimate=estimate)
 
 
 def _from_shape(name: str, choice: Choice) -> Preview:
@@ -147,9 +156,4 @@ def _from_shape(name: str, choice: Choice) -> Preview:
 
 def shape_manifest(name: str, choice: Choice = AS_FOUND) -> Manifest:
     """The manifest of a known large model, such as "laguna-s", from its shape alone. The hub is not asked."""
-    return unquantized_manifest(name, shape_spec(name), choice)
-
-
-def unquantized_manifest(name: str, spec: ModelSpec, choice: Choice) -> Manifest:
-    """The manifest that an unquantized checkpoint with this spec would get."""
-    return new_manifest(spec, choice, {"name": name})
+    return new_manifest(shape_spec(name), choice, {"name": name})

@@ -8,6 +8,7 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES, Checkpoint
+from laguna_lab.weights.checkpoints.encodings import SETTINGS_FILES
 from laguna_lab.weights.checkpoints.gguf.header import GgufHeader, join_parts, parts_of, read_part
 from laguna_lab.weights.checkpoints.gguf.reader import open_gguf
 from laguna_lab.weights.checkpoints.gguf.text import write_text_files
@@ -39,10 +40,10 @@ def _open_safetensors(name: HubName, repository: Repository, folder: Path) -> tu
         return parse_header(repository.open(file), where / file, repository.files[file].nbytes)
 
     where = Path(repository.name)
-    for file in (*SIDE_FILES, INDEX):
+    for file in (*SIDE_FILES, *SETTINGS_FILES, INDEX):
         if file in repository.files and not (folder / file).exists():
             write_whole(folder / file, [repository.text(file)])
-    config = CheckpointConfig(folder, where)
+    config = CheckpointConfig(folder / "config.json", where / "config.json")
     files = config.shard_names(repository.files)
     with ThreadPoolExecutor(8) as pool:
         try:
