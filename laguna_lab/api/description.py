@@ -8,24 +8,26 @@ from typing import Any
 
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.engine.settings import SAMPLING, read_defaults
-from laguna_lab.errors import reading
+from laguna_lab.errors import reading, user_path
 from laguna_lab.spec import ModelSpec
 from laguna_lab.text.template import ChatTemplate
 from laguna_lab.weights.container.catalog import folder_bytes
 from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import is_export, locate
 from laguna_lab.weights.container.manifest import Manifest, weights_bytes
-from laguna_lab.weights.container.preview import Preview, preview
+from laguna_lab.weights.container.preview import Preview, is_config
+from .text_files import checked_preview
 
 
 def describe(name: str) -> dict[str, Any]:
     """Describe a container, an export, or a checkpoint. Of a checkpoint, only the headers are read."""
     with reading(name):
-        if isinstance(found := locate(name), Path) and is_export(found):
+        found = user_path(name) if is_config(name) else locate(name)
+        if isinstance(found, Path) and is_export(found):
             export = Export.read(found)
             figures = _describe(Preview(export.model, Footprint(), texts=found, folder=found), "export")
             return figures | {"disk_bytes": (nbytes := folder_bytes(found)), "peak_disk_bytes": nbytes}
-    with preview(name) as model:
+    with checked_preview(name) as model:
         state = "ready" if model.container else "unfinished" if model.had_bytes else "not converted"
         return _describe(model, state) | ({} if model.container else {"source": str(found)})
 

@@ -1,6 +1,7 @@
 """A model's text files: its tokenizer, its chat template and its default settings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from laguna_lab.text.template import ChatTemplate
 from laguna_lab.text.tokenizer import Tokenizer
 from laguna_lab.weights.container.container import all_folders
 from laguna_lab.weights.container.manifest import CURE, Manifest
+from laguna_lab.weights.container.precision import AS_FOUND, Choice
+from laguna_lab.weights.container.preview import Preview, preview
 from laguna_lab.weights.container.verify import TEMPLATE_FILES, sound_text_folder
 
 
@@ -21,6 +24,15 @@ def read_text_files(
     settings, variables = read_defaults(folder, vocab_size)
     tokenizer = Tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else None
     return tokenizer, ChatTemplate(folder, variables, template, now), settings
+
+
+@contextmanager
+def checked_preview(name: str, choice: Choice = AS_FOUND, drives: Sequence[Path] = ()) -> Iterator[Preview]:
+    """A `preview` that also refuses the text files that a conversion would."""
+    with preview(name, choice, drives) as seen:
+        if seen.texts and not seen.container:
+            read_text_files(seen.texts, seen.manifest.spec.vocab_size)
+        yield seen
 
 
 def verified_text_folder(folder: Path, model: Manifest | Export, drives: Sequence[Path], template_given: bool) -> Path:

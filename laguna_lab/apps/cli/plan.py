@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from laguna_lab.api.text_files import checked_preview
 from laguna_lab.backends.onnx.placement import recommend
 from laguna_lab.errors import LagunaError
 from laguna_lab.lab.trace_files import read_trace
@@ -41,7 +42,7 @@ def plan(
         raise LagunaError(f"{'--trace' if target is None else '--target'} belongs to --vram.")
     sizes = [] if vram is None else parse_vram(vram)
     choice = precision_choice(precisions)
-    with preview(model, replace(choice, fast=False), folders) as seen:
+    with checked_preview(model, replace(choice, fast=False), folders) as seen:
         both = ExactAndFast.of(model, seen, choice)
     if choice.fast:
         with preview(model, choice, folders) as seen:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from laguna_lab.api.text_files import checked_preview
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.placement import plan_export
 from laguna_lab.errors import reading
@@ -13,7 +14,7 @@ from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, disk_
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest, is_container
-from laguna_lab.weights.container.preview import Preview, preview
+from laguna_lab.weights.container.preview import Preview
 from .fitting import DEFAULT_PRECISION, PRECISIONS, budget_of, check_precision, memory_shortage, shortage
 from .markup import size
 
@@ -38,7 +39,7 @@ def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PREC
         if is_container(folder):
             check_precision(name, Manifest.read(folder), precision)
             choice = PRECISIONS[DEFAULT_PRECISION]
-    with preview(name, choice, folder_list(options.get("drives"))) as model:
+    with checked_preview(name, choice, folder_list(options.get("drives"))) as model:
         budget = budget_of(options)
     rows, lacking = _disk_rows(model, options["ram"]), shortage(name, model, budget)
     if fits_memory(model.manifest, **budget):
