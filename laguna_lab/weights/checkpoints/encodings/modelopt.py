@@ -11,10 +11,14 @@ from .small_floats import FP8, NVFP4, NVFP4_BLOCK, nvfp4_weight
 from .stored import StoredMatrix
 
 # By `quant_algo`. Those with AWQ or SmoothQuant in their names also scale each module's input, which we cannot.
-_SCHEMES = {
-    **dict.fromkeys(["NVFP4", "W4A16_NVFP4"], NVFP4),
-    **dict.fromkeys(["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"], FP8),
-    **dict.fromkeys(["MIXED_PRECISION", None]),  # each module has its own; only the KV cache is quantized
+_SCHEMES: dict[str | None, Scheme | None] = {
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
+    "FP8": FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+    "FP8_PB_WO": FP8,  # a scale for each square block
+    "MIXED_PRECISION": None,  # each module has its own
+    None: None,  # only the KV cache is quantized
 }
 
 
