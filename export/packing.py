@@ -7,6 +7,7 @@ import numpy as np
 from laguna_lab.backends.onnx.exportable import GraphForm
 from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.block_types import from_tiles
+from laguna_lab.kernels.formats.integer import INT4_OFFSET
 from laguna_lab.kernels.formats.tiles import Layout
 from laguna_lab.kernels.formats.weight_format import GROUP, SCALE_BYTES
 from laguna_lab.kernels.isa import LANES
@@ -33,6 +34,8 @@ def widen(tiles: np.ndarray, layout: Layout, form: GraphForm) -> Widened:
     else:
         codes, zero = tile_codes(tiles, layout), 1 << layout.format.bits - 1
         scales, minimums = tile_scales(tiles), None
+        if layout.format is INT4_OFFSET:  # the offsets end a tile
+            minimums = -tile_scales(tiles[:, :, -SCALE_BYTES:]) - zero * scales
     groups = -(-layout.columns // form.group)
     own = np.arange(groups) * form.group // (codes.shape[1] // scales.shape[1])  # each group's scale
     codes = codes[:, : groups * form.group] + np.uint8(((1 << form.bits - 1) - zero) % 256)
@@ -44,7 +47,7 @@ def tile_codes(tiles: np.ndarray, layout: Layout) -> np.ndarray:
     """One unsigned code for each weight of an int4 or int8 matrix: [rows, padded columns]."""
     blocks, groups, _ = tiles.shape
     # Four bytes always stay together, so they are moved as one word.
-    words: np.ndarray = tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :]
+    words: np.ndarray = tiles.view(np.uint32)[:, :, SCALE_BYTES // 4 :][:, :, : layout.format.bits * LANES]
     words = words.reshape(blocks, groups, -1, LANES).transpose(0, 3, 1, 2)  # [row blocks, 16, groups, words]
     if layout.format.bits == 4:
         words = np.stack([words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F], axis=-1)

@@ -154,13 +154,13 @@ def test_dense_block_types_are_widened_without_loss(mixed, tmp_path, monkeypatch
     assert_exports_exactly(container, mixed[2], tmp_path, monkeypatch, target, "host")
 
 
-@pytest.mark.parametrize("kind", ["mix", "Q3_K", *thorough(sorted(BLOCK_READERS.keys() - {"Q3_K"}))])
+@pytest.mark.parametrize("kind", ["mix", "Q3_K", *thorough(["Q4_1", *sorted(BLOCK_READERS.keys() - {"Q3_K"})])])
 def test_experts_are_widened_or_refused_by_name(tmp_path, monkeypatch, kind):
     path = tmp_path / "model.gguf"
     write_mix(path) if kind == "mix" else write_gguf(path, WIDE, lambda name: kind)
     exact = laguna_lab.convert(path, tmp_path / "f32", "f32", "f32")
     container = laguna_lab.convert(path, tmp_path / "c")
-    if kind in ("Q2_K", "Q4_K", "Q5_K"):
+    if kind in ("Q2_K", "Q4_1", "Q4_K", "Q5_K"):
         with pytest.raises(LagunaError, match=r"are (q[25]_k|int4\+offset), with an offset.*--experts host"):
             laguna_export.export(container, tmp_path / "x")
         container = laguna_lab.convert(path, tmp_path / "dense", "f32")
