@@ -211,8 +211,8 @@ def editing(suffix, edit):
 @pytest.mark.parametrize(
     ("form", "change", "message"),
     [
-        ("gptq-4", declaring(checkpoint_format="gptq_v2"), "zero points of .* contradict"),
-        ("gptq-4-act-order", declaring(desc_act=False), "reordered groups of .* contradict"),
+        ("gptq-4", declaring(checkpoint_format="gptq_v2"), "zero points of .* are not all 8"),
+        ("gptq-4-act-order", declaring(desc_act=False), "are reordered, but"),
         ("gptq-4-act-order", editing("g_idx", lambda g_idx: g_idx + 1), "names a group that has no scale"),
         ("gptq-4-act-order", lambda _, tensors: tensors.pop(f"{OUT}.g_idx"), "g_idx is missing"),
         ("gptq-4", lambda config, _: config.pop("quantization_config"), "no quantization_config for AWQ or GPTQ"),

@@ -52,9 +52,15 @@ def test_mlx_lm_gives_the_same_logits(tmp_path, name, mode):
     theirs = np.array(mlx_lm.load(str(saved))[0](mx.array([tiny.PROMPT[:20]]))[0])
     with laguna_lab.load(laguna_lab.convert(saved, tmp_path / "f32", "f32", "f32")) as model:
         assert tiny.error(model.logits(tiny.PROMPT[:20]), theirs) < 1e-4
-    with laguna_lab.load(laguna_lab.convert(saved, tmp_path / "default")) as model:
-        errors = list(map(tiny.error, model.logits(tiny.PROMPT[:20]), theirs))
-    assert np.median(errors) < 0.02  # activations are rounded, which changes the experts of a few tokens
+
+    def typical_error(folder):  # the median, since rounded activations change the experts of a few tokens
+        with laguna_lab.load(folder) as model:
+            return np.median(list(map(tiny.error, model.logits(tiny.PROMPT[:20]), theirs)))
+
+    default = laguna_lab.convert(saved, tmp_path / "default")
+    with np.errstate(invalid="ignore"):  # MLX's NVFP4 rounds a matrix of very small weights to zero, which gives 0 / 0
+        assert np.nanmax([*tiny.weight_errors(default, tmp_path / "f32").values()]) < 0.01
+    assert typical_error(default) < 2 * typical_error(laguna_lab.convert(saved, tmp_path / "int8", "int8", "int8"))
 
 
 # Of Granite, GPTQModel 7.7 saves only each layer's first expert.

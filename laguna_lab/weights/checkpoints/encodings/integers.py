@@ -60,9 +60,6 @@ def integer_weight(
     group = WHOLE_ROW if parts.group >= columns else parts.group
     scheme = integer_scheme(parts.bits, group, "symmetric" if symmetric else centring, act_order)
 
-    def contradiction(tensor: str, setting: str) -> LagunaError:
-        return LagunaError(f"The {tensor} of {matrix.module} contradict the quantization's setting {setting}.")
-
     def group_of_each_column(fetch: TensorReader) -> np.ndarray:
         in_runs = np.arange(columns) // parts.group
         if not parts.g_idx:
@@ -71,7 +68,7 @@ def integer_weight(
         if not 0 <= stored.min() <= stored.max() <= in_runs[-1]:
             raise LagunaError(f"The g_idx of {matrix.module} in {parts.g_idx.path} names a group that has no scale.")
         if scheme.holds and (stored != in_runs).any():
-            raise contradiction("reordered groups", "desc_act")
+            raise LagunaError(f"The groups of {matrix.module} are reordered, but the config does not say desc_act.")
         return stored
 
     def read(fetch: TensorReader, start: int, stop: int) -> np.ndarray | Codes:
@@ -81,7 +78,10 @@ def integer_weight(
         groups = group_of_each_column(fetch)
         if symmetric and zeros is not None:
             if (zeros != middle).any():
-                raise contradiction("zero points", "that they are symmetric, or its format")
+                raise LagunaError(
+                    f"The zero points of {matrix.module} are not all {middle}, though the config says that they are "
+                    "symmetric. It may name the wrong format."
+                )
             zeros = None
         if scheme.holds == "int4+offset":
             offsets = offsets if zeros is None else -scales * zeros
