@@ -146,7 +146,8 @@ FORMS = {
         *("int8", "int8"),
     ),
     **{f"mlx-{bits}": (*mlx_form(bits), "int4+offset", "int4+offset") for bits in (2, 3, 4)},
-    **{f"mlx-{bits}": (*mlx_form(bits, 32), "int8", "int8") for bits in (5, 6, 8)},
+    "mlx-5": (*mlx_form(5), "q5_1", "q5_1"),
+    **{f"mlx-{bits}": (*mlx_form(bits, 32), "int8", "int8") for bits in (6, 8)},
     "mlx-mixed": (
         mlx_form(4)[0] | dict.fromkeys(_DOWN, mlx_form(6, 32)[0]),
         by_module(mlx_affine, down_proj=mlx_form(6, 32)[1]),

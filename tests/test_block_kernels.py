@@ -113,6 +113,16 @@ def test_the_layouts_and_codebooks_never_change(types, expected):
     assert digest.hexdigest()[:16] == expected
 
 
+def test_the_error_of_units_that_float16_cannot_hold_is_measured():
+    expected, codes, _ = random_blocks("Q5_1", 16, 64)
+    for name in ("units", "minimum_units"):
+        codes.fields[name] = codes.fields[name].astype(F32) * F32(1.0002)
+    tiles, weights, error, _ = to_tiles([codes])
+    np.testing.assert_array_equal(unpack_rows(tiles, Layout(16, 64, "q5_1"), np.arange(16)), expected)
+    assert weights > 1000
+    assert error == pytest.approx(np.square(0.0002 * expected).sum(), rel=0.01)
+
+
 def test_the_smallest_and_the_invalid_scale_of_mxfp4():
     def codes_under(scale):
         block = np.array([[[scale, *range(0, 256, 17)]]], np.uint8)

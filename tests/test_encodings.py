@@ -67,7 +67,7 @@ def test_codes_are_kept_or_the_error_is_reported(tmp_path, form):
     error = tiny.weight_errors(folder, exact)["layers.0.experts.down"]
     rounding = manifest_of(folder)["source"].get("rounding", {})
     precision = FORMS[form][2]
-    if re.search("act-order|8-asymmetric|mlx-([568]|mixed)|fp8", form):
+    if re.search("act-order|8-asymmetric|mlx-([68]|mixed)|fp8", form):
         (reported,) = (each for what, each in rounding.items() if what.endswith(f" to {precision}"))
         assert 0 < error < (0.12 if precision == "int4" else 0.01)
         assert reported["error"] == pytest.approx(error, rel=0.3)

@@ -14,7 +14,7 @@ A tile is one block of 16 rows: the units of those rows, and then each integer f
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -170,8 +170,9 @@ class BlockCodes:
 
 
 def to_tiles(pieces: list[BlockCodes]) -> Rounded:
-    """The pieces' rows, in order, as tiles. Nothing is rounded; the error is NaN if a unit is not finite."""
-    kind, error, sections = pieces[0].type, 0.0, []
+    """The pieces' rows, in order, as tiles. Only units may be rounded. The error is NaN if one is not finite."""
+    kind, sections = pieces[0].type, []
+    weights, error, size = map(sum, zip(*map(_rounding_of_units, pieces), strict=True))
     for name, field in kind.fields.items():
         entries = np.concatenate([piece.fields[name] for piece in pieces])
         entries = pad_to(entries, len(entries) + -len(entries) % LANES, entries.shape[1])
@@ -182,7 +183,18 @@ def to_tiles(pieces: list[BlockCodes]) -> Rounded:
             sections.append(units.view(np.uint8))
         else:
             sections += to_planes(entries, field)
-    return Rounded(np.concatenate(sections, axis=2), error=error)
+    return Rounded(np.concatenate(sections, axis=2), weights, error, size)
+
+
+def _rounding_of_units(piece: BlockCodes) -> tuple[int, float, float]:
+    """The counts of a `Rounded`. They are 0 unless the source's units have more range or precision than the type's."""
+    dtype = f"<f{piece.type.unit_bits // 8}"
+    stored = {name: each.astype(dtype) for name, each in piece.fields.items() if name.endswith("units")}
+    if all(np.array_equal(each, piece.fields[name]) for name, each in stored.items()):
+        return 0, 0.0, 0.0
+    exact = piece.floats()
+    change = replace(piece, fields=piece.fields | stored).floats() - exact
+    return np.count_nonzero(change), float(np.square(change).sum()), float(np.square(exact[change != 0]).sum())
 
 
 def from_tiles(kind: BlockType, tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray) -> BlockCodes:

@@ -11,9 +11,11 @@ from typing import Literal
 import numpy as np
 
 from laguna_lab.errors import LagunaError
+from laguna_lab.kernels.formats.block import BLOCK_TYPES
+from laguna_lab.kernels.formats.block_types import BlockCodes
 from laguna_lab.kernels.formats.repack import Codes
 from laguna_lab.kernels.formats.weight_format import GROUP
-from ..checkpoint import SourceWeight, TensorReader
+from ..checkpoint import SourceWeight, TensorReader, TensorRows
 from ..tensors import TensorInfo, unpack_bits
 from .declared import WHOLE_ROW, Scheme
 from .stored import RowReader, StoredMatrix
@@ -22,7 +24,7 @@ Centring = Literal["symmetric", "zero points", "affine"]
 
 
 def integer_scheme(bits: int, group: int, centring: Centring, act_order: bool = False) -> Scheme:
-    """Our formats have a scale for each 32 neighbouring columns, and only int4 may have offsets."""
+    """Our formats have a scale for each 32 neighbouring columns, and only those of 4 or 5 bits may have offsets."""
     holds = None
     if group == WHOLE_ROW or (group % GROUP == 0 and not act_order):
         signed_bits = bits + (centring == "zero points")  # code - zero point takes one bit more
@@ -30,6 +32,8 @@ def integer_scheme(bits: int, group: int, centring: Centring, act_order: bool = 
             holds = "int4"
         elif bits <= 4:
             holds = "int4+offset"
+        elif bits == 5 and centring == "affine":
+            holds = "q5_1"
         elif centring == "symmetric":
             holds = "int8"
     return Scheme(f"INT{bits}", holds)
@@ -71,7 +75,7 @@ def integer_weight(
             raise LagunaError(f"The groups of {matrix.module} are reordered, but the config does not say desc_act.")
         return stored
 
-    def read(fetch: TensorReader, start: int, stop: int) -> np.ndarray | Codes:
+    def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
         codes, scales = parts.codes(fetch, start, stop)[:, :columns], parts.scales(fetch, start, stop)
         zeros = parts.zero_points(fetch, start, stop) if parts.zero_points else None
         offsets = parts.offsets(fetch, start, stop) if parts.offsets else None
@@ -87,6 +91,9 @@ def integer_weight(
             offsets = offsets if zeros is None else -scales * zeros
             assert offsets is not None
             return Codes(codes.view(np.int8), scales[:, groups[::GROUP]], offsets[:, groups[::GROUP]])
+        if scheme.holds == "q5_1" and offsets is not None:
+            units = {"units": scales[:, groups[::GROUP]], "minimum_units": -offsets[:, groups[::GROUP]]}
+            return BlockCodes.of(BLOCK_TYPES["q5_1"], columns, units | {"codes": codes})
         zero = zeros[:, groups] if zeros is not None else np.uint8(middle if offsets is None else 0)
         if scheme.holds:  # the difference wraps around in uint8, which gives the right int8
             return Codes(np.ascontiguousarray(codes - zero).view(np.int8), scales[:, groups[::GROUP]])
