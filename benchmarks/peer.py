@@ -44,8 +44,8 @@ def gguf_of(binaries: Path, work: Path, model: str, kind: str) -> Path:
             source, importance = gguf_of(binaries, work, model, "F16"), imatrix_of(binaries, work, model)
             output_of(binaries / "llama-quantize", "--imatrix", importance, *types, source, part, "Q5_K_S")
         else:
-            importance = ["--imatrix", imatrix_of(binaries, work, model)] if kind[:3] in ("IQ1", "IQ2", "IQ3") else []
-            output_of(binaries / "llama-quantize", *importance, gguf_of(binaries, work, model, "F16"), part, kind)
+            flags = ["--imatrix", imatrix_of(binaries, work, model)] if kind[:3] in ("IQ1", "IQ2", "IQ3") else []
+            output_of(binaries / "llama-quantize", *flags, gguf_of(binaries, work, model, "F16"), part, kind)
         part.rename(path)
     return path
 

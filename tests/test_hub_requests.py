@@ -180,6 +180,17 @@ def test_the_app_can_be_imported_with_a_socks_proxy(all_proxy):
         subprocess.run([sys.executable, "-c", "import laguna_lab.apps.ui.serve"], check=True)
 
 
+def test_the_app_names_a_proxy_url_that_cannot_be_used(all_proxy):
+    """GNOME's settings write socks://."""
+    with socks_proxy() as proxy:
+        all_proxy(f"socks://127.0.0.1:{proxy.port}/")
+        command = [sys.executable, "-c", "from laguna_lab.apps.cli import main; main()", "app", "--model", "nano"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "must start with http://" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
 def test_a_kind_of_proxy_that_cannot_be_used_is_named(server, all_proxy):
     with socks_proxy() as proxy:
         all_proxy(f"socks4://me:secret@127.0.0.1:{proxy.port}")

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from laguna_lab.errors import LagunaError
 from laguna_lab.system.process import interrupt_on_termination
 from .disk_caches import say_what_is_kept, with_server_defaults
 from .flags import CEILING, CLUSTER, LOADING, Options, load_options, with_flags
@@ -32,6 +33,11 @@ def app(
     interrupt_on_termination()  # however the app is ended, the model is closed and Gradio's cache is removed
     with open_app_port(host, port, password) as listener, private_cache(), show_requests():
         say_what_is_kept(loading)
-        from laguna_lab.apps.ui.serve import serve  # importing gradio takes seconds
-
+        try:
+            from laguna_lab.apps.ui.serve import serve  # importing gradio takes seconds, and makes an HTTP client
+        except ValueError as error:
+            if "proxy" not in str(error):
+                raise
+            schemes = "http://, https://, socks5:// or socks5h://"
+            raise LagunaError(f"The URL in ALL_PROXY, HTTP_PROXY or HTTPS_PROXY must start with {schemes}.") from None
         serve(shared, listener, host, password)

@@ -194,7 +194,8 @@ def _rounding_of_units(piece: BlockCodes) -> tuple[int, float, float]:
         return 0, 0.0, 0.0
     exact = piece.floats()
     change = replace(piece, fields=piece.fields | stored).floats() - exact
-    return np.count_nonzero(change), float(np.square(change).sum()), float(np.square(exact[change != 0]).sum())
+    changed = exact[change != 0]
+    return changed.size, float(np.square(change).sum()), float(np.square(changed).sum())
 
 
 def from_tiles(kind: BlockType, tiles: np.ndarray, blocks: np.ndarray, lanes: np.ndarray) -> BlockCodes:
