@@ -172,7 +172,7 @@ class BlockCodes:
 def to_tiles(pieces: list[BlockCodes]) -> Rounded:
     """The pieces' rows, in order, as tiles. Only units may be rounded. The error is NaN if one is not finite."""
     kind, sections = pieces[0].type, []
-    weights, error, size = map(sum, zip(*map(_rounding_of_units, pieces), strict=True))
+    weights, error, size = np.sum([_rounding_of_units(piece) for piece in pieces], axis=0).tolist()
     for name, field in kind.fields.items():
         entries = np.concatenate([piece.fields[name] for piece in pieces])
         entries = pad_to(entries, len(entries) + -len(entries) % LANES, entries.shape[1])
