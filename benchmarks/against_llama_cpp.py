@@ -25,9 +25,9 @@ from peer import gguf_of, output_of
 from synthetic import drop_from_page_cache, write_gguf
 
 import laguna_lab
+from laguna_lab.api import machine
 from laguna_lab.kernels.jit import default_threads
 from laguna_lab.lab.intervals import confidence_interval
-from laguna_lab.lab.provenance import machine
 from laguna_lab.system.memory import mapped_zeros
 from laguna_lab.weights.container.folder_lock import ContainerExists
 from laguna_lab.weights.container.manifest import Manifest

@@ -23,9 +23,10 @@ from safetensors.numpy import load_file
 from synthetic import write_safetensors
 
 import laguna_lab
+from laguna_lab.api import log_softmax
 from laguna_lab.calibration.cost import calibration_seconds
 from laguna_lab.kernels.isa import LANES
-from laguna_lab.lab.quality import divergence, evaluate, log_softmax
+from laguna_lab.lab.quality import divergence, evaluate
 from laguna_lab.plan.choices import GRANITE_KL
 from laguna_lab.spec import ModelSpec
 from laguna_lab.weights.checkpoints.names import split_rows

@@ -24,10 +24,11 @@ from ratios import ratio
 
 import laguna_lab
 from laguna_lab import Model
+from laguna_lab.api import log_softmax
 from laguna_lab.experts.route_bias import FAST_BIAS, RouteBias
 from laguna_lab.kernels.ops.routing import ALWAYS_KEPT
 from laguna_lab.lab.plots.style import BLUE, GREEN, GREY, ORANGE, RED, new_plot
-from laguna_lab.lab.quality import divergence, log_softmax
+from laguna_lab.lab.quality import divergence
 from laguna_lab.model.router import Router
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.weights.checkpoints.shapes import shape_spec

@@ -8,8 +8,8 @@ import pytest
 
 import laguna_lab
 from laguna_lab import LagunaError, lab
+from laguna_lab.api import log_softmax
 from laguna_lab.kernels.jit import max_threads
-from laguna_lab.lab.quality import log_softmax
 from laguna_lab.model import rope
 from laguna_lab.model.kv_cache import MARGIN
 from laguna_lab.model.state import kv_bytes

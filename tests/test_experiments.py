@@ -12,11 +12,10 @@ from matplotlib import image
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError, lab
+from laguna_lab.api import log_softmax, machine
 from laguna_lab.experts import neighbours
 from laguna_lab.experts.policies import LRU
 from laguna_lab.lab.intervals import block_sums, confidence_interval, mean_interval, ratio_interval
-from laguna_lab.lab.provenance import machine
-from laguna_lab.lab.quality import log_softmax
 from . import tiny
 from .test_simulator import random_events, trace_of
 

@@ -11,8 +11,8 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError, lab
+from laguna_lab.api import log_softmax
 from laguna_lab.experts.route_bias import FAST_BIAS, FOLLOW_UP_TOKENS, RouteBias
-from laguna_lab.lab.quality import log_softmax
 from laguna_lab.lab.report import ab_report
 from laguna_lab.model.batch import Batch, Phase, Span
 from laguna_lab.model.inputs import Inputs

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from laguna_lab.api import log_softmax
 from laguna_lab.apps.server import guard, sending
 from laguna_lab.apps.server.protocols import PROTOCOLS
-from laguna_lab.lab.quality import log_softmax
 from laguna_lab.text.streaming import Detokenizer
 from . import tiny
 from .scripted import script, spelled

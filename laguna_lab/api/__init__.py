@@ -8,6 +8,8 @@ from .cache_control import check_route_bias
 from .calibrating import fast_cost
 from .converting import PathLike, convert, convert_and_report, open_container, pull
 from .description import describe
+from .environment import machine
 from .loading import load, load_quietly
 from .model import Model
+from .scoring import log_softmax
 from .text_files import check_can_chat, verified_text_folder

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.api import Model
+from laguna_lab.api import Model, machine
 from laguna_lab.errors import ContextError, whole_number
 from laguna_lab.experts.lookup import policy_name
 from laguna_lab.stats import Stats
-from .provenance import machine
 
 
 def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, Stats]:

@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import track
 
 from laguna_lab import api
-from laguna_lab.api import check_route_bias
+from laguna_lab.api import check_route_bias, log_softmax, machine
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, policy_name
 from laguna_lab.experts.policy import Key
 from laguna_lab.plan.budget import check_kv
 from laguna_lab.system.available import available_memory
 from .intervals import confidence_interval, mean_interval
-from .provenance import machine, python_call
-from .quality import divergence, log_softmax
+from .provenance import python_call
+from .quality import divergence
 from .simulator import lab_policy, lab_predictor
 from .table import Table
 from .workload import RecordedTurn, forced_logits, read_prompts, run_turn

@@ -1,17 +1,9 @@
-"""The machine and the call that a report names, so that it can be repeated."""
+"""The call that a report names, so that it can be repeated."""
 
-import platform
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 from laguna_lab.experts.lookup import policy_name
-from laguna_lab.system.cores import cpu_name, fast_cores
-
-
-def machine() -> str:
-    software = f"{platform.system()}, Python {platform.python_version()}, laguna-lab {version('laguna-lab')}"
-    return f"{cpu_name()} with {fast_cores()} cores; {software}"
 
 
 def python_call(function: str, *arguments: Any, **keywords: Any) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from laguna_lab.api import Model
+from laguna_lab.api import Model, log_softmax
 from laguna_lab.errors import ContextError, LagunaError, whole_number
 
 
@@ -121,11 +121,6 @@ def each_logits(model: Model, ids: list[int], decode: bool = False) -> Iterator[
 def divergence(expected: np.ndarray, ours: np.ndarray) -> float:
     """The KL divergence from `expected`, in nats. Both are log-probabilities [V]."""
     return float((np.exp(expected) * (expected - ours)).sum())
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max()
-    return shifted - math.log(np.exp(shifted).sum())
 
 
 def _exp(loss: float) -> float:

@@ -9,9 +9,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from laguna_lab.api import machine
 from laguna_lab.errors import LagunaError
 from . import plots
-from .provenance import machine
 from .result_text import Cells, ab_table, ab_verdicts, html_table, sweep_table, trace_notes
 from .simulator import Replay
 from .trace import Trace

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from laguna_lab.api import Model
+from laguna_lab.api import Model, log_softmax
 from laguna_lab.errors import LagunaError, whole_number
 from .hooks import activations
-from .quality import each_logits, log_softmax
+from .quality import each_logits
 from .table import Table
 from .trace_files import TraceLike, read_trace
 

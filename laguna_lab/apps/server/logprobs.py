@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from laguna_lab.lab.quality import log_softmax
+from laguna_lab.api import log_softmax
 from laguna_lab.text.tokenizer import Tokenizer
 from .request import Json
 
