@@ -40,6 +40,10 @@ class DamagedFile(LagunaError):
         return f"{path} is damaged: {part} does not match its checksum. {cure}"
 
 
+class NonFiniteLogits(LagunaError):
+    """A model gave NaN or infinite logits."""
+
+
 class StageLost(LagunaError):
     """A stage of a cluster has died, and with it a part of every sequence's state."""
 

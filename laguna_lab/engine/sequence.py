@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, NonFiniteLogits
 from laguna_lab.text.answer import TextParser
 from laguna_lab.text.events import ChatEvent
 from laguna_lab.text.streaming import Detokenizer
@@ -164,7 +164,7 @@ class Sequence:
 
 def check_logits(logits: np.ndarray) -> None:
     if not np.isfinite(logits).all():
-        raise LagunaError(
+        raise NonFiniteLogits(
             "The model gave NaN or infinite logits: its weights are damaged, or its activations overflow. "
             "Convert it again; if that does not help, convert it to f32."
         )
