@@ -13,6 +13,8 @@ import pytest
 os.environ.setdefault("NUMBA_NUM_THREADS", "3")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` share the cores, so torch may not spin
 os.environ["LAGUNA_LAB_SETTINGS"] = os.devnull  # no test, nor any process that it starts, reads the user's settings
+# Random weights fail the self-check, and it would compile kernels for models that no test runs. See `self_check` below.
+os.environ["LAGUNA_LAB_SELF_CHECK"] = "0"
 
 
 def pytest_collection_finish(session):
@@ -144,6 +146,12 @@ def outside_data(variable, name):
     if not folder.is_dir():
         pytest.skip(f"{variable} must name a folder; see docs/architecture.md")
     return folder
+
+
+@pytest.fixture
+def self_check(monkeypatch):
+    """Conversions end with the self-check, as they do for a user."""
+    monkeypatch.delenv("LAGUNA_LAB_SELF_CHECK")
 
 
 @pytest.fixture

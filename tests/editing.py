@@ -22,6 +22,18 @@ def write_manifest(path, fields):
     write_json(path, with_checksum(fields))
 
 
+def edit_layers(folder, layers, path, value):
+    """Set a field of these layers' specs, such as "moe.scale"."""
+    manifest = json.loads((folder / "manifest.json").read_text())
+    *parents, field = path.split(".")
+    for number in layers:
+        table = manifest["spec"]["layers"][number]
+        for parent in parents:
+            table = table[parent]
+        table[field] = value
+    write_manifest(folder / "manifest.json", manifest)
+
+
 def rehash(folder):
     """Make a container's manifest agree with its files as they are."""
     fields, entries = json.loads((folder / "manifest.json").read_text()), Manifest.read(folder).entries()

@@ -291,7 +291,7 @@ def test_what_cannot_be_calibrated_is_refused(checkpoint, text, tmp_path):
         (locate("nano"), {"calibration_text": tmp_path / "absent"}, "absent"),
         (locate("nano"), {"calibration_text": 3}, "path of a text file"),
         (locate("nano"), {"calibrate": "text.txt"}, "A file is calibration_text"),
-        (locate("nano"), {"ram": "2GB"}, "ram has no meaning"),
+        (locate("nano"), {"ram": "2 GBB"}, "ram must be a size"),
         (locate("nano"), {"calibrate": True, "experts": "int8"}, "wider format"),
         (checkpoint("llama"), {"calibrate": True}, "Ask for --dense int4"),
         (silent, {"calibrate": True}, "no tokenizer"),

@@ -1,6 +1,5 @@
 """The comparison with transformers bites: each known way to get a model wrong, put in on purpose, fails it."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from laguna_lab.model import attention, layer, moe, rope
 from laguna_lab.model.router import Router
 from laguna_lab.model.routes import Route
 from . import tiny
-from .editing import write_manifest
+from .editing import edit_layers
 
 NAME = "laguna-xs-2.1"  # the one with a cap on its router
 
@@ -133,15 +132,7 @@ def test_wrong_code_is_caught(container, monkeypatch, trap):
 @pytest.mark.parametrize("trap", SPEC_TRAPS)
 def test_a_wrong_spec_is_caught(container, tmp_path, trap):
     folder = shutil.copytree(container(NAME, "f32", "f32"), tmp_path / "trap")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    layers, path, value = SPEC_TRAPS[trap]
-    *parents, field = path.split(".")
-    for number in layers:
-        table = manifest["spec"]["layers"][number]
-        for parent in parents:
-            table = table[parent]
-        table[field] = value
-    write_manifest(folder / "manifest.json", manifest)
+    edit_layers(folder, *SPEC_TRAPS[trap])
     assert not passes(folder)
 
 

@@ -44,8 +44,6 @@ class Calibration:
             return cls(CalibrationText.read(text), "all", parse_ram(ram), template)
         if fast:
             return cls(CalibrationText.read(None), "dense", parse_ram(ram), template)
-        if ram is not None:
-            raise LagunaError("ram has no meaning here: only calibration takes much memory.")
         return None
 
     def new_calibrator(self, source: ModelSource, manifest: Manifest, matrices: Collection[str]) -> LayerwiseCalibrator:

@@ -30,6 +30,7 @@ from laguna_lab.weights.container.manifest import Manifest, is_container, weight
 from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows
 from laguna_lab.weights.container.sources import ModelSource
 from .calibrating import Calibration, fast_cost
+from .self_check import check_new_container
 from .text_files import read_text_files
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,10 @@ def convert(
     such folders, the layers' experts are spread over them all. `yes` agrees to a large download.
 
     `calibrate` rounds weights for the activations of a bundled text, or of the file `calibration_text`. `fast` narrows
-    some dense matrices, and calibrates those. Calibration takes up to `ram` of memory.
+    some dense matrices, and calibrates those.
+
+    At the end, the model scores a short text, and a warning says if it does badly. That self-check and calibration take
+    up to `ram` of memory.
     """
     if not isinstance(fast, bool | np.bool_):
         raise LagunaError(f"fast must be True or False, not {reprlib.repr(fast)}.")
@@ -82,12 +86,16 @@ def convert_and_report(
     precompile: bool = False,
     check: Callable[[Manifest], object] = lambda manifest: None,
     source_drives: Sequence[Path] = (),
+    self_check: bool = True,
+    threads: int | None = None,
 ) -> Path:
     """`convert`, with what the apps need too.
 
     `report` hears of progress. `check` refuses the model by raising, before its weights are fetched. With `precompile`,
-    the model's kernels are compiled during the download. `source_drives` may hold files of a source container.
+    the model's kernels are compiled during the download. `source_drives` may hold files of a source container. The
+    self-check runs on `threads`; without `self_check`, it is left to the caller.
     """
+    ram = None if ram is None else parse_ram(ram)  # refuse a bad size before the download
     template = None if chat_template is None else read_template(chat_template)
     calibration = Calibration.asked_for(calibrate, calibration_text, ram, choice.fast, template)
     scope = calibration.scope if calibration else "all"
@@ -97,6 +105,7 @@ def convert_and_report(
         if dest is None and choice.fast and fast_folder(source):
             options: dict[str, Any] = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
             options |= {"chat_template": chat_template, "yes": yes, "report": report, "precompile": precompile}
+            options |= {"self_check": self_check, "threads": threads}
             return pull(source, choice, check=check, **options)[0]
         found = locate(source)
         if isinstance(found, Path) and is_export(found):
@@ -138,6 +147,8 @@ def convert_and_report(
         source_drives=source_drives,
         meanwhile=compiling_for if precompile else nullcontext,
     )
+    if self_check:
+        check_new_container(folders[0], ram, threads, report)
     return folders[0]
 
 
@@ -179,8 +190,7 @@ def _pull_fast(source: PathLike, fast: Path, choice: Choice, options: dict[str, 
             if isinstance(locate(source), str) and derived.precision != manifest.precision:
                 log.warning("After the download: %s", fast_cost(derived, Footprint.beside(manifest, fast)))
 
-        parse_ram(options.get("ram"))  # refuse a bad size before the download
-        is_new = _convert_once(source, default, AS_FOUND, options | {"ram": None, "check": check_fast})
+        is_new = _convert_once(source, default, AS_FOUND, options | {"check": check_fast})
         if ready := ready_folder(source, choice):
             return ready, is_new
     if is_container(fast):
@@ -210,10 +220,9 @@ def open_container(
     yes: bool = False,
     *,
     fast: bool = False,
-    ram: str | int | None = None,
     **options: Any,
 ) -> Container:
-    """The model's container, converted first if need be. `ram` bounds the calibration of a fast one."""
-    options |= {"yes": yes, "ram": ram if fast else None, "source_drives": drives}
+    """The model's container, converted first if need be. `options` are those of `convert_and_report`."""
+    options |= {"yes": yes, "source_drives": drives}
     with reading(name_or_path):
         return Container(pull(name_or_path, Choice(fast=fast), **options)[0], drives)

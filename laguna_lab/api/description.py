@@ -16,6 +16,7 @@ from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import is_export, locate
 from laguna_lab.weights.container.manifest import Manifest, weights_bytes
 from laguna_lab.weights.container.preview import Preview, preview
+from .verdict import verdict
 
 
 def describe(name: str) -> dict[str, Any]:
@@ -49,6 +50,7 @@ def _describe(model: Preview, state: str) -> dict[str, Any]:
         "precisions": _precisions(manifest),
         "calibrated": manifest.fully_calibrated,
         "fast": manifest.fast,
+        "self_check": manifest.self_check and verdict(manifest.self_check),
         "dense_bytes": manifest.dense_bytes,
         "disk_bytes": weights_bytes(manifest),
         "download_bytes": model.footprint.download_bytes,

@@ -122,7 +122,7 @@ def load(
                 return plan_or_offer(manifest, parse_ram(*rams), **sizes)
 
             converting: dict[str, Any] = {"ram": parse_ram(*rams), "check": plan_for, "precompile": True}
-            container = open_container(name_or_path, folders, yes, fast=fast, **converting)
+            container = open_container(name_or_path, folders, yes, fast=fast, threads=threads, **converting)
             folder, plan = container.folder, plan_for(container.manifest)
             new_worker = partial(Worker, container, plan, options)
         else:

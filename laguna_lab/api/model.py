@@ -81,11 +81,11 @@ class Model:
         """
         return self._runner.read(sequence, on_prefill, in_background)
 
-    def logits(self, prompt: Prompt) -> np.ndarray:
+    def logits(self, prompt: Prompt, on_prefill: OnPrefill | None = None) -> np.ndarray:
         """The logits after each token: float32 [tokens, vocabulary]."""
         ids = self.prompt_ids(prompt)
         logits = np.empty((len(ids), self.vocab_size), np.float32)
-        list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, prompt_logits=logits)))
+        list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, prompt_logits=logits), on_prefill))
         return logits
 
     def chat(

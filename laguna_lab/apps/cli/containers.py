@@ -10,6 +10,7 @@ from laguna_lab import api
 from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, reading, whole_number
+from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.system.consent import can_ask, user_agrees
 from laguna_lab.system.files import is_link
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
@@ -18,7 +19,7 @@ from laguna_lab.weights.container import catalog
 from laguna_lab.weights.container import verify as checksums
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import EXPORT_MANIFEST, folder_for, is_export, models_folder
-from laguna_lab.weights.container.manifest import MANIFEST, Manifest, is_container
+from laguna_lab.weights.container.manifest import MANIFEST, Manifest, Score, is_container
 from laguna_lab.weights.container.synth import synthesize
 from .flags import CALIBRATION, LOADING, PRECISION, Drives, JsonFlag, Options, only, precision_choice, with_flags
 from .terminal import note, show, show_table
@@ -38,7 +39,9 @@ def convert(
     drives: Spread = None,
 ) -> None:
     """Convert a model into a new container, or resume an interrupted conversion."""
-    note(f"Wrote {api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **options)}")
+    folder = api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **options)
+    _note_self_check(folder)
+    note(f"Wrote {folder}")
 
 
 @with_flags(options=CONVERTING, precisions=PRECISION)
@@ -53,7 +56,17 @@ def pull(
     if as_json:
         show(json.dumps(api.describe(str(folder)) | {"fetched": fetched}) + "\n")
     else:
+        _note_self_check(folder)
         note(f"{model} is {'ready' if fetched else 'already'} in {folder}.")
+
+
+def _note_self_check(folder: Path) -> None:
+    if score := Manifest.read(folder).self_check:
+        note(_self_check_line(score))
+
+
+def _self_check_line(score: Score) -> str:
+    return f"The self-check {api.verdict_text(api.verdict(score))}."
 
 
 def list_models(as_json: JsonFlag = False) -> None:
@@ -119,8 +132,10 @@ def verify(
     accept_edits: Annotated[
         bool, Option("--accept-edits", help="First record its template and other text files as you have edited them.")
     ] = False,
+    ram: Annotated[str | None, Option(help="Memory for the self-check. Default: 80% of what is available.")] = None,
 ) -> None:
-    """Check every file of a container or an export against its checksum."""
+    """Check every file of a container or an export against its checksum, and repeat a container's self-check."""
+    parse_ram(ram)  # refuse a bad size before the files are read
     with reading(model):
         folder, folders = folder_for(model), folder_list(drives)
         if not (exported := is_export(folder)) and not is_container(folder):
@@ -137,3 +152,25 @@ def verify(
         else:
             count = checksums.verify(folder, folders)
     show(f"All {count} files of {folder} are sound.\n")
+    if not exported:
+        _repeat_self_check(folder, folders, ram)
+
+
+def _repeat_self_check(folder: Path, drives: list[Path], ram: str | None) -> None:
+    """A failed check is a warning, as after a conversion. A loss that has changed is an error."""
+    if not api.can_check(manifest := Manifest.read(folder)):
+        return
+    try:
+        score = api.score_container(folder, drives, ram)
+    except LagunaError as error:
+        note(f"The self-check was left out. {error}")
+        return
+    show(_self_check_line(score) + "\n")
+    if not api.passes(score):
+        note(api.failure_report(folder, manifest, score))
+    recorded = manifest.self_check
+    if recorded and recorded.tokens_sha256 == score.tokens_sha256 and not api.same_loss(recorded, score):
+        raise LagunaError(
+            f"The loss has changed. At conversion, the self-check {api.verdict_text(api.verdict(recorded))}. The files "
+            "are the same, so this machine or this version of laguna-lab computes differently. Please report that."
+        )

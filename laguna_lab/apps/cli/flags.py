@@ -72,7 +72,7 @@ CALIBRATION = _group(
     "Calibration",
     calibrate=(bool, "Round int3, int4 and int6 matrices for real activations.", "--calibrate"),
     calibration_text=(Path, "Calibrate on this text file, not the bundled one."),
-    ram=(str, "Memory for calibration. Default: 80% of what is available."),
+    ram=(str, "Memory for calibration and the self-check. Default: 80% of what is available."),
 )
 CLUSTER = _group(
     "A cluster (--ram and --threads are then each stage's; --ram 16GB,8GB gives each its own)",

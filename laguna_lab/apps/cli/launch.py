@@ -153,6 +153,7 @@ def _prepare(model: str, flags: Options, agent: Agent, lean: bool) -> Options:
     _say_wait(agent, lean, seconds)
     say_what_is_kept(flags)
     fetching: Options = {"yes": flags.get("yes", False), "fast": fast, "ram": None if on_cluster else flags.get("ram")}
+    fetching["threads"] = None if on_cluster else flags.get("threads")
     open_container(model, folder_list(flags.get("drives")), **fetching, precompile=not on_cluster)
     return flags
 

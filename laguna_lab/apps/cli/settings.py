@@ -28,7 +28,7 @@ TAKEN = dict.fromkeys(("bench", "eval", "trace", "ab"), MACHINE) | {
     "plan": ("model", "fast", "ram", "threads", "drives", "expert_slots", "context", "kv"),
     "pull": ("model", "fast", "ram", "yes"),
     "show": ("model",),
-    "verify": ("model", "drives"),
+    "verify": ("model", "drives", "ram"),
 }
 NoSettings = Annotated[bool, Option("--no-settings", help="Ignore the saved settings.")]
 

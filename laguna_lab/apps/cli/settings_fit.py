@@ -27,8 +27,6 @@ def fitting(saved: Options, given: Options) -> Options:
             unfit.add(key if key in saved else switch)
     if not flags.get("cluster"):
         unfit |= {"stages", "ram"} if "," in saved.get("ram", "") else {"stages"}
-    if "calibrate" in flags and not any(flags[key] for key in ("calibrate", "calibration_text", "fast")):
-        unfit.add("ram")  # a conversion takes it only for calibration
     return {key: value for key, value in saved.items() if key not in unfit}
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from laguna_lab.api import describe
+from laguna_lab.api import describe, verdict_text
 from laguna_lab.errors import LagunaError
 from .flags import JsonFlag, ModelName
 from .terminal import show
@@ -42,6 +42,7 @@ def _text(about: dict[str, Any]) -> str:
         "Context": f"{about['context']:,} tokens at most",
         "Fast": about["fast"] and "yes: its dense weights have fewer bits, at some loss of quality",
         **{KINDS[kind]: _formats(about["precisions"].get(kind, {})) for kind in KINDS},
+        "Self-check": about["self_check"] and verdict_text(about["self_check"]),
         "On disk": f"{_size(about['disk_bytes'])}, of which {_size(about['dense_bytes'])} stays in memory",
         "Download": about["download_bytes"]
         and f"{_size(about['download_bytes'])}; the disk holds {_size(about['peak_disk_bytes'])} at the peak",

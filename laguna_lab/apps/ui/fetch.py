@@ -64,7 +64,7 @@ def fetch(
     """A model that fails `wanted.check` is refused before its weights are fetched.
 
     `dest` is where the model will be. `warn` hears what the work is waiting for. `check` is called often, and cancels
-    by raising.
+    by raising. The self-check is left to the caller, since the loaded model holds the memory that it needs.
     """
     folders = {dest, folder_for(wanted.name)}  # a fast container needs the default one first
     try:
@@ -84,4 +84,4 @@ def _convert(yes: bool, *fields: Any) -> None:
     options: LoadOptions = {"check": partial(plan_or_offer, **budget)} if budget else {}
     if budget and wanted.fast:
         options["ram"] = budget["ram"]
-    pull(wanted.name, choice, yes=yes, report=report_to_parent, precompile=True, **options)
+    pull(wanted.name, choice, yes=yes, report=report_to_parent, precompile=True, self_check=False, **options)

@@ -10,14 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from laguna_lab.api import Model, fast_cost
+from laguna_lab.api import Model, check_new_container, failure_report, fast_cost, passes
 from laguna_lab.apps.server.errors import shutting_down
 from laguna_lab.errors import LagunaError, reading
+from laguna_lab.probes import Report
 from laguna_lab.system.consent import LargeDownload
 from laguna_lab.weights.container.catalog import CatalogEntry, find_entry, remove_model
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.fast import ready_folder
 from laguna_lab.weights.container.library import folder_for
+from laguna_lab.weights.container.manifest import is_container
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import preview
 from .activity import Activity, Progress
@@ -64,6 +66,7 @@ class Host:
         self.chats: list[Progress] = []  # the answers that are being written for the page
         self.catalog_changes = 0  # a page lists the models again when this grows
         self._opened = [first]
+        self._unchecked: set[Path] = set()  # new containers whose self-check waits until no model is loaded
         self._precision, self._fast = DEFAULT_PRECISION, False  # of the latest switch
         self._loading = threading.Lock()  # no model is removed while one is being loaded
         self._model_lock, self._switching, self._cancel = ModelLock(), threading.Lock(), StopFlag()
@@ -188,8 +191,8 @@ class Host:
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
             # If the old model is freed already, a cancel is left to `_replace`, which loads that model again.
             with self.alone(self._cancel.check if self.model else lambda: None, urgent=True), self._loading:
-                self.status = LoadStatus(f"Loading {name}. The first time, kernels may have to be compiled", busy=True)
                 self._replace(Loaded(name, fast), old)
+                outcome = self._self_check_status()
         except FastNeedsConsent as question:
             outcome = LoadStatus(question.args[0], asks=name, agree_label="Make it fast")
         except Stopped:
@@ -216,12 +219,9 @@ class Host:
         def fetched(fast: bool) -> Path:
             if not ready(fast):
                 step = wanted._replace(fast=fast)
+                self._unchecked |= {folder_for(name, each) for each in (False, fast) if not ready(each)}
                 fetch(step, folder_for(name, fast), yes, show_progress, self._warn, self._cancel.check)
             return ready(fast) or folder_for(name)
-
-        def show_or_cancel(verb: str, done: int, total: int) -> None:
-            self._cancel.check()
-            show_progress(verb, done, total)
 
         if wanted.fast and self.model and not ready(fast=True):
             fetched(fast=False)
@@ -235,7 +235,34 @@ class Host:
                 self.loads += 1
         folder = fetched(wanted.fast)
         with reading(name):
-            wanted.check_folder(folder, drives, show_or_cancel)
+            wanted.check_folder(folder, drives, self._progress_or_cancel(name))
+
+    def _progress_or_cancel(self, name: str) -> Report:
+        show_progress = progress_of(name, self._show)
+
+        def report(verb: str, done: int, total: int) -> None:
+            self._cancel.check()
+            show_progress(verb, done, total)
+
+        return report
+
+    def _run_self_checks(self, new: Loaded) -> None:
+        """Check the containers that were made for this model. No model may be loaded."""
+        options = {} if self.loader.on_cluster else self.loader.options_for(new.name)  # a cluster's are each stage's
+        report = self._progress_or_cancel(new.name)
+        for folder in sorted(self._unchecked & {folder_for(new.name), folder_for(new.name, new.fast)}):
+            if is_container(folder):
+                self.status = LoadStatus(f"Checking {new.name}", busy=True)
+                check_new_container(folder, options.get("ram"), options.get("threads"), report)
+            self._unchecked.remove(folder)
+
+    def _self_check_status(self) -> LoadStatus:
+        """A warning that stays on the page, if the loaded model failed its self-check."""
+        assert self.model
+        manifest = self.model.plan.manifest
+        if (score := manifest.self_check) and not passes(score):
+            return LoadStatus(failure_report(self.model.folder, manifest, score), failed=True)
+        return LoadStatus()
 
     def _show(self, status: LoadStatus) -> None:
         self.status = status
@@ -247,6 +274,8 @@ class Host:
         """Two models do not fit one budget, so the old one is freed first. It is reloaded if the new one fails."""
         self._free()
         try:
+            self._run_self_checks(new)
+            self.status = LoadStatus(f"Loading {new.name}. The first time, kernels may have to be compiled", busy=True)
             self._load(*new)
             self._cancel.check()
         except Exception:

@@ -5,13 +5,14 @@ import itertools
 import json
 import math
 import reprlib
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from laguna_lab.errors import DamagedFile, LagunaError
+from laguna_lab.errors import DamagedFile, LagunaError, real_number, whole_number
 from laguna_lab.kernels.formats.f32 import F32
 from laguna_lab.kernels.formats.table import FORMATS
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
@@ -85,6 +86,21 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Score:
+    """How well a model predicted the text of the self-check (api/self_check.py)."""
+
+    loss: float | None  # the mean, in nats; or None if the logits were not finite
+    guessing: float  # the loss of guessing from the tokens' frequencies
+    tokens: int  # how many were predicted
+    tokens_sha256: str  # only losses on the same tokens can be compared
+
+    def __post_init__(self) -> None:
+        whole_number("The self-check's tokens", self.tokens, 1)
+        for loss in self.guessing, 0 if self.loss is None else self.loss:
+            real_number("A loss of the self-check", loss, 0, sys.float_info.max)
+
+
+@dataclass(frozen=True)
 class Manifest:
     """A container's manifest.json: the model's spec, each matrix's precision, its origin and its files' checksums."""
 
@@ -94,6 +110,7 @@ class Manifest:
     files: dict[str, Any]  # name -> bytes, sha256 and, for weights, the xxh3 of each block
     drives: tuple[str, ...] = ()  # other folders that the experts were spread over
     version: int = field(default=VERSION, repr=False)  # a conversion's journal holds a hash of the repr
+    self_check: Score | None = field(default=None, repr=False)  # added once the container is complete
 
     @property
     def layers(self) -> range:
@@ -211,6 +228,7 @@ class Manifest:
     def to_json(self) -> str:
         fields = {"format": FORMAT, "version": VERSION, "spec": self.spec.to_dict(), "precision": self.precision}
         fields |= {"source": self.source, "files": self.files, "drives": self.drives}
+        fields |= {"self_check": asdict(self.self_check)} if self.self_check else {}
         return json.dumps(with_checksum(fields), indent=1) + "\n"
 
     @classmethod
@@ -223,7 +241,9 @@ class Manifest:
             if not isinstance(drives, list) or not all(isinstance(d, str) and d.isprintable() for d in drives):
                 raise LagunaError("drives is not a list of folders")
             files = {name: {**entry, "sha256": entry["sha256"]} for name, entry in {**fields["files"]}.items()}
-            manifest = cls(spec, {**fields["precision"]}, {**fields["source"]}, files, tuple(drives), fields["version"])
+            precision, source = {**fields["precision"]}, {**fields["source"]}
+            score = Score(**fields["self_check"]) if "self_check" in fields else None
+            manifest = cls(spec, precision, source, files, tuple(drives), fields["version"], score)
             if unlisted := manifest.entries().keys() - files.keys():  # `entries` checks every precision too
                 raise LagunaError(f"{min(unlisted)} is not among its files")
         except (LagunaError, KeyError, TypeError) as error:
@@ -241,7 +261,7 @@ class StageManifest(Manifest):
     @classmethod
     def of(cls, whole: Manifest, layers: range) -> "StageManifest":
         stored = whole.spec, whole.precision, whole.source, whole.files, whole.drives, whole.version
-        return cls(*stored, layers.start, layers.stop)
+        return cls(*stored, first=layers.start, end=layers.stop)
 
     @property
     def layers(self) -> range:
