@@ -136,11 +136,11 @@ def test_a_wrong_spec_is_caught(container, tmp_path, trap):
     assert not passes(folder)
 
 
-def _each(ending, change):
+def each_tensor(ending, change):
     return lambda tensors: {name: change(each) for name, each in tensors.items() if name.endswith(ending)}
 
 
-def _swapped(one, other):
+def swapped(one, other):
     def change(tensors):
         pairs = [(name, name.replace(one, other)) for name in tensors if one in name]
         return {name: tensors[partner] for pair in pairs for name, partner in (pair, pair[::-1])}
@@ -156,21 +156,21 @@ def _halves_as_heads(heads):
 READING_TRAPS = {
     "every Qwen2 layer slides": ("qwen2", {"max_window_layers": 0}),
     "a window that is not used": ("qwen2.5", {"use_sliding_window": True, "max_window_layers": 0}),
-    "Gemma's norms without their 1": ("gemma2", _each("norm.weight", lambda weight: weight - 1)),
-    "post_attention_layernorm before the MLP": ("gemma2", _swapped("post_attention", "pre_feedforward")),
+    "Gemma's norms without their 1": ("gemma2", each_tensor("norm.weight", lambda weight: weight - 1)),
+    "post_attention_layernorm before the MLP": ("gemma2", swapped("post_attention", "pre_feedforward")),
     "scores scaled by the head size": ("gemma2", {"query_pre_attn_scalar": 22}),
     "no cap on scores": ("gemma2", {"attn_logit_softcapping": None}),
     "no cap on logits": ("gemma2", {"final_logit_softcapping": None}),
     "odd layers slide": ("gemma2", {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}),
-    "1 added to a delta net's norm": ("qwen3.5", _each("linear_attn.norm.weight", lambda weight: weight + 1)),
-    "all queries, then all gates": ("qwen3.5", _each("q_proj.weight", _halves_as_heads(6))),
-    "a for b": ("qwen3.5", _swapped("in_proj_a", "in_proj_b")),
-    "the newest tap first": ("qwen3.5", _each("conv1d.weight", lambda taps: taps[..., ::-1].copy())),
-    "slow heads forget a little faster": ("qwen3.5", _each("A_log", lambda a_log: np.maximum(a_log, -5))),
+    "1 added to a delta net's norm": ("qwen3.5", each_tensor("linear_attn.norm.weight", lambda weight: weight + 1)),
+    "all queries, then all gates": ("qwen3.5", each_tensor("q_proj.weight", _halves_as_heads(6))),
+    "a for b": ("qwen3.5", swapped("in_proj_a", "in_proj_b")),
+    "the newest tap first": ("qwen3.5", each_tensor("conv1d.weight", lambda taps: taps[..., ::-1].copy())),
+    "slow heads forget a little faster": ("qwen3.5", each_tensor("A_log", lambda a_log: np.maximum(a_log, -5))),
     "one token more is attended": ("glm", {"index_topk": 28}),
     "all tokens are attended": ("glm", {"index_topk": 450}),
-    "no bias in the indexer's norm": ("glm", _each("k_norm.bias", np.zeros_like)),
-    "the latent norms' epsilon is the others'": ("glm", _each("q_a_proj.weight", lambda rows: rows * 0.1**0.5)),
+    "no bias in the indexer's norm": ("glm", each_tensor("k_norm.bias", np.zeros_like)),
+    "the latent norms' epsilon is the others'": ("glm", each_tensor("q_a_proj.weight", lambda rows: rows * 0.1**0.5)),
 }
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from laguna_lab import LagunaError, lab
+from laguna_lab.api import self_check
 from laguna_lab.apps.ui import live
 from laguna_lab.apps.ui.answering import Answering
 from laguna_lab.apps.ui.comparing import (
@@ -435,3 +436,27 @@ def test_only_a_default_budget_follows_the_free_memory(container, monkeypatch, o
     host.switch(host.first).join()
     host.close()
     assert given[0].follows_memory is follows
+
+
+@pytest.mark.usefixtures("self_check")
+def test_the_self_check_waits_for_the_old_models_memory_and_a_failure_stays_on_the_page(host, checkpoint, monkeypatch):
+    checks, score = [], self_check.score_container
+    monkeypatch.setattr(self_check, "score_container", lambda *args: checks.append(host.model) or score(*args))
+    host.switch("nano").join()
+    assert (host.status.text, host.model.plan.manifest.self_check.loss < 3, checks) == ("", True, [None])
+    host.switch(name := str(checkpoint("granite"))).join()
+    assert (host.name, host.status.failed, checks) == (name, True, [None, None])
+    assert "probably wrong" in json.loads(news(host, None))["status"]["text"]
+    host.switch("nano").join()
+    assert (host.status.text, len(checks)) == ("", 2)
+
+
+@pytest.mark.usefixtures("self_check")
+def test_a_cancelled_self_check_brings_the_old_model_back_and_runs_at_the_next_try(host, monkeypatch):
+    old, score = host.name, self_check.score_container
+    with monkeypatch.context() as patch:
+        patch.setattr(self_check, "score_container", lambda *args: host.cancel() or score(*args))
+        host.switch("nano").join()
+    assert (host.name, host.status.text) == (old, "Cancelled: nano was not loaded.")
+    host.switch("nano").join()
+    assert host.model.plan.manifest.self_check

@@ -4,10 +4,14 @@ import torch
 from transformers import AutoTokenizer
 
 import laguna_lab
+from laguna_lab import api
 from laguna_lab.lab.quality import evaluate
 from laguna_lab.weights.container.library import locate
+from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.hub.names import SHORT_NAMES
 from .. import tiny
+from ..marks import thorough
+from ..test_traps import CODE_TRAPS
 from .reference import load_reference, logits_of
 
 PROSE = (tiny.DATA / "prose.txt").read_text("utf-8")
@@ -66,3 +70,16 @@ def test_nano_equals_transformers(real):
     with laguna_lab.load(real("nano", "f32", "f32")) as model:
         ids = model.prompt_ids(PROSE[:1500])
         assert tiny.error(model.logits(ids), logits_of(load_reference(locate("nano")), ids)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["granite", "smollm2"])
+def test_the_self_check_passes_a_real_model_unless_its_rope_is_wrong(real, name, monkeypatch):
+    assert api.passes(Manifest.read(folder := real(name)).self_check)
+    owner, function, break_it = CODE_TRAPS["interleaved rope"]
+    monkeypatch.setattr(owner, function, break_it(getattr(owner, function)))
+    assert not api.passes(api.score_container(folder))
+
+
+@pytest.mark.parametrize("precision", ["f32", *thorough(["int8", "int6", "int4", "int3"])])
+def test_granite_passes_the_self_check_in_every_precision(real, precision):
+    assert api.passes(Manifest.read(real("granite", precision, precision)).self_check)
