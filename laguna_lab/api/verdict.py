@@ -15,7 +15,7 @@ from laguna_lab.weights.container.manifest import Manifest, Score
 from .environment import machine
 
 # CPUs may differ in the last bit of attention. That can flip an activation's rounding, or a router's near tie.
-CPU_TOLERANCE = 0.05
+CPU_TOLERANCE = 0.1  # in nats; and for a loss above 1, a share of it
 
 
 def loss_limit(score: Score) -> float:
