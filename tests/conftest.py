@@ -14,7 +14,7 @@ os.environ.setdefault("NUMBA_NUM_THREADS", "3")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` share the cores, so torch may not spin
 os.environ["LAGUNA_LAB_SETTINGS"] = os.devnull  # no test, nor any process that it starts, reads the user's settings
 # Random weights fail the self-check, and it would compile kernels for models that no test runs. See `self_check` below.
-os.environ["LAGUNA_LAB_SELF_CHECK"] = "0"
+os.environ.setdefault("LAGUNA_LAB_SELF_CHECK", "0")
 
 
 def pytest_collection_finish(session):
