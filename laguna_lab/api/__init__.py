@@ -8,6 +8,10 @@ from .cache_control import check_route_bias
 from .calibrating import fast_cost
 from .converting import PathLike, convert, convert_and_report, open_container, pull
 from .description import describe
+from .environment import machine
 from .loading import load, load_quietly
 from .model import Model
+from .scoring import log_softmax
+from .self_check import can_check, check_new_container, score_container
 from .text_files import check_can_chat, verified_text_folder
+from .verdict import failure_report, passes, same_loss, verdict, verdict_text
