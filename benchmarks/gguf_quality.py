@@ -13,7 +13,9 @@ from pathlib import Path
 from peer import MIXES, PROSE, checkpoint_of, gguf_of, output_of
 
 import laguna_lab
+from laguna_lab import api
 from laguna_lab.lab.quality import evaluate
+from laguna_lab.weights.container.manifest import Manifest
 
 CODE = PROSE.parents[2] / "notebooks" / "sample.txt"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -38,7 +40,7 @@ def main() -> None:
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     text, faults = PROSE.read_text("utf-8") + CODE.read_text("utf-8"), []
-    print("| File | Size, GGUF and ours | KL, llama.cpp | KL, ours |\n|---|---|---|---|")
+    print("| File | Size, GGUF and ours | KL, llama.cpp | KL, ours | Self-check |\n|---|---|---|---|---|")
     for name in ["granite"] if args.only else KINDS:
         with tempfile.TemporaryDirectory(dir=args.work) as folder:
             scratch = Path(folder)
@@ -62,17 +64,18 @@ def main() -> None:
                 with laguna_lab.load(laguna_lab.convert(gguf, scratch / kind), profile=False) as model:
                     ours = evaluate(model, text, exact, max_windows=windows)["kl"]
                     answer = "".join(event.text for event in model.chat(QUESTION, max_tokens=30, temperature=0))
-                    # Granite is so damaged by Q2_K that it knows only the topic.
-                    checks = {
-                        "chat": ("France" if kind == "Q2_K" else "Paris") in answer,
-                        "tokens": same_text(model, exact, text),
-                    }
+                    checks = {"tokens": same_text(model, exact, text)}
+                score = Manifest.read(scratch / kind).self_check
+                assert score
+                if not kind.startswith("IQ1"):  # those ruin so small a model, and at two bits it knows only the topic
+                    checks["chat"] = ("France" if kind in ("Q2_K", "IQ2_XXS") else "Paris") in answer
+                    checks["self-check"] = api.passes(score)
                 checks["KL"] = ours <= (theirs + 0.005 if kind == "Q8_0" else theirs * 1.05)
                 nbytes = sum(path.stat().st_size for path in (scratch / kind).iterdir())
                 checks["size"] = nbytes <= 1.07 * gguf.stat().st_size
                 faults += [f"{gguf.name}: {check}" for check, passed in checks.items() if not passed]
                 sizes = f"{gguf.stat().st_size / 1e6:,.0f} and {nbytes / 1e6:,.0f} MB"
-                print(f"| {name} {kind} | {sizes} | {theirs:.4f} | {ours:.4f} |", flush=True)
+                print(f"| {name} {kind} | {sizes} | {theirs:.4f} | {ours:.4f} | {score.loss} |", flush=True)
             exact.close()
     sys.exit(f"Failed: {', '.join(faults)}" if faults else 0)
 

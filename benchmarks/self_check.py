@@ -9,7 +9,7 @@ import argparse
 import time
 from pathlib import Path
 
-from laguna_lab.api.self_check import mean_loss, small_model, text_ids
+from laguna_lab.api.self_check import small_model, text_ids, worst_loss
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.library import locate
 from laguna_lab.weights.container.manifest import weights_bytes
@@ -23,10 +23,10 @@ def main() -> None:
     began, cpu_began = time.perf_counter(), time.process_time()
     container = Container(args.container)
     manifest = container.manifest
-    ids = text_ids(Path(locate("nano")) if manifest.synthetic else args.container)
+    ids, passages = text_ids(Path(locate("nano")) if manifest.synthetic else args.container)
     with small_model(container, len(ids), args.ram, threads=None) as model:
         loaded, cpu_loaded = time.perf_counter(), time.process_time()
-        loss, stats = mean_loss(model, ids, len(ids) - len(ids) // 2), model.stats
+        loss, stats = worst_loss(model, ids, passages), model.stats
     ended, cpu_ended = time.perf_counter(), time.process_time()
     dense_gb, experts_gb = manifest.dense_bytes / 1e9, (weights_bytes(manifest) - manifest.dense_bytes) / 1e9
     print(f"{manifest.name}: a loss of {loss}, on a text of {len(ids)} tokens, with {model.threads} threads")

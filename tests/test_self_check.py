@@ -50,20 +50,21 @@ def warnings_of(caplog):
     return "\n".join(record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING)
 
 
-def test_nano_passes_and_the_record_is_its_loss_on_the_repeat(caplog, cli, tmp_path, models_folder):
+def test_nano_passes_and_the_record_is_its_loss_on_the_worse_passage(caplog, cli, tmp_path, models_folder):
     code, _, said = cli("convert", "nano", folder := tmp_path / "nano")
     assert (code, warnings_of(caplog), models_folder.exists()) == (0, "", False)  # so there is no usage profile
 
     with laguna_lab.load(folder, profile=False) as model:
-        ids = model.prompt_ids(checking.TEXT)
+        known, function = model.prompt_ids(checking.CLASS), model.tokenizer.encode(checking.FUNCTION)
+        ids = known + function + function
         chances = np.exp(model.logits(ids).astype(np.float64))
     chances /= chances.sum(1, keepdims=True)
-    scored = range(len(ids) // 2, len(ids))
-    loss = -np.mean([math.log(chances[t - 1, ids[t]]) for t in scored])
-    guessing = -np.mean([math.log(ids[scored.start :].count(ids[t]) / len(scored)) for t in scored])
+    recall, copy = range(1, len(known)), range(len(known + function), len(ids))
+    loss = max(-np.mean([math.log(chances[t - 1, ids[t]]) for t in each]) for each in (recall, copy))
+    guessing = min(-np.mean([math.log(each.count(i) / len(each)) for i in each]) for each in (known[1:], function))
     expected = {"passed": True, "loss": loss, "limit": guessing - math.log(2), "guessing": guessing}
     shown = json.loads(cli("show", folder, "--json")[1])["self_check"]
-    assert shown == pytest.approx(expected | {"tokens": len(scored)}, abs=0.01)
+    assert shown == pytest.approx(expected | {"tokens": len(recall) + len(copy)}, abs=0.01)
     for text in said, cli("show", folder)[1], cli("verify", folder)[1]:
         assert f"passed, with a loss of {shown['loss']:.2f}" in text
 
@@ -232,9 +233,8 @@ def test_nano_passes_in_every_precision(name, precision, tmp_path):
     assert api.passes(Manifest.read(laguna_lab.convert(name, tmp_path / "out", precision, precision)).self_check)
 
 
-# These tests have each mistake of test_traps.py that more than doubles nano's perplexity on notebooks/sample.txt, but
-# for "one theta for all layers", which is not caught. docs/container.md has the figures.
-@pytest.mark.parametrize("trap", ["interleaved rope", "gate from the residual"])
+# docs/container.md says how much each of these mistakes raises nano's perplexity.
+@pytest.mark.parametrize("trap", ["interleaved rope", "gate from the residual", *thorough(["sigmoid gate"])])
 def test_wrong_code_that_ruins_nano_is_caught(trap, caplog, tmp_path, monkeypatch):
     owner, name, break_it = CODE_TRAPS[trap]
     monkeypatch.setattr(owner, name, break_it(getattr(owner, name)))
@@ -242,8 +242,9 @@ def test_wrong_code_that_ruins_nano_is_caught(trap, caplog, tmp_path, monkeypatc
     assert "probably wrong" in warnings_of(caplog)
 
 
-def test_a_wrong_spec_that_ruins_nano_is_caught(nano):
-    edit_layers(nano, *SPEC_TRAPS["partial rotary reaches sliding layers"])
+@pytest.mark.parametrize("trap", ["partial rotary reaches sliding layers", "one theta for all layers"])
+def test_a_wrong_spec_that_ruins_nano_is_caught(nano, trap):
+    edit_layers(nano, *SPEC_TRAPS[trap])
     assert not api.passes(api.score_container(nano))
 
 

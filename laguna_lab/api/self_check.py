@@ -35,9 +35,19 @@ from .verdict import failure_report, passes
 log = logging.getLogger(__name__)
 
 SWITCH = "LAGUNA_LAB_SELF_CHECK"  # set to 0, this variable turns the check off
-# A function, twice. A working model copies the second from the first, whatever its size or language, and even at two
-# bits. The words make no sense, so a broken model cannot recall them. It is Python because nano knows nothing else, and
-# short because each token adds experts that must be read from the disk.
+# The text is Python, because nano knows nothing else, and short, because each token adds experts to read from the disk.
+# It begins with a class that any model of code knows. Recalling that takes sound MLPs and experts, at the right scale.
+CLASS = """\
+class Point:
+    def __init__(self, x, y):
+        self.x = x
+        self.y = y
+
+    def __eq__(self, other):
+        return self.x == other.x and self.y == other.y
+
+"""
+# Then comes a function, twice. Its words make no sense, so the second can only be copied, which takes sound attention.
 FUNCTION = '''\
 def last_block(stream, month):
     """Return the host of the empty table that this thread wrote."""
@@ -46,7 +56,6 @@ def last_block(stream, month):
             return frame.root.host
 
 '''
-TEXT = 2 * FUNCTION
 
 
 def can_check(manifest: Manifest) -> bool:
@@ -79,23 +88,25 @@ def score_container(
     threads: int | None = None,
     report: Report | None = None,
 ) -> Score:
-    """Score the second half of `TEXT`. That leaves no usage profile and no saved prefix."""
+    """Score the class and the copy of the function. That leaves no usage profile and no saved prefix."""
     with reading(folder):
         container = Container(folder, drives)
     manifest, spec = container.manifest, container.manifest.spec
-    ids = text_ids(verified_text_folder(folder, manifest, drives, template_given=True))
-    if not 4 <= len(ids) <= spec.max_positions or max(ids) >= spec.vocab_size:
+    ids, passages = text_ids(verified_text_folder(folder, manifest, drives, template_given=True))
+    if not all(passages) or len(ids) > spec.max_positions or max(ids) >= spec.vocab_size:
         raise LagunaError(f"The text's {len(ids)} tokens do not fit the context or the vocabulary of {manifest.name}.")
-    scored = ids[len(ids) // 2 :]
     with small_model(container, len(ids), ram, threads) as model:
-        loss = mean_loss(model, ids, len(scored), report)
-    return Score(loss, unigram_loss(scored), len(scored), json_sha256(ids))
+        loss = worst_loss(model, ids, passages, report)
+    guessing = min(unigram_loss([ids[t] for t in passage]) for passage in passages)
+    return Score(loss, guessing, sum(map(len, passages)), json_sha256(ids))
 
 
-def text_ids(folder: Path) -> list[int]:
-    """`TEXT` in the tokenizer of this folder, after any BOS."""
+def text_ids(folder: Path) -> tuple[list[int], list[range]]:
+    """The text in this folder's tokenizer, after any BOS; and the positions of the two passages that are scored."""
     tokenizer = Tokenizer(folder / "tokenizer.json")
-    return tokenizer.with_start(tokenizer.encode(TEXT))
+    known, function = tokenizer.with_start(tokenizer.encode(CLASS)), tokenizer.encode(FUNCTION)
+    ids = known + 2 * function
+    return ids, [range(1, len(known)), range(len(ids) - len(function), len(ids))]
 
 
 def small_model(container: Container, tokens: int, ram: str | int | None, threads: int | None) -> Model:
@@ -114,8 +125,8 @@ def small_model(container: Container, tokens: int, ram: str | int | None, thread
     return Model(engine, folder, folder, None, template, Settings())
 
 
-def mean_loss(model: Model, ids: list[int], count: int, report: Report | None = None) -> float | None:
-    """The loss on the last `count` tokens, in nats. None if the logits are not finite."""
+def worst_loss(model: Model, ids: list[int], passages: list[range], report: Report | None = None) -> float | None:
+    """The highest of the passages' mean losses, in nats. None if the logits are not finite."""
     inputs, size = ids[:-1], weights_bytes(model.plan.manifest)
     with progress_bars(report) as show:
         try:
@@ -123,8 +134,8 @@ def mean_loss(model: Model, ids: list[int], count: int, report: Report | None = 
         except NonFiniteLogits:
             return None
         show("Checking", size, size)
-    losses = [-log_softmax(row)[token] for row, token in zip(logits[-count:], ids[-count:], strict=True)]
-    return round(float(np.mean(losses)), 2)  # further digits would depend on the CPU
+    losses = [np.mean([-log_softmax(logits[t - 1])[ids[t]] for t in passage]) for passage in passages]
+    return round(float(max(losses)), 2)  # further digits would depend on the CPU
 
 
 def unigram_loss(ids: list[int]) -> float:

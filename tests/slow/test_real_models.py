@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 import laguna_lab
 from laguna_lab import api
 from laguna_lab.lab.quality import evaluate
+from laguna_lab.model.router import Router
 from laguna_lab.weights.container.library import locate
 from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.hub.names import SHORT_NAMES
@@ -77,6 +78,18 @@ def test_the_self_check_passes_a_real_model_unless_its_rope_is_wrong(real, name,
     assert api.passes(Manifest.read(folder := real(name)).self_check)
     owner, function, break_it = CODE_TRAPS["interleaved rope"]
     monkeypatch.setattr(owner, function, break_it(getattr(owner, function)))
+    assert not api.passes(api.score_container(folder))
+
+
+def test_the_self_check_catches_experts_at_the_wrong_scale(real, monkeypatch):
+    """Granite can still copy then, but not recall."""
+    folder, route = real("granite"), Router.__call__
+
+    def halved(*args):
+        chosen, weights = route(*args)
+        return chosen, weights / 2
+
+    monkeypatch.setattr(Router, "__call__", halved)
     assert not api.passes(api.score_container(folder))
 
 

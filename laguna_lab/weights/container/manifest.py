@@ -89,7 +89,7 @@ class Record:
 class Score:
     """How well a model predicted the text of the self-check (api/self_check.py)."""
 
-    loss: float | None  # the mean, in nats; or None if the logits were not finite
+    loss: float | None  # of the worse passage, in nats; or None if the logits were not finite
     guessing: float  # the loss of guessing from the tokens' frequencies
     tokens: int  # how many were predicted
     tokens_sha256: str  # only losses on the same tokens can be compared
