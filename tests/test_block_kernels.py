@@ -91,7 +91,7 @@ def test_products_equal_the_twin_bit_for_bit(theirs):
         assert len(np.unique(codes.fields["indices"])) == 1 << codes.type.index_bits
     tiles, layout = to_tiles([codes]).tiles.ravel(), Layout(rows, columns, BLOCK_READERS[theirs][0])
     expected = twin(codes, x)
-    for tokens in (1, 2, 3, 4, 5, 6, 17, 71):
+    for tokens in (1, 2, 3, 4, 5, 6, 12, 17, 71):
         np.testing.assert_array_equal(matmul(tiles, layout, x[:tokens]), expected[:tokens])
     exact = np.einsum("tc,rc->tr", x[3:], codes.floats(), dtype=np.float64)
     assert np.linalg.norm(expected[3:] - exact) < 0.01 * np.linalg.norm(exact)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from laguna_lab.kernels import isa
@@ -35,9 +36,9 @@ def block_product(kind: BlockType) -> Product:
         a = b = full(0)
         for g in range(x.groups):
             prefetch_group(memory, at, g)
-            a += packed(memory, at, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
+            a += packed(memory, (at,), x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
             prefetch_group(memory, other, g)
-            b += packed(memory, other, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
+            b += packed(memory, (other,), x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
         return a, b
 
     @inline
@@ -45,7 +46,7 @@ def block_product(kind: BlockType) -> Product:
         a = full(0)
         for g in range(x.groups):
             prefetch_group(memory, at, g)
-            a += packed(memory, at, x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
+            a += packed(memory, (at,), x.codes, x.sums, (t,), g)[0] * element(x.scales, (t, g))
         return a
 
     @inline
@@ -60,7 +61,7 @@ def block_product(kind: BlockType) -> Product:
             for g in range(x.groups):
                 if from_memory:
                     prefetch_group(memory, at, g)
-                dots = group_dots(memory, at, x.codes, x.sums, two, g)
+                dots = group_dots(memory, (at,), x.codes, x.sums, two, g)
                 a += dots[0] * element(x.scales, (two[0], g))
                 b += dots[1] * element(x.scales, (two[1], g))
             return a, b
@@ -70,18 +71,22 @@ def block_product(kind: BlockType) -> Product:
     def four_rows_by(group_dots: Any, from_memory: bool) -> Any:
         @inline
         def four_rows(memory: np.ndarray, at: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
-            a = b = c = d = full(0)
+            sums = full(0), full(0), full(0), full(0)
             for g in range(x.groups):
                 if from_memory:
                     prefetch(memory, ahead + g * pace)
-                dots = group_dots(memory, at, x.codes, x.sums, four, g)
-                a += dots[0] * element(x.scales, (four[0], g))
-                b += dots[1] * element(x.scales, (four[1], g))
-                c += dots[2] * element(x.scales, (four[2], g))
-                d += dots[3] * element(x.scales, (four[3], g))
-            return a, b, c, d
+                sums = _add_four(sums, group_dots(memory, (at,), x.codes, x.sums, four, g), x, four, g)
+            return sums
 
         return four_rows
+
+    @inline
+    def two_blocks(scratch: np.ndarray, at: int, other: int, x: Activations, four: Any, ahead: int, pace: int) -> Any:
+        first = second = full(0), full(0), full(0), full(0)
+        for g in range(x.groups):
+            dots = expanded(scratch, (at, other), x.codes, x.sums, four, g)
+            first, second = _add_four(first, dots[:4], x, four, g), _add_four(second, dots[4:], x, four, g)
+        return first, second
 
     @inline
     def expand(memory: np.ndarray, at: int, groups: int, scratch: np.ndarray) -> None:
@@ -99,29 +104,46 @@ def block_product(kind: BlockType) -> Product:
         four_expanded=four_rows_by(expanded, False),
         expanded_bytes=ExpandedGroup.nbytes(kind),
         expand_from=3 if kind.grid else 15,
+        two_blocks=two_blocks if isa.WIDE_REGISTERS else None,
+    )
+
+
+@inline
+def _add_four(sums: Any, dots: Any, x: Activations, four: Any, g: int) -> Any:
+    return (
+        sums[0] + dots[0] * element(x.scales, (four[0], g)),
+        sums[1] + dots[1] * element(x.scales, (four[1], g)),
+        sums[2] + dots[2] * element(x.scales, (four[2], g)),
+        sums[3] + dots[3] * element(x.scales, (four[3], g)),
     )
 
 
 def _dots(kind: BlockType, reader: type[PackedGroup | ExpandedGroup]) -> Any:
-    """dots(memory, at, codes, sums, tokens, group): for each token, a group's weights times its activations' codes."""
+    """dots(memory, starts, codes, sums, tokens, group): one group of each row block, times that of each token."""
 
     def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Value:
-        weights = reader(builder, kind, address(context, builder, signature, args, isa.I8), args[5])
+        memory = context.make_array(signature.args[0])(context, builder, args[0]).data
+        starts = cgutils.unpack_tuple(builder, args[1])
+        blocks = [reader(builder, kind, builder.gep(memory, [start]), args[5]) for start in starts]
         x, totals = GroupInputs(context, builder, signature, args), list[Value]()
         for sub_block, first in enumerate(range(0, GROUP, kind.sub_block)):
             columns = range(first, first + kind.sub_block)
-            x_sums, scale = x.sums(columns), weights.scale(sub_block)
-            dots = isa.dot(builder, isa.stored_as(kind.values), [weights.four_columns], x.four_codes, x_sums, columns)
-            parts = [builder.fmul(builder.sitofp(dot, isa.FLOATS), scale) for dot in dots]
-            if kind.has_minimums:
-                minimum = weights.minimum(sub_block)
-                sums = (builder.sitofp(isa.splat(builder, each), isa.FLOATS) for each in x_sums)
-                parts = [builder.fsub(part, builder.fmul(minimum, n)) for part, n in zip(parts, sums, strict=True)]
+            x_sums, weights, parts = x.sums(columns), [block.four_columns for block in blocks], []
+            dots = iter(isa.dot(builder, isa.stored_as(kind.values), weights, x.four_codes, x_sums, columns))
+            for block in blocks:
+                scale, minimum = block.scale(sub_block), block.minimum(sub_block) if kind.has_minimums else None
+                for x_sum in x_sums:
+                    part = builder.fmul(builder.sitofp(next(dots), isa.FLOATS), scale)
+                    if minimum is not None:
+                        less = builder.fmul(minimum, builder.sitofp(isa.splat(builder, x_sum), isa.FLOATS))
+                        part = builder.fsub(part, less)
+                    parts.append(part)
             totals = list(map(builder.fadd, totals, parts)) if totals else parts
         return context.make_tuple(builder, signature.return_type, totals)
 
-    def typer(_: Any, memory: Any, at: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
-        return types.UniTuple(vector, len(tokens))(memory, types.intp, codes, sums, tokens, types.intp), codegen
+    def typer(_: Any, memory: Any, starts: Any, codes: Any, sums: Any, tokens: Any, group: Any) -> Any:
+        result = types.UniTuple(vector, len(starts) * len(tokens))
+        return result(memory, starts, codes, sums, tokens, types.intp), codegen
 
     return intrinsic(typer)
 

@@ -84,17 +84,23 @@ def product_of(name: str) -> Any:
                 store_upto(out, (targets[0], first_row + (block + half) * LANES), b, rows - (block + half) * LANES)
             first_block += 2 * half
         scratch, pace = memory, -(-tile_bytes * GROUP // tile_columns // max((last + 2) // 4, 1))
-        while two_blocks is not None and last >= TWO_BLOCKS_FROM and first_block + 1 < end_block:
+        expanded_size = groups * expanded_bytes  # of a row block
+        if expand is not None and expands:
+            scratch = np.empty(2 * expanded_size + 64, np.uint8)
+            scratch = scratch[-np.int64(scratch.ctypes.data) % 64 :]  # from the start of a cache line
+        in_pairs = last >= TWO_BLOCKS_FROM and (expand is None or expands)
+        while two_blocks is not None and in_pairs and first_block + 1 < end_block:
             at, size, row = start + first_block * tiles * tile_bytes, tiles * tile_bytes, first_block * LANES
+            if expand is not None:
+                expand(memory, at, groups, scratch)
+                expand(memory, at + size, groups, scratch[expanded_size:])
+                at, size = 0, expanded_size
             for i in range(0, last + 1, 4):
                 ahead = at + 2 * (size + i // 4 * groups * pace)
-                a, b = two_blocks(memory, at, at + size, x, _four_from(sources, i), ahead, 2 * pace)
+                a, b = two_blocks(scratch, at, at + size, x, _four_from(sources, i), ahead, 2 * pace)
                 _store_four(out, _four_from(targets, i), first_row + row, a, LANES)
                 _store_four(out, _four_from(targets, i), first_row + row + LANES, b, rows - row - LANES)
             first_block += 2
-        if expand is not None and expands:
-            scratch = np.empty(groups * expanded_bytes + 64, np.uint8)
-            scratch = scratch[-np.int64(scratch.ctypes.data) % 64 :]  # from the start of a cache line
         for block in range(first_block, end_block):
             at, row = start + block * tiles * tile_bytes, block * LANES
             if expand is not None and expands:

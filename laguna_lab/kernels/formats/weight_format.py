@@ -46,6 +46,7 @@ class Product:
     expanded_bytes: int = 0  # of scratch, for each group of 32 columns
     expand_from: int = 1 << 30
     # As four_rows, with `other` after `at` -> four vectors for each row block. They share each load of the activations.
+    # In a format that has `expand`, it reads both row blocks from the scratch.
     two_blocks: Callable[..., Any] | None = None
 
 
