@@ -22,15 +22,17 @@ def look_up(builder: ir.IRBuilder, codebook: np.ndarray, low: Value, high: Value
 
     `low` points to the indices' low bytes, [16 rows, 4]. The lowest bits of each byte of `high` are their other bits.
     """
-    levels, words = np.unique(codebook), codebook.shape[1] // 4
-    width = 4 // words  # bits of a nibble that name one value
-    numbers = np.searchsorted(levels, codebook).reshape(-1, words, 4)
-    nibbles = (numbers << width * np.arange(words)[:, None]).sum(axis=1)  # [entries, 4]
-    found = functools.cache((_by_bytes if isa.PERMUTES_BYTES else _by_words)(builder, nibbles, low, high))
+    values = np.unique(codebook)
+    per_nibble = codebook.shape[1] // 4  # how many columns one nibble names
+    width = 4 // per_nibble  # the bits for each
+    numbers = np.searchsorted(values, codebook).reshape(-1, per_nibble, 4)
+    nibbles = (numbers << width * np.arange(per_nibble)[:, None]).sum(axis=1)  # [entries, 4]
+    entries = functools.cache((_by_bytes if isa.PERMUTES_BYTES else _by_words)(builder, nibbles, low, high))
 
     def four_columns(i: int) -> Value:
-        table = np.resize(levels, 1 << width)[np.arange(16) >> width * (i % words) & (1 << width) - 1]
-        return isa.shuffle(builder, table.tolist(), found(i // words))
+        run, part = divmod(i, per_nibble)
+        number_in = np.arange(16) >> width * part & (1 << width) - 1  # for each possible nibble
+        return isa.shuffle(builder, values.take(number_in, mode="wrap").tolist(), entries(run))
 
     return four_columns
 
