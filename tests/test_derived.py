@@ -89,11 +89,12 @@ def test_stacks_of_block_types_are_kept_or_requantized_as_from_their_file(tmp_pa
 
 
 @pytest.mark.thorough
-def test_every_format_is_read_as_it_is_stored(tmp_path, no_sharing):
-    spec = few_experts(9)
-    names = [f"layers.{n}.{name}" for n in range(1, 9) for name in ("experts.gate_up", "experts.down", "mlp.down")]
-    assert len(names) >= len(FORMATS)
-    types = dict(zip(names, FORMATS, strict=False))
+@pytest.mark.parametrize("formats", [[*FORMATS][::2], [*FORMATS][1::2]])
+def test_every_format_is_read_as_it_is_stored(tmp_path, no_sharing, formats):
+    spec = few_experts(7)
+    names = [f"layers.{n}.{name}" for n in range(1, 7) for name in ("experts.gate_up", "experts.down", "mlp.down")]
+    assert len(names) >= len(formats)
+    types = dict(zip(names, formats, strict=False))
     synthesize(spec, "all", [source := tmp_path / "source"], Choice(), 0, types)
     exact = laguna_lab.convert(source, tmp_path / "f32", "f32", "f32")
     assert set(tiny.weight_errors(source, exact).values()) == {0}
