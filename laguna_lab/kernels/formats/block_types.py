@@ -140,7 +140,7 @@ class BlockCodes:
         kind = self.type
         if not kind.scale_bits:
             return self._spread("units")
-        stored = self.fields["scales"].astype(np.int32) & (7 if kind.delta else 255)
+        stored = self.fields["scales"].astype(np.int32) & (7 if kind.delta else 255)  # bit 3 may be a delta's sign
         if kind.scale_form == "e8m0":  # a float32's exponent. So 0 means 0, and not 2 ** -127, a slow subnormal
             return self._spread("units") * np.float32(kind.unit_factor) * (stored << 23).view(np.float32)
         if kind.scale_form == "e4m3":  # as a multiple of the smallest subnormal

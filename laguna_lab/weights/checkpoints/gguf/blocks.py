@@ -121,7 +121,8 @@ def _nvfp4(blocks: np.ndarray) -> BlockFields:
 def _mxfp4(blocks: np.ndarray) -> BlockFields:
     """MXFP4 has no unit, so ours is 1. It is NaN if a scale is, since the kernels do not know E8M0's NaN."""
     scales, codes = _cut(blocks, 1, 16)
-    units = np.full((len(scales), -(-scales.shape[1] // 4)), np.nan if scales.max() == 255 else 1, np.float16)
+    tiles = -(-32 * scales.shape[1] // BLOCK_TYPES["mxfp4"].columns)
+    units = np.full((len(scales), tiles), np.nan if scales.max() == 255 else 1, np.float16)
     return {"units": units, "scales": scales, "codes": unpack_bits(codes, 4, 16)}
 
 
