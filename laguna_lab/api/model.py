@@ -189,6 +189,11 @@ class Model:
         return self.cache.fast or bool(self.cache.route_bias)
 
     @property
+    def decode_may_differ(self) -> bool:
+        """May decode give other logits than a prefill? Lossy routing does, and a hook can."""
+        return self.lossy_routing or self.probes.any_hooked
+
+    @property
     def fast_parts(self) -> dict[str, bool]:
         """Which halves of `fast` are on, under the keys that every report in JSON has."""
         return {"fast_weights": self.plan.manifest.fast, "fast_routing": self.cache.fast}

@@ -35,6 +35,10 @@ class ProbeControl:
         shapes = activation_shapes(plan.manifest.spec, tokens)
         return {name: shape for name, shape in shapes.items() if name.rpartition(".")[2] not in inside}
 
+    @property
+    def any_hooked(self) -> bool:
+        return bool(self._probes.hooks)
+
     @contextmanager
     def hooked(self, names: Iterable[str], hook: Hook) -> Iterator[None]:
         """A hook can change keys and values. So no prefix is reused across the block's edges, or saved inside it."""
