@@ -16,23 +16,43 @@ each batch holds one sequence, and none holds a draft. Hooks pause a graph, and 
 
 import reprlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from .errors import LagunaError
 
+WIDER = "wider routes"  # among a routing hook's names, if it may give a token more experts than the router does
 
-class Where(NamedTuple):
+
+@dataclass(frozen=True)
+class Where:
     """Which activation a hook is shown."""
 
     name: str  # such as "layers.3.q"
     layer: int | None
     start: int  # the position of the activation's first row
+    phase: str  # "prefill" or "decode"
+    weights: np.ndarray | None = field(default=None, compare=False)  # for `chosen`: those experts' weights [T, K]
+
+
+@dataclass(slots=True)
+class ProposedRoute:
+    """What a routing hook is shown: one layer's experts for T tokens, before any of them is read."""
+
+    layer: int
+    start: int  # the position of the first token
+    phase: str  # "prefill" or "decode"
+    chosen: np.ndarray  # [T, K], best first
+    weights: np.ndarray  # [T, K]
+    scores: np.ndarray  # [T, E]: what the router ranked all experts by
+    cached: np.ndarray  # bool [E]: the experts that cost no further read, since they are cached or prefetched
 
 
 Listener = Callable[[str, dict[str, Any]], None]
 Hook = Callable[[np.ndarray, Where], np.ndarray | None]
+RoutingHook = Callable[[ProposedRoute], Any]  # returns chosen and weights, or None if it has edited the route
 Report = Callable[[str, int, int], None]  # the progress of long work: a verb, the bytes done, and all the bytes
 
 
@@ -41,7 +61,7 @@ class Probes:
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
-        self.hooks: list[tuple[frozenset[str], Hook]] = []
+        self.hooks: list[tuple[frozenset[str], Any]] = []  # a Hook, or a RoutingHook for names that end in ".route"
         self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have read
 
     def emit(self, name: str, **fields: Any) -> None:
@@ -49,26 +69,32 @@ class Probes:
             listener(name, fields)
 
     def wants(self, layer: int | None, part: str) -> bool:
-        return bool(self.hooks) and any(_name(layer, part) in names for names, _ in self.hooks)
+        return bool(self.hooks) and any(hook_name(layer, part) in names for names, _ in self.hooks)
+
+    def wants_in_any_layer(self, *parts: str) -> bool:
+        return any(name.rpartition(".")[2] in parts for names, _ in self.hooks for name in names)
 
     @property
     def may_change_shapes(self) -> bool:
-        """A hook on `chosen` may change how many experts a token has."""
-        return bool(self.hooks) and any(name.endswith(".chosen") for names, _ in self.hooks for name in names)
+        """May a hook change the width of `chosen`?"""
+        return bool(self.hooks) and self.wants_in_any_layer("chosen", WIDER)
 
-    def tap(self, layer: int | None, part: str, value: np.ndarray, start: int) -> np.ndarray:
-        """Pass a copy of `value` through its hooks. A kernel may get the result, so it is checked."""
-        name = _name(layer, part)
+    def tap(self, value: np.ndarray, where: Where) -> np.ndarray:
+        """Pass an activation through its hooks, in the order in which they were entered."""
         for names, hook in tuple(self.hooks):
-            if name in names:
-                copy = value.copy()
-                result = hook(copy, Where(name, layer, start))
-                value = _checked(name, copy if result is None else result, value)
+            if where.name in names:
+                value = call_hook(hook, value, where)
         return value
 
 
-def _name(layer: int | None, part: str) -> str:
+def hook_name(layer: int | None, part: str) -> str:
     return part if layer is None else f"layers.{layer}.{part}"
+
+
+def call_hook(hook: Hook, value: np.ndarray, where: Where) -> np.ndarray:
+    """The hook gets a copy of `value`. A kernel may get the result, so it is checked."""
+    result = hook(copy := value.copy(), where)
+    return _checked(where.name, copy if result is None else result, value)
 
 
 def _checked(name: str, result: object, before: np.ndarray) -> np.ndarray:

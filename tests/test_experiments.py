@@ -116,10 +116,10 @@ def test_knn_learns_a_text_that_repeats(monkeypatch):
     assert knn["gap_closed"] > due["gap_closed"] + 0.2
 
 
-def run_experiment(heading, container, tmp_path, monkeypatch):
+def run_experiment(heading, container, tmp_path, monkeypatch, most_lines=19):
     """The variables that the manual's code leaves, on a tiny model."""
     code = re.search(rf"### {heading}\n.*?```python\n(.*?)```", PAGE, re.S)[1]
-    assert len(code.splitlines()) < 20
+    assert len(code.splitlines()) <= most_lines
     assert not re.search(r"\._|\.engine|laguna_lab\.(?!lab\b|load\b)", code)
     monkeypatch.chdir(tmp_path)
     Path("text.txt").write_text((tiny.DATA / "prose.txt").read_text("utf-8")[:60])
@@ -131,6 +131,14 @@ def run_experiment(heading, container, tmp_path, monkeypatch):
         code = code.replace(real, small)
     exec(code.replace("max_tokens=256", "max_tokens=40, stop_ids=[]"), variables := {})
     return variables
+
+
+def test_the_manuals_routing_hook_saves_reads(container, tmp_path, monkeypatch, capsys):
+    made = run_experiment("Drop weak misses", container, tmp_path, monkeypatch, most_lines=14)
+    saved, reads, kl = map(float, re.findall(r"[\d.]+", capsys.readouterr().out))
+    assert (0 < saved < reads, kl > 0) == (True, True)
+    assert made["dropped"]["bytes_per_token"] < made["exact"]["bytes_per_token"]
+    assert made["dropped"]["name"] == "hook=drop_weak_misses"
 
 
 def test_the_manuals_hook_changes_the_predictions(container, tmp_path, monkeypatch, capsys):

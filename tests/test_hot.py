@@ -65,6 +65,19 @@ def test_hooks_reach_the_experts_on_the_device(exact, tmp_path, monkeypatch):
     assert tiny.error(*(each["layers.3.expert_outputs"] for each in (our_seen, seen))) < 1e-4
 
 
+def test_a_routing_hook_drops_experts_on_the_device_too(exact, tmp_path, monkeypatch):
+    def drop_the_odd(route):
+        route.weights[route.chosen % 2 == 1] = 0
+
+    made = exact("laguna-s", "f32")
+    with laguna_lab.load(made.f32, hook=drop_the_odd) as model:
+        expected = exports.forced_logits(model)
+    with exports.load_exactly(made.container, tmp_path / "x", "cpu", "hot", monkeypatch, hook=drop_the_odd) as model:
+        assert tiny.error(exports.forced_logits(model), expected) < 1e-4
+        assert model.stats.device_hits > 0
+        assert not model.cache.uses[:, 1::2].any()
+
+
 def test_the_cpu_computes_while_the_device_does(hot, monkeypatch):
     meeting, on_device, on_host = threading.Barrier(2, timeout=20), HotExperts.__call__, Moe.outputs
 

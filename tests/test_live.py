@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,6 +30,20 @@ def test_settings_take_turns_from_one_starting_cache(container, models_folder):
     assert same["ratio"] == pytest.approx(same["decode_tok_s"] / first["decode_tok_s"])
     assert same["ratio_interval"][0] < same["ratio"] < same["ratio_interval"][1]
     assert not models_folder.exists()  # no usage profile
+
+
+def test_prompts_may_be_a_list_and_every_setting_has_a_name_of_its_own(container):
+    def keep(model, k):
+        return lab.lower_top_k(model, k)
+
+    lambdas = [{"hook": lambda model, k=k: keep(model, k)} for k in (1, 2)]
+    settings = [{"name": "as it is"}, *lambdas, partial(keep, k=2)]
+    result = lab.ab(container(), settings, rounds=2, prompts=["Hello", "Goodbye"], new_tokens=3)
+    place = f"lambda at test_live.py:{lambdas[0]['hook'].__code__.co_firstlineno}"
+    names = ["as it is", f"hook={place}", f"hook={place} (2)", "hook=keep(k=2)"]
+    assert [row["name"] for row in result["settings"]] == names
+    assert [row["hooks"] for row in result["settings"]] == [[], [place], [place], ["keep(k=2)"]]
+    assert (result["topics"], "<lambda>" in result["command"]) == (["prompt 1", "prompt 2"], False)
 
 
 @pytest.mark.parametrize(("count", "t"), [(2, 12.706), (3, 4.303), (5, 2.776), (31, 2.042)])
@@ -70,6 +85,13 @@ def test_the_command_writes_both_reports_and_checks_the_logits(cli, container, t
         (["lru", {"context": 9}], {}, "Unknown setting"),
         (["lru", {"route_bias": 2}], {}, "route_bias"),
         (["lru", {"hook": "mine"}], {}, "a function of the model"),
+        (["lru", {"hook": lambda value, where: None}], {}, "lambda at test_live.py:.* is neither"),
+        (["lru", {"name": 3}], {}, "name is some text"),
+        (["lru", "ema"], {"prompts": []}, "no prompts"),
+        (["lru", "ema"], {"prompts": ["Hello", ""]}, "'prompt 2' is empty"),
+        (["lru", "ema"], {"prompts": "Write a poem."}, "prompts themselves in a list"),
+        (["lru", "ema"], {"prompts": {"a": 3}}, "must map topics to prompts"),
+        (["lru", "ema"], {"prompts": 3}, "a list of texts"),
         (["lru", {"prefetch": "maybe"}], {}, "prefetch"),
         (["lru", "ema"], {"rounds": 1}, "rounds"),
         (["lru", "ema"], {"profile": True}, "without the usage profile"),

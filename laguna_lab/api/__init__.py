@@ -9,6 +9,7 @@ from .calibrating import fast_cost
 from .converting import PathLike, convert, convert_and_report, open_container, pull
 from .description import describe
 from .environment import machine
+from .experiments import Experiment
 from .loading import load, load_quietly
 from .model import Model
 from .scoring import log_softmax

@@ -32,6 +32,7 @@ from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.container.precision import Choice
 from .cache_control import check_route_bias
 from .converting import PathLike, open_container, pull
+from .experiments import Experiment
 from .model import Model
 from .text_files import read_text_files, verified_text_folder
 
@@ -50,6 +51,7 @@ def load(
     prefetch: bool | float | str | NewPredictor = True,
     route_bias: float = 0.0,
     fast: bool = False,
+    hook: str | Callable[[Any], Any] | None = None,
     threads: int | None = None,
     context: int | None = None,
     kv: str | None = None,
@@ -70,6 +72,7 @@ def load(
 
     `fast` trades quality for speed: narrower dense weights in a second container, and lossy routing. A container that
     is given by its path, or an export, keeps its weights. A nonzero `route_bias` replaces the bias that `fast` sets.
+    `hook` is a routing hook or a function of the model, or either as `file.py:function`. It stays until `close`.
     """
     rams = parse_rams(ram, several=cluster is not None)  # these checks come before what may be a long download
     _refuse("it is the number of a cluster's stages. Give cluster too", stages=stages is not None and cluster is None)
@@ -83,6 +86,8 @@ def load(
         raise LagunaError("pin takes its experts from the usage profile, which is switched off.")
     check_kv(kv)
     check_route_bias(route_bias)
+    _refuse("hooks need the whole model in one process", hook=hook is not None and cluster is not None)
+    experiment = None if hook is None else Experiment.find(hook)
     template = None if chat_template is None else read_template(chat_template)
     disk = DiskSpace(
         0 if prefix_cache is None else parse_size("prefix_cache", prefix_cache),
@@ -147,6 +152,12 @@ def load(
         model.cache.set_fast(True)
     if route_bias:
         model.cache.set_route_bias(route_bias)
+    if experiment:
+        try:
+            experiment.start(model)
+        except BaseException:
+            model.close()
+            raise
     _say_what_is_lossy(model)
     return model
 
@@ -164,9 +175,12 @@ def _say_what_is_lossy(model: Model) -> None:
     if not model.lossy_settings:
         return
     effect = "the dense weights have fewer bits, at some loss of quality"
-    if model.lossy_routing:
+    if model.probes.hook_names:
+        effect = "the output may change, requests are not batched, speculation is off, and no prefix is saved to disk"
+    elif model.lossy_routing:
         effect = "the output depends on what the cache holds, and speculation is off"
-    log.warning("%s: %s.", ", ".join(model.lossy_settings).capitalize(), effect)
+    settings = ", ".join(model.lossy_settings)
+    log.warning("%s%s: %s.", settings[0].upper(), settings[1:], effect)
     if model.cache.fast and not model.plan.manifest.fast:
         log.warning("%s keeps its weights, so only the routing is fast.", model.folder)
 

@@ -185,8 +185,8 @@ class Model:
 
     @property
     def lossy_routing(self) -> bool:
-        """Does the choice of experts depend on what the cache holds?"""
-        return self.cache.fast or bool(self.cache.route_bias)
+        """Does the choice of experts depend on what the cache holds? A routing hook's may."""
+        return self.cache.fast or bool(self.cache.route_bias) or self.probes.any_routing_hook
 
     @property
     def decode_may_differ(self) -> bool:
@@ -200,15 +200,16 @@ class Model:
 
     @property
     def lossy_settings(self) -> list[str]:
-        """In words, for a status line: the halves of `fast` that are on, and any route bias."""
+        """In words, for a status line: the halves of `fast` that are on, any route bias, and any hooks."""
         parts = [key.replace("_", " ") for key, is_on in self.fast_parts.items() if is_on]
-        return [*parts, f"route bias {self.cache.route_bias:g}"] if self.cache.route_bias else parts
+        bias = [f"route bias {self.cache.route_bias:g}"] if self.cache.route_bias else []
+        return [*parts, *bias, *(f"hook {name}" for name in self.probes.hook_names)]
 
     @property
     def disk_caches(self) -> DiskSpace:
-        """The bytes that it may keep on the disk. An export keeps none."""
+        """The bytes that it may keep on the disk. An export keeps none, nor does a model with hooks."""
         saved = self.engine.scheduler.prefixes.saved
-        return saved.space if saved else DiskSpace(0, 0)
+        return saved.space if saved and not self.probes.any_hooked else DiskSpace(0, 0)
 
     @property
     def memory(self) -> Shares:
@@ -226,7 +227,10 @@ class Model:
 
     def close(self) -> None:
         """Save the usage profile, and free the model's memory and files."""
-        self._runner.close()
+        try:
+            self.probes.release()
+        finally:
+            self._runner.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,19 +1,21 @@
 """How the app and the lab attach hooks and listeners to a model."""
 
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TypeVar
 
 import numpy as np
 
 from laguna_lab.engine.engine import Engine
 from laguna_lab.engine.runner import Runner
-from laguna_lab.errors import LagunaError
+from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.kernels.jit import using_threads
 from laguna_lab.model.decoder import HEAD_ROWS
 from laguna_lab.model.hooks import activation_shapes
 from laguna_lab.plan.split import SplitPlan
-from laguna_lab.probes import Hook, Listener
+from laguna_lab.probes import WIDER, Hook, Listener, RoutingHook, hook_name
+from laguna_lab.system.user_code import name_of
 
 R = TypeVar("R")
 
@@ -27,6 +29,7 @@ class ProbeControl:
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._probes, self._plan, self._cache, self._runner = engine.probes, engine.plan, engine.cache, runner
         self._scheduler = engine.scheduler
+        self._kept, self._kept_name, self._kept_count = ExitStack(), "", 0  # the hooks that `load` was given
 
     def activation_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """Every name that a hook can have, and its shape for a prompt. What stays inside an ONNX graph has none."""
@@ -39,8 +42,41 @@ class ProbeControl:
     def any_hooked(self) -> bool:
         return bool(self._probes.hooks)
 
+    @property
+    def any_routing_hook(self) -> bool:
+        return self._probes.wants_in_any_layer("route")
+
+    @property
+    def hook_names(self) -> list[str]:
+        """For reports: the hook that `load` was given, and then each function that has been hooked since."""
+        later = [name_of(hook) for _, hook in self._probes.hooks[self._kept_count :]]
+        return [self._kept_name, *later] if self._kept_name else later
+
+    def keep(self, name: str, hooks: AbstractContextManager[object]) -> None:
+        """Enter a `with` block of hooks, and stay in it until `release`."""
+        self._kept.enter_context(hooks)
+        self._kept_name, self._kept_count = name, len(self._probes.hooks)
+
+    def release(self) -> None:
+        self._kept_name, self._kept_count = "", 0
+        self._kept.close()
+
+    def rerouted(
+        self, hook: RoutingHook, layers: Iterable[int] | None = None, wider: bool = False
+    ) -> AbstractContextManager[None]:
+        """As `hooked`, for a routing hook in these layers, or in all that have experts."""
+        shapes, name = self.activation_shapes(1), self._plan.manifest.name
+        routed = [layer for layer in self._plan.manifest.spec.moe_layers if hook_name(layer, "chosen") in shapes]
+        if not routed:
+            why = "routes inside its ONNX graphs" if self._plan.manifest.spec.moe_layers else "has no experts"
+            raise LagunaError(f"{name} {why}, so it takes no routing hook.")
+        layers = routed if layers is None else [whole_number("layer", layer, 0) for layer in layers]
+        if not layers or not set(layers) <= set(routed):
+            raise LagunaError(f"{name} has experts in layers {routed[0]} to {routed[-1]}, not {reprlib.repr(layers)}.")
+        return self.hooked([hook_name(layer, "route") for layer in layers] + ([WIDER] if wider else []), hook)
+
     @contextmanager
-    def hooked(self, names: Iterable[str], hook: Hook) -> Iterator[None]:
+    def hooked(self, names: Iterable[str], hook: Hook | RoutingHook) -> Iterator[None]:
         """A hook can change keys and values. So no prefix is reused across the block's edges, or saved inside it."""
         self._require_one_process("Hooks")
         entry, hooks = (frozenset(names), hook), self._probes.hooks

@@ -143,8 +143,8 @@ class ExpertCache:
 
     @property
     def guesses_after_fetch(self) -> bool:
-        """Lookahead repeats the edits of any hooks, which are in numpy. So it then runs in Python."""
-        return bool(self.probes.hooks)
+        """Lookahead repeats the edits of these hooks, which are in numpy. So it then runs in Python."""
+        return bool(self.probes.hooks) and self.probes.wants_in_any_layer("router_logits", "router_scores", "chosen")
 
     def prefetch(self, layer: int, candidates: list[int]) -> None:
         """After `fetch`, and before its groups: `layer` comes next, and a token may choose these, best first."""

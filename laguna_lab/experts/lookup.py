@@ -2,15 +2,11 @@
 
 import functools
 import reprlib
-import sys
-import traceback
-import types
-from pathlib import Path
 
 import numpy as np
 
-from laguna_lab.errors import LagunaError, real_number, user_path
-from laguna_lab.system.text_files import read_text
+from laguna_lab.errors import LagunaError, real_number
+from laguna_lab.system.user_code import is_in_a_file, load_from_file
 from .neighbours import Neighbours
 from .policies import FIFO, LFRU, LFU, LRU, S3FIFO, Due, LayerLRU, Random, RoutingEMA
 from .policy import NewPolicy, Policy
@@ -36,12 +32,11 @@ def find_policy(policy: object) -> NewPolicy:
     if isinstance(policy, str):
         if policy.lower() in POLICIES:
             return POLICIES[policy.lower()]
-        file, _, name = policy.rpartition(":")
-        if not file.lower().endswith(".py"):
+        if not is_in_a_file(policy):
             raise LagunaError(
                 f"Unknown cache policy {reprlib.repr(policy)}; supported: {', '.join(POLICIES)}, or file.py:Class."
             )
-        policy = _load_from_file(user_path(file), name)
+        policy = load_from_file(policy)
     kind = policy.func if isinstance(policy, functools.partial) else policy
     if not (isinstance(kind, type) and issubclass(kind, Policy) and callable(policy)):
         raise LagunaError(
@@ -61,22 +56,6 @@ def normal_name(name: str) -> str:
     """A policy's or a predictor's name in lower case. A path or a class in it keeps its case."""
     word, colon, rest = name.partition(":")
     return word.lower() + colon + rest if not colon or word.lower() in ("static", "learned") else name
-
-
-def _load_from_file(path: Path, name: str) -> object:
-    """Run a user's Python file, and return the object of this name."""
-    source, module = read_text(path), types.ModuleType(f"laguna_lab_policy_{path.stem}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses look their module up
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", "?")
-        raise LagunaError(f"{path}, line {line}: {type(error).__name__}: {error}") from error
-    if not hasattr(module, name):
-        raise LagunaError(f"{path} defines no {name}.")
-    return getattr(module, name)
 
 
 def find_predictor(prefetch: object) -> NewPredictor | None:

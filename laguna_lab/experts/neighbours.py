@@ -36,6 +36,7 @@ class Neighbours(Due):
         if (wider := chosen.shape[1] - self.routes.shape[2]) > 0:
             self.routes = np.pad(self.routes, ((0, 0), (0, 0), (0, wider)), constant_values=-1)
         places = (self.tokens - 1) % HISTORY if self.rows == 1 else np.arange(-self.rows, 0) + self.tokens % HISTORY
+        self.routes[layer, places] = -1  # a hook may have left these tokens fewer experts than earlier ones
         self.routes[layer, places, : chosen.shape[1]] = chosen
         self._uncompared.append((layer, self.tokens - 1))
 

@@ -6,7 +6,7 @@ The plots are in `laguna_lab.lab.plots`, which imports matplotlib.
 from laguna_lab.experts.policy import Policy, ScoredPolicy
 from laguna_lab.experts.prefetch import Lookahead
 from .fast_quality import evaluate_fast
-from .hooks import activations, force_route, hook, lower_top_k, switch_off
+from .hooks import activations, force_route, hook, lower_top_k, route_hook, switch_off
 from .learned import recall, train_predictor
 from .live import ab
 from .quality import evaluate
@@ -35,6 +35,7 @@ __all__ = [
     "read_trace",
     "recall",
     "record",
+    "route_hook",
     "simulate",
     "sweep",
     "switch_off",

@@ -28,7 +28,7 @@ def evaluate_fast(
 ) -> dict[str, Any]:
     """As `evaluate` by decode, of `load(model, fast=True, **loading)`.
 
-    The reference is the same model, loaded without `fast`, `route_bias` and `kv`.
+    The reference is the same model, loaded without `fast`, `route_bias`, `kv` and `hook`.
     """
     if fixed := loading.keys() & {"fast", "profile", "pin"}:
         raise LagunaError(f"evaluate_fast sets {min(fixed)} itself. Leave it out.")
@@ -36,7 +36,7 @@ def evaluate_fast(
     loading |= {"profile": False, "ram": ram}
     with load(model, fast=True, **loading) as fast:  # so that any error comes before the long work
         windows, vocab_size = Windows(fast, text, window, max_windows), fast.vocab_size
-    exact = {name: value for name, value in loading.items() if name not in ("route_bias", "kv")}
+    exact = {name: value for name, value in loading.items() if name not in ("route_bias", "kv", "hook")}
     folder = models_folder()  # not the temporary folder, which may be in memory
     nbytes = LOGIT_BYTES * vocab_size * sum(len(tokens) - first_scored(tokens) for tokens in windows)
     try:

@@ -4,14 +4,14 @@ import fnmatch
 import math
 import reprlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError, whole_number
-from laguna_lab.probes import Hook, Where
+from laguna_lab.probes import Hook, RoutingHook, Where
 from laguna_lab.spec import MoeSpec
 from laguna_lab.system.available import available_memory
 from .quality import needs_decode
@@ -24,7 +24,7 @@ def activations(
 ) -> dict[str, np.ndarray]:
     """Run a prompt, and return the activations that `names` match, each with a row for each token.
 
-    With `decode`, or under a route bias, the model gets the tokens one by one.
+    With `decode`, or under lossy routing, the model gets the tokens one by one.
     """
     ids, wanted = model.prompt_ids(prompt), _matching(model, names)
     shapes = model.probes.activation_shapes(len(ids))
@@ -54,13 +54,31 @@ def hook(model: Model, names: Names, function: Hook) -> Iterator[None]:
         yield
 
 
+def route_hook(
+    model: Model, function: RoutingHook, layers: int | Iterable[int] | None = None, *, wider: bool = False
+) -> AbstractContextManager[None]:
+    """Inside the block, `function(route)` gets each layer's route before any expert is read. It may return another.
+
+    With `wider`, a token may get more experts than the router chose, and Python then runs the layers for each token.
+    """
+    if not callable(function):
+        raise LagunaError(f"A routing hook is a function of a route, not {reprlib.repr(function)}.")
+    return model.probes.rerouted(
+        function, layers if layers is None or isinstance(layers, Iterable) else [layers], wider
+    )
+
+
 def switch_off(model: Model, layer: int, expert: int) -> AbstractContextManager[None]:
     """The router passes over this expert, and takes its next best."""
     moe = _moe(model, layer)
     whole_number("expert", expert, 0, moe.experts - 1)
     if moe.top_k == moe.experts:
         raise LagunaError(f"Layer {layer} uses all its experts, so none can stand in. Hook its expert_outputs instead.")
-    return hook(model, f"layers.{layer}.router_scores", lambda scores, _: scores[:, expert].fill(-np.inf))
+
+    def switch_off(scores: np.ndarray, where: Where) -> None:
+        scores[:, expert] = -np.inf
+
+    return hook(model, f"layers.{layer}.router_scores", switch_off)
 
 
 def force_route(model: Model, layer: int, experts: Sequence[int]) -> AbstractContextManager[None]:
@@ -69,13 +87,21 @@ def force_route(model: Model, layer: int, experts: Sequence[int]) -> AbstractCon
     route = [whole_number("expert", expert, 0, moe.experts - 1) for expert in np.ravel(experts).tolist()]
     if not route or len(set(route)) < len(route):
         raise LagunaError(f"A route is one or more different experts, not {reprlib.repr(experts)}.")
-    return hook(model, f"layers.{layer}.chosen", lambda chosen, _: np.tile(route, (len(chosen), 1)))
+
+    def force_route(chosen: np.ndarray, where: Where) -> np.ndarray:
+        return np.tile(route, (len(chosen), 1))
+
+    return hook(model, f"layers.{layer}.chosen", force_route)
 
 
 def lower_top_k(model: Model, k: int) -> AbstractContextManager[None]:
     """Each token keeps its best `k` experts in every layer. Their weights grow to the usual sum."""
     whole_number("k", k, 1, max((m.top_k for m in model.spec.moe_layers.values()), default=k))
-    return hook(model, "layers.*.chosen", lambda chosen, _: chosen[:, :k])
+
+    def lower_top_k(chosen: np.ndarray, where: Where) -> np.ndarray:
+        return chosen[:, :k]
+
+    return hook(model, "layers.*.chosen", lower_top_k)
 
 
 def _moe(model: Model, layer: int) -> MoeSpec:
@@ -94,6 +120,7 @@ def _matching(model: Model, names: Names) -> list[str]:
             raise LagunaError(
                 f"No activation is named {reprlib.repr(pattern)}. There are embedding and layers.N.PART, where N is a "
                 f"layer or *, and PART is one of {parts}."
+                + (" For a whole route, use lab.route_hook." if str(pattern).endswith("route") else "")
                 + (" The rest stays inside the ONNX graphs." if model.plan.onnx else "")
             )
         matched.update(found)

@@ -1,10 +1,11 @@
 """A/B runs on the real engine: the same tokens, the same starting cache, and the settings in alternating order."""
 
 import hashlib
+import inspect
 import os
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,23 @@ from rich.console import Console
 from rich.progress import track
 
 from laguna_lab import api
-from laguna_lab.api import check_route_bias, log_softmax, machine
+from laguna_lab.api import Experiment, check_route_bias, log_softmax, machine
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, policy_name
 from laguna_lab.experts.policy import Key
 from laguna_lab.plan.budget import check_kv
 from laguna_lab.system.available import available_memory
+from laguna_lab.system.user_code import name_of
 from .intervals import confidence_interval, mean_interval
 from .provenance import python_call
 from .quality import divergence
 from .simulator import lab_policy, lab_predictor
 from .table import Table
-from .workload import RecordedTurn, forced_logits, read_prompts, run_turn
+from .workload import Prompts, RecordedTurn, forced_logits, read_prompts, run_turn
 
 LOSSY = "fast", "route_bias", "kv", "hook"  # these change the logits
-SETTINGS = "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io", *LOSSY
-AVERAGED = "prefill_tok_s", "hit_rate", "bytes_per_token", "stall_seconds", "prefetch_hits", "wasted_guesses"
+SETTINGS = "name", "policy", "prefetch", "expert_slots", "ram", "threads", "direct_io", *LOSSY
+AVERAGED = "prefill_tok_s", "hit_rate", "misses", "bytes_per_token", "stall_seconds", "prefetch_hits", "wasted_guesses"
 FORMAT, VERSION = "laguna-lab ab", 1
 
 
@@ -36,12 +38,12 @@ def ab(
     settings: Sequence[Any],
     *,
     rounds: int = 5,
-    prompts: str | os.PathLike[str] | Mapping[str, str] = "test",
+    prompts: Prompts = "test",
     new_tokens: int = 48,
     seed: int = 0,
     **loading: Any,
 ) -> dict[str, Any]:
-    """Compare settings: each is a policy, or a dict of keywords for `load`. `loading` applies to all of them."""
+    """Compare settings: each is a policy, a hook, or a dict of keywords for `load`. `loading` applies to all."""
     whole_number("rounds", rounds, 2, 1000)
     if not isinstance(settings, list | tuple) or len(settings) < 2:
         raise LagunaError("Give two or more settings to compare.")
@@ -49,11 +51,9 @@ def ab(
         raise LagunaError("A comparison runs without the usage profile, so it takes neither profile nor pin.")
     work = {"rounds": rounds, "prompts": prompts, "new_tokens": new_tokens, "seed": seed}
     command = python_call("lab.ab", model, settings, **work, **loading)
-    settings = [each if isinstance(each, Mapping) else {"policy": each} for each in settings]
+    settings = [_as_keywords(each) for each in settings]
     options = [_options(each, loading) for each in settings]
-    topics = read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else prompts
-    if not topics:
-        raise LagunaError("There are no prompts.")
+    topics = read_prompts(prompts)
 
     exact = options[0] | {"fast": False, "route_bias": 0, "kv": check_kv(loading.get("kv")), "hook": None}
     lossy = [any((each.get(name) or None) != (exact[name] or None) for name in LOSSY) for each in options]
@@ -84,7 +84,7 @@ def ab(
     # All exact settings must agree. A lossy setting need only agree between its own rounds.
     digests = [{run["logits_sha256"] for run in each} for each in runs]
     of_exact = set().union(*(each for each, loses in zip(digests, lossy, strict=True) if not loses))
-    rows = zip(settings, lossy, runs, strict=True)
+    rows = zip(_labels(settings), lossy, runs, strict=True)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -97,21 +97,16 @@ def ab(
         "prompt_tokens": sum(turn.prompt_tokens for turn in turns),
         "decode_tokens": sum(len(turn.tokens) - turn.prompt_tokens for turn in turns),
         "logits_identical": all(len(each) <= 1 for each in (of_exact, *digests)),
-        "settings": Table(_summary(_label(setting), loses, each, runs[0]) for setting, loses, each in rows),
+        "settings": Table(_summary(name, loses, each, runs[0]) for name, loses, each in rows),
     }
 
 
 @contextmanager
 def _loaded(model: str | os.PathLike[str], options: dict[str, Any]) -> Iterator[api.Model]:
-    """The setting `hook` is a function of the model that returns a context manager, such as `lab.hook`'s."""
-    hook = (options := dict(options)).pop("hook", None) or nullcontext
     with api.load_quietly(model, **options) as loaded:
         if options.get("route_bias") == 0:  # `load` takes a 0 for "not given", and would keep the bias of `fast`
             loaded.cache.set_route_bias(0)
-        if not hasattr(hooked := hook(loaded), "__enter__"):
-            raise LagunaError(f"The setting hook must return what lab.hook does, not {reprlib.repr(hooked)}.")
-        with hooked:
-            yield loaded
+        yield loaded
 
 
 def _exact_logits(model: api.Model, turns: list[RecordedTurn]) -> list[np.ndarray]:
@@ -121,26 +116,40 @@ def _exact_logits(model: api.Model, turns: list[RecordedTurn]) -> list[np.ndarra
     return [logits for turn in turns for logits in forced_logits(model, turn)]
 
 
+def _as_keywords(setting: Any) -> Mapping[str, Any]:
+    """A bare function is a hook. A name or a class is a policy."""
+    if isinstance(setting, Mapping):
+        return setting
+    return {"hook" if inspect.isfunction(getattr(setting, "func", setting)) else "policy": setting}
+
+
 def _options(setting: Mapping[str, Any], loading: dict[str, Any]) -> dict[str, Any]:
     for name in setting:
         if name not in SETTINGS:
             raise LagunaError(f"Unknown setting {reprlib.repr(name)}; supported: {', '.join(SETTINGS)}.")
     options = {**loading, **setting, "profile": False}
+    if not isinstance(name := options.pop("name", "unnamed"), str) or not name.strip():
+        raise LagunaError(f"A setting's name is some text, not {reprlib.repr(name)}.")
     if not check_route_bias(options.get("route_bias", 0)) and "route_bias" not in setting:
         options.pop("route_bias", None)
     options["kv"] = check_kv(options.get("kv"))
-    if options.get("hook") is not None and not callable(options["hook"]):
-        raise LagunaError("The setting hook is a function of the model, such as lambda m: lab.lower_top_k(m, 6).")
+    options["hook"] = options.get("hook") or None
+    if options["hook"]:
+        Experiment.find(options["hook"])  # so that a mistake is found before any loading
     predictor = lab_predictor(options.get("prefetch", True))
     return options | {"policy": lab_policy(options.get("policy", DEFAULT_POLICY)), "prefetch": predictor or False}
 
 
-def _label(setting: Mapping[str, Any]) -> str:
-    parts = (
-        policy_name(value) if name == "policy" else f"{name}={getattr(value, '__name__', value)}"
-        for name, value in setting.items()
-    )
-    return ", ".join(parts) or "default"
+def _labels(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each setting's `name`, or else its keywords. A label that repeats gets a number."""
+    labels = [each.get("name") or ", ".join(map(_label, each.items())) or "default" for each in settings]
+    repeats = [labels[:number].count(label) for number, label in enumerate(labels)]
+    return [f"{label} ({repeat + 1})" if repeat else label for label, repeat in zip(labels, repeats, strict=True)]
+
+
+def _label(keyword: tuple[str, Any]) -> str:
+    name, value = keyword
+    return policy_name(value) if name == "policy" else f"{name}={name_of(value) if callable(value) else value}"
 
 
 def _run(
@@ -165,6 +174,7 @@ def _run(
         "threads": model.threads,
         "route_bias": model.cache.route_bias,
         **model.fast_parts,
+        "hooks": model.probes.hook_names,
         "kl": float(np.mean(divergences or 0)),
         "kl_interval": mean_interval(np.array(divergences), least=0.0) if divergences else [0.0, 0.0],
         "logits_sha256": digest.hexdigest(),
@@ -181,7 +191,7 @@ def _summary(name: str, lossy: bool, runs: list[dict[str, Any]], baseline: list[
         "decode_tok_s": speed,
         **{key: float(np.mean([run[key] for run in runs])) for key in AVERAGED},
         **{key: runs[0][key] for key in ("expert_slots", "threads", "route_bias", "kl", "kl_interval")},
-        **{key: runs[0][key] for key in ("fast_weights", "fast_routing")},
+        **{key: runs[0][key] for key in ("fast_weights", "fast_routing", "hooks")},
         "lossy": lossy,
         "decode_tok_s_interval": speed_interval,
         "ratio": ratio,

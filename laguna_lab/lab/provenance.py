@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from laguna_lab.experts.lookup import policy_name
+from laguna_lab.system.user_code import name_of
 
 
 def python_call(function: str, *arguments: Any, **keywords: Any) -> str:
@@ -18,5 +18,5 @@ def _written(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_written, value))}]"
     if callable(value):
-        return getattr(value, "__name__", None) or policy_name(value)
+        return name_of(value)
     return repr(str(value) if hasattr(value, "__fspath__") else value)

@@ -26,13 +26,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """Cut the text into windows, and score the second half of each, so that every prediction has some context.
 
-    With `decode`, or under fast routing, the model gets its tokens one by one. Then the route bias and hooks act as in
-    generation. A reference is scored under its own routing, unless it is the model itself: then its unbiased prefill
-    is used.
+    With `decode`, under fast routing or under a routing hook, the model gets its tokens one by one. Then the route bias
+    and hooks act as in generation. A reference is scored under its own routing, unless it is the model itself: then
+    its unbiased prefill is used.
     """
     if model.cache.fast and reference is model:
         raise LagunaError("Under fast routing, a model cannot be its own reference. Use lab.evaluate_fast.")
-    decode = decode or model.cache.fast
+    if model.probes.any_routing_hook and reference is model:
+        raise LagunaError("Under a routing hook, a model cannot be its own reference. Load a second one.")
+    decode = decode or model.cache.fast or model.probes.any_routing_hook
     if model.cache.route_bias and not decode:
         raise LagunaError("The route bias acts only in decode, so this would not score it. Add decode=True (--decode).")
     windows = Windows(model, text, window, max_windows)
@@ -98,8 +100,8 @@ def score(
         count, hits, misses = count + len(tokens) - half, hits + scored.hits, misses + scored.misses
 
     means = (sums / count).tolist()
-    result = {"model": model.name, **model.fast_parts, "windows": len(windows), "scored_tokens": count}
-    result["perplexity"] = _exp(means[0])
+    result = {"model": model.name, **model.fast_parts, "hooks": model.probes.hook_names}
+    result |= {"windows": len(windows), "scored_tokens": count, "perplexity": _exp(means[0])}
     if expected:
         result |= {"reference_perplexity": _exp(means[1]), "kl": means[2], "top_token_agreement": means[3]}
     if decode:

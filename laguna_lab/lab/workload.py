@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from laguna_lab.system.text_files import read_json
 BUNDLED = "train", "test", "long-train", "long-test"
 RANDOM_PROMPT_TOKENS = 32
 
+Prompts = str | os.PathLike[str] | Mapping[str, str] | Sequence[str]
+
 
 class RecordedTurn(NamedTuple):
     """A prompt and the answer that a model gave, to be fed again."""
@@ -25,12 +28,23 @@ class RecordedTurn(NamedTuple):
     prompt_tokens: int
 
 
-def read_prompts(source: str | os.PathLike[str]) -> dict[str, str]:
-    """A bundled set, or a JSON file that maps each topic to a prompt."""
+def read_prompts(source: Prompts) -> dict[str, str]:
+    """Prompts by topic: from a bundled set's name, a JSON file that maps topics to prompts, such a dict, or a list."""
     if isinstance(source, str) and source.lower() in BUNDLED and not Path(source).exists():
         return json.loads((resources.files("laguna_lab.data") / "prompts.json").read_text("utf-8"))[source.lower()]
-    prompts = read_json(user_path(source), unique_keys=True)
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts.values()):
+    if isinstance(source, str | os.PathLike):
+        if " " in str(source) and not str(source).lower().endswith(".json") and not os.path.exists(source):
+            raise LagunaError(f"{reprlib.repr(source)} is no file or bundled set. Give prompts themselves in a list.")
+        prompts = read_json(user_path(source), unique_keys=True)
+    elif isinstance(source, Mapping):
+        prompts, source = {str(topic): prompt for topic, prompt in source.items()}, "prompts"
+    elif isinstance(source, Sequence):
+        prompts, source = {f"prompt {number}": prompt for number, prompt in enumerate(source, 1)}, "prompts"
+    else:
+        raise LagunaError(f"prompts is a list of texts, a dict of them or a file's name, not {reprlib.repr(source)}.")
+    if not prompts:
+        raise LagunaError(f"There are no prompts{'' if source == 'prompts' else f' in {source}'}.")
+    if not all(isinstance(prompt, str) for prompt in prompts.values()):
         raise LagunaError(f'{source} must map topics to prompts, as in {{"poetry": "Write a sonnet."}}.')
     if empty := [topic for topic, prompt in prompts.items() if not prompt]:
         raise LagunaError(f"{source}: the prompt for {empty[0]!r:.60} is empty.")

@@ -27,7 +27,8 @@ class NextRouter:
 
     def guess(self, x: np.ndarray, follow_up: bool = False) -> np.ndarray:  # [T, D] -> [T, K]
         logits = self.router.logits(times(x.reshape(len(x), 1, -1), self._renorm).reshape(*x.shape))
-        return self.router.choose(logits, 0 if follow_up else len(x), follow_up, self.router.hooks.repeat)[2]
+        repeat = self.router.hooks.repeat
+        return repeat("chosen", self.router.choose(logits, 0 if follow_up else len(x), follow_up, repeat)[2])
 
 
 class Fetch:

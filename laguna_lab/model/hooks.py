@@ -1,4 +1,4 @@
-"""Hooks on activations that need more than `Inputs.tap`: the router's, and those that attention's kernels never build.
+"""Hooks on the activations that attention's kernels never build, and the names of all activations.
 
 Where no hook changes anything, the kernels' own results go on, so looking never changes a bit.
 """
@@ -7,7 +7,6 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.runtime.graph import host
-from laguna_lab.probes import Probes
 from laguna_lab.spec import AttentionSpec, ModelSpec
 from .inputs import Inputs
 
@@ -24,42 +23,6 @@ def activation_shapes(spec: ModelSpec, tokens: int) -> dict[str, tuple[int, ...]
         parts["residual"] = (spec.hidden_size,)
         shapes |= {f"layers.{index}.{part}": (tokens, *shape) for part, shape in parts.items()}
     return shapes
-
-
-class RouterHooks:
-    """Runs one router's hooks. Lookahead repeats their latest edits, so that no hook is called twice for a token."""
-
-    def __init__(self, layer: int, experts: int, probes: Probes) -> None:
-        self._layer, self._experts, self._probes = layer, experts, probes
-        self._edits: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # the latest token's row, before and after
-
-    def run(self, inputs: Inputs, part: str, value: np.ndarray) -> np.ndarray:
-        if not self._probes.wants(self._layer, part):
-            return value
-        if part == "chosen":  # it may change K, so no graph is recorded while it is hooked
-            chosen = self._edit(inputs, part, value)
-            if chosen.shape[1] > self._experts or not 0 <= chosen.min() <= chosen.max() < self._experts:
-                del self._edits[part]
-                raise LagunaError(
-                    f"A hook on layers.{self._layer}.chosen must give experts from 0 to {self._experts - 1}."
-                )
-            return chosen
-        host(lambda array: np.copyto(array, self._edit(inputs, part, array)), value)
-        return value
-
-    def repeat(self, part: str, value: np.ndarray) -> np.ndarray:
-        if part not in self._edits or not self._probes.wants(self._layer, part):
-            return value
-        before, after = self._edits[part]
-        if part != "chosen":
-            return value + (after - before)
-        only_cut_short = np.array_equal(after, before[: len(after)])
-        return value[:, : len(after)] if only_cut_short else np.tile(after, (len(value), 1))
-
-    def _edit(self, inputs: Inputs, part: str, value: np.ndarray) -> np.ndarray:
-        edited = self._probes.tap(self._layer, part, value, inputs.start)
-        self._edits[part] = value[-1].copy(), edited[-1].copy()
-        return edited
 
 
 def tap_qkv(inputs: Inputs, layer: int, spec: AttentionSpec, qkv: np.ndarray) -> None:
@@ -89,7 +52,7 @@ def _edit_attention_weights(inputs: Inputs, layer: int, qkv: np.ndarray, heads: 
     scores = spec.score_cap * np.tanh(scores / spec.score_cap) if spec.score_cap else scores
     weights = np.zeros((len(qkv), spec.heads, end), np.float32)  # by the key's position
     weights[:, :, first:] = softmax(np.where(visible, scores, -np.inf))
-    changed = inputs.probes.tap(layer, "attention_weights", weights, start)
+    changed = inputs.through_hooks(layer, "attention_weights", weights)
     rows = (changed != weights).any(axis=2)
     if rows.any():
         if changed[:, :, :first].any() or np.where(visible, 0, changed[:, :, first:]).any():
@@ -110,7 +73,7 @@ def _edit_sparse_weights(inputs: Inputs, layer: int, weights: np.ndarray, chosen
     attended = [positions[: start + t + 1] for t, positions in enumerate(chosen)]
     for t, positions in enumerate(attended):
         spread[t][:, positions] = weights[t, :, : len(positions)]
-    changed = inputs.probes.tap(layer, "attention_weights", spread, start)
+    changed = inputs.through_hooks(layer, "attention_weights", spread)
     for t, positions in enumerate(attended):
         if np.delete(changed[t], positions, axis=1).any():
             raise _out_of_sight(layer)

@@ -10,7 +10,7 @@ import numpy as np
 from laguna_lab.kernels.runtime.graph import host
 from laguna_lab.kernels.runtime.placeholders import as_input, empty
 from laguna_lab.kernels.runtime.spans import Spans
-from laguna_lab.probes import Probes
+from laguna_lab.probes import Probes, Where, hook_name
 from laguna_lab.spec import RopeSpec
 from .batch import Batch
 from .rope import fill_tables
@@ -105,8 +105,15 @@ class Inputs:
     def tap(self, layer: int | None, part: str, value: np.ndarray) -> np.ndarray:
         """Show an activation to its hooks, which may change it in place. Returns `value`."""
         if self.probes.wants(layer, part):
-            host(lambda array: np.copyto(array, self.probes.tap(layer, part, array, self.start)), value)
+            host(lambda array: np.copyto(array, self.through_hooks(layer, part, array)), value)
         return value
+
+    def through_hooks(self, layer: int | None, part: str, value: np.ndarray) -> np.ndarray:
+        """The activation as its hooks leave it, for Python that a graph has paused for."""
+        return self.probes.tap(value, self.where(layer, part))
+
+    def where(self, layer: int | None, part: str) -> Where:
+        return Where(hook_name(layer, part), layer, self.start, self.batch.spans[0].phase.value)
 
 
 Block = Callable[[Any, np.ndarray, Inputs], np.ndarray]  # the `__call__` of a mixer or an MLP

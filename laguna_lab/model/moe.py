@@ -7,7 +7,7 @@ import numpy as np
 
 from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.kernels.formats.activations import quantize_rows
-from laguna_lab.kernels.ops.experts import run_experts
+from laguna_lab.kernels.ops.experts import clear_dropped, run_experts
 from laguna_lab.kernels.ops.nonlinear import geglu, logistic, swiglu
 from laguna_lab.kernels.ops.pointwise import add, times
 from laguna_lab.kernels.ops.routing import mix
@@ -56,6 +56,8 @@ class Moe:
         """[T, K, D]: each token through each of its experts. An expert is fetched once, for all of its tokens."""
         gate_up, down = self.record.gate_up, self.record.down
         quantized, outputs = quantize_rows(x, gate_up.code_columns), inputs.scratch(chosen.size, x.shape[1])
+        if self.router.hooks.may_reroute:
+            clear_dropped(1, chosen, outputs)
         fetch.for_each_group(partial(run_experts, quantized, chosen, gate_up=gate_up, down=down, outputs=outputs))
         return outputs.reshape(*chosen.shape, -1)
 

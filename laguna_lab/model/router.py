@@ -10,8 +10,8 @@ from laguna_lab.kernels.ops import routing
 from laguna_lab.kernels.runtime.graph import host
 from laguna_lab.kernels.runtime.placeholders import as_output
 from laguna_lab.spec import MoeSpec
-from .hooks import RouterHooks
 from .inputs import Inputs
+from .router_hooks import RouterHooks
 from .routes import Route
 from .weights import Weights
 
@@ -25,20 +25,23 @@ class Router:
         self.layer, self.spec, self.cache, self.logits = layer, spec, cache, weights.linear("router")
         self.sigmoid, self.cap, self.scale = spec.router == "sigmoid", float(spec.logit_cap), float(spec.scale)
         self.bias = weights.vector("router.selection_bias") if self.sigmoid else np.empty(0, np.float32)
-        self.hooks = RouterHooks(layer, spec.experts, cache.probes)
+        self.hooks = RouterHooks(layer, spec.experts, cache)
 
     def __call__(self, logits: np.ndarray, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
         """[T, E] -> chosen [T, K], best first, and their weights [T, K]. The route goes into the pass's log."""
-        edit = partial(self.hooks.run, inputs)
+        edit = partial(self.hooks.tap, inputs)
         logits, scores, chosen = self.choose(logits, inputs.decode_rows, inputs.batch.is_follow_up, edit)
-        if self.sigmoid:
-            weights = routing.sigmoid_weights(logits, chosen, self.cap, self.scale)
-        else:
-            weights = routing.softmax_weights(logits, chosen, self.scale, self.spec.normalize)
-        weights = inputs.tap(self.layer, "routing_weights", weights)
+        weights = self.weigh(logits, chosen)
         reported = as_output(routing.of_chosen(scores, chosen)) if inputs.probes.listeners else None
-        inputs.routes.add(Route(self.layer, as_output(chosen), as_output(weights), reported))
+        inputs.routes.add(route := Route(self.layer, as_output(chosen), as_output(weights), reported))
+        if self.hooks.may_reroute:
+            return self.hooks.reroute(inputs, route, self.weigh, logits, scores, chosen, weights)
         return chosen, weights
+
+    def weigh(self, logits: np.ndarray, chosen: np.ndarray) -> np.ndarray:  # [T, E], [T, K] -> [T, K]
+        if self.sigmoid:
+            return routing.sigmoid_weights(logits, chosen, self.cap, self.scale)
+        return routing.softmax_weights(logits, chosen, self.scale, self.spec.normalize)
 
     def choose(
         self, logits: np.ndarray, rows: int, follow_up: bool, edit: Edit
@@ -56,7 +59,7 @@ class Router:
             self._prefer(cached, bias.decode, logits[:rows], scores[:rows], chosen[:rows])
         if bias.follow_up and follow_up:
             self._share_reads(bias.follow_up, logits, scores, chosen, rows)
-        return logits, scores, edit("chosen", chosen)
+        return logits, scores, chosen
 
     def scores(self, logits: np.ndarray) -> np.ndarray:  # [T, E] -> [T, E]
         return routing.sigmoid_scores(logits, self.bias, self.cap) if self.sigmoid else routing.softmax_scores(logits)

@@ -17,6 +17,8 @@ def with_server_defaults(loading: Options) -> Options:
 
 
 def say_what_is_kept(loading: Options) -> None:
+    if "hook" in loading:  # `load` says that nothing is kept
+        return
     for flag, (what, folder) in CACHES.items():
         if parse_size(flag, size := loading.get(flag, "0")):
             off = f"--{flag.replace('_', '-')} 0 turns that off"

@@ -47,6 +47,7 @@ LOADING = _group(
     prefetch=(bool, "Read the next layer's likely experts early, while that saves time. Default: on."),
     confidence=(float, "Prefetch guesses that are at least this likely, and never pause. Default: 0.5."),
     route_bias=(float, "Prefer cached experts in decode, from 0 to 1; try 0.1. It changes the output. Default: 0."),
+    hook=(str, "Run with an experiment, given as file.py:function. It may change the output."),
     pin=(int, "Never evict this many of the usage profile's hottest experts."),
     profile=(bool, "Warm the cache from the usage profile, and add to that. Default: on."),
     drives=(list[Path], "Another folder with this model's experts. May be repeated.", "--drive"),

@@ -21,6 +21,7 @@ from laguna_lab.lab.result_text import ab_table, ab_verdicts, sweep_table, trace
 from laguna_lab.lab.saving import check_writable, save_text
 from laguna_lab.lab.workload import read_prompts, run_turn
 from laguna_lab.plan.sizes import parse_size
+from laguna_lab.system.user_code import is_in_a_file
 from .flags import KEPT_BETWEEN_RUNS, LOADING, JsonFlag, ModelName, Options, load, load_options, with_flags, without
 from .terminal import note, show, show_table
 
@@ -44,7 +45,7 @@ def trace(
     seed: int = 0,
 ) -> None:
     """Record which experts a model uses as it answers some prompts."""
-    topics = {f"prompt {n}": text for n, text in enumerate(prompt, 1)} if prompt else read_prompts(prompts)
+    topics = read_prompts(prompt or prompts)
     whole_number("new-tokens", new_tokens, 2)
     check_writable(dest := user_path(dest))
     with load(model, loading, profile=False) as loaded, lab.record(loaded) as recording:
@@ -126,10 +127,11 @@ def _slots(word: str) -> int | None:
 @with_flags(loading=without(LOADING, *KEPT_BETWEEN_RUNS))
 def ab(
     model: ModelName,
-    settings: Annotated[
-        list[str], Argument(help="Two or more, such as: lru ema,prefetch=off route-bias=0.1 fast=on mine.py:Mine")
-    ],
     loading: Options,
+    settings: Annotated[
+        list[str] | None,
+        Argument(help="Two or more, such as: lru ema,prefetch=off fast=on mine.py:Mine hook=mine.py:drop,name=drop"),
+    ] = None,
     rounds: Annotated[int, Option(help="Runs of each setting.")] = 5,
     prompts: Prompts = "test",
     new_tokens: NewTokens = 48,
@@ -137,14 +139,20 @@ def ab(
     out: Annotated[Path, Option(help="Writes this name with .html and with .json.")] = Path("ab-report"),
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare settings on the real engine. The loading flags hold for all of them."""
+    """Compare settings on the real engine. The loading flags hold for all of them.
+
+    With --hook and no settings, it compares the model without and with that hook.
+    """
+    compared = [_setting(each) for each in settings or ()]
+    if not compared and "hook" in loading:
+        compared = [{"name": "no hook"}, {"hook": loading.pop("hook")}]
     out = user_path(out)
     name = str(out.with_suffix("") if out.suffix.lower() in (".html", ".json") else out)
     page, data = Path(f"{name}.html"), Path(f"{name}.json")
     check_writable(page)
     check_writable(data)
     work: dict[str, Any] = {"rounds": rounds, "prompts": prompts, "new_tokens": new_tokens, "seed": seed}
-    result = lab.ab(model, [_setting(each) for each in settings], **work, **load_options(loading))
+    result = lab.ab(model, compared, **work, **load_options(loading))
     result["command"] = _command()
     from laguna_lab.lab.report import ab_report  # imports matplotlib
 
@@ -165,14 +173,14 @@ def _setting(text: str) -> dict[str, Any]:
     """Parse a setting such as `ema,prefetch=off,slots=200`. A bare word is the policy."""
     words = {"on": True, "true": True, "off": False, "false": False}
     setting: dict[str, Any] = {}
-    is_a_class = text.rpartition(":")[0].lower().endswith(".py") and "=" not in text  # its path may hold a comma
+    is_a_class = is_in_a_file(text) and "=" not in text  # its path may hold a comma
     for part in [text] if is_a_class else text.split(","):
         name, equals, value = (each.strip() for each in part.rpartition("="))
         name = {"slots": "expert_slots"}.get(name.lower(), name.lower().replace("-", "_")) if equals else "policy"
         if name in setting:
             raise LagunaError(f"The setting {text!r} gives {name} twice. Put a space between two settings.")
         parse = int if re.fullmatch(r"[0-9]{1,18}", value) else float if re.fullmatch(r"[0-9]*\.[0-9]+", value) else str
-        setting[name] = value if name == "policy" else words.get(value.lower(), parse(value))
+        setting[name] = value if name in ("policy", "name") else words.get(value.lower(), parse(value))
     return setting
 
 

@@ -114,7 +114,8 @@ def _describe_running(
 ) -> None:
     """Say what the server serves, and forecast the wait. Another `model` is an error if typed, but not if saved."""
     props, folders = server.get("/props"), [entry.folder for entry in list_models()]
-    served = props["model"] + (" (fast)" if props["fast_weights"] or props["fast_routing"] else "")
+    lossy = ["fast"] * (props["fast_weights"] or props["fast_routing"]) + [f"hook {name}" for name in props["hooks"]]
+    served = props["model"] + (f" ({', '.join(lossy)})" if lossy else "")
     if model:
         with suppress(LagunaError, OSError):  # the model may be on the server's machine only
             folders.insert(0, folder_for(model))

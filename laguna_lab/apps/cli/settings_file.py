@@ -161,7 +161,7 @@ class SettingsFile:
             whole_number(name, value, flag.low, flag.high)
         if name in CHECKS:
             CHECKS[name](value)
-        if flag.kind is Path or (name == "policy" and ".py:" in value.lower()):
+        if flag.kind is Path or (name in ("policy", "hook") and ".py:" in value.lower()):
             return flag.kind(self._path(value))
         return self._model(value) if name == "model" else value
 

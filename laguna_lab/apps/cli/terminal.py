@@ -47,6 +47,7 @@ def report(result: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(result))
         return
     for name, value in result.items():
+        value = ", ".join(value) or "none" if name == "hooks" else value
         show(f"{name:22}{round(value, 4) if isinstance(value, float) else value}\n")
 
 

@@ -109,6 +109,7 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
             "context": model.context,
             "route_bias": model.cache.route_bias,
             **model.fast_parts,
+            "hooks": model.probes.hook_names,
         }
 
     @app.get("/experts")

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from laguna_lab.api import Model, load
+from laguna_lab.api import Experiment, Model, load
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from laguna_lab.plan.sizes import parse_ram, parse_rams
@@ -23,6 +23,8 @@ class Loader:
             folder_for(first, options.get("fast", False))
         if options.get("expert_slots") is not None:
             whole_number("expert_slots", options["expert_slots"], 1)
+        if options.get("hook") is not None:
+            Experiment.find(options["hook"])
         self.policies = dict(POLICIES)
         if options.get("policy", DEFAULT_POLICY) != DEFAULT_POLICY:  # it may be the user's own
             options = {**options, "policy": (policy := find_policy(options["policy"]))}

@@ -110,7 +110,7 @@ class OnnxDecoder:
             part = np.s_[:, t : t + step.width]
             self.embedding({"ids": padded[part]}, {"x": x[part]}, tokens=step.width)
         if hooked:
-            x[0, : len(ids)] = probes.tap(None, "embedding", x[0, : len(ids)], state.length)
+            x[0, : len(ids)] = inputs.through_hooks(None, "embedding", x[0, : len(ids)])
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
             if batch.has_prefill and index:
                 yield index / len(self.layers)
@@ -119,7 +119,7 @@ class OnnxDecoder:
             else:
                 x = layer(x, inputs, cache, steps, shape)
             if hooked:
-                x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)], state.length)
+                x[0, : len(ids)] = inputs.through_hooks(index, "residual", x[0, : len(ids)])
         for t in range(0, len(batch.outputs), LOGIT_ROWS):
             batch.logits[t : t + LOGIT_ROWS] = self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]])
         batch.routes = inputs.routes.finish(self.experts)

@@ -10,6 +10,7 @@ from laguna_lab.model.fetch import Fetch
 from laguna_lab.model.inputs import Inputs
 from laguna_lab.model.moe import Moe
 from laguna_lab.model.router import Router
+from laguna_lab.model.router_hooks import DROPPED
 from laguna_lab.weights.container.manifest import Record
 from .device import Device
 from .export_folder import Export, hot_name
@@ -53,11 +54,12 @@ class HostMoe(Moe):
     def routed(self, x: np.ndarray, logits: np.ndarray, inputs: Inputs) -> np.ndarray:
         """Like `Moe.__call__`, but the layer's graph has made the router's logits [T, E] and the shared expert."""
         chosen, weights = self.router(logits, inputs)
-        fetch, is_hot = Fetch(x, chosen, inputs, self.cache, self.next_router), self._is_hot[chosen]  # [T, K]
+        fetch = Fetch(x, chosen, inputs, self.cache, self.next_router)
+        is_hot = self._is_hot[chosen] & (chosen != DROPPED)  # [T, K]
         if not self.hot or not is_hot.any():
             return mix(inputs.tap(self.layer, "expert_outputs", self.outputs(x, chosen, fetch, inputs)), weights)
         # A hook may give more experts than QMoE takes, or weights below 0, or want each output. So a pick gets a row.
-        apart = any(inputs.probes.wants(self.layer, part) for part in ("chosen", "routing_weights", "expert_outputs"))
+        apart = self.router.hooks.may_reroute or inputs.probes.wants(self.layer, "expert_outputs")
         if apart:
             picks = chosen[is_hot][:, None]
             work = x[np.nonzero(is_hot)[0]], picks, np.ones(picks.shape, np.float32)

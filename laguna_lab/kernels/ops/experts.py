@@ -1,4 +1,7 @@
-"""A group of experts, each on the tokens that chose it. A *pick* is one token's choice, numbered t * K + k."""
+"""A group of experts, each on the tokens that chose it.
+
+A *pick* is one token's choice, numbered t * K + k. In `chosen`, -1 stands for a pick that a hook has dropped.
+"""
 
 import numpy as np
 
@@ -26,6 +29,14 @@ def run_experts(
     multiply_groups(memory, 0, gate_up, Groups(starts, bounds, tokens, rows), x, hidden)
     active = quantize_rows(swiglu(hidden), down.code_columns)  # [picks, F]
     multiply_groups(memory, gate_up.nbytes, down, Groups(starts, bounds, rows, picks), active, outputs)
+
+
+@step
+def clear_dropped(task: int, tasks: int, chosen: np.ndarray, outputs: np.ndarray) -> None:
+    """No expert writes a dropped pick's row of outputs [T * K, D], so it is set to zero."""
+    for pick, expert in enumerate(chosen.flat):
+        if expert < 0:
+            outputs[pick] = 0
 
 
 def group_picks(chosen: np.ndarray, experts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -83,6 +94,8 @@ def _find_experts(
     for m in range(len(experts)):
         experts[m] = starts[m] = -1
     for expert in chosen.flat:
+        if expert < 0:
+            continue
         m = 0
         while m < count and experts[m] != expert:
             m += 1
