@@ -208,7 +208,6 @@ def test_a_doubled_row_is_named_wherever_it_stands(recorded, tmp_path, order):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "line 1: no column is named step"),
         ("# note\nstep,layer,exprt\n", "line 2: no column is named expert"),
         ("step,layer,expert,Step\n", "two columns named step"),
         ("step,layer,expert\n\n", "line 1: no rows"),
@@ -228,8 +227,8 @@ def test_a_doubled_row_is_named_wherever_it_stands(recorded, tmp_path, order):
         ("step,layer,expert\n0,1000,16000\n", "the limit is"),
         ("step,layer,expert,phase\n0,0,1,warm\n", r"line 2, column 4 \(phase\)"),
         ("step,layer,expert,weight\n0,0,1,nan\n", r"line 2, column 4 \(weight\)"),
-        pytest.param("step,layer,expert\n" + "1" * 200_000, "line 2: over the limit", id="a long line"),
-        pytest.param("step,layer,expert\n" + "0,0,1\n" * 50, "line 21: over the limit", id="many lines"),
+        pytest.param("step,layer,expert\n" + "1" * 200_000, "line 2: over the limit of 100,000 char", id="a long line"),
+        pytest.param("step,layer,expert\n" + "0,0,1\n" * 50, "line 21: over the limit of 20 lines", id="many lines"),
     ],
 )
 def test_a_malformed_csv_names_its_line_and_column(tmp_path, monkeypatch, text, message):

@@ -80,14 +80,19 @@ def train_predictor(trace: TraceLike, ahead: int = 2, confidence: float = 0.5) -
     trace = _with_lookahead(trace)
     layers, routes = trace.layers, functools.lru_cache(ahead + 1)(functools.partial(_routes, trace))
     forecasts: LayerChances = {}
+    most_rows = 0
     for place, layer in enumerate(layers[1:], 1):
         before, ranks = routes(layers[place - 1]).used, routes(layer).ranks
-        if len(rows := np.flatnonzero(ranks.any(axis=1))) < LEAST_TOKENS:
-            raise LagunaError(f"{trace.name} has {len(rows)} decoded tokens, and learning needs {LEAST_TOKENS}.")
+        rows = np.flatnonzero(ranks.any(axis=1))
+        most_rows = max(most_rows, len(rows))
+        if len(rows) < LEAST_TOKENS:  # as in a layer whose picks a hook drops
+            continue
         forecasts[layer] = [
             _fit(target, routes(target), rows, before[rows], ranks[rows], target == layer)
             for target in layers[place : place + ahead]
         ]
+    if not forecasts:
+        raise LagunaError(f"{trace.name} has {most_rows} decoded tokens, and learning needs {LEAST_TOKENS}.")
     predictor = functools.partial(Learned, forecasts=forecasts, shape=trace.shape, confidence=confidence)
     predictor.__name__ = f"learned from {trace.name}"  # type: ignore[attr-defined]
     return predictor
@@ -104,7 +109,7 @@ class LayerRouting(NamedTuple):
 def _routes(trace: Trace, layer: int) -> LayerRouting:
     shape = len(trace["tokens"]), trace.shape[1]
     used, ranks, ema = np.zeros(shape, np.float32), np.zeros(shape, np.int16), np.zeros(shape, np.float32)
-    here = trace.of_picks("layer") == layer
+    here = trace.picks_in(layer)
     used[trace.pick_tokens[here], trace["experts"][here]] = 1
     counts = trace["guess_count"].astype(np.int64)
     here = (trace["layer"] == layer).repeat(counts)  # now of lookahead's candidates
@@ -155,6 +160,8 @@ def recall(trace: TraceLike, predictor: NewPredictor | None = None) -> Table:
     rows = Table()
     for (name, far), counts in found.items():
         right, picks = map(block_sums, np.array(counts).T)
+        if not picks.any():
+            continue
         share, interval = float(right.sum() / picks.sum()), ratio_interval(right, picks, 0.0, 1.0)
         rows.append({"predictor": name, "layers_ahead": far, "recall": share, "recall_interval": interval})
     return rows
@@ -162,5 +169,8 @@ def recall(trace: TraceLike, predictor: NewPredictor | None = None) -> Table:
 
 def _with_lookahead(source: TraceLike) -> Trace:
     if not len((trace := read_trace(source))["guesses"]):
-        raise LagunaError(f"The trace {trace.name} holds no lookahead. Record one that decodes, as a .trace file.")
+        raise LagunaError(
+            f"The trace {trace.name} holds no lookahead. Record one that decodes with laguna-lab, as a .trace file: "
+            "CSV and arrays hold none."
+        )
     return trace

@@ -57,7 +57,7 @@ class Replay:
             "hit_rate_interval": ratio_interval(
                 block_sums(self.event_hits), block_sums(self.event_hits + self.event_misses), least=0.0, most=1.0
             ),
-            "decode_hit_rate": hits / (hits + misses) if decode.any() else None,
+            "decode_hit_rate": hits / (hits + misses) if hits + misses else None,
             **{name: getattr(self, name) for name in names},
             "synthetic": self.trace.synthetic,
             "route_bias": self.trace.route_bias,
@@ -76,13 +76,14 @@ def simulate(
 ) -> Replay:
     """With `slots`, the cache starts empty at that size. Without, it starts and is resized as it was when recorded."""
     trace = read_trace(trace)
+    trace.require_picks()
     if prefetch is True and not trace.live.get("prefetch_pauses"):  # so that the replay equals the recorded run
         prefetch = "always"
     predictor = lab_predictor(prefetch)
     new_policy = None if _normal(policy) == "belady" else lab_policy(policy)
     if predictor and not len(trace["guesses"]):
         raise LagunaError(f"The trace {trace.name} holds no lookahead, so prefetch cannot be replayed on it.")
-    known = trace.sizes  # an expert's bytes, by layer. A CSV file has none
+    known = trace.sizes  # an expert's bytes, by layer, if the trace says
     if expert_bytes is not None:
         known = dict.fromkeys(trace.layers, whole_number("expert_bytes", expert_bytes, 1))
     if disk_speed is not None and not known:
@@ -93,7 +94,7 @@ def simulate(
     compute = trace.live.get("compute_seconds", 0) if compute_seconds is None else compute_seconds
     compute = real_number("compute_seconds", compute, 0) / len(trace.layers)
 
-    sizes = trace.sizes or dict.fromkeys(trace.layers, 1)
+    sizes = trace.sizes if trace.sizes and not trace.imported else dict.fromkeys(trace.layers, 1)  # room in the cache
     slot_bytes = -(-sum(sizes.values()) // len(sizes))  # the mean, as in a live cache
     if slots is not None:
         capacity = whole_number("slots", slots, 1) * slot_bytes
@@ -224,6 +225,7 @@ def _summary(trace: Trace, policy: PolicyLike, slots: int | None, prefetch: Any,
 def decode_distances(trace: Trace) -> np.ndarray:
     """The reuse distance of each access in decode: how many other experts were used since. -1 for a first use."""
     decode = trace.only("decode")
+    decode.require_picks(" in decode")
     return reuse_distances(decode.pick_keys(), decode.bounds, trace.shape[0] * trace.shape[1])
 
 

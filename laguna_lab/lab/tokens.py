@@ -51,8 +51,8 @@ def top_tokens(trace: TraceLike, layer: int, expert: int, count: int = 20) -> Ta
     whole_number("expert", expert, 0, trace.shape[1] - 1)
     if trace["tokens"].max() < 0:
         raise LagunaError(f"The trace {trace.name} does not say which tokens it is of.")
-    here = trace.of_picks("layer") == layer
-    passed, chose = (np.unique(trace.pick_tokens[kept]) for kept in (here, here & (trace["experts"] == expert)))
+    passed = trace.tokens_in(layer)
+    chose = np.unique(trace.pick_tokens[trace.picks_in(layer) & (trace["experts"] == expert)])
     ids, seen = np.unique(trace["tokens"][passed], return_counts=True)
     routed = np.bincount(np.searchsorted(ids, trace["tokens"][chose]), minlength=len(ids))
     order = np.argsort(seen * len(chose) / len(passed) - routed, kind="stable")

@@ -1,6 +1,6 @@
 """A trace: which experts a run asked for, and what its cache did. docs/traces.md gives the format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ from laguna_lab.experts.policy import Key, Request
 from laguna_lab.spec import ModelSpec
 
 MAX_LAYERS, MAX_EXPERTS, MAX_KEYS = 1024, 1 << 14, 1 << 20
+MAX_EXPERT_BYTES, MAX_WEIGHT = 1 << 40, 65504  # the latter is the largest float16
+MAX_BYTES = 2 << 30  # of a trace file, once unzipped
 HIT, PREFETCHED, MISS, ON_DEVICE = range(4)  # outcomes
 STALL, LAYER = 3, 4  # kinds of timeline rows, after the reader's three priorities
 
@@ -21,7 +23,7 @@ COLUMNS: dict[str, tuple[str, tuple[int, ...]]] = {
     "layer": ("i2", ()),
     "first_token": ("i4", ()),  # an index into `tokens`
     "token_count": ("i4", ()),
-    "pick_count": ("i4", ()),
+    "pick_count": ("i4", ()),  # 0 if a hook dropped every pick
     "guess_count": ("i2", ()),  # lookahead's candidates for this event, made during the one before
     "prefill": ("?", ()),
     "capacity": ("i8", ()),  # the cache's bytes
@@ -76,7 +78,7 @@ class Trace:
         for name, allowed in {**lengths, **optional}.items():
             _require(len(self[name]) in allowed, f"{name} has the wrong length")
         ranges = {"layer": (0, layers - 1), "experts": (0, experts - 1), "guesses": (0, experts - 1)}
-        ranges |= {"token_count": (1, tokens), "pick_count": (1, picks), "guess_count": (0, experts)}
+        ranges |= {"token_count": (1, tokens), "pick_count": (0, picks), "guess_count": (0, experts)}
         ranges |= {"first_token": (0, tokens), "capacity": (0, 1 << 62), "outcomes": (HIT, ON_DEVICE)}
         for name, (low, high) in ranges.items():
             _require(((self[name] >= low) & (self[name] <= high)).all(), f"{name} is out of range")
@@ -89,7 +91,7 @@ class Trace:
 
     def _check_cache(self) -> None:
         for layer, size in self.sizes.items():
-            whole_number("An expert's size", size, 1, 1 << 40)
+            whole_number("An expert's size", size, 1, MAX_EXPERT_BYTES)
             whole_number("A layer", layer, 0, self.shape[0] - 1)
         _require(not self.sizes or set(self.layers) <= set(self.sizes), "a layer has no size")
         _require(bool(self.starts) == bool(len(self["capacity"])), "it has only one of capacity and starts")
@@ -108,6 +110,31 @@ class Trace:
         real_number("compute_seconds", self.live.get("compute_seconds", 0), 0)
         real_number("route_bias", self.live.get("route_bias", 0), 0, 1)
 
+    @staticmethod
+    def from_arrays(
+        chosen: Any,
+        weights: Any = None,
+        sizes: Any = None,
+        *,
+        num_experts: int | None = None,
+        layers: Any = None,
+        token_ids: Any = None,
+        prompt_tokens: int = 0,
+        texts: Mapping[int, str] | None = None,
+        topics: Mapping[int, str] | None = None,
+        name: str = "arrays",
+    ) -> "Trace":
+        """A trace of another engine's routing. Each array may be numpy's, torch's or nested lists.
+
+        `chosen` and `weights` are [tokens, layers, top-k]. `sizes` is an expert's bytes: one number, or one for each
+        layer. `layers` numbers the layers. The first `prompt_tokens` are one chunk of prefill, and the rest is decode.
+        """
+        from .trace_arrays import arrays_to_trace  # imports this module
+
+        return arrays_to_trace(
+            chosen, weights, sizes, num_experts, layers, token_ids, prompt_tokens, texts, topics, name
+        )
+
     def __len__(self) -> int:
         return len(self["layer"])
 
@@ -117,6 +144,11 @@ class Trace:
     @property
     def synthetic(self) -> bool:
         return self.live.get("synthetic") is True
+
+    @property
+    def imported(self) -> bool:
+        """From CSV or arrays. A slot then holds one expert of any size, and the model may have more experts."""
+        return self.live.get("imported") is True
 
     @property
     def route_bias(self) -> float:
@@ -143,6 +175,37 @@ class Trace:
         within = np.arange(self.bounds[-1]) - self.bounds[:-1].repeat(self["pick_count"])
         return self.of_picks("first_token") + within // (self.of_picks("pick_count") // self.of_picks("token_count"))
 
+    @cached_property
+    def padding(self) -> np.ndarray:
+        """A mask of the picks that only fill a row of prefill, from which a hook dropped a pick.
+
+        Such a pick has weight 0 and score 0, and repeats an expert that its chunk reads anyway. A policy sees it, as it
+        did live. Statistics leave it out.
+        """
+        if not len(self["weights"]):
+            return np.zeros(len(self["experts"]), bool)
+        padding = self.of_picks("prefill") & (self["weights"] == 0)
+        if len(self["scores"]):
+            padding &= self["scores"] == 0
+        if padding.any():
+            reads = np.arange(len(self)).repeat(self["pick_count"]) * self.shape[1] + self["experts"]
+            padding[padding] = np.isin(reads[padding], reads[~padding])
+        return padding
+
+    def picks_in(self, layer: int) -> np.ndarray:
+        """A mask of a layer's picks, without padding."""
+        return (self.of_picks("layer") == layer) & ~self.padding
+
+    def tokens_in(self, layer: int) -> np.ndarray:
+        """The sorted indices of the tokens that passed a layer, even those that used none of its experts."""
+        firsts, counts = (self[name][self["layer"] == layer] for name in ("first_token", "token_count"))
+        return np.unique((firsts - (counts.cumsum() - counts)).repeat(counts) + np.arange(counts.sum()))
+
+    def require_picks(self, part: str = "") -> None:
+        """A hook may have dropped them all."""
+        if not len(self["experts"]):
+            raise LagunaError(f"The trace {self.name} uses no expert{part}.")
+
     def pick_keys(self) -> np.ndarray:
         """Each pick's expert, numbered across layers: layer * E + expert."""
         return self.of_picks("layer").astype(np.int64) * self.shape[1] + self["experts"]
@@ -153,13 +216,15 @@ class Trace:
 
     def uses(self) -> np.ndarray:
         """How many tokens chose each expert: [layers, E]."""
-        return np.bincount(self.pick_keys(), minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
+        keys = self.pick_keys()[~self.padding]
+        return np.bincount(keys, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
 
     def uses_of(self, spec: ModelSpec) -> np.ndarray:
         """`uses`, padded to a model's shape. Raises if the trace cannot come from that model."""
         layers, experts = spec.experts_shape
         own = [index for index, layer in enumerate(spec.layers) if layer.moe]
-        shape_differs = self.shape[1] > experts or (self.sizes and self.shape[1] < experts)  # CSV states no shape
+        is_exact = self.sizes and not self.imported  # otherwise the shape may end at the last expert in use
+        shape_differs = self.shape[1] > experts or (is_exact and self.shape[1] < experts)
         if self.layers != own or shape_differs:
             raise LagunaError(
                 f"The trace {self.name} is of another model: it has {len(self.layers)} layers of {self.shape[1]} "
@@ -189,7 +254,7 @@ class Trace:
         picks = kept.repeat(self["pick_count"])
         columns |= {name: self[name][picks] for name in ("experts", "weights", "scores") if len(self[name])}
         columns |= {"guesses": self["guesses"][kept.repeat(self["guess_count"])], "tokens": self["tokens"]}
-        of_the_run = "synthetic", "compute_seconds", "route_bias", "prefetch_pauses"
+        of_the_run = "synthetic", "imported", "compute_seconds", "route_bias", "prefetch_pauses"
         live = {name: self.live[name] for name in of_the_run if name in self.live}
         return Trace(self.name, self.shape, columns, self.sizes, [], self.topics, self.texts, live, self.on_device)
 

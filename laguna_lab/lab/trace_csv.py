@@ -9,6 +9,7 @@ import gzip
 import io
 import itertools
 import json
+import logging
 import math
 import re
 import zlib
@@ -21,8 +22,11 @@ import numpy as np
 import pandas as pd
 
 from laguna_lab.errors import LagunaError
-from .trace import MAX_EXPERTS, MAX_LAYERS, Trace
+from .trace import MAX_EXPERT_BYTES, MAX_EXPERTS, MAX_LAYERS, MAX_WEIGHT, Trace
+from .trace_lookalikes import FROM_ARRAYS, NEEDS_HEADER, kind_of_file
 from .trace_rows import Columns, rows_to_trace
+
+log = logging.getLogger(__name__)
 
 MAX_LINES, MAX_LINE_LENGTH = 30_000_000, 100_000
 BLOCK_CHARACTERS = 1 << 20  # parsed at a time. The header must be in the first block
@@ -33,6 +37,7 @@ IS_PREFILL = {"prefill": 1, "0": 1, "0.0": 1, "decode": 0, "1": 0, "1.0": 0}
 EXTRA = "beyond the header"  # stands for the name of a column that has none
 EXPECTED = {name: f"a plain whole number from 0 to {limit - 1}" for name, limit in LIMITS.items()}  # by column
 EXPECTED |= {"weight": "a weight", "phase": "prefill (or 0) or decode (or 1)", EXTRA: "under any column's name"}
+EXPECTED |= {"expert_bytes": "a size"}
 
 _WHOLE_NUMBER = re.compile(r"([0-9]+|[0-9]{1,3}(?:[,. '\u2019\xa0\u202f][0-9]{3})+)(?:[.,]0{1,2})?")  # 3.0 or 1,234
 _SPREADSHEET_ERROR = re.compile(r"#[^\s\d]\S*[!?]|#N/?[ABDV]")  # #REF!, #NAME?, #N/A, #BEZUG!, #NV
@@ -40,12 +45,16 @@ _SPREADSHEET_ERROR = re.compile(r"#[^\s\d]\S*[!?]|#N/?[ABDV]")  # #REF!, #NAME?,
 Lines = list[tuple[int, str]]  # each with its line number
 
 
+class NoTable(LagunaError):
+    """A file has no header, or no row below it. So it may be no CSV file at all."""
+
+
 class CsvHeader(NamedTuple):
     """The line that names the columns."""
 
     line: int
     delimiter: str
-    names: list[str]  # in lower case
+    names: list[str]  # in lower case, with _ between words
 
     def required_cells(self, cells: list[str]) -> dict[int, str]:
         """A row's step, layer and expert, by column index."""
@@ -54,6 +63,10 @@ class CsvHeader(NamedTuple):
 
 def write_csv(trace: Trace, file: BinaryIO, compress: bool) -> None:
     """Writes only numbers and two fixed words, so that a spreadsheet finds no formula in the file."""
+    trace.require_picks(", so as CSV it would have no row")
+    if len(trace["experts"]) + 2 > MAX_LINES:  # with the header and a comment
+        log.warning("laguna-lab cannot read a CSV file of over %s lines. Write a trace file too.", f"{MAX_LINES:,}")
+    sizes = np.array([trace.sizes.get(layer, 0) for layer in range(trace.shape[0])])
     new_chunk = np.diff(trace["layer"], prepend=MAX_LAYERS) <= 0
     columns = {
         "step": trace.pick_tokens,
@@ -63,6 +76,7 @@ def write_csv(trace: Trace, file: BinaryIO, compress: bool) -> None:
         "phase": pd.Categorical.from_codes(trace.of_picks("prefill").view("i1"), ["decode", "prefill"]),
         "chunk": (np.cumsum(new_chunk) - 1).repeat(trace["pick_count"]),
         "token": trace["tokens"][trace.pick_tokens] if trace["tokens"].max() >= 0 else (),
+        "expert_bytes": sizes.astype(np.min_scalar_type(sizes.max()))[trace.of_picks("layer")] if trace.sizes else (),
     }
     if trace.route_bias:
         note = f"# Recorded with a route bias of {trace.route_bias:g}\n".encode()
@@ -76,52 +90,57 @@ def read_csv(file: Any, path: Path) -> Trace:
     try:
         binary = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file  # noqa: SIM115  (closed with the wrapper)
         # Only digits and column names matter, so the bytes of a legacy code page can pass undecoded.
-        encoding = json.detect_encoding(binary.peek(4)[:4])
+        encoding = json.detect_encoding(start := binary.peek(4))  # as much as is buffered
         with io.TextIOWrapper(binary, encoding, "surrogateescape" if encoding == "utf-8" else "replace") as text:
             return rows_to_trace(_column_blocks(text, path), path)
+    except NoTable as error:
+        raise LagunaError(f"{path} is not a trace: {kind}" if (kind := kind_of_file(start)) else str(error)) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise LagunaError(f"{path} is a damaged gzip file: {error}.") from error
     except pd.errors.ParserError as error:
         raise MemoryError if "out of memory" in str(error) else LagunaError(f"{path}: {error}") from error
 
 
-def _line_blocks(text: TextIO, path: Path) -> Iterator[Lines]:
+def _line_blocks(text: TextIO) -> Iterator[Lines]:
     count = 0
     while block := text.read(BLOCK_CHARACTERS) + text.readline(MAX_LINE_LENGTH):
         # Windows' code pages group digits with these two bytes. And pandas would end a cell at a NUL.
         block = block.replace("\udca0", "\xa0").replace("\udc92", "\u2019").replace("\0", "\ufffd")
         lines = list(enumerate(block.removesuffix("\n").split("\n"), count + 1))
-        if over := [number for number, line in lines if number > MAX_LINES or len(line) >= MAX_LINE_LENGTH]:
-            limit = f"{MAX_LINES:,} lines of {MAX_LINE_LENGTH:,} characters"
-            raise LagunaError(f"{path}, line {over[0]}: over the limit of {limit}.")
         yield lines
         count += len(lines)
+
+
+def _check_limits(lines: Lines, path: Path) -> None:
+    if over := [number for number, line in lines if number > MAX_LINES or len(line) >= MAX_LINE_LENGTH]:
+        limit = f"{MAX_LINES:,} lines" if over[0] > MAX_LINES else f"{MAX_LINE_LENGTH:,} characters in a line"
+        raise LagunaError(f"{path}, line {over[0]}: over the limit of {limit}.")
 
 
 def _find_header(lines: Lines, path: Path) -> CsvHeader:
     """The first line that has the required names, with any of the delimiters. Titles may stand above it."""
     closest_line, fewest_missing = 1, list(REQUIRED)
     for (number, line), delimiter in itertools.product(lines[:10_000], ",;\t|"):
-        names = [] if line.lstrip().startswith("#") else _cells(line.lower(), delimiter)
+        names = [] if line.lstrip().startswith("#") or len(line) >= MAX_LINE_LENGTH else _names(line, delimiter)
         if not (missing := [name for name in REQUIRED if name not in names]):
             if doubled := [name for name in EXPECTED if names.count(name) > 1]:
                 raise LagunaError(f"{path}, line {number}: there are two columns named {doubled[0]}.")
             return CsvHeader(number, delimiter, names)
         if len(missing) < len(fewest_missing):
             closest_line, fewest_missing = number, missing
-    raise LagunaError(
-        f"{path}, line {closest_line}: no column is named {' or '.join(fewest_missing)}. "
-        "A CSV trace needs a header with step, layer and expert."
-    )
+    if len(fewest_missing) == len(REQUIRED):
+        raise NoTable(f"{path} is not a trace: no column is named step, layer or expert. {NEEDS_HEADER} {FROM_ARRAYS}")
+    raise NoTable(f"{path}, line {closest_line}: no column is named {' or '.join(fewest_missing)}. {NEEDS_HEADER}")
 
 
 def _column_blocks(text: TextIO, path: Path) -> Iterator[Columns]:
     """For a block of rows at a time: the known columns, and each row's `line`."""
-    blocks = _line_blocks(text, path)
+    blocks = _line_blocks(text)
     first_block = next(blocks, [])
     header, has_rows = _find_header(first_block, path), False
     unfinished: Lines = []  # of a row whose quoted cell goes on in the next block
     for block in itertools.chain([first_block[header.line :]], blocks):
+        _check_limits(block, path)
         lines = unfinished + [each for each in block if each[1][:1].isdigit() or not _is_skipped(each[1], header)]
         frame = _parse(lines, header)
         starts = frame.index.to_numpy()  # of the rows, in `lines`. The last is len(lines), unless a quote is open
@@ -137,7 +156,7 @@ def _column_blocks(text: TextIO, path: Path) -> Iterator[Columns]:
     if unfinished:
         raise _unclosed_quote(path, unfinished)
     if not has_rows:
-        raise LagunaError(f"{path}, line {header.line}: no rows follow the header.")
+        raise NoTable(f"{path}, line {header.line}: no rows follow the header.")
 
 
 def _parse(lines: Lines, header: CsvHeader) -> pd.DataFrame:
@@ -166,7 +185,7 @@ def _to_numbers(frame: pd.DataFrame, line_numbers: np.ndarray, header: CsvHeader
             fault = f"column {int(label) + 1} ({name}): {cells.iloc[row].strip()[:40]!r} is not {EXPECTED[name]}"
             mistakes.append((line_numbers[row], name != EXTRA, fault))
         elif name != EXTRA:
-            columns[name] = values.astype("f2" if name == "weight" else np.min_scalar_type(-int(values.max()) - 1))
+            columns[name] = values.astype("f2" if name == "weight" else np.min_scalar_type(-int(abs(values).max()) - 1))
     if mistakes:
         line, _, fault = min(mistakes)
         raise LagunaError(f"{path}, line {line}, {fault}.")
@@ -180,14 +199,18 @@ def _number(column: str, cell: str) -> float:
     if column in LIMITS:
         # 1.000 may be one or a thousand. Either reading puts steps in the same order, but names another expert.
         ambiguous = column in ("layer", "expert") and re.fullmatch(r"\d+[.,]000", cell)
-        found = _WHOLE_NUMBER.fullmatch(cell)
-        value = float(re.sub(r"\D", "", found[1])) if found and not ambiguous else math.inf
-        return value if value < LIMITS[column] else math.inf
+        return value if not ambiguous and (value := _whole_number(cell)) < LIMITS[column] else math.inf
+    if column == "expert_bytes":  # in the terms of ExpertSizes
+        return value if (value := _whole_number(cell or "0")) <= MAX_EXPERT_BYTES else -1
     if column == "weight" and cell:
         with suppress(ValueError):
             weight = float(cell.replace(",", ".").removesuffix("%")) / (100 if cell.endswith("%") else 1)
-            return weight if abs(weight) <= 65504 else math.inf  # the largest float16
+            return weight if abs(weight) <= MAX_WEIGHT else math.inf
     return math.inf if cell else math.nan
+
+
+def _whole_number(cell: str) -> float:
+    return float(re.sub(r"\D", "", found[1])) if (found := _WHOLE_NUMBER.fullmatch(cell)) else math.inf
 
 
 def _is_skipped(line: str, header: CsvHeader) -> bool:
@@ -199,7 +222,7 @@ def _is_skipped(line: str, header: CsvHeader) -> bool:
     cells = _cells(line, header.delimiter)
     at, first = next((at, cell) for at, cell in enumerate(cells) if cell)
     if not first.startswith("#"):
-        return [cell.lower() for cell in cells] == header.names
+        return _names(line, header.delimiter) == header.names
     # A row that starts with # may also be data, with a spreadsheet's error or a token's text.
     if first.isupper() and _SPREADSHEET_ERROR.fullmatch(first):
         return False
@@ -218,6 +241,10 @@ def _holds_several_rows(lines: Lines, header: CsvHeader) -> bool:
 def _unclosed_quote(path: Path, lines: Lines) -> LagunaError:
     remedy = 'A quote within a cell is written twice, in a quoted cell: "a ""b""".'
     return LagunaError(f"{path}, line {lines[0][0]}: a quote is not closed. {remedy}")
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell) for cell in _cells(line.lower(), delimiter)]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

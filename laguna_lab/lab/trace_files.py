@@ -13,10 +13,10 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError, reading, user_path
 from .saving import replacing
-from .trace import COLUMNS, CacheSnapshot, Trace
+from .trace import COLUMNS, MAX_BYTES, CacheSnapshot, Trace
+from .trace_lookalikes import kind_of_zip
 
 FORMAT, VERSION = "laguna-lab trace", 2  # version 1 only lacks `on_device`, and two keys of `live`
-MAX_BYTES = 2 << 30  # once unzipped
 BUNDLED = "granite-train", "granite-test", "granite-long-train", "granite-long-test"
 
 TraceLike = Trace | str | os.PathLike[str]
@@ -27,7 +27,10 @@ def read_trace(source: TraceLike) -> Trace:
     if isinstance(source, Trace):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise LagunaError(f"A trace is a file or one of {', '.join(BUNDLED)}, not {type(source).__name__}.")
+        raise LagunaError(
+            f"A trace is a file or one of {', '.join(BUNDLED)}, not {type(source).__name__}. "
+            "lab.Trace.from_arrays makes one from an array of chosen experts."
+        )
     path = user_path(source)
     if isinstance(source, str) and source.lower() in BUNDLED and not path.exists():
         with (resources.files("laguna_lab.data") / f"{source.lower()}.trace").open("rb") as bundled:
@@ -62,7 +65,7 @@ def _read_arrays(file: IO[bytes], path: Path) -> Trace:
     try:
         with np.load(file, allow_pickle=False) as archive:
             if "about" not in archive:
-                raise LagunaError("it is some other zip file; save a spreadsheet as CSV")
+                raise LagunaError(kind_of_zip(archive.zip.namelist()))
             if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
                 raise LagunaError(f"it unpacks to more than the limit of {MAX_BYTES >> 30} GiB")
             about = json.loads(archive["about"].tobytes())

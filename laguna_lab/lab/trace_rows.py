@@ -1,11 +1,12 @@
-"""Sorts the rows of a CSV trace into events, and refuses repeated rows.
+"""Sorts picks into events, whether they are the rows of a CSV trace or come from arrays. Refuses repeated rows.
 
 Neighbouring rows usually differ only in their expert. Such a *group* of rows keeps its shared columns once, and groups
 are sorted in place of rows, which keeps a long trace's memory small.
 """
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,7 +15,9 @@ import numpy as np
 from laguna_lab.errors import LagunaError
 from laguna_lab.system.available import available_memory
 from laguna_lab.system.memory import return_scratch_memory
-from .trace import MAX_KEYS, Trace
+from .trace import MAX_KEYS, MAX_LAYERS, Trace
+
+log = logging.getLogger(__name__)
 
 GROUP_COLUMNS = "turn", "phase", "chunk", "step", "layer"  # the same in all rows of a group
 BYTES_PER_ROW, BYTES_PER_GROUP = 12, 100  # of working memory
@@ -22,12 +25,42 @@ BYTES_PER_ROW, BYTES_PER_GROUP = 12, 100  # of working memory
 Columns = dict[str, np.ndarray]
 
 
+class ExpertSizes:
+    """Gathers an expert's bytes, by layer, from the column `expert_bytes`. 0 is unknown, and -1 not a number."""
+
+    def __init__(self) -> None:
+        self.least, self.most = np.full(MAX_LAYERS, np.iinfo("i8").max), np.zeros(MAX_LAYERS, "i8")
+
+    def take_from(self, blocks: Iterable[Columns]) -> Iterator[Columns]:
+        """The blocks without that column, which is not kept for each row."""
+        for block in blocks:
+            if (sizes := block.pop("expert_bytes", None)) is not None:
+                layers, sizes = block["layer"][sizes != 0], sizes[sizes != 0].astype("i8")
+                np.minimum.at(self.least, layers, sizes)
+                np.maximum.at(self.most, layers, sizes)
+            yield block
+
+    def by_layer(self, layers: list[int], path: Path) -> dict[int, int]:
+        """Empty unless each layer has one size. That is no error, since most replays need no sizes."""
+        if not self.most.any() and self.least.min() > 0:  # the file has none
+            return {}
+        for layer in layers:
+            least, most = self.least[layer], self.most[layer]
+            if least != most:
+                fault = f"sizes from {least:,} to {most:,}" if most else "no size"
+                fault = "a cell that is not a whole number" if least < 0 else fault
+                log.warning("%s: the column expert_bytes is ignored, since layer %d has %s.", path, layer, fault)
+                return {}
+        return {layer: int(self.most[layer]) for layer in layers}
+
+
 def rows_to_trace(blocks: Iterable[Columns], path: Path) -> Trace:
     """Rows may be in any order. A decode step is one token, and consecutive prefill steps are one chunk.
 
     Each block has the file's columns for some rows, and each row's `line` in the file.
     """
-    columns = _grouped(blocks)
+    sizes = ExpertSizes()
+    columns = _grouped(sizes.take_from(blocks))
     turn, prefill, chunk, step, layer = (columns[name] for name in GROUP_COLUMNS)  # [groups]
     counts, expert, decode = columns["counts"], columns["expert"], prefill == 0
     shape = int(layer.max()) + 1, int(expert.max()) + 1
@@ -40,17 +73,26 @@ def rows_to_trace(blocks: Iterable[Columns], path: Path) -> Trace:
             _refuse_repeat(path, columns, decode, runs)
         if not _are_whole(runs[decode], step[decode], layer[decode], counts[decode]):
             _refuse_repeat(path, columns, decode, turn)
-        turn = runs
-    if _has_doubled_prefill_row(_row_keys(columns, ~decode, turn, chunk), shape[1]):
-        _refuse_repeat(path, columns, ~decode, turn, chunk)
+        columns["turn"] = turn = runs
+    checked = ~decode
+    if "weight" in columns:  # a pick of weight 0 may be padding, which repeats an expert on purpose
+        checked &= np.logical_and.reduceat(columns["weight"] != 0, np.cumsum(counts) - counts)
+    if _has_doubled_prefill_row(_row_keys(columns, checked, turn, chunk), shape[1]):
+        _refuse_repeat(path, columns, checked, turn, chunk)
     del columns["line"]
+    known_sizes = sizes.by_layer(np.unique(layer).tolist(), path)
+    return Trace(path.name, shape, sort_into_events(columns), known_sizes, live={"imported": True})
 
-    order, events = _events(turn, prefill, chunk, step, layer, counts)
-    rows = _rows_of(order, counts)
-    events["experts"] = expert[rows].astype("i2", copy=False)
+
+def sort_into_events(columns: Columns) -> Columns:
+    """A trace's columns, from each group's GROUP_COLUMNS and `counts`, and each row's `expert` and any `weight`."""
+    turn, prefill, chunk, step, layer = (columns[name] for name in GROUP_COLUMNS)
+    order, events = _events(turn, prefill, chunk, step, layer, columns["counts"])
+    rows = _rows_of(order, columns["counts"])
+    events["experts"] = columns["expert"][rows].astype("i2", copy=False)
     if "weight" in columns:
         events["weights"] = columns["weight"][rows]
-    return Trace(path.name, shape, events)
+    return events
 
 
 def _grouped(blocks: Iterable[Columns]) -> Columns:

@@ -139,9 +139,9 @@ def _labels(replays: Sequence[Replay]) -> list[str]:
 
 def _decode_counts(replay: Replay, column: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The values of a column in decode, and each one's hits and accesses."""
-    decode = ~replay.trace["prefill"]
+    decode = ~replay.trace["prefill"] & (replay.trace["pick_count"] > 0)
     if not decode.any():
-        raise LagunaError(f"The trace {replay.trace.name} has no decode.")
+        raise LagunaError(f"The trace {replay.trace.name} has no decode that uses an expert.")
     values, groups = np.unique(replay.trace[column][decode], return_inverse=True)
     hits, misses = (np.bincount(groups, counts[decode]) for counts in (replay.event_hits, replay.event_misses))
     return values, hits, hits + misses

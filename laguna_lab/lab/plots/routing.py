@@ -6,7 +6,7 @@ from matplotlib.ticker import PercentFormatter
 
 from laguna_lab.errors import LagunaError, real_number, whole_number
 from laguna_lab.experts.index import EMA_RATE
-from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer
+from laguna_lab.lab.routing_stats import gini, recall_by_layer, repeats_by_layer, uses_by_layer
 from laguna_lab.lab.trace import Trace
 from laguna_lab.lab.trace_files import TraceLike, read_trace
 from .style import BLUE, GREY, LITERAL, RED, SKY, heat_map, legend, literal, mark_topics, new_plot, percent_axis
@@ -27,9 +27,9 @@ def routing_ema(trace: TraceLike, layer: int | None = None, rate: float = EMA_RA
     trace = read_trace(trace)
     layer, tokens, experts, _ = _picks(trace, layer)
     real_number("rate", rate, 1e-6, 1)
-    seen, firsts = np.unique(tokens, return_index=True)
+    seen, order = trace.tokens_in(layer), np.argsort(tokens, kind="stable")
     step, ema, history = -(-len(seen) // MAX_COLUMNS), np.zeros(trace.shape[1]), []
-    for number, chosen in enumerate(np.split(experts, firsts[1:])):
+    for number, chosen in enumerate(np.split(experts[order], np.searchsorted(tokens[order], seen[1:]))):
         ema *= 1 - rate
         ema[chosen] += rate
         if number % step == 0:
@@ -45,7 +45,7 @@ def routing_ema(trace: TraceLike, layer: int | None = None, rate: float = EMA_RA
 
 def load_skew(trace: TraceLike) -> Figure:
     trace = read_trace(trace)
-    uses = trace.uses()[trace.layers]
+    uses = uses_by_layer(trace)
     shares = np.pad(np.sort(uses)[:, ::-1].cumsum(axis=1) / uses.sum(axis=1, keepdims=True), ((0, 0), (1, 0)))
     x = np.linspace(0, 1, shares.shape[1])
     figure, axes = new_plot("Load skew", "Share of a layer's experts, busiest first", "Share of its picks", trace.name)
@@ -79,9 +79,13 @@ def experts_by_token(trace: TraceLike, layer: int | None = None, first: int = 0,
     """One layer's experts for each of `count` tokens. With many experts, only those in use get a row."""
     trace = read_trace(trace)
     layer, tokens, experts, weights = _picks(trace, layer)
-    whole_number("first", first, 0, int(tokens.max()))
-    shown = np.unique(tokens[tokens >= first])[: whole_number("count", count, 1, 100)]
-    kept = np.isin(tokens, shown)
+    seen = trace.tokens_in(layer)
+    whole_number("first", first, 0, int(seen[-1]))
+    shown = seen[seen >= first][: whole_number("count", count, 1, 100)]
+    if not (kept := np.isin(tokens, shown)).any():
+        raise LagunaError(
+            f"In the trace {trace.name}, tokens {shown[0]} to {shown[-1]} use no expert of layer {layer}."
+        )
     rows, columns = np.unique(experts[kept]), np.searchsorted(shown, tokens[kept])
     grid = np.zeros((len(rows), len(shown)))
     grid[np.searchsorted(rows, experts[kept]), columns] = np.abs(weights[kept])
@@ -98,14 +102,16 @@ def experts_by_topic(trace: TraceLike, layer: int | None = None) -> Figure:
     """Experts are grouped by the topic that used them most."""
     trace = read_trace(trace)
     if not trace.topics:
-        raise LagunaError(f"The trace {trace.name} has no topics. Label them with recording.topic(name).")
+        raise LagunaError(
+            f"The trace {trace.name} has no topics. Label them with recording.topic(name), or from_arrays(topics=)."
+        )
     layer, tokens, experts, _ = _picks(trace, layer)
     names, firsts = list(dict.fromkeys(trace.topics.values())), sorted(trace.topics)
     row_of_topic = np.array([-1, *(names.index(trace.topics[first]) for first in firsts)])  # -1: before any topic
-    rows = row_of_topic[np.searchsorted(firsts, tokens, "right")]  # by pick
+    rows, token_rows = (row_of_topic[np.searchsorted(firsts, t, "right")] for t in (tokens, trace.tokens_in(layer)))
     shares = np.zeros((len(names), trace.shape[1]))
     for row in range(len(names)):
-        np.add.at(shares[row], experts[rows == row], 1 / max(len(np.unique(tokens[rows == row])), 1))
+        np.add.at(shares[row], experts[rows == row], 1 / max((token_rows == row).sum(), 1))
     order = np.lexsort((-shares.max(axis=0), shares.argmax(axis=0)))
     x = "Experts, grouped by the topic that uses them most"
     figure, axes = new_plot(
@@ -119,12 +125,16 @@ def experts_by_topic(trace: TraceLike, layer: int | None = None) -> Figure:
 
 
 def _picks(trace: Trace, layer: int | None) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
-    """A layer, by default the middle one, and its picks' tokens, experts and weights."""
-    layer = trace.layers[len(trace.layers) // 2] if layer is None else layer
+    """A layer, by default the middle one of those that used an expert, and its picks' tokens, experts and weights."""
+    trace.require_picks()
+    busy = np.unique(trace["layer"][trace["pick_count"] > 0]).tolist()
+    layer = busy[len(busy) // 2] if layer is None else layer
     if layer not in trace.layers:
         raise LagunaError(
             f"The trace {trace.name} has no layer {layer!r}; it has {trace.layers[0]} to {trace.layers[-1]}."
         )
-    kept = trace.of_picks("layer") == layer
+    if layer not in busy:
+        raise LagunaError(f"The trace {trace.name} uses no expert of layer {layer}.")
+    kept = trace.picks_in(layer)
     weights = trace["weights"][kept].astype(float) if len(trace["weights"]) else np.ones(kept.sum())
     return layer, trace.pick_tokens[kept], trace["experts"][kept], np.nan_to_num(weights, nan=1, posinf=1, neginf=1)
