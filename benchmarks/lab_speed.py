@@ -1,13 +1,17 @@
-"""Decode inside `lab.record` over plain decode, on the prompts of mtp.py. It takes under a minute.
+"""Decode inside `lab.record` or `lab.timeline` over plain decode, on the prompts of mtp.py.
 
-python benchmarks/lab_speed.py [--model nano-mtp] [--expert-slots N] [--rounds 20]
+python benchmarks/lab_speed.py [--timeline] [--model nano-mtp] [--expert-slots N] [--rounds 20]
 python benchmarks/lab_speed.py --dask    # instead, checks that a sweep on a Dask cluster gives the same rows
 """
 
 import argparse
 import sys
+import tempfile
 import time
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from mtp import NEW_TOKENS, answer, code_prompts
@@ -17,20 +21,21 @@ import laguna_lab
 from laguna_lab import lab
 
 
-def recording_speed(model: laguna_lab.Model, rounds: int) -> None:
+def recording_speed(model: laguna_lab.Model, rounds: int, record: Callable[..., AbstractContextManager]) -> None:
+    """The whole block includes building the trace, or writing the timeline."""
     prompts, answers = code_prompts(model), []
     seconds = np.zeros((1 + rounds, 2, 2))  # [round, plain or recorded, decode alone or the whole block]
     for number in range(1 + rounds):  # the first compiles, and warms the cache
         for recorded in order(number):
             began = time.perf_counter()
-            with lab.record(model) if recorded else nullcontext():
+            with record(model) if recorded else nullcontext():
                 runs = [answer(model, prompt, temperature=0, speculate=False) for prompt in prompts]
             seconds[number, recorded] = sum(run.seconds for run in runs), time.perf_counter() - began
             answers.append([run.answer for run in runs])
     if any(each != answers[0] for each in answers):
         sys.exit("Recording changed the output.")
     tokens = len(prompts) * (NEW_TOKENS - 1)
-    for name, (plain, traced) in zip(("Decode alone", "With prefill"), seconds[1:].T, strict=True):
+    for name, (plain, traced) in zip(("Decode alone", "The whole block"), seconds[1:].T, strict=True):
         speeds = f"{tokens / plain.mean():,.0f} tokens/s plain, {tokens / traced.mean():,.0f} recorded"
         print(f"{name}: {speeds}: {ratio(plain, traced)} of the speed")
 
@@ -48,6 +53,7 @@ def sweep_on_dask() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--timeline", action="store_true")
     parser.add_argument("--model", default="nano-mtp")
     parser.add_argument("--expert-slots", type=int)
     parser.add_argument("--rounds", type=int, default=20, choices=range(2, 101), metavar="N")
@@ -55,8 +61,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.dask:
         return sweep_on_dask()
-    with laguna_lab.load(args.model, expert_slots=args.expert_slots, profile=False) as model:
-        recording_speed(model, args.rounds)
+    with (
+        laguna_lab.load(args.model, expert_slots=args.expert_slots, profile=False) as model,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        timeline = partial(lab.timeline, path=Path(folder, "run.json"))
+        recording_speed(model, args.rounds, timeline if args.timeline else lab.record)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 DEMAND, PREFETCH, WARMING = range(3)  # the priorities of reads: a miss, a guess, and filling the cache at the start
-HISTORY = 2048  # how many recent reads, stalls and layers keep their times, for the timeline
 
 
 class Speeds(NamedTuple):

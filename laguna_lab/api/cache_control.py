@@ -7,7 +7,6 @@ import numpy as np
 from laguna_lab.engine.engine import Engine
 from laguna_lab.engine.runner import Runner
 from laguna_lab.errors import LagunaError, real_number, whole_number
-from laguna_lab.experts.cache import ExpertCache
 from laguna_lab.experts.policy import Key, NewPolicy
 from laguna_lab.experts.prefetch import NewPredictor
 from laguna_lab.experts.route_bias import FAST_BIAS, RouteBias
@@ -63,14 +62,6 @@ class CacheControl:
 
     def routing_ema(self) -> np.ndarray:
         return self._cache.index.routing_ema.copy()
-
-    def reads(self) -> list[tuple[int, float, float]]:
-        """The priority, start and end time of the latest reads. Empty for a cluster, whose stages do the reading."""
-        return self._cache.reader.history() if isinstance(self._cache, ExpertCache) else []
-
-    def stalls(self) -> list[tuple[float, float]]:
-        """When the latest waits for a read began and ended."""
-        return list(self._cache.stalls) if isinstance(self._cache, ExpertCache) else []
 
     def require(self, otherwise: str) -> None:
         """Raise if the model has no expert cache. `otherwise` says what is then impossible."""

@@ -72,6 +72,10 @@ class ForwardPass:
         """Run to the end or, in a batch with prefill, through one more layer. Returns the seconds that it took."""
         decode_fraction = self.batch.decode_rows / len(self.batch.ids)
         resume = partial(next, self._progress, 1.0)  # gives the fraction that is done, and 1.0 once the generator ends
+        if (timing := self._experts.probes.timing).timers:
+            kind = "decode" if decode_fraction == 1 else "mixed" if decode_fraction else "prefill"
+            positions = tuple([(span.start, len(span.ids)) for span in self.batch.spans])
+            resume = partial(timing.run, resume, kind, positions)
         done, seconds = totals.run(resume, self._experts, self._threads, decode_fraction)
         self.seconds, self.done = self.seconds + seconds, done == 1
         for sequence, span in self.spans.items():

@@ -6,6 +6,7 @@ borrows a `Prefix` from the prefix cache, whose `state` is its KV cache. A `Span
 One step goes: `_retire`, `_admit`, `_start_passes`, `_advance` (which runs the model), and `_finish` (which samples).
 """
 
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -273,8 +274,10 @@ class Scheduler:
         def run_mtp(count: int) -> list[int]:
             assert mtp
             assert sequence.prefix
-            state, token = sequence.prefix.state, sequence.tokens[-1]
-            return self.totals.run(lambda: mtp.draft(state, token, count), self._experts, threads, decode_fraction=1)[0]
+            draft = partial(mtp.draft, sequence.prefix.state, sequence.tokens[-1], count)
+            if (timing := self._experts.probes.timing).timers:
+                draft = partial(timing.run, draft, "draft", ((len(sequence.tokens), count),))
+            return self.totals.run(draft, self._experts, threads, decode_fraction=1)[0]
 
         drafters: list[Drafter] = [PromptLookup(sequence.tokens)] if "lookup" in settings.drafters else []
         if mtp and "mtp" in settings.drafters:

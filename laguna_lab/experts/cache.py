@@ -8,7 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from laguna_lab.probes import Probes
-from laguna_lab.stats import DEMAND, HISTORY, PREFETCH, WARMING
+from laguna_lab.stats import DEMAND, PREFETCH, WARMING
+from laguna_lab.timing import Stall, Used
 from .index import CacheIndex
 from .policy import Key, NewPolicy, Request
 from .prefetch import NewPredictor
@@ -18,6 +19,7 @@ from .slots import Slots
 
 WINDOW = 16  # the most misses that are in flight or waiting to be used. They have so many spare slots
 GROUP_PICKS = 1024  # a group of several experts serves at most so many tokens, which bounds its scratch memory
+PRIORITIES = {"miss": DEMAND, "prefetch": PREFETCH, "read-ahead": PREFETCH, "warming": WARMING}  # by a read's cause
 
 # Experts that are ready to be multiplied: their numbers, the memory that they lie in, and where each begins in that.
 # They stay in place until the next group is asked for.
@@ -60,12 +62,12 @@ class ExpertCache:
     ) -> None:
         """`sizes` is the bytes of one expert, by layer, and `shape` is [layers, E]. `capacity` is the most bytes."""
         self.reader, self.probes = reader, probes
+        self._timing = reader.timing = probes.timing
         self.new_policy, self.new_predictor = new_policy, new_predictor
         self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor, (), on_device)
         self.shape = shape
         self.route_bias = RouteBias()
         self.stall_seconds = 0.0
-        self.stalls: deque[tuple[float, float]] = deque(maxlen=HISTORY)  # the start and end of each recent wait
         self._spare = WINDOW * max(sizes.values(), default=0)
         counts = {size: min(capacity // size, layers * shape[1]) for size, layers in Counter(sizes.values()).items()}
         slots = {size: count + WINDOW + reader.threads for size, count in counts.items()}
@@ -99,6 +101,8 @@ class ExpertCache:
             self.probes.emit("experts", layer=layer, **keys)
 
         ready, (reading, waiting) = [], self._take_over(missing)
+        if self._timing.timers and (used := [*reading, *map(self._reads.__getitem__, prefetched)]):
+            self._timing.report(Used([read.number for read in used]))
         for key in [key for key in hits if key[1] not in found] + prefetched:
             read = self._reads[key]
             if read.state == DONE:
@@ -152,7 +156,7 @@ class ExpertCache:
         keys, evicted = self.index.prefetch(layer, candidates)
         self._drop(evicted)
         for key in keys:
-            self._reads[key] = self._start(key, PREFETCH)
+            self._reads[key] = self._start(key, "prefetch")
         self._interrupted = fetching
         if self.probes.listeners:
             self.probes.emit("prefetch", layer=layer, candidates=candidates, keys=keys, dropped=evicted)
@@ -201,7 +205,7 @@ class ExpertCache:
             if key in self._reads:
                 self.places[key] = self._reads[key].start
             else:
-                self._reads[key] = self._start(key, WARMING)
+                self._reads[key] = self._start(key, "warming")
         self._interrupted = False
         self.probes.emit("restart", cached=keys, pinned=pinned, routing_ema=routing_ema, capacity=index.capacity)
 
@@ -262,26 +266,28 @@ class ExpertCache:
         return np.array(experts), self._slots.pools[size].memory, np.array(starts)
 
     def _wait(self, reading: list[Read]) -> None:
-        read, began = reading[0], time.perf_counter()
+        read, began = reading[0], time.perf_counter_ns()
         self.reader.wait(read)
-        self.stalls.append((began, ended := time.perf_counter()))
-        self.stall_seconds += ended - began
+        ended = time.perf_counter_ns()
+        self.stall_seconds += (ended - began) / 1e9
+        if read.timed:
+            self._timing.report(Stall(read.timed, began, ended))
         if read.state == FAILED:
             if read.error and read.priority == DEMAND:
                 raise read.error
-            reading[0] = Read(read.key, read.start, read.slot, DEMAND)  # it was a prefetch
+            reading[0] = Read(read.key, read.start, read.slot, DEMAND, "miss", read.positions)  # it was a prefetch
             if read.key in self._reads:
                 self._reads[read.key] = reading[0]
             self.reader.submit(reading[0])
 
     def _read_on(self, waiting: deque[Key], reading: list[Read]) -> None:
         while waiting and len(reading) < WINDOW:
-            reading.append(read := self._start(waiting.popleft(), DEMAND))
+            reading.append(read := self._start(waiting.popleft(), "miss"))
             if read.key in self.index.cached:
                 self._reads[read.key] = read
         while self._wanted_ahead and len(reading) + len(self._ahead) < WINDOW:
             key = self._wanted_ahead.popleft()
-            self._ahead[key] = self._start(key, PREFETCH)
+            self._ahead[key] = self._start(key, "read-ahead")
 
     def _take_over(self, missing: list[Key]) -> tuple[list[Read], deque[Key]]:
         """Split these experts into reads that were started ahead, and the rest. Other reads ahead are dropped."""
@@ -298,10 +304,11 @@ class ExpertCache:
         self._drop([])
         return reading, waiting
 
-    def _start(self, key: Key, priority: int) -> Read:
+    def _start(self, key: Key, cause: str) -> Read:
         size = self.index.sizes[key[0]]
         start = self._slots.take(size)
-        read = Read(key, start, self._slots.pools[size].memory[start : start + size], priority)
+        slot = self._slots.pools[size].memory[start : start + size]
+        read = Read(key, start, slot, PRIORITIES[cause], cause, self._timing.positions)
         self.reader.submit(read)
         return read
 

@@ -4,6 +4,7 @@ Ctrl-C can interrupt the model's thread between any two lines. So that thread us
 which cannot be left half held, and only a reader thread changes the state of a RUNNING read.
 """
 
+import itertools
 import os
 import threading
 import time
@@ -14,7 +15,8 @@ from queue import SimpleQueue
 import numpy as np
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.stats import DEMAND, HISTORY
+from laguna_lab.stats import DEMAND
+from laguna_lab.timing import ExpertRead, Positions, Timing
 from .policy import Key
 
 QUEUED, RUNNING, DONE, FAILED = "queued", "running", "done", "failed"  # FAILED includes cancelled
@@ -26,10 +28,15 @@ IDLE_DEPTH = 2  # a prefetch starts only while fewer reads than this run on each
 class Read:
     """The read of one expert into `slot`, which begins at byte `start` of its pool."""
 
-    __slots__ = ("error", "finished", "key", "priority", "slot", "start", "state")
+    _numbers = itertools.count()
 
-    def __init__(self, key: Key, start: int, slot: np.ndarray, priority: int) -> None:
+    def __init__(
+        self, key: Key, start: int, slot: np.ndarray, priority: int, cause: str = "miss", positions: Positions = ()
+    ) -> None:
+        """`cause` and `positions` are for timers, as in `ExpertRead`."""
         self.key, self.start, self.slot, self.priority = key, start, slot, priority
+        self.number, self.cause, self.positions = next(self._numbers), cause, positions
+        self.timed: ExpertRead | None = None  # what any timers were told when it ended
         self.state = QUEUED
         self.error: Exception | None = None
         self.finished = threading.Lock()  # held until the read ends
@@ -42,15 +49,15 @@ class Reader:
     def __init__(self, read: Callable[[Key, np.ndarray], None], drives: int = 1) -> None:
         """`read` fills a slot with an expert, or raises."""
         self.bytes_read = 0
+        self.timing: Timing | None = None  # the cache sets it
         self.threads = THREADS * drives
         self._read, self._idle_depth, self._process = read, IDLE_DEPTH * drives, os.getpid()
         self._queues: tuple[deque[Read], ...] = deque(), deque(), deque()  # DEMAND, PREFETCH, WARMING
         self._running: set[Read] = set()
-        self._history: deque[tuple[int, float, float]] = deque(maxlen=HISTORY)
         self._lock = threading.Lock()
         self._wake: SimpleQueue[bool] = SimpleQueue()  # True wakes a thread, and False ends one
-        for _ in range(self.threads):
-            threading.Thread(target=self._work, name="expert-reader", daemon=True).start()
+        for thread in range(self.threads):
+            threading.Thread(target=self._work, args=[thread], name="expert-reader", daemon=True).start()
 
     def submit(self, read: Read) -> None:
         if os.getpid() != self._process:
@@ -86,28 +93,27 @@ class Reader:
         for read in running:
             self.wait(read)
 
-    def history(self) -> list[tuple[int, float, float]]:
-        """The priority, start time and end time of each recent read."""
-        with self._lock:
-            return list(self._history)
-
     def close(self) -> None:
         self.settle()
         for _ in range(self.threads):
             self._wake.put(False)
 
-    def _work(self) -> None:
+    def _work(self, thread: int) -> None:
         while self._wake.get():
             while read := self._next():
-                began, priority = time.perf_counter(), read.priority
+                began, priority = time.perf_counter_ns(), read.priority
                 try:
                     self._read(read.key, read.slot)
                 except Exception as error:  # raised on the model's thread, if the model ever needs this expert
                     read.error = error
+                nbytes = 0 if read.error else len(read.slot)
+                if self.timing and self.timing.timers:
+                    what = read.number, read.key, read.cause, priority, read.positions
+                    read.timed = ExpertRead(*what, thread, began, time.perf_counter_ns(), nbytes)
+                    self.timing.report(read.timed)
                 with self._lock:
                     self._running.remove(read)
-                    self._history.append((priority, began, time.perf_counter()))
-                    self.bytes_read += 0 if read.error else len(read.slot)
+                    self.bytes_read += nbytes
                     read.state = FAILED if read.error else DONE
                 read.finished.release()
 

@@ -1,5 +1,7 @@
 """Measures prefill and decode speed, and compares decode with the limit that disk and memory bandwidth set."""
 
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from laguna_lab.api import Model, machine
 from laguna_lab.errors import ContextError, whole_number
 from laguna_lab.experts.lookup import policy_name
 from laguna_lab.stats import Stats
+from .timelines import timeline
 
 
 def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, Stats]:
@@ -22,7 +25,12 @@ def feed(model: Model, tokens: list[int], prompt_tokens: int) -> tuple[Stats, St
 
 
 def bench(
-    model: Model, prompt_tokens: int, new_tokens: int, follow_up_tokens: int = 0, warm_up: bool = True
+    model: Model,
+    prompt_tokens: int,
+    new_tokens: int,
+    follow_up_tokens: int = 0,
+    warm_up: bool = True,
+    timeline_path: Path | None = None,
 ) -> dict[str, Any]:
     """Feeds fixed random tokens, as llama-bench does: a model's own output can loop, and so inflate the hit rate."""
     turn = whole_number("prompt-tokens", prompt_tokens, 1) + whole_number("new-tokens", new_tokens, 1)
@@ -31,16 +39,23 @@ def bench(
         raise ContextError(total, model.context)
     other, tokens = (np.random.default_rng(seed).integers(model.vocab_size, size=total).tolist() for seed in (1, 2))
 
-    if warm_up:
-        model.cache.read_all_if_they_fit()
-        feed(model, other[:turn], prompt_tokens)
-    start = model.stats
-    prefill, decode = feed(model, tokens[:turn], prompt_tokens)
-    answered, slots = model.stats, model.expert_slots
-    whole, follow_up = answered - start, {}
+    # The warm-up is timed too, since it records the graphs, and a timed pass has graphs of its own.
+    with timeline(model, timeline_path) if timeline_path else nullcontext() as timed:
+        label = timed.label if timed else lambda name: None
+        if warm_up:
+            label("warm-up")
+            model.cache.read_all_if_they_fit()
+            feed(model, other[:turn], prompt_tokens)
+        label("measured")
+        start = model.stats
+        prefill, decode = feed(model, tokens[:turn], prompt_tokens)
+        answered, slots = model.stats, model.expert_slots
+        if follow_up_tokens:
+            label("follow-up")
+            next(model.forced_logits(tokens))
+        last = model.stats  # before the timeline is written
+    whole, more, follow_up = answered - start, last - answered, {}
     if follow_up_tokens:
-        next(model.forced_logits(tokens))
-        more = model.stats - answered
         follow_up = {
             "follow_up_tokens": more.prefill_tokens,
             "follow_up_seconds": more.prefill_seconds,

@@ -13,8 +13,10 @@ from laguna_lab.api import Model
 from laguna_lab.errors import LagunaError
 from laguna_lab.experts.lookup import policy_name
 from laguna_lab.experts.prefetch import PausingLookahead
-from laguna_lab.stats import HISTORY
+from laguna_lab.timing import ExpertRead, Stall, Timed, Work
 from .trace import COLUMNS, LAYER, MISS, ON_DEVICE, PREFETCHED, STALL, CacheSnapshot, Trace
+
+HISTORY = 2048  # how many of the latest reads, stalls and layers a trace's timeline keeps
 
 
 class Recording:
@@ -22,14 +24,15 @@ class Recording:
 
     def __init__(self, model: Model) -> None:
         self._model: Model | None = model
-        self._before, self._began = model.stats, time.perf_counter()
+        self._before, self._began = model.stats, time.perf_counter_ns()
         # Compact, as a long run has millions of picks. array has neither float16 nor bool.
         kinds = {name: {"f2": "f", "?": "b"}.get(dtype, np.dtype(dtype).char) for name, (dtype, _) in COLUMNS.items()}
         self._columns: dict[str, array] = {name: array(kind) for name, kind in kinds.items()}
         self._whole = dict.fromkeys(COLUMNS, 0)  # their lengths after the last whole event
         self._starts: list[CacheSnapshot] = []
         self._topics: dict[int, str] = {}
-        self._layer_times: deque[float] = deque(maxlen=HISTORY)
+        # Rows of the timeline: kind, began and ended.
+        self._reads, self._stalls, self._layers = (deque[tuple[int, int, int]](maxlen=HISTORY) for _ in range(3))
         self._guess: list[int] = []  # lookahead's guess for the layer that comes next
         self._outcomes: dict[int, int] = {}  # by expert, for that layer, where it is not a hit
         self._first_token, self._on_device = 0, model.cache.on_device
@@ -102,7 +105,14 @@ class Recording:
             del self._columns[name][self._whole[name] :]  # what Ctrl-C left of an earlier event
             self._columns[name].extend(values)
         self._whole = {name: len(self._columns[name]) for name in rows}
-        self._layer_times.extend([time.perf_counter()] * count)
+
+    def _time(self, event: Timed) -> None:
+        if isinstance(event, Work):
+            self._layers.extend([(LAYER, began, began) for part, _, began, _ in event.parts() if part == "experts"])
+        elif isinstance(event, ExpertRead):
+            self._reads.append((event.priority, event.began, event.ended))
+        elif isinstance(event, Stall):
+            self._stalls.append((STALL, event.began, event.ended))
 
     def _build(self, model: Model) -> Trace | None:
         if not self._whole["layer"]:
@@ -113,14 +123,10 @@ class Recording:
                 name: np.array(self._columns[name][: self._whole.get(name)]).astype(dtype).reshape(-1, *row)
                 for name, (dtype, row) in COLUMNS.items()
             }
-        kinds = [
-            cache.reads(),
-            [(STALL, *stall) for stall in cache.stalls()],
-            [(LAYER, t, t) for t in self._layer_times],
-        ]
+        kinds = [list(rows) for rows in (self._reads, self._stalls, self._layers)]
         since = max([self._began, *(rows[0][1] for rows in kinds if len(rows) == HISTORY)])  # from when none is missing
         timeline = np.array([row for rows in kinds for row in rows if row[1] >= since]).reshape(-1, 3)
-        columns["timeline"] = timeline - [0, self._began, self._began]
+        columns["timeline"] = (timeline - [0, self._began, self._began]) / [1, 1e9, 1e9]
 
         ids = np.unique(columns["tokens"]).tolist()
         texts = {token: model.tokenizer.decode([token]) for token in ids} if model.tokenizer else {}
@@ -156,7 +162,8 @@ def record(model: Model) -> Iterator[Recording]:
     recording = Recording(model)
     model.probes.listen(recording._hear, from_a_restart=True)
     try:
-        yield recording
+        with model.probes.timed(recording._time):
+            yield recording
     finally:
         model.probes.stop_listening(recording._hear)
         recording._trace, recording._model = model.probes.while_quiet(lambda: recording._build(model)), None

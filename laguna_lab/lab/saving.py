@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,7 +15,9 @@ def check_writable(path: Path) -> None:
     if os.path.isdir(path):
         raise LagunaError(f"{path} is a folder. Give a file's name.")
     try:
-        check_can_write(path.parent)
+        with suppress(FileNotFoundError):
+            path.stat()  # raises if the name is too long, or is a loop of links
+        check_can_write(_target(path).parent)
     except OSError as error:
         raise LagunaError(f"Cannot write {path}: {error.strerror}.") from error
 
@@ -26,14 +28,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
     A new file is private, since traces and reports hold the user's prompts.
     """
-    target = Path(os.path.realpath(path))
-    if os.path.exists(target) and not target.is_file():
-        raise LagunaError(f"{path} is not an ordinary file. Give another name.")
     try:
-        with atomic_write(target, private=True) as file:
+        with atomic_write(_target(path), private=True) as file:
             yield file
     except OSError as error:
         raise LagunaError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _target(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    if os.path.exists(target) and not target.is_file():
+        raise LagunaError(f"{path} is not an ordinary file. Give another name.")
+    return target
 
 
 def save_text(path: Path, text: str) -> None:

@@ -65,13 +65,15 @@ class Decoder:
     def run(self, inputs: Inputs) -> Iterator[float]:
         """The whole model, for a token, a batch, a draft or a prefill. A prefill yields the fraction done.
 
-        `tap` shows a value to any hooks, and `host` calls Python from inside a graph.
+        `tap` shows a value to any hooks, and `host` calls Python from inside a graph. `mark` is for timelines.
         """
         x = inputs.tap(None, "embedding", self.embed(inputs))  # [T, D]
         for done, (number, layer) in enumerate(zip(self.layer_numbers, self.layers, strict=True)):
             if done and inputs.batch.has_prefill:
                 yield done / len(self.layers)  # the scheduler may decode for other sequences here
+            inputs.mark("mixer", number)
             x = inputs.tap(number, "residual", layer(x, inputs))  # [T, D]
+        inputs.mark("head")
         inputs.residual, wanted = as_output(x), inputs.batch.outputs
         for t in range(0, len(wanted), HEAD_ROWS):
             rows = x[t : t + HEAD_ROWS] if len(wanted) == len(x) else x[wanted[t : t + HEAD_ROWS]]

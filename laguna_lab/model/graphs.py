@@ -23,8 +23,13 @@ KEPT_BYTES = 8 << 20  # more scratch is freed for a prefill, next to which recor
 Forward = Callable[[Inputs], Iterator[float] | None]
 
 
+def call(forward: Forward, inputs: Inputs) -> Iterator[float]:
+    yield from forward(inputs) or ()
+    inputs.mark("end")
+
+
 def record(forward: Forward, inputs: Inputs, graph: Graph) -> Graph:
-    graph.record(lambda: deque(forward(inputs) or (), maxlen=0))  # a generator is run to its end
+    graph.record(lambda: deque(call(forward, inputs), maxlen=0))  # the generator is run to its end
     return graph
 
 
@@ -49,7 +54,7 @@ class Graphs:
             if graph:
                 graph.run()
             else:
-                yield from forward(inputs) or ()
+                yield from call(forward, inputs)
             batch.routes, batch.residual = inputs.routes.finish(self._cache), inputs.residual
         finally:
             inputs.release()
@@ -68,7 +73,7 @@ class Graphs:
         # The key has all that decides which steps there are, and which arrays they get.
         settings = cache.wants_lookahead, cache.route_bias and (cache.route_bias, cache.index), bool(probes.listeners)
         sizes = len(batch.ids), len(batch.outputs), capacity
-        key = forward.__name__, sizes, settings, *[names for names, _ in probes.hooks]
+        key = forward.__name__, sizes, settings, bool(probes.timing.timers), *[names for names, _ in probes.hooks]
         if not (found := self._recorded.pop(key, None)):
             inputs = Inputs(batch, probes, capacity).prepare(batch, layers)
             try:

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from laguna_lab.kernels.runtime.clock import note_time
 from laguna_lab.kernels.runtime.graph import host
 from laguna_lab.kernels.runtime.placeholders import as_input, empty
 from laguna_lab.kernels.runtime.spans import Spans
 from laguna_lab.probes import Probes
 from laguna_lab.spec import RopeSpec
+from laguna_lab.timing import PARTS
 from .batch import Batch
 from .rope import fill_tables
 from .routes import RouteLog
@@ -91,6 +93,11 @@ class Inputs:
 
     def store_logits(self, first: int, logits: np.ndarray) -> None:
         self.batch.logits[first : first + len(logits)] = logits
+
+    def mark(self, part: str, layer: int = -1) -> None:
+        """While the model is timed, note when this part begins. A step does that, so a graph need not pause."""
+        if self.probes.timing.timers:
+            note_time(1, self.probes.timing.marks, PARTS.index(part), layer)
 
     # For hooks. While a model has hooks, each batch holds one sequence.
 

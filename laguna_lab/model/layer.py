@@ -24,6 +24,18 @@ class Normed:
         return rms_norm(self.block(x, inputs), self.weight, self.eps)
 
 
+class DenseMlp(Mlp):
+    """The MLP of a layer that has no experts. Unlike a shared expert, it has a slice of its own in a timeline."""
+
+    def __init__(self, layer: int, weights: Weights, activation: str) -> None:
+        super().__init__(weights, activation)
+        self.layer = layer
+
+    def __call__(self, x: np.ndarray, inputs: Inputs) -> np.ndarray:
+        inputs.mark("mlp", self.layer)
+        return super().__call__(x, inputs)
+
+
 class Layer:
     """A mixer, such as attention, then an MLP or a mixture of experts. Each adds to the residual stream."""
 
@@ -37,7 +49,7 @@ class Layer:
             shared = Mlp(weights.under("mlp"), shared_gate=spec.shared_gate) if spec.mlp_width else None
             self.mlp = Moe(index, Router(index, spec.moe, weights, experts), manifest.records[index], experts, shared)
         else:
-            self.mlp = Mlp(weights.under("mlp"), spec.activation)
+            self.mlp = DenseMlp(index, weights.under("mlp"), spec.activation)
         if spec.post_norms:
             self.mixer = Normed(self.mixer, weights.vector("attention_post_norm"), self.eps)
             self.mlp = Normed(self.mlp, weights.vector("mlp_post_norm"), self.eps)

@@ -65,6 +65,7 @@ class Mtp:
             rows = inputs.part(end - len(ids), end)
             x = self._mix(hidden, ids, rows)[-1:]  # [1, D]
             x = add(x, layer.mlp(rms_norm(x, layer.mlp_norm, self.eps), rows), layer.scale)
+            inputs.mark("head")
             hidden = rms_norm(x, self.norm, self.eps)
             logits.append(self.head(hidden))  # [1, V]
             ids = top_k(logits[-1], logits[-1], 1).reshape(1)
@@ -73,6 +74,7 @@ class Mtp:
 
     def _mix(self, hidden: np.ndarray, following: np.ndarray, inputs: Inputs) -> np.ndarray:  # [T, D], [T] -> [T, D]
         """Join hidden states with the tokens that follow them, and run the layer's first half, which makes entries."""
+        inputs.mark("mixer", self.layer_numbers.start)
         embedded = rms_norm(self.embedding.rows(following, self.embedding_scale), self.embedding_norm, self.eps)
         x = self.join(side_by_side(embedded, rms_norm(hidden, self.hidden_norm, self.eps)))
         return add(x, self.layer.mixer(rms_norm(x, self.layer.mixer_norm, self.eps), inputs), self.layer.scale)

@@ -209,10 +209,11 @@ def test_the_server_batches_and_reports_a_death(split):
         assert texts(served) == wanted
 
 
-def test_the_lab_says_what_needs_one_process(split):
-    for block in (lab.record(split[0]), lab.lower_top_k(split[0], 1)):
+def test_the_lab_says_what_needs_one_process(split, tmp_path):
+    for block in (lab.record(split[0]), lab.lower_top_k(split[0], 1), lab.timeline(split[0], tmp_path / "run.json")):
         with pytest.raises(LagunaError, match="need the whole model in one process"), block:
             pass
+    assert not (tmp_path / "run.json").exists()
 
 
 def test_the_app_draws_and_tunes_all_stages(cluster, container, tmp_path):

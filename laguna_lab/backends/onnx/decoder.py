@@ -114,14 +114,17 @@ class OnnxDecoder:
         for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
             if batch.has_prefill and index:
                 yield index / len(self.layers)
+            inputs.mark("onnx", index)
             if self._stays[index] and not hooked and len(steps) == 1:
                 x = layer.on_device(x, cache, steps[0])
             else:
                 x = layer(x, inputs, cache, steps, shape)
             if hooked:
                 x[0, : len(ids)] = probes.tap(index, "residual", x[0, : len(ids)], state.length)
+        inputs.mark("head")
         for t in range(0, len(batch.outputs), LOGIT_ROWS):
             batch.logits[t : t + LOGIT_ROWS] = self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]])
+        inputs.mark("end")
         batch.routes = inputs.routes.finish(self.experts)
         state.length += len(ids)
         if self.target.name == "cpu":

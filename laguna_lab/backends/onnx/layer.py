@@ -75,6 +75,7 @@ class OnnxLayer:
             part = np.s_[:, first : first + step.width]
             self._run(x[part] if len(steps) > 1 else x, cache, step, {name: y[part] for name, y in outputs.items()})
         if self.moe:
+            inputs.mark("experts", self.index)
             residual, expert_input, logits = (y[0, : first + step.count] for y in outputs.values())
             # Idle threads spin. If numba's and onnxruntime's take turns on the same cores, decode takes 3x as long.
             with using_threads(1 if self.graph.device.target.name == "cpu" and len(logits) == 1 else Launch.workers):
