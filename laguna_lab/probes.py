@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .errors import LagunaError
+from .timing import Timing
 
 
 class Where(NamedTuple):
@@ -42,6 +43,7 @@ class Probes:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.hooks: list[tuple[frozenset[str], Hook]] = []
+        self.timing = Timing()
         self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have read
 
     def emit(self, name: str, **fields: Any) -> None:

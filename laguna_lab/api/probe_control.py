@@ -10,10 +10,12 @@ from laguna_lab.engine.engine import Engine
 from laguna_lab.engine.runner import Runner
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.jit import using_threads
+from laguna_lab.kernels.runtime.clock import note_time
 from laguna_lab.model.decoder import HEAD_ROWS
 from laguna_lab.model.hooks import activation_shapes
 from laguna_lab.plan.split import SplitPlan
 from laguna_lab.probes import Hook, Listener
+from laguna_lab.timing import Timer
 
 R = TypeVar("R")
 
@@ -92,6 +94,21 @@ class ProbeControl:
 
     def stop_listening(self, listener: Listener) -> None:
         self._runner.between_steps(self._probes.listeners.remove, listener)
+
+    @contextmanager
+    def timed(self, timer: Timer) -> Iterator[None]:
+        self._require_one_process("Timelines")
+
+        def attach() -> None:
+            self._runner.require_open()
+            note_time(1, self._probes.timing.marks, 0, 0)  # so that no pass waits for this kernel to be compiled
+            self._probes.timing.timers.append(timer)
+
+        self._runner.between_steps(attach)
+        try:
+            yield
+        finally:
+            self._runner.between_steps(self._probes.timing.timers.remove, timer)
 
     def unembed(self, residual: np.ndarray) -> Iterator[np.ndarray]:
         """The logits [V] of each row of a residual stream [T, D], by the final norm and the head."""

@@ -13,6 +13,7 @@ from .quality import evaluate
 from .recorder import record
 from .simulator import lru_curve, simulate, sweep
 from .table import Table
+from .timelines import timeline
 from .tokens import logit_lens, token_losses, tokens, top_tokens
 from .trace import Trace
 from .trace_files import read_trace, write_trace
@@ -38,6 +39,7 @@ __all__ = [
     "simulate",
     "sweep",
     "switch_off",
+    "timeline",
     "token_losses",
     "tokens",
     "top_tokens",

@@ -45,6 +45,7 @@ class Moe:
         self.next_router: NextRouter | None = None  # for lookahead
 
     def __call__(self, x: np.ndarray, inputs: Inputs) -> np.ndarray:  # [T, D] -> [T, D]
+        inputs.mark("experts", self.layer)  # notes the time, for any timeline
         chosen, weights = self.router(self.router.logits(x), inputs)  # [T, E] -> both [T, K]
         fetch = Fetch(x, chosen, inputs, self.cache, self.next_router)  # the disk starts on any missing experts
         shared = self.shared(x, inputs) if self.shared else None  # meanwhile, the expert that all tokens pass: [T, D]

@@ -15,6 +15,7 @@ from laguna_lab.errors import LagunaError, user_path
 from laguna_lab.lab.bench import bench, summary
 from laguna_lab.lab.fast_quality import evaluate_fast
 from laguna_lab.lab.quality import evaluate
+from laguna_lab.lab.saving import check_writable
 from laguna_lab.plan.sizes import DefaultRam, parse_ram
 from laguna_lab.system.text_files import read_text
 from . import containers, lab, notebooks
@@ -108,11 +109,14 @@ def bench_command(
     new_tokens: Annotated[int, Option(help="Tokens to decode after them.")] = 64,
     follow_up_tokens: Annotated[int, Option(help="Tokens of a second turn, to prefill after those.")] = 0,
     warm_up: Annotated[bool, Option(help="Run once before measuring, on other tokens.")] = True,
+    timeline: Annotated[Path | None, Option(help="Write a timeline for Perfetto to this .json or .json.gz.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure prefill and decode speed, as a block for a report. The usage profile is neither read nor written."""
+    if timeline:
+        check_writable(user_path(timeline))
     with load(model, loading, profile=False) as loaded:
-        result = bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up)
+        result = bench(loaded, prompt_tokens, new_tokens, follow_up_tokens, warm_up, timeline)
     if as_json:
         report(result, as_json)
     else:  # fenced, so that Markdown keeps its columns
