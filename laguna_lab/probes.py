@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from .errors import LagunaError
+from .timing import Timing
 
 WIDER = "wider routes"  # among a routing hook's names, if it may give a token more experts than the router does
 
@@ -62,6 +63,7 @@ class Probes:
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.hooks: list[tuple[frozenset[str], Any]] = []  # a Hook, or a RoutingHook for names that end in ".route"
+        self.timing = Timing()
         self.memory_bytes = 0  # a running total of the weights, keys and values that kernels have read
 
     def emit(self, name: str, **fields: Any) -> None:

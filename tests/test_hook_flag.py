@@ -80,6 +80,16 @@ def test_ab_compares_the_model_without_and_with_the_hook(cli, container, file, t
     assert "my ideas.py:only_best" in (tmp_path / "out.html").read_text()
 
 
+def test_bench_and_a_trace_name_the_hook(cli, container, file, tmp_path):
+    hook = "--hook", f"{file}:only_best"
+    assert (
+        ", hook my ideas.py:only_best\n" in cli("bench", container(), "--prompt-tokens", 4, "--new-tokens", 2, *hook)[1]
+    )
+    cli("trace", container(), tmp_path / "t", "--prompt", "Hello", "--new-tokens", 3, *hook)
+    notes = cli("simulate", tmp_path / "t", "--policy", "lru", "--slots", 9, "--phase", "decode")[2]
+    assert "Recorded with the hook my ideas.py:only_best" in notes
+
+
 def test_a_server_names_the_hook_reuses_prefixes_and_saves_none(container, file, models_folder):
     body = {"prompt": tiny.PROMPT[:300], "max_tokens": 8, "temperature": 0}
     with laguna_lab.load(container()) as model:

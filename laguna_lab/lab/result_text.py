@@ -70,6 +70,12 @@ def ab_verdicts(result: dict[str, Any]) -> list[str]:
     for part in ("weights", "routing"):
         if names := [row["name"] for row in result["settings"] if row[f"fast_{part}"]]:
             lines.append(f"With fast {part}: {'; '.join(names)}.")
+    lines += [
+        f"{row['name']} ran with the hook {name}."
+        for row in result["settings"]
+        for name in row["hooks"]
+        if name not in row["name"]
+    ]
     if any(row["route_bias"] or row["fast_routing"] for row in result["settings"]):
         lines.append("With lossy routing, the output depends on what the cache holds.")
     return [*lines, SYNTHETIC] if result["synthetic"] else lines
@@ -78,4 +84,6 @@ def ab_verdicts(result: dict[str, Any]) -> list[str]:
 def trace_notes(trace: Trace) -> list[str]:
     """Caveats that a reader of this trace's replays must know."""
     biased = f"Recorded with a route bias of {trace.route_bias:g}: the routing followed that run's cache, not these."
-    return [note for note, holds in ((biased, trace.route_bias), (SYNTHETIC, trace.synthetic)) if holds]
+    hooked = f"Recorded with the hook {', '.join(trace.hooks)}, which may have followed that run's cache, not these."
+    notes = (biased, trace.route_bias), (hooked, trace.hooks), (SYNTHETIC, trace.synthetic)
+    return [note for note, holds in notes if holds]

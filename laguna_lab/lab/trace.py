@@ -109,6 +109,9 @@ class Trace:
         _require(all(0 <= first <= len(self["tokens"]) for first in self.topics), "a topic lies beyond the tokens")
         real_number("compute_seconds", self.live.get("compute_seconds", 0), 0)
         real_number("route_bias", self.live.get("route_bias", 0), 0, 1)
+        _require(
+            isinstance(self.hooks, list) and all(isinstance(name, str) for name in self.hooks), "a hook has no name"
+        )
 
     @staticmethod
     def from_arrays(
@@ -149,6 +152,11 @@ class Trace:
     def imported(self) -> bool:
         """From CSV or arrays. A slot then holds one expert of any size, and the model may have more experts."""
         return self.live.get("imported") is True
+
+    @property
+    def hooks(self) -> list[str]:
+        """The names of the hooks that it was recorded under."""
+        return self.live.get("hooks", [])
 
     @property
     def route_bias(self) -> float:
@@ -254,7 +262,7 @@ class Trace:
         picks = kept.repeat(self["pick_count"])
         columns |= {name: self[name][picks] for name in ("experts", "weights", "scores") if len(self[name])}
         columns |= {"guesses": self["guesses"][kept.repeat(self["guess_count"])], "tokens": self["tokens"]}
-        of_the_run = "synthetic", "imported", "compute_seconds", "route_bias", "prefetch_pauses"
+        of_the_run = "synthetic", "imported", "compute_seconds", "route_bias", "hooks", "prefetch_pauses"
         live = {name: self.live[name] for name in of_the_run if name in self.live}
         return Trace(self.name, self.shape, columns, self.sizes, [], self.topics, self.texts, live, self.on_device)
 
