@@ -67,15 +67,11 @@ def ab_verdicts(result: dict[str, Any]) -> list[str]:
         lines.append("Each setting gave the same logits in every round. KL is from the model without lossy settings.")
     else:
         lines.append("The logits of all runs were identical.")
+    for row in result["settings"]:
+        lines += [f"{row['name']} ran with the hook {name}." for name in row["hooks"] if name not in row["name"]]
     for part in ("weights", "routing"):
         if names := [row["name"] for row in result["settings"] if row[f"fast_{part}"]]:
             lines.append(f"With fast {part}: {'; '.join(names)}.")
-    lines += [
-        f"{row['name']} ran with the hook {name}."
-        for row in result["settings"]
-        for name in row["hooks"]
-        if name not in row["name"]
-    ]
     if any(row["route_bias"] or row["fast_routing"] for row in result["settings"]):
         lines.append("With lossy routing, the output depends on what the cache holds.")
     return [*lines, SYNTHETIC] if result["synthetic"] else lines
