@@ -48,7 +48,7 @@ class ChromeTrace:
             elif isinstance(event, Stall):
                 stalls.append(event)
             else:
-                label = {"name": event.name, "cat": "label", "ph": "i", "s": "g", "ts": self._time(event.time)}
+                label = {"name": event.name, "cat": "label", "ph": "i", "s": "t", "ts": self._time(event.time)}
                 yield ",\n" + json.dumps(label | {"pid": MODEL, "tid": MODEL})
         yield f'\n],\n"otherData":{json.dumps(about | {"format": "laguna-lab timeline", "version": VERSION})}}}\n'
 
@@ -77,7 +77,7 @@ class ChromeTrace:
     def _read(self, read: ExpertRead) -> Iterator[str]:
         if (track := FIRST_READER + read.thread) not in self._readers:
             self._readers.add(track)
-            yield _name("thread", track, f"reader {read.thread + 1}")
+            yield _name("thread", track, "reader")  # a viewer adds the thread id
         kind, (which, arguments) = read.cause, _expert(read)
         if not read.nbytes:
             kind = f"failed {kind}"
