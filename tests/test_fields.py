@@ -21,7 +21,6 @@ OF_BOTH_COMPLETIONS = [
     ({"stop": ["a", "a" * 257]}, "stop.1: String should have at most 256 characters."),
     ({"stop": ["a", 5]}, "stop.1: Input should be a valid string."),
     ({"stop": 5}, f"stop: {TEXT_OR_LIST}"),
-    ({"max_tokens": 0}, "max_tokens: Input should be greater than or equal to 1."),
     ({"max_tokens": "5"}, "max_tokens: Input should be a valid integer, or -1."),
     ({"logit_bias": {"a": 1}}, "logit_bias.a: String should match pattern '^[0-9]{1,9}$'."),
 ]
@@ -31,9 +30,13 @@ OF_BOTH_COMPLETIONS = [
     ("route", "fields", "message"),
     [
         *((route, *case) for route in ("completions", "chat/completions") for case in OF_BOTH_COMPLETIONS),
-        ("completions", {"prompt": ["a", "b"]}, "prompt: a request may have 1 prompt, not 2."),
+        ("completions", {"max_tokens": -2}, "max_tokens: Input should be greater than or equal to 0."),
+        ("chat/completions", {"max_tokens": 0}, "max_tokens: Input should be greater than or equal to 1."),
+        ("completions", {"prompt": ["a"] * 65}, "prompt: the number of prompts times n may be at most 64."),
+        ("completions", {"prompt": ["a"] * 5, "n": 13}, "prompt: the number of prompts times n may be at most 64."),
+        ("completions", {"prompt": ["a", 5]}, f"prompt.1: {TEXT_OR_LIST}"),
         ("completions", {"prompt": [1, 2.5]}, "prompt.1: Input should be a valid integer."),
-        ("completions", {"prompt": [[1, 2, "a"]]}, "prompt.2: Input should be a valid integer."),
+        ("completions", {"prompt": [[1, 2, "a"]]}, "prompt.0.2: Input should be a valid integer."),
         ("completions", {"prompt": {"a": 1}}, f"prompt: {TEXT_OR_LIST}"),
         ("completions", {"prompt": None}, "prompt: Field required."),
         ("chat/completions", {"tool_choice": "any"}, f"tool_choice: {CHOICES}"),
@@ -59,4 +62,4 @@ def test_a_union_is_refused_for_its_real_fault(route, fields, message):
 @pytest.mark.parametrize("prompt", ["Hello", [1, 2]])
 def test_a_batch_of_one_prompt_is_that_prompt(prompt):
     for given in (prompt, [prompt]):
-        assert PROTOCOLS["/v1/completions"]({"prompt": given}, ServerState({})).request.prompt == prompt
+        assert PROTOCOLS["/v1/completions"]({"prompt": given}, ServerState({})).request.prompt == [prompt]

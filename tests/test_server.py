@@ -161,6 +161,7 @@ def test_who_may_ask(model, cli):
             "/v1/messages/count_tokens",
             "/tokenize",
             "/detokenize",
+            "/tokenizer_info",
             "/metrics",
             "/v1/responses/1",
         ):

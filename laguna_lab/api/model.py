@@ -30,6 +30,7 @@ from laguna_lab.text.template import ChatTemplate, special_tokens
 from laguna_lab.text.tokenizer import Tokenizer
 from .cache_control import CacheControl
 from .probe_control import ProbeControl
+from .scoring import Scoring, TokenScore
 
 Prompt = str | abc.Sequence[int] | np.ndarray
 
@@ -57,7 +58,7 @@ class Model:
         if self.stages:
             self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
         self.tokenizer, self.template, self.defaults = tokenizer, template, defaults
-        self._end_of_turn = special_tokens(texts).get("eos_token")
+        self.special_tokens = special_tokens(texts)  # {"eos_token": its text}, and so on
         self._remembered, self._force_close_after = RememberedReasoning(), read_force_close_after(texts)
 
     def generate(self, prompt: Prompt, **options: Any) -> Iterator[Token]:
@@ -85,8 +86,27 @@ class Model:
         """The logits after each token: float32 [tokens, vocabulary]."""
         ids = self.prompt_ids(prompt)
         logits = np.empty((len(ids), self.vocab_size), np.float32)
-        list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, prompt_logits=logits), on_prefill))
+        list(self.read(Sequence(ids, Settings(max_tokens=1), self.context, on_logits=logits.__setitem__), on_prefill))
         return logits
+
+    def score(self, context: Prompt, continuation: Prompt, top: int = 0) -> list[TokenScore]:
+        """The log-probability of each token of `continuation` after `context`, with its `top` likeliest rivals."""
+        scoring = self.scoring(context, continuation, top)
+        return list(scoring.scores(self.read(scoring.sequence)))
+
+    def scoring(self, context: Prompt, continuation: Prompt, top: int = 0, also: abc.Sequence[int] = ()) -> Scoring:
+        """As `sequence`, for `score`: this checks, and computes nothing yet. `TokenScore` explains `also`."""
+        before = self.prompt_ids(context)
+        if isinstance(continuation, str):  # it gets no BOS
+            continuation = self.require_tokenizer().encode(continuation, self.context)
+        if isinstance(continuation, abc.Sized) and not len(continuation):
+            raise LagunaError("The continuation is empty. Give some text, or at least one token id.")
+        ids = before + self.prompt_ids(continuation)
+        if len(ids) - 1 > self.context:  # the last token is only predicted
+            raise ContextError(len(ids) - 1, self.context)
+        top = whole_number("top", top, 0, self.vocab_size)
+        also = [whole_number("A token id", token, 0, self.vocab_size - 1) for token in also]
+        return Scoring(ids, len(before), self.context, top, also, by_decode=self.decode_may_differ)
 
     def chat(
         self,
@@ -174,7 +194,7 @@ class Model:
     def turn_ends(self) -> frozenset[int]:
         """The ids that end an answer: the config's stop ids, EOS, and the template's end-of-turn tokens."""
         tokenizer = self.require_tokenizer()
-        end = tokenizer.token_id(self._end_of_turn) if self._end_of_turn else None
+        end = tokenizer.token_id(eos) if (eos := self.special_tokens.get("eos_token")) else None
         ends = {end, *map(tokenizer.opening_marker, self.template.conventions.after_answer)}
         return self.defaults.stop_ids | {each for each in ends if each is not None and each < self.vocab_size}
 

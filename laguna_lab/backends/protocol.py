@@ -80,7 +80,7 @@ class Backend(Protocol):
     def new_state(self) -> State: ...
 
     def forward(self, batch: Batch) -> Iterator[float]:
-        """Append each span to its state, and fill `batch.logits`. The caller holds `using_threads`.
+        """Append each span to its state, and call `batch.store_logits`. The caller holds `using_threads`.
 
         A batch with prefill can take minutes. So it yields after each layer, with the share that is done. Its
         caller may then run other batches, or drop this one.

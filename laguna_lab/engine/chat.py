@@ -1,6 +1,5 @@
 """One turn of a chat: from messages to a prompt's ids, and from the tokens that follow to events."""
 
-import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -40,7 +39,7 @@ class ChatTurn:
                 raise LagunaError("Only a last message from the assistant, with no tool calls, can be continued.")
             self._answer_start = {key: last.get(key) or "" for key in self._answer_start}
         if any(self._answer_start.values()):
-            prompt = _continued(chat, template, escaped)
+            prompt = template.render_continued(escaped, chat.tools, chat.thinking, chat.variables)
             self.place = "answer" if self._answer_start["content"] else "reasoning"
         else:
             prompt = template.render(escaped[: len(self._messages)], chat.tools, chat.thinking, chat.variables)
@@ -76,15 +75,3 @@ class ChatTurn:
             answer = {"role": "assistant", "content": "".join(pieces["text"]), "tool_calls": calls}
             self._remembered.keep([*self._messages, answer], reasoning)
         yield ChatEvent("done", finish_reason="tool_calls" if calls and reason == "stop" else reason or "length")
-
-
-def _continued(chat: Chat, template: ChatTemplate, messages: list[dict[str, Any]]) -> str:
-    """Render the conversation, and cut it after the last message's text. A random marker shows where that ends."""
-    last, mark = messages[-1], secrets.token_hex(8)
-    keys = ["content"] if last["content"] else ["reasoning", "reasoning_content"]
-    marked = [*messages[:-1], last | {key: last[key] + mark for key in keys}]
-    whole = template.render(marked, chat.tools, chat.thinking, {**chat.variables, "add_generation_prompt": False})
-    prompt, found, _ = whole.partition(mark)
-    if not found:
-        raise LagunaError(f"This model's chat template leaves out the last message's {keys[0]}, so it cannot go on.")
-    return prompt

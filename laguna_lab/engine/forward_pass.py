@@ -56,16 +56,12 @@ class ForwardPass:
 
     def __init__(self, backend: Backend, experts: Experts, spans: dict[Sequence, Span], number: int) -> None:
         self.spans, self.number, self._experts, self._threads = spans, number, experts, backend.threads
-        sequence, span = next(iter(spans.items()))
-        outputs = sum(map(attrgetter("outputs"), spans.values()))
-        if sequence.prompt_logits is None:
-            logits = np.empty((outputs, backend.vocab_size), np.float32)
-        else:  # a sequence that wants all its prompt's logits runs alone, and gets them in place, as they are large
-            logits = sequence.prompt_logits[span.start :][:outputs]
-        self.batch = Batch(list(spans.values()), logits)
+        outputs = sum(map(attrgetter("kept_outputs"), spans.values()))
+        self.batch = Batch(list(spans.values()), np.empty((outputs, backend.vocab_size), np.float32))
         self.seconds, self.done = 0.0, False
         self._progress = backend.forward(self.batch)  # a generator: Decoder.forward in model/decoder.py, on numba
         if experts.probes.listeners:
+            span = self.batch.spans[0]  # under a listener, a pass has no other
             experts.probes.emit("chunk", ids=np.array(span.ids), start=span.start)
 
     def advance(self, totals: Totals) -> float:

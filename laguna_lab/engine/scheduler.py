@@ -23,7 +23,7 @@ from laguna_lab.plan.memory_budget import MemoryBudget
 from .forward_pass import ForwardPass, Totals
 from .prefixes.cache import PrefixCache
 from .prefixes.points import FEW_TOKENS, INTERVAL
-from .sequence import Sequence, check_logits
+from .sequence import Ending, Sequence
 from .speculation import MAX_MTP_TOKENS, Drafter, DraftLength, MtpDrafter, PromptLookup, Speculator
 
 FORK_TOKENS = 256  # a prefix that two prompts share is worth a wait from this length on
@@ -131,11 +131,11 @@ class Scheduler:
         assert sequence.prefix
         state, tokens = sequence.prefix.state, sequence.tokens
         start, end = state.length, min(len(tokens), state.length + rows)
-        if sequence.prompt_logits is not None:
-            return Span(state, start, tokens[start:end], Phase.PREFILL, end - start, sequence.is_follow_up)
-        snapshots = self.prefixes.snapshots.blanks(sequence.prefix, sequence.snapshot_points, end)
+        outputs = max(end - max(start, sequence.first_output), 0)
+        points, on_logits = sequence.snapshot_points, sequence.take_logits if sequence.on_logits else None
+        snapshots = self.prefixes.snapshots.blanks(sequence.prefix, points, end) if sequence.takes_snapshots else ()
         return Span(
-            state, start, tokens[start:end], Phase.PREFILL, int(end == len(tokens)), sequence.is_follow_up, snapshots
+            state, start, tokens[start:end], Phase.PREFILL, outputs, sequence.is_follow_up, snapshots, on_logits
         )
 
     # Running it.
@@ -166,7 +166,7 @@ class Scheduler:
             self._row_counts_seen.add(len(batch.ids))
         rejected_rows: list[int] = []  # drafted tokens that were wrong
         for (sequence, span), rows in zip(forward.spans.items(), batch.rows, strict=True):
-            logits, first = batch.logits[first : first + span.outputs], first + span.outputs
+            logits, first = batch.logits[first : first + span.kept_outputs], first + span.kept_outputs
             try:
                 if span.phase is Phase.PREFILL:
                     self._after_prefill(sequence, span, logits)
@@ -178,7 +178,7 @@ class Scheduler:
             except BaseException:  # Ctrl-C may have left its sampler and its text half updated
                 sequence.fail(LagunaError("This generation was interrupted, together with another. Start it again."))
                 raise
-            sequence.runs_alone = sequence.prompt_logits is not None
+            sequence.runs_alone = False
             if sequence.ending:
                 self._suspend(sequence)
         self._profile.count(batch.routes, rejected_rows)
@@ -205,10 +205,7 @@ class Scheduler:
         for counts in sequence.counts, self.totals.tokens:
             counts.prefill_tokens += len(span.ids)
         self.prefixes.snapshots.pass_has_ended(sequence.prefix)
-        if sequence.prompt_logits is not None:
-            check_logits(logits)
-            sequence.logits_filled = end
-        else:
+        if sequence.takes_snapshots:
             # Where no snapshot is due, a temporary one lets an interrupted prefill resume.
             is_due = is_last_chunk or end in sequence.snapshot_points or end % INTERVAL == 0
             if is_due or end // FORK_TOKENS > span.start // FORK_TOKENS:
@@ -217,7 +214,10 @@ class Scheduler:
             much_is_new = sequence.counts.prefill_tokens >= max(FORK_TOKENS, end // 8)  # too much to lose to a kill
             self.prefixes.save(sequence.prefix, to_its_end=is_last_chunk and much_is_new)
         if is_last_chunk and not sequence.ending:
-            sequence.extend(logits[-1:], [])
+            if sequence.on_logits:
+                sequence.ending = Ending.FINISHED
+            else:
+                sequence.extend(logits, [])
 
     # Admission: which sequences get memory for a state.
 
@@ -254,10 +254,8 @@ class Scheduler:
         self.backend.check()
         self.prefixes.store.drop_lost(self.backend.resets)
         tokens, is_new = sequence.tokens, not sequence.started
-        # A token whose logits are needed has to be computed again: the last one, or all that `prompt_logits` lacks.
-        reusable = len(tokens) - 1 if sequence.prompt_logits is None else sequence.logits_filled
         self._running.append(sequence)
-        sequence.prefix, matched = self.prefixes.lend(tokens, reusable, sequence.outline, is_new)
+        sequence.prefix, matched = self.prefixes.lend(tokens, sequence.first_output, sequence.outline, is_new)
         sequence.speculator, reused = self._speculator_for(sequence), sequence.prefix.state.length
         sequence.is_follow_up = reused > 0 and len(tokens) - reused <= FOLLOW_UP_TOKENS
         if matched - reused > FEW_TOKENS:  # no state went back to `matched`, so take a snapshot there
@@ -298,9 +296,9 @@ class Scheduler:
 
     def _waits_for_shared_prefix(self, sequence: Sequence) -> bool:
         """Is a running sequence about to prefill much of this prompt? If so, have it take a snapshot at the fork."""
-        for other in self._running if sequence.prompt_logits is None else ():
-            if other.prefix and not other.ending and other.to_prefill:
-                shared = min(common_length(other.tokens, sequence.tokens), len(sequence.tokens) - 1)
+        for other in self._running:
+            if other.prefix and not other.ending and other.to_prefill and other.takes_snapshots:
+                shared = min(common_length(other.tokens, sequence.tokens), sequence.first_output)
                 if shared - other.prefix.state.length >= (1 if other.snapshot_points.get(shared) else FORK_TOKENS):
                     other.snapshot_points[shared] = True
                     return True

@@ -1,7 +1,7 @@
 """One generation, from its prompt to its last token."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -15,7 +15,7 @@ from laguna_lab.text.streaming import Detokenizer
 from laguna_lab.text.tokenizer import Tokenizer
 from .constraints import Constraints
 from .prefixes.pieces import Prefix
-from .prefixes.points import Outline
+from .prefixes.points import FEW_TOKENS, Outline
 from .sampling import Sampler
 from .settings import Settings
 from .speculation import Speculator
@@ -69,17 +69,19 @@ class Sequence:
         constraints: Constraints | None = None,
         forced: Iterable[int] = (),
         with_logits: bool = False,
-        prompt_logits: np.ndarray | None = None,
+        on_logits: Callable[[int, np.ndarray], None] | None = None,
+        logits_from: int = 0,
         outline: Outline | None = None,
     ) -> None:
         """`parser` turns the text into events, and can end the sequence. `forced` tokens replace sampled ones.
 
-        `prompt_logits` [len(prompt), V], if given, is filled with the logits after each token of the prompt.
+        With `on_logits`, it generates nothing. That function gets each position of the prompt from `logits_from` on,
+        with its logits [V], which it must copy to keep. It is called in order, on the thread that runs the model.
         """
         self.tokens, self.prompt_length, self.settings = list(prompt), len(prompt), settings
         # The most tokens that its state will hold. The last sampled token never goes through the model.
         self.max_length = min(context, len(prompt) + (settings.max_tokens or context) - 1)
-        self.prompt_logits, self.outline = prompt_logits, outline or Outline()
+        self.on_logits, self.outline = on_logits, outline or Outline()
         self.parser, self.counts = parser or TextParser(settings.stop), TokenCounts()
         self.outbox: deque[Token | BaseException] = deque()  # what its consumer has not taken yet
         self.ending: Ending | None = Ending.FINISHED if settings.max_tokens == 0 else None
@@ -91,9 +93,13 @@ class Sequence:
         self.snapshot_points = self.outline.snapshot_points(len(prompt))  # {length: are prompts likely to part there?}
         self.is_follow_up = False  # its prompt adds few tokens to a cached prefix
         self.started = False  # it has been admitted at least once
-        self.logits_filled = 0  # rows of `prompt_logits`
         self.last_pass = 0  # the number of the latest pass that it was in
-        self.runs_alone = prompt_logits is not None  # its next batch may hold no other sequence
+        self.runs_alone = False  # its next batch may hold no other sequence
+
+        self._next_logits = logits_from  # the first position whose logits `on_logits` lacks
+        self.takes_snapshots = not on_logits or logits_from > 0  # a text that is scored whole is no one's context
+        if logits_from > FEW_TOKENS:  # other continuations of the same context will part from it here
+            self.snapshot_points = {logits_from: True}
 
         self._sampler, self._forced, self._constraints = Sampler(settings, prompt), iter(forced), constraints
         self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer else None
@@ -104,6 +110,25 @@ class Sequence:
         """How many tokens its state lacks; but 0 in decode, when the state lacks only the token just sampled."""
         length = self.prefix.state.length if self.prefix else 0
         return 0 if length == len(self.tokens) - 1 >= self.prompt_length else len(self.tokens) - length
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits it needs. The prefix cache may supply only the tokens before that."""
+        return min(self._next_logits, len(self.tokens) - 1) if self.on_logits else len(self.tokens) - 1
+
+    def take_logits(self, position: int, logits: np.ndarray) -> None:
+        """Pass a block of the prompt's logits [rows, V] on. An error here must not fail the others in the batch."""
+        assert self.on_logits
+        if self.ending:
+            return
+        try:
+            for at, row in enumerate(logits, position):
+                if at == self._next_logits:  # a pass that was dropped may have given it already
+                    check_logits(row)
+                    self.on_logits(at, row)
+                    self._next_logits += 1
+        except Exception as error:
+            self.fail(error)
 
     def cancel(self) -> None:
         """Any thread may call this, at any time. The scheduler retires the sequence at its next step."""

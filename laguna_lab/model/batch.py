@@ -1,5 +1,6 @@
 """The input of one forward pass: rows of tokens, from one sequence or several."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from .weights import BLOCK
 DECODE_ROWS = BLOCK // 4  # the most decode rows in a batch, drafts included. The plan's scratch holds their logits
 
 Routes = list[tuple[np.ndarray, np.ndarray]]  # runs of layers: their numbers [L], and their chosen experts [L, T, K]
+OnLogits = Callable[[int, np.ndarray], None]  # gets a position, and the logits [rows, V] after the tokens from there
 
 
 class Phase(Enum):
@@ -30,6 +32,12 @@ class Span(NamedTuple):
     outputs: int  # how many tokens, from the end, need logits. In decode, all do
     follow_up: bool = False  # the tokens belong to a short prompt that continues a cached prefix
     snapshots: tuple[Any, ...] = ()  # blank ones, shortest first, for the pass to fill as it reaches their lengths
+    on_logits: OnLogits | None = None  # gets its logits a block at a time, if they are too many for the batch to keep
+
+    @property
+    def kept_outputs(self) -> int:
+        """Its number of rows in `Batch.logits`."""
+        return 0 if self.on_logits else self.outputs
 
 
 class Batch:
@@ -39,7 +47,7 @@ class Batch:
 
     def __init__(self, spans: list[Span], logits: Any = None, hidden: np.ndarray | None = None) -> None:
         self.spans = spans
-        self.logits: np.ndarray = logits  # float32 [len(outputs), V], for the backend to fill
+        self.logits: np.ndarray = logits  # float32 [kept outputs, V], which the backend fills by `store_logits`
         self.hidden = hidden  # [T, D]: the input of layers that do not begin with the embedding
         self.ids: list[int] = []  # [T]
         self.rows: list[slice] = []  # of each span
@@ -57,6 +65,18 @@ class Batch:
     @property
     def is_follow_up(self) -> bool:
         return self.has_prefill and all(span.follow_up or span.phase is Phase.DECODE for span in self.spans)
+
+    def store_logits(self, first: int, logits: np.ndarray) -> None:
+        """Take a block of logits [rows, V], for the outputs from number `first` on. Blocks come in order."""
+        output = kept = 0  # the span's first output, and its first row in `self.logits`
+        for span in self.spans:
+            rows = logits[max(output - first, 0) : max(output + span.outputs - first, 0)]
+            earlier = max(first - output, 0)  # the span's outputs in earlier blocks
+            if not span.on_logits:
+                self.logits[kept + earlier : kept + earlier + len(rows)] = rows
+            elif len(rows):
+                span.on_logits(span.start + len(span.ids) - span.outputs + earlier, rows)
+            output, kept = output + span.outputs, kept + span.kept_outputs
 
     def part(self, first: int, end: int) -> "Batch":
         """These rows, as a batch that asks for no logits."""

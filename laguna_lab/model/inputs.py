@@ -92,7 +92,7 @@ class Inputs:
         return self._scratch
 
     def store_logits(self, first: int, logits: np.ndarray) -> None:
-        self.batch.logits[first : first + len(logits)] = logits
+        self.batch.store_logits(first, logits)
 
     def mark(self, part: str, layer: int = -1) -> None:
         """While the model is timed, note when this part begins. A step does that, so a graph need not pause."""

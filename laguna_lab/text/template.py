@@ -2,6 +2,7 @@
 
 import os
 import reprlib
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -123,6 +124,25 @@ class ChatTemplate:
 
         variables = {**(more_variables or {}), "messages": self.conventions.fitted(messages), "tools": tools}
         return self._render(name, variables if thinking is None else variables | {"enable_thinking": thinking})
+
+    def render_continued(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        thinking: bool | None = None,
+        more_variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The conversation, cut after the last message's text. A random marker shows where that ends."""
+        last, mark = messages[-1], secrets.token_hex(8)
+        keys = ["content"] if last["content"] else ["reasoning", "reasoning_content"]
+        marked = [*messages[:-1], last | {key: last.get(key, "") + mark for key in keys}]
+        whole = self.render(marked, tools, thinking, {**(more_variables or {}), "add_generation_prompt": False})
+        prompt, found, _ = whole.partition(mark)
+        if not found:
+            raise LagunaError(
+                f"This model's chat template leaves out the last message's {keys[0]}, so it cannot go on."
+            )
+        return prompt
 
     def _render(self, name: str, given: Mapping[str, Any]) -> str:
         defaults = {**self._variables, "documents": None, "add_generation_prompt": True}

@@ -66,6 +66,13 @@ class Tokenizer:
         check_text("The text", text)
         return (token for token, _, _ in _tokens(self.library, text, limit))
 
+    def token_offsets(self, text: str) -> Iterator[int]:
+        """Where each token of `encode(text)` starts, in characters."""
+        previous_end = 0
+        for _, start, end in _tokens(self.library, text):
+            yield min(start, previous_end)  # the library may leave a leading space out of a token's range
+            previous_end = end
+
     def escaper(self) -> TokenEscaper:
         return TokenEscaper(self._added)
 

@@ -78,6 +78,11 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
     async def detokenize(request: Request) -> Response:
         return await intake.take(request, lambda body: JSONResponse(detokenized(body)))
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        special = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | model.special_tokens
+        return special | {"chat_template": model.template.source, "model_max_length": model.context}
+
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Json:
         return {"input_tokens": await intake.take(request, lambda body: len(prompt_of(AnthropicMessages, body)))}

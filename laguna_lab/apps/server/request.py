@@ -1,5 +1,6 @@
 """The request that every protocol's body is translated to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +13,12 @@ Json = dict[str, Any]
 class ClientRequest:
     """What a client asks for, whatever its protocol."""
 
-    prompt: Chat | str | list[int]
+    prompt: Chat | Sequence[str | list[int]]  # a chat, or one or more plain prompts
     options: Json = field(default_factory=dict)  # of `Model.chat`. Missing ones take the server's defaults
     stream: bool = False
-    choices: int = 1  # answers to the same prompt
+    choices: int = 1  # answers to each prompt
     top_logprobs: int | None = None  # alternatives to list for each token. None: no logprobs at all
+    echo: bool = False  # each answer begins with its plain prompt
     hide_reasoning: bool = False
     verbosity: str = "medium"
     user: str = ""  # tells clients at one address apart

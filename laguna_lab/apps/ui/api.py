@@ -15,7 +15,8 @@ from laguna_lab.apps.server.prompts import check_defaults
 from laguna_lab.apps.server.request import Json
 from laguna_lab.apps.server.workers import Borrow, QueuedRequest
 
-API_PATH = re.compile(r"/(v1|health|props|experts|profile|metrics|tokenize|detokenize)(/|$)")  # the rest is the page's
+# All other paths are the page's.
+API_PATH = re.compile(r"/(v1|health|props|experts|profile|metrics|tokenize|tokenizer_info|detokenize)(/|$)")
 SENDING_SECONDS = 2.0  # how long a switch waits for the requests that it has ended to send their errors
 
 

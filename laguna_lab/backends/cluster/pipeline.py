@@ -34,7 +34,7 @@ class MicroBatch:
     """Some consecutive rows of a batch, which pass the stages together."""
 
     spans: list[Span]  # with ids in place of states and snapshots
-    first_output: int  # the row of `batch.logits` that its next logits go to
+    first_output: int  # the batch's output that its next logits are for
     number: int = 0
     stage: int = 0
     share: float | None = None  # how much of `stage` it has passed; None until it starts there
@@ -171,7 +171,7 @@ class Pipeline:
         forward.error, piece.share = progress.error, progress.share
         if progress.has_rows and piece.stage == self.stages - 1:
             logits = ray.get(rows)
-            forward.batch.logits[piece.first_output : piece.first_output + len(logits)] = logits
+            forward.batch.store_logits(piece.first_output, logits)
             piece.first_output += len(logits)
         if progress.share == 1:
             piece.routes += progress.routes

@@ -86,8 +86,8 @@ class OnnxDecoder:
         check_batch(batch, self.vocab_size, self.context)
         filled = 0
         for span, rows in zip(batch.spans, batch.rows, strict=True):
-            alone = Batch([span], batch.logits[filled : filled + span.outputs])
-            filled += span.outputs
+            alone = Batch([span], batch.logits[filled : filled + span.kept_outputs])
+            filled += span.kept_outputs
             for share in self._forward_alone(alone):
                 yield (rows.start + share * len(span.ids)) / len(batch.ids)
             batch.routes += alone.routes
@@ -123,7 +123,7 @@ class OnnxDecoder:
                 x[0, : len(ids)] = inputs.through_hooks(index, "residual", x[0, : len(ids)])
         inputs.mark("head")
         for t in range(0, len(batch.outputs), LOGIT_ROWS):
-            batch.logits[t : t + LOGIT_ROWS] = self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]])
+            batch.store_logits(t, self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]]))
         inputs.mark("end")
         batch.routes = inputs.routes.finish(self.experts)
         state.length += len(ids)

@@ -3,23 +3,23 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from laguna_lab.apps.server.answer import Answer, AnswerChoice, AnswerEvent
 from laguna_lab.apps.server.errors import Refusal, openai_error
 from laguna_lab.apps.server.logprobs import Logprobs
 from laguna_lab.apps.server.request import ClientRequest, Json
 from laguna_lab.errors import LagunaError
-from .fields import Count, SamplingFields, StopString, StopStrings, StrictFields, TopCount
+from .fields import Budget, Count, SamplingFields, StopString, StopStrings, StrictFields, TopCount
 from .protocol import ServerState, WireProtocol
 
 IGNORED = {"metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt", "keep_alive"}
 IGNORED |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 
 MaxTokens = Count | Literal[-1]  # -1 is llama.cpp's and Ollama's "no limit"
+MOST_CHOICES = 64  # of a request: its prompts times `n`
 
 
 class StreamOptions(StrictFields):
@@ -112,24 +112,34 @@ class CompletionsBody(CommonBody):
 
     prompt: str | list[int]
     logprobs: TopCount | None = None
+    echo: bool = False
+    max_tokens: Budget | Literal[-1] | None = None  # 0 only scores an echoed prompt
 
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _out_of_a_batch(cls, prompt: Any) -> Any:
-        """OpenAI takes a list of prompts, and some clients always send one."""
-        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-            return prompt
-        if len(prompt) > 1:
-            raise Refusal(400, f"prompt: a request may have 1 prompt, not {len(prompt)}.", param="prompt")
-        return prompt[0]
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        return [self.prompt]
+
+
+class ManyPromptsBody(CompletionsBody):
+    """The same, with a list of prompts."""
+
+    prompt: list[str | list[int]]  # type: ignore[assignment]
+
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        return self.prompt
 
 
 class Completions(ChoicesProtocol):
     """POST /v1/completions."""
 
     def __init__(self, body: Json, shared: ServerState) -> None:
-        given = CompletionsBody.read(body, shared.unknown_fields)
-        self.request = given.request(given.prompt, given.max_tokens, {}, top_logprobs=given.logprobs)
+        prompt = body.get("prompt")
+        count = len(prompt) if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else 0
+        _check_choices(count)  # before each of them is validated
+        given = (ManyPromptsBody if count else CompletionsBody).read(body, shared.unknown_fields)
+        _check_choices(count * given.n)
+        self.request = given.request(given.prompts, given.max_tokens, {}, top_logprobs=given.logprobs, echo=given.echo)
         self.include_usage = given.stream_options.include_usage
 
     def whole_choice(self, choice: AnswerChoice) -> Json:
@@ -140,14 +150,17 @@ class Completions(ChoicesProtocol):
         return {"text": event.text, "logprobs": _columns(event.logprobs)} if is_sent else None
 
 
-def _columns(logprobs: Sequence[Logprobs]) -> Json | None:
-    def top(token: Logprobs) -> Json:
-        return {each["token"]: each["logprob"] for each in reversed(token.top())}
+def _check_choices(count: int) -> None:
+    if count > MOST_CHOICES:
+        message = f"prompt: the number of prompts times n may be at most {MOST_CHOICES}. Send fewer at a time."
+        raise Refusal(400, message, param="prompt")
 
+
+def _columns(logprobs: Sequence[Logprobs]) -> Json | None:
     columns = {
-        "tokens": [token.chosen()["token"] for token in logprobs],
-        "token_logprobs": [token.chosen()["logprob"] for token in logprobs],
-        "top_logprobs": [partial(top, token) for token in logprobs],
-        "text_offset": [token.offset for token in logprobs],
+        "tokens": lambda: [token.text for token in logprobs],
+        "token_logprobs": lambda: [token.logprob for token in logprobs],
+        "top_logprobs": lambda: [token.top_by_text for token in logprobs],
+        "text_offset": lambda: [token.offset for token in logprobs],
     }
     return columns if logprobs else None

@@ -101,7 +101,7 @@ def _path(error: ErrorDetails, body: Json) -> tuple[int | str, ...]:
     for step in error["loc"][: len(error["loc"]) - len(missing)]:
         if isinstance(step, int) or (isinstance(value, dict) and step in value):
             path.append(step)
-            with suppress(LookupError):  # a validator may have unwrapped a list
+            with suppress(LookupError):  # a label that is also a key leads astray
                 value = value[step]
     return (*path, *missing)
 
