@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 import tracemalloc
 from contextlib import nullcontext
 
@@ -20,7 +21,7 @@ from laguna_lab.lab.tasks import compare_tasks
 from laguna_lab.model.batch import Batch, Phase, Span
 from . import tiny
 from .marks import thorough
-from .served import serving
+from .served import serving, until
 from .tiny import PROMPT
 
 COMPLETIONS = "/v1/completions"
@@ -197,6 +198,16 @@ def test_echo_is_decoded_under_a_lossy_setting(container):
         scores = served.ask(COMPLETIONS, body)[1]["choices"][0]["logprobs"]["token_logprobs"]
         assert (len(scores), model.stats.decode_tokens) == (21, 18)
         assert scores[1:-1] != logprobs_of(model, PROMPT[:20])
+
+
+def test_a_disconnect_ends_the_scoring(served_nano):
+    model, body = served_nano.model, {"prompt": list(range(1000)), "echo": True, "logprobs": 1}
+    with lab.hook(model, "embedding", lambda value, where: time.sleep(0.01)):
+        connection = served_nano.send(COMPLETIONS, body)
+        until(lambda: model.stats.decode_tokens)
+        connection.close()
+        until(lambda: not served_nano.ask("/profile")[1]["busy"])
+        assert model.stats.decode_tokens < 900
 
 
 def test_the_limits_of_a_list_of_prompts(served_nano):

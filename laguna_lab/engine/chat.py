@@ -1,6 +1,7 @@
 """One turn of a chat: from messages to a prompt's ids, and from the tokens that follow to events."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from laguna_lab.errors import LagunaError
@@ -39,7 +40,7 @@ class ChatTurn:
                 raise LagunaError("Only a last message from the assistant, with no tool calls, can be continued.")
             self._answer_start = {key: last.get(key) or "" for key in self._answer_start}
         if any(self._answer_start.values()):
-            prompt = template.render_continued(escaped, chat.tools, chat.thinking, chat.variables)
+            prompt = template.render_continued(replace(chat, messages=escaped))
             self.place = "answer" if self._answer_start["content"] else "reasoning"
         else:
             prompt = template.render(escaped[: len(self._messages)], chat.tools, chat.thinking, chat.variables)

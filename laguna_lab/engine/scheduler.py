@@ -297,7 +297,7 @@ class Scheduler:
     def _waits_for_shared_prefix(self, sequence: Sequence) -> bool:
         """Is a running sequence about to prefill much of this prompt? If so, have it take a snapshot at the fork."""
         for other in self._running:
-            if other.prefix and not other.ending and other.to_prefill and other.takes_snapshots:
+            if other.prefix and not other.ending and other.to_prefill:
                 shared = min(common_length(other.tokens, sequence.tokens), sequence.first_output)
                 if shared - other.prefix.state.length >= (1 if other.snapshot_points.get(shared) else FORK_TOKENS):
                     other.snapshot_points[shared] = True

@@ -122,6 +122,7 @@ class Sequence:
         if self.ending:
             return
         try:
+            assert position <= self._next_logits
             for at, row in enumerate(logits, position):
                 if at == self._next_logits:  # a pass that was dropped may have given it already
                     check_logits(row)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from laguna_lab.api import Model, PathLike, Sequence, Token, load
 from laguna_lab.errors import LagunaError, whole_number
+from laguna_lab.text.request import Chat
 
 try:
     import lm_eval.models  # noqa: F401  The harness registers its own models only while it knows no other
@@ -136,9 +137,9 @@ class HarnessModel(TemplateLM):
         return self.model.template.source if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        template = self.model.template
-        render = template.render if add_generation_prompt else template.render_continued
-        return render(chat_history, thinking=self._thinking)
+        if add_generation_prompt:
+            return self.model.template.render(chat_history, thinking=self._thinking)
+        return self.model.template.render_continued(Chat(chat_history, thinking=self._thinking))
 
     # Log-likelihoods. `TemplateLM.loglikelihood` splits each text into its context's and its continuation's tokens.
 
@@ -165,7 +166,7 @@ class HarnessModel(TemplateLM):
                     results[index] = logprob + last.alternatives[token], is_greedy and token == last.greedy_id
             return results
 
-        found = {}
+        found: dict[int, tuple[float, bool]] = {}
         for results in self._each(score_question, sorted(questions), "Scoring", disable_tqdm):
             found |= results
             for index, result in results.items():
@@ -180,7 +181,8 @@ class HarnessModel(TemplateLM):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
                 owners.append(index)
-                pairs.append((None, *make_disjoint_window(window)))
+                context, continuation = make_disjoint_window(window)
+                pairs.append((None, context, continuation))
         totals = [0.0] * len(requests)
         for index, (logprob, _) in zip(owners, self._loglikelihood_tokens(pairs, disable_tqdm), strict=True):
             totals[index] += logprob

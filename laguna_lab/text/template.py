@@ -19,6 +19,7 @@ from .conventions import Conventions
 from .json_calls import write_calls
 from .messages import calls_of, clean_messages
 from .renderer import environment
+from .request import Chat
 from .tool_syntax import GRANITE, CallSyntax, syntax_of
 
 
@@ -125,18 +126,12 @@ class ChatTemplate:
         variables = {**(more_variables or {}), "messages": self.conventions.fitted(messages), "tools": tools}
         return self._render(name, variables if thinking is None else variables | {"enable_thinking": thinking})
 
-    def render_continued(
-        self,
-        messages: Sequence[Any],
-        tools: Sequence[Any] | None = None,
-        thinking: bool | None = None,
-        more_variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    def render_continued(self, chat: Chat) -> str:
         """The conversation, cut after the last message's text. A random marker shows where that ends."""
-        last, mark = messages[-1], secrets.token_hex(8)
+        last, mark = chat.messages[-1], secrets.token_hex(8)
         keys = ["content"] if last["content"] else ["reasoning", "reasoning_content"]
-        marked = [*messages[:-1], last | {key: last.get(key, "") + mark for key in keys}]
-        whole = self.render(marked, tools, thinking, {**(more_variables or {}), "add_generation_prompt": False})
+        marked = [*chat.messages[:-1], last | {key: last.get(key, "") + mark for key in keys}]
+        whole = self.render(marked, chat.tools, chat.thinking, {**chat.variables, "add_generation_prompt": False})
         prompt, found, _ = whole.partition(mark)
         if not found:
             raise LagunaError(
