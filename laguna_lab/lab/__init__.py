@@ -13,6 +13,7 @@ from .quality import evaluate
 from .recorder import record
 from .simulator import lru_curve, simulate, sweep
 from .table import Table
+from .tasks import compare_tasks
 from .timelines import timeline
 from .tokens import logit_lens, token_losses, tokens, top_tokens
 from .trace import Trace
@@ -26,6 +27,7 @@ __all__ = [
     "Trace",
     "ab",
     "activations",
+    "compare_tasks",
     "evaluate",
     "evaluate_fast",
     "force_route",
