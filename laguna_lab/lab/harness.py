@@ -293,7 +293,7 @@ def _loaded(model: Model | PathLike | None, loading: dict[str, Any]) -> Model:
     if model is None:
         raise LagunaError("Name the model in model_args, as in model=granite.")
     if not isinstance(model, Model):
-        return load(model, **loading)
+        return load(model, **{"profile": False} | loading)  # so that no earlier run changes a score
     if loading:
         raise LagunaError(f"{next(iter(loading))} is an option of `load`, and this model is loaded already.")
     return model
