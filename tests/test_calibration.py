@@ -260,12 +260,12 @@ def test_a_text_as_people_save_it_is_the_same_text(text, tmp_path, encoding, new
 def test_the_bundled_text_is_in_the_models_markup_and_is_not_what_we_score(checkpoint):
     folder, text = checkpoint("laguna-s"), CalibrationText.read(None)
     tokenizer = Tokenizer(folder / "tokenizer.json")
-    sequences = text.sequences(tokenizer, ChatTemplate(folder, {}, now=FIXED_CLOCK), 2048)
+    sequences = text.sequences(tokenizer, ChatTemplate(folder, {}), 2048)
     assert {ids[0] for ids in sequences} == {tiny.BOS}
     assert sum(tiny.ASSISTANT in ids for ids in sequences) > 5
     whole = json.dumps(text.items)
     assert [PROSE[at : at + 40] for at in range(0, len(PROSE) - 40, 20) if PROSE[at : at + 40] in whole] == []
-    dated = ChatTemplate(folder, {}, "{{ strftime_now('%Y') }}{{ messages[0].content }}", FIXED_CLOCK)
+    dated = ChatTemplate(folder, {}, "{{ strftime_now('%Y') }}{{ messages[0].content }}").at(FIXED_CLOCK)
     assert dated.render([{"role": "user", "content": "!"}]) == "2025!"
 
 

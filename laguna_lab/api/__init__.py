@@ -14,4 +14,4 @@ from .model import Model
 from .scoring import log_softmax
 from .self_check import can_check, check_new_container, score_container
 from .text_files import check_can_chat, verified_text_folder
-from .verdict import failure_report, passes, same_loss, verdict, verdict_text
+from .verdict import failure_report, passes, pruning_text, same_loss, verdict, verdict_text

@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from laguna_lab.calibration.cost import calibration_seconds
 from laguna_lab.calibration.layerwise import LayerwiseCalibrator
-from laguna_lab.calibration.text import FIXED_CLOCK, CalibrationText
+from laguna_lab.calibration.text import CalibrationText
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.weights.container.footprint import Footprint
@@ -33,30 +33,36 @@ class Calibration:
 
     @classmethod
     def asked_for(
-        cls, calibrate: object, text: object, ram: str | int | None, fast: bool, template: str | None
+        cls, calibrate: object, text: object, ram: str | int | None, fast: bool, template: str | None, ranks: bool
     ) -> "Calibration | None":
-        """A text implies `calibrate`. `fast` alone calibrates only dense matrices."""
+        """A text implies `calibrate`, unless pruning `ranks` on it. `fast` alone calibrates only dense matrices."""
         if not isinstance(calibrate, bool | np.bool_):
             raise LagunaError(
                 f"calibrate must be True or False, not {reprlib.repr(calibrate)}. A file is calibration_text."
             )
-        if calibrate or text is not None:
+        if calibrate or (text is not None and not ranks):
             return cls(CalibrationText.read(text), "all", parse_ram(ram), template)
         if fast:
-            return cls(CalibrationText.read(None), "dense", parse_ram(ram), template)
+            return cls(CalibrationText.read(text), "dense", parse_ram(ram), template)
         return None
 
     def new_calibrator(self, source: ModelSource, manifest: Manifest, matrices: Collection[str]) -> LayerwiseCalibrator:
-        spec = manifest.spec
-        tokenizer, chat, _ = read_text_files(source.texts, spec.vocab_size, self.template, FIXED_CLOCK)
-        if tokenizer:
-            sequences, name = self.text.sequences(tokenizer, chat, spec.max_positions), self.text.name
-        elif source.parent and source.parent.manifest.synthetic:  # no gain, but it shows the time and the memory
-            ids = np.random.RandomState(0).randint(spec.vocab_size, size=RANDOM_TOKENS)
-            sequences, name = ids[:, : spec.max_positions].tolist(), "random tokens"
-        else:
-            raise LagunaError(f"{manifest.name} has no tokenizer, so it cannot be calibrated on a text.")
-        return LayerwiseCalibrator(manifest, matrices, sequences, name, self.ram)
+        return LayerwiseCalibrator(manifest, matrices, *sequences_for(self.text, source, self.template), self.ram)
+
+
+def sequences_for(text: CalibrationText, source: ModelSource, template: str | None) -> tuple[list[list[int]], str]:
+    """The text in the source's tokens, and its name."""
+    spec = source.checkpoint.spec
+    tokenizer, chat, _ = read_text_files(source.texts, spec.vocab_size, template)
+    if tokenizer:
+        sequences = text.sequences(tokenizer, chat, spec.max_positions)
+        if (highest := max(map(max, sequences))) >= spec.vocab_size:
+            raise LagunaError(f"The tokenizer gives the id {highest}, which the model's vocabulary lacks.")
+        return sequences, text.name
+    if source.parent and source.parent.manifest.synthetic:  # no gain, but it shows the time and the memory
+        ids = np.random.RandomState(0).randint(spec.vocab_size, size=RANDOM_TOKENS)
+        return ids[:, : spec.max_positions].tolist(), "random tokens"
+    raise LagunaError(f"{source.checkpoint.name} has no tokenizer, so it cannot be calibrated on a text.")
 
 
 def fast_cost(manifest: Manifest, footprint: Footprint, calibrate: bool = False) -> str:

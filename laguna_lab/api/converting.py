@@ -3,9 +3,10 @@
 import logging
 import os
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,13 @@ from laguna_lab.weights.container.derived import derived_manifest
 from laguna_lab.weights.container.fast import ready_folder
 from laguna_lab.weights.container.folder_lock import ContainerExists
 from laguna_lab.weights.container.footprint import Footprint
+from laguna_lab.weights.container.journal import Journal
 from laguna_lab.weights.container.library import container_for, default_beside, fast_folder, is_export, locate
-from laguna_lab.weights.container.manifest import Manifest, is_container, weights_bytes
+from laguna_lab.weights.container.manifest import Manifest, Pruning, is_container, weights_bytes
 from laguna_lab.weights.container.precision import AS_FOUND, Choice, follows
 from laguna_lab.weights.container.sources import ModelSource
 from .calibrating import Calibration, fast_cost
+from .pruning import Pruner
 from .self_check import check_new_container
 from .text_files import read_text_files
 
@@ -52,6 +55,8 @@ def convert(
     calibration_text: PathLike | None = None,
     ram: str | int | None = None,
     fast: bool = False,
+    prune: float | None = None,
+    keep_experts: Mapping[int, Iterable[int]] | None = None,
 ) -> Path:
     """Convert a model (a folder, a GGUF file, a hub id, a short name or a container) into a container, or resume that.
 
@@ -61,14 +66,18 @@ def convert(
     `calibrate` rounds weights for the activations of a bundled text, or of the file `calibration_text`. `fast` narrows
     some dense matrices, and calibrates those.
 
-    At the end, the model scores a short text, and a warning says if it does badly. That self-check and calibration take
-    up to `ram` of memory.
+    `prune` drops that share of each layer's experts, those with the lowest REAP scores on the same text. `keep_experts`
+    is a choice of your own instead: by layer, the experts that stay.
+
+    At the end, the model scores a short text, and a warning says if it does badly. That self-check, calibration and
+    ranking take up to `ram` of memory.
     """
     if not isinstance(fast, bool | np.bool_):
         raise LagunaError(f"fast must be True or False, not {reprlib.repr(fast)}.")
     choice = Choice(experts, dense, {} if precision is None else precision, fast=bool(fast))
-    calibration = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
-    return convert_and_report(source, dest, choice, chat_template, drives, yes, **calibration)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
+    options |= {"prune": prune, "keep_experts": keep_experts}
+    return convert_and_report(source, dest, choice, chat_template, drives, yes, **options)
 
 
 def convert_and_report(
@@ -83,6 +92,8 @@ def convert_and_report(
     calibrate: bool = False,
     calibration_text: PathLike | None = None,
     ram: str | int | None = None,
+    prune: float | None = None,
+    keep_experts: Mapping[int, Iterable[int]] | None = None,
     precompile: bool = False,
     check: Callable[[Manifest], object] = lambda manifest: None,
     source_drives: Sequence[Path] = (),
@@ -97,11 +108,14 @@ def convert_and_report(
     """
     ram = None if ram is None else parse_ram(ram)  # refuse a bad size before the download
     template = None if chat_template is None else read_template(chat_template)
-    calibration = Calibration.asked_for(calibrate, calibration_text, ram, choice.fast, template)
+    calibration = Calibration.asked_for(calibrate, calibration_text, ram, choice.fast, template, prune is not None)
+    pruner = Pruner.asked_for(prune, keep_experts, calibration_text, ram, template)
     scope = calibration.scope if calibration else "all"
     if dest is None and folder_list(drives):
         raise LagunaError("To spread a model over drives, give its own folder too.")
     with reading(source):
+        if pruner:
+            dest = pruner.folder(source, dest)
         if dest is None and choice.fast and fast_folder(source):
             options: dict[str, Any] = {"calibrate": calibrate, "calibration_text": calibration_text, "ram": ram}
             options |= {"chat_template": chat_template, "yes": yes, "report": report, "precompile": precompile}
@@ -113,6 +127,13 @@ def convert_and_report(
         if dest is None and container_for(found) == found:
             raise LagunaError(f"{found} is already a container. To convert it again, give a folder for the new one.")
         folders = [container_for(found) if dest is None else user_path(dest), *folder_list(drives)]
+    write = partial(convert_source, folders=folders, choice=choice, scope=scope, source_drives=source_drives)
+    write = partial(write, report=report, new_calibrator=calibration.new_calibrator if calibration else None)
+    choose_experts = None
+    if pruner:
+        keeps_precision = replace(choice, fast=False) == AS_FOUND and not (calibration and scope == "all")
+        pulling = {"ram": ram, "yes": yes, "report": report, "self_check": self_check, "threads": threads}
+        found, choose_experts = _prepare_pruning(found, folders, pruner, write, keeps_precision, pulling)
     if (
         isinstance(found, str)
         and dest is not None
@@ -135,21 +156,41 @@ def convert_and_report(
             sizes = footprint.download_bytes, weights_bytes(manifest), footprint.peak_bytes(manifest)
             confirm_download(str(found), *sizes, folders[0])
 
-    convert_source(
-        found,
-        folders,
-        choice,
-        texts_of=texts_of,
-        confirm=confirm,
-        report=report,
-        new_calibrator=calibration.new_calibrator if calibration else None,
-        scope=scope,
-        source_drives=source_drives,
-        meanwhile=compiling_for if precompile else nullcontext,
-    )
+    meanwhile = compiling_for if precompile else nullcontext
+    write(found, texts_of=texts_of, confirm=confirm, meanwhile=meanwhile, prune=choose_experts)
     if self_check:
         check_new_container(folders[0], ram, threads, report)
     return folders[0]
+
+
+def _prepare_pruning(
+    found: Path | str,
+    folders: list[Path],
+    pruner: Pruner,
+    write: Callable[..., Manifest],
+    keeps_precision: bool,
+    options: dict[str, Any],
+) -> tuple[Path | str, Callable[[ModelSource], Pruning]]:
+    """What to convert, and the function that chooses its experts. `options` are those of `pull`.
+
+    Experts are ranked in the container that `load` opens, which is made first if need be. It is the source too if the
+    conversion `keeps_precision`; else weights would be rounded twice. `write` is `convert_source` with its settings.
+    """
+    whole, begun = container_for(found), Journal.read(folders[0])
+    from_whole = keeps_precision and (not begun or begun.source == str(whole.resolve()))  # resume from the same source
+    if from_whole and is_container(whole):
+        found = whole
+    if pruner.share is None:
+        return found, pruner.unranked
+    planned = write(found, prune=pruner.unranked, dry_run=True)  # whatever is refused, is refused before the long work
+    if not is_container(whole):
+        twice = isinstance(found, str) and not from_whole
+        again = " The other precisions then need a second download; `pull` them first, and prune without, to avoid it."
+        log.warning("Experts are ranked in the whole model, which is first converted into %s.%s", whole, again * twice)
+        pull(found, AS_FOUND, check=partial(pruner.check_whole, pruned=planned, folders=folders), **options)
+        found = whole if from_whole else found
+    ranking = {"whole": Container(whole), "folder": folders[0], "threads": options["threads"]}
+    return found, partial(pruner.ranked, **ranking, report=options["report"])
 
 
 def pull(source: PathLike, choice: Choice, **options: Any) -> tuple[Path, bool]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def describe(name: str) -> dict[str, Any]:
 
 def _describe(model: Preview, state: str) -> dict[str, Any]:
     manifest, spec = model.manifest, model.manifest.spec
-    moes = spec.moe_layers
+    moes = manifest.without_mtp().spec.moe_layers
     return {
         "source": manifest.name,
         "revision": manifest.source.get("revision"),
@@ -52,6 +52,7 @@ def _describe(model: Preview, state: str) -> dict[str, Any]:
         "precisions": _precisions(manifest),
         "calibrated": manifest.fully_calibrated,
         "fast": manifest.fast,
+        "pruning": manifest.pruning and asdict(manifest.pruning),
         "self_check": manifest.self_check and verdict(manifest.self_check),
         "dense_bytes": manifest.dense_bytes,
         "disk_bytes": weights_bytes(manifest),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 
 from laguna_lab.backends.onnx.export_folder import AGAIN, Export
@@ -18,12 +17,12 @@ from laguna_lab.weights.container.verify import TEMPLATE_FILES, sound_text_folde
 
 
 def read_text_files(
-    folder: Path, vocab_size: int, template: str | None = None, now: datetime | None = None
+    folder: Path, vocab_size: int, template: str | None = None
 ) -> tuple[Tokenizer | None, ChatTemplate, Settings]:
-    """`template` replaces the model's own, and `now` fixes the template's clock."""
+    """`template` replaces the model's own."""
     settings, variables = read_defaults(folder, vocab_size)
     tokenizer = Tokenizer(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else None
-    return tokenizer, ChatTemplate(folder, variables, template, now), settings
+    return tokenizer, ChatTemplate(folder, variables, template), settings
 
 
 @contextmanager

@@ -49,15 +49,32 @@ def verdict_text(figures: dict[str, Any]) -> str:
     return f"{outcome}, with a loss of {figures['loss']:.2f} on {figures['tokens']} tokens; {limits}"
 
 
+def pruning_text(pruning: dict[str, Any]) -> str:
+    """A manifest's `pruning` in words."""
+    kept, total, how = sum(map(len, pruning["kept"])), pruning["original_experts"], "as chosen with keep_experts"
+    if pruning["method"] == "REAP":
+        how = f"by dropping the {100 * pruning['share']:g}% with the lowest REAP scores"
+        how += f" on {pruning['tokens']:,} tokens ({pruning['text']})"
+    source = pruning["source"] + (f" ({pruning['checksum']})" if pruning["checksum"] else "")
+    loss = "" if pruning["source_loss"] is None else f", whose self-check had a loss of {pruning['source_loss']:.2f}"
+    return f"keeps {kept:,} of {total:,} experts, {how}; from {source}{loss}"
+
+
 def failure_report(folder: Path, manifest: Manifest, score: Score) -> str:
-    """The warning for a failed check, with a block for a bug report. It holds no path."""
+    """The warning for a failed check. Unless pruning explains that, it has a block for a bug report, with no path."""
+    pruning = manifest.pruning
+    if pruning and score.loss is not None and (pruning.source_loss or 0) <= loss_limit(score):
+        return (
+            f"Pruning has probably ruined {pruning.source}: the self-check {verdict_text(verdict(score))}. "
+            "The container is kept. Drop fewer experts, or rank them on a text that has code, as the check's does."
+        )
     spec, source = manifest.spec, manifest.source
     moes = spec.moe_layers.values()
     rows = {
         "Self-check": verdict_text(verdict(score)),
         "Source": manifest.name + (f" at {source['revision']}" if source.get("revision") else ""),
         "Config": _config_summary(folder),
-        "Options": ", ".join(key for key in ("fast", "calibration", "derived_from") if source.get(key)),
+        "Options": ", ".join(key for key in ("fast", "calibration", "pruning", "derived_from") if source.get(key)),
         "Requantized": "; ".join(rounding) if isinstance(rounding := source.get("rounding"), dict) else "",
         "Matrices": _counted(manifest.precision.values()),
         "Shape": f"{len(spec.layers)} layers, hidden size {spec.hidden_size}, vocabulary {spec.vocab_size}",

@@ -51,14 +51,7 @@ def _rounding_products(rows: int, columns: int, tokens: float) -> float:
 def threads_within(ram: int, manifest: Manifest, matrices: Collection[str], tokens: int) -> int:
     """How many threads can round at once. `matrices` are the names of the calibrated ones."""
     spec, size = manifest.spec, manifest.spec.hidden_size
-    by_layer = [0] * len(spec.stored_layers)
-    for name, layout in manifest.matrices.items():
-        if name.startswith("layers."):
-            by_layer[layer_of(name)] += layout.nbytes
-    slots = (WINDOW + 8) * max((record.nbytes for record in manifest.records.values()), default=0)
-    running = max(2 * max(by_layer), manifest.matrices["embedding"].nbytes) + slots + activation_bytes(spec, CHUNK)
-    always = RUNTIME_BYTES + 4 * tokens * (size + _kept_for_later_layers(spec))
-
+    always, running = _stream_bytes(manifest, tokens)
     needs = []  # for each matrix: the bytes that are held while it is rounded, those of each thread, and the least
     for name in matrices:
         if matrix := manifest.matrices.get(name):
@@ -71,12 +64,33 @@ def threads_within(ram: int, manifest: Manifest, matrices: Collection[str], toke
             # Two moments and some copies of the matrix; and at worst, every token goes to this one expert.
             each = 4 * (2 * max(size, width) ** 2 + 12 * size * width + tokens * (size + 4 * width))
             needs.append((held, each, held + max(running, each)))
-    if ram < (least := always + max(need for _, _, need in needs)):
+    _require(ram, always + max(need for _, _, need in needs), f"calibrate on {tokens:,} tokens")
+    return min(default_threads(), *((ram - always - held) // each for held, each, _ in needs))
+
+
+def check_can_rank(ram: int, manifest: Manifest, tokens: int) -> None:
+    """Raise unless `ram` is enough to rank this model's experts. A hook costs two copies of the experts' outputs."""
+    outputs = 4 * CHUNK * manifest.spec.hidden_size * max(moe.top_k for moe in manifest.moe_layers.values())
+    _require(ram, sum(_stream_bytes(manifest, tokens)) + 2 * outputs, f"rank experts on {tokens:,} tokens")
+
+
+def _require(ram: int, least: int, work: str) -> None:
+    if ram < least:
         raise LagunaError(
-            f"{ram / 1e9:.2f}GB of memory is too little to calibrate on {tokens:,} tokens. "
+            f"{ram / 1e9:.2f}GB of memory is too little to {work}. "
             f"Set ram to {math.ceil(least / 1e7) / 100:.2f}GB, or give a shorter text."
         )
-    return min(default_threads(), *((ram - always - held) // each for held, each, _ in needs))
+
+
+def _stream_bytes(manifest: Manifest, tokens: int) -> tuple[int, int]:
+    """The memory that the process always holds with a TextStream, and what running a layer adds."""
+    spec, by_layer = manifest.spec, [0] * len(manifest.spec.stored_layers)
+    for name, layout in manifest.matrices.items():
+        if name.startswith("layers."):
+            by_layer[layer_of(name)] += layout.nbytes
+    slots = (WINDOW + 8) * max((record.nbytes for record in manifest.records.values()), default=0)
+    running = max(2 * max(by_layer), manifest.matrices["embedding"].nbytes) + slots + activation_bytes(spec, CHUNK)
+    return RUNTIME_BYTES + 4 * tokens * (spec.hidden_size + _kept_for_later_layers(spec)), running
 
 
 def _kept_for_later_layers(spec: ModelSpec) -> int:

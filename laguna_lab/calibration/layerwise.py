@@ -3,16 +3,13 @@
 Each matrix is rounded for the inputs that the rounded matrices before it really give.
 """
 
-import hashlib
 import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.formats.weight_format import Rounded
 from laguna_lab.kernels.jit import default_threads, using_threads
 from laguna_lab.system.memory import return_scratch_memory
@@ -24,6 +21,7 @@ from .cost import threads_within
 from .feedback import DAMPING, Feedback, factor, round_with_feedback
 from .moments import LayerInputs
 from .stream import TextStream
+from .text import text_record
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +40,8 @@ class LayerwiseCalibrator:
     ) -> None:
         """`matrices` are the names of those that it will be asked to round."""
         self.manifest, self._stream = manifest, TextStream(manifest, sequences)
-        ids = self._stream.ids
-        if ids.max() >= manifest.spec.vocab_size:
-            raise LagunaError(f"The tokenizer gives the id {ids.max()}, which the model's vocabulary lacks.")
-        digest = hashlib.sha256(repr(sequences).encode()).hexdigest()
-        self.about: dict[str, Any] = {"text": text_name, "tokens": len(ids), "tokens_sha256": digest}
-        self.threads = threads_within(ram, manifest, matrices, len(ids))
+        self.about = text_record(sequences, text_name)
+        self.threads = threads_within(ram, manifest, matrices, len(self._stream.ids))
         self._inputs: LayerInputs | None = None  # while a layer's experts are rounded
         self._feedback: dict[str, Feedback] = {}  # while a dense matrix is rounded: by each section's precision
         self._counts: dict[int, np.ndarray] = {}  # by layer: the tokens of each expert

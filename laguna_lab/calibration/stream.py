@@ -1,4 +1,4 @@
-"""Runs the calibration text through a container that is still being written, half a layer at a time.
+"""Runs the calibration text through a container, finished or not, half a layer at a time.
 
 Only the residual stream of the text and one layer's dense weights are in memory. Nothing is saved: a conversion that
 resumes runs the text through its finished layers again.
@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -25,7 +26,6 @@ from laguna_lab.model.weights import Linear, Weights
 from laguna_lab.probes import Probes
 from laguna_lab.weights.container.jobs import layer_of
 from laguna_lab.weights.container.manifest import Manifest
-from laguna_lab.weights.container.output import Output
 from .moments import LayerInputs, Moment
 
 log = logging.getLogger(__name__)
@@ -35,38 +35,51 @@ CHUNK = 2048  # tokens that pass an MLP or the experts at once
 READ_THE_STREAM = "head", ".qkv", ".gate", ".q_down", ".kv_down", ".indexer.k", ".gate_up"
 
 
+class StoredLayers(Protocol):
+    """The weights that the text passes: a conversion's `Output`, or a finished container's."""
+
+    def read_dense(self, prefix: str) -> dict[str, np.ndarray]: ...
+
+    def read_expert(self, key: tuple[int, int], slot: np.ndarray) -> None: ...
+
+
 class TextStream:
     """The residual stream of the text. It only moves forwards, to the mixer or MLP whose inputs are asked for."""
 
-    def __init__(self, manifest: Manifest, sequences: list[list[int]]) -> None:
+    def __init__(self, manifest: Manifest, sequences: list[list[int]], probes: Probes | None = None) -> None:
+        """`probes` see the MLPs and the experts."""
+        self._probes = probes or Probes()
         self.manifest, self.sequences, self.ids = manifest, sequences, np.concatenate(sequences)
         self._x = np.empty((0, 0), np.float32)  # [N, D]: the residual stream,
         self._halves = 0  # after so many mixers and MLPs
         # Each sequence's inputs are kept, as an indexer hands its choice to later layers in them.
         self._sequence_inputs = [_inputs(ids) for ids in sequences]
 
-    def into_experts(self, index: int, output: Output) -> LayerInputs:
-        """What reaches the experts of layer `index`. All that comes before them must be in `output`."""
-        self._advance(2 * index + 1, output)
-        with self._layer(index, output) as layer:
+    def through_layer(self, index: int, stored: StoredLayers) -> None:
+        self._advance(2 * index + 2, stored)
+
+    def into_experts(self, index: int, stored: StoredLayers) -> LayerInputs:
+        """What reaches the experts of layer `index`. All that comes before them must be in `stored`."""
+        self._advance(2 * index + 1, stored)
+        with self._layer(index, stored) as layer:
             assert isinstance(layer.mlp, Moe)
             x, router = rms_norm(self._x, layer.mlp_norm, layer.eps), layer.mlp.router
             routes = [router(router.logits(x[t : t + CHUNK]), _inputs([0])) for t in range(0, len(x), CHUNK)]
         return LayerInputs(x, *map(np.concatenate, zip(*routes, strict=True)))
 
-    def into_dense(self, name: str, output: Output) -> np.ndarray:
+    def into_dense(self, name: str, stored: StoredLayers) -> np.ndarray:
         """The second moment [columns, columns] of a dense matrix's inputs, under the same condition."""
         spec, in_mlp = self.manifest.spec, ".mlp." in name
         index = min(layer_of(name), len(spec.layers))
-        self._advance(2 * index + in_mlp, output)
+        self._advance(2 * index + in_mlp, stored)
         moment = Moment(self.manifest.matrices[name].columns)
         if name.endswith(READ_THE_STREAM):
             norm = "norm" if name == "head" else f"layers.{index}.{'mlp' if in_mlp else 'attention'}_norm"
-            weight = output.read_dense(norm)[norm]
+            weight = stored.read_dense(norm)[norm]
             for x, _ in self._chunks():
                 moment.add(rms_norm(x, weight, float(spec.norm_eps)))
             return moment.total()
-        with self._layer(index, output, (name, moment)) as layer:
+        with self._layer(index, stored, (name, moment)) as layer:
             if in_mlp:
                 mlp = layer.mlp.shared if isinstance(layer.mlp, Moe) else layer.mlp
                 assert mlp
@@ -77,15 +90,15 @@ class TextStream:
                     layer.mixer(rms_norm(x, layer.mixer_norm, layer.eps), inputs)
         return moment.total()
 
-    def _advance(self, halves: int, output: Output) -> None:
+    def _advance(self, halves: int, stored: StoredLayers) -> None:
         """Layer.__call__, in its two halves."""
         if not len(self._x):
-            self._x = self._embedded(output)
+            self._x = self._embedded(stored)
             if halves > 4:
                 log.warning("The calibration text first passes the %d layers that are finished.", halves // 2)
         while self._halves < halves:
             index, is_mlp = divmod(self._halves, 2)
-            with self._layer(index, output) as layer:
+            with self._layer(index, stored) as layer:
                 block, norm = (layer.mlp, layer.mlp_norm) if is_mlp else (layer.mixer, layer.mixer_norm)
                 for x, inputs in self._chunks() if is_mlp else self._fresh_sequences(index):
                     x += layer.scale * block(rms_norm(x, norm, layer.eps), inputs)
@@ -93,23 +106,23 @@ class TextStream:
                 raise LagunaError(f"The calibration text gives NaN or infinity in layer {index}. Convert without it.")
             self._halves += 1
 
-    def _embedded(self, output: Output) -> np.ndarray:
-        table = Weights(output.read_dense("embedding"), self.manifest.matrices).linear("embedding")
+    def _embedded(self, stored: StoredLayers) -> np.ndarray:
+        table = Weights(stored.read_dense("embedding"), self.manifest.matrices).linear("embedding")
         x = np.empty((len(self.ids), table.layout.columns), np.float32)
         for t in range(0, len(x), CHUNK):
             x[t : t + CHUNK] = table.rows(self.ids[t : t + CHUNK], self.manifest.spec.embedding_scale)
         return x
 
     @contextmanager
-    def _layer(self, index: int, output: Output, watched: tuple[str, Moment] | None = None) -> Iterator[Layer]:
+    def _layer(self, index: int, stored: StoredLayers, watched: tuple[str, Moment] | None = None) -> Iterator[Layer]:
         """The layer as it is written so far."""
         manifest, prefix = self.manifest, f"layers.{index}."
         sizes = {number: record.nbytes for number, record in manifest.records.items()}
         shape, capacity = manifest.spec.experts_shape, max(sizes.values(), default=0)
-        weights = WatchedWeights(output.read_dense(prefix), manifest.matrices, prefix, watched)
+        weights = WatchedWeights(stored.read_dense(prefix), manifest.matrices, prefix, watched)
         with (
-            closing(Reader(output.read_expert, 1)) as reader,
-            closing(ExpertCache(reader, sizes, shape, capacity, LRU, None, Probes())) as experts,
+            closing(Reader(stored.read_expert, 1)) as reader,
+            closing(ExpertCache(reader, sizes, shape, capacity, LRU, None, self._probes)) as experts,
         ):
             yield Layer(manifest, index, weights, experts)
 
@@ -125,7 +138,7 @@ class TextStream:
     def _chunks(self) -> Iterator[tuple[np.ndarray, Inputs]]:
         """For an MLP, which does not tell sequences apart."""
         for t in range(0, len(self._x), CHUNK):
-            yield self._x[t : t + CHUNK], _inputs(self.ids[t : t + CHUNK].tolist())
+            yield self._x[t : t + CHUNK], _inputs(self.ids[t : t + CHUNK].tolist(), self._probes)
 
 
 class InputRecorder(Linear):
@@ -152,6 +165,6 @@ class WatchedWeights(Weights):
         return super().linear(name)
 
 
-def _inputs(ids: list[int]) -> Inputs:
+def _inputs(ids: list[int], probes: Probes | None = None) -> Inputs:
     """Those of a prefill that has no state yet."""
-    return Inputs(Batch([Span(None, 0, ids, Phase.PREFILL, 0)]), Probes())
+    return Inputs(Batch([Span(None, 0, ids, Phase.PREFILL, 0)]), probes or Probes())

@@ -1,11 +1,14 @@
 """The calibration text, as sequences of tokens."""
 
+import hashlib
 import json
 import os
 import reprlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import resources
+from itertools import islice
 from typing import Any
 
 from laguna_lab.errors import LagunaError, reading, user_path
@@ -42,13 +45,24 @@ class CalibrationText:
         return cls(path.name, [{"text": text}])
 
     def sequences(self, tokenizer: Tokenizer, template: ChatTemplate, max_positions: int) -> list[list[int]]:
-        step, sequences = max(min(WINDOW, max_positions) - 1, 1), []  # one place is for the start token
-        for item in self.items:
-            ids = tokenizer.encode(item["text"] if "text" in item else _chat_text(item, template))
-            sequences += [tokenizer.with_start(ids[first : first + step]) for first in range(0, len(ids), step)]
+        sequences = list(self.windows(tokenizer, template, min(WINDOW, max_positions)))
         if (count := sum(map(len, sequences))) < MIN_TOKENS:
             raise LagunaError(f"{self.name} has {count} tokens, and calibration needs {MIN_TOKENS} or more.")
         return sequences
+
+    def windows(self, tokenizer: Tokenizer, template: ChatTemplate, window: int) -> Iterator[list[int]]:
+        """Sequences of up to `window` tokens, each tokenized only when it is asked for."""
+        step, template = max(window - 1, 1), template.at(FIXED_CLOCK)  # one place is for the start token
+        for item in self.items:
+            tokens = tokenizer.encode_lazily(item["text"] if "text" in item else _chat_text(item, template))
+            while ids := list(islice(tokens, step)):
+                yield tokenizer.with_start(ids)
+
+
+def text_record(sequences: list[list[int]], name: str) -> dict[str, Any]:
+    """What a manifest says of a text."""
+    digest = hashlib.sha256(repr(sequences).encode()).hexdigest()
+    return {"text": name, "tokens": sum(map(len, sequences)), "tokens_sha256": digest}
 
 
 def _chat_text(chat: dict[str, Any], template: ChatTemplate) -> str:

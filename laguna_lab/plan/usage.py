@@ -23,9 +23,10 @@ class Usage:
     @classmethod
     def of_profile(cls, model: Manifest, *alike: Manifest) -> "Usage":
         """Sum the usage profiles of this container, of `alike` containers of the same model, and of their exports."""
-        layers = len(model.spec.layers)
+        layers, experts = model.without_mtp().spec.experts_shape  # after pruning, an MTP layer has the most experts
         runs = {each.identity: each for one in (model, *alike) for each in (one.without_mtp(), one)}.values()
-        uses = np.sum([Profile(profile_path(each), each.spec.experts_shape).read()[:layers] for each in runs], axis=0)
+        profiles = (Profile(profile_path(each), each.spec.experts_shape).read() for each in runs)
+        uses = np.sum([profile[:layers, :experts] for profile in profiles], axis=0)
         return cls(model, uses, "the usage profile" if uses.any() else None)
 
     @cached_property

@@ -1,5 +1,6 @@
 """A checkpoint's chat template, rendered as transformers renders it, in Jinja's sandbox."""
 
+import copy
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -50,11 +51,11 @@ def read_template(file: object) -> str:
 class ChatTemplate:
     """A model's Jinja chat template, which turns messages and tools into a prompt. It runs in a sandbox."""
 
-    def __init__(
-        self, folder: Path, defaults: Mapping[str, Any], instead: str | None = None, now: datetime | None = None
-    ) -> None:
-        """`defaults` are the template's variables from generation_config.json. `now` fixes its clock."""
-        self._variables, self._now = {**special_tokens(folder), **defaults}, now
+    _now: datetime | None = None
+
+    def __init__(self, folder: Path, defaults: Mapping[str, Any], instead: str | None = None) -> None:
+        """`defaults` are the template's variables from generation_config.json."""
+        self._variables = {**special_tokens(folder), **defaults}
         source: Any
         if instead is not None:
             source = instead
@@ -65,6 +66,12 @@ class ChatTemplate:
             source = next((holder["chat_template"] for holder in holders if holder.get("chat_template")), [])
         named = source if isinstance(source, list) else [{"name": "default", "template": source}]
         self._sources = {str(each.get("name")): each.get("template") for each in named if isinstance(each, dict)}
+
+    def at(self, now: datetime) -> "ChatTemplate":
+        """The same template with a fixed clock."""
+        fixed = copy.copy(self)
+        fixed._now = now
+        return fixed
 
     @property
     def exists(self) -> bool:

@@ -37,9 +37,17 @@ def convert(
     precisions: Options,
     dest: Annotated[Path | None, Argument(help="A new or empty folder. Default: in the models folder.")] = None,
     drives: Spread = None,
+    prune: Annotated[
+        float | None,
+        Option(help="Drop this share of each layer's experts, such as 0.25, ranked by REAP on the calibration text."),
+    ] = None,
 ) -> None:
     """Convert a model into a new container, or resume an interrupted conversion."""
-    folder = api.convert_and_report(source, dest, precision_choice(precisions), drives=drives or (), **options)
+    choice = precision_choice(precisions)
+    folder = api.convert_and_report(source, dest, choice, drives=drives or (), prune=prune, **options)
+    if prune:
+        note(f"The pruned model {api.pruning_text(Manifest.read(folder).source['pruning'])}.")
+        note(f"To measure what it has lost: laguna-lab eval {folder} TEXT --reference {source}")
     _note_self_check(folder)
     note(f"Wrote {folder}")
 
@@ -77,15 +85,24 @@ def list_models(as_json: JsonFlag = False) -> None:
         return
     if kept:
         sizes = [[f"{nbytes / 1e9:.2f}" for nbytes in (m.nbytes, m.shared_bytes)] for m in kept]
-        rows = [[m.name, m.state + ", fast" * m.fast, *gigabytes] for m, gigabytes in zip(kept, sizes, strict=True)]
+        rows = [[m.name, _state(m), *gigabytes] for m, gigabytes in zip(kept, sizes, strict=True)]
         columns = 4 if any(m.shared_bytes for m in kept) else 3
         show_table([row[:columns] for row in (["Model", "State", "GB", "Shared GB"], *rows)])
     note(f"{'These are in' if kept else 'There are no models in'} {models_folder()}.")
 
 
+def _state(entry: catalog.CatalogEntry) -> str:
+    return entry.state + ", fast" * entry.fast + ", pruned" * entry.pruned
+
+
 def _listed(entry: catalog.CatalogEntry) -> dict[str, object]:
     about = {key: getattr(entry, key) for key in ("name", "folder", "source", "state")}
-    return about | {"bytes": entry.nbytes, "shared_bytes": entry.shared_bytes, "fast": entry.fast}
+    return about | {
+        "bytes": entry.nbytes,
+        "shared_bytes": entry.shared_bytes,
+        "fast": entry.fast,
+        "pruned": entry.pruned,
+    }
 
 
 def remove(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from laguna_lab.api import describe, verdict_text
+from laguna_lab.api import describe, pruning_text, verdict_text
 from laguna_lab.errors import LagunaError
 from .flags import JsonFlag, ModelName
 from .terminal import show
@@ -41,6 +41,7 @@ def _text(about: dict[str, Any]) -> str:
         "Parameters": shape,
         "Context": f"{about['context']:,} tokens at most",
         "Fast": about["fast"] and "yes: its dense weights have fewer bits, at some loss of quality",
+        "Pruned": about["pruning"] and pruning_text(about["pruning"]),
         **{KINDS[kind]: _formats(about["precisions"].get(kind, {})) for kind in KINDS},
         "Self-check": about["self_check"] and verdict_text(about["self_check"]),
         "On disk": f"{_size(about['disk_bytes'])}, of which {_size(about['dense_bytes'])} stays in memory",

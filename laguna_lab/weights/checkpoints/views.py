@@ -19,14 +19,22 @@ def head_rows(first: int, count: int, period: int, part: SourceWeight) -> Source
 
     def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
         head, row = np.divmod(np.arange(start, stop), count)
-        rows = head * period + first + row
-        return _take(part.read(fetch, int(rows[0]), int(rows[-1]) + 1), rows - rows[0])
+        return _read_listed(fetch, part, head * period + first + row)
 
     return replace(part, rows=part.rows // period * count, read=read)
 
 
 def row_range(first: int, count: int, part: SourceWeight) -> SourceWeight:
     return head_rows(first, count, part.rows, part)
+
+
+def listed_rows(rows: list[int], part: SourceWeight) -> SourceWeight:
+    """Select these rows, which are in rising order. Nothing is requantized."""
+
+    def read(fetch: TensorReader, start: int, stop: int) -> TensorRows:
+        return _read_listed(fetch, part, np.array(rows[start:stop]))
+
+    return replace(part, rows=len(rows), read=read)
 
 
 def transposed_heads(count: int, period: int, columns: int, part: SourceWeight) -> SourceWeight:
@@ -50,6 +58,10 @@ def vector(function: Callable[[np.ndarray], np.ndarray], length: int, part: Sour
         return function(_floats(part.read(fetch, 0, part.rows))).reshape(length, 1)[start:stop].copy()
 
     return replace(part, rows=length, read=read, holds=None)
+
+
+def _read_listed(fetch: TensorReader, part: SourceWeight, rows: np.ndarray) -> TensorRows:
+    return _take(part.read(fetch, int(rows[0]), int(rows[-1]) + 1), rows - rows[0])
 
 
 def _take(piece: TensorRows, rows: np.ndarray) -> TensorRows:

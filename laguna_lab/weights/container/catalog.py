@@ -24,6 +24,7 @@ from .library import (
     stored_spelling,
 )
 from .manifest import MANIFEST, UNFINISHED, Manifest, is_container
+from .pruned import PRUNED
 
 
 class CatalogEntry(NamedTuple):
@@ -35,6 +36,10 @@ class CatalogEntry(NamedTuple):
     state: str  # ready, export, unfinished or damaged
     nbytes: int
     fast: bool = False  # was it converted with `--fast`?
+
+    @property
+    def pruned(self) -> bool:
+        return self.state == "ready" and self.source.endswith(PRUNED)
 
     @property
     def shared_bytes(self) -> int:

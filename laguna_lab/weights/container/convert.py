@@ -20,9 +20,10 @@ from .footprint import Footprint, can_resume, place_files
 from .jobs import BadWeights
 from .journal import Journal
 from .library import stamps
-from .manifest import Manifest, is_container
+from .manifest import Manifest, Pruning, is_container
 from .output import Output
 from .precision import Choice
+from .pruned import with_pruning, without_dropped
 from .running import NewCalibrator, Scope, plan_jobs, run_jobs
 from .sources import ModelSource, open_source
 from .writer import publish_all, write_file
@@ -35,19 +36,22 @@ def convert_source(
     folders: list[Path],
     choice: Choice,
     *,
-    texts_of: Callable[[ModelSource], dict[str, bytes]],
-    confirm: Callable[[Manifest, Footprint], None],
+    texts_of: Callable[[ModelSource], dict[str, bytes]] = lambda source: {},
+    confirm: Callable[[Manifest, Footprint], None] = lambda manifest, footprint: None,
     report: Report | None = None,
     new_calibrator: NewCalibrator | None = None,
     scope: Scope = "all",
     meanwhile: Callable[[Manifest], AbstractContextManager[object]] = nullcontext,
     source_drives: Sequence[Path] = (),
-) -> None:
-    """Write the container of what `locate` found into `folders`.
+    prune: Callable[[ModelSource], Pruning] | None = None,
+    dry_run: bool = False,
+) -> Manifest:
+    """Write the container of what `locate` found into `folders`. Returns its manifest, as far as it was planned.
 
     `texts_of` checks the text files, and returns any replacements. `confirm` may raise, before any weight is fetched.
     `meanwhile` is a context manager around the conversion, for background work such as compiling kernels.
     If the source is a container, its files may lie on `source_drives`, and those that do not change are shared.
+    `prune` chooses the experts to keep. A `dry_run` ends after the checks, and changes nothing.
     """
     identity, work = found if isinstance(found, str) else str(found.resolve()), folders[0] / WORK
     if identity in (str(folder.resolve()) for folder in folders) and is_container(Path(identity)):
@@ -62,8 +66,11 @@ def convert_source(
         if scope == "dense" and "tokenizer.json" not in texts:  # `fast` implies calibration, but nobody asked for it
             log.warning("%s has no tokenizer, so it is rounded without calibration.", source.checkpoint.name)
             new_calibrator = None
+        if pruning := prune(source) if prune else None:
+            source = replace(source, checkpoint=without_dropped(source.checkpoint, pruning.kept))
         for settings in _settings_to_try(choice, scope, new_calibrator, bool(earlier) and not parent):
             manifest, jobs, calibrator = plan_jobs(source, *settings)
+            manifest = with_pruning(manifest, pruning, parent.manifest if parent else None) if pruning else manifest
             manifest = with_origin(manifest, parent.manifest) if parent else manifest
             recipe = manifest, stamps(found), [folder.resolve() for folder in folders], [job.stage for job in jobs]
             key = hashlib.sha256(ascii(recipe).encode()).hexdigest()
@@ -74,6 +81,10 @@ def convert_source(
         footprint = Footprint.of(jobs, source, work)
         if parent:
             footprint = replace(footprint, parent=parent.manifest, linkable=find_links(parent, folders))
+        if dry_run:
+            if not earlier:  # whose files take some of the room
+                place_files(folders, manifest, footprint)
+            return manifest
         resumes = bool(earlier and earlier.key == key and can_resume(earlier, folders, manifest, jobs, footprint))
         if not resumes:
             if earlier:
@@ -88,7 +99,8 @@ def convert_source(
         else:  # until now, nothing of an earlier attempt is lost
             for folder in folders:
                 discard(folder, keep_downloads=True)
-            journal = Journal(identity, source.revision, key, place_files(folders, manifest, footprint))
+            places = place_files(folders, manifest, footprint)
+            journal = Journal(identity, source.revision, key, places, pruning=pruning)
         with meanwhile(manifest), _keeping_progress(folders):
             with closing(shards), closing(Output(folders, manifest.entries(), journal)) as output:
                 journal.save(folders)
@@ -98,6 +110,7 @@ def convert_source(
             _finish(folders, manifest := replace(manifest, files=output.manifest_files()), journal, texts)
         if parent:
             inherit_profile(manifest, parent.manifest)
+    return manifest
 
 
 def _settings_to_try(

@@ -36,11 +36,16 @@ def with_origin(manifest: Manifest, parent: Manifest) -> Manifest:
     still_true = {
         "synthetic": True,
         "calibration": not old_formats & {"int3", "int4", "int6"},  # the formats that calibration rounds to
-        "fast": parent.matrices == manifest.matrices,
+        "fast": _dense_precisions(parent) == _dense_precisions(manifest),
+        "pruning": True,  # unless the manifest has one of its own
     }
     source: dict[str, Any] = {key: value for key, value in parent.source.items() if still_true.get(key)}
     source |= manifest.source | {"derived_from": parent.source | {"identity": parent.identity}}
     return replace(manifest, source=source)
+
+
+def _dense_precisions(manifest: Manifest) -> dict[str, str]:
+    return {name: manifest.precision[name] for name in manifest.matrices}
 
 
 def find_links(shards: ContainerShards, folders: list[Path]) -> dict[str, list[Path]]:
@@ -73,6 +78,8 @@ def share_files(
 
 def inherit_profile(manifest: Manifest, parent: Manifest) -> None:
     """The same experts are popular at any precision. The profile is only a hint, so a failure is harmless."""
+    if manifest.moe_layers != parent.moe_layers:  # pruning renumbers experts, and sends their tokens elsewhere
+        return
     with suppress(OSError):
         counts = profile_path(parent).read_bytes()
         if not profile_path(manifest).exists():

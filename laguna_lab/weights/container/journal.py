@@ -9,7 +9,7 @@ from typing import Any
 from laguna_lab.errors import LagunaError, checked
 from laguna_lab.system.files import atomic_write
 from laguna_lab.system.text_files import read_json
-from .manifest import UNFINISHED
+from .manifest import UNFINISHED, Pruning
 
 VERSION = 1
 
@@ -26,12 +26,14 @@ class Journal:
     done: int = 0  # how many jobs are finished
     files: dict[str, Any] = field(default_factory=dict)  # the manifest's entries for the finished files
     rounding: dict[str, list[float]] = field(default_factory=dict)  # weights, squared error, squared size
+    pruning: Pruning | None = None  # in the source's numbers. It saves ranking the experts again
 
     @classmethod
     def read(cls, folder: Path) -> "Journal | None":
         """None if the folder has no journal that this release can resume."""
-        with suppress(LagunaError, KeyError):
+        with suppress(LagunaError, KeyError, TypeError):
             stored = read_json(folder / UNFINISHED)
+            stored["pruning"] = Pruning(**stored["pruning"]) if stored.get("pruning") else None
             if stored["version"] == VERSION:
                 return cls(*(checked(each.name, stored[each.name], each.type) for each in fields(cls)))
         return None

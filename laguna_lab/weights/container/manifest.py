@@ -7,12 +7,12 @@ import math
 import reprlib
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from laguna_lab.errors import DamagedFile, LagunaError, real_number, whole_number
+from laguna_lab.errors import DamagedFile, LagunaError, checked, real_number, whole_number
 from laguna_lab.kernels.formats.f32 import F32
 from laguna_lab.kernels.formats.table import FORMATS
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
@@ -100,6 +100,26 @@ class Score:
             real_number("A loss of the self-check", loss, 0, sys.float_info.max)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Pruning:
+    """What a pruned model was made from, and how. It is `pruning` in the manifest's `source`."""
+
+    source: str  # the name of the model whose experts were dropped
+    checksum: str | None = None  # the identity of its container; None if only its checkpoint was read
+    source_loss: float | None = None  # of that container's self-check
+    method: Literal["REAP", "chosen"]  # "chosen" is by the user
+    share: float = 0.0  # with REAP: the share of each layer's experts that was to be dropped,
+    text: str | None = None  # and the name of the text that they were ranked on
+    tokens: int = 0
+    tokens_sha256: str | None = None
+    original_experts: int  # in all layers, before any pruning
+    kept: list[list[int]]  # for each stored layer: the numbers that its experts had before
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            checked(f"The pruning's {each.name}", getattr(self, each.name), each.type)
+
+
 @dataclass(frozen=True)
 class Manifest:
     """A container's manifest.json: the model's spec, each matrix's precision, its origin and its files' checksums."""
@@ -174,6 +194,10 @@ class Manifest:
         """Was it converted with `--fast`?"""
         return self.source.get("fast") is True
 
+    @cached_property
+    def pruning(self) -> Pruning | None:
+        return Pruning(**self.source["pruning"]) if "pruning" in self.source else None
+
     @property
     def fully_calibrated(self) -> bool:
         """Was it converted with `--calibrate`? `--fast` alone calibrates only dense matrices."""
@@ -207,8 +231,12 @@ class Manifest:
         return self.files.get(file, {}).get("sha256")
 
     def unchanged_files(self, derived: "Manifest") -> list[str]:
-        """The weights files in which no precision differs, so that a container derived from this one can share them."""
-        same = [experts_file(layer) for layer, record in self.records.items() if record == derived.records[layer]]
+        """The weights files that a container derived from this one can share: no precision or expert differs."""
+        same = [
+            experts_file(layer)
+            for layer, record in self.records.items()
+            if (record, self.moe_layers[layer]) == (derived.records[layer], derived.moe_layers[layer])
+        ]
         return [DENSE_FILE] * (self.matrices == derived.matrices) + same
 
     def without_mtp(self) -> "Manifest":
@@ -246,6 +274,9 @@ class Manifest:
             manifest = cls(spec, precision, source, files, tuple(drives), fields["version"], score)
             if unlisted := manifest.entries().keys() - files.keys():  # `entries` checks every precision too
                 raise LagunaError(f"{min(unlisted)} is not among its files")
+            counts = [layer.moe.experts if layer.moe else 0 for layer in spec.stored_layers]
+            if manifest.pruning and list(map(len, manifest.pruning.kept)) != counts:
+                raise LagunaError("its pruning lists other experts than it has")
         except (LagunaError, KeyError, TypeError) as error:
             raise LagunaError(f"{path} is damaged ({error}). {cure}") from error
         return manifest
