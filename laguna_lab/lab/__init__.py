@@ -11,6 +11,7 @@ from .learned import recall, train_predictor
 from .live import ab
 from .quality import evaluate
 from .recorder import record
+from .saliency import saliency
 from .simulator import lru_curve, simulate, sweep
 from .table import Table
 from .tokens import logit_lens, token_losses, tokens, top_tokens
@@ -35,6 +36,7 @@ __all__ = [
     "read_trace",
     "recall",
     "record",
+    "saliency",
     "simulate",
     "sweep",
     "switch_off",

@@ -104,6 +104,7 @@ def add_about_routes(app: FastAPI, model: Model, workers: Workers, intake: Intak
             "revision": manifest.source.get("revision"),
             "synthetic": manifest.synthetic,
             "checksum": manifest.identity,
+            "pruning": manifest.source.get("pruning"),
             "precision": {"experts": sorted(experts), "dense": sorted(dense), "kv": model.plan.kv},
             "backend": model.backend,
             "context": model.context,
