@@ -11,6 +11,7 @@ from .learned import recall, train_predictor
 from .live import ab
 from .quality import evaluate
 from .recorder import record
+from .saliency import saliency
 from .simulator import lru_curve, simulate, sweep
 from .table import Table
 from .tasks import compare_tasks
@@ -39,6 +40,7 @@ __all__ = [
     "recall",
     "record",
     "route_hook",
+    "saliency",
     "simulate",
     "sweep",
     "switch_off",
