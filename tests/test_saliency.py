@@ -54,6 +54,33 @@ def test_other_hooks_count_and_a_pick_with_no_weight_does_not(model):
     assert sum(row["uses"] for row in rows if row["layer"] == 3) == len(IDS)
 
 
+@pytest.mark.parametrize("decode", [False, True])
+def test_a_dropped_pick_shifts_no_other_picks_score(model, decode):
+    def drop_the_best(route):
+        route.weights[:, 0] = 0
+
+    with lab.hook(model, "layers.2.routing_weights", lambda weights, _: weights * (weights < 0.85)):
+        assert_as_defined(lab.saliency(model, IDS, decode=decode), by_definition(model, [IDS]))
+    with lab.route_hook(model, drop_the_best, layers=3):
+        assert_as_defined(lab.saliency(model, IDS), by_definition(model, [IDS]))
+
+
+def test_the_cache_knows_a_layer_that_has_fewer_experts(container, tmp_path):
+    class Absent(lab.Lookahead):
+        def guess(self, layer, candidates, cached):
+            return [((2, 11), 1.0)]
+
+    folder = laguna_lab.convert(container(), tmp_path / "uneven", keep_experts={2: range(5)})
+    with laguna_lab.load(folder) as model:
+        model.cache.read_all_if_they_fit()
+        assert not model.engine.cache.wants_lookahead
+    with (
+        laguna_lab.load(folder, prefetch=Absent, profile=False) as model,
+        pytest.raises(LagunaError, match="model has"),
+    ):
+        list(model.generate(IDS, max_tokens=3))
+
+
 def test_any_column_chooses_the_experts_to_keep(model):
     rows = lab.saliency(model, IDS)
     for row in rows:

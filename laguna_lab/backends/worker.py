@@ -96,7 +96,8 @@ class Worker:
 def _expert_cache(plan: Plan, reader: Reader, options: WorkerOptions) -> ExpertCache:
     sizes, shape = {layer: record.nbytes for layer, record in plan.records.items()}, plan.manifest.spec.experts_shape
     capacity, hot = plan.slots(0) * plan.slot_bytes, plan.onnx.hot if plan.onnx else ()
-    return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot)
+    experts = {layer: moe.experts for layer, moe in plan.manifest.spec.moe_layers.items()}
+    return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot, experts)
 
 
 def _saved_prefixes(container: Container, plan: Plan, disk: DiskSpace) -> SavedPrefixes:

@@ -27,7 +27,6 @@ class ContainerLayers:
 
 def tally_layerwise(container: Container, sequences: list[list[int]], report: Report | None = None) -> Tally:
     manifest, probes, tally = container.manifest, Probes(), Tally(container.manifest.spec)
-    probes.listeners.append(tally.listener)
     probes.hooks.append((frozenset(tally.names), tally.hook))
     container.checksums(report)  # before version 3 they are computed now, with their own progress bar
     stream, layers, entries = TextStream(manifest, sequences, probes), ContainerLayers(container), manifest.entries()

@@ -5,52 +5,38 @@ an expert, of its routing weight times the L2 norm of its output. So a rare expe
 """
 
 import math
-from collections import defaultdict, deque
-from typing import Any
 
 import numpy as np
 
 from laguna_lab.errors import LagunaError, real_number
-from laguna_lab.probes import Where
+from laguna_lab.probes import Where, hook_name
 from laguna_lab.spec import ModelSpec, MoeSpec
+
+PARTS = "chosen", "routing_weights", "expert_outputs"  # in the order in which a layer shows them
 
 
 class Tally:
-    """Each expert's uses and REAP score so far. A pass reports to `listener`, and to `hook` on `names`.
-
-    A listener hears the route that was taken, whatever other hooks made of it. In decode it hears only after the pass,
-    and in a prefill before the experts run, so a route and its outputs' norms each wait for the other.
-    """
+    """Each expert's uses and REAP score so far. Enter `hook` on `names` last, so that it sees the route that is taken."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.moes = {index: layer.moe for index, layer in enumerate(spec.layers) if layer.moe}  # no text reaches MTP
-        self.names = [f"layers.{layer}.expert_outputs" for layer in self.moes]
+        self.names = [hook_name(layer, part) for layer in self.moes for part in PARTS]
         self.uses = {layer: np.zeros(moe.experts, np.int64) for layer, moe in self.moes.items()}  # each [E]
         self._sums = {layer: np.zeros(moe.experts) for layer, moe in self.moes.items()}  # of weight times norm
-        self._routes: defaultdict[int | None, deque[tuple[np.ndarray, np.ndarray]]] = defaultdict(deque)
-        self._norms: defaultdict[int | None, deque[np.ndarray]] = defaultdict(deque)
+        self._seen: dict[str, np.ndarray] = {}  # by part, in the layer that is running
 
-    def listener(self, event: str, fields: dict[str, Any]) -> None:
-        if event == "route":
-            for layer, chosen, weights in zip(fields["layers"], fields["chosen"], fields["weights"], strict=True):
-                self._routes[layer].append((chosen.copy(), weights.copy()))
-                self._add(layer)
-
-    def hook(self, outputs: np.ndarray, where: Where) -> None:  # [T, K, D]
-        assert where.layer is not None
-        self._norms[where.layer].append(np.sqrt(np.einsum("tkd,tkd->tk", outputs, outputs, dtype=np.float64)))
-        self._add(where.layer)
+    def hook(self, value: np.ndarray, where: Where) -> None:
+        self._seen[part := where.name.rpartition(".")[2]] = value
+        if part == "expert_outputs" and where.layer is not None:
+            chosen, weights, outputs = map(self._seen.pop, PARTS)  # [T, K], [T, K], [T, K, D]
+            norms = np.sqrt(np.einsum("tkd,tkd->tk", outputs, outputs, dtype=np.float64))
+            used = weights != 0  # a pick with no weight is not computed
+            np.add.at(self.uses[where.layer], chosen[used], 1)
+            np.add.at(self._sums[where.layer], chosen[used], weights[used] * norms[used])
 
     def reap(self, layer: int) -> np.ndarray:
         """[E]. An expert that no token chose has 0."""
         return self._sums[layer] / np.maximum(self.uses[layer], 1)
-
-    def _add(self, layer: int) -> None:
-        if self._routes[layer] and self._norms[layer]:
-            (chosen, weights), norms = self._routes[layer].popleft(), self._norms[layer].popleft()  # all [T, K]
-            used = weights != 0  # a pick with no weight is not computed
-            np.add.at(self.uses[layer], chosen[used], 1)
-            np.add.at(self._sums[layer], chosen[used], weights[used] * norms[used])
 
 
 def checked_share(prune: object) -> float:

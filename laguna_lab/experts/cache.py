@@ -59,12 +59,13 @@ class ExpertCache:
         new_predictor: NewPredictor | None,
         probes: Probes,
         on_device: Iterable[Key] = (),
+        experts: Mapping[int, int] | None = None,
     ) -> None:
         """`sizes` is the bytes of one expert, by layer, and `shape` is [layers, E]. `capacity` is the most bytes."""
         self.reader, self.probes = reader, probes
         self._timing = reader.timing = probes.timing
         self.new_policy, self.new_predictor = new_policy, new_predictor
-        self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor, (), on_device)
+        self.index = CacheIndex(sizes, capacity, np.zeros(shape), new_policy, new_predictor, (), on_device, experts)
         self.shape = shape
         self.route_bias = RouteBias()
         self.stall_seconds = 0.0
@@ -194,7 +195,7 @@ class ExpertCache:
         self.reader.settle()
         old = self.index
         makers = self.new_policy, self.new_predictor
-        index = CacheIndex(old.sizes, old.capacity, routing_ema, *makers, pinned, old.on_device)
+        index = CacheIndex(old.sizes, old.capacity, routing_ema, *makers, pinned, old.on_device, old.experts)
         index.counts, keys = old.counts, index.preload(hottest_first)
         self._reads = {key: read for key in keys if (read := self._reads.get(key)) and read.state == DONE}
         self.index, self._abandoned, self.places[:] = index, [], -1

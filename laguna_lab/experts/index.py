@@ -77,12 +77,16 @@ class CacheIndex:
         new_predictor: NewPredictor | None = None,
         pinned: Iterable[Key] = (),
         on_device: Iterable[Key] = (),
+        experts: Mapping[int, int] | None = None,
     ) -> None:
         """`capacity` is in bytes, as are `sizes`: an expert's size may differ from layer to layer.
 
         Experts `on_device`, in an export's graphs, count as cached for good, and take none of the capacity.
+        `experts` is their number by layer, which after pruning may be less than E.
         """
         self.sizes, self.capacity, self.used = sizes, capacity, 0
+        self.experts = experts or dict.fromkeys(sizes, routing_ema.shape[1])
+        self._total = sum(self.experts[layer] for layer in sizes)
         self.counts = Counts()
         self.routing_ema = routing_ema.astype(np.float64)  # [layers, E]
         self.cached_mask = np.zeros(routing_ema.shape, bool)  # `cached`, as [layers, E]
@@ -107,7 +111,7 @@ class CacheIndex:
 
     @property
     def holds_all(self) -> bool:
-        return len(self.cached) == len(self.sizes) * self.routing_ema.shape[1]
+        return len(self.cached) == self._total
 
     @property
     def may_prefetch_soon(self) -> bool:
@@ -226,11 +230,10 @@ class CacheIndex:
         return right, wrong
 
     def _checked(self, guesses: Iterable[tuple[Key, float]]) -> list[tuple[Key, float]]:
-        experts = range(self.routing_ema.shape[1])
         guesses = list(guesses) if isinstance(guesses, Iterator) else guesses  # so that its own errors show
         with suppress(TypeError, ValueError):  # not even such pairs
             guesses = [((int(layer), int(expert)), float(chance)) for (layer, expert), chance in guesses]
-            if all(layer in self.sizes and expert in experts for (layer, expert), _ in guesses):
+            if all(layer in self.sizes and 0 <= expert < self.experts[layer] for (layer, expert), _ in guesses):
                 return guesses
         raise LagunaError(
             f"The predictor {type(self.predictor).__name__} guessed {reprlib.repr(guesses)}. A guess is "

@@ -54,7 +54,7 @@ def saliency(
         raise LagunaError("This export's experts run inside its graphs, where no hook sees them. Load its container.")
     for ids in track(_windows(model, text, window), "Ranking", console=Console(stderr=True), transient=True):
         # Each window has its own hook, so that none reuses another's prefix and skips those tokens.
-        with model.probes.hooked(tally.names, tally.hook), model.probes.listening_briefly(tally.listener):
+        with model.probes.hooked(tally.names, tally.hook):
             prefilled = 1 if needs_decode(model, decode) else len(ids)
             deque(model.forced_logits(ids[:prefilled], ids[prefilled:]), maxlen=0)
     if not any(uses.any() for uses in tally.uses.values()):
