@@ -16,7 +16,7 @@ PARTS = "chosen", "routing_weights", "expert_outputs"  # in the order in which a
 
 
 class Tally:
-    """Each expert's uses and REAP score so far. Enter `hook` on `names` last, so that it sees the route that is taken."""
+    """Each expert's uses and REAP score so far. Enter `hook` on `names` last, so that it sees the final route."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.moes = {index: layer.moe for index, layer in enumerate(spec.layers) if layer.moe}  # no text reaches MTP

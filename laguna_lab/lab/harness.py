@@ -293,7 +293,8 @@ def _loaded(model: Model | PathLike | None, loading: dict[str, Any]) -> Model:
     if model is None:
         raise LagunaError("Name the model in model_args, as in model=granite.")
     if not isinstance(model, Model):
-        return load(model, **{"profile": False} | loading)  # so that no earlier run changes a score
+        loading.setdefault("profile", False)  # so that no earlier run changes a score
+        return load(model, **loading)
     if loading:
         raise LagunaError(f"{next(iter(loading))} is an option of `load`, and this model is loaded already.")
     return model
