@@ -85,7 +85,7 @@ class CacheIndex:
         `experts` is their number by layer, which after pruning may be less than E.
         """
         self.sizes, self.capacity, self.used = sizes, capacity, 0
-        self.experts: Mapping[int, int] = experts or dict.fromkeys(sizes, routing_ema.shape[1])
+        self.experts = experts or dict.fromkeys(sizes, int(routing_ema.shape[1]))
         self._total = sum(self.experts[layer] for layer in sizes)
         self.counts = Counts()
         self.routing_ema = routing_ema.astype(np.float64)  # [layers, E]
