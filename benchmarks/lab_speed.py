@@ -21,21 +21,23 @@ import laguna_lab
 from laguna_lab import lab
 
 
-def recording_speed(model: laguna_lab.Model, rounds: int, record: Callable[..., AbstractContextManager]) -> None:
-    """The whole block includes building the trace, or writing the timeline."""
-    prompts, answers = code_prompts(model), []
-    seconds = np.zeros((1 + rounds, 2, 2))  # [round, plain or recorded, decode alone or the whole block]
-    for number in range(1 + rounds):  # the first compiles, and warms the cache
-        for recorded in order(number):
+def recording_speed(
+    model: laguna_lab.Model, blocks: list[list[list[int]]], rounds: int, record: Callable[..., AbstractContextManager]
+) -> None:
+    """The two ways take turns at each block of prompts. The whole block includes building the trace or the file."""
+    seconds = np.zeros(((1 + rounds) * len(blocks), 2, 2))  # [turn, plain or recorded, decode alone or whole block]
+    for turn, prompts in enumerate(blocks * (1 + rounds)):  # the first round compiles, and warms the cache
+        answers = []
+        for recorded in order(sum(divmod(turn, len(blocks)))):
             began = time.perf_counter()
             with record(model) if recorded else nullcontext():
                 runs = [answer(model, prompt, temperature=0, speculate=False) for prompt in prompts]
-            seconds[number, recorded] = sum(run.seconds for run in runs), time.perf_counter() - began
+            seconds[turn, recorded] = sum(run.seconds for run in runs), time.perf_counter() - began
             answers.append([run.answer for run in runs])
-    if any(each != answers[0] for each in answers):
-        sys.exit("Recording changed the output.")
-    tokens = len(prompts) * (NEW_TOKENS - 1)
-    for name, (plain, traced) in zip(("Decode alone", "The whole block"), seconds[1:].T, strict=True):
+        if answers[0] != answers[1]:
+            sys.exit("Recording changed the output.")
+    tokens = len(blocks[0]) * (NEW_TOKENS - 1)
+    for name, (plain, traced) in zip(("Decode alone", "The whole block"), seconds[len(blocks) :].T, strict=True):
         speeds = f"{tokens / plain.mean():,.0f} tokens/s plain, {tokens / traced.mean():,.0f} recorded"
         print(f"{name}: {speeds}: {ratio(plain, traced)} of the speed")
 
@@ -65,8 +67,12 @@ def main() -> None:
         laguna_lab.load(args.model, expert_slots=args.expert_slots, profile=False) as model,
         tempfile.TemporaryDirectory() as folder,
     ):
-        timeline = partial(lab.timeline, path=Path(folder, "run.json"))
-        recording_speed(model, args.rounds, timeline if args.timeline else lab.record)
+        prompts = code_prompts(model)
+        if args.timeline:  # its cost is small, and only many short turns make the interval narrower than that
+            timeline = partial(lab.timeline, path=Path(folder, "run.json"))
+            recording_speed(model, [[prompt[-16:]] for prompt in prompts], args.rounds, timeline)
+        else:
+            recording_speed(model, [prompts], args.rounds, lab.record)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Records a trace of whatever a model does."""
 
+import itertools
 import time
 from array import array
 from collections import deque
@@ -31,8 +32,8 @@ class Recording:
         self._whole = dict.fromkeys(COLUMNS, 0)  # their lengths after the last whole event
         self._starts: list[CacheSnapshot] = []
         self._topics: dict[int, str] = {}
-        # Rows of the timeline: kind, began and ended.
-        self._reads, self._stalls, self._layers = (deque[tuple[int, int, int]](maxlen=HISTORY) for _ in range(3))
+        self._reads, self._stalls = (deque[tuple[int, int, int]](maxlen=HISTORY) for _ in range(2))  # timeline rows
+        self._works = deque[Work](maxlen=HISTORY)  # unpacked only when the trace is built
         self._guess: list[int] = []  # lookahead's guess for the layer that comes next
         self._outcomes: dict[int, int] = {}  # by expert, for that layer, where it is not a hit
         self._first_token, self._on_device = 0, model.cache.on_device
@@ -110,7 +111,7 @@ class Recording:
 
     def _time(self, event: Timed) -> None:
         if isinstance(event, Work):
-            self._layers.extend([(LAYER, began, began) for part, _, began, _ in event.parts() if part == "experts"])
+            self._works.append(event)
         elif isinstance(event, ExpertRead):
             self._reads.append((event.priority, event.began, event.ended))
         elif isinstance(event, Stall):
@@ -125,7 +126,9 @@ class Recording:
                 name: np.array(self._columns[name][: self._whole.get(name)]).astype(dtype).reshape(-1, *row)
                 for name, (dtype, row) in COLUMNS.items()
             }
-        kinds = [list(rows) for rows in (self._reads, self._stalls, self._layers)]
+        latest = (at for work in reversed(self._works) for part, _, at, _ in work.parts()[::-1] if part == "experts")
+        layers = [(LAYER, at, at) for at in itertools.islice(latest, HISTORY)][::-1]
+        kinds = [list(self._reads), list(self._stalls), layers]
         since = max([self._began, *(rows[0][1] for rows in kinds if len(rows) == HISTORY)])  # from when none is missing
         timeline = np.array([row for rows in kinds for row in rows if row[1] >= since]).reshape(-1, 3)
         columns["timeline"] = (timeline - [0, self._began, self._began]) / [1, 1e9, 1e9]
