@@ -12,7 +12,6 @@ from laguna_lab.experts.route_bias import RouteBias
 from laguna_lab.kernels.formats.products import ARGUMENTS, product_of
 from laguna_lab.kernels.jit import Variant
 from laguna_lab.kernels.ops import routing
-from laguna_lab.kernels.runtime.clock import note_time
 from laguna_lab.kernels.runtime.graph import Graph
 from laguna_lab.kernels.runtime.placeholders import NotRecordable
 from laguna_lab.kernels.runtime.workers import WORKER_KERNELS
@@ -56,7 +55,6 @@ def _kernels_of(decoder: Decoder, forwards: list[Forward]) -> list[Variant]:
     for forward in forwards:
         with suppress(NotRecordable):  # a learner's numpy patch. The kernels after it are compiled on first use
             record(forward, Inputs(batch, decoder.probes).prepare(batch, ()), graph)
-    graph.record(note_time, 1, decoder.probes.timing.marks, 0, 0)  # for timelines and traces
     distinct = {(step, compute_fingerprint(arguments)): arguments for step, _, arguments in graph.steps}
     products = [Variant(product_of(name), ARGUMENTS) for name in sorted(graph.formats)]
     steps = [Variant(step.kernel, (*BIND, numba.typeof(arguments))) for (step, _), arguments in distinct.items()]
