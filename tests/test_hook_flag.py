@@ -70,7 +70,7 @@ def test_eval_fast_hooks_only_the_fast_model(container, file):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("words", [["--hook", "{}"], ["hook=off,name=no hook", "hook={}"]])
+@pytest.mark.parametrize("words", [["--hook", "{}"], ["hook=off,name=no hook", "hook={}"], ["name=no hook", "{}"]])
 def test_ab_compares_the_model_without_and_with_the_hook(cli, container, file, tmp_path, words):
     flags = "--rounds", 2, "--new-tokens", 4, "--expert-slots", 9, "--out", tmp_path / "out", "--json"
     code, out, _ = cli("ab", container(), *[each.format(f"{file}:only_best") for each in words], *flags)

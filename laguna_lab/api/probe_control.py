@@ -49,6 +49,11 @@ class ProbeControl:
         return self._probes.wants_in_any_layer("route")
 
     @property
+    def needs_decode(self) -> bool:
+        """Is there a hook that a measurement must not bypass by a prefill: a routing hook, or the one of `load`?"""
+        return self.any_routing_hook or bool(self._kept_name)
+
+    @property
     def hook_names(self) -> list[str]:
         """For reports: the hook that `load` was given, and then each function that has been hooked since."""
         later = [name_of(hook) for _, hook in self._probes.hooks[self._kept_count :]]

@@ -19,7 +19,7 @@ from laguna_lab.experts.lookup import DEFAULT_POLICY, policy_name
 from laguna_lab.experts.policy import Key
 from laguna_lab.plan.budget import check_kv
 from laguna_lab.system.available import available_memory
-from laguna_lab.system.user_code import name_of
+from laguna_lab.system.user_code import is_in_a_file, load_from_file, name_of
 from .intervals import confidence_interval, mean_interval
 from .provenance import python_call
 from .quality import divergence
@@ -117,10 +117,11 @@ def _exact_logits(model: api.Model, turns: list[RecordedTurn]) -> list[np.ndarra
 
 
 def _as_keywords(setting: Any) -> Mapping[str, Any]:
-    """A bare function is a hook. A name or a class is a policy."""
+    """A bare function is a hook, and a name or a class is a policy. Either may be given as `file.py:name`."""
     if isinstance(setting, Mapping):
         return setting
-    return {"hook" if inspect.isfunction(getattr(setting, "func", setting)) else "policy": setting}
+    code = load_from_file(setting) if isinstance(setting, str) and is_in_a_file(setting) else setting
+    return {"hook" if inspect.isfunction(getattr(code, "func", code)) else "policy": setting}
 
 
 def _options(setting: Mapping[str, Any], loading: dict[str, Any]) -> dict[str, Any]:

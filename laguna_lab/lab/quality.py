@@ -26,15 +26,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """Cut the text into windows, and score the second half of each, so that every prediction has some context.
 
-    With `decode`, under fast routing or under a routing hook, the model gets its tokens one by one. Then the route bias
-    and hooks act as in generation. A reference is scored under its own routing, unless it is the model itself: then
-    its unbiased prefill is used.
+    With `decode`, or under fast routing, a routing hook or the hook of `load`, the model gets its tokens one by one.
+    Then the route bias and hooks act as in generation. A reference is scored under its own routing, unless it is the
+    model itself: then its unbiased prefill is used.
     """
     if model.cache.fast and reference is model:
         raise LagunaError("Under fast routing, a model cannot be its own reference. Use lab.evaluate_fast.")
-    if model.probes.any_routing_hook and reference is model:
-        raise LagunaError("Under a routing hook, a model cannot be its own reference. Load a second one.")
-    decode = decode or model.cache.fast or model.probes.any_routing_hook
+    if model.probes.needs_decode and reference is model:
+        raise LagunaError("Under this hook, a model cannot be its own reference. Load a second one.")
+    decode = decode or model.cache.fast or model.probes.needs_decode
     if model.cache.route_bias and not decode:
         raise LagunaError("The route bias acts only in decode, so this would not score it. Add decode=True (--decode).")
     windows = Windows(model, text, window, max_windows)
@@ -112,7 +112,7 @@ def score(
 
 def needs_decode(model: Model, decode: bool) -> bool:
     """Whether to give a model its tokens one by one. A prefill would bypass lossy routing."""
-    return decode or model.lossy_routing
+    return decode or model.lossy_routing or model.probes.needs_decode
 
 
 def each_logits(model: Model, ids: list[int], decode: bool = False) -> Iterator[np.ndarray]:

@@ -140,7 +140,7 @@ def eval_command(
 
     With --fast and no --reference, the second model is the same one, with its exact settings.
     """
-    content, decode = read_text(user_path(text)), decode or "hook" in loading  # a hook may act only in decode
+    content = read_text(user_path(text))
     if reference is None and loading.pop("fast", False):
         return report(evaluate_fast(model, content, window, max_windows, **load_options(loading)), as_json)
     share = (ram := parse_ram(loading.get("ram"))) // (2 if reference else 1)

@@ -169,12 +169,13 @@ def ab(
         raise LagunaError("The logits differed between runs, so these speeds are not of the same work.")
 
 
-def _setting(text: str) -> dict[str, Any]:
+def _setting(text: str) -> dict[str, Any] | str:
     """Parse a setting such as `ema,prefetch=off,slots=200`. A bare word is the policy."""
     words = {"on": True, "true": True, "off": False, "false": False}
     setting: dict[str, Any] = {}
-    is_a_class = is_in_a_file(text) and "=" not in text  # its path may hold a comma
-    for part in [text] if is_a_class else text.split(","):
+    if is_in_a_file(text) and "=" not in text:  # a policy or a hook, whose path may hold a comma
+        return text
+    for part in text.split(","):
         name, equals, value = (each.strip() for each in part.rpartition("="))
         name = {"slots": "expert_slots"}.get(name.lower(), name.lower().replace("-", "_")) if equals else "policy"
         if name in setting:
