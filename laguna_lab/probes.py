@@ -24,7 +24,8 @@ import numpy as np
 from .errors import LagunaError
 from .timing import Timing
 
-WIDER = "wider routes"  # among a routing hook's names, if it may give a token more experts than the router does
+# A hook is registered with the names that it wants. This extra name marks a routing hook that has `wider=True`.
+WIDER = "wider routes"
 
 
 @dataclass(frozen=True)

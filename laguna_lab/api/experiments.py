@@ -42,9 +42,10 @@ class Experiment(NamedTuple):
             try:
                 hooks = self.function(model)
             except Exception as error:
-                hint = " It was given the model: name its parameter `route` if it is a routing hook."
-                hint *= isinstance(error, AttributeError) and error.obj is model
-                raise LagunaError(f"The hook {self.name} {failure(error)}.{hint}") from error
+                message = f"The hook {self.name} {failure(error)}."
+                if isinstance(error, AttributeError) and error.obj is model:
+                    message += " It was given the model: name its parameter `route` if it is a routing hook."
+                raise LagunaError(message) from error
         if not hasattr(hooks, "__enter__"):
             raise LagunaError(f"{FORMS}. {self.name} returned {reprlib.repr(hooks)}.")
-        model.probes.keep(self.name, hooks)
+        model.probes.start_experiment(self.name, hooks)

@@ -205,8 +205,8 @@ class Model:
 
     @property
     def lossy_routing(self) -> bool:
-        """Does the choice of experts depend on what the cache holds? A routing hook's may."""
-        return self.cache.fast or bool(self.cache.route_bias) or self.probes.any_routing_hook
+        """Does the choice of experts depend on what the cache holds?"""
+        return self.cache.fast or bool(self.cache.route_bias)
 
     @property
     def decode_may_differ(self) -> bool:
@@ -248,7 +248,7 @@ class Model:
     def close(self) -> None:
         """Save the usage profile, and free the model's memory and files."""
         try:
-            self.probes.release()
+            self.probes.end_experiment()
         finally:
             self._runner.close()
 

@@ -31,7 +31,8 @@ class ProbeControl:
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._probes, self._plan, self._cache, self._runner = engine.probes, engine.plan, engine.cache, runner
         self._scheduler = engine.scheduler
-        self._kept, self._kept_name, self._kept_count = ExitStack(), "", 0  # the hooks that `load` was given
+        # The `hook` that `load` was given: its open `with` block, its name, and how many hooks it has entered.
+        self._experiment, self._experiment_name, self._experiment_hooks = ExitStack(), "", 0
 
     def activation_shapes(self, tokens: int) -> dict[str, tuple[int, ...]]:
         """Every name that a hook can have, and its shape for a prompt. What stays inside an ONNX graph has none."""
@@ -45,28 +46,24 @@ class ProbeControl:
         return bool(self._probes.hooks)
 
     @property
-    def any_routing_hook(self) -> bool:
-        return self._probes.wants_in_any_layer("route")
-
-    @property
-    def needs_decode(self) -> bool:
+    def hook_needs_decode(self) -> bool:
         """Is there a hook that a measurement must not bypass by a prefill: a routing hook, or the one of `load`?"""
-        return self.any_routing_hook or bool(self._kept_name)
+        return self._probes.wants_in_any_layer("route") or bool(self._experiment_name)
 
     @property
     def hook_names(self) -> list[str]:
-        """For reports: the hook that `load` was given, and then each function that has been hooked since."""
-        later = [name_of(hook) for _, hook in self._probes.hooks[self._kept_count :]]
-        return [self._kept_name, *later] if self._kept_name else later
+        """For reports: the experiment that `load` was given, and then each function that has been hooked since."""
+        later = [name_of(hook) for _, hook in self._probes.hooks[self._experiment_hooks :]]
+        return [self._experiment_name, *later] if self._experiment_name else later
 
-    def keep(self, name: str, hooks: AbstractContextManager[object]) -> None:
-        """Enter a `with` block of hooks, and stay in it until `release`."""
-        self._kept.enter_context(hooks)
-        self._kept_name, self._kept_count = name, len(self._probes.hooks)
+    def start_experiment(self, name: str, hooks: AbstractContextManager[object]) -> None:
+        """Enter a `with` block of hooks, and stay in it until `end_experiment`."""
+        self._experiment.enter_context(hooks)
+        self._experiment_name, self._experiment_hooks = name, len(self._probes.hooks)
 
-    def release(self) -> None:
-        self._kept_name, self._kept_count = "", 0
-        self._kept.close()
+    def end_experiment(self) -> None:
+        self._experiment_name, self._experiment_hooks = "", 0
+        self._experiment.close()
 
     def rerouted(
         self, hook: RoutingHook, layers: Iterable[int] | None = None, wider: bool = False

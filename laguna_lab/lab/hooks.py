@@ -75,7 +75,7 @@ def switch_off(model: Model, layer: int, expert: int) -> AbstractContextManager[
     if moe.top_k == moe.experts:
         raise LagunaError(f"Layer {layer} uses all its experts, so none can stand in. Hook its expert_outputs instead.")
 
-    def switch_off(scores: np.ndarray, where: Where) -> None:
+    def switch_off(scores: np.ndarray, where: Where) -> None:  # reports show a hook by its function's name
         scores[:, expert] = -np.inf
 
     return hook(model, f"layers.{layer}.router_scores", switch_off)

@@ -32,9 +32,9 @@ def evaluate(
     """
     if model.cache.fast and reference is model:
         raise LagunaError("Under fast routing, a model cannot be its own reference. Use lab.evaluate_fast.")
-    if model.probes.needs_decode and reference is model:
+    if model.probes.hook_needs_decode and reference is model:
         raise LagunaError("Under this hook, a model cannot be its own reference. Load a second one.")
-    decode = decode or model.cache.fast or model.probes.needs_decode
+    decode = decode or model.cache.fast or model.probes.hook_needs_decode
     if model.cache.route_bias and not decode:
         raise LagunaError("The route bias acts only in decode, so this would not score it. Add decode=True (--decode).")
     windows = Windows(model, text, window, max_windows)
@@ -112,7 +112,7 @@ def score(
 
 def needs_decode(model: Model, decode: bool) -> bool:
     """Whether to give a model its tokens one by one. A prefill would bypass lossy routing."""
-    return decode or model.lossy_routing or model.probes.needs_decode
+    return decode or model.lossy_routing or model.probes.hook_needs_decode
 
 
 def each_logits(model: Model, ids: list[int], decode: bool = False) -> Iterator[np.ndarray]:

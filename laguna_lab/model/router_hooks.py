@@ -156,7 +156,8 @@ class RouterHooks:
 def _without_dropped(chosen: np.ndarray, weights: np.ndarray) -> Picks:
     """The picks that have weight, for the cache: [T, K] -> [T, the most that any token has].
 
-    A token of a prefill that has fewer repeats its first expert with weight 0. One with none repeats another token's.
+    In a prefill, tokens may keep different numbers of picks. A shorter row is padded with its own first expert, or
+    if it is empty with another token's, at weight 0. So the padding adds no read.
     """
     kept = weights != 0
     if kept.all():
