@@ -41,7 +41,7 @@ class Builder:
 
     def __init__(self, target: Target, accuracy_level: int) -> None:
         self.target, self.accuracy_level = target, accuracy_level
-        self.compute: Any = ml_dtypes.bfloat16 if target.bf16 else np.float32  # of products and attention
+        self.compute: Any = target.dtype  # of products and attention
         self._nodes: dict[str, onnx.NodeProto] = {}
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._outputs: list[onnx.ValueInfoProto] = []
@@ -90,10 +90,10 @@ class Builder:
 
     def narrow(self, x: str) -> str:
         """From float32 to the type that products take."""
-        return self.node("Cast", f"{x}/bf16", x, to=onnx.TensorProto.BFLOAT16) if self.target.bf16 else x
+        return self.node("Cast", f"{x}/bf16", x, to=onnx.TensorProto.BFLOAT16) if self.target.sm80 else x
 
     def widen(self, x: str) -> str:
-        return self.node("Cast", f"{x}/f32", x, to=onnx.TensorProto.FLOAT) if self.target.bf16 else x
+        return self.node("Cast", f"{x}/f32", x, to=onnx.TensorProto.FLOAT) if self.target.sm80 else x
 
     @property
     def weight_bytes(self) -> int:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from laguna_lab.backends.onnx.export_folder import MOVE, Export, hot_name, layer_name
+from laguna_lab.backends.onnx.targets import ROUTED_IN_GRAPHS
 from laguna_lab.spec import LayerSpec
 from laguna_lab.weights.container.container import Container
 from .attention import attention
@@ -45,7 +46,7 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
         x = add("mlp", x, _mlp(graph, tensors, spec, normed))
     if spec.moe:
         logits = linear(graph, tensors, "router", normed)
-        if experts == "device":
+        if experts in ROUTED_IN_GRAPHS:
             x = add("experts", x, routed_experts(graph, tensors, spec.moe, normed, logits))
         else:
             graph.output("expert_input", normed, np.float32, shape)

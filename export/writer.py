@@ -60,7 +60,7 @@ def export(
     `trace`, or else in the usage profile.
     """
     chosen = find_target(target)
-    experts = check_placement(chosen, ("host" if chosen.compiled else "device") if experts is None else experts)
+    experts = check_placement(chosen, chosen.placements[0] if experts is None else experts)
     levels = (4, 0) if chosen.name == "cpu" else (0,)
     if accuracy_level is not None and (type(accuracy_level) is not int or accuracy_level not in levels):
         allowed = " or ".join(map(str, levels))

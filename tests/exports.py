@@ -74,7 +74,7 @@ def forced_logits(model, chunks=(130, 1, 270, 9)):
 
 def on_the_cpu(monkeypatch, name):
     """Let the CPU provider stand in for a target's own."""
-    changed = replace(targets.TARGETS[name], name="cpu", provider="CPUExecutionProvider", bf16=False)
+    changed = replace(targets.TARGETS[name], name="cpu", platform="cpu", compute="f32")
     monkeypatch.setitem(targets.TARGETS, name, changed)
 
 

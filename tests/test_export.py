@@ -117,7 +117,7 @@ def test_an_export_overwrites_nothing(container, tmp_path, monkeypatch):
         (done, {"experts": "host"}, "another export"),
         (container(), {}, "not empty"),
         (tmp_path / "file", {}, "is a file"),
-        (tmp_path / "new", {"target": "tpu"}, "one of cpu, cuda, webgpu, rocm"),
+        (tmp_path / "new", {"target": "tpu"}, "one of cpu, cuda, cuda75, webgpu, rocm"),
         (tmp_path / "new", {"experts": "gpu"}, "one of device, host, hot"),
         (tmp_path / "new", {"target": "rocm", "experts": "device"}, "needs --experts host"),
         (tmp_path / "new", {"target": "cuda", "accuracy_level": 4}, "must be 0 for cuda"),

@@ -75,7 +75,7 @@ class Plan:
     @property
     def records(self) -> dict[int, Record]:
         """By layer, the layout of the experts that are streamed through the cache."""
-        return {} if self.onnx and self.onnx.experts == "device" else self.manifest.records
+        return {} if self.onnx and not self.onnx.streams else self.manifest.records
 
     @cached_property
     def streamed(self) -> dict[int, int]:
@@ -191,7 +191,7 @@ def make_plan(
     if context is not None:
         context = whole_number("context", context, 1, spec.max_positions)
     least_context = context or min(MIN_CONTEXT, spec.max_positions)
-    kv = ("bf16" if onnx.target.bf16 else "f32") if onnx else kv or ("f32" if manifest.exact else "f16")
+    kv = onnx.target.compute if onnx else kv or ("f32" if manifest.exact else "f16")
     plan = Plan(manifest, ram, kv, least_context, BLOCK, 0, onnx, gpu_context is not None)
     slots = all_experts = sum(plan.streamed.values())
     if expert_slots is not None:

@@ -30,7 +30,7 @@ def share_threads(target: Target, threads: int, chosen: bool) -> None:
         with suppress(Exception):  # the user's program has set one already
             runtime(target).set_global_thread_pool_sizes(threads, 1)
         _pool_threads = threads
-    elif chosen and target.name == "cpu" and threads != _pool_threads:
+    elif chosen and target.platform == "cpu" and threads != _pool_threads:
         raise LagunaError(
             f"onnxruntime's pool has {_pool_threads} threads for as long as this process lives. For threads={threads}, "
             "start a new one."
@@ -41,9 +41,11 @@ def share_threads(target: Target, threads: int, chosen: bool) -> None:
 def _share_arena(target: Target, number: int) -> None:
     """One arena of scratch memory for all of a device's graphs, which run one at a time."""
     ort = runtime(target)
-    if target.name in ("cpu", "cuda"):
+    if target.platform in ("cpu", "cuda"):
         kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
-        place = ort.OrtMemoryInfo(target.name.title(), kind, number * (target.name == "cuda"), ort.OrtMemType.DEFAULT)
+        place = ort.OrtMemoryInfo(
+            target.platform.title(), kind, number * (target.platform == "cuda"), ort.OrtMemType.DEFAULT
+        )
         with suppress(Exception):  # the user's program has registered one already
             ort.create_and_register_allocator_v2(target.provider, place, {}, ort.OrtArenaCfg(0, 1, -1, -1))
 
@@ -78,7 +80,7 @@ class Device:
         for name, size in (sizes or {}).items():
             options.add_free_dimension_override_by_name(name, size)
         providers: list[Any] | None = None
-        if target.name == "webgpu":
+        if target.platform == "webgpu":
             options.add_provider_for_devices(plugin_devices(ort, target)[:1], {})
         else:
             settings = {} if self.place[0] == "cpu" else {"device_id": self.number}
@@ -94,7 +96,7 @@ class Device:
     def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
         kind = _ONNX_TYPES.get(np.dtype(dtype).name, np.dtype(dtype).type)
         with self.errors("making room for a tensor"):
-            if self.target.name == "webgpu":  # its buffers come only from a session
+            if self.target.platform == "webgpu":  # its buffers come only from a session
                 return self._first.create_ortvalue_from_shape_and_type(list(shape), kind, *self.place)
             return self.ort.OrtValue.ortvalue_from_shape_and_type(list(shape), kind, *self.place)
 
@@ -106,7 +108,7 @@ class Device:
             return source
         tensor = self.empty(array.shape, array.dtype)
         with self.errors("copying a tensor"):
-            tensor.update_inplace(array if self.target.name == "webgpu" else source)
+            tensor.update_inplace(array if self.target.platform == "webgpu" else source)
         return tensor
 
     @contextmanager

@@ -22,7 +22,7 @@ from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.library import EXPORT_MANIFEST
 from laguna_lab.weights.container.manifest import DENSE_FILE, Manifest, is_container, read_manifest, with_checksum
 from .exportable import exportable
-from .targets import Target, check_placement, find_target
+from .targets import ROUTED_IN_GRAPHS, Target, check_placement, find_target
 
 FORMAT, VERSION = "laguna-lab export", 3
 MODEL_FILE = "container.json"  # a copy of the container's manifest
@@ -66,7 +66,7 @@ class Export:
     @property
     def streams(self) -> bool:
         """Do experts come from the container, through the engine's cache?"""
-        return self.experts != "device" and bool(self.model.records)
+        return self.experts not in ROUTED_IN_GRAPHS and bool(self.model.records)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ whose latest rows are moved to its front when it is full. That bounds it on ever
 truncated, which onnxruntime's own sliding_window_cache on CUDA cannot.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,6 @@ SMALLEST_BUCKET = 1024
 def head_size(spec: AttentionSpec) -> int:
     """GroupQueryAttention takes heads in multiples of 8. Others are padded with zeros."""
     return round_up(spec.head_dim, 8)
-
-
-def kv_dtype(target: Target) -> Any:
-    import ml_dtypes  # takes a second, which a run on numba must not pay
-
-    return ml_dtypes.bfloat16 if target.bf16 else np.float32
 
 
 def slots_for(target: Target, spec: AttentionSpec, tokens: int) -> int:
@@ -52,7 +46,7 @@ class DeviceKVCache:
 
     def __init__(self, spec: AttentionSpec, mover: OnnxGraph) -> None:
         self.spec, self.mover, self.device = spec, mover, mover.device
-        self.rows, self._dtype = KVTensors(0, 0, None, None), kv_dtype(mover.device.target)
+        self.rows, self._dtype = KVTensors(0, 0, None, None), mover.device.target.dtype
 
     def resize(self, kv_capacity: int, length: int) -> None:
         slots = slots_for(self.device.target, self.spec, kv_capacity)

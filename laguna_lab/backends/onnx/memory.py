@@ -15,7 +15,7 @@ from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
 from laguna_lab.weights.container.manifest import Manifest
 from .exportable import exportable, graph_form
 from .kv_cache import head_size, slots_for
-from .targets import Target
+from .targets import ROUTED_IN_GRAPHS, Target
 
 DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
 WHOLE = 1 << 30  # the resolution of the search in `split_layers`
@@ -36,6 +36,11 @@ class Needs:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", exportable(self.model, self.target))
+
+    @property
+    def streams(self) -> bool:
+        """Do routed experts come through the engine's cache?"""
+        return self.experts not in ROUTED_IN_GRAPHS
 
     @functools.cached_property
     def in_graphs(self) -> Counter[int]:
@@ -60,7 +65,7 @@ class Needs:
     def kv(self, tokens: int) -> list[int]:
         """The KV cache's bytes by layer, including one snapshot."""
         mixers = self.model.spec.attentions
-        row_bytes = [2 * each.kv_heads * head_size(each) * (2 if self.target.bf16 else 4) for each in mixers]
+        row_bytes = [2 * each.kv_heads * head_size(each) * self.target.dtype.itemsize for each in mixers]
         slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in mixers]
         return [a * b for a, b in zip(row_bytes, slots, strict=True)]
 
@@ -72,11 +77,11 @@ class Needs:
             moe = layer.moe if self.in_graphs[index] else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
-            if self.target.name != "cuda":  # where attention may hold all its scores
+            if self.target.platform != "cuda":  # where attention may hold all its scores
                 width += attention.heads * slots_for(self.target, attention, tokens) * (1 + self.target.compiled)
             floats = max(floats, step * width)
         largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
-        expanded = {"cuda": 2, "rocm": 4}.get(self.target.name, 0) * largest
+        expanded = {"cuda": 2, "rocm": 4}.get(self.target.platform, 0) * largest
         if self.target.sm80:  # QMoE's autotuning allocates a layer of dummy experts
             expanded += max(map(self._experts, self.in_graphs), default=0)
         return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
@@ -92,7 +97,7 @@ class Needs:
     def _matrix(self, layout: Layout | Stack, scale_bytes: int | None = None) -> int:
         bits, group, minimums = graph_form(layout)
         weights = layout.rows * round_up(layout.columns, group)
-        group_bytes = 0 if bits == 32 else (scale_bytes or (2 if self.target.bf16 else 4)) + 4 * minimums
+        group_bytes = 0 if bits == 32 else (scale_bytes or self.target.dtype.itemsize) + 4 * minimums
         return weights * bits // 8 + weights // group * group_bytes
 
 

@@ -12,7 +12,7 @@ from laguna_lab.weights.container.manifest import Manifest
 from . import providers
 from .export_folder import Export
 from .memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
-from .targets import PLACEMENTS, Target, find_target
+from .targets import Target, find_target
 
 USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or fewer experts go on the device
 
@@ -85,7 +85,7 @@ def recommend(
         raise LagunaError("--vram needs a GPU's target: cuda, webgpu or rocm.")
     usage, rows = usage or Usage.of_profile(manifest), dict[str, dict[str, Any]]()
     least = context or min(MIN_CONTEXT, manifest.spec.max_positions)
-    for experts in ["host"] if target.compiled else PLACEMENTS if manifest.records else ["device"]:
+    for experts in target.placements[: 3 if manifest.records else 1]:
         hot = usage.hottest(hot_count(usage, target, vram, context)) if experts == "hot" else ()
         needs = Needs(manifest, target, experts, hot)
         most = most_context(needs, rooms)

@@ -17,7 +17,7 @@ _MAJOR = 75  # cudaDevAttrComputeCapabilityMajor
 
 
 def unavailable(target: Target, why: str) -> LagunaError:
-    other = "" if target.name == "cpu" else ", or export for another target"
+    other = "" if target.platform == "cpu" else ", or export for another target"
     return LagunaError(
         f"This export is for the {target.name} target, but {why}. Install {target.install}, in an environment with "
         f"no other onnxruntime wheel{other}."
@@ -35,12 +35,12 @@ def runtime(target: Target) -> Any:
     if tuple(map(int, ort.__version__.split(".")[:2])) < (OLDEST_COMPILED if target.compiled else OLDEST):
         raise unavailable(target, f"onnxruntime {ort.__version__} is too old for it")
     ort.set_default_logger_severity(3)  # errors only: it warns of harmless things, once for each graph
-    if target.name == "webgpu":
+    if target.platform == "webgpu":
         if not plugin_devices(ort, target):
             _register_webgpu(ort, target)
     elif target.provider not in ort.get_available_providers():
         raise unavailable(target, f"this onnxruntime has no {target.provider}")
-    if target.name == "cuda":
+    if target.platform == "cuda":
         with contextlib.redirect_stdout(io.StringIO()):  # it complains of libraries that we do not use
             ort.preload_dlls()
     return ort
@@ -65,7 +65,7 @@ def _register_webgpu(ort: Any, target: Target) -> None:
 
 def safe_step(target: Target, has_qmoe: bool) -> int:
     """The most tokens at once that the provider gets right. Both limits are faults of onnxruntime-ep-webgpu 0.4."""
-    if target.name != "webgpu":
+    if target.platform != "webgpu":
         return target.step
     if has_qmoe:  # one workgroup zeroes the experts' counters while others already count, and tokens get lost
         return 1
@@ -77,7 +77,7 @@ def safe_step(target: Target, has_qmoe: bool) -> int:
 def device_count(target: Target) -> int:
     """The number of devices. It is 1 for WebGPU, which picks its own adapter."""
     runtime(target)
-    if target.name not in GPU_RUNTIMES:
+    if target.platform not in GPU_RUNTIMES:
         return 1
     count = ctypes.c_int()
     if (status := _call(target, "GetDeviceCount", ctypes.byref(count))) or not count.value:
@@ -90,7 +90,7 @@ def device_count(target: Target) -> int:
 
 def free_memory(target: Target, device: int) -> int | None:
     """A device's free bytes, or None if the provider cannot tell."""
-    if target.name not in GPU_RUNTIMES:
+    if target.platform not in GPU_RUNTIMES:
         return None
     free, total, major = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
     status = _call(target, "SetDevice", device) or _call(target, "MemGetInfo", ctypes.byref(free), ctypes.byref(total))
@@ -107,6 +107,6 @@ def free_memory(target: Target, device: int) -> int | None:
 def _call(target: Target, function: str, *arguments: Any) -> int:
     """Call the CUDA or HIP runtime directly, since onnxruntime does not report a GPU's memory."""
     try:
-        return call_gpu_runtime(target.name, function, *arguments)
+        return call_gpu_runtime(target.platform, function, *arguments)
     except OSError as error:
         raise unavailable(target, str(error)) from error
