@@ -9,7 +9,7 @@ from laguna_lab.plan.budget import MIN_CONTEXT, Plan, make_plan
 from laguna_lab.plan.sizes import parse_size
 from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.manifest import Manifest
-from . import providers
+from .cards import usable_cards
 from .export_folder import Export
 from .memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
 from .targets import Target, find_target
@@ -23,18 +23,17 @@ def plan_export(
     """The host's plan, and how many layers each device takes."""
     manifest, target, layers = export.model, export.target, len(export.model.spec.layers)
     needs = Needs(manifest, target, export.experts, export.hot)
-    count, chosen = providers.device_count(target), read_devices(devices)
-    if missing := [number for number in chosen or () if number >= count]:
-        raise LagunaError(f"There is no {target.name} device {missing[0]}: this machine has {count}, numbered from 0.")
+    chosen = read_devices(devices)
+    cards = {card.number: card for card in usable_cards(target, list(chosen or ()))}
     by_hand = [n for n in (chosen or {}).values() if n]
     if by_hand and sum(by_hand) != layers:
         raise LagunaError(f"devices shares out {sum(by_hand)} layers, but the model has {layers}.")
 
     def room(number: int) -> int | None:
-        free = providers.free_memory(target, number)
-        return free if vram is None else min(parse_size("vram", vram), free or 1 << 62)
+        free = cards[number].free_bytes()
+        return free if vram is None else min(parse_size("vram", vram), 1 << 62 if free is None else free)
 
-    first = next(iter(chosen or [0]))
+    first = next(iter(cards))
     if target.name == "cpu" and vram is not None:
         raise LagunaError("vram has no meaning for the cpu target. Its memory is part of ram.")
     if (free := room(first)) is None:  # the CPU, or a GPU that may be using the same memory
@@ -42,7 +41,7 @@ def plan_export(
 
     rooms = {first: free}
     wanted = context or min(USEFUL_CONTEXT, manifest.spec.max_positions)
-    for number in list(chosen or range(count))[1:]:
+    for number in list(cards)[1:]:
         if chosen or split_layers(needs, rooms, wanted) is None:
             rooms[number] = room(number) or 0
     most, least = most_context(needs, rooms, by_hand), context or min(MIN_CONTEXT, wanted)

@@ -1,26 +1,23 @@
-"""Finds onnxruntime and a target's devices, or says what to install."""
+"""Finds onnxruntime and a target's provider, or says what to install."""
 
 import contextlib
-import ctypes
 import functools
 import io
 import os
 from typing import Any
 
 from laguna_lab.errors import LagunaError
-from laguna_lab.system.gpu_runtimes import GPU_RUNTIMES, call_gpu_runtime
 from .targets import Target
 
 OLDEST = 1, 32
 OLDEST_COMPILED = 1, 27  # AMD's builds follow later, and the rocm graphs need nothing new
-_MAJOR = 75  # cudaDevAttrComputeCapabilityMajor
 
 
 def unavailable(target: Target, why: str) -> LagunaError:
     other = "" if target.platform == "cpu" else ", or export for another target"
     return LagunaError(
-        f"This export is for the {target.name} target, but {why}. Install {target.install}, in an environment with "
-        f"no other onnxruntime wheel{other}."
+        f"This environment is not ready for the {target.name} target: {why}. Install {target.install}, in an "
+        f"environment with no other onnxruntime wheel{other}."
     )
 
 
@@ -72,41 +69,3 @@ def safe_step(target: Target, has_qmoe: bool) -> int:
     ort = runtime(target)
     # From 32 tokens on, its attention needs subgroups of 8 lanes or more. A software adapter may have 4.
     return 16 if plugin_devices(ort, target)[0].device.type == ort.OrtHardwareDeviceType.CPU else target.step
-
-
-def device_count(target: Target) -> int:
-    """The number of devices. It is 1 for WebGPU, which picks its own adapter."""
-    runtime(target)
-    if target.platform not in GPU_RUNTIMES:
-        return 1
-    count = ctypes.c_int()
-    if (status := _call(target, "GetDeviceCount", ctypes.byref(count))) or not count.value:
-        raise LagunaError(
-            f"This export is for the {target.name} target, but no such GPU answers (status {status}). Install or "
-            "update the GPU's driver, or export for another target."
-        )
-    return count.value
-
-
-def free_memory(target: Target, device: int) -> int | None:
-    """A device's free bytes, or None if the provider cannot tell."""
-    if target.platform not in GPU_RUNTIMES:
-        return None
-    free, total, major = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
-    status = _call(target, "SetDevice", device) or _call(target, "MemGetInfo", ctypes.byref(free), ctypes.byref(total))
-    if status:
-        raise LagunaError(f"GPU {device} does not answer (status {status}). Another program may have all its memory.")
-    if target.sm80 and not _call(target, "DeviceGetAttribute", ctypes.byref(major), _MAJOR, device) and major.value < 8:
-        raise LagunaError(
-            f"GPU {device} has compute capability {major.value}.x, but the cuda target needs bfloat16, which came "
-            "with 8.0 (Ampere). Export with --target webgpu."
-        )
-    return free.value
-
-
-def _call(target: Target, function: str, *arguments: Any) -> int:
-    """Call the CUDA or HIP runtime directly, since onnxruntime does not report a GPU's memory."""
-    try:
-        return call_gpu_runtime(target.platform, function, *arguments)
-    except OSError as error:
-        raise unavailable(target, str(error)) from error
