@@ -9,11 +9,11 @@ import numpy as np
 import laguna_lab
 from laguna_lab import lab
 from laguna_lab.api import PathLike
+from laguna_lab.backends.onnx.cards import usable_cards
 from laguna_lab.backends.onnx.decoder import OnnxDecoder
 from laguna_lab.backends.onnx.device import node_providers
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.hot import HotExperts
-from laguna_lab.backends.onnx.providers import device_count
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.kernels.formats.activations import quantize_rows
 from laguna_lab.kernels.jit import using_threads
@@ -43,7 +43,7 @@ def check(
     if isinstance(folder, str) or not is_export(folder):
         raise LagunaError(f"{export} is not an export. Make one with `laguna-export MODEL DEST`.")
     exported, folders = Export.read(folder), folder_list(drives)
-    device_count(exported.target)  # a missing provider shows before the long part
+    usable_cards(exported.target)  # a missing provider shows before the long part
     container, spec = exported.container(folders), exported.model.spec
     if tokens is None:  # beyond the window
         tokens = min(max(each.window or 0 for each in spec.attentions) + 64, 1024, spec.max_positions - DECODED)

@@ -2,7 +2,7 @@
 
 import logging
 
-from laguna_lab.backends.onnx import providers
+from laguna_lab.backends.onnx.cards import usable_cards
 from laguna_lab.backends.onnx.placement import hot_count
 from laguna_lab.backends.onnx.targets import Target
 from laguna_lab.errors import LagunaError, whole_number
@@ -59,9 +59,9 @@ class HotChoice:
 def _free_vram(target: Target) -> list[int]:
     """The free bytes of each of this machine's GPUs."""
     try:
-        sizes = [providers.free_memory(target, number) for number in range(providers.device_count(target))]
-    except LagunaError:
-        sizes = [None]
+        sizes = [card.free_bytes() for card in usable_cards(target)]
+    except LagunaError as error:
+        raise LagunaError(f"{error} For another machine, give --vram, such as 12GB, or --device-experts.") from error
     if None in sizes:
         raise LagunaError(
             f"No {target.name} GPU here tells its free memory. Give --vram, such as 12GB, or --device-experts."

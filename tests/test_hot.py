@@ -214,7 +214,7 @@ def test_by_default_it_holds_what_the_vram_does(container, tmp_path, monkeypatch
     ("options", "message"),
     [
         ({}, "no memory of its own to fill"),
-        ({"target": "cuda"}, "No cuda GPU here tells its free memory"),
+        ({"target": "cuda"}, "Install the cuda extra.*For another machine, give --vram"),
         ({"target": "rocm", "device_experts": 1}, "needs --experts host"),
         ({"target": "webgpu", "vram": "0.5GB"}, "leaves no room for an expert"),
         ({"device_experts": 49}, "device_experts must be .* 0 to 48"),

@@ -81,7 +81,7 @@ def test_faults_of_the_device(container, tmp_path):
     with pytest.raises(LagunaError, match="device memory, but cuda:0 has .* and cuda:1 has"):
         laguna_lab.load(folder)
     CAPACITY.value, MAJOR.value = 24 << 30, 7
-    with pytest.raises(LagunaError, match="capability 7.x.*--target webgpu"):
+    with pytest.raises(LagunaError, match="capability 7.*--target cuda75"):
         laguna_lab.load(folder)
 
 

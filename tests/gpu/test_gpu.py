@@ -6,7 +6,7 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.backends.onnx.providers import device_count
+from laguna_lab.backends.onnx.cards import usable_cards
 from laguna_lab.backends.onnx.targets import TARGETS
 from laguna_lab.model.moe import Moe
 from .. import exports, tiny
@@ -16,7 +16,7 @@ PLACES = [*((target, place) for target in ("cuda", "webgpu") for place in ("devi
 
 def needs(target, count=1):
     try:
-        if device_count(TARGETS[target]) < count:
+        if len(usable_cards(TARGETS[target])) < count:
             pytest.skip(f"needs {count} {target} devices")
     except LagunaError as error:
         pytest.skip(str(error))
