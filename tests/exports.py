@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import laguna_export
 import laguna_lab
-from laguna_lab.backends.onnx import providers, targets
+from laguna_lab.backends.onnx import cards, targets
 from laguna_lab.backends.onnx.export_folder import WHOLE_FILE
 from laguna_lab.kernels.formats.tiles import unpack_rows
 from laguna_lab.plan.usage import Usage
@@ -120,8 +120,9 @@ def unrounded_outputs(moe, x, chosen, fetch, inputs):
 
 
 def two_devices(monkeypatch, *free):
-    monkeypatch.setattr(providers, "device_count", lambda target: len(free))
-    monkeypatch.setattr(providers, "free_memory", lambda target, number: free[number])
+    found = [cards.Card("cpu", number, "fake") for number in range(len(free))]
+    monkeypatch.setattr(cards, "cards", lambda target: found)
+    monkeypatch.setattr(cards.Card, "free_bytes", lambda card: free[card.number])
 
 
 def edit_graphs(folder, edit):
