@@ -26,7 +26,10 @@ def export_command(
     target: Annotated[str | None, Option(help="cpu, cuda, webgpu or rocm. Default: cpu.")] = None,
     experts: Annotated[
         str | None,
-        Option(help="device: in the graphs (default). host: streamed by the engine. hot: the most used in the graphs."),
+        Option(
+            help="device: in the graphs (default). host: streamed by the engine. hot: the most used in the graphs. "
+            "offload, for cuda: cached on the GPU and in RAM by onnxruntime."
+        ),
     ] = None,
     device_experts: Annotated[
         int | None, Option(help="For hot: how many, over all layers. Default: what --vram holds.")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from laguna_lab.api import PathLike, convert_and_report, open_container
+from laguna_lab.backends.onnx import offload
 from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
 from laguna_lab.backends.onnx.exportable import exportable, graph_form
@@ -69,9 +70,16 @@ def export(
         raise LagunaError("device_experts, vram, context and trace choose the experts of --experts hot.")
     choice = HotChoice(chosen, device_experts, vram, context, trace) if experts == "hot" else None
     folder = folder_list([dest])[0]
+
+    def check(manifest: Manifest) -> None:
+        exportable(manifest, chosen)
+        if experts == "offload":
+            offload.require(manifest)
+
     with writing(folder):
         _check_free(folder)  # before what may be a long download
-        source = open_container(model, folder_list(drives), yes, check=lambda manifest: exportable(manifest, chosen))
+        source = open_container(model, folder_list(drives), yes, check=check)
+        check(source.manifest)  # a container that was already there has not been checked
         container = source if experts == "host" else _fit_for_qmoe(source, model, yes, chosen)
         hot = choice.experts(container.manifest, source.manifest) if choice else ()
         paths = [str(container.folder.resolve())]

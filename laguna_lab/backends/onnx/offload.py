@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.plan.budget import MIN_CONTEXT, make_plan
@@ -54,6 +55,16 @@ def obstacle(manifest: Manifest) -> str | None:
         return None
     formats = " or ".join(sorted(set(misfits.values())))
     return f"onnxruntime offloads only int4 experts, and those of {len(misfits)} of {len(records)} layers are {formats}"
+
+
+def require(manifest: Manifest) -> None:
+    """Raise if there is an `obstacle`, and say what works instead."""
+    if why := obstacle(manifest):
+        layouts = [each for record in manifest.without_mtp().records.values() for each in (record.gate_up, record.down)]
+        remedy = "Export with --experts host" if layouts else "Export with --experts device"
+        if layouts and not any(graph_form(each).minimums for each in layouts):  # converting would keep minimums
+            remedy += ", or first make a container with `laguna-lab convert MODEL DEST --experts int4`, at some loss"
+        raise LagunaError(f"{manifest.name} cannot use --experts offload: {why}. {remedy}.")
 
 
 def budget(
