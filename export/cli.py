@@ -11,6 +11,8 @@ from typer import Argument, Option
 from laguna_lab.apps.cli.commands import start
 from laguna_lab.apps.cli.flags import LOADING, Drives, HotTrace, JsonFlag, Options, only, with_flags
 from laguna_lab.apps.cli.terminal import note, show, show_table
+from laguna_lab.backends.onnx.cards import usable_cards
+from laguna_lab.backends.onnx.targets import find_target
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.sizes import parse_vram
 
@@ -57,6 +59,8 @@ def export_command(
     writing: dict[str, Any] = {"accuracy_level": accuracy_level, "experts": experts, "device_experts": device_experts}
     writing |= {"vram": vram if sizes_hot else None, "context": context, "trace": trace}
     if dest is not None:
+        if check:  # the check runs the export, so refuse now what it would refuse after the download
+            usable_cards(find_target(target or "cpu"))
         dest = writer.export(model, dest, target or "cpu", **writing, drives=drives or (), yes=yes)
         note(f"{dest} is ready. Try `laguna-lab chat` on it.")
     elif not check or any(each is not None for each in (target, *writing.values())):

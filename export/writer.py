@@ -15,12 +15,13 @@ from laguna_lab.api import PathLike, convert_and_report, open_container
 from laguna_lab.backends.onnx import offload
 from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
-from laguna_lab.backends.onnx.exportable import exportable, graph_form
+from laguna_lab.backends.onnx.exportable import exportable, qmoe_misfit
+from laguna_lab.backends.onnx.finding import warn_if_it_cannot_run_here
 from laguna_lab.backends.onnx.targets import Target, check_placement, find_target
 from laguna_lab.errors import LagunaError, writing
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
-from laguna_lab.kernels.formats.weight_format import GROUP
 from laguna_lab.lab.trace_files import TraceLike
+from laguna_lab.probes import Report
 from laguna_lab.system.files import TEMP_SUFFIX, atomic_write, free_disk_bytes, rename
 from laguna_lab.system.text_files import read_json
 from laguna_lab.weights.checkpoints.checkpoint import SIDE_FILES
@@ -54,11 +55,12 @@ def export(
     trace: TraceLike | None = None,
     drives: Sequence[PathLike] = (),
     yes: bool = False,
+    report: Report | None = None,
 ) -> Path:
     """Export a model into the new or empty folder `dest`, or finish the export that is there.
 
     A `hot` export holds `device_experts` experts, or as many as fit `vram` beside `context`. They are the most used in
-    `trace`, or else in the usage profile.
+    `trace`, or else in the usage profile. `report` hears of the progress.
     """
     chosen = find_target(target)
     experts = check_placement(chosen, chosen.placements[0] if experts is None else experts)
@@ -78,6 +80,7 @@ def export(
 
     with writing(folder):
         _check_free(folder)  # before what may be a long download
+        warn_if_it_cannot_run_here(chosen)
         source = open_container(model, folder_list(drives), yes, check=check)
         check(source.manifest)  # a container that was already there has not been checked
         container = source if experts == "host" else _fit_for_qmoe(source, model, yes, chosen)
@@ -93,7 +96,7 @@ def export(
         with lock_folder(folder):
             _check_free(folder)  # again: another process may have written while we waited
             if not is_export(folder):
-                _write(wanted, container)
+                _write(wanted, container, report)
             elif (existing := Export.read(folder)).settings == wanted.settings:
                 existing.check_graphs()
                 sound_text_folder([folder], existing.files, AGAIN)
@@ -105,27 +108,18 @@ def export(
 
 def _fit_for_qmoe(container: Container, model: PathLike, yes: bool, target: Target) -> Container:
     """If QMoE cannot hold the checkpoint's block types, requantize them into a second container."""
-    if _misfit(exportable(container.manifest, target), target):
+    if qmoe_misfit(exportable(container.manifest, target), target):
         has_blocks = container.manifest.formats - {each.name for each in PLAIN_FORMATS}
         if has_blocks and locate(model) != container.folder:
             if not is_container(plain := container.folder.with_name(f"{container.folder.name}-plain")):
                 convert_and_report(model, plain, Choice(formats_of=1), yes=yes)
             container = Container(plain)
-        if what := _misfit(container.manifest.without_mtp(), target):
+        if what := qmoe_misfit(container.manifest.without_mtp(), target):
             raise LagunaError(
                 f"These experts are {what}, and QMoE has no place for that. "
                 "Export with --experts host, or convert with --experts int8 first."
             )
     return container
-
-
-def _misfit(model: Manifest, target: Target) -> str | None:
-    for layout in (each for record in model.records.values() for each in (record.gate_up, record.down)):
-        if (form := graph_form(layout)).minimums:
-            return f"{layout.precision}, with an offset for each group"
-        if target.sm80 and form.group != GROUP:
-            return f"{layout.precision}, with groups of {form.group} weights on {target.name}"
-    return None
 
 
 def _check_free(folder: Path) -> None:
@@ -136,7 +130,7 @@ def _check_free(folder: Path) -> None:
         raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")
 
 
-def _write(export: Export, container: Container) -> None:
+def _write(export: Export, container: Container, report: Report | None) -> None:
     folder, files = export.folder, export.files
     container.checksums()  # before version 3 they are computed now, with their own progress bar
     text_folder = sound_text_folder(container.folders, container.manifest.files, CURE)
@@ -153,7 +147,7 @@ def _write(export: Export, container: Container) -> None:
         has_experts = bool(export.model.records) and export.experts != "host"
         raise LagunaError(message + " With --experts host, the experts are not copied." * has_experts)
     _record(export)
-    with progress_bar("Exporting", weights) as advance:
+    with progress_bar("Exporting", weights, report) as advance:
         for name, graph in graphs.items():
             weights_file, graph_file = f"{name}.safetensors", f"{name}.onnx"
             if name != MOVE:

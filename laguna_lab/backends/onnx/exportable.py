@@ -48,6 +48,16 @@ def uses_qmoe(record: Record) -> bool:
     return all(graph_form(layout).bits < 32 for layout in (record.gate_up, record.down))
 
 
+def qmoe_misfit(model: Manifest, target: Target) -> str | None:
+    """The format of any experts that QMoE cannot hold, with the reason."""
+    for layout in (each for record in model.records.values() for each in (record.gate_up, record.down)):
+        if (form := graph_form(layout)).minimums:
+            return f"{layout.precision}, with an offset for each group"
+        if target.sm80 and form.group != GROUP:
+            return f"{layout.precision}, with groups of {form.group} weights on {target.name}"
+    return None
+
+
 def _form(layout: Layout) -> GraphForm:
     if kind := BLOCK_TYPES.get(layout.precision):
         linear = not kind.levels and not kind.grid
