@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
+from laguna_lab.backends.onnx.dependents import removal_warning, users_exports
 from laguna_lab.backends.precompile import compiling_for
 from laguna_lab.errors import LagunaError, reading, user_path
 from laguna_lab.plan.sizes import parse_ram
@@ -242,7 +242,7 @@ def _pull_fast(source: PathLike, fast: Path, choice: Choice, options: dict[str, 
 
 def _remove_stale(fast: Path) -> None:
     entry, why = find_entry(str(fast)), f"was made from other weights than {default_beside(fast)} now holds"
-    if exports := dependent_exports(fast):
+    if exports := users_exports(fast):
         raise LagunaError(f"{entry.name} {why}: `laguna-lab remove` it. {removal_warning(entry.name, exports)}")
     log.warning("%s %s, so it is made again.", entry.name, why)
     remove_model(entry)

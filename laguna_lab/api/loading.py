@@ -34,6 +34,7 @@ from .cache_control import check_route_bias
 from .converting import PathLike, open_container, pull
 from .experiments import Experiment
 from .model import Model
+from .on_gpu import GpuRequest, gpu_export
 from .text_files import read_text_files, verified_text_folder
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def load(
     profile: bool = True,
     drives: Sequence[PathLike] = (),
     direct_io: bool = True,
+    gpu: bool = False,
     devices: str | Devices | None = None,
     vram: str | int | None = None,
     cluster: str | None = None,
@@ -73,13 +75,14 @@ def load(
     `fast` trades quality for speed: narrower dense weights in a second container, and lossy routing. A container that
     is given by its path, or an export, keeps its weights. A nonzero `route_bias` replaces the bias that `fast` sets.
     `hook` is a routing hook or a function of the model, or either as `file.py:function`. It stays until `close`.
+    `gpu` runs an export for this machine's GPU, which is made once, in the models folder.
     """
     rams = parse_rams(ram, several=cluster is not None)  # these checks come before what may be a long download
     _refuse("it is the number of a cluster's stages. Give cluster too", stages=stages is not None and cluster is None)
     for name, value in (("expert_slots", expert_slots), ("context", context), ("stages", stages)):
         if value is not None:
             whole_number(name, value, 1)
-    for name, switch in (("fast", fast), ("profile", profile), ("direct_io", direct_io), ("yes", yes)):
+    for name, switch in {"fast": fast, "profile": profile, "direct_io": direct_io, "gpu": gpu, "yes": yes}.items():
         if not isinstance(switch, bool | np.bool_):
             raise LagunaError(f"{name} must be True or False, not {reprlib.repr(switch)}.")
     if whole_number("pin", pin, 0) and not profile:
@@ -102,11 +105,18 @@ def load(
 
     with reading(name_or_path):
         export = Export.read(found) if is_export(found := folder_for(name_or_path, fast)) else None
+    if is_chosen := gpu and not export:
+        cache_options = {"policy": new_policy, "prefetch": prefetch, "pin": pin, "route_bias": route_bias, "hook": hook}
+        machine = {"ram": ram, "devices": devices, "vram": vram, "threads": threads, "cluster": cluster}
+        request = GpuRequest.of(sizes | cache_options | machine | {"fast": fast, "drives": folders})
+        export = Export.read(gpu_export(name_or_path, request, yes=yes, precompile=True))
+        folders = folders if export.streams else []  # they were the container's
     new_worker: Callable[[], Worker | Cluster]
     if export:
         _refuse("an export's target sets the precision of its KV cache", kv=kv)
         _refuse("an export keeps its prefixes in memory only", prefix_cache=disk.conversations)
         _refuse("a cluster runs containers, not exports", cluster=cluster is not None)
+        _refuse("this export is for the CPU. Give the model itself", gpu=gpu and export.target.platform == "cpu")
         if not export.streams:
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)
             cache = {"expert_slots": expert_slots, "policy": other_policy, "pin": pin, "drives": folders}
@@ -120,7 +130,9 @@ def load(
         share_threads(export.target, thread_total, chosen=threads is not None)
         new_worker = partial(Worker, container, plan, options, (export, split))
     else:
-        _refuse("only an ONNX export runs on a GPU", devices=devices is not None, vram=vram is not None)
+        _refuse(
+            "only an ONNX export runs on a GPU, and gpu makes one", devices=devices is not None, vram=vram is not None
+        )
         if cluster is None:
 
             def plan_for(manifest: Manifest) -> Plan:

@@ -1,6 +1,7 @@
 """The figures of `laguna-lab plan`, for a container or for a model that is not converted yet."""
 
 import os
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.jit import thread_count
 from laguna_lab.plan import speeds
 from laguna_lab.system.files import free_disk_bytes
+from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import PAGE, weights_bytes
 from laguna_lab.weights.container.precision import offer_smaller
@@ -16,6 +18,7 @@ from laguna_lab.weights.container.preview import Preview
 from .budget import Plan, Shares
 from .choices import GRANITE_KL, compare_choices, fits_memory
 from .exact_and_fast import ExactAndFast, side_by_side
+from .forecast import Forecast
 
 PROMPT_TOKENS = 2048  # unless a length is given
 HIT_RATES = 0.0, 0.25, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0
@@ -91,6 +94,7 @@ def plan_report(
         "threads": threads,
         "disk_bytes_s": disk,
         "memory_bytes_s": forecast.memory,
+        "multiply_adds_s": _experts_products(forecast),
         "machine_was_busy": busy,
         "prompt_tokens": prompt,
         "follow_up_tokens": follow_up,
@@ -104,6 +108,20 @@ def plan_report(
         "first_answer_seconds": forecast.prefill_seconds(0, prompt, warm=False),
         "follow_up_seconds": forecast.prefill_seconds(min(prompt, plan.context - follow_up), follow_up, warm=True),
     }
+
+
+def host_rates(plan: Plan, container: Container, threads: int | None) -> dict[str, float]:
+    """The three speeds of `plan_report` that bear on where an export's experts should be."""
+    forecast, _ = speeds.measure_forecast(plan, speeds.disk_speed(container), (), thread_count(threads))
+    products = _experts_products(forecast)
+    return {"disk_bytes_s": forecast.disk, "memory_bytes_s": forecast.memory, "multiply_adds_s": products}
+
+
+def _experts_products(forecast: Forecast) -> float:
+    """Multiply-adds per second on a batch, as the mean over the formats of the layers' experts, or else over all."""
+    records = forecast.plan.manifest.records.values()
+    formats = [section.layout.precision for record in records for section in record.down.sections]
+    return statistics.harmonic_mean([forecast.products[name] for name in formats or forecast.products])
 
 
 def _shares_by_phase(plan: Plan, tokens: int) -> dict[str, Shares]:

@@ -23,6 +23,7 @@ from .app import app
 from .chat import chat_loop, check_before_download
 from .flags import (
     CLUSTER,
+    GPU,
     KEPT_BETWEEN_RUNS,
     LOADING,
     SAMPLING,
@@ -59,7 +60,7 @@ def options(
     pass
 
 
-@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING)
+@with_flags(loading=GPU | LOADING | CLUSTER, sampling=SAMPLING)
 def run(
     model: ModelName,
     loading: Options,
@@ -88,7 +89,7 @@ def _parse_ids(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
-@with_flags(loading=LOADING | CLUSTER, sampling=SAMPLING | THINKING)
+@with_flags(loading=GPU | LOADING | CLUSTER, sampling=SAMPLING | THINKING)
 def chat(
     model: ModelName,
     loading: Options,
@@ -101,7 +102,7 @@ def chat(
         chat_loop(loaded, system, sampling)
 
 
-@with_flags(loading=without(LOADING, *KEPT_BETWEEN_RUNS, "chat_template") | CLUSTER)
+@with_flags(loading=GPU | without(LOADING, *KEPT_BETWEEN_RUNS, "chat_template") | CLUSTER)
 def bench_command(
     model: ModelName,
     loading: Options,

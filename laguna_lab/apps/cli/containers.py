@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from laguna_lab import api
-from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
+from laguna_lab.backends.onnx.dependents import is_automatic, removal_warning, users_exports, with_automatic_exports
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.plan.sizes import parse_ram
@@ -92,7 +92,7 @@ def list_models(as_json: JsonFlag = False) -> None:
 
 
 def _state(entry: catalog.CatalogEntry) -> str:
-    return entry.state + ", fast" * entry.fast + ", pruned" * entry.pruned
+    return entry.state + ", fast" * entry.fast + ", pruned" * entry.pruned + ", by --gpu" * is_automatic(entry.folder)
 
 
 def _listed(entry: catalog.CatalogEntry) -> dict[str, object]:
@@ -113,7 +113,7 @@ def remove(
     entries = list(dict.fromkeys(map(catalog.find_entry, models)))
     removed = {entry.folder.resolve() for entry in entries if not is_link(entry.folder)}
     for entry in entries:
-        if exports := [folder for folder in dependent_exports(entry.folder) if folder not in removed]:
+        if exports := [folder for folder in users_exports(entry.folder) if folder not in removed]:
             warning = removal_warning(entry.name, exports)
             if yes:
                 note(warning)
@@ -121,7 +121,7 @@ def remove(
                 raise LagunaError(f"{warning} To remove it anyway, add --yes.")
             elif not user_agrees(warning):
                 raise LagunaError("Nothing was removed.")
-    for model in entries:
+    for model in dict.fromkeys([each for entry in entries for each in with_automatic_exports(entry)]):
         freed_bytes = catalog.remove_model(model)
         note(f"Removed {model.folder} ({freed_bytes / 1e9:.2f} GB).")
 

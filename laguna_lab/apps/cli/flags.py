@@ -52,8 +52,8 @@ LOADING = _group(
     profile=(bool, "Warm the cache from the usage profile, and add to that. Default: on."),
     drives=(list[Path], "Another folder with this model's experts. May be repeated.", "--drive"),
     direct_io=(bool, "Read past the page cache where the system can. Default: on."),
-    devices=(str, "For an export: GPUs to split it over, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
-    vram=(str, "For an export: memory to use on each GPU, such as 10GB. Default: what is free."),
+    devices=(str, "With --gpu or an export: which GPUs, as 0,1 or, with layers, 0:20,1:28. Default: what it needs."),
+    vram=(str, "With --gpu or an export: memory to use on each GPU, such as 10GB. Default: what is free."),
     prefix_cache=(str, "Disk space for keeping whole conversations across restarts, such as 20GB. Default: none."),
     system_prompt_cache=(
         str,
@@ -62,6 +62,7 @@ LOADING = _group(
     chat_template=(Path, "A Jinja file to use as the chat template, in place of the model's own."),
     yes=(bool, "Do not ask before a download of 10 GB or more.", "--yes/--no-yes", "-y"),
 )
+GPU = _group("Loading", gpu=(bool, "Run on this machine's GPU, from an export that is made once. Default: off."))
 PRECISION = _group(
     "Precision, for a model that is not converted yet",
     fast=(bool, "Narrower, calibrated dense weights: faster, at some loss. The flags below win over it."),

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
 
-from laguna_lab.api.converting import open_container
+from laguna_lab.api import GpuRequest, gpu_export, open_container
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, one_of, reading
 from laguna_lab.system.foreground import run_in_foreground
@@ -26,7 +26,7 @@ from .agents import AGENTS, Agent, Connection
 from .chat import check_before_download
 from .disk_caches import say_what_is_kept, with_server_defaults
 from .first_prompt import seconds_as_served, seconds_once_loaded
-from .flags import CEILING, CLUSTER, LOADING, SAMPLING, THINKING, Options, with_flags
+from .flags import CEILING, CLUSTER, GPU, LOADING, SAMPLING, THINKING, Options, load_options, with_flags
 from .launch_server import Server, private_server
 from .settings_file import SettingsFile, model_key
 from .terminal import duration_text, note
@@ -50,7 +50,7 @@ class LaunchCommand(TyperCommand):
         return [*super().collect_usage_pieces(ctx), "[-- ARGUMENTS]"]
 
 
-@with_flags(loading=LOADING | CLUSTER, defaults=SAMPLING | THINKING | CEILING)
+@with_flags(loading=GPU | LOADING | CLUSTER, defaults=SAMPLING | THINKING | CEILING)
 def launch(
     ctx: Context,
     agent: Annotated[str, Argument(help=f"One of: {', '.join(AGENTS)}. It gets the ARGUMENTS after --.")],
@@ -150,6 +150,11 @@ def _prepare(model: str, flags: Options, agent: Agent, lean: bool) -> Options:
         return flags
     flags, on_cluster = with_server_defaults({"prefix_cache": PREFIX_CACHE} | flags), "cluster" in flags
     check_before_download(model, template_given="chat_template" in flags)
+    if flags.get("gpu"):
+        gpu_export(model, GpuRequest.of(load_options(flags)), yes=flags.get("yes", False), precompile=True)
+        _say_wait(agent, lean, None)
+        say_what_is_kept(flags)
+        return flags
     seconds = None if on_cluster else seconds_once_loaded(model, flags, agent.first_tokens(lean))
     _say_wait(agent, lean, seconds)
     say_what_is_kept(flags)

@@ -7,17 +7,20 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from laguna_lab.api import GpuChoice, GpuRequest
 from laguna_lab.api.text_files import checked_preview
-from laguna_lab.backends.onnx.placement import recommend
+from laguna_lab.backends.onnx.candidates import ANSWER_TOKENS, Comparison, Machine
+from laguna_lab.backends.onnx.costs import Rates
+from laguna_lab.backends.onnx.targets import find_target
 from laguna_lab.errors import LagunaError
 from laguna_lab.lab.trace_files import read_trace
 from laguna_lab.plan.choices import plan_or_offer
 from laguna_lab.plan.exact_and_fast import ExactAndFast, side_by_side_notes, side_by_side_rows
-from laguna_lab.plan.report import BUSY_NOTE, SHARE_TITLES, plan_report
+from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, plan_report
 from laguna_lab.plan.sizes import parse_ram, parse_vram
 from laguna_lab.plan.usage import Usage
 from laguna_lab.weights.container.container import folder_list
-from laguna_lab.weights.container.preview import preview
+from laguna_lab.weights.container.preview import is_config, preview
 from .flags import LOADING, PRECISION, HotTrace, JsonFlag, Options, only, precision_choice, with_flags
 from .terminal import duration_text, show
 
@@ -31,17 +34,21 @@ def plan(
     follow_up_tokens: Annotated[int, Option(help="What the next turn adds.")] = 64,
     disk_speed: Annotated[float | None, Option(help="In GB/s. Default: measure it.")] = None,
     drives: Annotated[list[Path] | None, Option("--drive", help="As in run; or where the model would be kept.")] = None,
+    gpu: Annotated[bool, Option("--gpu", help="Plan an ONNX export too, for this machine's GPUs.")] = False,
     vram: Annotated[str | None, Option(help="Plan an ONNX export too, for GPUs such as 12GB or 24GB,24GB.")] = None,
-    target: Annotated[str | None, Option(help="With --vram: cuda, webgpu or rocm. Default: cuda.")] = None,
+    target: Annotated[str | None, Option(help="With --vram: cuda, cuda75, webgpu or rocm. Default: cuda.")] = None,
     trace: HotTrace = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show the room that a model needs on disk and in memory, and the speed to expect. No weights are downloaded."""
     ram, threads, folders = parse_ram(loading.pop("ram", None)), loading.pop("threads", None), folder_list(drives)
-    if vram is None and (target, trace) != (None, None):
+    if gpu and target is not None:
+        raise LagunaError("--gpu finds the target itself. For another machine, give --vram and --target alone.")
+    if vram is None and not gpu and (target, trace) != (None, None):
         raise LagunaError(f"{'--trace' if target is None else '--target'} belongs to --vram.")
-    sizes = [] if vram is None else parse_vram(vram)
-    choice = precision_choice(precisions)
+    sizes, choice = [] if vram is None else parse_vram(vram), precision_choice(precisions)
+    request = GpuRequest.of(loading | {"ram": ram, "vram": vram, "fast": choice.fast}) if gpu else None
+    here = GpuChoice(model, request) if request else None
     with checked_preview(model, replace(choice, fast=False), folders) as seen:
         both = ExactAndFast.of(model, seen, choice)
     if choice.fast:
@@ -49,7 +56,12 @@ def plan(
             both = both._replace(fast=seen.manifest)
     manifest = seen.manifest
     usage = None if trace is None else Usage(manifest, read_trace(trace).uses_of(manifest.spec), f"the trace {trace}")
-    onnx = recommend(manifest, ram, sizes, target or "cuda", loading.get("context"), usage) if sizes else None
+    comparison = None
+    if here:
+        comparison = here.comparison(usage or Usage.of_profile(manifest))
+    elif sizes:
+        machine = Machine(find_target(target or "cuda"), dict(enumerate(sizes)), ram)
+        comparison = Comparison(usage or Usage.of_profile(manifest), machine, loading.get("context"))
     figures = plan_report(
         plan_or_offer(manifest, ram, **loading),
         seen,
@@ -61,7 +73,10 @@ def plan(
         folder=folders[0] if folders else None,
         **loading,
     )
-    figures |= {"onnx": onnx} if onnx else {}
+    if comparison and here and not is_config(model):  # a config has no place in the models folder
+        figures["onnx"] = here.report(comparison, Rates.measured(figures))
+    elif comparison:
+        figures["onnx"] = comparison.report(comparison.candidates(), Rates.measured(figures))
     show((json.dumps(figures) if as_json else _plan_text(figures, disk_speed is None)) + "\n")
 
 
@@ -131,26 +146,53 @@ def _plan_text(plan: dict[str, Any], measured: bool) -> str:
 
 
 def _placements_text(onnx: dict[str, Any]) -> list[str]:
+    rows = {row["experts"]: row for row in onnx["placements"]}
+    fitting = {name: row for name, row in rows.items() if row["fits"]}
     lines = [
         "",
-        f"Exported for {onnx['target']}, on {' + '.join(map(_gb, onnx['vram_bytes']))} (estimates):",
+        *(f"GPU {card['number']}: {card['name']}" for card in onnx.get("cards", ())),
+        f"Exported for {onnx['target']}, on {' + '.join(map(_gb, onnx['vram_bytes'])) or 'shared memory'} (estimates):",
         "  --experts    Weights    Context  Experts on the device  Share of uses  Cached in RAM",
     ]
-    for row in onnx["placements"]:
-        line = f"  {row['experts']:9}{_gb(row['weight_bytes']):>11}"
+    for name, row in rows.items():
+        line = f"  {name:9}{_gb(row['weight_bytes']):>11}"
         if row["fits"]:
             line += (
                 f"{row['context']:11,}{row['device_experts']:23,}{row['device_share']:15.0%}{row['expert_slots']:15,}"
             )
             line += f"  layers {' + '.join(map(str, row['layers']))}" if len(row["layers"]) > 1 else ""
-        lines.append(line if row["fits"] else f"{line}  does not fit")
-    if any(row["experts"] == "hot" and row["fits"] for row in onnx["placements"]):
+        lines.append(line if row["fits"] else f"{line}  does not fit: {row['obstacle']}")
+    if "hot" in fitting:
         evenly = "taken evenly. With a usage profile or a --trace, they would serve more uses"
         lines.append(f"  Hot experts are {'ranked by ' + onnx['ranked_by'] if onnx['ranked_by'] else evenly}.")
-    best = f"laguna-export MODEL DEST --target {onnx['target']} --experts {onnx['recommended']}"
-    if onnx["recommended"] == "hot":
-        best += f" --device-experts {onnx['placements'][-1]['device_experts']}"
-    return [*lines, f"  Recommended: {best if onnx['recommended'] else 'no export; run it on the CPU, as above.'}"]
+    if not (best := onnx["recommended"]):
+        return [*lines, "  Recommended: no export; run it on the CPU, as above."]
+    command = f"laguna-export MODEL DEST --target {onnx['target']} --experts {best}"
+    command += f" --device-experts {rows['hot']['device_experts']}" if best == "hot" else ""
+    lines += [*_costs_text(fitting, onnx["rates"]), f"  Recommended: {command}"]
+    if "cards" in onnx:
+        lines.append(
+            f"  --gpu uses {onnx['export']}, which is there." if onnx["export"] else "  --gpu does that for you."
+        )
+    return lines
+
+
+def _costs_text(rows: dict[str, dict[str, Any]], rates: dict[str, float]) -> list[str]:
+    places = {"vram_bytes": "VRAM", "ram_bytes": "RAM", "pcie_bytes": "PCIe", "disk_bytes": "Disk"}
+    titles = "".join(f"{title + ' MB':>10}" for title in places.values())
+    lines = []
+    for phase, title in (("decode", "A decoded token"), ("prefill", "A prompt's token")):
+        lines += ["", f"  {title:16}{titles}   Runs  Waits  Forecast tokens/s"]
+        for name, row in rows.items():
+            work = row[phase]
+            reads = "".join(f"{work[place] / 1e6:10,.1f}" for place in places)
+            lines.append(f"  {name:16}{reads}{work['runs']:7.2f}{work['waits']:7.2f}{work['forecast_tok_s']:19,.1f}")
+    return [
+        *lines,
+        f"  No GPU was measured. The forecasts assume {rates['vram_bytes_s'] / 1e9:.0f} GB/s from VRAM, as on an RTX 3060, "
+        f"and {rates['pcie_bytes_s'] / 1e9:.0f} GB/s over PCIe.",
+        f"  Placements are ranked by the time of a prompt of {PROMPT_TOKENS:,} tokens and an answer of {ANSWER_TOKENS}.",
+    ]
 
 
 def _gb(nbytes: float) -> str:

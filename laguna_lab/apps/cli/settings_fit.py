@@ -12,12 +12,15 @@ from .flags import Options
 
 NEEDS_SWITCH = {"confidence": "prefetch", "pin": "profile", "mtp_tokens": "speculate"}
 OF_THE_EXPERT_CACHE = {"expert_slots", "policy", "pin", "route_bias"}
+NOT_ON_A_GPU = {"kv", "cluster", "mtp_tokens"}
 DEPEND_ON_THE_SHAPE = {"context", "mtp_tokens", "pin", "route_bias"}  # worth a look at a model on the hub
 
 
 def fitting(saved: Options, given: Options) -> Options:
     """`saved` without what is at odds with the model, with the `given` flags or with another setting."""
     saved, unfit = dict(saved), set[str]()
+    if any(given.get(key) for key in NOT_ON_A_GPU):
+        saved.pop("gpu", None)
     if saved and given["model"]:
         with suppress(LagunaError, OSError):  # the command will say what is wrong with the model
             unfit = _unfit_for_model(given["model"], saved, given | saved)
@@ -25,7 +28,9 @@ def fitting(saved: Options, given: Options) -> Options:
     for key, switch in NEEDS_SWITCH.items():
         if flags.get(key) and flags.get(switch) is False:
             unfit.add(key if key in saved else switch)
-    if not flags.get("cluster"):
+    if flags.get("gpu"):
+        unfit |= NOT_ON_A_GPU
+    if not flags.get("cluster") or "cluster" in unfit & saved.keys():
         unfit |= {"stages", "ram"} if "," in saved.get("ram", "") else {"stages"}
     return {key: value for key, value in saved.items() if key not in unfit}
 
@@ -36,9 +41,9 @@ def _unfit_for_model(model: str, saved: Options, flags: Options) -> set[str]:
     folder = folder if folder.exists() else folder_for(model)  # a fast container is made from the default one
     if export := Export.read(folder) if is_export(folder) else None:
         manifest, unfit = export.model, {"kv", "prefix_cache", "cluster", "mtp_tokens"}
-        unfit |= {"devices", "vram"} if export.target.name == "cpu" else set()
+        unfit |= {"gpu", "devices", "vram"} if export.target.name == "cpu" else set()
     else:
-        unfit = {"devices", "vram"}
+        unfit = set() if flags.get("gpu") else {"devices", "vram"}
         if is_container(folder):
             manifest = Manifest.read(folder)
         elif saved.keys() & DEPEND_ON_THE_SHAPE:

@@ -1,6 +1,7 @@
 """Which exports stream their experts from a container, and so would stop loading if it were removed.
 
-An export may lie anywhere. So each one that is written or loaded leaves a record in the models folder.
+An export may lie anywhere. So each one that is written or loaded leaves a record in the models folder. The
+automatic exports, which `gpu=True` makes, lie there under the name of their container, and are removed with it.
 """
 
 import hashlib
@@ -12,11 +13,37 @@ from pathlib import Path
 from laguna_lab.errors import LagunaError
 from laguna_lab.system.files import atomic_write, is_link
 from laguna_lab.system.text_files import read_json
+from laguna_lab.weights.container.catalog import CatalogEntry, find_entry
 from laguna_lab.weights.container.library import is_export, models_folder
 from laguna_lab.weights.container.manifest import Manifest
 from .export_folder import Export
+from .targets import TARGETS, Target
 
 RECORDS, VERSION = ".exports", 1
+
+
+def automatic_folder(container: Path, target: Target, experts: str) -> Path:
+    """Such as granite+cuda-host. A container outside the models folder is told from others by a hash of its path."""
+    name = container.name
+    if container.parent.resolve() != models_folder().resolve():
+        whole = container.resolve()
+        name = f"{whole.name.lstrip('.')[:60]}-{hashlib.sha256(os.fsencode(whole)).hexdigest()[:12]}"
+    return models_folder() / f"{name}+{target.name}-{experts}"
+
+
+def is_automatic(folder: Path) -> bool:
+    endings = tuple(f"+{name}-{experts}" for name, target in TARGETS.items() for experts in target.placements)
+    return folder.name.endswith(endings) and folder.parent.resolve() == models_folder().resolve()
+
+
+def users_exports(container: Path) -> list[Path]:
+    """The dependent exports that the user made, which would be left broken."""
+    return [folder for folder in dependent_exports(container) if not is_automatic(folder)]
+
+
+def with_automatic_exports(entry: CatalogEntry) -> list[CatalogEntry]:
+    """What to remove for this entry: the automatic exports that need it, and then the entry."""
+    return [*(find_entry(str(folder)) for folder in dependent_exports(entry.folder) if is_automatic(folder)), entry]
 
 
 def record_dependency(export: Export, container: Path) -> None:

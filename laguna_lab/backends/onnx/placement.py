@@ -8,11 +8,10 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.plan.budget import MIN_CONTEXT, Plan, make_plan
 from laguna_lab.plan.sizes import parse_size
 from laguna_lab.plan.usage import Usage
-from laguna_lab.weights.container.manifest import Manifest
 from .cards import usable_cards
 from .export_folder import Export
 from .memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
-from .targets import Target, find_target
+from .targets import Target
 
 USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or fewer experts go on the device
 
@@ -26,8 +25,7 @@ def plan_export(
     chosen = read_devices(devices)
     cards = {card.number: card for card in usable_cards(target, list(chosen or ()))}
     by_hand = [n for n in (chosen or {}).values() if n]
-    if by_hand and sum(by_hand) != layers:
-        raise LagunaError(f"devices shares out {sum(by_hand)} layers, but the model has {layers}.")
+    check_shares(by_hand, layers)
 
     def room(number: int) -> int | None:
         free = cards[number].free_bytes()
@@ -59,6 +57,11 @@ def plan_export(
     return plan, split
 
 
+def check_shares(by_hand: Sequence[int], layers: int) -> None:
+    if by_hand and sum(by_hand) != layers:
+        raise LagunaError(f"devices shares out {sum(by_hand)} layers, but the model has {layers}.")
+
+
 def hot_count(usage: Usage, target: Target, vram: Sequence[int], context: int | None) -> int:
     """How many of the most used experts fit on GPUs of these sizes, beside the dense weights and a useful context."""
     tokens = context or min(USEFUL_CONTEXT, usage.model.spec.max_positions)
@@ -68,47 +71,3 @@ def hot_count(usage: Usage, target: Target, vram: Sequence[int], context: int | 
         return split_layers(needs, dict(enumerate(vram)), tokens) is None
 
     return bisect.bisect_left(range(1, len(usage.ranking) + 1), True, key=too_many)
-
-
-def recommend(
-    manifest: Manifest,
-    ram: int,
-    vram: Sequence[int],
-    target_name: str,
-    context: int | None,
-    usage: Usage | None = None,
-) -> dict[str, Any]:
-    """For `plan --vram`: each placement on GPUs of these sizes, and the best one."""
-    target, rooms = find_target(target_name), dict(enumerate(vram))
-    if target.name == "cpu":
-        raise LagunaError("--vram needs a GPU's target: cuda, webgpu or rocm.")
-    usage, rows = usage or Usage.of_profile(manifest), dict[str, dict[str, Any]]()
-    least = context or min(MIN_CONTEXT, manifest.spec.max_positions)
-    for experts in target.placements[: 3 if manifest.records else 1]:
-        hot = usage.hottest(hot_count(usage, target, vram, context)) if experts == "hot" else ()
-        needs = Needs(manifest, target, experts, hot)
-        most = most_context(needs, rooms)
-        rows[experts] = row = {
-            "experts": experts,
-            "weight_bytes": sum(needs.weights),
-            "context": most,
-            "fits": most >= least and (experts != "hot" or bool(hot)),
-            "layers": [],
-            "expert_slots": 0,
-            "device_experts": needs.in_graphs.total(),
-            "device_share": 1.0 if experts == "device" else usage.share(hot),
-        }
-        if row["fits"]:
-            plan = make_plan(manifest, ram, None, context, onnx=needs, gpu_context=most)
-            split = split_layers(needs, rooms, plan.context) or {}
-            row |= {"layers": [split.get(number, 0) for number in rooms], "expert_slots": plan.slots(0)}
-    useful = context or min(USEFUL_CONTEXT, manifest.spec.max_positions)
-    fitting = [name for name in ("device", "hot", "host") if name in rows and rows[name]["fits"]]
-    roomy = [name for name in fitting if rows[name]["context"] >= useful]
-    return {
-        "target": target.name,
-        "vram_bytes": list(vram),
-        "placements": list(rows.values()),
-        "ranked_by": usage.source,
-        "recommended": roomy[0] if roomy else fitting[-1] if fitting else None,
-    }

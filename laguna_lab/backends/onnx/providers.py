@@ -43,6 +43,16 @@ def runtime(target: Target) -> Any:
     return ort
 
 
+def installed_providers() -> list[str]:
+    """Those that are built into the installed onnxruntime, if there is one."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime as ort
+    except ImportError:
+        return []
+    return list(ort.get_available_providers())
+
+
 def plugin_devices(ort: Any, target: Target) -> list[Any]:
     return [device for device in ort.get_ep_devices() if device.ep_name == target.provider]
 
