@@ -226,7 +226,7 @@ def test_the_forecasts_bytes_are_those_that_the_engine_counts(checkpoint, cli, q
 
 def test_a_plan_for_a_containers_path_keeps_its_weights(container, quick_plans):
     table = plan_table(str(container()), {"ram": 10**9, "expert_slots": 10})
-    cells = {title: both for title, *both in table.exact_and_fast}
+    cells = {title: both for title, *both in table.speeds}
     assert (len(set(cells["Dense weights"])), len(set(cells["Hit rate, guessed"]))) == (1, 2)
     assert "only the routing differs" in table.notes[0]
 

@@ -16,7 +16,6 @@ from laguna_lab.backends.onnx.finding import find_cards, free_rooms, warn_of_a_s
 from laguna_lab.backends.onnx.memory import read_devices
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.experts.lookup import DEFAULT_POLICY, find_policy
-from laguna_lab.plan.budget import make_plan
 from laguna_lab.plan.report import host_rates
 from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.plan.usage import Usage
@@ -26,9 +25,11 @@ from laguna_lab.system.text_files import read_json
 from laguna_lab.weights.container.catalog import find_entry, folder_bytes, remove_model
 from laguna_lab.weights.container.container import Container, folder_list
 from laguna_lab.weights.container.fast import ready_folder
+from laguna_lab.weights.container.footprint import Footprint
 from laguna_lab.weights.container.library import EXPORT_JOURNAL, folder_for, is_export, models_folder
 from laguna_lab.weights.container.manifest import UNFINISHED, Manifest, is_container, weights_bytes
 from laguna_lab.weights.container.precision import AS_FOUND, Choice
+from laguna_lab.weights.container.preview import Preview
 from .converting import PathLike, pull
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ class GpuChoice:
         folder, gain = self.folder(kept.experts), kept.turn_seconds(rates) / ranked[0].turn_seconds(rates)
         if gain > MUCH_FASTER:
             text = (
-                "Using %s. --experts %s is forecast to be %.1f times as fast: for that, `laguna-lab remove` this one."
+                "Using %s. --experts %s is forecast to be %.1f times as fast. For that, `laguna-lab remove` it."
             )
             log.warning(text, folder.name, ranked[0].experts, gain)
         return folder
@@ -148,9 +149,10 @@ class GpuChoice:
         return comparison, fitting
 
     def report(self, comparison: Comparison, rates: Rates) -> dict[str, Any]:
-        """That of the comparison, with the cards, and the export that `gpu=True` would use again."""
-        kept, cards = self.reusable(), [asdict(card) for card in self.cards]
-        return comparison.report(self.candidates(comparison), rates) | {"cards": cards, "export": kept and str(kept)}
+        """That of the comparison, with the cards, the placement that `gpu=True` takes, and its export if it exists."""
+        report, kept = comparison.report(self.candidates(comparison), rates), self.reusable()
+        chosen = Export.read(kept).experts if kept else report["recommended"]
+        return report | {"cards": list(map(asdict, self.cards)), "chosen": chosen, "export": kept and str(kept)}
 
     def description(self) -> str:
         rooms = self.machine.rooms or {}
@@ -195,8 +197,8 @@ def gpu_export(
     comparison, fitting = gpu.fitting(container.manifest)
     begun = [each for each in fitting if (gpu.folder(each.experts) / EXPORT_JOURNAL).exists()]
     if not begun and len(fitting) > 1 and fitting[0].experts != "device":  # the order may depend on the host's speeds
-        plan = make_plan(container.manifest, 1 << 60, context=1)
-        fitting = comparison.ranked(fitting, Rates.measured(host_rates(plan, container, request.threads)))
+        rates = host_rates(Preview(container.manifest, Footprint(), container), request.threads)
+        fitting = comparison.ranked(fitting, Rates.measured(rates))
     best = (begun or fitting)[0]
     folder, count = gpu.folder(best.experts), best.device_experts
     if best.experts in gpu.exports():  # another process has just made it

@@ -10,12 +10,11 @@ from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.jit import thread_count
 from laguna_lab.plan import speeds
 from laguna_lab.system.files import free_disk_bytes
-from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import PAGE, weights_bytes
 from laguna_lab.weights.container.precision import offer_smaller
 from laguna_lab.weights.container.preview import Preview
-from .budget import Plan, Shares
+from .budget import Plan, Shares, make_plan
 from .choices import GRANITE_KL, compare_choices, fits_memory
 from .exact_and_fast import ExactAndFast, side_by_side
 from .forecast import Forecast
@@ -52,16 +51,14 @@ def plan_report(
 
     `sizes` are the keywords that `plan` was made with, for the plans of `both`.
     """
-    manifest, container, threads = plan.manifest, model.container, thread_count(threads)
+    manifest, threads = plan.manifest, thread_count(threads)
     follow_up = min(whole_number("follow-up-tokens", follow_up_tokens, 1), plan.context)
     prompt = min(PROMPT_TOKENS, plan.context) if prompt_tokens is None else prompt_tokens
     prompt = whole_number("prompt-tokens", prompt, 1, plan.context)
     if disk_speed is not None:
         disk = 1e9 * real_number("disk-speed, in GB/s,", disk_speed, 0.001, 1e4)
-    elif container and manifest.records:
-        disk = speeds.disk_speed(container)
     else:
-        disk = speeds.folder_speed(nearest_folder(model, folder), round_up(plan.slot_bytes, PAGE) or 1 << 20)
+        disk = _disk_speed(plan, model, folder)
     compared_formats = both.exact.formats.union(both.fast.formats, *GRANITE_KL)
     forecast, busy = speeds.measure_forecast(plan, disk, compared_formats, threads)
 
@@ -110,11 +107,18 @@ def plan_report(
     }
 
 
-def host_rates(plan: Plan, container: Container, threads: int | None) -> dict[str, float]:
+def host_rates(model: Preview, threads: int | None) -> dict[str, float]:
     """The three speeds of `plan_report` that bear on where an export's experts should be."""
-    forecast, _ = speeds.measure_forecast(plan, speeds.disk_speed(container), (), thread_count(threads))
+    plan = make_plan(model.manifest, 1 << 60, context=1)
+    forecast, _ = speeds.measure_forecast(plan, _disk_speed(plan, model, None), (), thread_count(threads))
     products = _experts_products(forecast)
     return {"disk_bytes_s": forecast.disk, "memory_bytes_s": forecast.memory, "multiply_adds_s": products}
+
+
+def _disk_speed(plan: Plan, model: Preview, folder: Path | None) -> float:
+    if model.container and plan.manifest.records:
+        return speeds.disk_speed(model.container)
+    return speeds.folder_speed(nearest_folder(model, folder), round_up(plan.slot_bytes, PAGE) or 1 << 20)
 
 
 def _experts_products(forecast: Forecast) -> float:

@@ -187,11 +187,12 @@ def _costs_text(rows: dict[str, dict[str, Any]], rates: dict[str, float]) -> lis
             work = row[phase]
             reads = "".join(f"{work[place] / 1e6:10,.1f}" for place in places)
             lines.append(f"  {name:16}{reads}{work['runs']:7.2f}{work['waits']:7.2f}{work['forecast_tok_s']:19,.1f}")
+    vram, pcie = (f"{rates[name] / 1e9:.0f} GB/s" for name in ("vram_bytes_s", "pcie_bytes_s"))
     return [
         *lines,
-        f"  No GPU was measured. The forecasts assume {rates['vram_bytes_s'] / 1e9:.0f} GB/s from VRAM, as on an RTX 3060, "
-        f"and {rates['pcie_bytes_s'] / 1e9:.0f} GB/s over PCIe.",
-        f"  Placements are ranked by the time of a prompt of {PROMPT_TOKENS:,} tokens and an answer of {ANSWER_TOKENS}.",
+        "",
+        f"  No GPU was measured. The forecasts assume {vram} from VRAM, as on an RTX 3060, and {pcie} over PCIe.",
+        f"  Placements are ranked by the time for a prompt of {PROMPT_TOKENS:,} tokens and {ANSWER_TOKENS} new ones.",
     ]
 
 

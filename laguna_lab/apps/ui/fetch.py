@@ -1,4 +1,4 @@
-"""Downloads and converts a model, or makes its fast container, in a child process."""
+"""Downloads and converts a model, or makes its fast container or its export for the GPU, in a child process."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from laguna_lab.api import check_can_chat, pull, verified_text_folder
+from laguna_lab.api import GpuRequest, check_can_chat, gpu_export, pull, verified_text_folder
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.choices import plan_or_offer
@@ -29,6 +29,7 @@ class WantedModel(NamedTuple):
     budget: LoadOptions | None  # a cluster has none, since it plans as it loads
     template_given: bool
     fast: bool = False
+    gpu: GpuRequest | None = None  # with this there is no `budget`, since the request has it
 
     def check(self, model: Preview) -> None:
         """Refuse a model that cannot chat, or does not fit."""
@@ -60,28 +61,31 @@ class WantedModel(NamedTuple):
 
 def fetch(
     wanted: WantedModel, dest: Path, yes: bool, report: Report, warn: Callable[[str], None], check: Callable[[], None]
-) -> None:
-    """A model that fails `wanted.check` is refused before its weights are fetched.
+) -> Path:
+    """Returns the model's folder. A model that fails `wanted.check` is refused before its weights are fetched.
 
     `dest` is where the model will be. `warn` hears what the work is waiting for. `check` is called often, and cancels
     by raising. The self-check is left to the caller, since the loaded model holds the memory that it needs.
     """
     folders = {dest, folder_for(wanted.name)}  # a fast container needs the default one first
     try:
-        call_in_child(f"The conversion of {wanted.name}", _convert, [yes, *wanted], check, warn, report)
+        return Path(call_in_child(f"The conversion of {wanted.name}", _convert, [yes, *wanted], check, warn, report))
     finally:
         for folder in folders:
             tidy(folder)
 
 
-def _convert(yes: bool, *fields: Any) -> None:
+def _convert(yes: bool, *fields: Any) -> str:
     wanted = WantedModel(*fields)
     choice, budget = replace(PRECISIONS[wanted.precision], fast=wanted.fast), wanted.budget
     with preview_if_reachable(wanted.name, choice) as model:
         if model:
             wanted.check(model)
+    pulling: dict[str, Any] = {"yes": yes, "report": report_to_parent, "precompile": True, "self_check": False}
+    if wanted.gpu:
+        return str(gpu_export(wanted.name, GpuRequest(*wanted.gpu), choice, **pulling))
     # The conversion waits longer for the hub than a preview does, so it checks the memory too.
     options: LoadOptions = {"check": partial(plan_or_offer, **budget)} if budget else {}
     if budget and wanted.fast:
         options["ram"] = budget["ram"]
-    pull(wanted.name, choice, yes=yes, report=report_to_parent, precompile=True, self_check=False, **options)
+    return str(pull(wanted.name, choice, **pulling, **options)[0])

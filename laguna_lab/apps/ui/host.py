@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from laguna_lab.api import Model, check_new_container, failure_report, fast_cost, passes
 from laguna_lab.apps.server.errors import shutting_down
+from laguna_lab.backends.onnx.dependents import with_automatic_exports
 from laguna_lab.errors import LagunaError, reading
 from laguna_lab.probes import Report
 from laguna_lab.system.consent import LargeDownload
 from laguna_lab.weights.container.catalog import CatalogEntry, find_entry, remove_model
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.fast import ready_folder
-from laguna_lab.weights.container.library import folder_for
+from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import is_container
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.preview import preview
@@ -49,6 +50,7 @@ class Loaded(NamedTuple):
 
     name: str
     fast: bool
+    gpu: bool = False
 
 
 class Host:
@@ -67,7 +69,8 @@ class Host:
         self.catalog_changes = 0  # a page lists the models again when this grows
         self._opened = [first]
         self._unchecked: set[Path] = set()  # new containers whose self-check waits until no model is loaded
-        self._precision, self._fast = DEFAULT_PRECISION, False  # of the latest switch
+        self._on_gpu = False  # was the model loaded with `gpu`?
+        self._precision, self._fast, self._gpu = DEFAULT_PRECISION, False, False  # of the latest switch
         self._loading = threading.Lock()  # no model is removed while one is being loaded
         self._model_lock, self._switching, self._cancel = ModelLock(), threading.Lock(), StopFlag()
         self.api = AppApi(defaults or {}, password, self._model_lock.shared, lambda: self.status.busy)
@@ -106,7 +109,7 @@ class Host:
         if name == "fast" and (model := self.model) and settings_of(model)[name] != value:
             with reading(self.name):
                 if ready_folder(self.name, Choice(fast=bool(value))) != model.folder:  # it has another container
-                    self.switch(self.name, fast=bool(value))
+                    self.switch(self.name, fast=bool(value), gpu=self._on_gpu)
                     return
         with self.using(alone=name in LOSSY) as model:
             if settings_of(model)[name] != value:
@@ -117,25 +120,34 @@ class Host:
         return catalog(self._opened)
 
     def switch(
-        self, name: str, yes: bool = False, precision: str = DEFAULT_PRECISION, fast: bool | None = None
+        self,
+        name: str,
+        yes: bool = False,
+        precision: str = DEFAULT_PRECISION,
+        fast: bool | None = None,
+        gpu: bool | None = None,
     ) -> threading.Thread:
         """Fetch and load a model in the background. The old one serves until the new one is on disk.
 
-        Unless `fast` is given, only the first model is fast, and only if the app was started so.
+        Unless `fast` is given, only the first model is fast, and only if the app was started so. The same holds
+        for `gpu`.
         """
         fast = bool(self.loader.options_for(name).get("fast")) if fast is None else fast
+        gpu = bool(self.loader.options_for(name).get("gpu")) if gpu is None else gpu
         if not self._switching.acquire(blocking=False):
             raise LagunaError("Another model is being fetched. Wait for it, or cancel it.")
         self._cancel.clear()
-        last, self._precision, self._fast = self.status, precision, fast
+        last, self._precision, self._fast, self._gpu = self.status, precision, fast, gpu
         self.status = LoadStatus(f"Looking for {name}", busy=True)
-        thread = threading.Thread(target=self._switch, args=[name, yes, precision, fast, last], daemon=True)
+        thread = threading.Thread(
+            target=self._switch, args=[Loaded(name, fast, gpu), yes, precision, last], daemon=True
+        )
         thread.start()
         return thread
 
     def agree(self) -> threading.Thread | None:
         """Start the work that the status asks about."""
-        return self.switch(name, True, self._precision, self._fast) if (name := self.status.asks) else None
+        return self.switch(name, True, self._precision, self._fast, self._gpu) if (name := self.status.asks) else None
 
     def removable(self, name: str) -> CatalogEntry:
         """The entry of the models folder that `remove` would delete."""
@@ -149,7 +161,7 @@ class Host:
     def remove(self, name: str) -> str:
         """Delete a model from the models folder, and say what was done."""
         with self._loading:
-            freed = remove_model(entry := self.removable(name))
+            freed = sum(map(remove_model, with_automatic_exports(entry := self.removable(name))))
         self.catalog_changes += 1
         return f"Removed {entry.name}, which frees {size(freed)}."
 
@@ -174,12 +186,16 @@ class Host:
         with suppress(Stopped), self.alone(give_up_on_a_load, urgent=True):
             self._free()
 
-    def _switch(self, name: str, yes: bool, precision: str, fast: bool, last: LoadStatus) -> None:
-        outcome = LoadStatus()
+    def _switch(self, new: Loaded, yes: bool, precision: str, last: LoadStatus) -> None:
+        name, outcome = new.name, LoadStatus()
         try:
-            options, old = self.loader.options_for(name), Loaded(self.name, self.tuning().get("fast", False))
-            budget = None if self.loader.on_cluster else budget_of(options)
-            wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")), fast)
+            with reading(name):
+                new = new._replace(gpu=new.gpu and not is_export(folder_for(name)))  # an export has its target
+            options = self.loader.options_for(name)
+            old = Loaded(self.name, self.tuning().get("fast", False), self._on_gpu)
+            request = self.loader.gpu_request(name, new.fast, self.model) if new.gpu else None
+            budget = None if self.loader.on_cluster or request else budget_of(options)
+            wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")), new.fast, request)
             try:
                 self._prepare(wanted, yes or options.get("yes", False), folder_list(options.get("drives")))
             except Exception:
@@ -191,7 +207,7 @@ class Host:
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
             # If the old model is freed already, a cancel is left to `_replace`, which loads that model again.
             with self.alone(self._cancel.check if self.model else lambda: None, urgent=True), self._loading:
-                self._replace(Loaded(name, fast), old)
+                self._replace(new, old)
                 outcome = self._self_check_status()
         except FastNeedsConsent as question:
             outcome = LoadStatus(question.args[0], asks=name, agree_label="Make it fast")
@@ -217,14 +233,15 @@ class Host:
                 return ready_folder(name, Choice(fast=fast))
 
         def fetched(fast: bool) -> Path:
-            if not ready(fast):
-                step = wanted._replace(fast=fast)
-                self._unchecked |= {folder_for(name, each) for each in (False, fast) if not ready(each)}
-                fetch(step, folder_for(name, fast), yes, show_progress, self._warn, self._cancel.check)
-            return ready(fast) or folder_for(name)
+            if not wanted.gpu and (folder := ready(fast)):
+                return folder
+            step = wanted._replace(fast=fast)
+            self._unchecked |= {folder_for(name, each) for each in (False, fast) if not ready(each)}
+            return fetch(step, folder_for(name, fast), yes, show_progress, self._warn, self._cancel.check)
 
         if wanted.fast and self.model and not ready(fast=True):
-            fetched(fast=False)
+            if not wanted.gpu:  # with that, the default container would be exported too
+                fetched(fast=False)
             if not yes:
                 with preview(name, Choice(fast=True), drives) as fast:
                     cost = fast_cost(fast.manifest, fast.footprint)
@@ -286,8 +303,8 @@ class Host:
         finally:
             self.loads += 1
 
-    def _load(self, name: str, fast: bool) -> None:
-        self.model, self.name = self.loader.load(name, fast), name
+    def _load(self, name: str, fast: bool, gpu: bool) -> None:
+        self.model, self.name, self._on_gpu = self.loader.load(name, fast, gpu), name, gpu
         self._opened.append(name)
         self.live.follow(self.model, self.activity)
         self.api.open(self.model)

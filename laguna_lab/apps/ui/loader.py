@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from laguna_lab.api import Experiment, Model, load
+from laguna_lab.api import Experiment, GpuChoice, GpuRequest, Model, load
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from laguna_lab.plan.sizes import parse_ram, parse_rams
@@ -13,6 +13,7 @@ from laguna_lab.weights.container.library import folder_for, is_export
 MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages", "system_prompt_cache"
 CONTAINER_OPTIONS = ("prefix_cache",)
 PLAN_OPTIONS = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"  # these affect a memory plan
+GPU_OPTIONS = "devices", "vram"
 
 
 class Loader:
@@ -33,6 +34,10 @@ class Loader:
         self.on_cluster = options.get("cluster") is not None
         self.ram = sum(parse_rams(options.get("ram"), several=self.on_cluster)) or parse_ram()
         self.first, self._options = first, options if self.on_cluster else {**options, "ram": self.ram}
+        self.on_gpu = bool(options.get("gpu"))
+        if self.on_gpu:
+            GpuRequest.of(options)
+        self._rooms: dict[int, int] = {}  # what the GPUs had free before the latest model was loaded
 
     def options_for(self, name: str) -> dict[str, Any]:
         is_first, shared = name == self.first, {*MACHINE_OPTIONS, *CONTAINER_OPTIONS}
@@ -46,9 +51,26 @@ class Loader:
         """The keywords that `name` would be loaded with, as far as they shape its plan."""
         return {"ram": self.ram} | {key: value for key, value in self.options_for(name).items() if key in PLAN_OPTIONS}
 
-    def load(self, name: str, fast: bool) -> Model:
-        options: dict[str, Any] = self.options_for(name) | {"fast": fast}
-        slots = options.pop("expert_slots", None)  # set afterwards, so that the slider can raise it too
+    def gpu_request(self, name: str, fast: bool, loaded: Model | None) -> GpuRequest:
+        """The GPU memory of the `loaded` model counts as free, since that model makes way."""
+        request = GpuRequest.of(self._options_on(name, fast, gpu=True))
+        return request._replace(rooms=list(self._rooms.items())) if loaded and loaded.plan.on_gpu else request
+
+    def _options_on(self, name: str, fast: bool, gpu: bool) -> dict[str, Any]:
+        """The flags that choose GPUs apply to every model that runs on those, and to no other."""
+        options = self.options_for(name) | {"fast": fast, "gpu": gpu}
+        if gpu:
+            return options | {key: self._options[key] for key in GPU_OPTIONS if key in self._options}
+        is_moved = self.on_gpu and not is_export(folder_for(name))
+        return {key: value for key, value in options.items() if not (is_moved and key in GPU_OPTIONS)}
+
+    def load(self, name: str, fast: bool, gpu: bool = False) -> Model:
+        options = self._options_on(name, fast, gpu)
+        if gpu or is_export(folder_for(name)):
+            with suppress(LagunaError):  # `load` says what is wrong
+                self._rooms = GpuChoice(name, GpuRequest.of(options)).machine.rooms or {}
+        # This is set afterwards, so that the slider can raise it too. But `gpu` needs it, to choose a placement.
+        slots = None if gpu else options.pop("expert_slots", None)
         if slots is not None and not self.on_cluster:
             options["ram"] = int(self.ram)  # no longer a DefaultRam, so the cache keeps the size that was asked for
         with ExitStack() as on_error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from laguna_lab.backends.onnx.dependents import dependent_exports, removal_warning
+from laguna_lab.backends.onnx.dependents import removal_warning, users_exports
 from laguna_lab.errors import LagunaError
 from laguna_lab.lab.result_text import html_table
 from laguna_lab.system.children import call_in_child
@@ -25,9 +25,8 @@ from .planning import plan_table
 HUB_NAMES = "a hub id (`owner/name`, `owner/name@revision` or `owner/name:QUANT`), or a model's address on the hub"
 DISTURBED = "A model was at work while this machine was measured, so the forecast may be too low."
 PRECISION = "For a model that is not on this disk yet. Fewer bits need less memory and disk, and lose quality."
-EXPORTS = (
-    "To change the backend, load an ONNX export. `laguna-export` makes one; those in the models folder are listed."
-)
+GPU = "The model is exported once for it. If all experts are left to onnxruntime, the live view cannot show them."
+EXPORTS = "ONNX exports in the models folder are listed too. `laguna-export` makes one with a placement of your choice."
 
 
 def _size_text(nbytes: int, shared_bytes: int) -> str:
@@ -51,6 +50,7 @@ class ModelsTab:
                     label="Model", info=f"Choose one, or type {kinds}.", allow_custom_value=True, elem_id="model-name"
                 )
                 self.precision = gr.Dropdown(list(PRECISIONS), label="Precision", info=PRECISION, filterable=False)
+                self.gpu = gr.Checkbox(host.loader.on_gpu, label="Run on the GPU", info=GPU, elem_id="gpu")
                 with gr.Row():
                     show = gr.Button("Show the plan")
                     switch = gr.Button("Fetch and load", variant="primary")
@@ -61,7 +61,7 @@ class ModelsTab:
         self.to_remove = gr.State("")
         self.catalog_outputs = [self.listing, self.name]
         self.name.change(None, None, self.precision, js=f"() => {json.dumps(DEFAULT_PRECISION)}")
-        inputs = [self.name, self.precision, self.plan]
+        inputs = [self.name, self.precision, self.gpu, self.plan]
         show.click(self._plan, inputs, [self.plan, self.cancel], **QUIET)
         self.cancel.click(self.jobs.stop_for_page, **DIRECT)
         switch.click(self._switch, inputs, self.plan, **DIRECT)
@@ -93,24 +93,27 @@ class ModelsTab:
             self.name: gr.update(choices=choices),
         }
 
-    def _plan(self, name: str | None, precision: str, shown: str | None, request: gr.Request) -> Iterator[Values]:
+    def _plan(
+        self, name: str | None, precision: str, gpu: bool, shown: str | None, request: gr.Request
+    ) -> Iterator[Values]:
         """The hub may take minutes, so chats go on meanwhile. They disturb the measurements, which is then said."""
         host, steps, disturbed = self.host, ["Reading the config, and measuring this machine…"], False
         try:
             name = host.visitors.permitted(name)
             with self.jobs.one(request.session_hash) as stop:
-                what, arguments = f"The plan for {name}", [name, host.loader.plan_options(name), precision]
+                on_gpu = host.loader.gpu_request(name, False, host.model) if gpu else ()
+                what, arguments = f"The plan for {name}", [name, host.loader.plan_options(name), precision, on_gpu]
                 work = in_background(call_in_child, what, plan_table, arguments, stop.check, steps.append)
                 while not work.done():
                     disturbed |= host.is_busy
                     step = "Cancelling…" if stop.is_set() else host.visitors.without_paths(steps[-1])
                     yield {self.plan: hint(step), self.cancel: gr.update(visible=True)}
                     wait([work], 0.25)
-            rows, shortage, exact_and_fast, notes = work.result()
+            rows, shortage, speeds, notes, titles = work.result()
             outcome = f"<h3>{html.escape(name)}</h3>{problem(shortage) if shortage else ''}"
             outcome += html_table([[title, host.visitors.without_paths(text)] for title, text in rows])
-            if exact_and_fast:
-                outcome += html_table(exact_and_fast, ["Estimated decode", "Exact", "Fast"]) + hint(" ".join(notes))
+            if speeds:
+                outcome += html_table(speeds, titles) + hint(host.visitors.without_paths(" ".join(notes)))
             outcome += hint(DISTURBED) if disturbed and not shortage else ""
         except Stopped:
             outcome = hint("The plan was cancelled.")
@@ -118,9 +121,9 @@ class ModelsTab:
             outcome = problem(host.visitors.explain(error), shown)
         yield {self.plan: outcome, self.cancel: gr.update(visible=False)}
 
-    def _switch(self, name: str | None, precision: str, shown: str | None) -> str:
+    def _switch(self, name: str | None, precision: str, gpu: bool, shown: str | None) -> str:
         try:
-            self.host.switch(self.host.visitors.permitted(name), precision=precision)
+            self.host.switch(self.host.visitors.permitted(name), precision=precision, gpu=gpu)
         except LagunaError as error:
             return problem(self.host.visitors.explain(error), shown)
         return ""
@@ -130,7 +133,7 @@ class ModelsTab:
             entry = self.host.removable(name := self.host.visitors.permitted(name))
         except LagunaError as error:
             return problem(self.host.visitors.explain(error), shown), gr.update(visible=False), ""
-        exports = dependent_exports(entry.folder)
+        exports = users_exports(entry.folder)
         warning = problem(removal_warning(entry.name, exports)) if exports else ""
         sizes = _size_text(entry.nbytes, entry.shared_bytes)
         question = f"Delete {entry.name} ({sizes}) from this disk{' anyway' if exports else ''}"

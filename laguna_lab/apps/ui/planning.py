@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from laguna_lab.api import GpuChoice, GpuRequest
 from laguna_lab.api.text_files import checked_preview
+from laguna_lab.backends.onnx.costs import Rates
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.placement import plan_export
-from laguna_lab.errors import reading
+from laguna_lab.errors import LagunaError, reading
 from laguna_lab.plan.budget import Plan, TooLittleMemory, make_plan
 from laguna_lab.plan.choices import fits_memory
 from laguna_lab.plan.exact_and_fast import ExactAndFast, side_by_side_notes, side_by_side_rows
-from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, disk_report, plan_report
+from laguna_lab.plan.report import BUSY_NOTE, PROMPT_TOKENS, SHARE_TITLES, disk_report, host_rates, plan_report
 from laguna_lab.weights.container.container import folder_list
 from laguna_lab.weights.container.library import folder_for, is_export
 from laguna_lab.weights.container.manifest import Manifest, is_container
@@ -26,12 +28,18 @@ class PlanTable(NamedTuple):
 
     rows: TableRows
     shortage: str | None = None  # of memory or disk, with a remedy
-    exact_and_fast: Sequence[list[str]] = ()  # rows of a second table
+    speeds: Sequence[list[str]] = ()  # rows of a second table
     notes: Sequence[str] = ()  # under that table
+    titles: Sequence[str] = ("Estimated decode", "Exact", "Fast")  # of its columns
 
 
-def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PRECISION) -> PlanTable:
-    """What `name` would need, and how fast it would run, with these keywords of `load`. No weights are fetched."""
+def plan_table(
+    name: str, options: dict[str, Any], precision: str = DEFAULT_PRECISION, gpu: Sequence[Any] = ()
+) -> PlanTable:
+    """What `name` would need, and how fast it would run, with these keywords of `load`. No weights are fetched.
+
+    `gpu` has the fields of a GpuRequest, for a model that is to run on the GPU.
+    """
     choice = PRECISIONS[precision]
     with reading(name):
         if is_export(folder := folder_for(name)):
@@ -41,6 +49,8 @@ def plan_table(name: str, options: dict[str, Any], precision: str = DEFAULT_PREC
             choice = PRECISIONS[DEFAULT_PRECISION]
     with checked_preview(name, choice, folder_list(options.get("drives"))) as model:
         budget = budget_of(options)
+    if gpu:
+        return _gpu_table(GpuChoice(name, GpuRequest(*gpu)), model)
     rows, lacking = _disk_rows(model, options["ram"]), shortage(name, model, budget)
     if fits_memory(model.manifest, **budget):
         memory = make_plan(model.manifest, **budget)
@@ -60,6 +70,28 @@ def _export_table(name: str, export: Export, options: dict[str, Any], precision:
     except TooLittleMemory as error:
         return PlanTable([], memory_shortage(error))
     return PlanTable(_memory_rows(memory, options.get("expert_slots")))
+
+
+def _gpu_table(gpu: GpuChoice, model: Preview) -> PlanTable:
+    rows = [["GPU", gpu.description()], *_disk_rows(model, gpu.request.ram)]
+    try:
+        comparison, _ = gpu.fitting(model.manifest)
+    except LagunaError as error:
+        return PlanTable(rows, str(error))
+    rates = Rates.measured(host_rates(model, gpu.request.threads))
+    report, speeds, notes = gpu.report(comparison, rates), [], []
+    for row in report["placements"]:
+        name = row["experts"]
+        if not row["fits"]:
+            notes.append(f"“{name}” does not fit: {row['obstacle']}.")
+            continue
+        figures = [f"{row[phase]['forecast_tok_s']:,.1f}" for phase in ("decode", "prefill")]
+        speeds.append([name, size(row["weight_bytes"]), f"{row['context']:,}", *figures])
+        if name == report["chosen"]:
+            disk = size(row["export_bytes"]) + (", and it is there" if report["export"] else " more on the disk")
+            rows.append(["Export", f"For {report['target']}, with the experts placed as “{name}”: {disk}"])
+    notes.append("The speeds are forecasts in tokens/s, for a GPU like an RTX 3060. None was measured.")
+    return PlanTable(rows, None, speeds, notes, ["Experts", "On the GPU", "Context", "Decode", "Prefill"])
 
 
 def _disk_rows(model: Preview, ram: int) -> TableRows:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from laguna_lab.errors import LagunaError, whole_number
@@ -45,8 +45,8 @@ class Candidate:
     context: int = 0
     layers: Sequence[int] = ()  # by device
     expert_slots: int = 0  # in RAM
-    decode: Work = Work()
-    prefill: Work = Work()
+    decode: Work = field(default_factory=Work)
+    prefill: Work = field(default_factory=Work)
 
     def seconds(self, rates: Rates) -> tuple[float, float]:
         """For a decoded token, and for a token of a prompt."""
