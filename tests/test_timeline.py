@@ -253,7 +253,8 @@ def test_an_export(exact, tmp_path, monkeypatch, path, place):
         with lab.timeline(model, path):
             forced_logits(model, 3, 5)
         opened = Opened(path)
-    parts = [f"{part} L{n}" for n in range(5) for part in ("onnx", "experts")[: 1 + (n > 0 and place == "host")]]
+    parts = [f"{part} L{n}" for n in range(1, 5) for part in ("onnx", "experts")]
+    parts = ["onnx L0", *parts[1:]] if place == "host" else ["onnx L0"]  # joined graphs are named by their first layer
     assert opened.parts(opened.of("decode")[0]) == [*parts, "head"]
     assert bool(opened.reads) == (place == "host")
 

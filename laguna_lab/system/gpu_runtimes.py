@@ -1,6 +1,7 @@
 """Calls into the runtime libraries of CUDA and HIP, which have the same functions under their own prefixes."""
 
 import ctypes
+import functools
 import sys
 from contextlib import suppress
 from typing import Any
@@ -11,10 +12,16 @@ GPU_RUNTIMES = {  # a platform's prefix, and the libraries to try
 }
 
 
-def call_gpu_runtime(platform: str, function: str, *arguments: Any) -> int:
-    """The status of a function such as MemGetInfo. An OSError says that no library can be loaded."""
-    prefix, *libraries = GPU_RUNTIMES[platform]
+@functools.cache
+def gpu_library(platform: str) -> ctypes.CDLL:
+    """An OSError says that no library can be loaded."""
+    _, *libraries = GPU_RUNTIMES[platform]
     for library in libraries:
         with suppress(OSError):
-            return getattr(ctypes.CDLL(library), prefix + function)(*arguments)
+            return ctypes.CDLL(library)
     raise OSError(f"{libraries[0]} cannot be loaded")
+
+
+def call_gpu_runtime(platform: str, function: str, *arguments: Any) -> int:
+    """The status of a function such as MemGetInfo."""
+    return getattr(gpu_library(platform), GPU_RUNTIMES[platform][0] + function)(*arguments)

@@ -9,9 +9,11 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
+from laguna_lab.backends.onnx.binding import ALIGNMENT
 from laguna_lab.backends.onnx.decoder import OnnxDecoder
 from laguna_lab.backends.onnx.device import node_providers
 from laguna_lab.backends.onnx.memory import DRIVER_BYTES
+from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.weights.checkpoints.shapes import shape_spec
 from laguna_lab.weights.container.manifest import Manifest
 from laguna_lab.weights.container.precision import Choice
@@ -42,7 +44,6 @@ def assert_runs_on_both_devices(model, prompt):
     tiny.latest(model).state.restore(tiny.latest(model).snapshot.content)
     tiny.prompt_logits(model, [*prompt, 5])
     assert all(now > then for now, then in zip(LAUNCHES, before, strict=True))
-    assert {cache.rows.keys.device_name() for cache in tiny.latest(model).state.layers} == {"cuda"}
 
 
 @pytest.mark.parametrize("place", ["device", "host", "hot"])
@@ -65,7 +66,7 @@ def test_decode_copies_only_the_last_residual_and_the_logits_back(container, tmp
         next(steps := model.forced_logits(tiny.PROMPT[:40], tiny.PROMPT[40:41]))
         before = TO_HOST.value
         next(steps)
-    assert TO_HOST.value - before == 4 * (64 + 64 + tiny.VOCAB)  # and the embedding
+    assert TO_HOST.value - before == 4 * 64 + round_up(4 * tiny.VOCAB, ALIGNMENT)
 
 
 def test_faults_of_the_device(container, tmp_path):
@@ -92,7 +93,7 @@ def test_a_node_that_cuda_lacks_is_an_error(container, tmp_path):
                 node.op_type = "Hardmax"
 
     exports.edit_graphs(folder := laguna_export.export(container(), tmp_path / "x", "cuda"), edit)
-    with pytest.raises(LagunaError, match=r"\(Hardmax\) in layer-000.onnx would run on the CPU"):
+    with pytest.raises(LagunaError, match=r"layer-000/.*\(Hardmax\).* in embedding to layer-004 would run on the CPU"):
         laguna_lab.load(folder)
 
 

@@ -29,7 +29,7 @@ with laguna_lab.load(sys.argv[1]) as model:
     prefix = model.engine.scheduler.prefixes.store.prefixes[-1]
     prefix.state.restore(prefix.snapshot.content)
     rows += [next(model.forced_logits(ids[:-3]))]
-    assert all(cache.rows.keys._is_webgpu_buffer for cache in prefix.state.layers)
+    assert all(cache.rows.keys.memory._is_webgpu_buffer for cache in prefix.state.layers)
 np.save(sys.argv[3], rows)
 """
 

@@ -1,4 +1,4 @@
-"""The forward pass on onnxruntime: the same backend as model/decoder.py, with a graph for each layer."""
+"""The forward pass on onnxruntime: the same backend as model/decoder.py, on an export's graphs."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +14,15 @@ from laguna_lab.model.router import Router
 from laguna_lab.model.state import attended_bytes
 from laguna_lab.model.weights import Weights
 from .device import Device
-from .export_folder import MOVE, Export, layer_name
+from .export_folder import MOVE, Export
 from .exportable import uses_qmoe
-from .graph import GraphValue, OnnxGraph
+from .graph import OnnxGraph
 from .hot import HostMoe, HotExperts
-from .kv_cache import DeviceKVCache, OnnxState
-from .layer import LayerFeed, OnnxLayer
+from .kv_cache import DeviceKVCache
+from .memory import LOGIT_ROWS, Needs
 from .providers import safe_step
-
-LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
+from .segment import EMBEDDING, Segment
+from .state import OnnxState, TokenStep
 
 
 class OnnxDecoder:
@@ -47,39 +47,65 @@ class OnnxDecoder:
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
-        in_graphs = export.model.records.values() if export.experts == "device" else ()
-        self.step = safe_step(self.target, has_qmoe=any(map(uses_qmoe, in_graphs)))
+        needs = Needs(export.model, export.target, export.experts, export.hot)
+        has_qmoe = not needs.streams and any(map(uses_qmoe, export.model.records.values()))
+        self.step = needs.step if self.target.platform != "webgpu" else safe_step(self.target, has_qmoe)
         self.chunk = chunk if routers else self.step
 
-        devices = {number: Device(self.target, number, export.folder / f"{MOVE}.onnx") for number in split}
-        places = [devices[number] for number, count in split.items() for _ in range(count)]
-        self.movers = {device: OnnxGraph(export, MOVE, device) for device in devices.values()}
+        self.devices = [Device(self.target, number, export.folder / f"{MOVE}.onnx") for number in split]
+        self._places = [on for on, count in zip(self.devices, split.values(), strict=True) for _ in range(count)]
+        self._movers = {device: OnnxGraph(export, [MOVE], device) for device in self.devices}
         thread = ThreadPoolExecutor(1, "hot-experts")  # it starts with its first work, and ends with this object
-        self.hot = {index: HotExperts(export, index, places[index], thread) for index in export.hot_by_layer}
+        self.hot = {index: HotExperts(export, index, self._places[index], thread) for index in export.hot_by_layer}
         moes: dict[int, HostMoe] = {}
         if routers:
             for index, moe in spec.moe_layers.items():
                 router = Router(index, moe, routers.under(f"layers.{index}"), experts)
                 moes[index] = HostMoe(index, router, export.model.records[index], experts, self.hot.get(index))
             link_layers([(moe, routers.vector(f"layers.{index}.mlp_norm")) for index, moe in moes.items()])
-        self.embedding, self.head = OnnxGraph(export, "embedding", places[0]), OnnxGraph(export, "head", places[-1])
-        self.layers = [
-            OnnxLayer(spec, i, OnnxGraph(export, layer_name(i), on), moes.get(i)) for i, on in enumerate(places)
-        ]
-        # The residual stream passes through RAM only where the host has work to do, or between devices.
-        on_host = bool(routers) or self.target.compiled
-        self._stays = [not on_host and places[i + 1 : i + 2] == [on] for i, on in enumerate(places)]
+        self._moes, self.head = moes, OnnxGraph(export, ["head"], self.devices[-1])
+        self._segments: dict[range, Segment] = {}
+        self._open_segments()
 
     @property
     def graphs(self) -> list[OnnxGraph]:
-        hot = (each.graph for each in self.hot.values())
-        return [self.embedding, *(layer.graph for layer in self.layers), self.head, *hot]
+        """The open sessions: the segments in order, the head, and any hot experts."""
+        segments = sorted(self._segments.values(), key=lambda segment: segment.layers.start)
+        return [*(each.graph for each in segments), self.head, *(each.graph for each in self.hot.values())]
+
+    @property
+    def cuda_graphs(self) -> bool:
+        """Is decode captured and replayed?"""
+        return self.target.platform == "cuda" and self.devices[0].replays
+
+    def set_cuda_graphs(self, on: bool) -> None:
+        for device in self.devices:
+            device.replays = on and bool(device.stream)
+
+    def _open_segments(self) -> list[Segment]:
+        """A segment ends where the host needs the residual: for its experts, for another device, or for hooks.
+
+        So the first pass with hooks on the residual opens a session for each layer, and the first without rejoins them.
+        """
+        places, last = self._places, len(self._places) - 1
+        apart = self.target.compiled or self.probes.wants_in_any_layer("embedding", "residual")
+        ends = [EMBEDDING] * apart + [i for i in range(last) if apart or i in self._moes or places[i] != places[i + 1]]
+        wanted = [range(before + 1, end + 1) for before, end in pairwise([EMBEDDING - 1, *ends, last])]
+        self._segments = {
+            each: self._segments[each] for each in wanted if each in self._segments
+        }  # frees weights first
+        for layers in wanted:
+            if layers not in self._segments:
+                device, moe = places[max(layers[-1], 0)], self._moes.get(layers[-1])
+                self._segments[layers] = Segment(self.export, layers, device, moe, {})
+        return [self._segments[layers] for layers in wanted]
 
     def check(self) -> None:
         """A device's faults show when it is used."""
 
     def new_state(self) -> OnnxState:
-        return OnnxState([DeviceKVCache(layer.spec, self.movers[layer.graph.device]) for layer in self.layers])
+        layers = zip(self.spec.attentions, self._places, strict=True)
+        return OnnxState([DeviceKVCache(mixer, self._movers[device]) for mixer, device in layers])
 
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. A graph takes one cache, so spans run in turn."""
@@ -93,34 +119,28 @@ class OnnxDecoder:
             batch.routes += alone.routes
 
     def _forward_alone(self, batch: Batch) -> Iterator[float]:
-        ids, state = np.array(batch.ids), batch.spans[0].state
+        ids, state = batch.ids, batch.spans[0].state
         snapshots = {each.length - state.length: each for each in batch.spans[0].snapshots}  # by the row that follows
         starts = sorted({*range(0, len(ids), self.step), *snapshots})
         steps = [
-            LayerFeed(state.length + t, end - t, self._width(end - t, self.step), snapshots.get(end))
+            TokenStep(state.length + t, end - t, self._width(end - t, self.step), snapshots.get(end))
             for t, end in pairwise([*starts, len(ids)])
         ]
-        shape = 1, sum(step.width for step in steps), self.spec.hidden_size
 
         self.experts.recover()
-        probes, hooked, inputs = self.probes, bool(self.probes.hooks), Inputs(batch, self.probes)
-        x: GraphValue = np.empty(shape, np.float32)
-        padded = np.pad(ids, (0, shape[1] - len(ids))).astype(np.int32)[None]
-        for t, step in zip(starts, steps, strict=True):
-            part = np.s_[:, t : t + step.width]
-            self.embedding({"ids": padded[part]}, {"x": x[part]}, tokens=step.width)
-        if hooked:
-            x[0, : len(ids)] = inputs.through_hooks(None, "embedding", x[0, : len(ids)])
-        for index, (layer, cache) in enumerate(zip(self.layers, state.layers, strict=True)):
-            if batch.has_prefill and index:
-                yield index / len(self.layers)
-            inputs.mark("onnx", index)
-            if self._stays[index] and not hooked and len(steps) == 1:
-                x = layer.on_device(x, cache, steps[0])
-            else:
-                x = layer(x, inputs, cache, steps, shape)
-            if hooked:
-                x[0, : len(ids)] = inputs.through_hooks(index, "residual", x[0, : len(ids)])
+        probes, inputs = self.probes, Inputs(batch, self.probes)
+        x = np.zeros((1, sum(step.width for step in steps)), np.int32)  # the ids [1, T]; then the residual [1, T, D]
+        x[0, : len(ids)] = ids
+        for segment in self._open_segments():
+            first, last = max(segment.layers[0], 0), segment.layers[-1]
+            if batch.has_prefill and first:
+                yield first / len(self._places)
+            if last != EMBEDDING:
+                inputs.mark("onnx", first)
+            x = segment(x, inputs, state, steps)
+            if probes.hooks:
+                layer, part = (None, "embedding") if last == EMBEDDING else (last, "residual")
+                x[0, : len(ids)] = inputs.through_hooks(layer, part, x[0, : len(ids)])
         inputs.mark("head")
         for t in range(0, len(batch.outputs), LOGIT_ROWS):
             batch.store_logits(t, self.unembed(x[0, batch.outputs[t : t + LOGIT_ROWS]]))
@@ -134,7 +154,7 @@ class OnnxDecoder:
         width = self._width(len(x), LOGIT_ROWS)
         padded, logits = np.zeros((1, width, x.shape[1]), np.float32), np.empty((1, width, self.vocab_size), np.float32)
         padded[0, : len(x)] = x
-        self.head({"x": padded}, {"logits": logits}, tokens=width)
+        self.head({"x": padded}, {"logits": logits}, width)
         return logits[0, : len(x)]
 
     def _width(self, count: int, most: int) -> int:

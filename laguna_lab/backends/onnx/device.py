@@ -1,26 +1,42 @@
 """One device: its sessions, and tensors in its memory."""
 
 import functools
+import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from laguna_lab.errors import LagunaError
 from .providers import plugin_devices, runtime, unavailable
+from .stream import TO_DEVICE, TO_HOST, CudaStream, stream_of
 from .targets import Target
 
-Tensor = Any  # an onnxruntime.OrtValue, in a device's memory
 Session = Any  # an onnxruntime.InferenceSession
 
-_ONNX_TYPES = {"bfloat16": 16}  # ONNX's numbers for the types that numpy lacks
+ONNX_TYPES = {"float32": 1, "uint8": 2, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}
 _AMD = 0x1002
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
+_CUDA_SETTINGS = {
+    # Otherwise each layer's QMoE times all its kernels at each power of two of tokens, in every process.
+    "ORT_FORCE_DETERMINISTIC_MOE": "1",
+    "CUBLAS_WORKSPACE_CONFIG": ":16:8",  # each session has a cuBLAS handle, whose workspace would be up to 32 MB
+}
 
 _pool_threads: int | None = None
+
+
+class Tensor(NamedTuple):
+    """An array in a device's memory."""
+
+    memory: Any  # what owns it: on a device without a stream, an onnxruntime.OrtValue
+    address: int  # 0 on such a device
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 def share_threads(target: Target, threads: int, chosen: bool) -> None:
@@ -54,22 +70,34 @@ class Device:
     """One GPU, or the CPU, as onnxruntime sees it: it opens graphs, and holds arrays."""
 
     def __init__(self, target: Target, number: int, first_graph: Path) -> None:
-        """Opening `first_graph`, a tiny one, shows whether the provider works at all."""
+        """`first_graph` is any tiny one."""
         self.target, self.number, self.ort = target, number, runtime(target)
         self.name = f"{target.name}:{number}"
-        places = {"CUDAExecutionProvider": ("cuda", number), "WebGpuExecutionProvider": ("webgpu", 0)}
-        places["MIGraphXExecutionProvider"] = "gpu", number, _AMD  # type: ignore[assignment]
-        self.place = places.get(target.provider, ("cpu", 0))
+        places = {"cuda": ("cuda", number), "webgpu": ("webgpu", 0), "rocm": ("gpu", number, _AMD)}
+        self.place = places.get(target.platform, ("cpu", 0))
         self.programs: dict[Any, Session] = {}  # compiled for one shape, and shared by all layers of a kind
         self.spare_caches: dict[tuple[int, ...], Any] = {}  # one freed KV cache of each shape, to use again
-        self.shrinking = self.ort.RunOptions()  # for a run that then shrinks the arena
-        if self.place[0] == "cuda":
-            self.shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{number}")
+        for name, value in _CUDA_SETTINGS.items() if target.platform == "cuda" else ():
+            os.environ.setdefault(name, value)
+        with self.errors("starting"):
+            self.stream = stream_of(target.platform, number)
+        self.replays = bool(self.stream)  # decode keeps its bindings, and on CUDA replays them as CUDA graphs
+        self.without_waiting = self.ort.RunOptions()
+        self.without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._staging: tuple[np.ndarray, Tensor] | None = None
         _share_arena(target, number)
-        self._first = self.open(first_graph)
+        # A session is the only source of WebGPU's buffers.
+        self._first = None if self.stream else self.open(first_graph.read_bytes(), first_graph.parent, first_graph.stem)
 
-    def open(self, path: Path, sizes: Mapping[str, int] | None = None) -> Session:
-        """A session with every node on this device. `sizes` fixes dimensions that the graph leaves open."""
+    def open(
+        self,
+        graph: bytes,
+        folder: Path,
+        name: str,
+        settings: Mapping[str, str] | None = None,
+        sizes: Mapping[str, int] | None = None,
+    ) -> Session:
+        """A session with every node on this device, and its weights in `folder`. `sizes` fixes open dimensions."""
         ort, target, options = self.ort, self.target, self.ort.SessionOptions()
         options.use_per_session_threads, options.enable_mem_pattern, options.log_severity_level = False, False, 4
         # No fusions: what runs on a GPU is then the graph that was tested, node for node.
@@ -77,39 +105,67 @@ class Device:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # freed on close
-        for name, size in (sizes or {}).items():
-            options.add_free_dimension_override_by_name(name, size)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+        for key, value in (settings or {}).items():
+            options.add_session_config_entry(key, value)
+        for dimension, size in (sizes or {}).items():
+            options.add_free_dimension_override_by_name(dimension, size)
         providers: list[Any] | None = None
         if target.platform == "webgpu":
             options.add_provider_for_devices(plugin_devices(ort, target)[:1], {})
+        elif isinstance(self.stream, CudaStream):
+            stream = str(self.stream.handle.value)
+            providers = [(target.provider, {"device_id": self.number, "use_tf32": 0, "user_compute_stream": stream})]
+            self.stream.epoch += 1  # the session may take memory from the arena, where a CUDA graph has its scratch
         else:
-            settings = {} if self.place[0] == "cpu" else {"device_id": self.number}
-            providers = [(target.provider, settings | ({"use_tf32": 0} if self.place[0] == "cuda" else {}))]
-        with self.errors(f"loading {path}"):
-            session = ort.InferenceSession(path, options, providers, enable_fallback=0)
+            providers = [(target.provider, {} if target.platform == "cpu" else {"device_id": self.number})]
+        with self.errors(f"loading {name} of {folder}"):
+            session = ort.InferenceSession(graph, options, providers, enable_fallback=0)
         if session.get_providers()[0] != target.provider:  # onnxruntime falls back to the CPU, whatever it is told
             raise unavailable(target, f"{target.provider} did not start")
-        if strays := [f"{name} ({op})" for name, op, where in node_providers(session) if where != target.provider]:
-            raise unavailable(target, f"{', '.join(strays[:4])} in {path.name} would run on the CPU")
+        if strays := [f"{node} ({op})" for node, op, where in node_providers(session) if where != target.provider]:
+            raise unavailable(target, f"{', '.join(strays[:4])} in {name} would run on the CPU")
         return session
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
-        kind = _ONNX_TYPES.get(np.dtype(dtype).name, np.dtype(dtype).type)
+        dtype = np.dtype(dtype)
         with self.errors("making room for a tensor"):
-            if self.target.platform == "webgpu":  # its buffers come only from a session
-                return self._first.create_ortvalue_from_shape_and_type(list(shape), kind, *self.place)
-            return self.ort.OrtValue.ortvalue_from_shape_and_type(list(shape), kind, *self.place)
+            if self.stream:
+                return Tensor(*self.stream.allocate(math.prod(shape) * dtype.itemsize), tuple(shape), dtype)
+            if self._first and self.target.platform == "webgpu":
+                value = self._first.create_ortvalue_from_shape_and_type(list(shape), dtype.type, *self.place)
+            else:
+                value = self.ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, *self.place)
+            return Tensor(value, 0, tuple(shape), dtype)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        array, values = np.ascontiguousarray(array), self.ort.OrtValue
-        kind = _ONNX_TYPES.get(array.dtype.name)
-        source = values.ortvalue_from_numpy_with_onnx_type(array, kind) if kind else values.ortvalue_from_numpy(array)
-        if self.place[0] == "cpu":
-            return source
-        tensor = self.empty(array.shape, array.dtype)
+        array, tensor = np.ascontiguousarray(array), self.empty(array.shape, array.dtype)
         with self.errors("copying a tensor"):
-            tensor.update_inplace(array if self.target.platform == "webgpu" else source)
+            if self.stream:
+                self.stream.copy(tensor.address, array.ctypes.data, array.nbytes, TO_DEVICE)
+                self.stream.wait()
+            else:
+                on_webgpu = self.target.platform == "webgpu"
+                tensor.memory.update_inplace(array if on_webgpu else self.ort.OrtValue.ortvalue_from_numpy(array))
         return tensor
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        with self.errors("copying a tensor"):
+            if not self.stream:
+                return tensor.memory.numpy()
+            array = np.empty(tensor.shape, tensor.dtype)
+            self.stream.select()
+            self.stream.copy(array.ctypes.data, tensor.address, array.nbytes, TO_HOST)
+            self.stream.wait()
+            return array
+
+    def staging(self, nbytes: int) -> tuple[np.ndarray, int]:
+        """The buffer that a run's arrays travel through: pinned RAM, and the address of its twin on the device."""
+        assert self.stream
+        if not self._staging or len(self._staging[0]) < nbytes:
+            self._staging, self.stream.epoch = None, self.stream.epoch + 1  # bindings hold the old addresses
+            self._staging = self.stream.pinned(nbytes), self.empty([nbytes], np.uint8)
+        return self._staging[0], self._staging[1].address
 
     @contextmanager
     def errors(self, doing: str) -> Iterator[None]:

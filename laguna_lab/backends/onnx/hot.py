@@ -26,7 +26,7 @@ class HotExperts:
     def __init__(self, export: Export, layer: int, device: Device, thread: Executor) -> None:
         """`thread` waits for the device, so that the CPU need not."""
         self.experts = np.array(export.hot_by_layer[layer])  # [H], rising
-        self.graph, self.thread = OnnxGraph(export, hot_name(layer), device), thread
+        self.graph, self.thread = OnnxGraph(export, [hot_name(layer)], device), thread
         self._step = safe_step(export.target, has_qmoe=uses_qmoe(export.model.records[layer]))
 
     def __call__(self, x: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -39,7 +39,7 @@ class HotExperts:
             with np.errstate(divide="ignore", invalid="ignore"):
                 logs = np.maximum(np.log(shares[rows] / shares[rows].max(axis=1, keepdims=True)), NOT_CHOSEN)
             mean = np.empty((1, len(rows), x.shape[1]), np.float32)
-            self.graph({"x": x[rows][None], "log_weights": logs}, {"y": mean}, tokens=len(rows))
+            self.graph({"x": x[rows][None], "log_weights": logs}, {"y": mean}, len(rows))
             y[rows] = mean[0] * shares[rows].sum(axis=1, keepdims=True)
         return y
 

@@ -5,19 +5,25 @@ whose latest rows are moved to its front when it is full. That bounds it on ever
 truncated, which onnxruntime's own sliding_window_cache on CUDA cannot.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.model.kv_cache import MARGIN
+from laguna_lab.model.rope import cos_sin
 from laguna_lab.model.state import Snapshot
 from laguna_lab.spec import AttentionSpec
+from .binding import Values
 from .device import Tensor
 from .graph import OnnxGraph
+from .state import TokenStep
 from .targets import Target
 
 SMALLEST_BUCKET = 1024
+_NEVER = 1 << 30  # a position beyond any context
 
 
 def head_size(spec: AttentionSpec) -> int:
@@ -25,11 +31,11 @@ def head_size(spec: AttentionSpec) -> int:
     return round_up(spec.head_dim, 8)
 
 
-def slots_for(target: Target, spec: AttentionSpec, tokens: int) -> int:
-    """The rows of a cache with room for `tokens`. Where each size is compiled, sizes double."""
+def slots_for(target: Target, spec: AttentionSpec, tokens: int, step: int = 0) -> int:
+    """The rows of a cache with room for `tokens`, and for a `step` of that many. Compiled sizes double."""
     if target.compiled:
         tokens = max(1 << (tokens - 1).bit_length(), SMALLEST_BUCKET)
-    return min(tokens, round_up(spec.window + MARGIN + target.step, 64)) if spec.window else tokens
+    return min(tokens, round_up(spec.window + MARGIN + max(step, target.step), 64)) if spec.window else tokens
 
 
 class KVTensors(NamedTuple):
@@ -41,112 +47,125 @@ class KVTensors(NamedTuple):
     values: Tensor
 
 
+_NO_ROWS = KVTensors(0, 0, *[Tensor(None, 0, (), np.dtype(np.float32))] * 2)
+
+
 class DeviceKVCache:
-    """One layer's keys and values. `mover` is the graph that copies rows on the layer's device."""
+    """One layer's keys and values: a DeviceState. `mover` is the graph that copies rows on the layer's device.
+
+    Its tensors keep their addresses until it is resized, since a CUDA graph holds those.
+    """
 
     def __init__(self, spec: AttentionSpec, mover: OnnxGraph) -> None:
-        self.spec, self.mover, self.device = spec, mover, mover.device
-        self.rows, self._dtype = KVTensors(0, 0, None, None), mover.device.target.dtype
-
-    def resize(self, kv_capacity: int, length: int) -> None:
-        slots = slots_for(self.device.target, self.spec, kv_capacity)
-        if not length:
-            self.rows = KVTensors(0, 0, None, None)  # freed first
-            # A kernel may multiply rows beyond the end by zero, so they must never be NaN.
-            zeros = (self.device.upload(np.zeros(self._shape(slots), self._dtype)) for _ in range(2))
-            self.rows = KVTensors(0, slots, *zeros)
-        elif slots != self.rows.slots:
-            self.device.spare_caches.clear()
-            self.rows = self.moved(self.rows, self.rows.first, slots)
-
-    def make_room(self, start: int, tokens: int) -> KVTensors:
-        """The cache, with free rows for `tokens` from position `start`."""
-        if start + tokens > self.rows.first + self.rows.slots:
-            assert self.spec.window  # a global layer's cache is resized in advance
-            self.replace(self.moved(self.rows, start - self.spec.window - MARGIN, self.rows.slots))
-        return self.rows
-
-    def blank(self, first: int, slots: int) -> KVTensors:
-        if spare := self.device.spare_caches.pop(shape := self._shape(slots), None):
-            return spare._replace(first=first)
-        return KVTensors(first, slots, self.device.empty(shape, self._dtype), self.device.empty(shape, self._dtype))
-
-    def moved(self, old: KVTensors, first: int, slots: int) -> KVTensors:
-        """A copy of `old` with `slots` rows, which begins at position `first`."""
-        new, rows = self.blank(first, slots), np.arange(first - old.first, first - old.first + slots)
-        inputs = {"keys": old.keys, "values": old.values, "rows": rows.clip(0, old.slots - 1).astype(np.int32)}
-        sizes = {"heads": self.spec.kv_heads, "head_size": head_size(self.spec), "slots": old.slots, "new_slots": slots}
-        self.mover(inputs, {"new_keys": new.keys, "new_values": new.values}, **sizes)
-        return new
-
-    def copy_rows(self) -> KVTensors:
-        return self.moved(self.rows, self.rows.first, self.rows.slots)
-
-    def replace(self, rows: KVTensors) -> None:
-        old, self.rows = self.rows, rows
-        self.device.spare_caches[self._shape(old.slots)] = old
+        self.spec, self.mover, self.device, self.rows = spec, mover, mover.device, _NO_ROWS
 
     @property
     def earliest(self) -> int:
         """The first position whose query would still find all the keys that it sees."""
         return self.rows.first + self.spec.window - 1 if self.spec.window and self.rows.first else 0
 
+    def resize(self, kv_capacity: int, length: int) -> None:
+        slots = slots_for(self.device.target, self.spec, kv_capacity)
+        if not length:
+            self.clear()
+        if slots == self.rows.slots:
+            return
+        self.device.spare_caches.clear()
+        if length:
+            self.rows = self._copied(self.rows, self._blank(self.rows.first, slots))
+        else:
+            self.rows = _NO_ROWS  # freed first
+            # A kernel may multiply rows beyond the end by zero, so they must never be NaN.
+            zeros = np.zeros(self._shape(slots), self.device.target.dtype)
+            self.rows = KVTensors(0, slots, self.device.upload(zeros), self.device.upload(zeros))
+
+    @contextmanager
+    def stepping(self, step: TokenStep) -> Iterator[tuple[Values, Values]]:
+        target, end, window = self.device.target, step.start + step.count, self.spec.window or 0
+        old = self.rows
+        if end > old.first + old.slots:
+            assert window  # a global layer's cache is resized in advance
+            first = max(step.start - window - MARGIN, old.first)
+            if step.count > target.step:  # a long step gets a larger cache, only while it runs
+                old = self._copied(old, self._blank(first, slots_for(target, self.spec, end, step.count)))
+            else:
+                old = self._slide(first)
+        # GroupQueryAttention appends in place. A compiled graph writes a whole new cache.
+        new = self._blank(old.first, old.slots) if target.compiled else old
+        inputs: Values = {"keys": old.keys, "values": old.values, **self._positions(step, old)}
+        yield inputs, {"new_keys": new.keys, "new_values": new.values}
+        if target.compiled:
+            self.rows, self.device.spare_caches[old.keys.shape] = new, old
+        elif new is not self.rows:
+            self._overwrite(new, max(end - window - MARGIN, new.first))
+
+    def clear(self) -> None:
+        self.rows = self.rows._replace(first=0)
+
+    def copy(self, kv_capacity: int) -> "DeviceKVCache":
+        twin, slots = DeviceKVCache(self.spec, self.mover), slots_for(self.device.target, self.spec, kv_capacity)
+        twin.rows = self._copied(self.rows, self._blank(self.rows.first, slots))
+        return twin
+
     def fill(self, snapshot: Snapshot, layer: int) -> None:
         """Only sliding layers are copied: in the others, later tokens overwrite nothing."""
         if self.spec.window:
-            snapshot.layers[layer], snapshot.earliest = self.copy_rows(), max(snapshot.earliest, self.earliest)
+            snapshot.layers[layer] = self._copied(self.rows, self._blank(self.rows.first, self.rows.slots))
+            snapshot.earliest = max(snapshot.earliest, self.earliest)
+
+    def restore(self, saved: KVTensors) -> None:
+        self._overwrite(saved, saved.first)
+
+    def _slide(self, first: int) -> KVTensors:
+        """Move the rows from position `first` to the front. A gather cannot be done in place."""
+        moved = self._copied(self.rows, self._blank(first, self.rows.slots))
+        self._overwrite(moved, first)
+        self.device.spare_caches[moved.keys.shape] = moved
+        return self.rows
+
+    def _overwrite(self, source: KVTensors, first: int) -> None:
+        """Fill this cache's own tensors with the rows of `source` from position `first`."""
+        own = self.rows._replace(first=first)
+        self.rows = own._replace(first=_NEVER)  # if this is interrupted, the state cannot be cut back
+        self.rows = self._copied(source, own)
+
+    def _copied(self, old: KVTensors, new: KVTensors) -> KVTensors:
+        """`new`, filled with the rows that `old` has for its positions."""
+        rows = np.arange(new.slots, dtype=np.int32) + (new.first - old.first)
+        inputs: Values = {"keys": old.keys, "values": old.values, "rows": rows.clip(0, old.slots - 1)}
+        self.mover(inputs, {"new_keys": new.keys, "new_values": new.values})
+        return new
+
+    def _blank(self, first: int, slots: int) -> KVTensors:
+        if spare := self.device.spare_caches.pop(shape := self._shape(slots), None):
+            return spare._replace(first=first)
+        return KVTensors(first, slots, *(self.device.empty(shape, self.device.target.dtype) for _ in range(2)))
 
     def _shape(self, slots: int) -> tuple[int, ...]:
         return 1, self.spec.kv_heads, slots, head_size(self.spec)
 
+    def _positions(self, step: TokenStep, rows: KVTensors) -> dict[str, np.ndarray]:
+        """The inputs that tell the graph where the step's tokens are: for rope, and in the cache."""
+        spec, row = self.spec, step.start - rows.first
+        rope = step.shared(spec.rope, lambda: _rope_inputs(spec, step)) if spec.rope.dims else {}
+        if self.device.target.compiled:
+            return rope | _gather_inputs(step, row, rows.slots, spec.heads // spec.kv_heads)
+        # Attention reads `used_rows` on the host, so a CUDA graph holds its value. For one token, a bound will do.
+        used = rows.slots if step.count == 1 and self.device.replays else row + step.count
+        return rope | step.shared(
+            (spec.window, row, used),
+            lambda: {"last_row": np.array([row + step.count - 1], np.int32), "used_rows": np.array(used, np.int32)},
+        )
 
-class OnnxState:
-    """One sequence's KV caches: the ONNX backend's implementation of the state in backends/protocol.py."""
 
-    def __init__(self, layers: list[DeviceKVCache]) -> None:
-        self.layers, self.length = layers, 0
-        self.kv_capacity = 0  # the tokens that the caches can hold
+def _rope_inputs(spec: AttentionSpec, step: TokenStep) -> dict[str, np.ndarray]:
+    cos, sin = cos_sin(spec.rope, step.start, step.width)
+    return {"cos": cos, "sin": sin, "table_rows": np.arange(step.width, dtype=np.int64)[None]}
 
-    def resize(self, kv_capacity: int) -> None:
-        self.kv_capacity = 0  # so that an interrupted resize is done again
-        for cache in self.layers:
-            cache.resize(kv_capacity, self.length)
-        self.kv_capacity = kv_capacity
 
-    @property
-    def earliest(self) -> int:
-        return max(cache.earliest for cache in self.layers)
-
-    def cut_back(self, length: int) -> bool:
-        if length and not self.earliest <= length <= self.length:
-            return False
-        self.length = length
-        if not length:
-            for cache in self.layers:
-                cache.rows = cache.rows._replace(first=0)
-        return True
-
-    def copy(self, kv_capacity: int) -> "OnnxState":
-        twin = OnnxState([DeviceKVCache(cache.spec, cache.mover) for cache in self.layers])
-        for ours, theirs in zip(self.layers, twin.layers, strict=True):
-            theirs.rows = ours.moved(ours.rows, ours.rows.first, slots_for(ours.device.target, ours.spec, kv_capacity))
-        twin.length, twin.kv_capacity = min(self.length, kv_capacity), kv_capacity
-        return twin
-
-    def save(self) -> Snapshot:
-        snapshot = self.blank_snapshot(self.length)
-        for layer, cache in enumerate(self.layers if self.length else ()):
-            cache.fill(snapshot, layer)
-        return snapshot
-
-    def blank_snapshot(self, length: int) -> Snapshot:
-        return Snapshot(length, [None] * len(self.layers))
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self.length = 0  # so that an interruption leaves an empty state, not a mixed one
-        for cache, saved in zip(self.layers, snapshot.layers, strict=True):
-            if saved:
-                cache.replace(cache.moved(saved, saved.first, cache.rows.slots))
-        if not snapshot.length:
-            self.cut_back(0)
-        self.length = snapshot.length
+def _gather_inputs(step: TokenStep, row: int, slots: int, group: int) -> dict[str, np.ndarray]:
+    """Where each row of a compiled graph's new cache comes from: the old rows, then the tokens without any padding."""
+    key_rows = np.arange(slots, dtype=np.int32)
+    sources = np.where(key_rows < row, key_rows, slots + np.minimum(key_rows - row, step.count - 1))
+    query_rows = row + np.minimum(np.arange(step.width, dtype=np.int32), step.count - 1)
+    return {"source_rows": sources, "key_rows": key_rows, "query_rows": query_rows.repeat(group)[:, None]}

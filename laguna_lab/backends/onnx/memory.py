@@ -18,6 +18,9 @@ from .kv_cache import head_size, slots_for
 from .targets import ROUTED_IN_GRAPHS, Target
 
 DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
+LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
+# On CUDA, a step reads nearly all of a layer's experts, whether from its own memory or over PCIe. So steps are long.
+LONG_STEPS = {"device": 1024, "offload": 4096}
 WHOLE = 1 << 30  # the resolution of the search in `split_layers`
 Devices = Sequence[int] | Mapping[int, int]
 
@@ -41,6 +44,12 @@ class Needs:
     def streams(self) -> bool:
         """Do routed experts come through the engine's cache?"""
         return self.experts not in ROUTED_IN_GRAPHS
+
+    @property
+    def step(self) -> int:
+        """The most tokens in one run of a graph."""
+        is_long = self.target.sm80 and self.model.records and not self.streams
+        return LONG_STEPS[self.experts] if is_long else self.target.step
 
     @functools.cached_property
     def in_graphs(self) -> Counter[int]:
@@ -71,8 +80,8 @@ class Needs:
 
     def scratch(self, tokens: int) -> int:
         """Each device's scratch: a step's activations, one dequantized matrix, and a KV cache while it is copied."""
-        spec, step = self.model.spec, self.target.step
-        floats = 64 * spec.vocab_size
+        spec, step = self.model.spec, self.step
+        floats = LOGIT_ROWS * spec.vocab_size
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
             moe = layer.moe if self.in_graphs[index] else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
