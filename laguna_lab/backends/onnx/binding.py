@@ -11,6 +11,7 @@ from .stream import TO_DEVICE, TO_HOST, Stream
 
 Values = Mapping[str, Tensor | np.ndarray]
 ALIGNMENT = 256  # that of cudaMalloc, which kernels rely on
+WARM_UP_RUNS = 2  # before a capture, during which kernels may not allocate or tune
 
 
 def signature(inputs: Values, outputs: Values) -> Hashable:
@@ -30,6 +31,7 @@ class FixedBinding:
 
     The arrays lie end to end in the device's staging buffer. So a run is one copy up, the kernels, one copy down, and
     one wait. A scalar input stays in RAM: onnxruntime reads it on the host, to choose how to launch a kernel.
+    A binding that is used again and again becomes a CUDA graph: one launch, in place of one for each kernel.
     """
 
     def __init__(self, session: Session, device: Device, stream: Stream, inputs: Values, outputs: Values) -> None:
@@ -39,23 +41,21 @@ class FixedBinding:
         self._in_ram, self._on_device = device.staging(self._end)
         self._inputs = self._bind(self._binding.bind_input, inputs, offsets)
         self._outputs = self._bind(self._binding.bind_output, outputs, output_offsets)
-        self._launch: Callable[[], None] | None = None
-        self.runs = 0
-
-    def capture(self) -> None:
-        """From now on, replay the run as a CUDA graph: one launch, in place of one for each kernel."""
-        self._launch = self._stream.capture(self._enqueue)
+        self._replay: Callable[[], None] | None = None
+        self._runs = 0
 
     def __call__(self, inputs: Values, outputs: Mapping[str, Any]) -> None:
         for name, staged in self._inputs.items():
             staged[...] = inputs[name]
+        if self._runs == WARM_UP_RUNS:
+            self._replay = self._stream.capture(self._enqueue)
         try:
-            (self._launch or self._enqueue)()
+            (self._replay or self._enqueue)()
         finally:
             self._stream.wait()  # after Ctrl-C too, or the device might still write where the next run's inputs go
         for name, staged in self._outputs.items():
             outputs[name][...] = staged
-        self.runs += 1
+        self._runs += 1
 
     def _enqueue(self) -> None:
         in_ram, on_device, middle = self._in_ram.ctypes.data, self._on_device, self._inputs_end

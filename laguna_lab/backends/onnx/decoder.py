@@ -91,9 +91,8 @@ class OnnxDecoder:
         apart = self.target.compiled or self.probes.wants_in_any_layer("embedding", "residual")
         ends = [EMBEDDING] * apart + [i for i in range(last) if apart or i in self._moes or places[i] != places[i + 1]]
         wanted = [range(before + 1, end + 1) for before, end in pairwise([EMBEDDING - 1, *ends, last])]
-        self._segments = {
-            each: self._segments[each] for each in wanted if each in self._segments
-        }  # frees weights first
+        for layers in self._segments.keys() - set(wanted):
+            del self._segments[layers]  # first, since the device may not hold its weights twice
         for layers in wanted:
             if layers not in self._segments:
                 device, moe = places[max(layers[-1], 0)], self._moes.get(layers[-1])

@@ -13,7 +13,6 @@ from .joining import join
 from .stream import Stream
 
 MOST_BINDINGS = 8  # each sequence that decodes has one, since a binding holds the addresses of its KV cache
-WARM_UP_RUNS = 2  # before a capture, during which kernels may not allocate or tune
 
 
 class OnnxGraph:
@@ -60,7 +59,7 @@ class OnnxGraph:
                 FixedBinding(self.session, device, stream, inputs, outputs)(inputs, outputs)
 
     def _decode_binding(self, stream: Stream, inputs: Values, outputs: Values) -> FixedBinding:
-        """The binding of the last run with these tensors. Once it is warm, it is captured."""
+        """The binding of the last run with these tensors."""
         if self._epoch != stream.epoch:
             self._epoch = stream.epoch
             self._bindings.clear()
@@ -69,9 +68,7 @@ class OnnxGraph:
                 self._bindings.popitem(last=False)
             self._bindings[key] = FixedBinding(self.session, self.device, stream, inputs, outputs)
         self._bindings.move_to_end(key)
-        if (binding := self._bindings[key]).runs == WARM_UP_RUNS:
-            binding.capture()
-        return binding
+        return self._bindings[key]
 
     def _program(self, inputs: Values) -> Session:
         """The session that is compiled for these inputs' shapes. All layers of a kind share it."""
