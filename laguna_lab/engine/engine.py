@@ -9,6 +9,7 @@ import numpy as np
 
 from laguna_lab.backends.worker import Worker
 from laguna_lab.experts.cache import Experts
+from laguna_lab.experts.policy import Key
 from laguna_lab.experts.profile import Profile
 from laguna_lab.stats import Stats
 from laguna_lab.weights.container.library import profile_path
@@ -31,15 +32,16 @@ class Engine:
             self.probes, manifest = self.cache.probes, self.plan.manifest
             path = profile_path(manifest) if profile and self.plan.records else None
             self.profile = Profile(path, manifest.spec.experts_shape)
-            self._warm(pin)
+            self._warm_start = self._read_profile(pin)
+            self._warm()
             opened.callback(self.profile.save)
             backend = worker.start()
             prefixes = PrefixCache(backend, self.memory, worker.saved_prefixes)
             self.scheduler = Scheduler(backend, prefixes, self.memory, self.cache, self.profile)
             self._release = weakref.finalize(self, opened.pop_all().close)
 
-    def _warm(self, pin: int) -> None:
-        """Start reading the experts that earlier runs used most, and pin the `pin` most used."""
+    def _read_profile(self, pin: int) -> tuple[list[Key], np.ndarray, list[Key]]:
+        """The experts that earlier runs used, the most used first; their rates; and the `pin` that are pinned."""
         rates = self.profile.read()  # [layers, E]
         for layer, row in enumerate(rates):
             moe = self.plan.manifest.spec.stored_layers[layer].moe
@@ -50,8 +52,18 @@ class Engine:
         hottest_first = [key for key in keys if key not in self.cache.index.on_device]
         if pin > len(hottest_first):
             log.warning("The usage profile knows %d experts so far, so only that many are pinned.", len(hottest_first))
-        if hottest_first:
-            self.cache.restart(hottest_first, rates.clip(0, 1), hottest_first[:pin])
+        return hottest_first, rates.clip(0, 1), hottest_first[:pin]
+
+    def _warm(self) -> None:
+        """Start reading those experts."""
+        if self._warm_start[0]:
+            self.cache.restart(*self._warm_start)
+
+    def start_over(self) -> None:
+        """Put the expert cache and its totals back as they began, after passes that did not go by the scheduler."""
+        assert isinstance(self.worker, Worker)
+        self.worker.cache.clear()
+        self._warm()
 
     def stats(self) -> Stats:
         totals = self.scheduler.totals

@@ -10,7 +10,7 @@ import numpy as np
 from laguna_lab.probes import Probes
 from laguna_lab.stats import DEMAND, PREFETCH, WARMING
 from laguna_lab.timing import Stall, Used
-from .index import CacheIndex
+from .index import CacheIndex, Counts
 from .policy import Key, NewPolicy, Request
 from .prefetch import NewPredictor
 from .reader import DONE, FAILED, RUNNING, Read, Reader
@@ -209,6 +209,11 @@ class ExpertCache:
                 self._reads[key] = self._start(key, "warming")
         self._interrupted = False
         self.probes.emit("restart", cached=keys, pinned=pinned, routing_ema=routing_ema, capacity=index.capacity)
+
+    def clear(self) -> None:
+        """Become as new: no experts, a new policy, and all totals at 0."""
+        self.restart([], np.zeros(self.shape))
+        self.index.counts, self.stall_seconds, self.reader.bytes_read = Counts(), 0.0, 0
 
     def renew(self, keys: Iterable[Key] | None = None) -> None:
         """Keep the contents, and start the policy anew from them: all its state is then known to a listener."""
