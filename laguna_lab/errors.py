@@ -40,6 +40,10 @@ class DamagedFile(LagunaError):
         return f"{path} is damaged: {part} does not match its checksum. {cure}"
 
 
+class GpuCheckFailed(LagunaError):
+    """An export does not give the numba engine's results on this GPU."""
+
+
 class NonFiniteLogits(LagunaError):
     """A model gave NaN or infinite logits."""
 

@@ -27,6 +27,7 @@ from .targets import ROUTED_IN_GRAPHS, Target, check_placement, find_target
 FORMAT, VERSION = "laguna-lab export", 3
 MODEL_FILE = "container.json"  # a copy of the container's manifest
 MOVE = "move-rows"  # the graph that grows, compacts and copies KV caches
+REFERENCE = "reference.safetensors"  # the numba engine's logits, for the GPU check
 WHOLE_FILE = (0,)  # where the blocks of a graph's files begin: each file has one checksum
 AGAIN = "Delete the export, and run laguna-export again."  # ends an error about damage
 
@@ -62,6 +63,12 @@ class Export:
         """Each has NAME.onnx, and its weights in NAME.safetensors."""
         layers = map(layer_name, range(len(self.model.spec.layers)))
         return ["embedding", *layers, *map(hot_name, self.hot_by_layer), "head"]
+
+    @property
+    def checked_files(self) -> list[str]:
+        """The files that `check_graphs` verifies: the graphs, their weights, and any reference."""
+        names = [f"{MOVE}.onnx", *(name + suffix for name in self.graph_names for suffix in (".onnx", ".safetensors"))]
+        return names + [REFERENCE] * (REFERENCE in self.files)
 
     @property
     def streams(self) -> bool:
@@ -104,8 +111,7 @@ class Export:
 
     def graph_checksums(self, report: Report | None = None) -> dict[str, list[str]]:
         """Each file's XXH3. Before version 3, they are computed once, by reading all of the files."""
-        names = [f"{MOVE}.onnx", *(name + suffix for name in self.graph_names for suffix in (".onnx", ".safetensors"))]
-        for name in names:
+        for name in (names := self.checked_files):
             if name not in self.files or not os.path.isfile(self.folder / name):
                 raise LagunaError(f"{self.folder / name} is missing: the export is not whole. {AGAIN}")
         files = {name: WeightsFile([self.folder / name], self.files[name], WHOLE_FILE) for name in names}
