@@ -15,6 +15,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # workers of `pytest -n` sh
 os.environ["LAGUNA_LAB_SETTINGS"] = os.devnull  # no test, nor any process that it starts, reads the user's settings
 # Random weights fail the self-check, and it would compile kernels for models that no test runs. See `self_check` below.
 os.environ.setdefault("LAGUNA_LAB_SELF_CHECK", "0")
+os.environ.setdefault("LAGUNA_LAB_GPU_CHECK", "0")  # the dry run cannot pass it, and a software GPU is slow
 
 
 def pytest_collection_finish(session):
@@ -153,6 +154,12 @@ def outside_data(variable, name):
 def self_check(monkeypatch):
     """Conversions end with the self-check, as they do for a user."""
     monkeypatch.delenv("LAGUNA_LAB_SELF_CHECK")
+
+
+@pytest.fixture
+def gpu_check(monkeypatch):
+    """An export for a GPU holds its reference, and is checked by its first load, as it is for a user."""
+    monkeypatch.delenv("LAGUNA_LAB_GPU_CHECK")
 
 
 @pytest.fixture

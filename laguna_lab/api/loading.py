@@ -33,6 +33,7 @@ from laguna_lab.weights.container.precision import Choice
 from .cache_control import check_route_bias
 from .converting import PathLike, open_container, pull
 from .experiments import Experiment
+from .gpu_check import start_checked
 from .model import Model
 from .text_files import read_text_files, verified_text_folder
 
@@ -147,7 +148,12 @@ def load(
         )
     texts = verified_text_folder(folder, export or plan.manifest, folders, template is not None)
     text = read_text_files(texts, plan.manifest.spec.vocab_size, template)
-    model = Model(Engine(new_worker(), pin=pin, profile=profile), folder, texts, *text)
+
+    def new_engine() -> Engine:
+        return Engine(new_worker(), pin=pin, profile=profile)
+
+    engine = start_checked(new_engine, export, split, plan, folders, thread_total) if export else new_engine()
+    model = Model(engine, folder, texts, *text)
     if fast and plan.records:
         model.cache.set_fast(True)
     if route_bias:
