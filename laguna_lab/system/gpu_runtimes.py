@@ -1,6 +1,7 @@
 """Calls into the runtime libraries of CUDA and HIP, which have the same functions under their own prefixes."""
 
 import ctypes
+import functools
 import sys
 from contextlib import suppress
 from typing import Any
@@ -18,12 +19,13 @@ CUDA_LIBRARIES = ("cublas64_13.dll",) if _WINDOWS else ("libcublas.so.13", "libc
 SPILL_RESERVE = 0.12 if _WINDOWS else 0.0
 
 
-def call_gpu_runtime(platform: str, function: str, *arguments: Any) -> int:
-    """The status of a function such as MemGetInfo. An OSError says that no library can be loaded."""
-    prefix, *libraries = GPU_RUNTIMES[platform]
+@functools.cache
+def gpu_library(platform: str) -> ctypes.CDLL:
+    """An OSError says that no library can be loaded."""
+    _, *libraries = GPU_RUNTIMES[platform]
     for library in libraries:
         with suppress(OSError):
-            return getattr(ctypes.CDLL(library), prefix + function)(*arguments)
+            return ctypes.CDLL(library)
     raise OSError(f"{libraries[0]} cannot be loaded")
 
 
@@ -44,3 +46,8 @@ def nvidia_driver_release() -> str | None:
             nvml.nvmlShutdown()
             return text.value.decode(errors="replace") or None
     return None
+
+
+def call_gpu_runtime(platform: str, function: str, *arguments: Any) -> int:
+    """The status of a function such as MemGetInfo."""
+    return getattr(gpu_library(platform), GPU_RUNTIMES[platform][0] + function)(*arguments)
