@@ -44,6 +44,7 @@ class OnnxDecoder:
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
+        self.split = split
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads

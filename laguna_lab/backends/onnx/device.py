@@ -21,7 +21,7 @@ Session = Any  # an onnxruntime.InferenceSession
 ONNX_TYPES = {"float32": 1, "uint8": 2, "int32": 6, "int64": 7, "float16": 10, "bfloat16": 16}
 _AMD = 0x1002
 _OUT_OF_MEMORY = re.compile(r"out ?of ?(device ?)?memory|failed to allocate|bad_alloc|ALLOC_FAILED", re.IGNORECASE)
-_CUDA_SETTINGS = {
+CUDA_SETTINGS = {
     # Otherwise each layer's QMoE times all its kernels at each power of two of tokens, in every process.
     "ORT_FORCE_DETERMINISTIC_MOE": "1",
     "CUBLAS_WORKSPACE_CONFIG": ":16:8",  # each session has a cuBLAS handle, whose workspace would be up to 32 MB
@@ -77,7 +77,7 @@ class Device:
         self.place = places.get(target.platform, ("cpu", 0))
         self.programs: dict[Any, Session] = {}  # compiled for one shape, and shared by all layers of a kind
         self.spare_caches: dict[tuple[int, ...], Any] = {}  # one freed KV cache of each shape, to use again
-        for name, value in _CUDA_SETTINGS.items() if target.platform == "cuda" else ():
+        for name, value in CUDA_SETTINGS.items() if target.platform == "cuda" else ():
             os.environ.setdefault(name, value)
         with self.errors("starting"):
             self.stream = stream_of(target.platform, number)
