@@ -12,15 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from laguna_lab.api import PathLike, convert_and_report, open_container
+from laguna_lab.api.gpu_check import is_checked
+from laguna_lab.api.gpu_reference import compute_reference
 from laguna_lab.backends.onnx import offload
 from laguna_lab.backends.onnx.dependents import record_dependency
-from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, WHOLE_FILE, Export
+from laguna_lab.backends.onnx.export_folder import AGAIN, MODEL_FILE, MOVE, REFERENCE, WHOLE_FILE, Export
 from laguna_lab.backends.onnx.exportable import exportable, qmoe_misfit
 from laguna_lab.backends.onnx.finding import warn_if_it_cannot_run_here
 from laguna_lab.backends.onnx.targets import Target, check_placement, find_target
-from laguna_lab.errors import LagunaError, writing
+from laguna_lab.errors import DamagedFile, LagunaError, writing
 from laguna_lab.kernels.formats.table import PLAIN_FORMATS
+from laguna_lab.kernels.jit import thread_count
 from laguna_lab.lab.trace_files import TraceLike
+from laguna_lab.plan.sizes import parse_ram
 from laguna_lab.probes import Report
 from laguna_lab.system.files import TEMP_SUFFIX, atomic_write, free_disk_bytes, rename
 from laguna_lab.system.text_files import read_json
@@ -55,13 +59,17 @@ def export(
     trace: TraceLike | None = None,
     drives: Sequence[PathLike] = (),
     yes: bool = False,
+    ram: str | int | None = None,
+    threads: int | None = None,
     report: Report | None = None,
 ) -> Path:
     """Export a model into the new or empty folder `dest`, or finish the export that is there.
 
     A `hot` export holds `device_experts` experts, or as many as fit `vram` beside `context`. They are the most used in
-    `trace`, or else in the usage profile. `report` hears of the progress.
+    `trace`, or else in the usage profile. `ram` and `threads` are for the numba engine, which makes the reference of
+    the GPU check. `report` hears of the progress.
     """
+    parse_ram(ram), thread_count(threads)  # bad values are refused before the long part
     chosen = find_target(target)
     experts = check_placement(chosen, chosen.placements[0] if experts is None else experts)
     levels = (4, 0) if chosen.name == "cpu" else (0,)
@@ -96,7 +104,7 @@ def export(
         with lock_folder(folder):
             _check_free(folder)  # again: another process may have written while we waited
             if not is_export(folder):
-                _write(wanted, container, report)
+                _write(wanted, container, ram, threads, report)
             elif (existing := Export.read(folder)).settings == wanted.settings:
                 existing.check_graphs()
                 sound_text_folder([folder], existing.files, AGAIN)
@@ -130,18 +138,21 @@ def _check_free(folder: Path) -> None:
         raise LagunaError(f"{folder} is not empty. Give a new or an empty folder.")
 
 
-def _write(export: Export, container: Container, report: Report | None) -> None:
+def _write(
+    export: Export, container: Container, ram: str | int | None, threads: int | None, report: Report | None
+) -> None:
     folder, files = export.folder, export.files
     container.checksums()  # before version 3 they are computed now, with their own progress bar
     text_folder = sound_text_folder(container.folders, container.manifest.files, CURE)
     files |= _finished_files(export)
     graphs = {name: graph for name, graph in build_graphs(export, container).items() if f"{name}.onnx" not in files}
     for path in list(folder.iterdir()):
-        if path.name in (MODEL_FILE, *SIDE_FILES) or (_GRAPH_FILES.fullmatch(path.name) and path.name not in files):
+        is_unfinished = _GRAPH_FILES.fullmatch(path.name) and path.name not in files
+        if is_unfinished or path.name in (MODEL_FILE, REFERENCE, *SIDE_FILES):
             path.unlink()
     texts = {name: text_folder / name for name in SIDE_FILES if (text_folder / name).exists()}
     weights = sum(graph.weight_bytes for graph in graphs.values())
-    needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 4 << 16)
+    needed = weights + sum(path.stat().st_size for path in texts.values()) + (len(graphs) + 13 << 16)
     if needed > (free := free_disk_bytes(folder)):
         message = f"The export needs {needed / 1e9:.1f} GB more, but {folder} has {free / 1e9:.1f} GB."
         has_experts = bool(export.model.records) and export.experts != "host"
@@ -154,10 +165,25 @@ def _write(export: Export, container: Container, report: Report | None) -> None:
                 files[weights_file] = write_file(folder / weights_file, graph.weights_file(), WHOLE_FILE, advance)
             files[graph_file] = write_file(folder / graph_file, [graph.graph_file(weights_file)], WHOLE_FILE)
             _record(export)
+    if is_checked(export.target):  # last, so that a resumed export does not compute it twice
+        _write_reference(export, container, ram, threads, report)
     for name, path in (texts | {MODEL_FILE: container.folder / MANIFEST}).items():
         files[name] = write_file(folder / name, [path.read_bytes()])
     _record(export)
     rename(folder / EXPORT_JOURNAL, folder / EXPORT_MANIFEST)
+
+
+def _write_reference(
+    export: Export, container: Container, ram: str | int | None, threads: int | None, report: Report | None
+) -> None:
+    try:
+        reference = compute_reference(container, ram, threads, report)
+    except DamagedFile:
+        raise
+    except LagunaError as error:
+        log.warning("The export gets no reference, so its GPU check will need the container. %s", error)
+    else:
+        export.files[REFERENCE] = write_file(export.folder / REFERENCE, reference.file_pieces(), WHOLE_FILE)
 
 
 def _record(export: Export) -> None:

@@ -11,7 +11,7 @@ from laguna_lab.backends.onnx.export_folder import AGAIN
 from laguna_lab.engine.sequence import Sequence
 from laguna_lab.engine.settings import Settings
 from laguna_lab.errors import LagunaError
-from laguna_lab.probes import Where
+from laguna_lab.probes import Report, Where
 from laguna_lab.spec import ModelSpec
 from laguna_lab.text.tokenizer import Tokenizer
 from laguna_lab.weights.checkpoints.safetensors_file import read_header
@@ -59,7 +59,7 @@ def heaviest_by_picker(crates):
 
 
 '''
-ENDING = '''
+ENDING = """
 def write_invoice(path, crates, customer):
     total = sum(crate.value() for crate in crates)
     with open(path, "w") as file:
@@ -67,7 +67,7 @@ def write_invoice(path, crates, customer):
             print(number, crate.fruit, file=file)
     if total < 0:
         raise ValueError("the ship cannot sail until the bill is paid")
-'''
+"""
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,9 @@ def text_length(spec: ModelSpec) -> int:
     return min(max([SHORTEST, *(length for length in lengths if length <= LONGEST)]), spec.max_positions)
 
 
-def compute_reference(container: Container, ram: str | int | None, threads: int | None) -> Reference:
+def compute_reference(
+    container: Container, ram: str | int | None, threads: int | None, report: Report | None = None
+) -> Reference:
     """Two prefills on the numba engine, each of which reads an expert at most once, if `ram` holds its chunk."""
     manifest, ids = container.manifest, _text_ids(container)
     shape, size = (len(ids), min(TOP, manifest.spec.vocab_size)), weights_bytes(manifest)
@@ -143,7 +145,7 @@ def compute_reference(container: Container, ram: str | int | None, threads: int 
         # This much is enough to change the engine's own rounding of activations, and near ties, in every layer.
         return value * (1 + 2**-9 * random.standard_normal(value.shape, np.float32))
 
-    with small_model(container, len(ids), ram, threads) as model, progress_bars() as show:
+    with small_model(container, len(ids), ram, threads) as model, progress_bars(report) as show:
         _prefill(model, ids, keep, lambda share: show("Running on the CPU", int(size * share), 2 * size))
         with model.probes.hooked(["embedding"], like_bfloat16):
             again = ids[:NOISE_TOKENS]

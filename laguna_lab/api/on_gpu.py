@@ -214,6 +214,7 @@ def gpu_export(
     import laguna_export  # the one call upward: the exporter is built on this package
 
     sizes: dict[str, Any] = {"device_experts": count} if best.experts == "hot" else {}
+    sizes |= {"ram": request.ram, "threads": request.threads}
     return laguna_export.export(
         container.folder, folder, gpu.target.name, best.experts, **sizes, drives=drives, report=report
     )
