@@ -28,7 +28,8 @@ def note(text: str) -> None:
 
 
 def note_error(message: object) -> None:
-    note("Error: " + " ".join(str(message).splitlines()))
+    text, fence, block = str(message).partition("\n```")  # a block for a bug report keeps its lines
+    note("Error: " + " ".join(text.splitlines()) + fence + block)
 
 
 def note_finish(reason: str | None, model: Model) -> None:
