@@ -8,7 +8,8 @@ import numpy as np
 
 import laguna_lab
 from laguna_lab import lab
-from laguna_lab.api import PathLike
+from laguna_lab.api import PathLike, gpu_check
+from laguna_lab.api.gpu_reference import Reference
 from laguna_lab.backends.onnx.cards import usable_cards
 from laguna_lab.backends.onnx.decoder import OnnxDecoder
 from laguna_lab.backends.onnx.device import node_providers
@@ -38,7 +39,10 @@ A lake in the mountains freezes from the top, because water is densest at four d
 def check(
     export: PathLike, *, tokens: int | None = None, drives: Sequence[PathLike] = (), **loading: Any
 ) -> list[dict[str, Any]]:
-    """A row for each graph. Each is fed the numba engine's own input to that layer, so errors do not add up."""
+    """A row for each graph. Each is fed the numba engine's own input to that layer, so errors do not add up.
+
+    An export for a GPU gets a last row for the whole model: the GPU check, which `load` runs once.
+    """
     folder = locate(export)
     if isinstance(folder, str) or not is_export(folder):
         raise LagunaError(f"{export} is not an export. Make one with `laguna-export MODEL DEST`.")
@@ -67,9 +71,17 @@ def check(
         some = model.tokenizer.encode(TEXT) if model.tokenizer else range(total)
         ids = (np.resize(some, total) % spec.vocab_size).tolist()
         expected_logits = run(model, keep)
-    with laguna_lab.load(folder, drives=folders if exported.streams else (), **(shared | loading)) as model:
-        actual_logits = run(model, swap)
+    reference, ram, threads = None, loading.get("ram"), loading.get("threads")
+    if gpu_check.is_checked(exported.target):
+        reference = gpu_check.find_reference(exported, spec.max_positions, folders, ram, threads)
+    shared["context"] = max(total, len(reference.ids) if reference else 0)
+    with (
+        gpu_check.postponed(),
+        laguna_lab.load(folder, drives=folders if exported.streams else (), **(shared | loading)) as model,
+    ):
         decoder = cast(OnnxDecoder, model.engine.scheduler.backend)
+        end_to_end = [_end_to_end(model, decoder, reference)] if reference else []  # before hooks part the graphs
+        actual_logits = run(model, swap)
         with using_threads(model.threads), closing(ExpertFiles(container)) as files:
             of_hot = [_hot_errors(hot, layer, exported.model, files) for layer, hot in decoder.hot.items()]
 
@@ -82,9 +94,26 @@ def check(
         prefill, decode = float(np.median(error[:-DECODED])), float(np.median(error[-DECODED:]))
         figures = {"prefill_error": prefill, "decode_error": decode, "worst_error": float(error.max())}
         judged = (prefill, decode) if number < len(errors) else figures.values()
-        passed, nodes = all(each < LIMIT for each in judged), node_providers(graph.session)
-        rows.append({"graph": graph.name, "device": graph.device.name, **figures, "passed": passed, "nodes": nodes})
-    return rows
+        verdict = {"limit": LIMIT, "passed": all(each < LIMIT for each in judged)}
+        nodes = node_providers(graph.session)
+        rows.append({"graph": graph.name, "device": graph.device.name, **figures, **verdict, "nodes": nodes})
+    return rows + end_to_end
+
+
+def _end_to_end(model: laguna_lab.Model, decoder: OnnxDecoder, reference: Reference) -> dict[str, Any]:
+    trials = gpu_check.run_trials(model.engine, reference)
+    last, setup = trials[-1], gpu_check.GpuSetup.of(decoder.export, decoder.split)
+    return {
+        "graph": "end to end",
+        "device": ", ".join(device.name for device in decoder.devices),
+        "prefill_error": last.prefill_error,
+        "decode_error": last.decode_error,
+        "worst_error": float(last.errors.max()),
+        "limit": last.limit,
+        "passed": last.passed,
+        "nodes": [],
+        "report": setup.report(trials),
+    }
 
 
 def _hot_errors(hot: HotExperts, layer: int, model: Manifest, files: ExpertFiles) -> np.ndarray:

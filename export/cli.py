@@ -2,6 +2,8 @@
 
 import json
 import sys
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,18 +52,20 @@ def export_command(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before a download of 10 GB or more.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Export a model as ONNX graphs for onnxruntime. The loading flags are for --check."""
+    """Export a model as ONNX graphs for onnxruntime. The loading flags are for --check and a GPU's reference."""
     from . import checking, writer
 
     sizes_hot = dest is not None and (experts or "").lower() == "hot" and (device_experts is None or not check)
-    if not check and (loading or tokens is not None or as_json or (vram is not None and not sizes_hot)):
+    for_engine = {key: loading[key] for key in ("ram", "threads") if key in loading}  # it makes a GPU's reference
+    for_check = loading.keys() - for_engine.keys() if (target or "cpu").lower() != "cpu" else loading
+    if not check and (for_check or tokens is not None or as_json or (vram is not None and not sizes_hot)):
         raise LagunaError("--tokens, --json and the loading flags belong to --check; and --vram to that or to hot.")
     writing: dict[str, Any] = {"accuracy_level": accuracy_level, "experts": experts, "device_experts": device_experts}
     writing |= {"vram": vram if sizes_hot else None, "context": context, "trace": trace}
     if dest is not None:
         if check:  # the check runs the export, so refuse now what it would refuse after the download
             usable_cards(find_target(target or "cpu"))
-        dest = writer.export(model, dest, target or "cpu", **writing, drives=drives or (), yes=yes)
+        dest = writer.export(model, dest, target or "cpu", **writing, **for_engine, drives=drives or (), yes=yes)
         note(f"{dest} is ready. Try `laguna-lab chat` on it.")
     elif not check or any(each is not None for each in (target, *writing.values())):
         raise LagunaError("Give the folder to write: laguna-export MODEL DEST. To check an export: --check EXPORT.")
@@ -72,16 +76,21 @@ def export_command(
             print(json.dumps(rows))
         else:
             _show(rows)
-        if failed := [row["graph"] for row in rows if not row["passed"]]:
-            raise LagunaError(
-                f"{', '.join(failed)}: more than {checking.LIMIT:.0%} from the numba engine. Do not use this export."
+        for row in rows:
+            if "report" in row:
+                note(row["report"])
+        if failed := [row for row in rows if not row["passed"]]:
+            causes = (
+                f"{', '.join(row['graph'] for row in alike)}: more than {limit:.0%} from the numba engine."
+                for limit, alike in groupby(failed, itemgetter("limit"))
             )
+            raise LagunaError(f"{' '.join(causes)} Do not use this export.")
         note("Every graph agrees with the numba engine.")
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
     alike: dict[tuple, list[str]] = {}
-    for row in rows:
+    for row in filter(itemgetter("nodes"), rows):
         alike.setdefault(tuple(sorted(row["nodes"])), []).append(row["graph"])
     for nodes, graphs in alike.items():
         show(f"{', '.join(graphs)}:\n", sys.stdout)

@@ -16,6 +16,7 @@ from typing import cast
 
 from laguna_lab.backends.onnx.cards import Card, usable_cards
 from laguna_lab.backends.onnx.decoder import OnnxDecoder
+from laguna_lab.backends.onnx.device import CUDA_SETTINGS
 from laguna_lab.backends.onnx.export_folder import REFERENCE, Export
 from laguna_lab.backends.onnx.providers import runtime
 from laguna_lab.backends.onnx.targets import Target
@@ -57,6 +58,10 @@ class GpuSetup:
     export: Export
     layers: dict[Card, int]  # how many each takes, in order
 
+    @classmethod
+    def of(cls, export: Export, split: dict[int, int]) -> "GpuSetup":
+        return cls(export, dict(zip(usable_cards(export.target, list(split)), split.values(), strict=True)))
+
     @property
     def onnxruntime(self) -> str:
         return runtime(self.export.target).__version__
@@ -66,7 +71,7 @@ class GpuSetup:
         """It is outside the export, which may be read-only. Copies of an export share it."""
         graphs = {name: self.export.files[name]["sha256"] for name in self.export.checked_files}
         cards = [(asdict(card), count) for card, count in self.layers.items()]
-        variables = {name: value for name, value in os.environ.items() if name.startswith("ORT_")}
+        variables = {name: value for name, value in (CUDA_SETTINGS | os.environ).items() if name.startswith("ORT_")}
         key = json_sha256([self.export.settings, graphs, cards, self.onnxruntime, variables, version("laguna-lab")])
         return models_folder() / RECORDS / f"{key[:32]}.json"
 
@@ -112,7 +117,7 @@ def start_checked(
     """An export's engine. The check runs first, unless its record says that it has passed on these GPUs."""
     if export.target.name == "cpu":
         return new_engine()
-    setup = GpuSetup(export, dict(zip(usable_cards(export.target, list(split)), split.values(), strict=True)))
+    setup = GpuSetup.of(export, split)
     (passed_tokens, graph_is_wrong), tokens = setup.read_record(), min(text_length(export.model.spec), plan.context)
     is_due = passed_tokens < tokens and is_checked(export.target) and not _postponed.get()
     # Before the export is opened, since an older one needs the numba engine, and `ram` may not hold both.
