@@ -29,11 +29,6 @@ def gpu_library(platform: str) -> ctypes.CDLL:
     raise OSError(f"{libraries[0]} cannot be loaded")
 
 
-def call_gpu_runtime(platform: str, function: str, *arguments: Any) -> int:
-    """The status of a function such as MemGetInfo."""
-    return getattr(gpu_library(platform), GPU_RUNTIMES[platform][0] + function)(*arguments)
-
-
 def can_load(library: str) -> bool:
     try:
         ctypes.CDLL(library)
@@ -51,3 +46,8 @@ def nvidia_driver_release() -> str | None:
             nvml.nvmlShutdown()
             return text.value.decode(errors="replace") or None
     return None
+
+
+def call_gpu_runtime(platform: str, function: str, *arguments: Any) -> int:
+    """The status of a function such as MemGetInfo."""
+    return getattr(gpu_library(platform), GPU_RUNTIMES[platform][0] + function)(*arguments)
