@@ -236,7 +236,7 @@ def test_plan_recommends_a_placement(cli, offline, monkeypatch):
         return json.loads(cli("plan", "laguna-s", "--ram", "20GB", "--vram", vram, "--json", *flags)[1])
 
     small = plan("12GB")
-    device, host, hot = small["onnx"]["placements"]
+    device, host, hot, _ = small["onnx"]["placements"]
     assert host["expert_slots"] > small["slots"] + 500  # what the dense weights left
     assert (device["fits"], host["device_share"], hot["expert_slots"]) == (
         False,
@@ -244,7 +244,7 @@ def test_plan_recommends_a_placement(cli, offline, monkeypatch):
         pytest.approx(host["expert_slots"], 0.02),
     )
     assert hot["device_share"] == pytest.approx(hot["device_experts"] / (47 * 256))
-    assert 8192 <= hot["context"] < 8192 + 512  # the experts fill the rest
+    assert 32768 <= hot["context"] < 32768 + 512  # the experts fill the rest
     recommended = [plan(v)["onnx"]["recommended"] for v in ("4GB", "12GB", "80GB", "48GB,48GB")]
     assert recommended == [None, "hot", "hot", "device"]
     assert plan("80GB", "--experts", "int4")["onnx"]["recommended"] == "device"  # its int8 layers make the difference

@@ -12,7 +12,7 @@ from .environment import machine
 from .experiments import Experiment
 from .loading import load, load_quietly
 from .model import Model
-from .on_gpu import GpuChoice, GpuRequest, gpu_export
+from .on_gpu import GpuChoice, GpuRequest, fetch_for_gpu, gpu_export
 from .scoring import TokenScore, log_softmax
 from .self_check import can_check, check_new_container, score_container
 from .text_files import check_can_chat, verified_text_folder

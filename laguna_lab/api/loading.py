@@ -3,6 +3,7 @@
 import logging
 import reprlib
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,7 @@ from .converting import PathLike, open_container, pull
 from .experiments import Experiment
 from .gpu_check import start_checked
 from .model import Model
-from .on_gpu import GpuRequest, gpu_export
+from .on_gpu import GpuRequest, gpu_export, offering_a_way_on
 from .text_files import read_text_files, verified_text_folder
 
 if TYPE_CHECKING:
@@ -131,9 +132,7 @@ def load(
         share_threads(export.target, thread_total, chosen=threads is not None)
         new_worker = partial(Worker, container, plan, options, (export, split))
     else:
-        _refuse(
-            "only an ONNX export runs on a GPU, and gpu makes one", devices=devices is not None, vram=vram is not None
-        )
+        _refuse("only an ONNX export runs on a GPU. Give gpu too", devices=devices is not None, vram=vram is not None)
         if cluster is None:
 
             def plan_for(manifest: Manifest) -> Plan:
@@ -164,7 +163,8 @@ def load(
     def new_engine() -> Engine:
         return Engine(new_worker(), pin=pin, profile=profile)
 
-    engine = start_checked(new_engine, export, split, plan, folders, thread_total) if export else new_engine()
+    with offering_a_way_on(name_or_path, export) if export and is_chosen else nullcontext():
+        engine = start_checked(new_engine, export, split, plan, folders, thread_total) if export else new_engine()
     model = Model(engine, folder, texts, *text)
     if fast and plan.records:
         model.cache.set_fast(True)

@@ -1,8 +1,9 @@
 """`gpu=True`: finds the card, picks the target and the placement, and exports once into the models folder."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import pkgutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from laguna_lab.backends.onnx.dependents import automatic_folder
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.finding import find_cards, free_rooms, warn_of_a_slow_choice
 from laguna_lab.backends.onnx.memory import read_devices
-from laguna_lab.errors import LagunaError, reading
+from laguna_lab.errors import GpuCheckFailed, LagunaError, reading
 from laguna_lab.experts.lookup import DEFAULT_POLICY, find_policy
 from laguna_lab.plan.report import host_rates
 from laguna_lab.plan.sizes import parse_ram
@@ -130,9 +131,7 @@ class GpuChoice:
             return None
         folder, gain = self.folder(kept.experts), kept.turn_seconds(rates) / ranked[0].turn_seconds(rates)
         if gain > MUCH_FASTER:
-            text = (
-                "Using %s. --experts %s is forecast to be %.1f times as fast. For that, `laguna-lab remove` it."
-            )
+            text = "Using %s. --experts %s is forecast to be %.1f times as fast. For that, `laguna-lab remove` it."
             log.warning(text, folder.name, ranked[0].experts, gain)
         return folder
 
@@ -172,28 +171,36 @@ class GpuChoice:
         return free - missing - model.dense_bytes * self.request.fast
 
 
-def gpu_export(
-    name: PathLike, request: GpuRequest, choice: Choice = AS_FOUND, report: Report | None = None, **options: Any
-) -> Path:
-    """The export for this machine's GPUs, made first if need be. `options` are those of `pull`.
+def gpu_export(name: PathLike, request: GpuRequest, report: Report | None = None, **options: Any) -> Path:
+    """The export for this machine's GPUs, made first if need be. `options` are those of `pull`."""
+    gpu = GpuChoice(name, request)
+    folder = fetch_for_gpu(gpu, report=report, **options)
+    return folder if is_export(folder) else _export(gpu, Container(folder, folder_list(request.drives)), report)
 
-    Whatever cannot work is refused before any weights are fetched.
-    """
-    gpu, drives = GpuChoice(name, request), folder_list(request.drives)
+
+def fetch_for_gpu(gpu: GpuChoice, choice: Choice = AS_FOUND, **options: Any) -> Path:
+    """An export to use again, or else the container to export. What cannot work is refused before any download."""
+
+    def check(model: Manifest) -> None:
+        most = max(each.export_bytes for each in gpu.fitting(model)[1])
+        log.warning("Beside the container, the export for the GPU will take up to %.1f GB.", most / 1e9)
+
     warn_of_a_slow_choice(gpu.cards[0])
     if folder := gpu.reusable():
         return folder
+    request = gpu.request
+    options |= {"ram": request.ram, "threads": request.threads, "source_drives": folder_list(request.drives)}
+    with reading(gpu.name):
+        container, is_new = pull(gpu.name, replace(choice, fast=request.fast), check=check, **options)
+        if is_new and (folder := gpu.reusable()):  # it was waiting for its container
+            return folder
+        gpu.fitting(Manifest.read(container))
+    return container
 
-    def check(model: Manifest) -> None:
-        sizes = [each.export_bytes for each in gpu.fitting(model)[1]]
-        log.warning("Beside the container, the export for the GPU will take up to %.1f GB.", max(sizes) / 1e9)
 
-    options |= {"ram": request.ram, "threads": request.threads, "source_drives": drives, "report": report}
-    with reading(name):
-        container = Container(pull(name, replace(choice, fast=request.fast), check=check, **options)[0], drives)
-    if folder := gpu.reusable():  # it was waiting for its container
-        return folder
-
+def _export(gpu: GpuChoice, container: Container, report: Report | None) -> Path:
+    """Finish the export that was begun, or else make the recommended one."""
+    request = gpu.request
     comparison, fitting = gpu.fitting(container.manifest)
     begun = [each for each in fitting if (gpu.folder(each.experts) / EXPORT_JOURNAL).exists()]
     if not begun and len(fitting) > 1 and fitting[0].experts != "device":  # the order may depend on the host's speeds
@@ -201,11 +208,12 @@ def gpu_export(
         fitting = comparison.ranked(fitting, Rates.measured(rates))
     best = (begun or fitting)[0]
     folder, count = gpu.folder(best.experts), best.device_experts
-    if best.experts in gpu.exports():  # another process has just made it
+    if best.experts in (fresh := gpu.exports()):  # another process has just made it
         return folder
-    if is_export(folder) or (folder / UNFINISHED).exists():  # it is stale, or its removal was interrupted
-        log.warning("%s does not match the model as it is now, so it is made again.", folder.name)
-        remove_model(find_entry(str(folder)))
+    for other in (gpu.folder(experts) for experts in gpu.target.placements if experts not in fresh):
+        if is_export(other) or (other / UNFINISHED).exists():  # it is stale, or its removal was interrupted
+            log.warning("%s does not match the model as it is now, so it is removed.", other.name)
+            remove_model(find_entry(str(other)))
     with suppress(LagunaError, KeyError, TypeError):  # only the same experts can be resumed
         had = read_json(folder / EXPORT_JOURNAL)["hot"]
         hot = tuple((layer, expert) for layer, experts in enumerate(had) for expert in experts)
@@ -213,22 +221,26 @@ def gpu_export(
     text = "Exporting once for %s: --target %s --experts %s, in %s."
     log.warning(text, gpu.description(), gpu.target.name, best.experts, folder)
 
-    import laguna_export  # the one call upward: the exporter is built on this package
+    # The one call upward: the exporter is built on this package.
+    export = pkgutil.resolve_name("laguna_export:export")
 
-    sizes: dict[str, Any] = {"device_experts": count} if best.experts == "hot" else {}
-    sizes |= {"ram": request.ram, "threads": request.threads}
-    return laguna_export.export(
-        container.folder, folder, gpu.target.name, best.experts, **sizes, drives=drives, report=report
-    )
+    options: dict[str, Any] = {"device_experts": count} if best.experts == "hot" else {}
+    options |= {"ram": request.ram, "threads": request.threads, "drives": request.drives, "report": report}
+    return Path(export(container.folder, folder, gpu.target.name, best.experts, **options))
 
 
-def other_placement(name: PathLike, export: Export) -> str:
-    """Ends the error of an export that `gpu_export` chose, and that does not work."""
-    others = [each for each in export.target.placements if each != export.experts and export.model.records]
-    if not others:
-        return "To run on the CPU, leave out gpu."
-    experts = "host" if "host" in others else others[0]
-    return (
-        f"gpu chose --experts {export.experts}. To try another placement, run `laguna-export {name} DEST --target "
-        f"{export.target.name} --experts {experts}`, and give DEST as the model. To run on the CPU, leave out gpu."
-    )
+@contextmanager
+def offering_a_way_on(name: PathLike, export: Export) -> Iterator[None]:
+    """If the export that `gpu` chose fails its check, say what else there is, since `gpu` would choose it again."""
+    try:
+        yield
+    except GpuCheckFailed as error:
+        way = "To run on the CPU, leave out gpu."
+        if export.model.records and len(export.target.placements) > 1:
+            other = "PLACEMENT" if export.experts == "host" else "host"
+            way = (
+                f"gpu chose --experts {export.experts}, and `laguna-lab plan {name} --gpu` lists the other placements. "
+                f"To try one, run `laguna-export {name} DEST --target {export.target.name} --experts {other}`, and "
+                f"give DEST as the model. {way}"
+            )
+        raise GpuCheckFailed(f"{error}\n{way}") from error

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from laguna_lab.api import GpuRequest, check_can_chat, gpu_export, pull, verified_text_folder
+from laguna_lab.api import GpuChoice, GpuRequest, check_can_chat, fetch_for_gpu, gpu_export, pull, verified_text_folder
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError
 from laguna_lab.plan.choices import plan_or_offer
@@ -75,6 +75,17 @@ def fetch(
             tidy(folder)
 
 
+def export_for_gpu(
+    name: str, request: GpuRequest, report: Report, warn: Callable[[str], None], check: Callable[[], None]
+) -> None:
+    """For a model that `fetch` has left as a container. The exporter runs the model, so no other may be loaded."""
+    call_in_child(f"The export of {name}", _export, [name, request], check, warn, report)
+
+
+def _export(name: str, fields: list[Any]) -> None:
+    gpu_export(name, GpuRequest(*fields), report_to_parent)
+
+
 def _convert(yes: bool, *fields: Any) -> str:
     wanted = WantedModel(*fields)
     choice, budget = replace(PRECISIONS[wanted.precision], fast=wanted.fast), wanted.budget
@@ -83,7 +94,7 @@ def _convert(yes: bool, *fields: Any) -> str:
             wanted.check(model)
     pulling: dict[str, Any] = {"yes": yes, "report": report_to_parent, "precompile": True, "self_check": False}
     if wanted.gpu:
-        return str(gpu_export(wanted.name, GpuRequest(*wanted.gpu), choice, **pulling))
+        return str(fetch_for_gpu(GpuChoice(wanted.name, GpuRequest(*wanted.gpu)), choice, **pulling))
     # The conversion waits longer for the hub than a preview does, so it checks the memory too.
     options: LoadOptions = {"check": partial(plan_or_offer, **budget)} if budget else {}
     if budget and wanted.fast:

@@ -26,7 +26,7 @@ from laguna_lab.weights.container.preview import preview
 from .activity import Activity, Progress
 from .api import AppApi
 from .catalog import ListedModel, catalog, folders_in_use
-from .fetch import WantedModel, fetch
+from .fetch import WantedModel, export_for_gpu, fetch
 from .fitting import DEFAULT_PRECISION, budget_of
 from .lending import Check, ModelLock, StopFlag, Stopped
 from .live import LiveView
@@ -197,7 +197,7 @@ class Host:
             budget = None if self.loader.on_cluster or request else budget_of(options)
             wanted = WantedModel(name, precision, budget, bool(options.get("chat_template")), new.fast, request)
             try:
-                self._prepare(wanted, yes or options.get("yes", False), folder_list(options.get("drives")))
+                folder = self._prepare(wanted, yes or options.get("yes", False), folder_list(options.get("drives")))
             except Exception:
                 if self.name != old.name:  # it was freed, to make the fast container
                     with self.alone(urgent=True), self._loading:
@@ -207,7 +207,7 @@ class Host:
             self.status = LoadStatus(f"{name} is next, once the model at work has finished", busy=True)
             # If the old model is freed already, a cancel is left to `_replace`, which loads that model again.
             with self.alone(self._cancel.check if self.model else lambda: None, urgent=True), self._loading:
-                self._replace(new, old)
+                self._replace(new, old, must_export=new.gpu and not is_export(folder))
                 outcome = self._self_check_status()
         except FastNeedsConsent as question:
             outcome = LoadStatus(question.args[0], asks=name, agree_label="Make it fast")
@@ -224,7 +224,7 @@ class Host:
             self.catalog_changes += 1
             self._switching.release()
 
-    def _prepare(self, wanted: WantedModel, yes: bool, drives: list[Path]) -> None:
+    def _prepare(self, wanted: WantedModel, yes: bool, drives: list[Path]) -> Path:
         """Put the model on the disk, and check it. The loaded model stays, unless a fast container has to be made."""
         name, show_progress = wanted.name, progress_of(wanted.name, self._show)
 
@@ -235,13 +235,12 @@ class Host:
         def fetched(fast: bool) -> Path:
             if not wanted.gpu and (folder := ready(fast)):
                 return folder
-            step = wanted._replace(fast=fast)
+            step = wanted._replace(fast=fast, gpu=wanted.gpu and wanted.gpu._replace(fast=fast))
             self._unchecked |= {folder_for(name, each) for each in (False, fast) if not ready(each)}
             return fetch(step, folder_for(name, fast), yes, show_progress, self._warn, self._cancel.check)
 
         if wanted.fast and self.model and not ready(fast=True):
-            if not wanted.gpu:  # with that, the default container would be exported too
-                fetched(fast=False)
+            fetched(fast=False)
             if not yes:
                 with preview(name, Choice(fast=True), drives) as fast:
                     cost = fast_cost(fast.manifest, fast.footprint)
@@ -253,6 +252,7 @@ class Host:
         folder = fetched(wanted.fast)
         with reading(name):
             wanted.check_folder(folder, drives, self._progress_or_cancel(name))
+        return folder
 
     def _progress_or_cancel(self, name: str) -> Report:
         show_progress = progress_of(name, self._show)
@@ -287,11 +287,14 @@ class Host:
     def _warn(self, message: str) -> None:
         self.status = LoadStatus(self.visitors.without_paths(message), self.status.share, busy=True)
 
-    def _replace(self, new: Loaded, old: Loaded) -> None:
+    def _replace(self, new: Loaded, old: Loaded, must_export: bool) -> None:
         """Two models do not fit one budget, so the old one is freed first. It is reloaded if the new one fails."""
         self._free()
         try:
             self._run_self_checks(new)
+            if must_export:
+                request, show_progress = self.loader.gpu_request(new.name, new.fast), progress_of(new.name, self._show)
+                export_for_gpu(new.name, request, show_progress, self._warn, self._cancel.check)
             self.status = LoadStatus(f"Loading {new.name}. The first time, kernels may have to be compiled", busy=True)
             self._load(*new)
             self._cancel.check()

@@ -51,7 +51,7 @@ class Loader:
         """The keywords that `name` would be loaded with, as far as they shape its plan."""
         return {"ram": self.ram} | {key: value for key, value in self.options_for(name).items() if key in PLAN_OPTIONS}
 
-    def gpu_request(self, name: str, fast: bool, loaded: Model | None) -> GpuRequest:
+    def gpu_request(self, name: str, fast: bool, loaded: Model | None = None) -> GpuRequest:
         """The GPU memory of the `loaded` model counts as free, since that model makes way."""
         request = GpuRequest.of(self._options_on(name, fast, gpu=True))
         return request._replace(rooms=list(self._rooms.items())) if loaded and loaded.plan.on_gpu else request

@@ -20,6 +20,7 @@ from .placement import USEFUL_CONTEXT, check_shares, hot_count
 from .targets import ROUTED_IN_GRAPHS, Target
 
 ANSWER_TOKENS = 512  # placements are ranked by the time of a turn: a prompt of PROMPT_TOKENS, and this answer
+MARGIN = 1.05  # splitting a layer's experts over two places must gain more than a forecast can be trusted for
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Comparison:
         if found.obstacle:
             return found
         try:
-            return self._offloading(found) if experts == "offload" else self._fitting(found, needs)
+            return self._offloading(found, needs) if experts == "offload" else self._fitting(found, needs)
         except TooLittleMemory as error:
             return replace(found, obstacle=f"it needs ram of {math.ceil(error.needed / 1e7) / 100:.2f}GB")
 
@@ -106,7 +107,12 @@ class Comparison:
         """Those that fit, the fastest first; but any that has too short a context comes after all that have not."""
         useful = self.context or min(USEFUL_CONTEXT, self.model.spec.max_positions)
         fitting = (each for each in candidates if not each.obstacle)
-        return sorted(fitting, key=lambda each: (-min(each.context, useful), each.turn_seconds(rates)))
+
+        def cost(each: Candidate) -> tuple[int, float]:
+            margin = MARGIN if each.experts in ("hot", "offload") else 1
+            return -min(each.context, useful), margin * each.turn_seconds(rates)
+
+        return sorted(fitting, key=cost)
 
     def report(self, candidates: Sequence[Candidate], rates: Rates) -> dict[str, Any]:
         """The key `onnx` of `plan --json`."""
@@ -150,11 +156,11 @@ class Comparison:
         split = split_layers(needs, rooms, plan.context, by_hand) if rooms else None
         found = replace(found, context=most or plan.context, expert_slots=plan.slots(0))
         one_by_one = needs.target.platform == "webgpu" and any(map(uses_qmoe, model.records.values()))
-        step = 1 if one_by_one and not needs.streams else needs.target.step
+        step = 1 if one_by_one and not needs.streams else needs.step
         return self._costed(found, split or {}, step, plan.chunk)
 
-    def _offloading(self, found: Candidate) -> Candidate:
-        model, machine = self.model, self.machine
+    def _offloading(self, found: Candidate, needs: Needs) -> Candidate:
+        model, machine = needs.model, self.machine
         if not (budget := offload.budget(model, machine.rooms or {}, machine.ram, self.context, machine.by_hand)):
             return replace(found, obstacle="the GPU has no room for its cache of experts")
         found = replace(
@@ -165,7 +171,7 @@ class Comparison:
             context=budget.context,
             expert_slots=budget.host_experts,
         )
-        return self._costed(found, budget.split, offload.STEP, offload.STEP)
+        return self._costed(found, budget.split, needs.step, needs.step)
 
     def _costed(self, found: Candidate, split: dict[int, int], step: int, chunk: int) -> Candidate:
         total = len(self.usage.ranking)

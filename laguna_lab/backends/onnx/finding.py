@@ -1,6 +1,5 @@
 """Finds the target for this machine's GPUs, from the provider that is installed and the cards that answer."""
 
-import importlib.util
 import logging
 import os
 from typing import Any
@@ -10,7 +9,7 @@ from laguna_lab.plan.sizes import parse_size
 from laguna_lab.system import gpu_runtimes
 from .cards import Card, usable_cards
 from .memory import read_devices
-from .providers import installed_providers
+from .providers import has_webgpu_plugin, installed_providers
 from .targets import TARGETS, Target
 
 log = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ def find_cards(devices: Any = None) -> tuple[Target, list[Card]]:
     """The first target that is installed and has a card. cuda75 is thus for a machine with nothing newer."""
     numbers, providers = list(read_devices(devices) or ()), installed_providers()
     names = [name for name in ("cuda", "cuda75", "rocm") if TARGETS[name].provider in providers]
-    names += ["webgpu"] * bool(importlib.util.find_spec("onnxruntime_ep_webgpu"))
+    names += ["webgpu"] * has_webgpu_plugin()
     refusals: dict[str, str] = {}
     for target in map(TARGETS.__getitem__, names):
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import io
 import os
 from typing import Any
@@ -51,6 +52,10 @@ def installed_providers() -> list[str]:
     except ImportError:
         return []
     return list(ort.get_available_providers())
+
+
+def has_webgpu_plugin() -> bool:
+    return importlib.util.find_spec("onnxruntime_ep_webgpu") is not None
 
 
 def plugin_devices(ort: Any, target: Target) -> list[Any]:
