@@ -201,7 +201,7 @@ def test_a_split_is_the_most_even_one_that_fits():
     needs = Needs(manifest, TARGETS["cuda"], "device")
     for _ in range(20):
         rooms, tokens = {n: chance.randrange(4 * 10**9, 48 * 10**9) for n in (2, 0, 1)}, chance.randrange(1, 10**5)
-        ends = np.cumsum([0, *np.add(needs.weights, needs.kv(tokens))])
+        ends = np.cumsum([0, *needs.by_layer(tokens)])
         free = np.array([*rooms.values()]) - DRIVER_BYTES - needs.scratch(tokens)
         cuts = itertools.combinations_with_replacement(range(49), 2)
         best = min((np.diff(ends[[0, a, b, 48]]) / free).max() for a, b in cuts)

@@ -11,7 +11,7 @@ size_t dry_capacity = 24ULL << 30, dry_used[2], dry_peak[2], dry_launches[2], dr
 size_t dry_waits, dry_copies, dry_handles, dry_graphs, dry_captures, dry_replays, dry_bad_captures;
 int dry_major = 8, dry_minor = 9, dry_driver = 13000;
 
-enum { HEADER = 4096, PROCESSORS = 128, SHARED = 49152, SHARED_OPT_IN = 101376 };
+enum { HEADER = 4096, PAGE = 2 << 20, PROCESSORS = 128, SHARED = 49152, SHARED_OPT_IN = 101376 };
 enum { HANDLE_BYTES = 8 << 20, GRAPH_NODE_BYTES = 4096 }; /* device memory, as users of cuBLAS and of graphs report it */
 static __thread int current;
 
@@ -71,6 +71,7 @@ WAIT(cudaDeviceSynchronize) WAIT(cudaStreamSynchronize) WAIT(cudaEventSynchroniz
 /* Memory. A page before each block holds its size and its device. */
 int cudaMalloc(char **pointer, size_t size) {
   dry_bad_captures += capturing;
+  if (size > PAGE / 2) size = (size + PAGE - 1) / PAGE * PAGE;
   if (dry_used[current] + size > dry_capacity) return cudaErrorMemoryAllocation;
   size_t *block = mmap(0, HEADER + size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (block == MAP_FAILED) return cudaErrorMemoryAllocation;

@@ -66,6 +66,8 @@ class OnnxDecoder:
         self._moes, self.head = moes, OnnxGraph(export, ["head"], self.devices[-1])
         self._segments: dict[range, Segment] = {}
         self._open_segments()
+        for device, mover in self._movers.items():
+            device.reserve_arena(mover.session, needs.arena(context))
 
     @property
     def graphs(self) -> list[OnnxGraph]:

@@ -127,6 +127,12 @@ class Device:
             raise unavailable(target, f"{', '.join(strays[:4])} in {name} would run on the CPU")
         return session
 
+    def reserve_arena(self, session: Session, nbytes: int) -> None:
+        """Give CUDA's arena its memory as one block. Grown tensor by tensor, it would fragment beyond any plan."""
+        if self.target.platform == "cuda":
+            with self.errors("making room for scratch"):
+                session.create_ortvalue_from_shape_and_type([nbytes], np.uint8, *self.place)  # and frees it at once
+
     def empty(self, shape: Sequence[int], dtype: Any) -> Tensor:
         dtype = np.dtype(dtype)
         with self.errors("making room for a tensor"):

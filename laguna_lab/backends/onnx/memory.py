@@ -12,12 +12,16 @@ from typing import Any
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
+from laguna_lab.spec import AttentionSpec
 from laguna_lab.weights.container.manifest import Manifest
 from .exportable import exportable, graph_form
 from .kv_cache import head_size, slots_for
 from .targets import ROUTED_IN_GRAPHS, Target
 
-DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and library handles
+DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context and kernels
+# On CUDA. onnxruntime gives each session a cuBLAS handle of its own. A layer's CUDA graphs serve 8 sequences.
+HANDLE_BYTES, LAYER_GRAPHS_BYTES = 8 << 20, 2 << 20
+PAGE_BYTES = 2 << 20  # cudaMalloc rounds an allocation of more than half of this up to whole ones
 LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 # On CUDA, a step reads nearly all of a layer's experts, whether from its own memory or over PCIe. So steps are long.
 LONG_STEPS = {"device": 1024, "offload": 4096}
@@ -71,15 +75,23 @@ class Needs:
         sizes[-1] += self._matrix(model.matrices.get("head", model.matrices["embedding"]))
         return sizes
 
+    @functools.cached_property
+    def handles(self) -> list[int]:
+        """By layer, the bytes of its sessions' cuBLAS handles and CUDA graphs. Hooks give every layer a session."""
+        layers, is_cuda = range(len(self.model.spec.layers)), self.target.platform == "cuda"
+        sessions = [1 + (self.experts == "hot" and self.in_graphs[index] > 0) for index in layers]
+        return [(count * HANDLE_BYTES + LAYER_GRAPHS_BYTES) * is_cuda for count in sessions]
+
     def kv(self, tokens: int) -> list[int]:
         """The KV cache's bytes by layer, including one snapshot."""
-        mixers = self.model.spec.attentions
-        row_bytes = [2 * each.kv_heads * head_size(each) * self.target.dtype.itemsize for each in mixers]
-        slots = [slots_for(self.target, each, tokens) * (2 if each.window else 1) for each in mixers]
-        return [a * b for a, b in zip(row_bytes, slots, strict=True)]
+        return [self._cache(each, tokens) * (2 if each.window else 1) for each in self.model.spec.attentions]
 
-    def scratch(self, tokens: int) -> int:
-        """Each device's scratch: a step's activations, one dequantized matrix, and a KV cache while it is copied."""
+    def by_layer(self, tokens: int) -> list[int]:
+        """All that a layer takes of its device."""
+        return [sum(sizes) for sizes in zip(self.weights, self.handles, self.kv(tokens), strict=True)]
+
+    def arena(self, tokens: int) -> int:
+        """What a run takes of onnxruntime's arena: a step's activations, and one dequantized matrix."""
         spec, step = self.model.spec, self.step
         floats = LOGIT_ROWS * spec.vocab_size
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
@@ -90,24 +102,40 @@ class Needs:
                 width += attention.heads * slots_for(self.target, attention, tokens) * (1 + self.target.compiled)
             floats = max(floats, step * width)
         largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
-        expanded = {"cuda": 2, "rocm": 4}.get(self.target.platform, 0) * largest
-        if self.target.sm80:  # QMoE's autotuning allocates a layer of dummy experts
-            expanded += max(map(self._experts, self.in_graphs), default=0)
-        return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
+        return 4 * floats + {"cuda": 2, "rocm": 4}.get(self.target.platform, 0) * largest
+
+    def scratch(self, tokens: int) -> int:
+        """What each device needs besides its layers."""
+        spec, step = self.model.spec, self.step
+        staging = 4 * max(LOGIT_ROWS * (spec.vocab_size + spec.hidden_size), 4 * step * spec.hidden_size)
+        copies = max(self.kv(tokens)) * (1 + self.target.compiled)  # of a cache that grows or slides
+        if step > self.target.step:  # the sliding caches of a long step
+            copies += sum(self._cache(each, tokens, step) for each in spec.attentions if each.window)
+        handles = 3 * HANDLE_BYTES * (self.target.platform == "cuda")  # of the embedding, the head and `move-rows`
+        return self.arena(tokens) + self._allocated(staging) + copies + handles
 
     def total(self, tokens: int) -> int:
         """The bytes needed on a single device, without DRIVER_BYTES."""
-        return sum(self.weights) + sum(self.kv(tokens)) + self.scratch(tokens)
+        return sum(self.by_layer(tokens)) + self.scratch(tokens)
+
+    def _cache(self, spec: AttentionSpec, tokens: int, step: int = 0) -> int:
+        values = spec.kv_heads * slots_for(self.target, spec, tokens, step) * head_size(spec)
+        return 2 * self._allocated(values * self.target.dtype.itemsize)
 
     def _experts(self, layer: int) -> int:
-        record = self.model.records[layer]
-        return self.in_graphs[layer] * (self._matrix(record.gate_up) + self._matrix(record.down))
+        record, count = self.model.records[layer], self.in_graphs[layer]
+        return self._matrix(record.gate_up, count) + self._matrix(record.down, count)
 
-    def _matrix(self, layout: Layout | Stack, scale_bytes: int | None = None) -> int:
+    def _matrix(self, layout: Layout | Stack, count: int = 1, scale_bytes: int | None = None) -> int:
+        """`count` such matrices, which share a tensor of codes, one of scales, and any of minimums."""
         bits, group, minimums = graph_form(layout)
-        weights = layout.rows * round_up(layout.columns, group)
-        group_bytes = 0 if bits == 32 else (scale_bytes or self.target.dtype.itemsize) + 4 * minimums
-        return weights * bits // 8 + weights // group * group_bytes
+        weights = count * layout.rows * round_up(layout.columns, group)
+        per_group = () if bits == 32 else (scale_bytes or self.target.dtype.itemsize, 4 * minimums)
+        return sum(map(self._allocated, (weights * bits // 8, *(weights // group * size for size in per_group))))
+
+    def _allocated(self, nbytes: int) -> int:
+        is_paged = self.target.platform == "cuda" and nbytes > PAGE_BYTES // 2
+        return round_up(nbytes, PAGE_BYTES) if is_paged else nbytes
 
 
 def read_devices(devices: Any) -> dict[int, int | None] | None:
@@ -137,7 +165,7 @@ def split_layers(
     needs: Needs, rooms: dict[int, int], tokens: int, by_hand: Sequence[int] = ()
 ) -> dict[int, int] | None:
     """How many layers each device takes, so that the fullest is as empty as can be; or None if they do not fit."""
-    ends = [0, *itertools.accumulate(a + b for a, b in zip(needs.weights, needs.kv(tokens), strict=True))]
+    ends = [0, *itertools.accumulate(needs.by_layer(tokens))]
     free = [room - DRIVER_BYTES - needs.scratch(tokens) for room in rooms.values()]
 
     def fill(share: int) -> list[int]:
