@@ -7,6 +7,7 @@ import numpy as np
 from laguna_lab.backends.onnx.kv_cache import head_size
 from laguna_lab.spec import AttentionSpec
 from .builder import Builder
+from .float16 import divisors
 from .parts import linear, rms_norm, sigmoid, soft_cap, softplus
 from .source import ContainerTensors
 
@@ -21,7 +22,10 @@ def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x:
 
     shape = 1, spec.kv_heads, "slots", head_size(spec)
     keys, values = graph.input("keys", graph.compute, shape), graph.input("values", graph.compute, shape)
-    heads, keys, values = (_unfused if graph.target.compiled else _fused)(graph, spec, q, k, v, keys, values)
+    if graph.target.compiled:
+        heads, keys, values = _unfused(graph, spec, q, k, v, keys, values)
+    else:
+        heads, keys, values = _fused(graph, tensors, spec, q, k, v, keys, values)
     graph.output("new_keys", keys, graph.compute, shape)
     graph.output("new_values", values, graph.compute, shape)
 
@@ -29,23 +33,25 @@ def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x:
     if spec.gate:
         function = {"softplus": softplus, "sigmoid": sigmoid}[spec.gate_function]
         gate = graph.reshape(function(graph, linear(graph, tensors, "attention.gate", x)), 0, 0, spec.heads, -1)
-        gated = graph.node("Mul", "attention.gated", graph.reshape(heads, 0, 0, spec.heads, d), gate)
-        heads = graph.reshape(gated, 0, 0, -1)
+        heads = graph.reshape(heads, 0, 0, spec.heads, d)
+        heads = graph.reshape(
+            graph.node("Mul", "attention.gated", heads, graph.cast(gate, graph.types[heads])), 0, 0, -1
+        )
     return linear(graph, tensors, "attention.out", heads)
 
 
 def _norm_and_rope(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, name: str, heads: int) -> str:
     """The norm and rope of queries or keys. The tables hold only these tokens' rows, computed in float64."""
-    x, pairs = name, -(-spec.rope.dims // 2)
+    x, dtype, pairs = name, graph.types[name], -(-spec.rope.dims // 2)
     if spec.qk_norm and spec.norm_across_heads:
-        x = rms_norm(graph, tensors, f"{name}_norm", x)
+        x = rms_norm(graph, tensors, f"{name}_norm", x, dtype)
     elif spec.qk_norm:
-        normed = rms_norm(graph, tensors, f"{name}_norm", graph.reshape(x, 0, 0, heads, spec.head_dim))
+        normed = rms_norm(graph, tensors, f"{name}_norm", graph.reshape(x, 0, 0, heads, spec.head_dim), dtype)
         x = graph.reshape(normed, 0, 0, -1)
     if not pairs:
         return x
     rows = graph.input("table_rows", np.int64, [1, "tokens"])
-    cos, sin = (graph.input(table, np.float32, ["tokens", pairs]) for table in ("cos", "sin"))
+    cos, sin = (graph.cast(graph.input(table, np.float32, ["tokens", pairs]), dtype) for table in ("cos", "sin"))
     return graph.node(
         "RotaryEmbedding", f"{name}_rope", x, rows, cos, sin, num_heads=heads, rotary_embedding_dim=2 * pairs
     )
@@ -57,13 +63,19 @@ def _resize_heads(graph: Builder, x: str, size: int, wanted: int) -> str:
     return graph.reshape(graph.resize(graph.reshape(x, 0, 0, -1, size), size, wanted), 0, 0, -1)
 
 
-def _fused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: str, values: str) -> list[str]:
+def _fused(
+    graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, q: str, k: str, v: str, keys: str, values: str
+) -> list[str]:
+    """The operator could apply rope itself, but would want a row of the tables for every key in the cache."""
+    q_divisor, k_divisor, v_divisor = divisors(tensors, spec) if graph.compute == np.float16 else (1, 1, 1)
     outputs = ["attention.heads", "attention.keys", "attention.values"]
     cap: dict[str, Any] = {"softcap": float(spec.score_cap)} if spec.score_cap else {}
     graph.node(
         "GroupQueryAttention",
         outputs[0],
-        *map(graph.narrow, (q, k, v)),
+        graph.narrow(graph.scale(q, 1 / q_divisor)),
+        graph.narrow(graph.scale(k, 1 / k_divisor)),
+        graph.narrow(graph.scale(v, 1 / v_divisor)),
         keys,
         values,
         graph.input("last_row", np.int32, [1]),
@@ -71,11 +83,11 @@ def _fused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: st
         outputs=outputs,
         num_heads=spec.heads,
         kv_num_heads=spec.kv_heads,
-        scale=float(spec.scale) or 1e-30,  # 0 would ask for the default
+        scale=float(spec.scale * q_divisor * k_divisor) or 1e-30,  # 0 would ask for the default
         local_window_size=spec.window or -1,
         **cap,
     )
-    return [graph.widen(outputs[0]), *outputs[1:]]
+    return [graph.scale(graph.cast(outputs[0], graph.target.product_dtype), v_divisor), *outputs[1:]]
 
 
 def _unfused(graph: Builder, spec: AttentionSpec, q: str, k: str, v: str, keys: str, values: str) -> list[str]:

@@ -1,4 +1,8 @@
-"""Builds one ONNX graph. A value has the name of the node that makes it, so both read well in Netron."""
+"""Builds one ONNX graph. A value has the name of the node that makes it, so both read well in Netron.
+
+The builder knows each value's float type, and adds a Cast only where one is needed. As in numpy, a node with inputs of
+two float types works in float32. Otherwise its outputs have the type of its inputs.
+"""
 
 import json
 import math
@@ -16,8 +20,10 @@ from laguna_lab.weights.container.writer import safetensors_header
 
 OPSET = 19  # the latest that MIGraphX documents
 CONTRIB = {"GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "QMoE", "RotaryEmbedding"}
+CONTRIB |= {"FastGelu", "QuickGelu"}
 # In this order in the file, which keeps each aligned.
 _FILE_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.float32): "F32", np.dtype(ml_dtypes.bfloat16): "BF16"}
+_FLOATS = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16)
 
 Shape = Sequence[int | str]
 
@@ -41,7 +47,8 @@ class Builder:
 
     def __init__(self, target: Target, accuracy_level: int) -> None:
         self.target, self.accuracy_level = target, accuracy_level
-        self.compute: Any = target.dtype  # of products and attention
+        self.compute: Any = target.dtype  # of attention and the KV cache
+        self.types: dict[str, np.dtype] = {}  # of inputs, weights, constants, and what nodes make of floats
         self._nodes: dict[str, onnx.NodeProto] = {}
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._outputs: list[onnx.ValueInfoProto] = []
@@ -49,30 +56,36 @@ class Builder:
         self._weights: list[Weight] = []
 
     def input(self, name: str, dtype: Any, shape: Shape) -> str:
-        self._inputs[name] = _describe(name, dtype, shape)
+        self._inputs[name], self.types[name] = _describe(name, dtype, shape), np.dtype(dtype)
         return name
 
     def output(self, name: str, value: str, dtype: Any, shape: Shape) -> None:
-        """Rename `value`, and make it an output. No node may use it afterwards."""
+        """Cast and rename `value`, and make it an output. No node may use it afterwards."""
+        value = self.cast(value, dtype)
         for node in self._nodes.values():
             for names in (node.input, node.output):
                 names[:] = [name if each == value else each for each in names]
         self._outputs.append(_describe(name, dtype, shape))
 
     def node(self, op: str, name: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any) -> str:
+        if len(self._floats(inputs)) > 1:
+            inputs = tuple(self.widen(each) if self._floats([each]) else each for each in inputs)
         domain = "com.microsoft" if op in CONTRIB else ""
         node = helper.make_node(op, inputs, outputs or [name], name, domain=domain, **attributes)
         assert self._nodes.setdefault(name, node) == node, f"two nodes are named {name}"
+        types = {helper.tensor_dtype_to_np_dtype(attributes["to"])} if op == "Cast" else self._floats(inputs)
+        self.types |= {output: dtype for output in node.output for dtype in types}
         return node.output[0]
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
         name = f"{np.dtype(dtype).name} {json.dumps(value)}"
-        self._constants[name] = numpy_helper.from_array(np.array(value, dtype), name)
+        self._constants[name], self.types[name] = numpy_helper.from_array(np.array(value, dtype), name), np.dtype(dtype)
         return name
 
     def weight(self, name: str, dtype: Any, shape: Sequence[int], pieces: Callable[[], Iterable[np.ndarray]]) -> str:
         self._weights.append(Weight(name, np.dtype(dtype), tuple(shape), pieces))
         self._weights.sort(key=lambda weight: list(_FILE_TYPES).index(weight.dtype))
+        self.types[name] = np.dtype(dtype)
         return name
 
     def reshape(self, x: str, *shape: int) -> str:
@@ -88,12 +101,17 @@ class Builder:
             return self.node("Slice", f"{x}/cut", x, self.constant([0]), self.constant([wanted]), last)
         return self.node("Pad", f"{x}/padded", x, self.constant([0, wanted - width]), "", last) if last else x
 
+    def cast(self, x: str, dtype: Any) -> str:
+        """`x` in this float type. All who ask for the same share one Cast."""
+        if self.types[x] == (dtype := np.dtype(dtype)):
+            return x
+        return self.node("Cast", f"{x}/{dtype.name}", x, to=helper.np_dtype_to_tensor_dtype(dtype))
+
     def narrow(self, x: str) -> str:
-        """From float32 to the type that products take."""
-        return self.node("Cast", f"{x}/bf16", x, to=onnx.TensorProto.BFLOAT16) if self.target.sm80 else x
+        return self.cast(x, self.compute)
 
     def widen(self, x: str) -> str:
-        return self.node("Cast", f"{x}/f32", x, to=onnx.TensorProto.FLOAT) if self.target.sm80 else x
+        return self.cast(x, np.float32)
 
     @property
     def weight_bytes(self) -> int:
@@ -122,6 +140,10 @@ class Builder:
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=9, producer_name="laguna-export")
         return model.SerializeToString()
+
+    def _floats(self, values: Sequence[str]) -> set[np.dtype]:
+        """The float types among these values."""
+        return {self.types[value] for value in values if value in self.types}.intersection(_FLOATS)
 
     def _header(self) -> bytes:
         entries = {weight.name: (_FILE_TYPES[weight.dtype], weight.shape) for weight in self._weights}

@@ -20,7 +20,7 @@ CHOSEN = "router.chosen"  # [T, K]
 
 
 def routed_experts(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, x: str, logits: str) -> str:
-    logits = graph.reshape(logits, -1, spec.experts)
+    logits = graph.reshape(graph.widen(logits), -1, spec.experts)
     y = mixture(graph, tensors, spec, range(spec.experts), x, _route(graph, tensors, spec, logits))
     if not spec.normalize:
         y = graph.node("Mul", "experts.unnormalized", y, _share_of_chosen(graph, spec, logits))
@@ -54,13 +54,13 @@ def _route(graph: Builder, tensors: ContainerTensors, spec: MoeSpec, logits: str
         logits = soft_cap(graph, "router", logits, spec.logit_cap)
         bias = vector(graph, tensors, "router.selection_bias")
         scores = graph.node("Add", "router.scores", graph.node("Sigmoid", "router.sigmoid", logits), bias)
-        # log(sigmoid(x)) = -softplus(-x), which holds below -18 too, where the CPU's Sigmoid gives 0.
-        affinity = graph.node("Neg", "router.log sigmoid", softplus(graph, graph.node("Neg", "router.negated", logits)))
+        # log(sigmoid(x)) = x - softplus(x), which holds below -18 too, where the CPU's Sigmoid gives 0.
+        affinity = graph.node("Sub", "router.log sigmoid", logits, softplus(graph, logits))
     graph.node("TopK", "router.top k", scores, graph.constant([spec.top_k]), outputs=["router.best", CHOSEN], axis=-1)
     picked = graph.node("GatherElements", "router.picked", affinity, CHOSEN, axis=1)
     # Subtract the first, so that values are near 0, where bfloat16 is finest. ReduceMax would need cuDNN.
     picked = graph.node("Sub", "router.relative", picked, graph.resize(picked, spec.top_k, 1))
-    nowhere = graph.node("Add", "router.none", graph.scale(scores, 0), graph.constant(NOT_CHOSEN, np.float32))
+    nowhere = graph.node("Clip", "router.none", scores, *[graph.constant(NOT_CHOSEN, np.float32)] * 2)  # fills [T, E]
     return graph.node("ScatterElements", "router.log weights", nowhere, CHOSEN, picked, axis=1)
 
 
@@ -91,7 +91,7 @@ def _qmoe(graph: Builder, spec: MoeSpec, gate_up: list[Matrix], down: list[Matri
         block_size=down[0].form.group,
         **more,
     )
-    return graph.resize(graph.widen(y), hidden, size)
+    return graph.resize(y, hidden, size)
 
 
 def _stacked(

@@ -1,6 +1,10 @@
-"""The small parts of a graph: products, norms and activation functions. Each takes and gives float32."""
+"""The small parts of a graph: products, norms and activation functions.
 
-import math
+Each takes any float type. A product of quantized weights gives the target's `product_dtype`, and `graph.widen` makes
+float32 of that.
+"""
+
+from typing import Any
 
 import numpy as np
 
@@ -9,14 +13,15 @@ from .packing import pack
 from .source import ContainerTensors, Matrix
 
 
-def vector(graph: Builder, tensors: ContainerTensors, name: str) -> str:
+def vector(graph: Builder, tensors: ContainerTensors, name: str, dtype: Any = np.float32) -> str:
     values = tensors.vector(name)
-    return graph.weight(f"{name}.values", np.float32, values.shape, lambda: [values])
+    return graph.weight(f"{name}.values", dtype, values.shape, lambda: [values])
 
 
-def rms_norm(graph: Builder, tensors: ContainerTensors, name: str, x: str) -> str:
-    eps = float(tensors.container.manifest.spec.norm_eps)
-    return graph.node("SimplifiedLayerNormalization", name, x, vector(graph, tensors, name), axis=-1, epsilon=eps)
+def rms_norm(graph: Builder, tensors: ContainerTensors, name: str, x: str, dtype: Any = np.float32) -> str:
+    """`dtype` is that of the weights and the result. The kernels always sum their squares in float32."""
+    eps, weights = float(tensors.container.manifest.spec.norm_eps), vector(graph, tensors, name, dtype)
+    return graph.node("SimplifiedLayerNormalization", name, graph.cast(x, dtype), weights, axis=-1, epsilon=eps)
 
 
 def linear(graph: Builder, tensors: ContainerTensors, name: str, x: str) -> str:
@@ -52,26 +57,23 @@ def _scaled_product(graph: Builder, matrix: Matrix, name: str, x: str) -> str:
         weights = graph.node("DequantizeLinear", f"{name}.weights", codes, scales, zeros, axis=0)
         weights = graph.resize(graph.reshape(weights, rows, groups * group), groups * group, columns)
         return graph.node("MatMul", name, x, graph.node("Transpose", f"{name}.transposed", weights, perm=[1, 0]))
-    shape = rows, groups, group * bits // 8
+    shape, dtype = (rows, groups, group * bits // 8), graph.target.product_dtype
     codes = graph.weight(f"{name}.codes", np.uint8, shape, lambda: (pack(each, bits) for each in matrix.codes()))
-    scales = graph.weight(f"{name}.scales", graph.compute, (rows, groups), matrix.scales)
+    scales = graph.weight(f"{name}.scales", dtype, (rows, groups), matrix.scales)
     sizes = {"K": columns, "N": rows, "bits": bits, "block_size": group, "accuracy_level": graph.accuracy_level}
-    return graph.widen(graph.node("MatMulNBits", name, graph.narrow(x), codes, scales, **sizes))  # type: ignore[arg-type]
+    return graph.node("MatMulNBits", name, graph.cast(x, dtype), codes, scales, **sizes)  # type: ignore[arg-type]
 
 
 def swiglu(graph: Builder, gate_up: str) -> str:
+    """QuickGelu is x sigmoid(alpha x). There is a SwiGLU operator too, but the CPU provider could not check it."""
     gate, up = _halves(graph, gate_up)
-    silu = graph.node("Mul", f"{gate_up}/silu", gate, graph.node("Sigmoid", f"{gate_up}/sigmoid", gate))
-    return graph.node("Mul", f"{gate_up}/swiglu", silu, up)
+    return graph.node("Mul", f"{gate_up}/swiglu", graph.node("QuickGelu", f"{gate_up}/silu", gate, alpha=1.0), up)
 
 
 def geglu(graph: Builder, gate_up: str) -> str:
-    """With the tanh form of GELU, x (1 + tanh u) / 2, which is x sigmoid(2u): u = sqrt(2 / pi) (x + 0.044715 x**3)."""
-    gate, up = _halves(graph, gate_up)
-    cube = graph.node("Mul", f"{gate_up}/cube", graph.node("Mul", f"{gate_up}/square", gate, gate), gate)
-    cubic = graph.node("Add", f"{gate_up}/cubic", gate, graph.scale(cube, 0.044715))
-    gelu = graph.node("Mul", f"{gate_up}/gelu", gate, sigmoid(graph, graph.scale(cubic, math.sqrt(8 / math.pi))))
-    return graph.node("Mul", f"{gate_up}/geglu", gelu, up)
+    """FastGelu is the tanh form of GELU, x (1 + tanh u) / 2. In bfloat16, that sum could cancel to nothing."""
+    gate, up = _halves(graph, graph.widen(gate_up))
+    return graph.node("Mul", f"{gate_up}/geglu", graph.node("FastGelu", f"{gate_up}/gelu", gate), up)
 
 
 def _halves(graph: Builder, gate_up: str) -> list[str]:
@@ -91,6 +93,7 @@ def sigmoid(graph: Builder, x: str) -> str:
 
 def softplus(graph: Builder, x: str) -> str:
     """max(x, 0) + log(1 + e**-|x|). For MIGraphX it is spelled out, as its own Softplus overflows above 88."""
+    x = graph.widen(x)  # Softplus takes no bfloat16 before opset 22
     if not graph.target.compiled:
         return graph.node("Softplus", f"{x}/softplus", x)
     y = x

@@ -29,7 +29,7 @@ class Target:
     install: str
     placements: tuple[str, ...] = ("device", "host", "hot")  # the first is the default
     step: int = 256  # the most tokens in one run of a graph
-    compute: str = "f32"  # the type of the products, attention and the KV cache. The residual stream stays float32
+    compute: str = "f32"  # the type of attention and the KV cache. The residual stream stays float32
     sm80: bool = False  # experts are packed for NVIDIA's tensor cores
     # MIGraphX compiles a program for each shape, has no QMoE, and its GroupQueryAttention gets chunks and windows
     # wrong. It would also expand constant int8 weights to float32, in every program, so weights are graph inputs.
@@ -48,6 +48,11 @@ class Target:
 
             return np.dtype(ml_dtypes.bfloat16)
         return np.dtype({"f16": np.float16, "f32": np.float32}[self.compute])
+
+    @property
+    def product_dtype(self) -> np.dtype[Any]:
+        """The type of products with quantized weights. Laguna's would overflow float16, so there they are float32."""
+        return np.dtype(np.float32) if self.compute == "f16" else self.dtype
 
 
 TARGETS = {
