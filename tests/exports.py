@@ -39,6 +39,7 @@ CASES = [
     ("laguna-odd-sizes", "cpu", "device", "f32", "f32"),
     ("laguna-s", "cuda", "device", "int4", "int8"),
     ("laguna-odd-sizes", "cuda", "device", "int4", "int4"),
+    ("laguna-s", "cuda75", "host", "f32", "int8"),
     ("laguna-xs-2.1", "webgpu", "device", "int4", "int8"),
     ("laguna-s", "rocm", "host", "f32", "int8"),
     ("laguna-odd-sizes", "rocm", "host", "f32", "int4"),
@@ -54,6 +55,8 @@ def exact_tensors(name, experts="int4", dense="int8"):
     for key, weights in tensors.items():
         outer = dense == "int4" and ("embed" in key or "lm_head" in key)
         precision = experts if _ROUTED.search(key) else "int8" if outer else dense
+        if key.endswith(("q_norm.weight", "k_norm.weight")):  # cuda rounds these to bfloat16, after adding any 1
+            weights[:] = np.rint(weights * 64) / 64
         if weights.ndim > 1 and precision != "f32":
             top = 7 if precision == "int4" else 127
             for first in range(0, weights.shape[-1], 32):
@@ -82,7 +85,7 @@ def load_exactly(container, dest, target, place, monkeypatch, **options):
     """Export with no rounding of activations, and load on the CPU provider."""
     monkeypatch.setenv("ORT_QMOE_CPU_QNBIT_GEMM", "fp32")  # or 8-bit experts would round theirs at any level
     export(container, dest, target, place, accuracy_level=0)
-    if target == "cuda":
+    if target in ("cuda", "cuda75"):
         widen(dest)
     on_the_cpu(monkeypatch, target)
     return laguna_lab.load(dest, **options)
@@ -136,7 +139,7 @@ def edit_graphs(folder, edit):
 
 
 def widen(folder):
-    """The CPU has no bfloat16 kernels. This turns a cuda export's bfloat16 into float32, and keeps all else."""
+    """The CPU has no bfloat16 kernels. This turns a cuda export's 16-bit floats into float32, and keeps all else."""
     half, full = onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
 
     def edit(graph):
@@ -147,7 +150,7 @@ def widen(folder):
                 values = np.frombuffer(data, ml_dtypes.bfloat16).reshape(tensor.dims).astype(np.float32)
                 tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
         for value in (*graph.input, *graph.output):
-            if value.type.tensor_type.elem_type == half:
+            if value.type.tensor_type.elem_type in (half, onnx.TensorProto.FLOAT16):
                 value.type.tensor_type.elem_type = full
         for node in graph.node:
             if node.op_type == "Cast":

@@ -24,8 +24,9 @@ from .editing import write_manifest
 pytestmark = pytest.mark.thorough
 
 # From the table of supported operators in MIGraphX's documentation, and the list in its provider.
-MIGRAPHX = """Abs Add And Cast Concat DequantizeLinear Exp Gather GreaterOrEqual Less Log MatMul MatMulNBits Mul Neg Pad
-Relu Reshape RotaryEmbedding Sigmoid SimplifiedLayerNormalization Slice Softmax Split Sub Tanh Transpose Where"""
+MIGRAPHX = """Abs Add And Cast Concat DequantizeLinear Exp FastGelu Gather GreaterOrEqual Less Log MatMul MatMulNBits
+Mul Neg Pad QuickGelu Relu Reshape RotaryEmbedding SimplifiedLayerNormalization Slice Softmax Split Sub Tanh Transpose
+Where"""
 
 
 def contents(folder):
