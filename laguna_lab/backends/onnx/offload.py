@@ -1,31 +1,88 @@
 """The `offload` placement: onnxruntime keeps a cache of experts on the GPU, and a second one in RAM.
 
-It runs a decoded token's other experts on the CPU, and streams them through the GPU for a prompt. All that is its own
-work. This file says which models it takes, and how much memory it gets.
+It runs a decoded token's other experts on the CPU, and streams them through the GPU for a prompt. This file says which
+models it takes, and how much memory it gets. offload_session.py tells it so.
 """
 
 import bisect
 import itertools
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.kernels.formats.tiles import round_up
 from laguna_lab.kernels.formats.weight_format import GROUP
-from laguna_lab.plan.budget import MIN_CONTEXT, make_plan
-from laguna_lab.weights.container.manifest import Manifest
+from laguna_lab.plan.budget import MIN_CONTEXT, Plan, TooLittleMemory, make_plan
+from laguna_lab.spec import MoeSpec
+from laguna_lab.weights.container.manifest import PAGE, Manifest
 from .exportable import GraphForm, graph_form
 from .memory import DRIVER_BYTES, Needs, most_context, split_layers
 from .targets import TARGETS
 
-STEP = 4096  # tokens. Each step of a prompt streams all uncached experts through the GPU once
+CACHED_ELSEWHERE = "onnxruntime caches this export's experts itself, and reports neither their routes nor their hits"
 AGENT_CONTEXT = 32_768  # coding agents need this much
+WAVE = 8  # a prompt's experts are streamed in waves of this many, through two buffers on the GPU
+DEFAULT_PINNED_BYTES = 64 << 20  # onnxruntime's limit on each session's buffers for copies
 _INT4 = GraphForm(4, GROUP, minimums=False)
 _SPARE_SLOTS = 2  # of each layer's on the GPU. An expert is copied to one before it replaces another
 _LEAST_SLOTS = 4 + _SPARE_SLOTS
-_WAVE = 16  # experts are streamed in waves of this many, through two buffers
 _WAVE_ROWS = 4096  # the most rows that a wave multiplies at once
-_HOST_WORKING_BYTES = 400_000_000
+_DECODE_ROWS = 8  # each layer keeps buffers for the CPU's share of this many tokens
+_DECODE_PINNED_BYTES = 26_000_000  # what streaming leaves of DEFAULT_PINNED_BYTES for those
+_HOST_WORKING_BYTES = 300_000_000  # the CPU kernels' scratch, and buffers for copies from RAM that is not pinned
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    """The bytes that onnxruntime needs for the experts of some layers."""
+
+    model: Manifest
+    layers: range
+
+    def slots(self, count: int | None = None) -> int:
+        """This many experts of each layer, or all of them."""
+        return sum(self._slot(index) * (count or moe.experts) for index, moe in self._moes.items())
+
+    def caches(self, vram: int, ram: int) -> tuple[int, int]:
+        """The sizes of the GPU's cache and of the one in RAM, within this much spare memory."""
+        whole = self.slots()
+        if vram >= whole:
+            return whole, 0
+        vram = min(vram, whole - self.slots(1))  # a cache in RAM must have a slot for each layer
+        # Given enough for all that the GPU lacks, onnxruntime maps the files instead, the GPU's experts included.
+        return vram, whole if ram >= whole else min(ram, whole - vram)
+
+    def working(self, step: int) -> int:
+        """What the experts' operator takes of the GPU for a step: its bfloat16 activations, and two waves."""
+        hidden, sizes = self._hidden, [0]
+        for index, moe in self._moes.items():
+            values = step * moe.top_k * (hidden + 32) + _WAVE_ROWS * 6 * (hidden + round_up(moe.width, 64))
+            sizes.append(2 * values + 2 * WAVE * self._slot(index))
+        return max(sizes)
+
+    def decode_buffers(self) -> int:
+        """Pinned RAM for each token's input and its top-k outputs. The GPU has about four times as much."""
+        return sum(2 * _DECODE_ROWS * (1 + moe.top_k) * self._hidden for moe in self._moes.values())
+
+    def pinned(self) -> int:
+        """The limit on pinned buffers. Only under its default does onnxruntime also pin its cache, for faster copies."""
+        if self.decode_buffers() <= _DECODE_PINNED_BYTES:
+            return DEFAULT_PINNED_BYTES
+        return DEFAULT_PINNED_BYTES + self.decode_buffers() + 2 * WAVE * max(map(self._slot, self._moes))
+
+    @property
+    def _moes(self) -> dict[int, MoeSpec]:
+        return {index: moe for index, moe in self.model.spec.moe_layers.items() if index in self.layers}
+
+    @property
+    def _hidden(self) -> int:
+        return round_up(self.model.spec.hidden_size, 64)
+
+    def _slot(self, layer: int) -> int:
+        """One expert: its codes, its bfloat16 scales, and a page for padding and onnxruntime's tables."""
+        weights = 3 * self._hidden * round_up(self.model.spec.moe_layers[layer].width, 64)
+        return weights // 2 + weights // GROUP * 2 + PAGE
 
 
 @dataclass(frozen=True)
@@ -37,7 +94,9 @@ class Budget:
     device_expert_bytes: dict[int, int]
     host_expert_bytes: dict[int, int]  # of RAM, for the other experts of that device's layers
     device_experts: int  # how many the GPUs hold
-    host_experts: int  # and RAM. The rest are read from the disk whenever they are needed
+    host_experts: int  # how many more RAM holds. The rest are read from the disk whenever they are needed
+    ram_bytes: int  # the caches in RAM, and the buffers beside them
+    spare: dict[int, tuple[int, int]]  # the VRAM and the RAM that the caches may take
 
 
 def obstacle(manifest: Manifest) -> str | None:
@@ -74,45 +133,61 @@ def budget(
 
     Raises TooLittleMemory for `ram`. `by_hand` is each device's number of layers, if the user chose them.
     """
-    needs = Needs(manifest, TARGETS["cuda"], "offload")
-    model, moes = needs.model, needs.model.spec.moe_layers
-    slot = {index: expert_bytes(model, index) for index in moes}
-    reserved = working_bytes(model)
-    tight = {number: room - reserved - _LEAST_SLOTS * sum(slot.values()) for number, room in rooms.items()}
+    needs, tight = _beside_the_least_cache(manifest, rooms)
+    model, spec = needs.model, needs.model.spec
+    experts = ExpertSizes(model, range(len(spec.layers)))
     context = context or _default_context(needs, tight, by_hand)
     if (split := split_layers(needs, tight, context, by_hand)) is None:
         return None
 
-    plan = make_plan(model, ram - _HOST_WORKING_BYTES, None, context, onnx=needs, gpu_context=context)
-    spare_ram, kv = plan.shares([context], STEP).free, needs.kv(context)
-    on_device, in_files, counts = {}, {}, {}
-    for number, (first, end) in zip(split, itertools.pairwise([0, *itertools.accumulate(split.values())]), strict=True):
-        taken = DRIVER_BYTES + needs.scratch(context) + reserved + sum(needs.weights[first:end]) + sum(kv[first:end])
-        own = [index for index in moes if first <= index < end]
-        in_files[number], counts[number] = sum(slot[i] * moes[i].experts for i in own), len(own)
-        on_device[number] = min(rooms[number] - taken, in_files[number])
-    cold = {number: in_files[number] - on_device[number] for number in split}
-    share = min(max(spare_ram, 0) / max(sum(cold.values()), 1), 1)
-    in_ram = {number: int(share * size) for number, size in cold.items()}
-    mean = sum(in_files.values()) / sum(moe.experts for moe in moes.values())
-    spares = _SPARE_SLOTS * sum(counts[number] for number in split if cold[number])
-    held = int(sum(on_device.values()) / mean) - spares, int(sum(in_ram.values()) / mean)
-    return Budget(context, split, on_device, in_ram, *held)
+    # A step's residual lies in RAM as it is passed, and in each device's staging buffer.
+    buffers = _HOST_WORKING_BYTES + len(split) * (experts.pinned() + 3 * 4 * needs.step * spec.hidden_size)
+    taken = make_plan(model, sys.maxsize, None, context, onnx=needs, gpu_context=context).fixed_bytes + buffers
+    if ram < (needed := taken + experts.slots(1) + len(split) * PAGE):
+        message = f"{ram / 1e9:.2f}GB of memory is too little for this model. Set ram to {-(-needed // 10**7) / 100}GB."
+        raise TooLittleMemory(message, ram, needed)
+
+    spare, on_device, in_ram, device_experts, host_experts = {}, {}, {}, 0, 0
+    for number, layers in layers_by_device(split).items():
+        own, dense = ExpertSizes(model, layers), sum(needs.weights[i] + needs.kv(context)[i] for i in layers)
+        vram = tight[number] + experts.slots(_LEAST_SLOTS) - DRIVER_BYTES - needs.scratch(context) - dense
+        spare[number] = vram, own.slots(1) + (ram - needed) * own.slots() // experts.slots()
+        on_device[number], in_ram[number] = own.caches(*spare[number])
+        count = sum(moe.experts for index, moe in spec.moe_layers.items() if index in layers)
+        spares = own.slots(_SPARE_SLOTS) * bool(in_ram[number])
+        held, cached = (count * size // max(own.slots(), 1) for size in (on_device[number] - spares, in_ram[number]))
+        device_experts, host_experts = device_experts + held, host_experts + min(cached, count - held)
+    return Budget(context, split, on_device, in_ram, device_experts, host_experts, buffers + sum(in_ram.values()), spare)
 
 
-def expert_bytes(model: Manifest, layer: int) -> int:
-    """An expert's codes and bfloat16 scales, in the graphs and in both caches."""
-    weights = 3 * round_up(model.spec.hidden_size, 64) * round_up(model.spec.moe_layers[layer].width, 64)
-    return weights // 2 + weights // GROUP * 2
+def plan_offload(
+    manifest: Manifest, rooms: dict[int, int], ram: int, context: int | None, by_hand: Sequence[int]
+) -> tuple[Plan, dict[int, int]]:
+    """`plan_export` for this placement. The KV budget is one `context`, since onnxruntime never gives memory back."""
+    if found := budget(manifest, rooms, ram, context, by_hand):
+        needs = Needs(manifest, TARGETS["cuda"], "offload")
+        plan = make_plan(manifest, ram, None, found.context, onnx=needs, gpu_context=found.context)
+        return replace(plan, offload=found), found.split
+    most = most_context(*_beside_the_least_cache(manifest, rooms), by_hand)
+    has = " and ".join(f"cuda:{number} has {size / 1e9:.1f} GB" for number, size in rooms.items())
+    remedies = [f"set context to at most {most}"] * (most > 0) + ["split the layers differently"] * bool(by_hand)
+    raise LagunaError(
+        f"The dense weights, {context or MIN_CONTEXT} tokens of context and the least cache of experts do not fit: "
+        f"{has}. {', or '.join([*remedies, 'export with --experts host', 'use more devices']).capitalize()}."
+    )
 
 
-def working_bytes(model: Manifest) -> int:
-    """What a step of a prompt takes of each GPU in the experts' operator: bfloat16 activations, and two waves."""
-    hidden, sizes = round_up(model.spec.hidden_size, 64), [0]
-    for index, moe in model.spec.moe_layers.items():
-        values = STEP * moe.top_k * (hidden + 32) + _WAVE_ROWS * (6 * hidden + 6 * round_up(moe.width, 64))
-        sizes.append(2 * values + 2 * _WAVE * expert_bytes(model, index))
-    return max(sizes)
+def layers_by_device(split: dict[int, int]) -> dict[int, range]:
+    ends = itertools.pairwise([0, *itertools.accumulate(split.values())])
+    return {number: range(*each) for number, each in zip(split, ends, strict=True)}
+
+
+def _beside_the_least_cache(manifest: Manifest, rooms: dict[int, int]) -> tuple[Needs, dict[int, int]]:
+    """What the model needs apart from its experts, and the room that each GPU has for that."""
+    needs = Needs(manifest, TARGETS["cuda"], "offload")
+    experts = ExpertSizes(needs.model, range(len(needs.model.spec.layers)))
+    least = experts.slots(_LEAST_SLOTS) + experts.working(needs.step) + 4 * experts.decode_buffers()
+    return needs, {number: room - least for number, room in rooms.items()}
 
 
 def _default_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int]) -> int:

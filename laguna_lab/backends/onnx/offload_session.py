@@ -1,0 +1,81 @@
+"""The session settings that turn onnxruntime's expert offload on, within the budget of offload.py.
+
+None of them alters routing: `min_expert_weight` and the `tail_*` keys, which would, are never set.
+"""
+
+import os
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from laguna_lab.errors import LagunaError, writing
+from laguna_lab.plan.usage import Usage
+from .memory import Needs
+from .offload import DEFAULT_PINNED_BYTES, WAVE, Budget, ExpertSizes, layers_by_device
+
+
+@dataclass(frozen=True)
+class Offload:
+    """How a loaded model's sessions offload their experts. The most used in `usage` are the first in the caches."""
+
+    needs: Needs
+    budget: Budget
+    threads: int
+    usage: Usage | None
+
+    @contextmanager
+    def settings(self, device: int, layers: range) -> Iterator[dict[str, str]]:
+        """Open the session of these layers inside this block, which keeps a file for it."""
+        routed = [index for index in self.needs.model.spec.moe_layers if index in layers]
+        if not routed:
+            yield {}
+            return
+        # These two have no session setting. The first would be 2,048: longer steps would stream the experts twice.
+        os.environ.setdefault("ORT_QMOE_SHARED_STREAM_ROWS", str(self.needs.step))
+        # This one would follow ORT_FORCE_DETERMINISTIC_MOE, which device.py sets, and freeze the GPU's cache.
+        os.environ.setdefault("ORT_QMOE_DETERMINISTIC_REPLAY", "0")
+        settings: dict[str, object] = {"mode": "required", "cpu_threads": self.threads, **self._memory(device, layers)}
+        with tempfile.TemporaryDirectory() as folder:
+            if self.usage and self.usage.source:
+                settings["popularity_file"] = path = Path(folder, "expert-profile.bin")
+                with writing(path):
+                    path.write_bytes(popularity_file(self.usage, routed))
+            yield {f"session.moe.offload.{key}": str(value) for key, value in settings.items()}
+
+    def _memory(self, device: int, layers: range) -> dict[str, int]:
+        """A session gets its layers' share of the device's budget. That is all of it, unless hooks part the layers."""
+        model, (vram, ram) = self.needs.model, self.budget.spare[device]
+        own, whole = ExpertSizes(model, layers), ExpertSizes(model, layers_by_device(self.budget.split)[device])
+        limits = {"device_working_bytes": own.working(self.needs.step), "prefill_wave_experts": WAVE}
+        if own.pinned() != DEFAULT_PINNED_BYTES:
+            limits["pinned_bytes"] = own.pinned()
+        if own.slots() < whole.slots():
+            # Sessions share no buffers, so each pays for its own, and streams one expert at a time to keep them small.
+            limits |= {"prefill_wave_experts": 1, "pinned_bytes": DEFAULT_PINNED_BYTES}
+            vram, ram = (size * own.slots() // whole.slots() for size in (vram, ram))
+            if vram < own.slots():
+                vram, ram = vram - own.slots(2), ram - DEFAULT_PINNED_BYTES
+                if ram < own.slots(1):
+                    more = (own.slots(1) - ram) * whole.slots() / own.slots()
+                    raise LagunaError(
+                        "With --experts offload, hooks need buffers for each layer. "
+                        f"Raise ram by {more / 1e9 + 0.05:.1f}GB, or export with --experts host."
+                    )
+        limits["device_expert_bytes"], limits["host_expert_bytes"] = own.caches(vram, ram)
+        return limits
+
+
+def popularity_file(usage: Usage, routed: Sequence[int]) -> bytes:
+    """The experts of a session's `routed` layers, the most used first, in onnxruntime's format "STRP", version 1.
+
+    onnxruntime numbers a session's QMoE nodes from 0, in order, unless their names hold a number as in "layers.3".
+    """
+    numbers = {layer: number for number, layer in enumerate(routed)}
+    pairs = np.array([(numbers[layer], expert) for layer, expert in usage.ranking if layer in numbers], "<u2")
+    shape = len(routed), int(pairs[:, 1].max()) + 1
+    return b"STRP" + struct.pack("<5I", 1, *shape, len(pairs), len(pairs)) + pairs.tobytes()
