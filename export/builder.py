@@ -12,11 +12,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from laguna_lab.backends.onnx.targets import Target
+from laguna_lab.weights.container.manifest import PAGE
 from laguna_lab.weights.container.writer import safetensors_header
 
 OPSET = 19  # the latest that MIGraphX documents
 CONTRIB = {"GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "QMoE", "RotaryEmbedding"}
-# In this order in the file, which keeps each aligned.
 _FILE_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.float32): "F32", np.dtype(ml_dtypes.bfloat16): "BF16"}
 
 Shape = Sequence[int | str]
@@ -72,7 +72,7 @@ class Builder:
 
     def weight(self, name: str, dtype: Any, shape: Sequence[int], pieces: Callable[[], Iterable[np.ndarray]]) -> str:
         self._weights.append(Weight(name, np.dtype(dtype), tuple(shape), pieces))
-        self._weights.sort(key=lambda weight: list(_FILE_TYPES).index(weight.dtype))
+        self._weights.sort(key=lambda weight: -math.gcd(weight.nbytes, PAGE))  # see `weights_file`
         return name
 
     def reshape(self, x: str, *shape: int) -> str:
@@ -100,7 +100,10 @@ class Builder:
         return sum(weight.nbytes for weight in self._weights)
 
     def weights_file(self) -> Iterator[Any]:
-        """The pieces of a safetensors file, which the graph's external data points into."""
+        """The pieces of a safetensors file, which the graph's external data points into.
+
+        The format allows no gaps. So tensors of whole pages come first, and start on a page, as expert offload wants.
+        """
         yield self._header()
         for weight in self._weights:
             for piece in weight.pieces():
