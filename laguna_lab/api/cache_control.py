@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from laguna_lab.backends.onnx.offload import CACHED_ELSEWHERE
 from laguna_lab.engine.engine import Engine
 from laguna_lab.engine.runner import Runner
 from laguna_lab.errors import LagunaError, real_number, whole_number
@@ -67,6 +68,8 @@ class CacheControl:
         """Raise if the model has no expert cache. `otherwise` says what is then impossible."""
         if not self._plan.manifest.records:
             raise LagunaError(f"{self._plan.manifest.name} has no routed experts, so {otherwise}.")
+        if self._plan.onnx and self._plan.onnx.experts == "offload":
+            raise LagunaError(f"{CACHED_ELSEWHERE}, so {otherwise}. Export with --experts host or hot.")
         if not self._plan.records:
             raise LagunaError(
                 f"This export's experts are in its graphs, so {otherwise}. Export with --experts host or hot."

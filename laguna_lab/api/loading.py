@@ -13,6 +13,7 @@ from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.device import share_threads
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.memory import Devices
+from laguna_lab.backends.onnx.offload import CACHED_ELSEWHERE
 from laguna_lab.backends.onnx.placement import plan_export
 from laguna_lab.backends.saved_prefixes import DiskSpace
 from laguna_lab.backends.worker import Worker, WorkerOptions
@@ -96,7 +97,7 @@ def load(
     new_policy, predictor = find_policy(policy), find_predictor(prefetch)
     thread_total = thread_count(threads) if cluster is None else 0  # a cluster's stages count their own
     follows_memory = (ram is None or isinstance(ram, DefaultRam)) and expert_slots is None
-    options = WorkerOptions(thread_total, new_policy, predictor, direct_io, disk, follows_memory)
+    options = WorkerOptions(thread_total, new_policy, predictor, direct_io, disk, follows_memory, profile)
     folders = folder_list(drives)
     sizes: dict[str, Any] = {"expert_slots": expert_slots, "context": context, "kv": kv}
 
@@ -110,6 +111,9 @@ def load(
         if not export.streams:
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)
             cache = {"expert_slots": expert_slots, "policy": other_policy, "pin": pin, "drives": folders}
+            if export.experts == "offload":
+                steering = cache | {"drives": None, "route_bias": route_bias, "fast": fast and not export.model.fast}
+                _refuse(f"{CACHED_ELSEWHERE}. Export with --experts host or hot", **steering)
             _refuse("this export has no expert cache. One with --experts host or hot has", **cache)
         export.check_graphs()
         with reading(name_or_path):

@@ -17,6 +17,7 @@ from laguna_lab.model.weights import Weights
 from laguna_lab.plan.budget import Plan
 from laguna_lab.plan.memory_budget import MemoryBudget
 from laguna_lab.plan.speeds import Speedometer
+from laguna_lab.plan.usage import Usage
 from laguna_lab.probes import Probes
 from laguna_lab.system.available import peak_rss_bytes
 from laguna_lab.system.memory import keep_scratch_memory
@@ -26,6 +27,7 @@ from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import StageManifest
 from .onnx.decoder import OnnxDecoder
 from .onnx.export_folder import Export
+from .onnx.offload_session import Offload
 from .precompile import KernelList, compile_missing
 from .protocol import Backend
 from .saved_prefixes import DiskSpace, SavedPrefixes
@@ -41,6 +43,7 @@ class WorkerOptions:
     direct_io: bool
     disk: DiskSpace
     follows_memory: bool = False  # neither `ram` nor `expert_slots` was given
+    profile: bool = True
 
 
 class Worker:
@@ -56,6 +59,10 @@ class Worker:
         """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
         manifest, threads = plan.manifest, options.threads
         self.plan, self.threads, self._onnx = plan, threads, onnx
+        self._offload = None
+        if plan.onnx and plan.offload:
+            usage = Usage.of_profile(manifest) if options.profile else None
+            self._offload = Offload(plan.onnx, plan.offload, threads, usage)
         self._kernels = KernelList(manifest, None if onnx else plan.kv) if container else None
         if self._kernels:
             compile_missing(self._kernels, threads, plan.ram)  # before the weights take their share of the memory
@@ -85,7 +92,7 @@ class Worker:
         plan, weights, self._weights = self.plan, self._weights, None
         sizes: dict[str, Any] = {"context": plan.context, "chunk": plan.chunk, "threads": self.threads}
         if self._onnx:
-            return OnnxDecoder(*self._onnx, weights, self.cache, **sizes)
+            return OnnxDecoder(*self._onnx, weights, self.cache, offload=self._offload, **sizes)
         assert weights
         return Decoder(plan.manifest, weights, self.cache, kv=plan.kv, **sizes)
 

@@ -17,6 +17,7 @@ from laguna_lab.weights.container.manifest import Manifest, Record, StageManifes
 
 if TYPE_CHECKING:
     from laguna_lab.backends.onnx.memory import Needs
+    from laguna_lab.backends.onnx.offload import Budget
 
 
 RUNTIME_BYTES = 500_000_000  # Python, numba while it compiles, the tokenizer, a front end
@@ -71,6 +72,7 @@ class Plan:
     onnx: "Needs | None" = None  # for an export
     on_gpu: bool = False  # its weights and KV cache take none of `ram`
     kv_budget: int = 0  # for running sequences and cached prefixes together, as `state_bytes` counts them
+    offload: "Budget | None" = None  # for an export whose experts onnxruntime caches. Its RAM counts as weights
 
     @property
     def records(self) -> dict[int, Record]:
@@ -96,6 +98,8 @@ class Plan:
         if not self.onnx:
             return self.manifest.dense_bytes
         routers = 4 * sum(map(math.prod, self.manifest.routing_tensors.values())) if self.records else 0
+        if self.offload:
+            return GPU_RUNTIME_BYTES + self.offload.ram_bytes
         return routers + (GPU_RUNTIME_BYTES if self.on_gpu else int(REPACKED * sum(self.onnx.weights)))
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +21,7 @@ from .graph import OnnxGraph
 from .hot import HostMoe, HotExperts
 from .kv_cache import DeviceKVCache
 from .memory import LOGIT_ROWS, Needs
+from .offload_session import Offload
 from .providers import safe_step
 from .segment import EMBEDDING, Segment
 from .state import OnnxState, TokenStep
@@ -41,6 +43,7 @@ class OnnxDecoder:
         context: int,
         chunk: int,
         threads: int,
+        offload: Offload | None = None,
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
@@ -65,6 +68,8 @@ class OnnxDecoder:
             link_layers([(moe, routers.vector(f"layers.{index}.mlp_norm")) for index, moe in moes.items()])
         self._moes, self.head = moes, OnnxGraph(export, ["head"], self.devices[-1])
         self._segments: dict[range, Segment] = {}
+        self._offload = offload
+        self.set_cuda_graphs(True)
         self._open_segments()
 
     @property
@@ -79,8 +84,9 @@ class OnnxDecoder:
         return self.target.platform == "cuda" and self.devices[0].replays
 
     def set_cuda_graphs(self, on: bool) -> None:
+        """Never under offload, where each run waits for the stream, and moves experts between runs."""
         for device in self.devices:
-            device.replays = on and bool(device.stream)
+            device.replays = on and bool(device.stream) and not self._offload
 
     def _open_segments(self) -> list[Segment]:
         """A segment ends where the host needs the residual: for its experts, for another device, or for hooks.
@@ -97,7 +103,8 @@ class OnnxDecoder:
         for layers in wanted:
             if layers not in self._segments:
                 device, moe = places[max(layers[-1], 0)], self._moes.get(layers[-1])
-                self._segments[layers] = Segment(self.export, layers, device, moe, {})
+                with self._offload.settings(device.number, layers) if self._offload else nullcontext({}) as settings:
+                    self._segments[layers] = Segment(self.export, layers, device, moe, settings)
         return [self._segments[layers] for layers in wanted]
 
     def check(self) -> None:

@@ -12,6 +12,7 @@ from laguna_lab.weights.container.manifest import Manifest
 from . import providers
 from .export_folder import Export
 from .memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
+from .offload import plan_offload
 from .targets import Target, find_target
 
 USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or fewer experts go on the device
@@ -45,6 +46,8 @@ def plan_export(
     for number in list(chosen or range(count))[1:]:
         if chosen or split_layers(needs, rooms, wanted) is None:
             rooms[number] = room(number) or 0
+    if export.experts == "offload":
+        return plan_offload(manifest, rooms, ram, context, by_hand)
     most, least = most_context(needs, rooms, by_hand), context or min(MIN_CONTEXT, wanted)
     plan = make_plan(manifest, ram, expert_slots, context, onnx=needs, gpu_context=max(most, least))
     if (split := split_layers(needs, rooms, plan.context, by_hand)) is None:
