@@ -9,6 +9,7 @@
 /* Tests read and set these through ctypes. */
 size_t dry_capacity = 24ULL << 30, dry_used[2], dry_peak[2], dry_launches[2], dry_bytes_to_host;
 size_t dry_waits, dry_copies, dry_handles, dry_graphs, dry_captures, dry_replays, dry_bad_captures;
+size_t dry_bytes_to_device, dry_largest_upload = -1; /* larger ones are only counted, and take no RAM */
 int dry_major = 8, dry_minor = 9, dry_driver = 13000;
 
 enum { HEADER = 4096, PROCESSORS = 128, SHARED = 49152, SHARED_OPT_IN = 101376 };
@@ -119,7 +120,8 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind) {
   int up = kind == cudaMemcpyHostToDevice, down = kind == cudaMemcpyDeviceToHost;
   if ((up && !is_pinned(from)) || (down && !is_pinned(to))) waited();
   dry_copies += up || down, dry_bytes_to_host += down * size;
-  memmove(to, from, size);
+  dry_bytes_to_device += up * size;
+  if (!up || size <= dry_largest_upload) memmove(to, from, size);
   return 0;
 }
 int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
@@ -130,7 +132,13 @@ int cudaMemcpy(void *to, const void *from, size_t size, int kind) {
 
 /* Kernels are only counted, and most handles are only distinct. */
 #define LAUNCH(name) int name(void) { dry_launches[current]++; captured_launches++; return 0; }
-LAUNCH(__cudaLaunchKernel) LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchCooperativeKernel) LAUNCH(cudaLaunchKernelExC)
+LAUNCH(cudaLaunchCooperativeKernel) LAUNCH(cudaLaunchKernelExC)
+#include "offload_kernels.c"
+int cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments) {
+  emulate(kernel, arguments);
+  return cudaLaunchKernelExC();
+}
+int __cudaLaunchKernel() __attribute__((alias("cudaLaunchKernel")));
 #define HANDLE(name) int name(void **handle) { *handle = calloc(1, 64); return 0; }
 HANDLE(cudaStreamCreate) HANDLE(cudaStreamCreateWithFlags) HANDLE(cudaStreamCreateWithPriority)
 HANDLE(cudaEventCreate) HANDLE(cudaEventCreateWithFlags) HANDLE(cublasLtCreate)
