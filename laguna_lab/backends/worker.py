@@ -59,10 +59,8 @@ class Worker:
         """`onnx` is an export and its layers by device. If its experts are in its graphs, there is no container."""
         manifest, threads = plan.manifest, options.threads
         self.plan, self.threads, self._onnx = plan, threads, onnx
-        self._offload = None
-        if plan.onnx and plan.offload:
-            usage = Usage.of_profile(manifest) if options.profile else None
-            self._offload = Offload(plan.onnx, plan.offload, threads, usage)
+        usage = Usage.of_profile(manifest) if plan.offload and options.profile else None
+        self._offload = Offload(plan.offload, threads, usage) if plan.offload else None
         self._kernels = KernelList(manifest, None if onnx else plan.kv) if container else None
         if self._kernels:
             compile_missing(self._kernels, threads, plan.ram)  # before the weights take their share of the memory

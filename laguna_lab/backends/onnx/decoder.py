@@ -50,7 +50,7 @@ class OnnxDecoder:
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
-        needs = Needs(export.model, export.target, export.experts, export.hot)
+        needs = offload.budget.needs if offload else Needs(export.model, export.target, export.experts, export.hot)
         has_qmoe = not needs.streams and any(map(uses_qmoe, export.model.records.values()))
         self.step = needs.step if self.target.platform != "webgpu" else safe_step(self.target, has_qmoe)
         self.chunk = chunk if routers else self.step

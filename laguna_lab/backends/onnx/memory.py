@@ -24,7 +24,7 @@ HANDLE_BYTES, LAYER_GRAPHS_BYTES = 8 << 20, 2 << 20
 PAGE_BYTES = 2 << 20  # cudaMalloc rounds an allocation of more than half of this up to whole ones
 LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 # On CUDA, a step reads nearly all of a layer's experts, whether from its own memory or over PCIe. So steps are long.
-LONG_STEPS = {"device": 1024, "offload": 4096}
+LONG_STEPS = {"device": 1024, "offload": 2048}
 WHOLE = 1 << 30  # the resolution of the search in `split_layers`
 Devices = Sequence[int] | Mapping[int, int]
 
@@ -40,6 +40,7 @@ class Needs:
     target: Target
     experts: str
     hot: tuple[Key, ...] = ()
+    longer_step: int = 0  # offload.py chooses one where there is room
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", exportable(self.model, self.target))
@@ -53,7 +54,7 @@ class Needs:
     def step(self) -> int:
         """The most tokens in one run of a graph."""
         is_long = self.target.sm80 and self.model.records and not self.streams
-        return LONG_STEPS[self.experts] if is_long else self.target.step
+        return (self.longer_step or LONG_STEPS[self.experts]) if is_long else self.target.step
 
     @functools.cached_property
     def in_graphs(self) -> Counter[int]:
@@ -95,7 +96,7 @@ class Needs:
         spec, step = self.model.spec, self.step
         floats = LOGIT_ROWS * spec.vocab_size
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
-            moe = layer.moe if self.in_graphs[index] else None
+            moe = layer.moe if self.in_graphs[index] or not self.streams else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
             if self.target.platform != "cuda":  # where attention may hold all its scores
