@@ -22,9 +22,11 @@ from .targets import TARGETS
 
 CACHED_ELSEWHERE = "onnxruntime caches this export's experts itself, and reports neither their routes nor their hits"
 AGENT_CONTEXT = 32_768  # coding agents need this much
+LONGER_STEPS = 8192, 4096  # onnxruntime streams for at most 8,192 tokens at once
 WAVE = 8  # a prompt's experts are streamed in waves of this many, through two buffers on the GPU
 DEFAULT_PINNED_BYTES = 64 << 20  # onnxruntime's limit on each session's buffers for copies
 _INT4 = GraphForm(4, GROUP, minimums=False)
+_TILE = 64  # the graphs pad an expert's sizes to multiples of this
 _SPARE_SLOTS = 2  # of each layer's on the GPU. An expert is copied to one before it replaces another
 _LEAST_SLOTS = 4 + _SPARE_SLOTS
 _WAVE_ROWS = 4096  # the most rows that a wave multiplies at once
@@ -37,12 +39,21 @@ _HOST_WORKING_BYTES = 300_000_000  # the CPU kernels' scratch, and buffers for c
 class ExpertSizes:
     """The bytes that onnxruntime needs for the experts of some layers."""
 
-    model: Manifest
-    layers: range
+    hidden: int  # as the graphs pad it
+    moes: list[MoeSpec]
+
+    @classmethod
+    def of(cls, model: Manifest, layers: range | None = None) -> "ExpertSizes":
+        moes = [moe for index, moe in model.spec.moe_layers.items() if layers is None or index in layers]
+        return cls(round_up(model.spec.hidden_size, _TILE), moes)
 
     def slots(self, count: int | None = None) -> int:
         """This many experts of each layer, or all of them."""
-        return sum(self._slot(index) * (count or moe.experts) for index, moe in self._moes.items())
+        return sum(self._slot(moe) * (count or moe.experts) for moe in self.moes)
+
+    def count(self, nbytes: int) -> int:
+        """How many experts of the mean size that is."""
+        return sum(moe.experts for moe in self.moes) * nbytes // max(self.slots(), 1)
 
     def caches(self, vram: int, ram: int) -> tuple[int, int]:
         """The sizes of the GPU's cache and of the one in RAM, within this much spare memory."""
@@ -50,38 +61,35 @@ class ExpertSizes:
         if vram >= whole:
             return whole, 0
         vram = min(vram, whole - self.slots(1))  # a cache in RAM must have a slot for each layer
-        # Given enough for all that the GPU lacks, onnxruntime maps the files instead, the GPU's experts included.
+        # Given room for all that the GPU lacks, onnxruntime maps the files whole instead, the GPU's experts included.
         return vram, whole if ram >= whole else min(ram, whole - vram)
 
     def working(self, step: int) -> int:
-        """What the experts' operator takes of the GPU for a step: its bfloat16 activations, and two waves."""
-        hidden, sizes = self._hidden, [0]
-        for index, moe in self._moes.items():
-            values = step * moe.top_k * (hidden + 32) + _WAVE_ROWS * 6 * (hidden + round_up(moe.width, 64))
-            sizes.append(2 * values + 2 * WAVE * self._slot(index))
-        return max(sizes)
+        """A bound on what a step takes of the GPU in the experts' operator. Its activations come from the arena."""
+        routes = step * max(moe.top_k for moe in self.moes)
+        width = max(round_up(moe.width, _TILE) for moe in self.moes)
+        return 2 * routes * (self.hidden + 32) + 12 * _WAVE_ROWS * (self.hidden + width) + self._waves()
 
-    def decode_buffers(self) -> int:
-        """Pinned RAM for each token's input and its top-k outputs. The GPU has about four times as much."""
-        return sum(2 * _DECODE_ROWS * (1 + moe.top_k) * self._hidden for moe in self._moes.values())
+    def device_buffers(self) -> int:
+        """What the operator keeps on the GPU beside the cache."""
+        return self._waves() + 4 * self._decode_buffers()
 
     def pinned(self) -> int:
-        """The limit on pinned buffers. Only under its default does onnxruntime also pin its cache, for faster copies."""
-        if self.decode_buffers() <= _DECODE_PINNED_BYTES:
+        """The limit on pinned buffers. Only under its default does onnxruntime pin its cache too, for faster copies."""
+        if self._decode_buffers() <= _DECODE_PINNED_BYTES:
             return DEFAULT_PINNED_BYTES
-        return DEFAULT_PINNED_BYTES + self.decode_buffers() + 2 * WAVE * max(map(self._slot, self._moes))
+        return DEFAULT_PINNED_BYTES + self._decode_buffers() + self._waves()
 
-    @property
-    def _moes(self) -> dict[int, MoeSpec]:
-        return {index: moe for index, moe in self.model.spec.moe_layers.items() if index in self.layers}
+    def _decode_buffers(self) -> int:
+        """Pinned RAM for a token's input and top-k outputs, in bfloat16."""
+        return sum(2 * _DECODE_ROWS * (1 + moe.top_k) * self.hidden for moe in self.moes)
 
-    @property
-    def _hidden(self) -> int:
-        return round_up(self.model.spec.hidden_size, 64)
+    def _waves(self) -> int:
+        return 2 * WAVE * max(map(self._slot, self.moes))
 
-    def _slot(self, layer: int) -> int:
+    def _slot(self, moe: MoeSpec) -> int:
         """One expert: its codes, its bfloat16 scales, and a page for padding and onnxruntime's tables."""
-        weights = 3 * self._hidden * round_up(self.model.spec.moe_layers[layer].width, 64)
+        weights = 3 * self.hidden * round_up(moe.width, _TILE)
         return weights // 2 + weights // GROUP * 2 + PAGE
 
 
@@ -89,6 +97,7 @@ class ExpertSizes:
 class Budget:
     """What onnxruntime may take for experts, once all else has its share. The dicts are by device."""
 
+    needs: Needs  # of all but the experts, with the prefill step
     context: int
     split: dict[int, int]  # how many layers each device takes
     device_expert_bytes: dict[int, int]
@@ -133,31 +142,28 @@ def budget(
 
     Raises TooLittleMemory for `ram`. `by_hand` is each device's number of layers, if the user chose them.
     """
-    needs, tight = _beside_the_least_cache(manifest, rooms)
-    model, spec = needs.model, needs.model.spec
-    experts = ExpertSizes(model, range(len(spec.layers)))
-    context = context or _default_context(needs, tight, by_hand)
+    needs = _with_the_best_step(Needs(manifest, TARGETS["cuda"], "offload"), rooms, context or AGENT_CONTEXT)
+    context, tight = context or _default_context(needs, rooms, by_hand), _beside_the_least_cache(needs, rooms)
     if (split := split_layers(needs, tight, context, by_hand)) is None:
         return None
 
     # A step's residual lies in RAM as it is passed, and in each device's staging buffer.
-    buffers = _HOST_WORKING_BYTES + len(split) * (experts.pinned() + 3 * 4 * needs.step * spec.hidden_size)
+    model, experts = needs.model, ExpertSizes.of(needs.model)
+    buffers = _HOST_WORKING_BYTES + len(split) * (experts.pinned() + 3 * 4 * needs.step * model.spec.hidden_size)
     taken = make_plan(model, sys.maxsize, None, context, onnx=needs, gpu_context=context).fixed_bytes + buffers
-    if ram < (needed := taken + experts.slots(1) + len(split) * PAGE):
+    if ram < (needed := taken + experts.slots(1)):
         message = f"{ram / 1e9:.2f}GB of memory is too little for this model. Set ram to {-(-needed // 10**7) / 100}GB."
         raise TooLittleMemory(message, ram, needed)
 
-    spare, on_device, in_ram, device_experts, host_experts = {}, {}, {}, 0, 0
+    spare, on_device, in_ram, held, cached = {}, {}, {}, 0, 0
     for number, layers in layers_by_device(split).items():
-        own, dense = ExpertSizes(model, layers), sum(needs.weights[i] + needs.kv(context)[i] for i in layers)
-        vram = tight[number] + experts.slots(_LEAST_SLOTS) - DRIVER_BYTES - needs.scratch(context) - dense
+        own, dense = ExpertSizes.of(model, layers), sum(needs.by_layer(context)[layers.start : layers.stop])
+        vram = rooms[number] - DRIVER_BYTES - needs.scratch(context) - dense - experts.device_buffers()
         spare[number] = vram, own.slots(1) + (ram - needed) * own.slots() // experts.slots()
         on_device[number], in_ram[number] = own.caches(*spare[number])
-        count = sum(moe.experts for index, moe in spec.moe_layers.items() if index in layers)
-        spares = own.slots(_SPARE_SLOTS) * bool(in_ram[number])
-        held, cached = (count * size // max(own.slots(), 1) for size in (on_device[number] - spares, in_ram[number]))
-        device_experts, host_experts = device_experts + held, host_experts + min(cached, count - held)
-    return Budget(context, split, on_device, in_ram, device_experts, host_experts, buffers + sum(in_ram.values()), spare)
+        held += (count := own.count(on_device[number] - own.slots(_SPARE_SLOTS) * bool(in_ram[number])))
+        cached += min(own.count(in_ram[number]), own.count(own.slots()) - count)
+    return Budget(needs, context, split, on_device, in_ram, held, cached, buffers + sum(in_ram.values()), spare)
 
 
 def plan_offload(
@@ -165,10 +171,10 @@ def plan_offload(
 ) -> tuple[Plan, dict[int, int]]:
     """`plan_export` for this placement. The KV budget is one `context`, since onnxruntime never gives memory back."""
     if found := budget(manifest, rooms, ram, context, by_hand):
-        needs = Needs(manifest, TARGETS["cuda"], "offload")
-        plan = make_plan(manifest, ram, None, found.context, onnx=needs, gpu_context=found.context)
+        plan = make_plan(manifest, ram, None, found.context, onnx=found.needs, gpu_context=found.context)
         return replace(plan, offload=found), found.split
-    most = most_context(*_beside_the_least_cache(manifest, rooms), by_hand)
+    needs = Needs(manifest, TARGETS["cuda"], "offload")
+    most = most_context(needs, _beside_the_least_cache(needs, rooms), by_hand)
     has = " and ".join(f"cuda:{number} has {size / 1e9:.1f} GB" for number, size in rooms.items())
     remedies = [f"set context to at most {most}"] * (most > 0) + ["split the layers differently"] * bool(by_hand)
     raise LagunaError(
@@ -182,18 +188,25 @@ def layers_by_device(split: dict[int, int]) -> dict[int, range]:
     return {number: range(*each) for number, each in zip(split, ends, strict=True)}
 
 
-def _beside_the_least_cache(manifest: Manifest, rooms: dict[int, int]) -> tuple[Needs, dict[int, int]]:
-    """What the model needs apart from its experts, and the room that each GPU has for that."""
-    needs = Needs(manifest, TARGETS["cuda"], "offload")
-    experts = ExpertSizes(needs.model, range(len(needs.model.spec.layers)))
-    least = experts.slots(_LEAST_SLOTS) + experts.working(needs.step) + 4 * experts.decode_buffers()
-    return needs, {number: room - least for number, room in rooms.items()}
+def _beside_the_least_cache(needs: Needs, rooms: dict[int, int]) -> dict[int, int]:
+    """The room that each GPU has for all but the experts."""
+    experts = ExpertSizes.of(needs.model)
+    return {number: room - experts.slots(_LEAST_SLOTS) - experts.device_buffers() for number, room in rooms.items()}
+
+
+def _with_the_best_step(needs: Needs, rooms: dict[int, int], context: int) -> Needs:
+    """Each step streams all uncached experts once. So a longer one is taken, if it needs at most a third of the room."""
+    room = sum(_beside_the_least_cache(needs, rooms).values()) - len(rooms) * DRIVER_BYTES
+    room -= sum(needs.by_layer(context))
+    longer = (replace(needs, longer_step=step) for step in LONGER_STEPS if step <= context)
+    return next((each for each in longer if 3 * len(rooms) * each.scratch(context) <= room), needs)
 
 
 def _default_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int]) -> int:
-    """The KV cache gets a quarter of what the dense weights leave, or up to half to reach AGENT_CONTEXT."""
+    """The KV cache gets a quarter of what is left for it and the experts, or up to half to reach AGENT_CONTEXT."""
     least = min(MIN_CONTEXT, needs.model.spec.max_positions)
-    spare = sum(rooms.values()) - len(rooms) * DRIVER_BYTES - needs.total(least)
-    contexts = range(1, most_context(needs, rooms, by_hand) + 1)
+    taken = DRIVER_BYTES + needs.scratch(least) + ExpertSizes.of(needs.model).device_buffers()
+    spare = sum(rooms.values()) - len(rooms) * taken - sum(needs.by_layer(least))
+    contexts = range(1, most_context(needs, _beside_the_least_cache(needs, rooms), by_hand) + 1)
     quarter, half = (bisect.bisect_right(contexts, needs.total(least) + spare // n, key=needs.total) for n in (4, 2))
     return max(quarter, min(half, AGENT_CONTEXT), least)

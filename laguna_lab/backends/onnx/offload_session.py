@@ -15,7 +15,6 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError, writing
 from laguna_lab.plan.usage import Usage
-from .memory import Needs
 from .offload import DEFAULT_PINNED_BYTES, WAVE, Budget, ExpertSizes, layers_by_device
 
 
@@ -23,7 +22,6 @@ from .offload import DEFAULT_PINNED_BYTES, WAVE, Budget, ExpertSizes, layers_by_
 class Offload:
     """How a loaded model's sessions offload their experts. The most used in `usage` are the first in the caches."""
 
-    needs: Needs
     budget: Budget
     threads: int
     usage: Usage | None
@@ -31,12 +29,12 @@ class Offload:
     @contextmanager
     def settings(self, device: int, layers: range) -> Iterator[dict[str, str]]:
         """Open the session of these layers inside this block, which keeps a file for it."""
-        routed = [index for index in self.needs.model.spec.moe_layers if index in layers]
+        routed = [index for index in self.budget.needs.model.spec.moe_layers if index in layers]
         if not routed:
             yield {}
             return
         # These two have no session setting. The first would be 2,048: longer steps would stream the experts twice.
-        os.environ.setdefault("ORT_QMOE_SHARED_STREAM_ROWS", str(self.needs.step))
+        os.environ["ORT_QMOE_SHARED_STREAM_ROWS"] = str(self.budget.needs.step)
         # This one would follow ORT_FORCE_DETERMINISTIC_MOE, which device.py sets, and freeze the GPU's cache.
         os.environ.setdefault("ORT_QMOE_DETERMINISTIC_REPLAY", "0")
         settings: dict[str, object] = {"mode": "required", "cpu_threads": self.threads, **self._memory(device, layers)}
@@ -49,9 +47,9 @@ class Offload:
 
     def _memory(self, device: int, layers: range) -> dict[str, int]:
         """A session gets its layers' share of the device's budget. That is all of it, unless hooks part the layers."""
-        model, (vram, ram) = self.needs.model, self.budget.spare[device]
-        own, whole = ExpertSizes(model, layers), ExpertSizes(model, layers_by_device(self.budget.split)[device])
-        limits = {"device_working_bytes": own.working(self.needs.step), "prefill_wave_experts": WAVE}
+        model, (vram, ram) = self.budget.needs.model, self.budget.spare[device]
+        own, whole = ExpertSizes.of(model, layers), ExpertSizes.of(model, layers_by_device(self.budget.split)[device])
+        limits = {"device_working_bytes": own.working(self.budget.needs.step), "prefill_wave_experts": WAVE}
         if own.pinned() != DEFAULT_PINNED_BYTES:
             limits["pinned_bytes"] = own.pinned()
         if own.slots() < whole.slots():
