@@ -130,15 +130,15 @@ def test_the_counts_of_laguna_s():
 
 
 def test_the_ranking_follows_the_cost():
-    comparison, found = compare(12, 128)
+    comparison, found = compare(16, 128)
     assert order(comparison, found) == ["offload", "host", "hot"]  # the few hot experts do not pay for their runs
-    assert order(comparison, found, run_seconds=0, wait_seconds=0) == ["offload", "hot", "host"]
+    assert order(comparison, found, memory_bytes_s=1e9) == ["offload", "hot", "host"]
     assert order(comparison, found, pcie_bytes_s=1e9)[-1] == "offload"
     # llama.cpp is reported to decode 11.5 tokens/s like this, on the GPU that the rates stand for.
     assert 1 / found["host"].seconds(Rates())[0] == pytest.approx(11.5, rel=0.25)
     short = replace(found["offload"], context=4096)
     assert order(comparison, found | {"offload": short})[-1] == "offload"
-    assert order(*compare(12, 20, cache_options=["pin"])) == ["hot", "host"]  # here they save reads of the disk
+    assert order(*compare(16, 20, cache_options=["pin"])) == ["hot", "host"]  # here they save reads of the disk
 
 
 def test_webgpu_gets_experts_only_if_its_memory_is_given():

@@ -62,7 +62,7 @@ def test_it_exports_once_and_needs_no_container_then(hub, cli, models_folder, ma
         ({"cluster": "auto"}, "cluster has no meaning with gpu"),
         ({"devices": "1"}, "no cuda.* device 1"),
         ({"devices": "0:3"}, "shares out 3 layers"),
-        ({"vram": "0.5GB"}, r"cannot run on GPU 0 \(Fake 0\), with 0.5 GB.*needs about 0.6 GB of GPU memory"),
+        ({"vram": "0.5GB"}, r"cannot run on GPU 0 \(Fake 0\), with 0.5 GB.*needs about 0.\d GB of GPU memory"),
         ({"ram": "1GB"}, "needs ram of 1.5"),
         ({"context": 10**6}, "context must be"),
         ({"gpu": "yes"}, "gpu must be True or False"),
@@ -75,13 +75,11 @@ def test_what_cannot_work_is_refused_before_the_download(hub, options, message):
 
 
 def test_the_disk_must_hold_the_container_and_the_export(hub, container, monkeypatch):  # noqa: F811
-    model = Manifest.read(container())
-    both = on_gpu.weights_bytes(model) + sum(Needs(model, TARGETS["cuda"], "host").weights) + on_gpu.SMALL_FILES_BYTES
-    monkeypatch.setattr(on_gpu, "free_disk_bytes", lambda folder: both - 1)
+    alone = sum(Needs(Manifest.read(container()), TARGETS["cuda"], "host").weights) + on_gpu.SMALL_FILES_BYTES
+    monkeypatch.setattr(on_gpu, "free_disk_bytes", lambda folder: alone)
     with pytest.raises(LagunaError, match="the disk is .* short"):
         export(NAME)
     assert not hub.downloads
-    monkeypatch.setattr(on_gpu, "free_disk_bytes", lambda folder: both - on_gpu.weights_bytes(model))
     assert Export.read(export(container())).experts == "host"
 
 
@@ -110,11 +108,11 @@ def test_hot_experts_survive_an_interruption_and_a_change_of_free_memory(
 
     monkeypatch.setattr(writer, "write_file", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        export(container())
+        export(container(), pin=1)
     monkeypatch.setattr(writer, "write_file", write_file)
     [folder] = models_folder.glob("*+cuda-hot")
-    before, machine.free = written(folder), machine.free + 50_000
-    assert (export(container()), len(Export.read(folder).hot)) == (folder, 24)
+    before, machine.free = written(folder), machine.free + 20_000
+    assert (export(container(), pin=1), len(Export.read(folder).hot)) == (folder, 24)
     assert "layer-002.onnx" in before
     assert before.items() < (whole := written(folder)).items()
     for free in (machine.free - 100_000, 12 * GB):

@@ -76,7 +76,7 @@ class GpuChoice:
         self.target, self.cards = find_cards(request.devices)
         rooms = dict(request.rooms) or free_rooms(self.cards, request.vram)
         by_hand = [count for count in (read_devices(request.devices) or {}).values() if count]
-        self.machine = Machine(self.target, rooms or None, request.ram, by_hand)
+        self.machine = Machine(self.target, rooms or None, request.ram, by_hand, request.devices is not None)
 
     @property
     def container(self) -> Path:

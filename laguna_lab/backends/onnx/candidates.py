@@ -31,6 +31,7 @@ class Machine:
     rooms: dict[int, int] | None  # the bytes of each GPU; None if the provider does not tell
     ram: int
     by_hand: Sequence[int] = ()  # each GPU's number of layers, if the user chose them
+    uses_all: bool = True  # or only as many GPUs as a useful context needs, as `load` does by default
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class Comparison:
     def model(self) -> Manifest:
         return exportable(self.usage.model, self.machine.target)
 
+    @property
+    def useful_context(self) -> int:
+        return self.context or min(USEFUL_CONTEXT, self.model.spec.max_positions)
+
     def candidates(self) -> list[Candidate]:
         placements = self.machine.target.placements
         return [self.candidate(experts) for experts in (placements if self.model.records else placements[:1])]
@@ -99,18 +104,17 @@ class Comparison:
         if found.obstacle:
             return found
         try:
-            return self._offloading(found, needs) if experts == "offload" else self._fitting(found, needs)
+            return (self._offloading if experts == "offload" else self._fitting)(found, needs, self._rooms_for(needs))
         except TooLittleMemory as error:
             return replace(found, obstacle=f"it needs ram of {math.ceil(error.needed / 1e7) / 100:.2f}GB")
 
     def ranked(self, candidates: Iterable[Candidate], rates: Rates) -> list[Candidate]:
         """Those that fit, the fastest first; but any that has too short a context comes after all that have not."""
-        useful = self.context or min(USEFUL_CONTEXT, self.model.spec.max_positions)
         fitting = (each for each in candidates if not each.obstacle)
 
         def cost(each: Candidate) -> tuple[int, float]:
             margin = MARGIN if each.experts in ("hot", "offload") else 1
-            return -min(each.context, useful), margin * each.turn_seconds(rates)
+            return -min(each.context, self.useful_context), margin * each.turn_seconds(rates)
 
         return sorted(fitting, key=cost)
 
@@ -146,8 +150,16 @@ class Comparison:
             return "the GPU does not tell its memory, so give vram"
         return "there is no room for a hot expert" if needs.experts == "hot" and not needs.hot else None
 
-    def _fitting(self, found: Candidate, needs: Needs) -> Candidate:
-        model, rooms, by_hand = needs.model, self.machine.rooms, self.machine.by_hand
+    def _rooms_for(self, needs: Needs) -> dict[int, int]:
+        """Those of the GPUs that the export would be loaded on."""
+        rooms = dict[int, int]()
+        for number, size in (self.machine.rooms or {}).items():
+            if self.machine.uses_all or not rooms or split_layers(needs, rooms, self.useful_context) is None:
+                rooms[number] = size
+        return rooms
+
+    def _fitting(self, found: Candidate, needs: Needs, rooms: dict[int, int]) -> Candidate:
+        model, by_hand = needs.model, self.machine.by_hand
         most = most_context(needs, rooms, by_hand) if rooms else None
         if most is not None and most < (least := self.context or min(MIN_CONTEXT, model.spec.max_positions)):
             need = f"it needs about {(needs.total(least) + DRIVER_BYTES) / 1e9:.1f} GB of GPU memory"
@@ -157,11 +169,11 @@ class Comparison:
         found = replace(found, context=most or plan.context, expert_slots=plan.slots(0))
         one_by_one = needs.target.platform == "webgpu" and any(map(uses_qmoe, model.records.values()))
         step = 1 if one_by_one and not needs.streams else needs.step
-        return self._costed(found, split or {}, step, plan.chunk)
+        return self._costed(found, split or {}, step, plan.chunk if plan.records else needs.step)
 
-    def _offloading(self, found: Candidate, needs: Needs) -> Candidate:
+    def _offloading(self, found: Candidate, needs: Needs, rooms: dict[int, int]) -> Candidate:
         model, machine = needs.model, self.machine
-        if not (budget := offload.budget(model, machine.rooms or {}, machine.ram, self.context, machine.by_hand)):
+        if not (budget := offload.budget(model, rooms, machine.ram, self.context, machine.by_hand)):
             return replace(found, obstacle="the GPU has no room for its cache of experts")
         found = replace(
             found,
@@ -171,7 +183,7 @@ class Comparison:
             context=budget.context,
             expert_slots=budget.host_experts,
         )
-        return self._costed(found, budget.split, needs.step, needs.step)
+        return self._costed(found, budget.split, budget.needs.step, budget.needs.step)
 
     def _costed(self, found: Candidate, split: dict[int, int], step: int, chunk: int) -> Candidate:
         total = len(self.usage.ranking)

@@ -62,8 +62,13 @@ class Work:
         gpu = max(self.vram_bytes / rates.vram_bytes_s, self.gpu_multiply_adds / rates.gpu_multiply_adds_s)
         cpu = max(self.ram_bytes / rates.memory_bytes_s, self.cpu_multiply_adds / rates.multiply_adds_s)
         disk, pcie = self.disk_bytes / rates.disk_bytes_s, self.pcie_bytes / rates.pcie_bytes_s
-        calls = self.runs * rates.run_seconds + self.waits * rates.wait_seconds + self.launches * rates.launch_seconds
-        return gpu + pcie + calls + (max(cpu, disk) if reads_ahead else cpu + disk)
+        calls = self.runs * rates.run_seconds + self.waits * rates.wait_seconds
+        return (
+            max(gpu, self.launches * rates.launch_seconds)
+            + pcie
+            + calls
+            + (max(cpu, disk) if reads_ahead else cpu + disk)
+        )
 
 
 @dataclass(frozen=True)
