@@ -183,7 +183,7 @@ def fetch_for_gpu(gpu: GpuChoice, choice: Choice = AS_FOUND, **options: Any) -> 
 
     def check(model: Manifest) -> None:
         most = max(each.export_bytes for each in gpu.fitting(model)[1])
-        log.warning("Beside the container, the export for the GPU will take up to %.1f GB.", most / 1e9)
+        log.warning("Beside the container, the export for the GPU will take up to %.2f GB.", most / 1e9)
 
     warn_of_a_slow_choice(gpu.cards[0])
     if folder := gpu.reusable():

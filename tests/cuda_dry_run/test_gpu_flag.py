@@ -33,7 +33,7 @@ def test_the_commands_share_one_export(container, cli, models_folder):
     assert len(list(models_folder.glob("*+cuda-device"))) == 2
 
 
-@pytest.mark.parametrize("options", [{"pin": 2}, {"fast": True}, {"policy": "fifo", "expert_slots": 6}])
+@pytest.mark.parametrize("options", [{"fast": True}, {"pin": 2, "policy": "fifo", "expert_slots": 6}])
 def test_an_option_of_the_cache_gets_one(container, options):
     with laguna_lab.load(container(), gpu=True, **options) as model:
         assert model.backend == "onnx cuda, host experts"

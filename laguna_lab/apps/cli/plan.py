@@ -182,11 +182,11 @@ def _costs_text(rows: dict[str, dict[str, Any]], rates: dict[str, float]) -> lis
     titles = "".join(f"{title + ' MB':>10}" for title in places.values())
     lines = []
     for phase, title in (("decode", "A decoded token"), ("prefill", "A prompt's token")):
-        lines += ["", f"  {title:16}{titles}   Runs  Waits  Forecast tokens/s"]
+        lines += ["", f"  {title:16}{titles}      Runs     Waits  Forecast tokens/s"]
         for name, row in rows.items():
             work = row[phase]
             reads = "".join(f"{work[place] / 1e6:10,.1f}" for place in places)
-            lines.append(f"  {name:16}{reads}{work['runs']:7.2f}{work['waits']:7.2f}{work['forecast_tok_s']:19,.1f}")
+            lines.append(f"  {name:16}{reads}{work['runs']:10.3g}{work['waits']:10.3g}{work['forecast_tok_s']:19,.1f}")
     vram, pcie = (f"{rates[name] / 1e9:.0f} GB/s" for name in ("vram_bytes_s", "pcie_bytes_s"))
     return [
         *lines,

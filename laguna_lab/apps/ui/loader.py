@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from laguna_lab.api import Experiment, GpuChoice, GpuRequest, Model, load
+from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from laguna_lab.plan.sizes import parse_ram, parse_rams
@@ -66,8 +67,8 @@ class Loader:
 
     def load(self, name: str, fast: bool, gpu: bool = False) -> Model:
         options = self._options_on(name, fast, gpu)
-        if gpu or is_export(folder_for(name)):
-            with suppress(LagunaError):  # `load` says what is wrong
+        with suppress(LagunaError, OSError):  # `load` says what is wrong
+            if gpu or (is_export(folder := folder_for(name)) and Export.read(folder).target.platform != "cpu"):
                 self._rooms = GpuChoice(name, GpuRequest.of(options)).machine.rooms or {}
         # This is set afterwards, so that the slider can raise it too. But `gpu` needs it, to choose a placement.
         slots = None if gpu else options.pop("expert_slots", None)

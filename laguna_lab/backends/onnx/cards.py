@@ -1,6 +1,7 @@
 """This machine's GPUs, and whether a target can run on them. Nothing here needs a model."""
 
 import ctypes
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,7 +115,8 @@ def _driver(target: Target) -> str:
 
 def _card(target: Target, number: int, driver: str) -> Card:
     properties = ctypes.create_string_buffer(1 << 14)  # a struct that grows with each release, and starts with the name
-    _call(target, "GetDeviceProperties", properties, number)
+    with suppress(AttributeError):  # HIP has renamed this function before
+        _call(target, "GetDeviceProperties", properties, number)
     capability = None
     if target.platform == "cuda":
         major, minor = (_ask(target, "DeviceGetAttribute", part, number)[1] for part in (_MAJOR, _MINOR))
