@@ -21,9 +21,10 @@ from laguna_lab.backends.onnx.export_folder import REFERENCE, Export
 from laguna_lab.backends.onnx.providers import runtime
 from laguna_lab.backends.onnx.targets import Target
 from laguna_lab.engine.engine import Engine
-from laguna_lab.errors import DamagedFile, GpuCheckFailed, LagunaError, reading
+from laguna_lab.errors import DamagedFile, GpuCheckFailed, LagunaError
 from laguna_lab.plan.budget import Plan
 from laguna_lab.system.files import atomic_write
+from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import json_sha256, read_manifest, with_checksum
 from .environment import machine
@@ -143,9 +144,7 @@ def find_reference(
     try:
         if min(tokens, len(reference.ids) if reference else tokens) < FEWEST_TOKENS:
             raise LagunaError(f"The check needs a context of {FEWEST_TOKENS} tokens or more.")
-        if not reference:
-            with reading(export.folder):
-                reference = compute_reference(export.container(drives), ram, threads)
+        reference = reference or compute_reference(_container(export, drives), ram, threads)
         error_limit(reference)
     except DamagedFile:
         raise
@@ -183,6 +182,13 @@ def _say_or_raise(setup: GpuSetup, trials: list[Trial]) -> None:
             "delete %s. %s",
             *(fault, setup.record_path, ask),
         )
+
+
+def _container(export: Export, drives: Sequence[Path]) -> Container:
+    try:
+        return export.container(drives)
+    except (LagunaError, OSError) as error:
+        raise LagunaError("It holds no reference, and its container is gone or has changed.") from error
 
 
 def _decoder(engine: Engine) -> OnnxDecoder:

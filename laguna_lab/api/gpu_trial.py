@@ -1,5 +1,6 @@
 """One run of the GPU check's text on an export, and what its errors mean. docs/onnx.md has the measurements."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,7 +9,7 @@ import numpy as np
 from laguna_lab.backends.protocol import Backend
 from laguna_lab.errors import DamagedFile, LagunaError
 from laguna_lab.kernels.jit import using_threads
-from laguna_lab.model.batch import Batch, Phase, Span
+from laguna_lab.model.batch import Batch, OnLogits, Phase, Span
 from laguna_lab.plan.memory_budget import MemoryBudget
 from laguna_lab.weights.container.manifest import weights_bytes
 from laguna_lab.weights.container.progress import progress_bars
@@ -59,36 +60,41 @@ class Trial:
 
 
 def run_trial(backend: Backend, memory: MemoryBudget, reference: Reference, cuda_graphs: bool) -> Trial:
-    """Prefill the text, with a last chunk of one passage, and decode its last passage. A small context cuts it short.
-
-    This goes past the scheduler, so that no statistic, usage profile or cached prefix learns of it.
-    """
-    ids, size = reference.ids[: backend.context].tolist(), weights_bytes(memory.plan.manifest)
-    decoded, chunk = len(ids) - PASSAGE, memory.longest_chunk(backend.chunk)
-    starts = sorted({*range(0, decoded, chunk), decoded - PASSAGE, *range(decoded, len(ids))})
+    """A small context cuts the text short. No later token changes an earlier one's logits, so the reference holds."""
+    ids = reference.ids[: backend.context].tolist()
     errors, stopped_by = np.full(len(ids), np.inf), ""
 
     def compare(start: int, logits: np.ndarray) -> None:
         errors[start : start + len(logits)] = reference.errors(start, logits)
 
-    state = backend.new_state()
     try:
-        memory.hold_states([len(ids)], 0)
-        state.resize(len(ids))
         with using_threads(backend.threads), np.errstate(all="ignore"), progress_bars() as show:
-            for start, end in pairwise([*starts, len(ids)]):
-                phase = Phase.PREFILL if start < decoded else Phase.DECODE
-                span = Span(state, start, ids[start:end], phase, end - start, on_logits=compare)
-                memory.reserve_scratch(end - start)
-                for share in backend.forward(Batch([span], np.empty((0, backend.vocab_size), np.float32))):
-                    show("Checking the GPU", int(size * (start + share * (end - start)) / len(ids)), size)
-            show("Checking the GPU", size, size)
+            size = weights_bytes(memory.plan.manifest)
+            for done in _run_text(backend, memory, ids, compare):
+                show("Checking the GPU", int(size * done / len(ids)), size)
     except LagunaError as error:
         if isinstance(error, DamagedFile) or isinstance(error.__cause__, OSError):  # the disk's fault, not the GPU's
             raise
         stopped_by = str(error)
-    finally:
-        del state
-        memory.reserve_scratch(0)
-        memory.hold_states([0], 0)
+    memory.reserve_scratch(0)
+    memory.hold_states([0], 0)
     return Trial(errors, error_limit(reference), cuda_graphs, stopped_by)
+
+
+def _run_text(backend: Backend, memory: MemoryBudget, ids: list[int], on_logits: OnLogits) -> Iterator[float]:
+    """As in a chat: a prompt, a follow-up for which the KV cache grows, and decode. Yields the tokens that are done.
+
+    This goes past the scheduler, so that no statistic, usage profile or cached prefix learns of it.
+    """
+    follow_up, decode, chunk = len(ids) - 2 * PASSAGE, len(ids) - PASSAGE, memory.longest_chunk(backend.chunk)
+    state, no_logits = backend.new_state(), np.empty((0, backend.vocab_size), np.float32)
+    for start, end in pairwise([*range(0, follow_up, chunk), follow_up, *range(decode, len(ids) + 1)]):
+        if end > state.kv_capacity:
+            memory.hold_states([capacity := follow_up if start < follow_up else len(ids)], 0)
+            state.resize(capacity)
+        memory.reserve_scratch(end - start)
+        phase = Phase.PREFILL if start < decode else Phase.DECODE
+        span = Span(state, start, ids[start:end], phase, end - start, on_logits=on_logits)
+        for share in backend.forward(Batch([span], no_logits)):
+            yield start + share * (end - start)
+        yield end
