@@ -16,7 +16,7 @@ DRIVER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 
 # Each new shape compiles shaders, so there are few: 32 tokens at a time until a cache has grown and moved, then decode.
 PROGRAM = """
-import json, sys, numpy as np, laguna_lab
+import json, sys, numpy as np, laguna_lab, laguna_lab.lab
 from laguna_lab.backends.onnx import kv_cache
 from laguna_lab.model.moe import Moe
 from tests import exports
@@ -29,6 +29,11 @@ with laguna_lab.load(sys.argv[1]) as model:
     prefix = model.engine.scheduler.prefixes.store.prefixes[-1]
     prefix.state.restore(prefix.snapshot.content)
     rows += [next(model.forced_logits(ids[:-3]))]
+    with laguna_lab.lab.hook(model, "embedding", lambda value, where: None):  # each layer is then its own session
+        apart = list(model.forced_logits(ids[:2], ids[2:4]))
+    model.forget()
+    assert np.array_equal(apart, list(model.forced_logits(ids[:2], ids[2:4])))
+    prefix = model.engine.scheduler.prefixes.store.prefixes[-1]
     assert all(cache.rows.keys.memory._is_webgpu_buffer for cache in prefix.state.layers)
 np.save(sys.argv[3], rows)
 """

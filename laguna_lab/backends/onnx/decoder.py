@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -44,6 +45,7 @@ class OnnxDecoder:
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
+        export = replace(export, folder=export.folder.resolve())  # sessions are opened later too
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads

@@ -105,7 +105,7 @@ class Device:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")  # freed on close
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
         for key, value in (settings or {}).items():
             options.add_session_config_entry(key, value)
         for dimension, size in (sizes or {}).items():
@@ -125,7 +125,17 @@ class Device:
             raise unavailable(target, f"{target.provider} did not start")
         if strays := [f"{node} ({op})" for node, op, where in node_providers(session) if where != target.provider]:
             raise unavailable(target, f"{', '.join(strays[:4])} in {name} would run on the CPU")
+        if target.platform == "cuda":
+            self._free_handle(session)
         return session
+
+    def _free_handle(self, session: Session) -> None:
+        """A new session's cuBLAS handle belongs to this thread until a run ends here. Others would make a second."""
+        binding, cancelled = session.io_binding(), self.ort.RunOptions()
+        binding.bind_output(session.get_outputs()[0].name, *self.place)
+        cancelled.terminate, cancelled.log_severity_level = True, 4
+        with suppress(RuntimeError):  # it says that the run was cancelled
+            session.run_with_iobinding(binding, cancelled)
 
     def reserve_arena(self, session: Session, nbytes: int) -> None:
         """Give CUDA's arena its memory as one block. Grown tensor by tensor, it would fragment beyond any plan."""
