@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -44,10 +45,10 @@ class OnnxDecoder:
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
-        self.split = split
+        export = replace(export, folder=export.folder.resolve())  # sessions are opened later too
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
-        self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
+        self.split, self.vocab_size, self.context, self.threads = split, spec.vocab_size, context, threads
         needs = Needs(export.model, export.target, export.experts, export.hot)
         has_qmoe = not needs.streams and any(map(uses_qmoe, export.model.records.values()))
         self.step = needs.step if self.target.platform != "webgpu" else safe_step(self.target, has_qmoe)
@@ -67,6 +68,8 @@ class OnnxDecoder:
         self._moes, self.head = moes, OnnxGraph(export, ["head"], self.devices[-1])
         self._segments: dict[range, Segment] = {}
         self._open_segments()
+        for device, mover in self._movers.items():
+            device.reserve_arena(mover.session, needs.arena(context))
 
     @property
     def graphs(self) -> list[OnnxGraph]:
