@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -47,10 +48,10 @@ class OnnxDecoder:
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
-        self.split = split
+        export = replace(export, folder=export.folder.resolve())  # sessions are opened later too
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
-        self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
+        self.split, self.vocab_size, self.context, self.threads = split, spec.vocab_size, context, threads
         needs = offload.budget.needs if offload else Needs(export.model, export.target, export.experts, export.hot)
         has_qmoe = not needs.streams and any(map(uses_qmoe, export.model.records.values()))
         self.step = needs.step if self.target.platform != "webgpu" else safe_step(self.target, has_qmoe)
