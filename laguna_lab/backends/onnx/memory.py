@@ -93,10 +93,12 @@ class Needs:
 
     def arena(self, tokens: int) -> int:
         """What a run takes of onnxruntime's arena: a step's activations, and one dequantized matrix."""
+        if self.experts == "offload":
+            return self._tight_arena()
         spec, step = self.model.spec, self.step
         floats = LOGIT_ROWS * spec.vocab_size
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
-            moe = layer.moe if self.in_graphs[index] or not self.streams else None
+            moe = layer.moe if self.in_graphs[index] else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
             if self.target.platform != "cuda":  # where attention may hold all its scores
@@ -118,6 +120,16 @@ class Needs:
     def total(self, tokens: int) -> int:
         """The bytes needed on a single device, without DRIVER_BYTES."""
         return sum(self.by_layer(tokens)) + self.scratch(tokens)
+
+    def _tight_arena(self) -> int:
+        """Where every spare byte holds experts: attention, MLP, routed experts and head each free theirs in turn."""
+        spec, sizes = self.model.spec, {name: each.rows * each.columns for name, each in self.model.matrices.items()}
+        widths = [12 * each.heads * each.head_dim for each in spec.attentions]
+        widths += [8 * layer.mlp_width for layer in spec.layers]
+        widths += [moe.top_k * (2 * spec.hidden_size + 4 * moe.width) for moe in spec.moe_layers.values()]
+        largest = max(size for name, size in sizes.items() if name.startswith("layers."))
+        layer = 4 * self.step * (8 * spec.hidden_size + max(widths)) + 2 * largest
+        return max(layer, 16 * LOGIT_ROWS * spec.vocab_size + 2 * sizes["embedding"])
 
     def _cache(self, spec: AttentionSpec, tokens: int, step: int = 0) -> int:
         values = spec.kv_heads * slots_for(self.target, spec, tokens, step) * head_size(spec)
