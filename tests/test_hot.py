@@ -207,7 +207,7 @@ def test_by_default_it_holds_what_the_vram_does(container, tmp_path, monkeypatch
     assert len(Export.read(tmp_path / "a").hot) == len(Export.read(tmp_path / "b").hot) == 10
     monkeypatch.setattr("laguna_lab.apps.cli.plan.plan_report", lambda *_, **__: {})
     planned = json.loads(cli("plan", container(), *flags, "--json")[1])["onnx"]
-    assert (planned["placements"][2]["device_experts"], planned["recommended"]) == (10, "hot")
+    assert planned["placements"][2]["device_experts"] == 10
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_what_writes_or_deletes_takes_no_settings(cli, save, checkpoint, tmp_pat
     assert cli("convert", checkpoint("laguna-s"), tmp_path / "out")[0] == 0
     assert (api.describe(str(tmp_path / "out"))["fast"], (tmp_path / "drive").exists()) == (False, False)
     assert cli("pull", "nano", "--no-fast")[0] == 0
-    monkeypatch.setattr("laguna_lab.apps.cli.containers.dependent_exports", lambda folder: [tmp_path])
+    monkeypatch.setattr("laguna_lab.apps.cli.containers.users_exports", lambda folder: [tmp_path])
     assert "add --yes" in cli("remove", "nano")[2]
 
 

@@ -286,7 +286,7 @@ def test_a_large_download_waits_for_a_yes(host, container, monkeypatch):
     def fetch(wanted, folder, yes, *_):
         if not yes:
             raise LargeDownload("It is 72 GB.")
-        shutil.copytree(container("granite"), folder)
+        return shutil.copytree(container("granite"), folder)
 
     monkeypatch.setattr("laguna_lab.apps.ui.host.fetch", fetch)
     host.switch("laguna-s").join()
