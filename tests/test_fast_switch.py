@@ -285,7 +285,7 @@ def test_the_app_asks_before_it_makes_a_fast_container_and_frees_the_model_for_i
     assert (seen, host.name, host.tuning()["fast"]) == ([None], host.first, False)
 
     def watched(wanted, folder, yes, report, *rest):
-        fetch(wanted, folder, yes, lambda *step: (report(*step), seen.append(host.status.share)), *rest)
+        return fetch(wanted, folder, yes, lambda *step: (report(*step), seen.append(host.status.share)), *rest)
 
     monkeypatch.setattr(host_module, "fetch", watched)
     switch_fast(host, True)
