@@ -96,6 +96,7 @@ def test_a_sound_export_passes_with_a_margin_and_only_once(export, trials, caplo
     assert load(folder)
     assert load(folder)
     [trial] = trials
+    print("sound", trial)
     assert 0 < max(trial.prefill_error, trial.decode_error) < trial.limit / 4
     assert not caplog.records
 
@@ -155,6 +156,7 @@ def test_a_wrong_graph_is_turned_off_and_stays_off(export, trials, monkeypatch, 
     assert len(trials) == 2
 
 
+@pytest.mark.thorough
 def test_decode_that_is_wrong_without_the_graph_too_is_an_error(export, monkeypatch, models_folder):
     unembed = OnnxDecoder.unembed
     monkeypatch.setattr(OnnxDecoder, "unembed", lambda self, x: unembed(self, -x if len(x) == 1 else x))
@@ -207,6 +209,7 @@ def test_another_setup_or_a_damaged_record_repeats_the_check(export, trials, mon
     assert len({*paths, setup.record_path}) == 6
 
 
+@pytest.mark.thorough
 def test_it_leaves_no_trace_and_ignores_hooks_and_lossy_routing(export, trials, models_folder):
     folder, routes = export("webgpu", "host"), []
 
@@ -265,6 +268,7 @@ def test_a_damaged_reference_is_refused(export):
         load(folder)
 
 
+@pytest.mark.thorough
 def test_an_export_in_too_little_ram_gets_no_reference_and_the_cpu_needs_none(made, tmp_path, caplog):
     assert not (laguna_export.export(made.container, tmp_path / "gpu", "cuda", ram="0.1GB") / REFERENCE).exists()
     assert "gets no reference" in caplog.text

@@ -21,7 +21,7 @@ from laguna_lab.backends.onnx.export_folder import REFERENCE, Export
 from laguna_lab.backends.onnx.providers import runtime
 from laguna_lab.backends.onnx.targets import Target
 from laguna_lab.engine.engine import Engine
-from laguna_lab.errors import DamagedFile, GpuCheckFailed, LagunaError
+from laguna_lab.errors import GpuCheckFailed, LagunaError
 from laguna_lab.plan.budget import Plan
 from laguna_lab.system.files import atomic_write
 from laguna_lab.weights.container.container import Container
@@ -139,18 +139,15 @@ def find_reference(
     export: Export, tokens: int, drives: Sequence[Path], ram: str | int | None, threads: int | None
 ) -> Reference | None:
     """The export's own, or else one from its container. None, with a notice, if there can be no check."""
-    stored = REFERENCE in export.files
-    reference = Reference.read(export.folder / REFERENCE, export.model.spec.vocab_size) if stored else None
+    path, vocab_size = export.folder / REFERENCE, export.model.spec.vocab_size
+    reference = Reference.read(path, vocab_size) if REFERENCE in export.files else None
     try:
         if min(tokens, len(reference.ids) if reference else tokens) < FEWEST_TOKENS:
             raise LagunaError(f"The check needs a context of {FEWEST_TOKENS} tokens or more.")
         reference = reference or compute_reference(_container(export, drives), ram, threads)
         error_limit(reference)
-    except DamagedFile:
-        raise
     except LagunaError as error:
-        remedy = "" if stored or tokens < FEWEST_TOKENS else " A new export holds all that the check needs."
-        log.warning("This export has not been checked on this GPU. %s%s", error, remedy)
+        log.warning("This export has not been checked on this GPU. %s", error)
         return None
     return reference
 
@@ -188,7 +185,9 @@ def _container(export: Export, drives: Sequence[Path]) -> Container:
     try:
         return export.container(drives)
     except (LagunaError, OSError) as error:
-        raise LagunaError("It holds no reference, and its container is gone or has changed.") from error
+        raise LagunaError(
+            "It holds no reference, and its container is gone or has changed. Export it again."
+        ) from error
 
 
 def _decoder(engine: Engine) -> OnnxDecoder:

@@ -65,7 +65,9 @@ def test_the_gpu_check_catches_raw_bytes_under_the_sm80_flag(gpu_check, tmp_path
         laguna_lab.load(laguna_export.export("nano", tmp_path / "x", "cuda"))
 
 
-@pytest.mark.parametrize(("target", "place"), [each for each in PLACES if TARGETS[each[0]].platform == "cuda"])
+@pytest.mark.parametrize(
+    ("target", "place"), [("cuda", "device"), ("cuda", "host"), ("cuda", "hot"), ("cuda75", "host")]
+)
 def test_a_cuda_graph_changes_nothing(tmp_path, target, place):
     """Decode is long enough for the KV caches to grow and to be compacted, after which it is captured anew."""
     needs(target)
@@ -77,7 +79,7 @@ def test_a_cuda_graph_changes_nothing(tmp_path, target, place):
             assert decoder.cuda_graphs == on
             model.forget()
             runs.append(np.array(list(model.forced_logits(ids[:99], ids[99:]))))
-    # Attention may split its keys differently with a graph, and `offload` may run an expert on the other side.
+    # Attention may split its keys differently with a graph, which changes its rounding.
     assert worst_median(np.abs(runs[0] - runs[1]).max(axis=1)) < 0.02 * np.ptp(runs[1])
 
 
