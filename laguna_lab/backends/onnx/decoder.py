@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -22,7 +21,7 @@ from .graph import OnnxGraph
 from .hot import HostMoe, HotExperts
 from .kv_cache import DeviceKVCache
 from .memory import LOGIT_ROWS, Needs
-from .offload_session import Offload
+from .offload_session import Offload, session_settings
 from .providers import safe_step
 from .segment import EMBEDDING, Segment
 from .state import OnnxState, TokenStep
@@ -106,7 +105,7 @@ class OnnxDecoder:
         for layers in wanted:
             if layers not in self._segments:
                 device, moe = places[max(layers[-1], 0)], self._moes.get(layers[-1])
-                with self._offload.settings(device.number, layers) if self._offload else nullcontext({}) as settings:
+                with session_settings(self._offload, device.number, layers) as settings:
                     self._segments[layers] = Segment(self.export, layers, device, moe, settings)
         return [self._segments[layers] for layers in wanted]
 

@@ -194,7 +194,8 @@ class Device:
             if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
                 raise LagunaError(
                     f"{self.name} ran out of memory while {doing}. Close other programs that use it, lower context, "
-                    "split the layers over more devices, or export fewer experts, with --experts hot or host."
+                    "split the layers over more devices, or export fewer experts, with --experts hot or host. "
+                    "With --experts offload, lower vram."
                 ) from error
             raise LagunaError(f"onnxruntime failed on {self.name} while {doing}: {error}") from error
 
