@@ -51,6 +51,10 @@ class ExpertSizes:
         """This many experts of each layer, or all of them."""
         return sum(self._slot(moe) * (count or moe.experts) for moe in self.moes)
 
+    def least_ram(self) -> int:
+        """A cache in RAM must have a slot for each layer, and its slots are whole pages."""
+        return sum(round_up(self._slot(moe), PAGE) for moe in self.moes)
+
     def count(self, nbytes: int) -> int:
         """How many experts of the mean size that is."""
         return sum(moe.experts for moe in self.moes) * nbytes // max(self.slots(), 1)
@@ -60,7 +64,7 @@ class ExpertSizes:
         whole = self.slots()
         if vram >= whole:
             return whole, 0
-        vram = min(vram, whole - self.slots(1))  # a cache in RAM must have a slot for each layer
+        vram = min(vram, whole - self.least_ram())
         # Given room for all that the GPU lacks, onnxruntime maps the files whole instead, the GPU's experts included.
         return vram, whole if ram >= whole else min(ram, whole - vram)
 
@@ -88,9 +92,9 @@ class ExpertSizes:
         return 2 * WAVE * max(map(self._slot, self.moes))
 
     def _slot(self, moe: MoeSpec) -> int:
-        """One expert: its codes, its bfloat16 scales, and a page for padding and onnxruntime's tables."""
+        """One expert: its codes, its bfloat16 scales, and a little for onnxruntime's tables."""
         weights = 3 * self.hidden * round_up(moe.width, _TILE)
-        return weights // 2 + weights // GROUP * 2 + PAGE
+        return weights // 2 + weights // GROUP * 2 + 256
 
 
 @dataclass(frozen=True)
@@ -140,9 +144,11 @@ def budget(
 ) -> Budget | None:
     """For GPUs with `rooms` free bytes; or None if those do not hold the dense weights, the context and a few experts.
 
-    Raises TooLittleMemory for `ram`. `by_hand` is each device's number of layers, if the user chose them.
+    Raises for an `obstacle`, or for too little `ram`. `by_hand` is each device's number of layers, if they were given.
     """
-    needs = _with_the_best_step(Needs(manifest, TARGETS["cuda"], "offload"), rooms, context or AGENT_CONTEXT)
+    require(manifest)
+    wanted = context or min(AGENT_CONTEXT, manifest.spec.max_positions)
+    needs = _with_the_best_step(Needs(manifest, TARGETS["cuda"], "offload"), rooms, wanted)
     context, tight = context or _default_context(needs, rooms, by_hand), _beside_the_least_cache(needs, rooms)
     if (split := split_layers(needs, tight, context, by_hand)) is None:
         return None
@@ -151,7 +157,7 @@ def budget(
     model, experts = needs.model, ExpertSizes.of(needs.model)
     buffers = _HOST_WORKING_BYTES + len(split) * (experts.pinned() + 3 * 4 * needs.step * model.spec.hidden_size)
     taken = make_plan(model, sys.maxsize, None, context, onnx=needs, gpu_context=context).fixed_bytes + buffers
-    if ram < (needed := taken + experts.slots(1)):
+    if ram < (needed := taken + experts.least_ram()):
         message = f"{ram / 1e9:.2f}GB of memory is too little for this model. Set ram to {-(-needed // 10**7) / 100}GB."
         raise TooLittleMemory(message, ram, needed)
 
@@ -159,7 +165,7 @@ def budget(
     for number, layers in layers_by_device(split).items():
         own, dense = ExpertSizes.of(model, layers), sum(needs.by_layer(context)[layers.start : layers.stop])
         vram = rooms[number] - DRIVER_BYTES - needs.scratch(context) - dense - experts.device_buffers()
-        spare[number] = vram, own.slots(1) + (ram - needed) * own.slots() // experts.slots()
+        spare[number] = vram, own.least_ram() + (ram - needed) * own.slots() // experts.slots()
         on_device[number], in_ram[number] = own.caches(*spare[number])
         held += (count := own.count(on_device[number] - own.slots(_SPARE_SLOTS) * bool(in_ram[number])))
         cached += min(own.count(in_ram[number]), own.count(own.slots()) - count)
@@ -195,7 +201,7 @@ def _beside_the_least_cache(needs: Needs, rooms: dict[int, int]) -> dict[int, in
 
 
 def _with_the_best_step(needs: Needs, rooms: dict[int, int], context: int) -> Needs:
-    """Each step streams all uncached experts once. So a longer one is taken, if it needs at most a third of the room."""
+    """Each step streams all uncached experts once. A longer one is taken, if it needs at most a third of the rest."""
     room = sum(_beside_the_least_cache(needs, rooms).values()) - len(rooms) * DRIVER_BYTES
     room -= sum(needs.by_layer(context))
     longer = (replace(needs, longer_step=step) for step in LONGER_STEPS if step <= context)

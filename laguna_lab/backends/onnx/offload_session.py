@@ -26,46 +26,49 @@ class Offload:
     threads: int
     usage: Usage | None
 
-    @contextmanager
-    def settings(self, device: int, layers: range) -> Iterator[dict[str, str]]:
-        """Open the session of these layers inside this block, which keeps a file for it."""
-        routed = [index for index in self.budget.needs.model.spec.moe_layers if index in layers]
-        if not routed:
-            yield {}
-            return
-        # These two have no session setting. The first would be 2,048: longer steps would stream the experts twice.
-        os.environ["ORT_QMOE_SHARED_STREAM_ROWS"] = str(self.budget.needs.step)
-        # This one would follow ORT_FORCE_DETERMINISTIC_MOE, which device.py sets, and freeze the GPU's cache.
-        os.environ.setdefault("ORT_QMOE_DETERMINISTIC_REPLAY", "0")
-        settings: dict[str, object] = {"mode": "required", "cpu_threads": self.threads, **self._memory(device, layers)}
-        with tempfile.TemporaryDirectory() as folder:
-            if self.usage and self.usage.source:
-                settings["popularity_file"] = path = Path(folder, "expert-profile.bin")
-                with writing(path):
-                    path.write_bytes(popularity_file(self.usage, routed))
-            yield {f"session.moe.offload.{key}": str(value) for key, value in settings.items()}
 
-    def _memory(self, device: int, layers: range) -> dict[str, int]:
-        """A session gets its layers' share of the device's budget. That is all of it, unless hooks part the layers."""
-        model, (vram, ram) = self.budget.needs.model, self.budget.spare[device]
-        own, whole = ExpertSizes.of(model, layers), ExpertSizes.of(model, layers_by_device(self.budget.split)[device])
-        limits = {"device_working_bytes": own.working(self.budget.needs.step), "prefill_wave_experts": WAVE}
-        if own.pinned() != DEFAULT_PINNED_BYTES:
-            limits["pinned_bytes"] = own.pinned()
-        if own.slots() < whole.slots():
-            # Sessions share no buffers, so each pays for its own, and streams one expert at a time to keep them small.
-            limits |= {"prefill_wave_experts": 1, "pinned_bytes": DEFAULT_PINNED_BYTES}
-            vram, ram = (size * own.slots() // whole.slots() for size in (vram, ram))
-            if vram < own.slots():
-                vram, ram = vram - own.slots(2), ram - DEFAULT_PINNED_BYTES
-                if ram < own.slots(1):
-                    more = (own.slots(1) - ram) * whole.slots() / own.slots()
-                    raise LagunaError(
-                        "With --experts offload, hooks need buffers for each layer. "
-                        f"Raise ram by {more / 1e9 + 0.05:.1f}GB, or export with --experts host."
-                    )
-        limits["device_expert_bytes"], limits["host_expert_bytes"] = own.caches(vram, ram)
-        return limits
+@contextmanager
+def session_settings(offload: Offload | None, device: int, layers: range) -> Iterator[dict[str, str]]:
+    """Open the session of these layers inside this block, which keeps a file for it."""
+    routed = [index for index in offload.budget.needs.model.spec.moe_layers if index in layers] if offload else []
+    if not offload or not routed:
+        yield {}
+        return
+    # No session setting has these two. Without the first, the experts are streamed again for every 2,048 tokens.
+    os.environ["ORT_QMOE_SHARED_STREAM_ROWS"] = str(offload.budget.needs.step)
+    # The second would follow ORT_FORCE_DETERMINISTIC_MOE, which device.py sets, and freeze the GPU's cache.
+    os.environ.setdefault("ORT_QMOE_DETERMINISTIC_REPLAY", "0")
+    settings: dict[str, object] = {"mode": "required", "cpu_threads": offload.threads}
+    settings |= _memory(offload.budget, device, layers)
+    with tempfile.TemporaryDirectory() as folder:
+        if offload.usage and offload.usage.source:
+            settings["popularity_file"] = path = Path(folder, "expert-profile.bin")
+            with writing(path):
+                path.write_bytes(popularity_file(offload.usage, routed))
+        yield {f"session.moe.offload.{key}": str(value) for key, value in settings.items()}
+
+
+def _memory(budget: Budget, device: int, layers: range) -> dict[str, int]:
+    """A session gets its layers' share of the device's budget. That is all of it, unless hooks part the layers."""
+    model, (vram, ram) = budget.needs.model, budget.spare[device]
+    own, whole = ExpertSizes.of(model, layers), ExpertSizes.of(model, layers_by_device(budget.split)[device])
+    limits = {"device_working_bytes": own.working(budget.needs.step), "prefill_wave_experts": WAVE}
+    if own.pinned() != DEFAULT_PINNED_BYTES:
+        limits["pinned_bytes"] = own.pinned()
+    if own.slots() < whole.slots():
+        # Sessions share no buffers, so each pays for its own, and streams one expert at a time to keep them small.
+        limits |= {"prefill_wave_experts": 1, "pinned_bytes": DEFAULT_PINNED_BYTES}
+        vram, ram = (size * own.slots() // whole.slots() for size in (vram, ram))
+        if vram < own.slots():
+            vram, ram = vram - own.slots(2), ram - DEFAULT_PINNED_BYTES
+            if ram < own.least_ram():
+                more = (own.least_ram() - ram) * whole.slots() / own.slots()
+                raise LagunaError(
+                    "With --experts offload, hooks need buffers for each layer. "
+                    f"Raise ram by {more / 1e9 + 0.05:.1f}GB, or export with --experts host."
+                )
+    limits["device_expert_bytes"], limits["host_expert_bytes"] = own.caches(vram, ram)
+    return limits
 
 
 def popularity_file(usage: Usage, routed: Sequence[int]) -> bytes:
