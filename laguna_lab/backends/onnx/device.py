@@ -72,7 +72,7 @@ class Device:
     def __init__(self, target: Target, number: int, first_graph: Path) -> None:
         """`first_graph` is any tiny one."""
         self.target, self.number, self.ort = target, number, runtime(target)
-        self.name = f"{target.name}:{number}"
+        self.name = f"{target.platform}:{number}"
         places = {"cuda": ("cuda", number), "webgpu": ("webgpu", 0), "rocm": ("gpu", number, _AMD)}
         self.place = places.get(target.platform, ("cpu", 0))
         self.programs: dict[Any, Session] = {}  # compiled for one shape, and shared by all layers of a kind
