@@ -189,7 +189,7 @@ def make_plan(
     """`gpu_context` is the most tokens that the devices hold, for an export that runs in memory of their own."""
     spec, kv = manifest.spec, check_kv(kv)
     if context is not None:
-        context = whole_number("context", context, 1, spec.max_positions)
+        context = whole_number("context", context, 1, onnx.max_context if onnx else spec.max_positions)
     least_context = context or min(MIN_CONTEXT, spec.max_positions)
     kv = onnx.target.compute if onnx else kv or ("f32" if manifest.exact else "f16")
     plan = Plan(manifest, ram, kv, least_context, BLOCK, 0, onnx, gpu_context is not None)

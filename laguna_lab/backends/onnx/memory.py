@@ -21,6 +21,9 @@ DRIVER_BYTES = 600_000_000  # an allowance for a GPU's context, kernels and libr
 LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 # On CUDA, a step reads nearly all of a layer's experts, whether from its own memory or over PCIe. So steps are long.
 LONG_STEPS = {"device": 1024, "offload": 4096}
+MOST_EXPANDED_SLOTS = (
+    65_535  # the kernel that expands a KV cache gives each slot a row of its grid, and CUDA has no more
+)
 WHOLE = 1 << 30  # the resolution of the search in `split_layers`
 Devices = Sequence[int] | Mapping[int, int]
 
@@ -50,6 +53,12 @@ class Needs:
         """The most tokens in one run of a graph."""
         is_long = self.target.sm80 and self.model.records and not self.streams
         return LONG_STEPS[self.experts] if is_long else self.target.step
+
+    @property
+    def max_context(self) -> int:
+        """The longest context that the model and the target allow, with any amount of memory."""
+        positions = self.model.spec.max_positions
+        return min(positions, MOST_EXPANDED_SLOTS) if self.target.expands_kv else positions
 
     @functools.cached_property
     def in_graphs(self) -> Counter[int]:
@@ -88,9 +97,9 @@ class Needs:
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
             if self.target.platform != "cuda":  # where attention may hold all its scores
                 width += attention.heads * slots_for(self.target, attention, tokens) * (1 + self.target.compiled)
-            floats = max(floats, step * width)
-        largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
-        expanded = {"cuda": 2, "rocm": 4}.get(self.target.platform, 0) * largest
+            expanded_kv = attention.heads * head_size(attention) * slots_for(self.target, attention, tokens)
+            floats = max(floats, step * width + self.target.expands_kv * expanded_kv)  # K and V, in float16
+        expanded = max(map(self._dequantized, self.model.matrices.values()))
         if self.target.sm80:  # QMoE's autotuning allocates a layer of dummy experts
             expanded += max(map(self._experts, self.in_graphs), default=0)
         return 4 * floats + expanded + max(self.kv(tokens)) * (1 + self.target.compiled)
@@ -99,6 +108,13 @@ class Needs:
         """The bytes needed on a single device, without DRIVER_BYTES."""
         return sum(self.weights) + sum(self.kv(tokens)) + self.scratch(tokens)
 
+    def _dequantized(self, layout: Layout | Stack) -> int:
+        """The scratch for a product of several tokens. CUDA does a tall and large matrix 32,768 rows at a time."""
+        size = layout.rows * layout.columns * self.target.product_dtype.itemsize
+        if self.target.platform != "cuda":
+            return size * self.target.compiled
+        return size * 32_768 // layout.rows if layout.rows > 65_536 and size > 256 << 20 else size
+
     def _experts(self, layer: int) -> int:
         record = self.model.records[layer]
         return self.in_graphs[layer] * (self._matrix(record.gate_up) + self._matrix(record.down))
@@ -106,7 +122,7 @@ class Needs:
     def _matrix(self, layout: Layout | Stack, scale_bytes: int | None = None) -> int:
         bits, group, minimums = graph_form(layout)
         weights = layout.rows * round_up(layout.columns, group)
-        group_bytes = 0 if bits == 32 else (scale_bytes or self.target.dtype.itemsize) + 4 * minimums
+        group_bytes = 0 if bits == 32 else (scale_bytes or self.target.product_dtype.itemsize) + 4 * minimums
         return weights * bits // 8 + weights // group * group_bytes
 
 
@@ -159,5 +175,5 @@ def split_layers(
 
 def most_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int] = ()) -> int:
     """The longest context that fits these devices; 0 if even the weights do not."""
-    contexts = range(1, needs.model.spec.max_positions + 1)
+    contexts = range(1, needs.max_context + 1)
     return bisect.bisect_left(contexts, True, key=lambda n: split_layers(needs, rooms, n, by_hand) is None)

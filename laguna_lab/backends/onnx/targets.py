@@ -35,6 +35,8 @@ class Target:
     # wrong. It would also expand constant int8 weights to float32, in every program, so weights are graph inputs.
     compiled: bool = False
     caps_scores: bool = True  # WebGPU's GroupQueryAttention takes a `softcap`, and silently ignores it
+    # Without flash attention, GroupQueryAttention first copies a layer's whole KV cache, once for each query head.
+    expands_kv: bool = False
 
     @property
     def provider(self) -> str:
@@ -61,7 +63,7 @@ TARGETS = {
         Target("cpu", "cpu", _EXTRA.format("cpu")),
         Target("cuda", "cuda", _EXTRA.format("cuda"), PLACEMENTS, compute="bf16", sm80=True),
         # Turing has no bfloat16, and QMoE has no kernel for it.
-        Target("cuda75", "cuda", _EXTRA.format("cuda"), ("host",), compute="f16"),
+        Target("cuda75", "cuda", _EXTRA.format("cuda"), ("host",), compute="f16", expands_kv=True),
         Target("webgpu", "webgpu", _EXTRA.format("webgpu"), caps_scores=False),
         Target("rocm", "rocm", "ROCm and AMD's onnxruntime-migraphx wheel", ("host",), 64, compiled=True),
     )
