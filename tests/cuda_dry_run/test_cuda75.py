@@ -14,7 +14,7 @@ from laguna_lab.weights.checkpoints.shapes import shape_spec
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.synth import synthesize
 from .. import exports, tiny
-from .test_dry_run import MAJOR, PEAK, RUNTIME, as_it_was, assert_runs_on_both_devices  # noqa: F401
+from .test_dry_run import MAJOR, PEAK, RUNTIME, USED, as_it_was, assert_runs_on_both_devices  # noqa: F401
 
 MINOR = ctypes.c_int.in_dll(RUNTIME, "dry_minor")
 
@@ -50,19 +50,22 @@ def test_layers_of_laguna_s_fit_the_plan(tmp_path):
     """In a process of its own, as it would leave the arena too large for the tests that run out of memory."""
     synthesize(shape_spec("laguna-s", 2), "s", [tmp_path / "s"], Choice(), 0)
     folder = laguna_export.export(tmp_path / "s", tmp_path / "x", "cuda75")
-    subprocess.run([sys.executable, "-m", __name__, folder], cwd=Path(__file__).parents[2], check=True)
+    for context in ("2048", "65535"):  # the most scratch is that of the head, then that of attention
+        subprocess.run([sys.executable, "-m", __name__, folder, context], cwd=Path(__file__).parents[2], check=True)
 
 
-def fill_the_context(folder, context=65_535):
+def use_the_context(folder, context):
     MAJOR.value, MINOR.value = 7, 5
     with laguna_lab.load(folder, context=context) as model:
-        backend, needs = tiny.backend_of(model), model.engine.plan.onnx
-        (state := backend.new_state()).resize(context)
-        for count in (2, 1, 1, 64):
-            tiny.forward(backend, tiny.PROMPT[:count], state, all_logits=True)
-    print(f"peak {PEAK[0]:,}, planned {needs.total(context):,}, scratch {needs.scratch(context):,}")
+        backend, needs, loaded = tiny.backend_of(model), model.engine.plan.onnx, USED[0]
+        state = backend.new_state()
+        for length in (0, context // 2, context - 100):
+            state.length = length  # the kernels do nothing, so the tokens between can be skipped
+            for count in (64, 1, 1, 1):
+                tiny.forward(backend, tiny.PROMPT[:count], state, all_logits=True)
+    print(f"{context} tokens: peak {PEAK[0]:,}, planned {needs.total(context):,}, arena {needs.arena(context):,}", loaded)
     assert PEAK[0] <= needs.total(context)
 
 
 if __name__ == "__main__":
-    fill_the_context(sys.argv[1])
+    use_the_context(sys.argv[1], int(sys.argv[2]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -44,6 +45,7 @@ class OnnxDecoder:
     ) -> None:
         """`split` is how many layers each device takes, in order. `routers` is for an export that streams."""
         self.spec = spec = export.model.spec
+        export = replace(export, folder=export.folder.resolve())  # sessions are opened later too
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
@@ -66,6 +68,8 @@ class OnnxDecoder:
         self._moes, self.head = moes, OnnxGraph(export, ["head"], self.devices[-1])
         self._segments: dict[range, Segment] = {}
         self._open_segments()
+        for device, mover in self._movers.items():
+            device.reserve_arena(mover.session, needs.arena(context))
 
     @property
     def graphs(self) -> list[OnnxGraph]:
