@@ -33,10 +33,9 @@ def attention(graph: Builder, tensors: ContainerTensors, spec: AttentionSpec, x:
     if spec.gate:
         function = {"softplus": softplus, "sigmoid": sigmoid}[spec.gate_function]
         gate = graph.reshape(function(graph, linear(graph, tensors, "attention.gate", x)), 0, 0, spec.heads, -1)
-        heads = graph.reshape(heads, 0, 0, spec.heads, d)
-        heads = graph.reshape(
-            graph.node("Mul", "attention.gated", heads, graph.cast(gate, graph.types[heads])), 0, 0, -1
-        )
+        gate = graph.cast(gate, graph.types[heads])
+        gated = graph.node("Mul", "attention.gated", graph.reshape(heads, 0, 0, spec.heads, d), gate)
+        heads = graph.reshape(gated, 0, 0, -1)
     return linear(graph, tensors, "attention.out", heads)
 
 

@@ -14,7 +14,7 @@ from laguna_lab.weights.checkpoints.shapes import shape_spec
 from laguna_lab.weights.container.precision import Choice
 from laguna_lab.weights.container.synth import synthesize
 from .. import exports, tiny
-from .test_dry_run import MAJOR, PEAK, RUNTIME, USED, as_it_was, assert_runs_on_both_devices  # noqa: F401
+from .test_dry_run import LAUNCHES, MAJOR, PEAK, RUNTIME, as_it_was  # noqa: F401
 
 MINOR = ctypes.c_int.in_dll(RUNTIME, "dry_minor")
 
@@ -30,8 +30,11 @@ def turing():
     "which", [*((name,) for name in exports.EXPORTABLE), ("laguna-s", "int8", "int4")], ids="-".join
 )
 def test_every_node_runs_on_cuda(container, tmp_path, which):
+    """Loading would refuse a node that is left to the CPU."""
+    before = list(LAUNCHES)
     with laguna_lab.load(laguna_export.export(container(*which), tmp_path / "x", "cuda75"), devices=[0, 1]) as model:
-        assert_runs_on_both_devices(model, tiny.PROMPT * 2)
+        tiny.forced_logits(model, 400, 404)
+    assert all(now > then for now, then in zip(LAUNCHES, before, strict=True))
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
@@ -57,13 +60,13 @@ def test_layers_of_laguna_s_fit_the_plan(tmp_path):
 def use_the_context(folder, context):
     MAJOR.value, MINOR.value = 7, 5
     with laguna_lab.load(folder, context=context) as model:
-        backend, needs, loaded = tiny.backend_of(model), model.engine.plan.onnx, USED[0]
+        backend, needs = tiny.backend_of(model), model.engine.plan.onnx
         state = backend.new_state()
         for length in (0, context // 2, context - 100):
             state.length = length  # the kernels do nothing, so the tokens between can be skipped
             for count in (64, 1, 1, 1):
                 tiny.forward(backend, tiny.PROMPT[:count], state, all_logits=True)
-    print(f"{context} tokens: peak {PEAK[0]:,}, planned {needs.total(context):,}, arena {needs.arena(context):,}", loaded)
+    print(f"{context} tokens: peak {PEAK[0]:,}, planned {needs.total(context):,}")
     assert PEAK[0] <= needs.total(context)
 
 

@@ -98,7 +98,7 @@ class Needs:
         return [sum(sizes) for sizes in zip(self.weights, self.handles, self.kv(tokens), strict=True)]
 
     def arena(self, tokens: int) -> int:
-        """What a run takes of onnxruntime's arena: a step's activations, and one dequantized matrix or expanded cache."""
+        """What a run takes of onnxruntime's arena: a step's activations, and a dequantized matrix or expanded cache."""
         spec, step = self.model.spec, self.step
         floats, expanded = LOGIT_ROWS * spec.vocab_size, max(map(self._dequantized, self.model.matrices.values()))
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
