@@ -25,6 +25,7 @@ PAGE_BYTES = 2 << 20  # cudaMalloc rounds an allocation of more than half of thi
 LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 # On CUDA, a step reads nearly all of a layer's experts, whether from its own memory or over PCIe. So steps are long.
 LONG_STEPS = {"device": 1024, "offload": 2048}
+MOST_EXPANDED_SLOTS = 65_535  # the kernel that expands a KV cache has a row of blocks for each, and CUDA allows no more
 WHOLE = 1 << 30  # the resolution of the search in `split_layers`
 Devices = Sequence[int] | Mapping[int, int]
 
@@ -55,6 +56,12 @@ class Needs:
         """The most tokens in one run of a graph."""
         is_long = self.target.sm80 and self.model.records and not self.streams
         return (self.longer_step or LONG_STEPS[self.experts]) if is_long else self.target.step
+
+    @property
+    def max_context(self) -> int:
+        """The longest context that the model and the target allow, with any amount of memory."""
+        positions = self.model.spec.max_positions
+        return min(positions, MOST_EXPANDED_SLOTS) if self.target.expands_kv else positions
 
     @functools.cached_property
     def in_graphs(self) -> Counter[int]:
@@ -92,11 +99,9 @@ class Needs:
         return [sum(sizes) for sizes in zip(self.weights, self.handles, self.kv(tokens), strict=True)]
 
     def arena(self, tokens: int) -> int:
-        """What a run takes of onnxruntime's arena: a step's activations, and one dequantized matrix."""
-        if self.experts == "offload":
-            return self._tight_arena()
+        """What a run takes of onnxruntime's arena: a step's activations, and a dequantized matrix or expanded cache."""
         spec, step = self.model.spec, self.step
-        floats = LOGIT_ROWS * spec.vocab_size
+        floats, expanded = LOGIT_ROWS * spec.vocab_size, max(map(self._dequantized, self.model.matrices.values()))
         for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
             moe = layer.moe if self.in_graphs[index] else None
             width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
@@ -104,8 +109,9 @@ class Needs:
             if self.target.platform != "cuda":  # where attention may hold all its scores
                 width += attention.heads * slots_for(self.target, attention, tokens) * (1 + self.target.compiled)
             floats = max(floats, step * width)
-        largest = max(layout.rows * layout.columns for layout in self.model.matrices.values())
-        return 4 * floats + {"cuda": 2, "rocm": 4}.get(self.target.platform, 0) * largest
+            if self.target.expands_kv:
+                expanded = max(expanded, self._cache(attention, tokens) * attention.heads // attention.kv_heads)
+        return 4 * floats + expanded
 
     def scratch(self, tokens: int) -> int:
         """What each device needs besides its layers."""
@@ -135,6 +141,13 @@ class Needs:
         values = spec.kv_heads * slots_for(self.target, spec, tokens, step) * head_size(spec)
         return 2 * self._allocated(values * self.target.dtype.itemsize)
 
+    def _dequantized(self, layout: Layout | Stack) -> int:
+        """The scratch for a product of several tokens. CUDA does a tall and large matrix 32,768 rows at a time."""
+        size = layout.rows * layout.columns * self.target.product_dtype.itemsize
+        if self.target.platform != "cuda":
+            return size * self.target.compiled
+        return size * 32_768 // layout.rows if layout.rows > 65_536 and size > 256 << 20 else size
+
     def _experts(self, layer: int) -> int:
         record, count = self.model.records[layer], self.in_graphs[layer]
         return self._matrix(record.gate_up, count) + self._matrix(record.down, count)
@@ -143,7 +156,7 @@ class Needs:
         """`count` such matrices, which share a tensor of codes, one of scales, and any of minimums."""
         bits, group, minimums = graph_form(layout)
         weights = count * layout.rows * round_up(layout.columns, group)
-        per_group = () if bits == 32 else (scale_bytes or self.target.dtype.itemsize, 4 * minimums)
+        per_group = () if bits == 32 else (scale_bytes or self.target.product_dtype.itemsize, 4 * minimums)
         return sum(map(self._allocated, (weights * bits // 8, *(weights // group * size for size in per_group))))
 
     def _allocated(self, nbytes: int) -> int:
@@ -200,5 +213,5 @@ def split_layers(
 
 def most_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int] = ()) -> int:
     """The longest context that fits these devices; 0 if even the weights do not."""
-    contexts = range(1, needs.model.spec.max_positions + 1)
+    contexts = range(1, needs.max_context + 1)
     return bisect.bisect_left(contexts, True, key=lambda n: split_layers(needs, rooms, n, by_hand) is None)
