@@ -20,6 +20,7 @@ from laguna_lab.weights.container.writer import safetensors_header
 
 OPSET = 19  # the latest that MIGraphX documents
 CONTRIB = {"GatherBlockQuantized", "GroupQueryAttention", "MatMulNBits", "QMoE", "RotaryEmbedding"}
+CONTRIB |= {"CausalConvWithState", "GatedRMSNorm", "LinearAttention", "LinearAttentionGate"}  # a delta net's
 CONTRIB |= {"FastGelu", "QuickGelu"}
 # In this order in the file, which keeps each aligned.
 _FILE_TYPES = {np.dtype(np.uint8): "U8", np.dtype(np.float32): "F32", np.dtype(ml_dtypes.bfloat16): "BF16"}

@@ -46,7 +46,7 @@ def check(
     device_count(exported.target)  # a missing provider shows before the long part
     container, spec = exported.container(folders), exported.model.spec
     if tokens is None:  # beyond the window
-        tokens = min(max(each.window or 0 for each in spec.attentions) + 64, 1024, spec.max_positions - DECODED)
+        tokens = min(max([0, *(each.window or 0 for each in spec.attentions)]) + 64, 1024, spec.max_positions - DECODED)
     total = whole_number("tokens", tokens, 1, spec.max_positions - DECODED) + DECODED
     names = ["embedding", *(f"layers.{index}.residual" for index in range(len(spec.layers)))]
     expected, actual = ({name: np.empty((total, spec.hidden_size), np.float32) for name in names} for _ in range(2))

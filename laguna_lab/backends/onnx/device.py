@@ -155,7 +155,11 @@ class Device:
             return Tensor(value, 0, tuple(shape), dtype)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        array, tensor = np.ascontiguousarray(array), self.empty(array.shape, array.dtype)
+        self.overwrite(tensor := self.empty(array.shape, array.dtype), array)
+        return tensor
+
+    def overwrite(self, tensor: Tensor, array: np.ndarray) -> None:
+        array = np.ascontiguousarray(array)
         with self.errors("copying a tensor"):
             if self.stream:
                 self.stream.copy(tensor.address, array.ctypes.data, array.nbytes, TO_DEVICE)
@@ -163,7 +167,6 @@ class Device:
             else:
                 on_webgpu = self.target.platform == "webgpu"
                 tensor.memory.update_inplace(array if on_webgpu else self.ort.OrtValue.ortvalue_from_numpy(array))
-        return tensor
 
     def download(self, tensor: Tensor) -> np.ndarray:
         with self.errors("copying a tensor"):

@@ -16,7 +16,7 @@ import numpy as np
 
 from laguna_lab.system.gpu_runtimes import gpu_library
 
-TO_DEVICE, TO_HOST = 1, 2  # cudaMemcpyKind
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # cudaMemcpyKind
 _NON_BLOCKING, _PORTABLE, _CAPTURE_THIS_THREAD = 1, 1, 1  # flags of a stream, of pinned memory, and of a capture
 
 
