@@ -1,18 +1,23 @@
 """The graphs of an export. What passes between them is float32 [1, T, D], whatever the target."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx
 
 from laguna_lab.backends.onnx.export_folder import MOVE, Export, hot_name, layer_name
 from laguna_lab.backends.onnx.targets import ROUTED_IN_GRAPHS
-from laguna_lab.spec import LayerSpec
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LayerSpec
 from laguna_lab.weights.container.container import Container
 from .attention import attention
 from .builder import Builder
+from .delta_net import delta_net
 from .experts import mixture, routed_experts
 from .packing import pack
 from .parts import geglu, linear, product, rms_norm, sigmoid, soft_cap, swiglu
 from .source import ContainerTensors
+
+_MIXERS: dict[type, Callable[..., str]] = {AttentionSpec: attention, DeltaNetSpec: delta_net}
 
 
 def build_graphs(export: Export, container: Container) -> dict[str, Builder]:
@@ -40,7 +45,7 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
 
     x = graph.input("x", np.float32, shape)
     normed = rms_norm(graph, tensors, "attention_norm", x)
-    x = add("attention", x, attention(graph, tensors, model.attentions[tensors.layer], normed))
+    x = add("attention", x, _MIXERS[type(spec.attention)](graph, tensors, spec.attention, normed))
     normed = rms_norm(graph, tensors, "mlp_norm", x)
     if spec.mlp_width:
         x = add("mlp", x, _mlp(graph, tensors, spec, normed))

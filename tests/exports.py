@@ -22,7 +22,7 @@ from .editing import write_manifest
 
 _ROUTED = re.compile(r"\.experts\.(\d|gate_up|down)|block_sparse_moe\.(in|out)put")
 
-REFUSED = {"qwen3.5-moe": "delta net", "qwen3.5": "delta net", "glm": "latent attention"}
+REFUSED = {"glm": "latent attention"}
 EXPORTABLE = [name for name in tiny.CONFIGS if name not in REFUSED]
 
 # Of the tiny Laguna's layers with experts, one has none on the device, one all, one fewer than a token's, and one more.
@@ -46,6 +46,10 @@ CASES = [
     ("llama-yarn", "rocm", "host", "int4", "int8"),
     ("gemma2", "cuda", "device", "int4", "int8"),
     ("gemma2", "rocm", "host", "int4", "int8"),
+    ("qwen3.5-moe", "cpu", "host", "f32", "int8"),
+    ("qwen3.5-moe", "cpu", "hot", "f32", "int8"),
+    ("qwen3.5-moe", "cuda", "device", "int4", "int8"),
+    ("qwen3.5-moe", "cuda75", "host", "f32", "int8"),
 ]
 
 

@@ -9,7 +9,7 @@ class ScriptedBackend:
     """Keeps the real backend's states, and leaves their keys and values empty."""
 
     vocab_size, context, chunk, threads, batch_invariant, mtp = tiny.VOCAB, 2048, 2048, 1, False, None
-    stages, saves_rows, resets = 1, True, 0
+    stages, cuts_back_snapshots, resets = 1, True, 0
 
     def __init__(self, script):
         self.script = iter(script)

@@ -8,7 +8,7 @@ import pytest
 import laguna_export
 import laguna_lab
 from laguna_lab import LagunaError
-from laguna_lab.spec import AttentionSpec, LayerSpec, ModelSpec, MoeSpec
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, LayerSpec, ModelSpec, MoeSpec
 from . import exports, tiny
 
 # A new field goes here once the graphs follow it, or `exportable` refuses it.
@@ -19,6 +19,7 @@ KNOWN = {
     MoeSpec: "experts top_k width router scale logit_cap normalize",
     AttentionSpec: "heads kv_heads head_dim rope scale window qk_norm gate bias norm_across_heads gate_function "
     "out_bias score_cap",
+    DeltaNetSpec: "key_heads value_heads key_dim value_dim taps tiled mixer",
 }
 
 
@@ -29,7 +30,11 @@ def test_the_exporter_knows_every_field(kind):
 
 @pytest.mark.parametrize(
     ("name", "target", "cause"),
-    [*((name, "cuda", mixer) for name, mixer in exports.REFUSED.items()), ("gemma2", "webgpu", "cap on attention")],
+    [
+        *((name, "cuda", mixer) for name, mixer in exports.REFUSED.items()),
+        ("gemma2", "webgpu", "cap on attention"),
+        ("qwen3.5-moe", "rocm", "delta net"),
+    ],
 )
 def test_a_model_with_no_graph_is_refused_first(checkpoint, container, tmp_path, cli, name, target, cause):
     for model in checkpoint(name), container(name):

@@ -2,19 +2,43 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from laguna_lab.errors import whole_number
 from laguna_lab.kernels.ops.attention import TILE
-from laguna_lab.model.state import Rows, SequenceState, Snapshot
+from laguna_lab.model.state import FileSnapshot, Rows, Snapshot
+from .protocol import State
 
 FORMAT, VERSION = "laguna-lab prefix", 2
 MAX_HEADER_BYTES = 1 << 20
+
+
+class FileLayer(Protocol):
+    """One layer's state, as far as a file needs it."""
+
+    @property
+    def overwrites(self) -> bool:
+        """Is it saved in snapshots, and not by rows?"""
+
+    def allocate(self, kv_capacity: int) -> list[np.ndarray]:
+        """Zeros in RAM, in the shapes that a file has for this many tokens."""
+
+
+class FileState(State, Protocol):
+    """A state that files can hold. Arrays pass through RAM a layer at a time, and it restores them as they come."""
+
+    @property
+    def layers(self) -> Sequence[FileLayer]: ...
+
+    def row_layers(self, start: int, end: int) -> Iterator[list[np.ndarray] | None]: ...
+
+    def for_file(self, snapshot: Snapshot | None) -> FileSnapshot:
+        """That snapshot, or else one of the state as it is."""
 
 
 class Header(NamedTuple):
@@ -28,18 +52,14 @@ class Header(NamedTuple):
 
 
 def contents(
-    owner: dict[str, Any], tokens: np.ndarray, start: int | None, state: SequenceState, snapshot: Snapshot | None
+    owner: dict[str, Any], tokens: np.ndarray, start: int | None, state: FileState, snapshot: Snapshot | None
 ) -> Iterator[Any]:
     """A file's buffers. It holds the rows from `start` on; or else the snapshot, by default of the state as it is."""
     earliest, oldest = None, [None if layer.overwrites else 0 for layer in state.layers]
     if start is not None:
         layers = state.row_layers(start, len(tokens))
-    elif snapshot:
-        earliest, oldest = snapshot.earliest, [each and each[1] for each in snapshot.layers]
-        layers = (each and each[0] for each in snapshot.layers)
     else:
-        earliest, oldest = state.earliest, [layer.oldest if layer.overwrites else None for layer in state.layers]
-        layers = (each[0] if each else None for each in state.snapshot_layers())
+        earliest, oldest, layers = state.for_file(snapshot)
     fields = {"format": FORMAT, "version": VERSION, "owner": owner, "length": len(tokens)}
     header = json.dumps(fields | {"start": start, "earliest": earliest, "oldest": oldest}).encode()
     yield len(header).to_bytes(8, "little") + header + tokens.astype("<i4").tobytes()
@@ -73,7 +93,7 @@ def matches_checksum(path: Path, file: BufferedReader) -> bool:
     return path.stem.endswith(hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def read_into(state: SequenceState, file: BufferedReader, header: Header, snapshot: bool) -> bool:
+def read_into(state: FileState, file: BufferedReader, header: Header, snapshot: bool) -> bool:
     """Restore the file's snapshot, or else its rows. Returns False if it lacks a layer.
 
     It may, since a sliding layer has rows in a context that is too short to fill its ring, and else a snapshot.

@@ -38,12 +38,11 @@ class State(Protocol):
     def restore(self, snapshot: Any) -> None:
         """Return to a snapshot of any state that had the same tokens. This state must hold their rows."""
 
-
-class RowState(State, Protocol):
-    """A state whose *rows* can be copied apart: the keys and values of the layers that keep every position."""
-
     def save_rows(self, start: int, end: int) -> Any:
-        """`start` is a multiple of attention's TILE."""
+        """A copy of some *rows*: the keys and values of the layers that keep every position.
+
+        `start` is a multiple of attention's TILE.
+        """
 
     def restore_rows(self, rows: Any) -> None:
         """Add rows that continue this state's own. Its other layers then need a snapshot."""
@@ -64,7 +63,7 @@ class Backend(Protocol):
     chunk: int  # the most rows that a batch should have
     threads: int  # for its kernels
     batch_invariant: bool  # a row's logits have the same bits, whichever rows share its batch
-    saves_rows: bool  # its states are RowStates
+    cuts_back_snapshots: bool  # a restored snapshot can be cut back by a few tokens: FEW_TOKENS in engine/prefixes
     stages: int  # the batches that it can work on at once, each in other layers
 
     @property

@@ -14,10 +14,10 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError
 from laguna_lab.experts.route_bias import RouteBias
-from laguna_lab.model.state import SequenceState, Snapshot
+from laguna_lab.model.state import Snapshot
 from laguna_lab.system.files import TEMP_SUFFIX, atomic_write, free_disk_bytes
 from . import prefix_file
-from .prefix_file import Header
+from .prefix_file import FileState, Header
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class SavedPrefixes:
             with suppress(OSError):
                 os.utime(each.source, ns=(now - 100 * each.first,) * 2)
 
-    def read(self, match: Match, state: SequenceState) -> bool:
+    def read(self, match: Match, state: FileState) -> bool:
         """Restore a file's rows or snapshot. Returns False if the file is damaged or cannot be read."""
         path = match.source
         try:
@@ -111,7 +111,7 @@ class SavedPrefixes:
         self,
         tokens: np.ndarray,
         start: int | None,
-        state: SequenceState,
+        state: FileState,
         snapshot: Snapshot | None,
         is_system: bool,
         spared: list[Match],
@@ -142,7 +142,7 @@ class SavedPrefixes:
             log.warning("Cannot save a prefix in %s: %s.", folder, error.strerror)
             return None
         self._forgotten.discard(path)
-        first = (snapshot or state).earliest if start is None else start
+        first = state.for_file(snapshot).earliest if start is None else start
         return Match(path, start is None, first, len(tokens), len(tokens))
 
     def _paths(self) -> set[Path]:

@@ -23,9 +23,10 @@ from laguna_lab.system.memory import keep_scratch_memory
 from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from laguna_lab.weights.container.library import models_folder
-from laguna_lab.weights.container.manifest import StageManifest
+from laguna_lab.weights.container.manifest import StageManifest, json_sha256
 from .onnx.decoder import OnnxDecoder
 from .onnx.export_folder import Export
+from .onnx.providers import runtime
 from .precompile import KernelList, compile_missing
 from .protocol import Backend
 from .saved_prefixes import DiskSpace, SavedPrefixes
@@ -66,8 +67,9 @@ class Worker:
             self._weights = Weights(arrays, manifest.matrices)
         self.speeds = Speedometer(container, None if onnx else dense, threads, options.direct_io)
         self.saved_prefixes = None
-        if container and not onnx and any(options.disk):
-            self.saved_prefixes = _saved_prefixes(container, plan, options.disk)
+        if any(options.disk):
+            owner = _export_owner(onnx[0]) if onnx else _container_owner(container, plan)
+            self.saved_prefixes = SavedPrefixes(models_folder(), options.disk, plan.context, owner)
 
         with ExitStack() as opened:
             files = opened.enter_context(closing(ExpertFiles(container, options.direct_io)))
@@ -100,7 +102,7 @@ def _expert_cache(plan: Plan, reader: Reader, options: WorkerOptions) -> ExpertC
     return ExpertCache(reader, sizes, shape, capacity, options.policy, options.predictor, Probes(), hot, experts)
 
 
-def _saved_prefixes(container: Container, plan: Plan, disk: DiskSpace) -> SavedPrefixes:
+def _container_owner(container: Container | None, plan: Plan) -> dict[str, Any]:
     """A ring's size, and the last bit of attention, are part of what a saved state means."""
     spec = plan.manifest.spec
     rings = [slots_for(each, plan.context) for each in spec.attentions if each.window]
@@ -108,6 +110,13 @@ def _saved_prefixes(container: Container, plan: Plan, disk: DiskSpace) -> SavedP
     if isinstance(plan.manifest, StageManifest):
         owner["layers"] = [plan.manifest.first, plan.manifest.end]
     # Earlier releases checked no weights. Their prefixes may come from a damaged copy that has since been replaced.
-    if not container.is_old_and_was_sound:
+    if not (container and container.is_old_and_was_sound):
         owner["weights"] = "checked"
-    return SavedPrefixes(models_folder(), disk, plan.context, owner)
+    return owner
+
+
+def _export_owner(export: Export) -> dict[str, Any]:
+    """All that an export's numbers depend on. The same settings may give other graphs in another release."""
+    graphs = {name: each["sha256"] for name, each in export.files.items() if name.endswith((".onnx", ".safetensors"))}
+    owner = {"model": export.model.identity, "spec": export.model.spec.fingerprint, "isa": BASE_ISA}
+    return owner | {"export": json_sha256([export.settings, graphs]), "onnxruntime": runtime(export.target).__version__}

@@ -26,7 +26,7 @@ HEAD_ROWS = MOST_ROWS  # rows for each call of the output head, which bounds the
 class Decoder:
     """The model on the CPU, or the layers that one stage of a cluster has. It is a backends.protocol.Backend."""
 
-    batch_invariant, saves_rows, stages, resets = True, True, 1, 0
+    batch_invariant, cuts_back_snapshots, stages, resets = True, True, 1, 0
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,6 +62,14 @@ class Snapshot:
     length: int
     layers: Any  # by layer: a copy, or None
     earliest: int = 0  # the least length that a state can be cut back to, once this is restored
+
+
+class FileSnapshot(NamedTuple):
+    """A snapshot as a file has it. A layer that it leaves out has None in both lists."""
+
+    earliest: int
+    oldest: list[int | None]  # by layer: the first position that the layer still holds
+    arrays: Iterator[list[np.ndarray] | None]  # by layer, in RAM
 
 
 @dataclass(eq=False)
@@ -158,6 +166,13 @@ class SequenceState:
 
     def snapshot_layers(self) -> Iterator[tuple[list[np.ndarray], int] | None]:
         return (layer.snapshot(self.length) if layer.overwrites else None for layer in self.layers)
+
+    def for_file(self, snapshot: Snapshot | None) -> FileSnapshot:
+        if snapshot:
+            oldest, layers = [each and each[1] for each in snapshot.layers], snapshot.layers
+        else:
+            oldest, layers = [each.oldest if each.overwrites else None for each in self.layers], self.snapshot_layers()
+        return FileSnapshot((snapshot or self).earliest, oldest, (each and each[0] for each in layers))
 
     def row_layers(self, start: int, end: int) -> Iterator[list[np.ndarray] | None]:
         for layer in self.layers:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from laguna_lab.errors import LagunaError, one_of, whole_number
 from laguna_lab.experts.cache import GROUP_PICKS, WINDOW
-from laguna_lab.kernels.ops.attention import KV_TYPES
+from laguna_lab.kernels.ops.attention import KV_TYPES, TILE
 from laguna_lab.model.state import kv_bytes, snapshot_bytes
 from laguna_lab.model.weights import BLOCK
 from laguna_lab.spec import LatentSpec, ModelSpec
@@ -126,11 +126,15 @@ class Plan:
     @property
     def snapshot_bytes(self) -> int:
         """The size of one snapshot: a copy of the sliding-window caches and the delta nets' states."""
-        spec = self.manifest.spec
-        if not self.onnx:
-            return snapshot_bytes(spec, self.context, self.kv, self.manifest.layers)
-        sizes = self.onnx.kv(self.context)
-        return sum(size // 2 for size, attention in zip(sizes, spec.attentions, strict=True) if attention.window)
+        if self.onnx:
+            return self.onnx.snapshot(self.context)
+        return snapshot_bytes(self.manifest.spec, self.context, self.kv, self.manifest.layers)
+
+    def rows_bytes(self, start: int, end: int) -> int:
+        """The size of a copy of these positions, in the layers that keep every position."""
+        if self.onnx:
+            return self.onnx.rows(end - start)
+        return self.state_bytes(end + TILE) - self.state_bytes(start)
 
     def request_bytes(self, tokens: int) -> int:
         return REQUEST_TOKEN_BYTES * tokens + REQUEST_LOGITS * 4 * self.manifest.spec.vocab_size

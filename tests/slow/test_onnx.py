@@ -13,7 +13,9 @@ from .reference import load_reference, logits_of
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in exports.CASES if case[0].startswith(("laguna", "qwen2", "gemma2"))], ids="-".join
+    "case",
+    [case for case in exports.CASES if case[0].startswith(("laguna", "qwen2", "qwen3.5", "gemma2"))],
+    ids="-".join,
 )
 def test_the_graphs_equal_transformers(exact, tmp_path, monkeypatch, case):
     name, target, place, *precision = case

@@ -58,7 +58,7 @@ class Pass:
 class Pipeline:
     """The whole model, on a cluster's stages. It is both a `Backend` and that backend's `DraftModel`."""
 
-    batch_invariant, saves_rows, threads = True, True, 1  # this process only waits
+    batch_invariant, cuts_back_snapshots, threads = True, True, 1  # this process only waits
 
     def __init__(self, plan: SplitPlan, actors: Actors, caches: Caches) -> None:
         self.plan, self.actors, self._caches, self.stages = plan, actors, caches, actors.count

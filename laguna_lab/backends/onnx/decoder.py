@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from laguna_lab.model.moe import link_layers
 from laguna_lab.model.router import Router
 from laguna_lab.model.state import attended_bytes
 from laguna_lab.model.weights import Weights
+from laguna_lab.spec import DeltaNetSpec
+from .delta_state import DeviceDeltaState
 from .device import Device
 from .export_folder import MOVE, Export
 from .exportable import uses_qmoe
@@ -23,13 +26,13 @@ from .kv_cache import DeviceKVCache
 from .memory import LOGIT_ROWS, Needs
 from .providers import safe_step
 from .segment import EMBEDDING, Segment
-from .state import OnnxState, TokenStep
+from .state import DeviceState, OnnxState, TokenStep
 
 
 class OnnxDecoder:
     """The whole model, as an export's graphs on their devices. It is a backends.protocol.Backend."""
 
-    mtp, saves_rows, stages, resets = None, False, 1, 0
+    mtp, stages, resets = None, 1, 0
     batch_invariant = False  # onnxruntime picks its kernels by the number of rows
 
     def __init__(
@@ -48,6 +51,7 @@ class OnnxDecoder:
         export = replace(export, folder=export.folder.resolve())  # sessions are opened later too
         self.export, self.target, self.experts, self.probes = export, export.target, experts, experts.probes
         self.attended_bytes = attended_bytes(spec, "f32")
+        self.cuts_back_snapshots = not any(isinstance(each.attention, DeltaNetSpec) for each in spec.layers)
         self.vocab_size, self.context, self.threads = spec.vocab_size, context, threads
         needs = Needs(export.model, export.target, export.experts, export.hot)
         has_qmoe = not needs.streams and any(map(uses_qmoe, export.model.records.values()))
@@ -107,8 +111,11 @@ class OnnxDecoder:
         """A device's faults show when it is used."""
 
     def new_state(self) -> OnnxState:
-        layers = zip(self.spec.attentions, self._places, strict=True)
-        return OnnxState([DeviceKVCache(mixer, self._movers[device]) for mixer, device in layers])
+        def new(mixer: Any, on: Device) -> DeviceState:
+            is_delta_net = isinstance(mixer, DeltaNetSpec)
+            return DeviceDeltaState(mixer, on) if is_delta_net else DeviceKVCache(mixer, self._movers[on])
+
+        return OnnxState([new(layer.attention, on) for layer, on in zip(self.spec.layers, self._places, strict=True)])
 
     def forward(self, batch: Batch) -> Iterator[float]:
         """Append each span to its state, and fill `batch.logits`. A graph takes one cache, so spans run in turn."""

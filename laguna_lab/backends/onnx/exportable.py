@@ -8,7 +8,7 @@ from laguna_lab.kernels.formats.block import BLOCK_TYPES
 from laguna_lab.kernels.formats.integer import INT4_OFFSET
 from laguna_lab.kernels.formats.tiles import Layout, Stack
 from laguna_lab.kernels.formats.weight_format import GROUP
-from laguna_lab.spec import AttentionSpec, ModelSpec
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec, ModelSpec
 from laguna_lab.weights.container.manifest import Manifest, Record
 from .targets import TARGETS, Target
 
@@ -22,7 +22,11 @@ def exportable(model: Manifest, target: Target) -> Manifest:
 
 def _obstacles(spec: ModelSpec, target: Target) -> Iterator[str]:
     for index, layer in enumerate(spec.layers):
-        if not isinstance(layer.attention, AttentionSpec):
+        if isinstance(layer.attention, DeltaNetSpec):
+            if target.compiled:
+                others = ", ".join(name for name, each in TARGETS.items() if not each.compiled)
+                yield f"MIGraphX has no operator for the delta net of layer {index}. These targets have one: {others}"
+        elif not isinstance(layer.attention, AttentionSpec):
             yield f"there is no graph for the {layer.attention.mixer} of layer {index}. It runs without an export"
         elif layer.attention.score_cap and not target.caps_scores:
             others = ", ".join(name for name, each in TARGETS.items() if each.caps_scores)

@@ -5,9 +5,9 @@ whose latest rows are moved to its front when it is full. That bounds it on ever
 truncated, which onnxruntime's own sliding_window_cache on CUDA cannot.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +17,13 @@ from laguna_lab.model.rope import cos_sin
 from laguna_lab.model.state import Snapshot
 from laguna_lab.spec import AttentionSpec
 from .binding import Values
+from .copying import Array, copy_rows, zeros_for
 from .device import Tensor
 from .graph import OnnxGraph
-from .state import TokenStep
+from .state import NEVER, FilePart, TokenStep
 from .targets import Target
 
 SMALLEST_BUCKET = 1024
-_NEVER = 1 << 30  # a position beyond any context
 
 
 def head_size(spec: AttentionSpec) -> int:
@@ -58,11 +58,11 @@ class DeviceKVCache:
 
     def __init__(self, spec: AttentionSpec, mover: OnnxGraph) -> None:
         self.spec, self.mover, self.device, self.rows = spec, mover, mover.device, _NO_ROWS
+        self.overwrites = bool(spec.window)
 
     @property
     def earliest(self) -> int:
-        """The first position whose query would still find all the keys that it sees."""
-        return self.rows.first + self.spec.window - 1 if self.spec.window and self.rows.first else 0
+        return self._earliest(self.rows.first)
 
     def resize(self, kv_capacity: int, length: int) -> None:
         slots = slots_for(self.device.target, self.spec, kv_capacity)
@@ -113,8 +113,52 @@ class DeviceKVCache:
             snapshot.layers[layer] = self._copied(self.rows, self._blank(self.rows.first, self.rows.slots))
             snapshot.earliest = max(snapshot.earliest, self.earliest)
 
-    def restore(self, saved: KVTensors) -> None:
-        self._overwrite(saved, saved.first)
+    def restore(self, saved: KVTensors | tuple[list[np.ndarray], int]) -> None:
+        if isinstance(saved, KVTensors):
+            self._overwrite(saved, saved.first)
+        else:
+            self.rows = self.rows._replace(first=NEVER)  # if this is interrupted, the state cannot be cut back
+            self._write(0, saved[0])
+            self.rows = self.rows._replace(first=saved[1])
+
+    def copy_rows(self, start: int, end: int, to_ram: bool) -> list[Any] | None:
+        if self.overwrites:
+            return None
+        new, shape = zeros_for if to_ram else self.device.empty, self._shape(end - start)
+        return self._read(self.rows, start, end, [new(shape, self.rows.keys.dtype) for _ in range(2)])
+
+    def restore_rows(self, start: int, arrays: Sequence[Array] | None) -> None:
+        if arrays is None:
+            self.rows = self.rows._replace(first=NEVER)
+        else:
+            self._write(start, arrays)
+
+    def allocate(self, kv_capacity: int) -> list[np.ndarray]:
+        return [zeros_for(self._shape(self._file_rows(kv_capacity)), self.device.target.dtype) for _ in range(2)]
+
+    def for_file(self, saved: KVTensors | None, length: int) -> FilePart:
+        """Rows beyond `length` are left out. They may be a user's text, which a system prompt's file must not hold."""
+        rows = saved or self.rows
+        oldest = max(rows.first, length - self._file_rows(length))
+        return FilePart(oldest, self._earliest(oldest), lambda: self._read(rows, oldest, length, self.allocate(length)))
+
+    def _file_rows(self, tokens: int) -> int:
+        return min(tokens, self.spec.window + MARGIN) if self.spec.window else tokens
+
+    def _earliest(self, first: int) -> int:
+        """The first position whose query would find all the keys that it sees, among those from `first` on."""
+        return first + self.spec.window - 1 if self.spec.window and first else 0
+
+    def _read(self, rows: KVTensors, start: int, end: int, copies: list[Any]) -> list[Any]:
+        """`copies`, filled with the keys and the values of these positions."""
+        for tensor, copy in zip((rows.keys, rows.values), copies, strict=True):
+            copy_rows(self.device, tensor, start - rows.first, copy, 0, end - start)
+        return copies
+
+    def _write(self, row: int, copies: Sequence[Array]) -> None:
+        """Write keys and values from this row on, as far as the cache has room."""
+        for copy, tensor in zip(copies, (self.rows.keys, self.rows.values), strict=True):
+            copy_rows(self.device, copy, 0, tensor, row, copy.shape[2])
 
     def _slide(self, first: int) -> KVTensors:
         """Move the rows from position `first` to the front. A gather cannot be done in place."""
@@ -126,7 +170,7 @@ class DeviceKVCache:
     def _overwrite(self, source: KVTensors, first: int) -> None:
         """Fill this cache's own tensors with the rows of `source` from position `first`."""
         own = self.rows._replace(first=first)
-        self.rows = own._replace(first=_NEVER)  # if this is interrupted, the state cannot be cut back
+        self.rows = own._replace(first=NEVER)  # if this is interrupted, the state cannot be cut back
         self.rows = self._copied(source, own)
 
     def _copied(self, old: KVTensors, new: KVTensors) -> KVTensors:

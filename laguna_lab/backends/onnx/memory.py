@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import math
 import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ from typing import Any
 from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
-from laguna_lab.spec import AttentionSpec
+from laguna_lab.spec import AttentionSpec, DeltaNetSpec
 from laguna_lab.weights.container.manifest import Manifest
+from .delta_state import FLOAT, state_shapes
 from .exportable import exportable, graph_form
 from .kv_cache import head_size, slots_for
 from .targets import ROUTED_IN_GRAPHS, Target
@@ -90,8 +92,15 @@ class Needs:
         return [(count * HANDLE_BYTES + LAYER_GRAPHS_BYTES) * is_cuda for count in sessions]
 
     def kv(self, tokens: int) -> list[int]:
-        """The KV cache's bytes by layer, including one snapshot."""
-        return [self._cache(each, tokens) * (2 if each.window else 1) for each in self.model.spec.attentions]
+        """A sequence's state by layer, including one snapshot: a KV cache, or a delta net's two buffers."""
+        return [sum(self._state(layer.attention, tokens)) for layer in self.model.spec.layers]
+
+    def snapshot(self, tokens: int) -> int:
+        return sum(self._state(layer.attention, tokens)[1] for layer in self.model.spec.layers)
+
+    def rows(self, tokens: int) -> int:
+        """The keys and values of this many tokens, in the layers that keep every position."""
+        return sum(self._keys_and_values(each, tokens) for each in self.model.spec.attentions if not each.window)
 
     def by_layer(self, tokens: int) -> list[int]:
         """All that a layer takes of its device."""
@@ -101,15 +110,13 @@ class Needs:
         """What a run takes of onnxruntime's arena: a step's activations, and a dequantized matrix or expanded cache."""
         spec, step = self.model.spec, self.step
         floats, expanded = LOGIT_ROWS * spec.vocab_size, max(map(self._dequantized, self.model.matrices.values()))
-        for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
+        for index, layer in enumerate(spec.layers):
             moe = layer.moe if self.in_graphs[index] else None
-            width = 12 * attention.heads * attention.head_dim + 8 * layer.mlp_width + 8 * spec.hidden_size
+            width = self._mixer_floats(layer.attention, tokens) + 8 * layer.mlp_width + 8 * spec.hidden_size
             width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
-            if self.target.platform != "cuda":  # where attention may hold all its scores
-                width += attention.heads * slots_for(self.target, attention, tokens) * (1 + self.target.compiled)
             floats = max(floats, step * width)
-            if self.target.expands_kv:
-                expanded = max(expanded, self._cache(attention, tokens) * attention.heads // attention.kv_heads)
+        for attention in spec.attentions if self.target.expands_kv else ():
+            expanded = max(expanded, self._cache(attention, tokens) * attention.heads // attention.kv_heads)
         return 4 * floats + expanded
 
     def scratch(self, tokens: int) -> int:
@@ -127,8 +134,25 @@ class Needs:
         return sum(self.by_layer(tokens)) + self.scratch(tokens)
 
     def _cache(self, spec: AttentionSpec, tokens: int, step: int = 0) -> int:
-        values = spec.kv_heads * slots_for(self.target, spec, tokens, step) * head_size(spec)
-        return 2 * self._allocated(values * self.target.dtype.itemsize)
+        return self._keys_and_values(spec, slots_for(self.target, spec, tokens, step))
+
+    def _keys_and_values(self, spec: AttentionSpec, rows: int) -> int:
+        return 2 * self._allocated(spec.kv_heads * rows * head_size(spec) * self.target.dtype.itemsize)
+
+    def _state(self, mixer: Any, tokens: int) -> tuple[int, int]:
+        """The bytes of a layer's state, and of its part of a snapshot."""
+        if isinstance(mixer, DeltaNetSpec):
+            one = sum(self._allocated(math.prod(shape) * FLOAT.itemsize) for shape in state_shapes(mixer).values())
+            return 2 * one, one
+        cache = self._cache(mixer, tokens)
+        return cache, cache if mixer.window else 0
+
+    def _mixer_floats(self, mixer: Any, tokens: int) -> int:
+        """A mixer's activations for each token of a step."""
+        if isinstance(mixer, DeltaNetSpec):
+            return 8 * mixer.channels
+        scores = slots_for(self.target, mixer, tokens) * (1 + self.target.compiled)  # only CUDA never holds them all
+        return mixer.heads * (12 * mixer.head_dim + scores * (self.target.platform != "cuda"))
 
     def _dequantized(self, layout: Layout | Stack) -> int:
         """The scratch for a product of several tokens. CUDA does a tall and large matrix 32,768 rows at a time."""

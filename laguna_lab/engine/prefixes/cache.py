@@ -30,10 +30,10 @@ class PrefixCache:
 
     def __init__(self, backend: Backend, memory: MemoryBudget, saved: SavedPrefixes | None) -> None:
         self._new_state, self._context, self._memory, self.saved = backend.new_state, backend.context, memory, saved
-        self._saves_rows, self._has_snapshots = backend.saves_rows, memory.snapshot_bytes > 0
+        self._has_snapshots = memory.snapshot_bytes > 0
         cache = weakref.proxy(self)  # so that no cycle keeps a dropped model's memory
         self.store = Store(memory, lambda evicted: cache.save(evicted, to_its_end=True))
-        self.snapshots = Snapshots(self.store, memory.snapshot_bytes)
+        self.snapshots = Snapshots(self.store, memory.snapshot_bytes, backend.cuts_back_snapshots)
         self._needed_files: list[Match] = []  # files that `lend` is about to read, which no save may evict
 
     def fits(self, tokens: int, prefix: Prefix | None = None) -> bool:
@@ -144,10 +144,8 @@ class PrefixCache:
 
     def _park(self, prefix: Prefix, fork: int) -> bool:
         """Keep a conversation's rows from `fork` on, so that its state can serve another. False if there is no room."""
-        if not self._saves_rows:
-            return False
         state, start, end = prefix.state, fork // TILE * TILE, prefix.length
-        nbytes = self._memory.state_bytes(end + TILE) - self._memory.state_bytes(start)
+        nbytes = self._memory.plan.rows_bytes(start, end)
         rows = Piece(np.array(prefix.tokens[:end], np.int32), nbytes, prefix.last_used, start)
         rows.same_conversation_from = prefix.same_conversation_from
         self.store.pieces.append(rows)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 INTERVAL = 1024  # tokens between snapshots, so a prompt that parts inside a message recomputes fewer than this
-FEW_TOKENS = 32  # any snapshot can be cut back by this many. Recomputing them is cheaper than keeping a state for them
+FEW_TOKENS = 32  # a snapshot also serves this many before it. Recomputing them is cheaper than keeping a state for them
 TAG_TOKENS = FEW_TOKENS // 2  # allowed for the template's tags before a message's text, and for those after it
 
 

@@ -11,6 +11,7 @@ from .points import INTERVAL
 from .store import Store
 
 MIN_SAVED_TOKENS = 256  # the shortest prefix that is worth files
+MOST_FILE_ROWS = 8192  # one layer's rows of a file are in RAM at once, even if the KV cache is on a GPU
 
 
 def save(
@@ -41,9 +42,10 @@ def save(
         return each.is_ready and (is_lasting or each.length % INTERVAL == 0 or (to_its_end and each is prefix.snapshot))
 
     for stop in min(system_length, end), end:  # the system prompt has files of its own
-        covered = used[-1].shared if used else 0
-        if covered < stop and not write(stop, covered // TILE * TILE):
-            return
+        while (covered := used[-1].shared if used else 0) < stop:
+            start = covered // TILE * TILE
+            if not write(min(stop, start + MOST_FILE_ROWS), start):
+                return
     on_disk = [each for each in found if each.is_snapshot and each.shared == each.length]
     used += [each for each in on_disk if each.length <= system_length]
     lengths = {each.length for each in on_disk}
