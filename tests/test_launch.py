@@ -198,9 +198,9 @@ def test_a_large_download_is_asked_about_before_the_server_starts(cli, ran, hub,
 
 
 @pytest.mark.thorough
-def test_an_export_is_served_without_a_prefix_cache(cli, ran, container, tmp_path):
+def test_an_export_is_served_with_a_prefix_cache(cli, ran, container, tmp_path):
     code, _, err = cli("launch", "aider", laguna_export.export(container(), tmp_path / "export"))
-    assert (code, "in memory only" in err) == (7, True)
+    assert (code, "Whole conversations are kept across restarts" in err) == (7, True)
 
 
 @pytest.mark.thorough

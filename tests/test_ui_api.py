@@ -276,8 +276,8 @@ def test_a_shutdown_drains(start, pool, monkeypatch, in_time):
     assert request.result()[0] == (200 if in_time else 503)
 
 
-def test_the_prefix_cache_applies_to_every_model_that_can_have_one(container, tmp_path):
+def test_the_prefix_cache_applies_to_every_model(container, tmp_path):
     loader = Loader(str(container()), {"prefix_cache": "1GB", "context": 99})
     export = laguna_export.export(container(), tmp_path / "export", "cpu", "host")
     assert loader.options_for(str(container("granite"))).keys() == {"ram", "prefix_cache"}
-    assert loader.options_for(str(export)).keys() == {"ram"}
+    assert loader.options_for(str(export)).keys() == {"ram", "prefix_cache"}

@@ -105,7 +105,6 @@ def load(
     new_worker: Callable[[], Worker | Cluster]
     if export:
         _refuse("an export's target sets the precision of its KV cache", kv=kv)
-        _refuse("an export keeps its prefixes in memory only", prefix_cache=disk.conversations)
         _refuse("a cluster runs containers, not exports", cluster=cluster is not None)
         if not export.streams:
             other_policy = new_policy is not find_policy(DEFAULT_POLICY)

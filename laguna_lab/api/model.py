@@ -227,7 +227,7 @@ class Model:
 
     @property
     def disk_caches(self) -> DiskSpace:
-        """The bytes that it may keep on the disk. An export keeps none, nor does a model with hooks."""
+        """The bytes that it may keep on the disk. A model with hooks keeps none."""
         saved = self.engine.scheduler.prefixes.saved
         return saved.space if saved and not self.probes.any_hooked else DiskSpace(0, 0)
 

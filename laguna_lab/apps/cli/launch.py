@@ -144,11 +144,11 @@ def _prepare(model: str, flags: Options, agent: Agent, lean: bool) -> Options:
     """Forecast the wait, and fetch the model here, where the user sees its progress and can answer a question."""
     with reading(model):
         exported = is_export(folder_for(model, fast := flags.get("fast", False)))
+    flags, on_cluster = with_server_defaults({"prefix_cache": PREFIX_CACHE} | flags), "cluster" in flags
     if exported:
         _say_wait(agent, lean, None)
-        note("An export keeps conversations in memory only, so a restart reads them again.")
+        say_what_is_kept(flags)
         return flags
-    flags, on_cluster = with_server_defaults({"prefix_cache": PREFIX_CACHE} | flags), "cluster" in flags
     check_before_download(model, template_given="chat_template" in flags)
     seconds = None if on_cluster else seconds_once_loaded(model, flags, agent.first_tokens(lean))
     _say_wait(agent, lean, seconds)

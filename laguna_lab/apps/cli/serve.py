@@ -43,6 +43,6 @@ def serve(
         interrupt_on_termination()  # so that the model is closed, and saves its prefixes
         lossy = f" ({', '.join(loaded.lossy_settings)})" if loaded.lossy_settings else ""
         note(f"Serving {loaded.name}{lossy} at {url_of(host, listener)}/v1 (Ctrl-C ends it).")
-        if any(loaded.disk_caches):  # an export has none
+        if any(loaded.disk_caches):
             say_what_is_kept(loading)
         server.run([listener])

@@ -35,7 +35,7 @@ def _unfit_for_model(model: str, saved: Options, flags: Options) -> set[str]:
     folder, manifest = folder_for(model, bool(flags.get("fast"))), None
     folder = folder if folder.exists() else folder_for(model)  # a fast container is made from the default one
     if export := Export.read(folder) if is_export(folder) else None:
-        manifest, unfit = export.model, {"kv", "prefix_cache", "cluster", "mtp_tokens"}
+        manifest, unfit = export.model, {"kv", "cluster", "mtp_tokens"}
         unfit |= {"devices", "vram"} if export.target.name == "cpu" else set()
     else:
         unfit = {"devices", "vram"}

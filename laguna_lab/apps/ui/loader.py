@@ -7,11 +7,11 @@ from laguna_lab.api import Experiment, Model, load
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from laguna_lab.plan.sizes import parse_ram, parse_rams
-from laguna_lab.weights.container.library import folder_for, is_export
+from laguna_lab.weights.container.library import folder_for
 
-# Options of `load` that apply to every model, and not only to the first; and those that apply to all but exports.
-MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages", "system_prompt_cache"
-CONTAINER_OPTIONS = ("prefix_cache",)
+# Options of `load` that apply to every model, and not only to the first.
+MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"
+DISK_OPTIONS = "prefix_cache", "system_prompt_cache"
 PLAN_OPTIONS = "threads", "context", "kv", "expert_slots", "drives", "devices", "vram"  # these affect a memory plan
 
 
@@ -35,10 +35,9 @@ class Loader:
         self.first, self._options = first, options if self.on_cluster else {**options, "ram": self.ram}
 
     def options_for(self, name: str) -> dict[str, Any]:
-        is_first, shared = name == self.first, {*MACHINE_OPTIONS, *CONTAINER_OPTIONS}
+        is_first, shared = name == self.first, {*MACHINE_OPTIONS, *DISK_OPTIONS}
         with suppress(LagunaError, OSError):
-            if is_export(folder := folder_for(name)):
-                shared = {*MACHINE_OPTIONS}
+            folder = folder_for(name)
             is_first |= folder.resolve() == folder_for(self.first).resolve()  # it may be another name of that model
         return {key: value for key, value in self._options.items() if is_first or key in shared}
 
