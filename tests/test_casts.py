@@ -11,7 +11,8 @@ import laguna_export
 from laguna_export import float16
 from laguna_export.builder import Builder
 from laguna_lab import LagunaError
-from laguna_lab.backends.onnx.memory import Needs, most_context
+from laguna_lab.backends.onnx.memory import Needs
+from laguna_lab.backends.onnx.splitting import most_context
 from laguna_lab.backends.onnx.targets import TARGETS
 from laguna_lab.plan.budget import make_plan
 from laguna_lab.spec import AttentionSpec, RopeSpec

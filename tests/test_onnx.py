@@ -16,7 +16,8 @@ from laguna_export import packing
 from laguna_lab import LagunaError, lab
 from laguna_lab.backends.onnx import device, providers
 from laguna_lab.backends.onnx.graph import OnnxGraph
-from laguna_lab.backends.onnx.memory import DRIVER_BYTES, Needs, split_layers
+from laguna_lab.backends.onnx.memory import DRIVER_BYTES, Needs
+from laguna_lab.backends.onnx.splitting import split_layers
 from laguna_lab.backends.onnx.targets import TARGETS
 from laguna_lab.model.kv_cache import MARGIN
 from laguna_lab.weights.container.manifest import Manifest

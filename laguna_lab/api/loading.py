@@ -13,9 +13,9 @@ from laguna_lab.backends.cluster.joining import join_cluster
 from laguna_lab.backends.onnx.dependents import record_dependency
 from laguna_lab.backends.onnx.device import share_threads
 from laguna_lab.backends.onnx.export_folder import Export
-from laguna_lab.backends.onnx.memory import Devices
 from laguna_lab.backends.onnx.offload import CACHED_ELSEWHERE
 from laguna_lab.backends.onnx.placement import plan_export
+from laguna_lab.backends.onnx.splitting import Devices
 from laguna_lab.backends.saved_prefixes import DiskSpace
 from laguna_lab.backends.worker import Worker, WorkerOptions
 from laguna_lab.engine.engine import Engine

@@ -14,7 +14,7 @@ from laguna_lab.backends.onnx.costs import Rates
 from laguna_lab.backends.onnx.dependents import automatic_folder
 from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.backends.onnx.finding import find_cards, free_rooms, warn_of_a_slow_choice
-from laguna_lab.backends.onnx.memory import read_devices
+from laguna_lab.backends.onnx.splitting import read_devices
 from laguna_lab.errors import GpuCheckFailed, LagunaError, reading
 from laguna_lab.experts.lookup import DEFAULT_POLICY, find_policy
 from laguna_lab.plan.report import host_rates

@@ -41,7 +41,8 @@ def assert_runs_on_both_devices(model, prompt):
     assert {where for graph in graphs for _, _, where in node_providers(graph.session)} == {"CUDAExecutionProvider"}
     assert [graphs[0].device.name, graphs[-1].device.name] == ["cuda:0", "cuda:1"]
     assert len(list(model.generate(prompt, max_tokens=3, temperature=1, stop_ids=[]))) == 3
-    tiny.latest(model).state.restore(tiny.latest(model).snapshot.content)
+    if snapshot := tiny.latest(model).snapshot:
+        tiny.latest(model).state.restore(snapshot.content)
     tiny.prompt_logits(model, [*prompt, 5])
     assert all(now > then for now, then in zip(LAUNCHES, before, strict=True))
 

@@ -8,7 +8,7 @@ from laguna_lab.backends.onnx.export_folder import Export
 from laguna_lab.errors import LagunaError, reading, whole_number
 from laguna_lab.experts.lookup import DEFAULT_POLICY, POLICIES, find_policy, policy_name
 from laguna_lab.plan.sizes import parse_ram, parse_rams
-from laguna_lab.weights.container.library import folder_for
+from laguna_lab.weights.container.library import folder_for, is_export
 
 # Options of `load` that apply to every model, and not only to the first.
 MACHINE_OPTIONS = "ram", "threads", "prefetch", "profile", "direct_io", "cluster", "stages"

@@ -15,8 +15,9 @@ from laguna_lab.weights.container.manifest import Manifest
 from . import offload
 from .costs import Placed, Rates, Work
 from .exportable import exportable, qmoe_misfit, uses_qmoe
-from .memory import DRIVER_BYTES, Needs, most_context, split_layers
+from .memory import DRIVER_BYTES, Needs
 from .placement import USEFUL_CONTEXT, check_shares, hot_count
+from .splitting import most_context, split_layers
 from .targets import ROUTED_IN_GRAPHS, Target
 
 ANSWER_TOKENS = 512  # placements are ranked by the time of a turn: a prompt of PROMPT_TOKENS, and this answer

@@ -8,8 +8,8 @@ from laguna_lab.errors import LagunaError
 from laguna_lab.plan.sizes import parse_size
 from laguna_lab.system import gpu_runtimes
 from .cards import Card, usable_cards
-from .memory import read_devices
 from .providers import has_webgpu_plugin, installed_providers
+from .splitting import read_devices
 from .targets import TARGETS, Target
 
 log = logging.getLogger(__name__)

@@ -1,16 +1,12 @@
-"""What an export takes of its devices' memory, and which layers each device gets."""
+"""What an export takes of its devices' memory."""
 
-import bisect
 import functools
-import itertools
 import math
-import reprlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from laguna_lab.errors import LagunaError, whole_number
 from laguna_lab.experts.policy import Key
 from laguna_lab.kernels.formats.tiles import Layout, Stack, round_up
 from laguna_lab.spec import AttentionSpec, DeltaNetSpec
@@ -28,8 +24,6 @@ LOGIT_ROWS = 64  # tokens that pass the head at once, as logits are wide
 # On CUDA, a step reads nearly all of a layer's experts, whether from its own memory or over PCIe. So steps are long.
 LONG_STEPS = {"device": 1024, "offload": 2048}
 MOST_EXPANDED_SLOTS = 65_535  # the kernel that expands a KV cache has a row of blocks for each, and CUDA allows no more
-WHOLE = 1 << 30  # the resolution of the search in `split_layers`
-Devices = Sequence[int] | Mapping[int, int]
 
 
 @dataclass(frozen=True)
@@ -109,16 +103,20 @@ class Needs:
 
     def arena(self, tokens: int) -> int:
         """What a run takes of onnxruntime's arena: a step's activations, and a dequantized matrix or expanded cache."""
-        spec, step = self.model.spec, self.step
-        floats, expanded = LOGIT_ROWS * spec.vocab_size, max(map(self._dequantized, self.model.matrices.values()))
+        spec, matrices = self.model.spec, self.model.matrices
+        # CUDA's arena is one block, which a layer's parts take in turn. Elsewhere it grows, and seldom reuses as well.
+        together: Callable[[Iterable[int]], int] = max if self.target.platform == "cuda" else sum
+        width = 0  # floats for each token
         for index, layer in enumerate(spec.layers):
-            moe = layer.moe if self.in_graphs[index] else None
-            width = self._mixer_floats(layer.attention, tokens) + 8 * layer.mlp_width + 8 * spec.hidden_size
-            width += moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
-            floats = max(floats, step * width)
+            moe = layer.moe if self.in_graphs[index] or not self.streams else None
+            experts = moe.top_k * (2 * spec.hidden_size + 4 * moe.width) if moe else 0
+            parts = self._mixer_floats(layer.attention, tokens), 8 * layer.mlp_width, experts
+            width = max(width, 8 * spec.hidden_size + together(parts))
+        expanded = max(self._dequantized(each) for name, each in matrices.items() if name.startswith("layers."))
         for attention in spec.attentions if self.target.expands_kv else ():
             expanded = max(expanded, self._cache(attention, tokens) * attention.heads // attention.kv_heads)
-        return 4 * floats + expanded
+        head = 12 * LOGIT_ROWS * spec.vocab_size + self._dequantized(matrices.get("head", matrices["embedding"]))
+        return max(4 * self.step * width + expanded, head)
 
     def scratch(self, tokens: int) -> int:
         """What each device needs besides its layers."""
@@ -133,16 +131,6 @@ class Needs:
     def total(self, tokens: int) -> int:
         """The bytes needed on a single device, without DRIVER_BYTES."""
         return sum(self.by_layer(tokens)) + self.scratch(tokens)
-
-    def _tight_arena(self) -> int:
-        """Where every spare byte holds experts: attention, MLP, routed experts and head each free theirs in turn."""
-        spec, sizes = self.model.spec, {name: each.rows * each.columns for name, each in self.model.matrices.items()}
-        widths = [12 * each.heads * each.head_dim for each in spec.attentions]
-        widths += [8 * layer.mlp_width for layer in spec.layers]
-        widths += [moe.top_k * (2 * spec.hidden_size + 4 * moe.width) for moe in spec.moe_layers.values()]
-        largest = max(size for name, size in sizes.items() if name.startswith("layers."))
-        layer = 4 * self.step * (8 * spec.hidden_size + max(widths)) + 2 * largest
-        return max(layer, 16 * LOGIT_ROWS * spec.vocab_size + 2 * sizes["embedding"])
 
     def _cache(self, spec: AttentionSpec, tokens: int, step: int = 0) -> int:
         return self._keys_and_values(spec, slots_for(self.target, spec, tokens, step))
@@ -186,56 +174,3 @@ class Needs:
     def _allocated(self, nbytes: int) -> int:
         is_paged = self.target.platform == "cuda" and nbytes > PAGE_BYTES // 2
         return round_up(nbytes, PAGE_BYTES) if is_paged else nbytes
-
-
-def read_devices(devices: Any) -> dict[int, int | None] | None:
-    """Device numbers in order, each with its count of layers if that was given: [0, 1], {0: 20, 1: 28}, "0:20,1:28"."""
-    if devices is None:
-        return None
-    pairs: list[Sequence[Any]] = []
-    if isinstance(devices, str):
-        words = [part.split(":") for part in devices.replace(" ", "").split(",")]
-        pairs = [[int(w) if w.isdecimal() and len(w) < 9 else w for w in part] for part in words]
-    elif isinstance(devices, Mapping):
-        pairs = list(devices.items())
-    elif isinstance(devices, list | tuple | range | int):
-        pairs = [[number] for number in ([devices] if isinstance(devices, int) else devices[:1024])]
-    if {len(pair) for pair in pairs} not in ({1}, {2}):
-        raise LagunaError(f"devices is like 0,1 or, with counts of layers, 0:20,1:28; not {reprlib.repr(devices)}.")
-    found: dict[int, int | None] = {
-        whole_number("A device", number, 0): whole_number("A count of layers", count[0], 1) if count else None
-        for number, *count in pairs
-    }
-    if len(found) < len(pairs):
-        raise LagunaError("A device is named twice. Each takes one range of layers.")
-    return found
-
-
-def split_layers(
-    needs: Needs, rooms: dict[int, int], tokens: int, by_hand: Sequence[int] = ()
-) -> dict[int, int] | None:
-    """How many layers each device takes, so that the fullest is as empty as can be; or None if they do not fit."""
-    ends = [0, *itertools.accumulate(needs.by_layer(tokens))]
-    free = [room - DRIVER_BYTES - needs.scratch(tokens) for room in rooms.values()]
-
-    def fill(share: int) -> list[int]:
-        bounds = [0]
-        for room in free:
-            bounds.append(bisect.bisect_right(ends, ends[bounds[-1]] + max(room, 0) * share // WHOLE) - 1)
-        return bounds
-
-    if by_hand:
-        bounds = [0, *itertools.accumulate(by_hand)]
-    else:
-        bounds = fill(bisect.bisect_left(range(WHOLE), len(ends) - 1, key=lambda share: fill(share)[-1]))
-    ranges = list(itertools.pairwise(bounds))
-    overfull = any(a < b and ends[b] - ends[a] > room for (a, b), room in zip(ranges, free, strict=True))
-    if bounds[-1] < len(ends) - 1 or overfull:
-        return None
-    return {number: b - a for number, (a, b) in zip(rooms, ranges, strict=True) if a < b}
-
-
-def most_context(needs: Needs, rooms: dict[int, int], by_hand: Sequence[int] = ()) -> int:
-    """The longest context that fits these devices; 0 if even the weights do not."""
-    contexts = range(1, needs.max_context + 1)
-    return bisect.bisect_left(contexts, True, key=lambda n: split_layers(needs, rooms, n, by_hand) is None)

@@ -17,7 +17,8 @@ from laguna_lab.plan.budget import MIN_CONTEXT, Plan, TooLittleMemory, make_plan
 from laguna_lab.spec import MoeSpec
 from laguna_lab.weights.container.manifest import PAGE, Manifest
 from .exportable import GraphForm, graph_form
-from .memory import DRIVER_BYTES, Needs, most_context, split_layers
+from .memory import DRIVER_BYTES, Needs
+from .splitting import most_context, split_layers
 from .targets import TARGETS
 
 CACHED_ELSEWHERE = "onnxruntime caches this export's experts itself, and reports neither their routes nor their hits"

@@ -10,8 +10,9 @@ from laguna_lab.plan.sizes import parse_size
 from laguna_lab.plan.usage import Usage
 from .cards import usable_cards
 from .export_folder import Export
-from .memory import DRIVER_BYTES, Needs, most_context, read_devices, split_layers
+from .memory import DRIVER_BYTES, Needs
 from .offload import plan_offload
+from .splitting import most_context, read_devices, split_layers
 from .targets import Target
 
 USEFUL_CONTEXT = 8192  # without room for this much, a second GPU is used, or fewer experts go on the device
