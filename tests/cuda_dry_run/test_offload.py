@@ -142,11 +142,11 @@ def test_prompts_hooks_and_refusals(container, tmp_path):
         laguna_lab.load(folder, vram=vram, devices=[0])
 
 
-def sparse_export(spec, folder, monkeypatch):
+def sparse_export(spec, folder, monkeypatch, place="offload"):
     """An export of zeros, in files that take no space on the disk."""
     model = new_manifest(spec, Choice(), {"name": "zeros", "revision": None})
     model = replace(model, files={name: {"bytes": 0, "sha256": "0" * 64} for name in model.entries()})
-    shapes, export = model.dense_shapes(), Export(folder, model, TARGETS["cuda"], "offload", 0, [], {})
+    shapes, export = model.dense_shapes(), Export(folder, model, TARGETS["cuda"], place, 0, [], {})
     monkeypatch.setattr(ContainerTensors, "vector", lambda self, name: np.zeros(math.prod(shapes[self._full(name)])))
     monkeypatch.setattr(Export, "check_graphs", lambda self: 0)
     folder.mkdir()
@@ -156,7 +156,7 @@ def sparse_export(spec, folder, monkeypatch):
         (folder / f"{name}.onnx").write_bytes(graph.graph_file(f"{name}.safetensors"))
         with (folder / f"{name}.safetensors").open("wb") as file:
             file.truncate(file.write(next(graph.weights_file())) + graph.weight_bytes)
-        export.files[f"{name}.onnx"] = {"sha256": name}
+        export.files.update({name + suffix: {"sha256": name} for suffix in (".onnx", ".safetensors")})
     (folder / MODEL_FILE).write_text(model.to_json())
     (folder / EXPORT_MANIFEST).write_text(export.to_json())
     monkeypatch.setenv("ORT_QMOE_HOST_CACHE_PREWARM", "0")
@@ -194,6 +194,19 @@ def test_laguna_s_runs_in_12_gb_of_vram_and_20_gb_of_ram(tmp_path, monkeypatch):
         state.restore(snapshot)
     print(f"peak {PEAK[1] - before:,}; experts on the GPU {budget.device_experts}, in RAM {budget.host_experts}")
     assert sum(budget.needs.weights) + budget.device_expert_bytes[1] < PEAK[1] - before <= 12 * GB - DRIVER_BYTES
+
+
+@pytest.mark.thorough
+def test_laguna_s_wholly_on_a_gpu_fits_its_plan(tmp_path, monkeypatch):
+    folder, before = sparse_export(shape_spec("laguna-s"), tmp_path / "s", monkeypatch, "device"), USED[1]
+    CAPACITY.value, PEAK[1] = before + 80 * GB, before
+    with laguna_lab.load(folder, devices=[1], context=4096) as model:
+        needs, state = model.plan.onnx, (backend := tiny.backend_of(model)).new_state()
+        for count in (9, 100, 1, 1, 1, 1, 2048, 1900):
+            tiny.forward(backend, [5] * count, state)
+        state.save()
+    print(f"peak {PEAK[1] - before:,}; planned {needs.total(4096):,}")
+    assert sum(needs.weights) < PEAK[1] - before <= needs.total(4096)
 
 
 def test_ram_bounds_the_cache_and_a_long_step_streams_each_expert_once(tmp_path, monkeypatch):

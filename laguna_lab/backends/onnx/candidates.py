@@ -76,7 +76,7 @@ class Comparison:
         spec = self.model.spec  # this refuses a model that has no graph
         check_shares(self.machine.by_hand, len(spec.layers))
         if self.context is not None:
-            whole_number("context", self.context, 1, spec.max_positions)
+            whole_number("context", self.context, 1, Needs(self.model, self.machine.target, "host").max_context)
 
     @property
     def model(self) -> Manifest:
