@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from .process import ignoring
@@ -17,9 +18,9 @@ def run_in_foreground(command: Sequence[str], environment: Mapping[str, str]) ->
     If this process is asked to end (see `interrupt_on_termination`), it ends the program first.
     """
     typed = [signal.SIGINT] if sys.platform == "win32" else [signal.SIGINT, signal.SIGQUIT]
-    with ignoring(*typed), subprocess.Popen(command, env=environment) as program:
+    with ignoring(*typed), subprocess.Popen(command, env=environment) as program, ThreadPoolExecutor(1) as other:
         try:
-            program.wait()
+            other.submit(program.wait).result()  # interrupted on this thread, `wait` could lose the status that it took
         except KeyboardInterrupt:
             program.terminate()
             with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
