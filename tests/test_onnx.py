@@ -247,7 +247,7 @@ def test_plan_recommends_a_placement(cli, offline, monkeypatch):
     assert hot["device_share"] == pytest.approx(hot["device_experts"] / (47 * 256))
     assert 32768 <= hot["context"] < 32768 + 512  # the experts fill the rest
     recommended = [plan(v)["onnx"]["recommended"] for v in ("4GB", "12GB", "80GB", "48GB,48GB")]
-    assert recommended == [None, "host", "hot", "device"]
+    assert recommended == [None, "hot", "hot", "device"]  # in 20 GB of RAM, hot experts save reads of the disk
     assert plan("80GB", "--experts", "int4")["onnx"]["recommended"] == "device"  # its int8 layers make the difference
     assert plan("192GB", "--target", "rocm")["onnx"]["recommended"] == "host"
 

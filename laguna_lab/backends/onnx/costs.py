@@ -100,13 +100,15 @@ class Placed:
         attended = attended_bytes(spec, "f32" if self.target.compute == "f32" else "f16")(depth)
         dense = sum(each.rows * each.columns for name, each in model.matrices.items() if name.startswith("layers."))
         attending = sum(layer.attention.multiply_adds(depth) for layer in spec.layers)
-        is_replayed = tokens == 1 and self.target.platform == "cuda"
+        is_replayed = tokens == 1 and self.target.platform == "cuda" and self.experts != "offload"
+        ends_on_host = self.experts not in ROUTED_IN_GRAPHS and len(spec.layers) - 1 in model.records
+        runs = 1 if ends_on_host else 1 + steps  # the head's, and those of the layers after the host's last turn
         work = Work(
             vram_bytes=steps * (model.token_bytes + attended),
             pcie_bytes=4 * spec.vocab_size,  # the logits
             gpu_multiply_adds=tokens * (dense + attending),
-            runs=steps + 1,  # and the head's
-            waits=1,
+            runs=runs,
+            waits=runs,
             launches=0 if is_replayed else steps * LAUNCHES_PER_LAYER * len(spec.layers),
         )
         return sum((self._experts(layer, tokens, on_device, in_ram) for layer in model.records), work)
