@@ -27,7 +27,7 @@ def export_command(
     model: Annotated[str, Argument(help="Any model that laguna-lab runs. With --check alone, an export.")],
     loading: Options,
     dest: Annotated[Path | None, Argument(help="A new or empty folder, or an unfinished export.")] = None,
-    target: Annotated[str | None, Option(help="cpu, cuda, webgpu or rocm. Default: cpu.")] = None,
+    target: Annotated[str | None, Option(help="cpu, cuda, cuda75, webgpu or rocm. Default: cpu.")] = None,
     experts: Annotated[
         str | None,
         Option(

@@ -49,6 +49,7 @@ def test_attention_takes_the_kernel_that_was_planned_for(tmp_path, monkeypatch, 
     assert set(re.findall(r"SdpaKernel=(\w+)", capfd.readouterr().out)) == {"EFFICIENT_ATTENTION"}
 
 
+@pytest.mark.thorough
 def test_layers_of_laguna_s_fit_the_plan(tmp_path):
     """In a process of its own, as it would leave the arena too large for the tests that run out of memory."""
     synthesize(shape_spec("laguna-s", 2), "s", [tmp_path / "s"], Choice(), 0)

@@ -98,6 +98,7 @@ def test_a_node_that_cuda_lacks_is_an_error(container, tmp_path):
         laguna_lab.load(folder)
 
 
+@pytest.mark.thorough
 def test_layers_of_laguna_s_fit_the_plan_and_are_freed(tmp_path):
     """Last, since it leaves the process's arena so large that a tiny model could not run out of memory."""
     synthesize(shape_spec("laguna-s", 3), "s", [tmp_path / "s"], Choice(), 0)
