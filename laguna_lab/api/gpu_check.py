@@ -100,9 +100,7 @@ class GpuSetup:
         rows += [("Model", f"{export.model.name}: {len(spec.layers)} layers, hidden size {spec.hidden_size}")]
         rows += [("Matrices", ", ".join(sorted(export.model.formats)))]
         rows += [("Export", f"target {export.target.name}, experts {export.experts}")]
-        for card, count in self.layers.items():
-            capability = ", compute capability {}.{}".format(*card.capability) if card.capability else ""
-            rows += [(f"GPU {card.number}", f"{card.name}{capability}; driver {card.driver}; {count} layers")]
+        rows += [(f"GPU {card.number}", f"{card.details}; {count} layers") for card, count in self.layers.items()]
         rows += [("onnxruntime", self.onnxruntime), ("Machine", machine())]
         return "\n".join(["```", *(f"{title:13}{text}" for title, text in rows), "```"])
 

@@ -55,6 +55,7 @@ class Model:
         self.threads, self.instructions, self.direct_io = engine.worker.threads, ISA, engine.worker.direct_io
         onnx = engine.plan.onnx
         self.backend = f"onnx {onnx.target.name}, {onnx.experts} experts" if onnx else "numba"
+        self.gpus = engine.worker.gpus if isinstance(engine.worker, Worker) else []
         if self.stages:
             self.backend += f", {len(self.stages)} stage{'s' * (len(self.stages) > 1)} on Ray"
         self.tokenizer, self.template, self.defaults = tokenizer, template, defaults

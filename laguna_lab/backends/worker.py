@@ -25,6 +25,7 @@ from laguna_lab.weights.container.container import Container
 from laguna_lab.weights.container.expert_files import ExpertFiles
 from laguna_lab.weights.container.library import models_folder
 from laguna_lab.weights.container.manifest import StageManifest, json_sha256
+from .onnx.cards import usable_cards
 from .onnx.decoder import OnnxDecoder
 from .onnx.export_folder import Export
 from .onnx.offload_session import Offload
@@ -95,6 +96,14 @@ class Worker:
             return OnnxDecoder(*self._onnx, weights, self.cache, offload=self._offload, **sizes)
         assert weights
         return Decoder(plan.manifest, weights, self.cache, kv=plan.kv, **sizes)
+
+    @property
+    def gpus(self) -> list[str]:
+        """Each GPU that it runs on, with its driver."""
+        if not self._onnx or self._onnx[0].target.platform == "cpu":
+            return []
+        export, split = self._onnx
+        return [card.details for card in usable_cards(export.target, list(split))]
 
     def peak_rss_bytes(self) -> int:
         return peak_rss_bytes()

@@ -97,6 +97,7 @@ def bench(
         "instructions": model.instructions,
         "threading_layer": "own",
         "machine": machine(),
+        "gpus": model.gpus,
         "formats": ", ".join(sorted(model.plan.manifest.formats)),
         "kv": model.plan.kv,
         "policy": policy_name(model.cache.policy),
@@ -110,9 +111,10 @@ def summary(result: dict[str, Any]) -> str:
     limit = f", which is {share:.0%} of the limit of {result['limit_tok_s']:.1f}" if share else ""
     fast = "".join(f", fast {part}" for part in ("weights", "routing") if result[f"fast_{part}"])
     hooks = "".join(f", hook {name}" for name in result["hooks"])
+    gpus = f", {result['backend']} on {' and '.join(result['gpus'])}" if result["gpus"] else ""
     return (
         f"{result['machine']}\n"
         f"{result['model']}{' (synthetic)' * result['synthetic']} in {result['ram_bytes'] / 1e9:.1f} GB, "
-        f"with threads={result['threads']}{fast}{hooks}\n"
+        f"with threads={result['threads']}{fast}{hooks}{gpus}\n"
         f"Prefill {result['prefill_tok_s']:.1f} tokens/s; decode {result['decode_tok_s']:.1f}{limit}\n"
     )

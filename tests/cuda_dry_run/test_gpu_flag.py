@@ -72,3 +72,8 @@ def test_the_app_moves_a_model_to_the_gpu_and_back(container):
     assert (host.status.text, host.model.backend) == ("", "numba")
     host.close()
     gc.collect()
+
+
+def test_bench_names_the_card(container, cli):
+    code, out, _ = cli("bench", container(), "--gpu", "--prompt-tokens", 8, "--new-tokens", 4)
+    assert (code, "onnx cuda, device experts on dry run, compute capability 8.9; driver" in out) == (0, True)

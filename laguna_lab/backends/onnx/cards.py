@@ -32,6 +32,12 @@ class Card:
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.name})"
 
+    @property
+    def details(self) -> str:
+        """For a report."""
+        capability = f", compute capability {_dotted(self.capability)}" if self.capability else ""
+        return f"{self.name}{capability}; driver {self.driver}"
+
     def free_bytes(self) -> int | None:
         """The memory that can be used now, or None if the provider cannot tell.
 
