@@ -45,7 +45,8 @@ def _layer(graph: Builder, tensors: ContainerTensors, experts: str) -> Builder:
 
     x = graph.input("x", np.float32, shape)
     normed = rms_norm(graph, tensors, "attention_norm", x)
-    x = add("attention", x, _MIXERS[type(spec.attention)](graph, tensors, spec.attention, normed))
+    mixer = _MIXERS[type(spec.attention)]  # attention, or a delta net
+    x = add("attention", x, mixer(graph, tensors, spec.attention, normed))
     normed = rms_norm(graph, tensors, "mlp_norm", x)
     if spec.mlp_width:
         x = add("mlp", x, _mlp(graph, tensors, spec, normed))
