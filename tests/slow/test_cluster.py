@@ -235,6 +235,7 @@ def test_the_app_draws_and_tunes_all_stages(cluster, container, tmp_path):
         host.close()
 
 
+@pytest.mark.thorough
 def test_each_machine_needs_only_its_files_and_may_come_back(cluster, container, tmp_path, split):
     own, other = shutil.copytree(container(), tmp_path / "here" / "tiny"), tmp_path / "there"
     for name in ("experts-001", "experts-002"):
@@ -264,6 +265,7 @@ def test_each_machine_needs_only_its_files_and_may_come_back(cluster, container,
         laguna_lab.load(own, stages=2, **options)
 
 
+@pytest.mark.thorough
 def test_granite_streams_within_each_stages_ram(cluster, real, cli):
     prompt = (tiny.DATA / "prose.txt").read_text("utf-8")[:1500]
     with laguna_lab.load(real("granite"), context=1024) as whole:
