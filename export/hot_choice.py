@@ -3,6 +3,7 @@
 import logging
 
 from laguna_lab.backends.onnx.cards import usable_cards
+from laguna_lab.backends.onnx.finding import free_rooms
 from laguna_lab.backends.onnx.placement import hot_count
 from laguna_lab.backends.onnx.targets import Target
 from laguna_lab.errors import LagunaError, whole_number
@@ -59,11 +60,11 @@ class HotChoice:
 def _free_vram(target: Target) -> list[int]:
     """The free bytes of each of this machine's GPUs."""
     try:
-        sizes = [card.free_bytes() for card in usable_cards(target)]
+        rooms = free_rooms(usable_cards(target), None)
     except LagunaError as error:
         raise LagunaError(f"{error} For another machine, give --vram, such as 12GB, or --device-experts.") from error
-    if None in sizes:
+    if not rooms:
         raise LagunaError(
             f"No {target.name} GPU here tells its free memory. Give --vram, such as 12GB, or --device-experts."
         )
-    return [size or 0 for size in sizes]
+    return list(rooms.values())

@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import laguna_export
 import laguna_lab
+from laguna_lab.backends.onnx.copying import copy_whole
 from laguna_lab.backends.onnx.delta_state import DeviceDeltaState
 from laguna_lab.backends.onnx.device import node_providers
 from laguna_lab.weights.checkpoints.shapes import shape_config
@@ -18,6 +20,11 @@ CAPABILITY = [ctypes.c_int.in_dll(RUNTIME, name) for name in ("dry_major", "dry_
 # The mixers keep their real sizes.
 NARROW = {"vocab_size": tiny.VOCAB, "hidden_size": 256, "num_experts": 16, "moe_intermediate_size": 64}
 NARROW |= {"intermediate_size": 64}
+
+
+def downloaded(device, tensor):
+    copy_whole(device, tensor, array := np.empty(tensor.shape, tensor.dtype))
+    return array
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +92,7 @@ def test_a_saved_prefix_comes_back_bit_for_bit_and_takes_no_device_memory(contai
         assert all(files.read(files.write(*part, state, None, False, []), twin) for part in parts)
         assert (counts()["peak"], twin.length, twin.cut_back(200)) == (before, 200, True)
         for ours, theirs in zip(state.layers, twin.layers, strict=True):
-            for a, b in zip(*(map(device.download, tensors(each)) for each in (ours, theirs)), strict=True):
+            for a, b in zip(*(map(partial(downloaded, device), tensors(each)) for each in (ours, theirs)), strict=True):
                 if not isinstance(ours, DeviceDeltaState):
                     a, b = a[:, :, theirs.rows.first : 200], b[:, :, : 200 - theirs.rows.first]
                 assert a.tobytes() == b.tobytes() != b""

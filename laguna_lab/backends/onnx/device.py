@@ -13,7 +13,7 @@ import numpy as np
 
 from laguna_lab.errors import LagunaError
 from .providers import plugin_devices, runtime, unavailable
-from .stream import TO_DEVICE, TO_HOST, CudaStream, stream_of
+from .stream import TO_DEVICE, CudaStream, stream_of
 from .targets import Target
 
 Session = Any  # an onnxruntime.InferenceSession
@@ -70,7 +70,7 @@ class Device:
     """One GPU, or the CPU, as onnxruntime sees it: it opens graphs, and holds arrays."""
 
     def __init__(self, target: Target, number: int, first_graph: Path) -> None:
-        """`first_graph` is any tiny one."""
+        """`first_graph` is any tiny graph. WebGPU allocates tensors only through a session, so that one stays open."""
         self.target, self.number, self.ort = target, number, runtime(target)
         self.name = f"{target.platform}:{number}"
         places = {"cuda": ("cuda", number), "webgpu": ("webgpu", 0), "rocm": ("gpu", number, _AMD)}
@@ -86,7 +86,6 @@ class Device:
         self.without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
         self._staging: tuple[np.ndarray, Tensor] | None = None
         _share_arena(target, number)
-        # A session is the only source of WebGPU's buffers.
         self._first = None if self.stream else self.open(first_graph.read_bytes(), first_graph.parent, first_graph.stem)
 
     def open(
@@ -130,7 +129,11 @@ class Device:
         return session
 
     def _free_handle(self, session: Session) -> None:
-        """A new session's cuBLAS handle belongs to this thread until a run ends here. Others would make a second."""
+        """Return a new session's cuBLAS handle to its pool, by a run that is cancelled at once.
+
+        Until a run ends on the thread that opened the session, the handle is that thread's alone. A server's thread
+        would then make a second one, which the memory plan does not count.
+        """
         binding, cancelled = session.io_binding(), self.ort.RunOptions()
         binding.bind_output(session.get_outputs()[0].name, *self.place)
         cancelled.terminate, cancelled.log_severity_level = True, 4
@@ -169,14 +172,9 @@ class Device:
                 tensor.memory.update_inplace(array if on_webgpu else self.ort.OrtValue.ortvalue_from_numpy(array))
 
     def download(self, tensor: Tensor) -> np.ndarray:
+        """For a device without a stream. With one, copying.py copies just the bytes that it needs."""
         with self.errors("copying a tensor"):
-            if not self.stream:
-                return tensor.memory.numpy()
-            array = np.empty(tensor.shape, tensor.dtype)
-            self.stream.select()
-            self.stream.copy(array.ctypes.data, tensor.address, array.nbytes, TO_HOST)
-            self.stream.wait()
-            return array
+            return tensor.memory.numpy()
 
     def staging(self, nbytes: int) -> tuple[np.ndarray, int]:
         """The buffer that a run's arrays travel through: pinned RAM, and the address of its twin on the device."""

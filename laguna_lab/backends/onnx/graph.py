@@ -49,7 +49,7 @@ class OnnxGraph:
             if not stream:
                 return bind_and_run(self.session, device, inputs, outputs)
             stream.select()
-            # At a new width, a kernel may take memory from the arena for good, where a CUDA graph has its scratch.
+            # For a new number of tokens, a kernel may keep arena memory that a CUDA graph uses as its scratch.
             if tokens not in self._widths:
                 self._widths.add(tokens)
                 stream.epoch += 1

@@ -23,7 +23,8 @@ _NON_BLOCKING, _PORTABLE, _CAPTURE_THIS_THREAD = 1, 1, 1  # flags of a stream, o
 class Stream:
     """The CPU's stream."""
 
-    epoch = 0  # what was captured in an earlier epoch must not be replayed
+    # Rises whenever memory that a CUDA graph points to may have been given to another use. Older graphs are dropped.
+    epoch = 0
 
     def allocate(self, nbytes: int) -> tuple[Any, int]:
         """Device memory: an object that owns it, and its address."""
